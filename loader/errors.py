@@ -1,0 +1,36 @@
+"""The errors and the warning that users meet."""
+
+from feedline.protocol.errors import FeedlineError
+
+
+class ArgumentError(FeedlineError, ValueError, TypeError):
+    """An argument has the wrong type or value, or the pipe that it builds can't work."""
+
+
+class DataError(FeedlineError, ValueError):
+    """A file is missing, damaged or not in the expected format."""
+
+
+class StateError(FeedlineError, ValueError):
+    """A saved state doesn't fit this loader."""
+
+
+class BatchError(FeedlineError, ValueError):
+    """Samples can't be made into one batch; `row` is the place in it of the odd one."""
+
+    def __init__(self, message: str, row: int | None = None) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+class SampleError(FeedlineError):
+    """The operation `stage` failed on the sample with the source index `index`."""
+
+    def __init__(self, message: str, index: int | None = None, stage: str = "") -> None:
+        super().__init__(message)
+        self.index = index
+        self.stage = stage
+
+
+class FeedlineWarning(UserWarning):
+    """The loader works, but probably not as its user intends."""

@@ -1,0 +1,1 @@
+"""The pipe graph: its nodes, and `Pipe`, the face that users see."""

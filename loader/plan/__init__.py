@@ -1,0 +1,1 @@
+"""How a graph is cut into stages and shared among ranks, and how a stage is run."""

@@ -1,0 +1,58 @@
+"""The calls that only Linux has, each with what stands in for it elsewhere."""
+
+import contextlib
+import ctypes
+import math
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+_LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def anonymous_file(name: str) -> int:
+    """A descriptor of a file in memory that has no path, so no exit can leave it behind."""
+    if _LINUX:
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile(prefix=name) as file:
+        return os.dup(file.fileno())
+
+
+def open_anonymous_file(name: str, pid: int, descriptor: int) -> int:
+    """Open another process's `anonymous_file`. Raises OSError where that process isn't visible."""
+    path = f"/proc/{pid}/fd/{descriptor}"
+    # On another host the same numbers may name an unrelated file.
+    if not os.readlink(path).startswith(f"/memfd:{name} "):
+        raise FileNotFoundError(path)
+    return os.open(path, os.O_RDWR)
+
+
+def die_with_parent() -> None:
+    """Be killed when the forking thread ends. Elsewhere the parent kills its children on exit."""
+    if _LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's temporaries to the kernel and faulting them back."""
+    if _LINUX and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process may use, by its affinity and its container's quota."""
+    if not _LINUX:
+        return os.cpu_count() or 1
+    cpus = len(os.sched_getaffinity(0))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such cgroup version, or "max"
+            text = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                cpus = min(cpus, math.ceil(quota / period))
+    return cpus
