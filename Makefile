@@ -1,0 +1,46 @@
+# Each target sets up the virtual environment that it needs. ARGS is passed on, as in
+# `make demo ARGS="--data DIR"`, `make test ARGS="-k resume"` or `make bench ARGS=large`.
+PYTHON ?= python3
+VENV ?= .venv
+# The demo has an environment of its own, so that trying Feedline doesn't download torch.
+DEMO_VENV ?= .venv-demo
+
+ENVIRONMENTS := $(sort $(VENV) $(DEMO_VENV))
+SOURCE_FOLDERS := cli loader protocol workers
+
+.PHONY: demo test lint bench always
+# Two runs of pip must not write to one environment or link tree at once.
+.NOTPARALLEL:
+
+demo: $(DEMO_VENV)/.linked
+	$(DEMO_VENV)/bin/feedline demo $(ARGS)
+
+test: $(VENV)/.requirements $(VENV)/.linked
+	$(VENV)/bin/pytest $(ARGS)
+
+lint: $(VENV)/.requirements $(VENV)/.linked
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy -p feedline
+
+bench: $(VENV)/.requirements $(VENV)/.linked
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+$(ENVIRONMENTS:=/bin/pip): %/bin/pip:
+	$(PYTHON) -m venv $*
+
+$(VENV)/.requirements: requirements-dev.txt | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --disable-pip-version-check -r requirements-dev.txt
+	@touch $@
+
+# A strict editable install links each source file into one tree under build/, where mypy and
+# editors see the four folders as one package. Edits show at once; a new file needs a new link.
+$(ENVIRONMENTS:=/.linked): %/.linked: pyproject.toml build/sources.txt | %/bin/pip
+	$*/bin/pip install --disable-pip-version-check --quiet -e . --config-settings editable_mode=strict
+	@touch $@
+
+# Rewritten only when the list changes, or when build/ and the links in it have been deleted.
+build/sources.txt: always
+	@mkdir -p build
+	@find $(SOURCE_FOLDERS) -type f -not -path '*/__pycache__/*' -not -name '.*' | LC_ALL=C sort > $@.new
+	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
