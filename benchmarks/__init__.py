@@ -1,0 +1,1 @@
+"""Feedline beside other loaders, on the same jobs and cores: `python -m benchmarks --help`."""

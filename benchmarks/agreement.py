@@ -1,0 +1,93 @@
+"""The check that loaders do the same job, without which their speeds mean nothing."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.isolation import in_fresh_process
+from benchmarks.workload import Batch, Contender, Setup, Workload
+
+# Libraries round float32 arithmetic differently, so samples are compared by random projections,
+# which rounding barely moves, and not by hashes.
+PROJECTIONS = 4
+TOLERANCE = 1e-5
+
+
+class Disagreement(Exception):
+    """A loader doesn't give the data that the workload calls for."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The type and shape of each field of each batch, and a row of projections for each sample."""
+
+    layouts: list[list[tuple[str, tuple[int, ...]]]]
+    fingerprints: NDArray[np.float64]
+
+
+class Recording(NamedTuple):
+    ordered: Epoch
+    shuffled: Epoch
+    reshuffled: Epoch
+
+
+def check_agreement(workload: Workload, setup: Setup) -> None:
+    """Unshuffled, all must give Feedline's batches; shuffled, its samples in a new order."""
+    reference = None
+    for contender in workload.contenders:
+        recording = in_fresh_process(_record, contender, setup)
+        reference = reference or recording.ordered
+        if fault := _find_fault(recording, reference):
+            raise Disagreement(f"{workload.name}: {contender.name} {fault}.")
+
+
+def _find_fault(recording: Recording, reference: Epoch) -> str | None:
+    for epoch in recording:
+        if len(epoch.layouts) != len(reference.layouts):
+            return f"gives {len(epoch.layouts)} batches instead of {len(reference.layouts)}"
+        for layout, expected in zip(epoch.layouts, reference.layouts, strict=True):
+            if layout != expected:
+                return f"gives a batch of {layout} instead of {expected}"
+    ordered, shuffled, reshuffled = (epoch.fingerprints for epoch in recording)
+    if not _close(ordered, reference.fingerprints):
+        return "gives other batches than Feedline with shuffling off"
+    for fingerprints in (shuffled, reshuffled):
+        if not _close(np.sort(fingerprints, axis=0), np.sort(ordered, axis=0)):
+            return "loses, repeats or changes samples when it shuffles"
+    if _close(shuffled, ordered) or _close(reshuffled, shuffled):
+        return "doesn't shuffle anew for each epoch"
+    return None
+
+
+def _close(left: NDArray[np.float64], right: NDArray[np.float64]) -> bool:
+    return np.allclose(left, right, rtol=0, atol=TOLERANCE)
+
+
+def _record(contender: Contender, setup: Setup) -> Recording:
+    with contender.open(replace(setup, shuffle=False)) as loader:
+        ordered = _record_epoch(loader)
+    with contender.open(replace(setup, shuffle=True)) as loader:
+        return Recording(ordered, _record_epoch(loader), _record_epoch(loader))
+
+
+def _record_epoch(loader: Iterable[Batch]) -> Epoch:
+    layouts, fingerprints = [], []
+    for batch in loader:
+        fields = [np.asarray(field) for field in batch]
+        layouts.append([(field.dtype.name, field.shape) for field in fields])
+        rows = [field.reshape(len(field), -1) for field in fields]
+        # Summing over the fields ties each label to its image.
+        projections = [row @ _directions(place, row.shape[1]) for place, row in enumerate(rows)]
+        fingerprints.append(np.sum(projections, axis=0))
+    return Epoch(layouts, np.concatenate(fingerprints))
+
+
+@functools.cache
+def _directions(field: int, width: int) -> NDArray[np.float64]:
+    """Vectors of about unit length, the same in every process."""
+    normal = np.random.default_rng(field).standard_normal((width, PROJECTIONS))
+    return np.asarray(normal / np.sqrt(width))

@@ -1,0 +1,58 @@
+"""Data sets as users write them, read one sample at a time. They import no peer's library.
+
+They return NumPy arrays, with which torch's DataLoader too is faster than with tensors.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks import mnist
+from benchmarks.workload import Setup
+
+Sample = tuple[NDArray[np.float32], int]
+
+
+class SmallImages:
+    """Fashion-MNIST, normalized as each image is read."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.images, self.labels = mnist.read_arrays(setup.mnist_folder)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Sample:
+        image = self.images[index].astype(np.float32) / 255
+        return (image - mnist.MEAN) / mnist.STDDEV, int(self.labels[index])
+
+
+class LargeImages:
+    """Ready images, 600 MB in all so that they don't stay in the processor's cache."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.images = np.random.default_rng(0).random((1024, 3, 224, 224), np.float32)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.images[index], index
+
+
+class PythonWork:
+    """Tiny samples that each take about 0.5 ms of the interpreter's time."""
+
+    # A count and not a deadline: a worker that loses its core must not get the work for free.
+    STEPS = 3400
+
+    def __init__(self, setup: Setup) -> None:
+        self.length = 2048
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Sample:
+        state = int(index)
+        for _ in range(self.STEPS):
+            state = (state * 1103515245 + 12345) % 2**31
+        return np.full(16, state / 2**31, np.float32), index

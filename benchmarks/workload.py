@@ -1,0 +1,49 @@
+"""How a workload and the loaders that compete on it are declared."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+WORKERS = 2
+
+# A batch is a sequence of arrays or tensors, each with one row a sample.
+Batch: TypeAlias = Sequence[Any]
+# Each iteration over a loader is one epoch. Leaving the context stops its workers.
+OpenLoader: TypeAlias = AbstractContextManager[Iterable[Batch]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a contender needs to build its loader. `shuffle` is off only to check the data."""
+
+    mnist_folder: Path
+    shuffle: bool = True
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One loader on one workload.
+
+    `open` is called in another process, so it must be defined at the top of a module.
+    A peer's `target` is how many times as fast as that peer Feedline should be.
+    """
+
+    name: str
+    open: Callable[[Setup], OpenLoader]
+    target: float | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One job, for which all contenders must give the same data."""
+
+    name: str
+    description: str
+    feedline: Contender
+    peers: tuple[Contender, ...]
+
+    @property
+    def contenders(self) -> tuple[Contender, ...]:
+        return (self.feedline, *self.peers)

@@ -1,0 +1,6 @@
+"""Every workload, by name, in the order of the report."""
+
+from benchmarks.workloads.arrays import ARRAYS
+from benchmarks.workloads.per_sample import LARGE, PYTHON, SMALL
+
+WORKLOADS = {workload.name: workload for workload in (ARRAYS, SMALL, LARGE, PYTHON)}
