@@ -1,0 +1,5 @@
+"""Sources that read well-known data sets and file formats."""
+
+from feedline.datasets.mnist import MNIST
+
+__all__ = ["MNIST"]

@@ -1,0 +1,118 @@
+"""The default collate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batchify import containers, tensors
+from feedline.batchify.arrays import Array, as_arrays, common_dtype, dtype_of, ndim_of
+from feedline.batchify.base import FieldBatchify
+from feedline.batchify.containers import Kind
+from feedline.batchify.mismatch import mismatch
+from feedline.errors import BatchError
+from feedline.protocol import slots
+
+# Scalar types that decide their dtype alone, unlike np.datetime64 with its units.
+_SCALAR_DTYPES: dict[type, np.dtype[Any]] = {
+    bool: np.dtype(np.bool_),
+    int: np.dtype(np.int64),
+    float: np.dtype(np.float64),
+    **{np.dtype(code).type: np.dtype(code) for code in "?bhilqBHILQefdFD"},
+}
+
+
+class Stack(FieldBatchify):
+    """Stacks each field of the samples on a new first axis.
+
+    Tuples, lists, mappings and dataclasses keep their type, at any depth. Arrays, tensors and
+    numbers become NumPy arrays, of a dtype wide enough for every value; only tensors of a dtype
+    that NumPy lacks stay tensors. Strings, None and other objects are gathered in a list.
+    """
+
+    def combine(self, values: Sequence[Any], field: str) -> Any:
+        types = set(map(type, values))
+        kind = containers.common_kind(values, types, field)
+        if kind is Kind.NUMERIC:
+            return _stack_numeric(values, types, field)
+        if kind is Kind.OPAQUE:
+            return list(values)
+        first = values[0]
+        fields = {
+            key: self.combine(column, containers.subfield(field, first, key))
+            for key, column in containers.split(values, types, kind, field).items()
+        }
+        return containers.rebuild(first, fields)
+
+
+def _stack_numeric(values: Sequence[Any], types: set[type], field: str) -> Any:
+    if types == {np.ndarray}:
+        return _stack_arrays(values, field)
+    stacked = None
+    if len(types) == 1 and type(values[0]) in _SCALAR_DTYPES:
+        stacked = _stack_scalars(values, _SCALAR_DTYPES[type(values[0])])
+    elif tensors.must_stay_tensors(values):
+        stacked = _stack_as_tensor(values, field)
+    elif len(types) == 1 and tensors.is_tensor(values[0]):
+        stacked = _stack_tensors(values)
+    return _stack_arrays(as_arrays(values, field), field) if stacked is None else stacked
+
+
+def _stack_arrays(arrays: Sequence[Array], field: str) -> Array:
+    count, shape = len(arrays), arrays[0].shape
+    dtype = common_dtype(arrays, field)
+    if not shape:
+        if any(map(ndim_of, arrays)):
+            raise _ragged(arrays, field)
+        batch = slots.empty((count,), dtype)
+        np.concatenate(arrays, axis=None, out=batch, casting="unsafe")
+        return batch
+    # Reading every shape would cost half as much as the copy, so only the first axis is checked
+    # here, and concatenate checks the others.
+    try:
+        if len(set(map(len, arrays))) == 1:
+            batch = slots.empty((count, *shape), dtype)
+            rows = batch.reshape(count * shape[0], *shape[1:])
+            np.concatenate(arrays, out=rows, casting="unsafe")
+            return batch
+    except (TypeError, ValueError):
+        if all(array.shape == shape for array in arrays):
+            raise
+    raise _ragged(arrays, field)
+
+
+def _stack_scalars(scalars: Sequence[Any], dtype: np.dtype[Any]) -> Array | None:
+    """None if an int doesn't fit."""
+    batch = slots.empty((len(scalars),), dtype)
+    try:
+        batch[:] = scalars
+    except OverflowError:
+        return None
+    return batch
+
+
+def _stack_tensors(values: Sequence[Any]) -> Array | None:
+    """None for all but plain CPU tensors of one shape and dtype."""
+    torch, first = tensors.loaded_torch(), values[0]
+    dtype = tensors.numpy_dtype(first.dtype)
+    if dtype is None or len(set(map(dtype_of, values))) > 1:
+        return None
+    try:
+        if first.ndim == 0 and not any(map(ndim_of, values)):
+            return _stack_scalars(list(map(torch.Tensor.item, values)), dtype)
+        batch = slots.empty((len(values), *first.shape), dtype)
+        torch.stack(values, out=torch.from_numpy(batch))
+    except RuntimeError:
+        return None
+    return batch
+
+
+def _stack_as_tensor(values: Sequence[Any], field: str) -> Any:
+    if any(value.shape != values[0].shape for value in values):
+        raise _ragged(values, field)
+    return tensors.loaded_torch().stack(values).detach()
+
+
+def _ragged(values: Sequence[Any], field: str) -> BatchError:
+    shapes = [tuple(value.shape) for value in values]
+    return mismatch(field, shapes, [f"has shape {shape}" for shape in shapes])

@@ -1,0 +1,49 @@
+"""Torch tensors, handled without importing torch: a process that holds one already has."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def loaded_torch() -> Any:
+    """The torch module, or None if nobody has imported it."""
+    return sys.modules.get("torch")
+
+
+def is_tensor(value: Any) -> bool:
+    torch = loaded_torch()
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+@functools.cache
+def numpy_dtype(torch_dtype: Any) -> np.dtype[Any] | None:
+    """NumPy's equal of a torch dtype, or None where it has none, as for bfloat16."""
+    try:
+        dtype: np.dtype[Any] = (
+            loaded_torch().empty(0, dtype=torch_dtype, device="cpu").numpy().dtype
+        )
+    except (TypeError, RuntimeError):
+        return None
+    return dtype
+
+
+def must_stay_tensors(values: Sequence[Any]) -> bool:
+    """Whether all are tensors of one dtype, and NumPy lacks it."""
+    first = values[0]
+    return (
+        is_tensor(first)
+        and numpy_dtype(first.dtype) is None
+        and all(is_tensor(value) and value.dtype == first.dtype for value in values)
+    )
+
+
+def to_array(tensor: Any) -> NDArray[Any]:
+    """The tensor's values, in a wider dtype if NumPy lacks its own."""
+    if numpy_dtype(tensor.dtype) is None:
+        tensor = tensor.cfloat() if tensor.is_complex() else tensor.float()
+    array: NDArray[Any] = tensor.numpy(force=True)
+    return array

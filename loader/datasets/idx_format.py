@@ -1,0 +1,113 @@
+"""IDX, the file format of MNIST.
+
+Two zero bytes, a type code, the number of axes, each axis's size as a uint32, then the elements
+in row-major order. Everything is big-endian.
+"""
+
+import gzip
+import io
+import math
+import os
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline.errors import ArgumentError, DataError
+
+_DTYPES: dict[int, np.dtype[Any]] = {
+    0x08: np.dtype("u1"),
+    0x09: np.dtype("i1"),
+    0x0B: np.dtype(">i2"),
+    0x0C: np.dtype(">i4"),
+    0x0D: np.dtype(">f4"),
+    0x0E: np.dtype(">f8"),
+}
+_TYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_GZIP_MAGIC = b"\x1f\x8b"
+# No deflate stream grows by more than this factor when it is unpacked.
+_GZIP_MOST_GROWTH = 1032
+_CHUNK_BYTES = 1 << 20
+_FETCH_AGAIN = "Download or copy the file again."
+
+
+def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
+    """The array in an IDX file, plain or gzipped whatever its name, in native byte order."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if not file.peek(2).startswith(_GZIP_MAGIC):
+                return _read_array(file, path, size)
+            with gzip.GzipFile(fileobj=file) as unpacked:
+                return _read_array(unpacked, path, size * _GZIP_MOST_GROWTH)
+    except EOFError as error:
+        raise DataError(f"{path} is truncated: its gzip data ends early. {_FETCH_AGAIN}") from error
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise DataError(f"{path} is a damaged gzip file ({error}). {_FETCH_AGAIN}") from error
+    except OSError as error:
+        raise DataError(
+            f"{path} can't be read: {error.strerror or error}. Check the path and its permissions."
+        ) from error
+
+
+def write_idx(path: str | os.PathLike[str], array: ArrayLike) -> None:
+    """Write an IDX file, gzipped if its name ends in .gz. Equal arrays give equal files."""
+    path, array = Path(path), np.asarray(array)
+    code = _TYPE_CODES.get(array.dtype.newbyteorder(">"))
+    if code is None:
+        names = ", ".join(dtype.name for dtype in _DTYPES.values())
+        raise ArgumentError(
+            f"write_idx: IDX can't hold {array.dtype}. Convert the array to one of {names}."
+        )
+    if max(array.shape, default=0) >= 1 << 32:
+        raise ArgumentError(
+            f"write_idx: the shape {array.shape} has an axis too long for IDX. Split the array."
+        )
+    header = struct.pack(f">2xBB{array.ndim}I", code, array.ndim, *array.shape)
+    content = header + array.astype(_DTYPES[code], copy=False).tobytes()
+    path.write_bytes(gzip.compress(content, 6, mtime=0) if path.suffix == ".gz" else content)
+
+
+def _read_array(stream: io.BufferedIOBase, path: Path, most_bytes: int) -> NDArray[Any]:
+    dtype, shape = _read_header(stream, path)
+    size = math.prod(shape) * dtype.itemsize
+    promise = f"its header promises {size:,} bytes of {dtype.name} in the shape {shape}"
+    if size > most_bytes:
+        raise DataError(f"{path} is truncated: {promise}, more than it can hold. {_FETCH_AGAIN}")
+    # Memory grows with what the file really holds, not with what its header claims.
+    content = bytearray()
+    while len(content) < size and (chunk := stream.read(min(_CHUNK_BYTES, size - len(content)))):
+        content += chunk
+    if len(content) < size:
+        raise DataError(
+            f"{path} is truncated: {promise}, but only {len(content):,} follow. {_FETCH_AGAIN}"
+        )
+    # Reading past the end is also what makes gzip verify its checksum.
+    if stream.read(1):
+        raise DataError(f"{path} is too long: {promise}, but more follow. {_FETCH_AGAIN}")
+    try:
+        array = np.frombuffer(content, dtype).reshape(shape)
+    except ValueError as error:
+        raise DataError(f"{path} has an impossible shape ({error}). {_FETCH_AGAIN}") from error
+    return array.astype(dtype.newbyteorder("="), copy=False)
+
+
+def _read_header(stream: io.BufferedIOBase, path: Path) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    def read(size: int) -> bytes:
+        content = stream.read(size)
+        if len(content) < size:
+            raise DataError(f"{path} is truncated: it ends within its header. {_FETCH_AGAIN}")
+        return content
+
+    magic = read(4)
+    zeros, code, rank = struct.unpack(">HBB", magic)
+    if zeros or code not in _DTYPES:
+        raise DataError(
+            f"{path} is not an IDX file: it starts with {magic!r}, not with an IDX magic number. "
+            f"{_FETCH_AGAIN}"
+        )
+    return _DTYPES[code], struct.unpack(f">{rank}I", read(4 * rank))

@@ -1,0 +1,90 @@
+"""The three kinds of transform: of a batch, of an example, and of an example's data."""
+
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from feedline.batchify.containers import rebuild
+from feedline.errors import ArgumentError
+
+
+class BatchTransform(ABC):
+    """Turns a batch into anything. Subclasses define `apply_batch`."""
+
+    @abstractmethod
+    def apply_batch(self, batch: Any) -> Any: ...
+
+    def __call__(self, batch: Any, /) -> Any:
+        return self.apply_batch(batch)
+
+    @property
+    def builtin(self) -> bool:
+        """Whether applying it runs none of the user's code. False for a user's subclass."""
+        return type(self).__module__.startswith("feedline.transforms.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class Transform(BatchTransform):
+    """Changes one example at a time. Subclasses define `apply`."""
+
+    @abstractmethod
+    def apply(self, example: Any) -> Any: ...
+
+    def apply_batch(self, batch: Sequence[Any]) -> Any:
+        return [self.apply(example) for example in batch]
+
+    def apply_stacked(self, columns: Any) -> Any | None:
+        """Transform a whole stacked batch at once, or return None to have `apply` used instead.
+
+        `columns` has the structure of one sample, and each leaf is a numeric NumPy array with a
+        leading batch axis. It must not be changed. The result must equal, bit for bit, the
+        stacked results of `apply` on each row.
+        """
+        return None
+
+    def __call__(self, example: Any, /) -> Any:
+        return self.apply(example)
+
+
+class TensorTransform(Transform):
+    """Changes only an example's data. Subclasses define `__call__`, from array to array.
+
+    The data is the first field of a tuple or list (`data` of an `Example`), the key "data" of a
+    mapping, or the example itself if that is an array or tensor.
+    """
+
+    @abstractmethod
+    def __call__(self, tensor: Any, /) -> Any: ...
+
+    def apply(self, example: Any) -> Any:
+        return self._with_data_changed(example, self)
+
+    def _with_data_changed(self, example: Any, change: Callable[[Any], Any]) -> Any:
+        key = self._data_key(example)
+        if key is None:
+            return change(example)
+        fields = dict(enumerate(example) if key == 0 else example)
+        fields[key] = change(example[key])
+        return rebuild(example, fields)
+
+    def _data_key(self, example: Any) -> int | str | None:
+        """Where the example holds its data; None if it is the data."""
+        if isinstance(example, tuple | list) and example:
+            return 0
+        if hasattr(type(example), "__array__") or isinstance(example, numbers.Number):
+            return None
+        if isinstance(example, Mapping):
+            if "data" in example:
+                return "data"
+            found = f'a mapping with the keys {list(example)} and no "data"'
+        elif hasattr(example, "__array_interface__"):  # Pillow's images have only this.
+            return None
+        else:
+            found = f"a sample of type {type(example).__name__}"
+        raise ArgumentError(
+            f"{self!r} can't find the data in {found}. "
+            "Name the field to change: .map(fn, input_col=...)."
+        )

@@ -1,0 +1,123 @@
+"""Shifting and scaling by a known mean and standard deviation."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline.batchify import tensors
+from feedline.errors import ArgumentError
+from feedline.protocol import slots
+from feedline.transforms.base import TensorTransform
+
+Array = NDArray[Any]
+
+
+class Normalize(TensorTransform):
+    """Computes `(data - mean) / stddev` into a new array or tensor of the same shape.
+
+    Each argument is one number, or one for each channel. Channels are the third axis from the
+    end (CHW, NCHW), or the last axis of data with fewer than three. The result is float32, or
+    float64 for float64 data. Integers are not scaled to [0, 1] first.
+    """
+
+    def __init__(self, mean: ArrayLike, stddev: ArrayLike) -> None:
+        self.mean = _statistic("mean", mean)
+        self.stddev = _statistic("stddev", stddev)
+        if not self.stddev.astype(np.float32).all():
+            raise ArgumentError(
+                f"Normalize: stddev must not be zero, but is {self.stddev.tolist()}. "
+                "Use 1 for a channel that never varies."
+            )
+        self._channels = max(self.mean.size, self.stddev.size)
+        if {self.mean.size, self.stddev.size} - {1, self._channels}:
+            raise ArgumentError(
+                f"Normalize: mean has {self.mean.size} values but stddev has {self.stddev.size}. "
+                "Give each one number, or one for each channel."
+            )
+        # Prepared once, since converting them costs as much as normalizing a small image.
+        self._operands = {
+            (dtype, planar): (
+                _operand(self.mean, dtype, planar),
+                _operand(self.stddev, dtype, planar),
+            )
+            for dtype in (np.float32, np.float64)
+            for planar in (False, True)
+        }
+
+    def __call__(self, tensor: Any, /) -> Any:
+        if tensors.is_tensor(tensor):
+            return self._normalize_tensor(tensor)
+        array = np.asarray(tensor)
+        return self._normalize(array, array.shape, np.empty)
+
+    def apply_stacked(self, columns: Any) -> Any | None:
+        # A subclass may have changed what happens to one example.
+        if not self.builtin:
+            return None
+        key = self._data_key(columns)
+        if not isinstance(columns if key is None else columns[key], np.ndarray):
+            return None
+        return self._with_data_changed(
+            columns, lambda data: self._normalize(data, data.shape[1:], slots.empty)
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.mean.tolist()}, {self.stddev.tolist()})"
+
+    def _normalize(
+        self, array: Array, sample_shape: tuple[int, ...], allocate: Callable[..., Array]
+    ) -> Array:
+        if array.dtype.kind not in "biuf":
+            raise ArgumentError(
+                f"{self!r} needs real numbers, not data of dtype {array.dtype}. "
+                "Decode or convert the data with a map before it."
+            )
+        is_double = array.dtype.kind == "f" and array.dtype.itemsize >= 8
+        mean, stddev = self._operands_for(sample_shape, is_double)
+        result = allocate(array.shape, mean.dtype)
+        np.subtract(array, mean, out=result, dtype=mean.dtype)
+        # Multiplying by the inverse would be a little faster, but differ from torch in the last bit.
+        np.divide(result, stddev, out=result)
+        return result
+
+    def _normalize_tensor(self, tensor: Any) -> Any:
+        torch = tensors.loaded_torch()
+        if tensor.is_cpu and not tensor.requires_grad:
+            array = tensors.to_array(tensor)
+            return torch.from_numpy(self._normalize(array, array.shape, np.empty))
+        operands = self._operands_for(tuple(tensor.shape), tensor.dtype == torch.float64)
+        mean, stddev = (torch.as_tensor(operand, device=tensor.device) for operand in operands)
+        return (tensor.to(mean.dtype) - mean) / stddev
+
+    def _operands_for(self, shape: tuple[int, ...], is_double: bool) -> tuple[Array, Array]:
+        planar = len(shape) >= 3
+        if self._channels > 1 and (not shape or shape[-3 if planar else -1] != self._channels):
+            raise ArgumentError(
+                f"{self!r} has values for {self._channels} channels, but the data has shape "
+                f"{shape}. Channels are the third axis from the end, as in (C, H, W), or the last "
+                "of fewer axes. Transpose the data, or give one value for each of its channels."
+            )
+        return self._operands[np.float64 if is_double else np.float32, planar]
+
+
+def _statistic(name: str, value: ArrayLike) -> Array:
+    """One number as an array with no axis, or several as a vector."""
+    try:
+        array = np.asarray(value).squeeze()
+    except (TypeError, ValueError):
+        array = np.empty(0)
+    is_numbers = array.dtype.kind in "iuf" and array.size > 0 and array.ndim <= 1
+    if not is_numbers or not np.isfinite(array).all():
+        raise ArgumentError(
+            f"Normalize: {name} must be a finite number, or a list with one for each channel, "
+            f"not {reprlib.repr(value)}."
+        )
+    return array.astype(np.float64)
+
+
+def _operand(statistic: Array, dtype: type[np.floating[Any]], planar: bool) -> Array:
+    shaped = statistic.reshape(-1, 1, 1) if planar and statistic.ndim else statistic
+    return shaped.astype(dtype)
