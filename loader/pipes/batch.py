@@ -1,0 +1,139 @@
+"""Batches, and how the samples of one step are shared among ranks."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline.pipes.keys import Indices, derive
+from feedline.pipes.node import ENDLESS, IndexOp, Node
+from feedline.pipes.rows import Rows, as_batch, join
+from feedline.pipes.run import Run
+
+Last = Literal["keep", "drop", "pad", "rollover"]
+
+_REPLACEMENT_TRIES = 100
+
+
+class Share(NamedTuple):
+    """A rank's part of a step: `samples` of them from `start`, then `padding` fillers."""
+
+    start: int
+    samples: int
+    padding: int
+
+
+def share_of(samples: int, rank: int, world_size: int, pad_to: int = 1) -> Share:
+    """The rank's contiguous part of a step of `samples`, spread as evenly as they go."""
+    each, extra = divmod(samples, world_size)
+    count = each + (rank < extra)
+    return Share(rank * each + min(rank, extra), count, max(pad_to - count, 0))
+
+
+class Batch(IndexOp):
+    name = "batch"
+
+    def __init__(self, source: Node, batch_size: int, last: Last) -> None:
+        super().__init__(source)
+        if last == "rollover" and not self.random_access:
+            raise ArgumentError(
+                'batch: last="rollover" needs random access, which an earlier operation has lost. '
+                'Use last="drop" or "pad", or put .repeat() before .batch(n).'
+            )
+        self.batch_size = batch_size
+        self.last = last
+        self.batched = True
+
+    def over(self, source: Node) -> "Batch":
+        return Batch(source, self.batch_size, self.last)
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "last": self.last}
+
+    def size(self, run: Run) -> int | None:
+        return self.steps(run, 1)
+
+    def samples(self, run: Run, world_size: int) -> int | None:
+        """How many samples enter it, counting those rolled over from the epoch before."""
+        size = run.size(self.input)
+        return None if size is None else size + self._carried(run, world_size)
+
+    def steps(self, run: Run, world_size: int) -> int | None:
+        samples = self.samples(run, world_size)
+        if samples is None or samples == ENDLESS:
+            return samples
+        whole, rest = divmod(samples, self.batch_size * world_size)
+        return whole + bool(rest and self.keeps_rest)
+
+    @property
+    def keeps_rest(self) -> bool:
+        return self.last in ("keep", "pad")
+
+    def share(self, samples: int, rank: int, world_size: int) -> Share:
+        return share_of(samples, rank, world_size, self.batch_size if self.last == "pad" else 1)
+
+    def _carried(self, run: Run, world_size: int) -> int:
+        if self.last != "rollover" or self.endless:
+            return 0
+        return run.epoch * run.length(self.input) % (self.batch_size * world_size)
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        steps = index.tolist()
+        return join([self.read_step(run, step * self.batch_size, lap, 0, 1) for step in steps])
+
+    def read_step(self, run: Run, first: int, lap: int, rank: int, world_size: int) -> Rows:
+        """One element: this rank's batch of the step that begins with the sample at `first`."""
+        length = run.length(self.input)
+        first -= self._carried(run, world_size)
+        start, count, padding = self.share(
+            min(self.batch_size * world_size, length - first), rank, world_size
+        )
+        index = np.arange(first + start, first + start + count)
+        if padding:
+            index = np.concatenate([index, np.arange(padding) % length])
+
+        def other(key: int) -> Rows:
+            return self.input.read(run, np.array([key % length]), lap)
+
+        with run.seeding(derive(lap, first + start)):
+            return mended_batch(run, self._read_samples(run, index, lap), padding, other)
+
+    def _read_samples(self, run: Run, index: Indices, lap: int) -> Rows:
+        if index[0] >= 0:
+            return self.input.read(run, index, lap)
+        # Negative positions were rolled over from the end of earlier epochs.
+        back, index = np.divmod(index, run.length(self.input))
+        return join(
+            [
+                self.input.read(run.at_epoch(run.epoch + epochs), index[back == epochs], lap)
+                for epochs in np.unique(back).tolist()
+            ]
+        )
+
+
+def mended_batch(run: Run, members: Rows, padding: int, other: Callable[[int], Rows]) -> Rows:
+    """The batch of these rows after `on_error`. `other(key)` reads some other sample."""
+    failures = members.failures()
+    if not failures or run.on_error == "raise":
+        return as_batch(members, padding)
+    real = len(members) - padding
+    run.tolerated.extend(failure for row, failure in failures.items() if row < real)
+    if run.on_error == "replace":
+        return as_batch(replace_failures(members, other), padding)
+    good = [row for row in range(len(members)) if row not in failures]
+    if not good:
+        return as_batch(replace_failures(members.select([0]), other), int(not real))
+    return as_batch(members.select(good), sum(row >= real for row in good))
+
+
+def replace_failures(rows: Rows, other: Callable[[int], Rows]) -> Rows:
+    """Put other samples in the places of failures. One stays if no good sample turns up."""
+    values, origins = list(rows.values), rows.origins.copy()
+    for row in rows.failures():
+        for attempt in range(_REPLACEMENT_TRIES):
+            substitute = other(derive(int(rows.keys[row]), attempt))
+            if not substitute.failures():
+                values[row], origins[row] = substitute.values[0], substitute.origins[0]
+                break
+    return Rows(rows.keys, origins, values, places=rows.places)

@@ -1,0 +1,131 @@
+"""The one place where operations call functions on samples.
+
+It seeds the global generators, leaves a trail that names the sample if the process dies, and
+turns exceptions into failures.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from feedline.errors import BatchError
+from feedline.pipes.failure import Failure
+from feedline.pipes.keys import Keys, derive
+from feedline.pipes.node import Node
+from feedline.pipes.rows import BatchOrigin, Rows, source_indices
+from feedline.pipes.run import Run
+from feedline.protocol import slots
+from feedline.workers.job import KEY, NOWHERE, SITE
+
+T = TypeVar("T")
+
+# For so few elements, seeding each is cheaper than finding out whether that is needed.
+_FEW = 2
+
+
+class StartOver(Exception):
+    """User code drew from a generator that wasn't seeded for it; from now on it will be."""
+
+
+class CrashError(Exception):
+    """Stands in for a call that is known to end the process that makes it."""
+
+
+def call_each(
+    run: Run,
+    node: Node,
+    function: Callable[[Any], Any],
+    rows: Rows,
+    arguments: Iterable[Any] | None = None,
+) -> list[Any]:
+    """`function` of each argument (by default each value). Failures pass through."""
+    site, fatal = _site(run, node, whole=False)
+    trail = run.surroundings.trail
+
+    def loop(seed_each: bool) -> list[Any]:
+        results: list[Any] = []
+        values = rows.values if arguments is None else arguments
+        for key, argument in zip(rows.keys.tolist(), values, strict=True):
+            if type(argument) is Failure:
+                results.append(argument)
+                continue
+            if seed_each:
+                run.graph.generators.seed(derive(run.key(node), key))
+            trail[KEY] = key
+            try:
+                if fatal and key in fatal:
+                    raise CrashError(fatal[key])
+                results.append(function(argument))
+            except Exception as error:
+                results.append(failure(error, node, rows.origins[len(results)]))
+        return results
+
+    writer = run.surroundings.writer if node in run.outgoing[:1] else None
+    with slots.writing_to(writer):
+        return _seeded(run, node, site, rows.keys, loop)
+
+
+def call_whole(run: Run, node: Node, function: Callable[[], T | None], keys: Keys) -> T | None:
+    """One call that does the work for all of these elements. None means: use `call_each`."""
+    site, fatal = _site(run, node, whole=True)
+    run.surroundings.trail[KEY] = first = int(keys[0])
+    if first in fatal:
+        return None
+
+    def attempt(seed_each: bool) -> T | None:
+        try:
+            return None if seed_each else function()
+        except Exception:  # the calls one by one will say which sample is to blame
+            return None
+
+    with slots.writing_to(run.surroundings.writer if node in run.outgoing else None):
+        return _seeded(run, node, site, keys, attempt)
+
+
+def failure(error: BaseException, node: Node, origin: int | BatchOrigin) -> Failure:
+    if isinstance(error, BatchError) and isinstance(origin, BatchOrigin):
+        if error.row is not None and error.row < len(origin.members):
+            origin = origin.members[error.row]
+    index = int(source_indices(origin)[0])
+    return Failure.of(error, index, node.label, node.locate(index))
+
+
+def _site(run: Run, node: Node, whole: bool) -> tuple[int, dict[int, str]]:
+    """The number of this kind of call on the trail, and the keys on which it is fatal."""
+    site = 1 + 2 * run.graph.numbers[node] + whole
+    return site, {key: why for at, key, why in run.surroundings.fatal if at == site}
+
+
+def _seeded(run: Run, node: Node, site: int, keys: Keys, work: Callable[[bool], T]) -> T:
+    """Do `work(seed_each)` so that its draws don't depend on how the epoch was cut into tasks."""
+    trail = run.surroundings.trail
+    trail[SITE] = site
+    try:
+        if not node.user_code or not len(keys):
+            return work(False)
+        generators = run.graph.generators
+        if run.batch_key is not None:
+            generators.seed(derive(derive(run.key(node), run.batch_key), int(keys[0])))
+            result = work(False)
+        elif node in run.graph.drawing or (len(keys) <= _FEW and site % 2):
+            result = work(True)
+        else:
+            # Seeding costs more than most functions do, and most never draw.
+            generators.rest()
+            result = work(False)
+            if generators.were_used():
+                run.graph.drawing.add(node)
+                raise StartOver
+        if generators.notice_torch():
+            raise StartOver
+        return result
+    finally:
+        trail[SITE] = NOWHERE
+
+
+def settled(work: Callable[[], T]) -> T:
+    """Do `work`, which must begin by reading its inputs afresh, until it needn't start over."""
+    while True:
+        try:
+            return work()
+        except StartOver:
+            continue

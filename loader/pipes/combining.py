@@ -1,0 +1,151 @@
+"""The operations with several inputs: concat, zip, mux and mix."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from feedline.errors import ArgumentError
+from feedline.pipes.failure import Failure
+from feedline.pipes.gather import gather
+from feedline.pipes.keys import Indices, position_keys
+from feedline.pipes.node import ENDLESS, IndexOp, Node
+from feedline.pipes.rows import Rows
+from feedline.pipes.run import Run
+from feedline.pipes.sampling import checked_weights
+from feedline.pipes.schedule import Schedule
+from feedline.pipes.slicing import read_passes
+
+Stop = Literal["first", "all", "never"]
+
+
+class Combine(IndexOp):
+    def size(self, run: Run) -> int | None:
+        sizes = [run.size(node) for node in self.inputs]
+        known = [size for size in sizes if size is not None]
+        if len(known) < len(sizes):
+            return ENDLESS if self.endless else None
+        return min(self.size_given(known), ENDLESS)
+
+    @abstractmethod
+    def size_given(self, sizes: list[int]) -> int: ...
+
+
+class Zip(Combine):
+    name = "zip"
+
+    def __init__(self, *inputs: Node) -> None:
+        super().__init__(*inputs)
+        self.endless = all(node.endless for node in inputs)
+
+    def size_given(self, sizes: list[int]) -> int:
+        return min(sizes)
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        parts = [node.read(run, index, lap) for node in self.inputs]
+        zipped = Rows(position_keys(index, lap), parts[0].origins)
+        if all(part.columns is not None for part in parts):
+            return zipped.with_columns(tuple(part.columns for part in parts))
+        values: list[Any] = list(zip(*(part.values for part in parts), strict=True))
+        failures: dict[int, Failure] = {}
+        for part in reversed(parts):
+            failures |= part.failures()
+        for row, failure in failures.items():
+            values[row] = failure
+        return zipped.with_values(values)
+
+
+class Merge(Combine):
+    """An operation that takes each element from one of its inputs."""
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        inputs, inner = self.trace([run.length(node) for node in self.inputs], index)
+        rows = gather(inputs, lambda number, at: self._read_input(run, number, inner[at], lap))
+        return rows.with_keys(position_keys(index, lap))
+
+    def _read_input(self, run: Run, number: int, index: Indices, lap: int) -> Rows:
+        return self.inputs[number].read(run, index, lap)
+
+    @abstractmethod
+    def trace(self, sizes: list[int], index: Indices) -> tuple[Indices, Indices]:
+        """For each position, the number of its input and the position in that input."""
+
+
+class Concat(Merge):
+    name = "concat"
+
+    def __init__(self, *inputs: Node) -> None:
+        super().__init__(*inputs)
+        if any(node.endless for node in inputs[:-1]):
+            raise ArgumentError(
+                "concat: an input before the last never ends, so the later ones would never be "
+                "read. Bound it with .take(n), or use mux or feedline.mix."
+            )
+
+    def size_given(self, sizes: list[int]) -> int:
+        return sum(sizes)
+
+    def trace(self, sizes: list[int], index: Indices) -> tuple[Indices, Indices]:
+        starts = np.cumsum([0, *sizes[:-1]])
+        inputs = np.searchsorted(starts, index, "right") - 1
+        return inputs, index - starts[inputs]
+
+
+class Mux(Merge):
+    name = "mux"
+
+    def __init__(self, inputs: Sequence[Node], longest: bool) -> None:
+        super().__init__(*inputs)
+        self._longest = longest
+        self.endless = (any if longest else all)(node.endless for node in inputs)
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"longest": self._longest}
+
+    def size_given(self, sizes: list[int]) -> int:
+        return sum(sizes) if self._longest else min(sizes) * len(sizes)
+
+    def trace(self, sizes: list[int], index: Indices) -> tuple[Indices, Indices]:
+        inputs, inner = np.empty_like(index), np.empty_like(index)
+        start = first_round = 0
+        # Between two ends of inputs, the same inputs take part in every round.
+        for last_round in sorted(set(sizes)):
+            taking_part = np.flatnonzero(np.array(sizes) >= last_round)
+            stop = min(start + (last_round - first_round) * len(taking_part), ENDLESS)
+            here = (index >= start) & (index < stop)
+            rounds, turns = np.divmod(index[here] - start, len(taking_part))
+            inputs[here], inner[here] = taking_part[turns], first_round + rounds
+            start, first_round = stop, last_round
+        return inputs, inner
+
+
+class Mix(Merge):
+    name = "mix"
+
+    def __init__(self, inputs: Sequence[Node], weights: ArrayLike, stop: Stop) -> None:
+        shares = checked_weights(self.name, weights, len(inputs))
+        super().__init__(*(node for node, share in zip(inputs, shares, strict=True) if share))
+        self._schedule = Schedule(shares[shares > 0].tolist())
+        self._stop = stop
+        ends = {"first": all, "all": any}
+        self.endless = stop == "never" or ends[stop](node.endless for node in self.inputs)
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"weights": self._schedule.proportions, "stop": self._stop}
+
+    def size_given(self, sizes: list[int]) -> int:
+        # Where each input is first asked for an element that it doesn't have.
+        ends = [self._schedule.position(number, size) for number, size in enumerate(sizes)]
+        if self._stop == "first":
+            return min(ends)
+        # An empty input can't begin again.
+        empty = [end for end, size in zip(ends, sizes, strict=True) if not size]
+        return min([*empty, max(ends) if self._stop == "all" else ENDLESS])
+
+    def trace(self, sizes: list[int], index: Indices) -> tuple[Indices, Indices]:
+        return self._schedule.trace(index)
+
+    def _read_input(self, run: Run, number: int, index: Indices, lap: int) -> Rows:
+        return read_passes(run, self.inputs[number], index, lap)

@@ -1,0 +1,48 @@
+"""A bad sample, which flows on in the sample's place until something decides what to do."""
+
+import traceback
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from feedline.errors import SampleError
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The operation `stage` failed on the sample with the source index `index`."""
+
+    index: int
+    stage: str
+    message: str
+    where: str = field(default="", repr=False)
+    trace: str = field(default="", repr=False)
+    cause: BaseException | None = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, error: BaseException, index: int, stage: str, where: str = "") -> "Failure":
+        trace = "".join(traceback.format_exception(error))
+        return cls(index, stage, f"{type(error).__name__}: {error}", where, trace, error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The exception may not survive pickling; its text does.
+        return vars(replace(self, cause=None))
+
+    def error(self, remedy: str = "") -> SampleError:
+        where = f" ({self.where})" if self.where else ""
+        lines = [f"{self.stage} failed on sample {self.index}{where}: {self.message}"]
+        if self.cause is None and self.trace:
+            lines.append(f"In the worker:\n{self.trace.rstrip()}")
+        error = SampleError("\n\n".join([*lines, remedy]).rstrip(), self.index, self.stage)
+        error.__cause__ = self.cause
+        return error
+
+
+class BadSampleError(Exception):
+    """Carries a failure up to the loader, which knows what to advise."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def has_failure(values: list[Any]) -> bool:
+    return Failure in map(type, values)

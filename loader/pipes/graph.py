@@ -1,0 +1,33 @@
+"""A pipe's nodes in a fixed order, which is the same in every process."""
+
+from collections import Counter
+from functools import cached_property
+
+from feedline.pipes.generators import Generators
+from feedline.pipes.node import Node
+
+
+class Graph:
+    def __init__(self, output: Node) -> None:
+        self.output = output
+        self.numbers: dict[Node, int] = {}
+        self._add(output)
+        self.nodes = list(self.numbers)
+        seen: Counter[str] = Counter()
+        # The name from which each node's draws are keyed.
+        self.key_names: dict[Node, str] = {}
+        for node in self.nodes:
+            self.key_names[node] = f"{node.key_name} {seen[node.key_name]}"
+            seen[node.key_name] += 1
+        # The nodes that this process has seen drawing from the global generators.
+        self.drawing: set[Node] = set()
+
+    def _add(self, node: Node) -> None:
+        if node not in self.numbers:
+            for source in node.inputs:
+                self._add(source)
+            self.numbers[node] = len(self.numbers)
+
+    @cached_property
+    def generators(self) -> Generators:
+        return Generators([code for node in self.nodes for code in node.user_code])

@@ -1,0 +1,95 @@
+"""What every operation in the graph declares and does."""
+
+import enum
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from feedline.pipes.keys import Indices
+from feedline.pipes.rows import Rows
+
+if TYPE_CHECKING:
+    from feedline.pipes.run import Run
+
+# The size of what never ends.
+ENDLESS = 1 << 62
+
+
+class Kind(enum.Enum):
+    SOURCE = "source"
+    ONE_TO_ONE = "one-to-one"
+    INDEX = "index"
+    ELEMENT = "element"
+    SEQUENCE = "sequence"
+
+
+class Node(ABC):
+    """One operation and its inputs. Nodes never change once they are built."""
+
+    name: str
+    kind: Kind
+    # Whether it may follow the split, where it counts steps.
+    counts_steps: ClassVar[bool] = False
+
+    def __init__(self, *inputs: "Node") -> None:
+        self.inputs = inputs
+        self.random_access: bool = all(node.random_access for node in inputs)
+        self.endless: bool = any(node.endless for node in inputs)
+        # Its elements are batches that haven't been collated.
+        self.batched: bool = any(node.batched for node in inputs)
+        # Each rank sees different elements here.
+        self.sharded: bool = any(node.sharded for node in inputs)
+        # The user's functions and objects that it calls.
+        self.user_code: tuple[Any, ...] = ()
+
+    @property
+    def input(self) -> "Node":
+        return self.inputs[0]
+
+    @property
+    def label(self) -> str:
+        """How messages refer to it."""
+        return self.name
+
+    @property
+    def key_name(self) -> str:
+        """Nodes are numbered within this name, so adding other operations changes no draws."""
+        return self.name
+
+    def order_arguments(self) -> dict[str, Any]:
+        """The scalar arguments that affect the order, which a saved state must agree with."""
+        return {}
+
+    @abstractmethod
+    def size(self, run: "Run") -> int | None:
+        """How many elements it has, `ENDLESS`, or None if unknown. Ask through `run.size`."""
+
+    def read(self, run: "Run", index: Indices, lap: int) -> Rows:
+        """With random access: the elements at `index` (never empty) in the `repeat` pass `lap`."""
+        raise NotImplementedError(f"{self.name} has no random access")
+
+    def locate(self, index: int) -> str:
+        """The file or key behind a source index, if that is known."""
+        return self.input.locate(index) if len(self.inputs) == 1 else ""
+
+
+class OneToOne(Node):
+    """Makes one element of each element."""
+
+    kind = Kind.ONE_TO_ONE
+
+    def size(self, run: "Run") -> int | None:
+        return run.size(self.input)
+
+    def read(self, run: "Run", index: Indices, lap: int) -> Rows:
+        return self.apply(run, self.input.read(run, index, lap))
+
+    @abstractmethod
+    def apply(self, run: "Run", rows: Rows) -> Rows: ...
+
+
+class IndexOp(Node):
+    """Chooses and orders elements without looking at them."""
+
+    def __init__(self, *inputs: Node) -> None:
+        super().__init__(*inputs)
+        self.kind = Kind.INDEX if self.random_access else Kind.SEQUENCE

@@ -1,0 +1,48 @@
+"""A keyed permutation of any length, in constant memory."""
+
+import functools
+
+import numpy as np
+
+from feedline.pipes.keys import Indices, Keys, derive, derive_each
+
+# Positions are mostly asked for in runs, and one large call costs little more than a small one.
+_BLOCK = 8192
+_ROUND_PAIRS = 3
+
+
+def permute(positions: Indices, length: int, key: int) -> Indices:
+    """The indices that stand at `positions` in the permutation of `range(length)` under `key`."""
+    block = int(positions.min()) // _BLOCK
+    if int(positions.max()) // _BLOCK == block:
+        return _block(block, length, key).take(positions - block * _BLOCK)
+    return _walk(positions, length, key)
+
+
+@functools.lru_cache(maxsize=32)
+def _block(block: int, length: int, key: int) -> Indices:
+    positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, length))
+    if length <= _BLOCK:
+        # A Feistel network with narrow halves is visibly uneven; a sort is exact.
+        return np.argsort(derive_each(key, positions))
+    return _walk(positions, length, key)
+
+
+def _walk(positions: Indices, length: int, key: int) -> Indices:
+    """The network permutes slightly more than `length` values; strays go through it again."""
+    values = _feistel(positions.view(np.uint64), length, key)
+    while (strays := np.flatnonzero(values >= length)).size:
+        values[strays] = _feistel(values[strays], length, key)
+    return values.view(np.int64)
+
+
+def _feistel(values: Keys, length: int, key: int) -> Keys:
+    low_bits = length.bit_length() // 2
+    low_mask = np.uint64((1 << low_bits) - 1)
+    high_count = np.uint64(((length - 1) >> low_bits) + 1)
+    high, low = values >> np.uint64(low_bits), values & low_mask
+    for pair in range(_ROUND_PAIRS):
+        low ^= derive_each(derive(key, 2 * pair), high) & low_mask
+        high += derive_each(derive(key, 2 * pair + 1), low) >> np.uint64(1)
+        high %= high_count
+    return (high << np.uint64(low_bits)) | low

@@ -1,0 +1,159 @@
+"""The operations that reorder or choose: shuffle, select and sample."""
+
+import hashlib
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline.errors import ArgumentError
+from feedline.pipes.keys import Indices, derive, name_key, position_keys, uniform
+from feedline.pipes.node import IndexOp, Kind, Node
+from feedline.pipes.permutation import permute
+from feedline.pipes.rows import Rows
+from feedline.pipes.run import Run
+
+
+class Reorder(IndexOp):
+    """An operation whose element at each position is some element of its input."""
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        rows = self.input.read(run, self.chosen(run, index, lap), lap)
+        # An element that is chosen twice gets different draws from later operations.
+        return rows.with_keys(position_keys(index, lap))
+
+    @abstractmethod
+    def chosen(self, run: Run, index: Indices, lap: int) -> Indices: ...
+
+
+class Shuffle(Reorder):
+    name = "shuffle"
+
+    def __init__(self, source: Node, buffer_size: int, seed: int | None, reshuffle: bool) -> None:
+        super().__init__(source)
+        self._buffer_size = buffer_size
+        self._seed = seed
+        self._reshuffle = reshuffle
+        if self.endless:
+            self.random_access, self.kind = False, Kind.SEQUENCE
+
+    def order_arguments(self) -> dict[str, Any]:
+        buffer = {} if self.random_access else {"buffer_size": self._buffer_size}
+        return {**buffer, "seed": self._seed, "reshuffle": self._reshuffle}
+
+    def size(self, run: Run) -> int | None:
+        return run.size(self.input)
+
+    def _key(self, run: Run, lap: int) -> int:
+        if not self._reshuffle:
+            # Free of the loader's seed too, or two loaders' halves of one split could overlap.
+            return name_key(self._seed or 0)
+        return derive(run.key(self) if self._seed is None else name_key(self._seed, run.epoch), lap)
+
+    def chosen(self, run: Run, index: Indices, lap: int) -> Indices:
+        return permute(index, run.length(self.input), self._key(run, lap))
+
+
+def _require_length(operation: str, source: Node, length: int | None) -> int:
+    if not source.random_access or source.endless or length is None:
+        raise ArgumentError(
+            f"{operation} needs an input with random access and an end. Move it before the first "
+            "filter, flat_map, endless repeat or other operation that loses them."
+        )
+    return length
+
+
+def _digest(array: NDArray[Any]) -> str:
+    return hashlib.blake2b(array.tobytes(), digest_size=8).hexdigest()
+
+
+class Select(Reorder):
+    name = "select"
+
+    def __init__(self, source: Node, length: int | None, indices: ArrayLike) -> None:
+        super().__init__(source)
+        length = _require_length(self.name, source, length)
+        chosen = np.asarray(indices)
+        if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
+            raise ArgumentError(
+                "select: indices must be a flat sequence of integers. For a mask, pass "
+                "numpy.flatnonzero(mask)."
+            )
+        if (outside := chosen[(chosen < -length) | (chosen >= length)]).size:
+            raise ArgumentError(f"select: index {outside[0]} is outside a pipe of length {length}.")
+        self._indices: Indices = chosen.astype(np.int64)
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"indices": f"{len(self._indices)} with hash {_digest(self._indices)}"}
+
+    def size(self, run: Run) -> int:
+        return len(self._indices)
+
+    def chosen(self, run: Run, index: Indices, lap: int) -> Indices:
+        return self._indices[index] % run.length(self.input)
+
+
+class Sample(Reorder):
+    name = "sample"
+
+    def __init__(
+        self,
+        source: Node,
+        length: int | None,
+        count: int,
+        weights: ArrayLike | None,
+        replacement: bool,
+    ) -> None:
+        super().__init__(source)
+        available = _require_length(self.name, source, length)
+        self._count = count
+        self._replacement = replacement
+        self._weights = None
+        if weights is not None:
+            self._weights = checked_weights(self.name, weights, available)
+            self._totals = np.cumsum(self._weights)
+            available = int(np.count_nonzero(self._weights))
+        if count > available and not (replacement and available):
+            raise ArgumentError(
+                f"sample: can't draw {count} from {available} elements"
+                + (". Ask for fewer, or pass replacement=True." if available else ".")
+            )
+        self._last_draw: tuple[int, Indices] | None = None
+
+    def order_arguments(self) -> dict[str, Any]:
+        weighted = self._weights is not None
+        return {"n": self._count, "replacement": self._replacement, "weighted": weighted}
+
+    def size(self, run: Run) -> int:
+        return self._count
+
+    def chosen(self, run: Run, index: Indices, lap: int) -> Indices:
+        key, length = derive(run.key(self), lap), run.length(self.input)
+        if self._weights is None and self._replacement:
+            return (uniform(key, index) * length).astype(np.int64)
+        if self._weights is None:
+            return permute(index, length, key)
+        if self._replacement:
+            return np.searchsorted(self._totals, uniform(key, index) * self._totals[-1], "right")
+        if self._last_draw is None or self._last_draw[0] != key:
+            # Exponential clocks that run at these rates ring in the order of successive draws.
+            with np.errstate(divide="ignore"):
+                times = -np.log1p(-uniform(key, np.arange(length))) / self._weights
+            self._last_draw = key, np.argsort(times, kind="stable")[: self._count]
+        return self._last_draw[1][index]
+
+
+def checked_weights(operation: str, weights: ArrayLike, count: int) -> NDArray[np.float64]:
+    try:
+        checked = np.array(weights, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{operation}: weights must be numbers ({error}).") from None
+    if checked.shape != (count,):
+        raise ArgumentError(
+            f"{operation}: give {count} weights, one for each, not an array of shape "
+            f"{checked.shape}."
+        )
+    if not (np.isfinite(checked).all() and (checked >= 0).all() and checked.any()):
+        raise ArgumentError(f"{operation}: weights must be finite, not negative and not all zero.")
+    return checked

@@ -1,0 +1,110 @@
+"""The operations that keep their input's order: take, skip, repeat and sharding_filter."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline.pipes.gather import gather
+from feedline.pipes.keys import Indices, derive
+from feedline.pipes.node import ENDLESS, IndexOp, Node
+from feedline.pipes.rows import Rows
+from feedline.pipes.run import Run
+
+
+class Counting(IndexOp):
+    """An operation that only counts, and so can count steps as well as elements."""
+
+    counts_steps = True
+
+    def size(self, run: Run) -> int | None:
+        return self.size_given(run.size(self.input))
+
+    @abstractmethod
+    def size_given(self, size: int | None) -> int | None: ...
+
+
+class Take(Counting):
+    name = "take"
+
+    def __init__(self, source: Node, count: int) -> None:
+        super().__init__(source)
+        self._count = count
+        self.endless = False
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"n": self._count}
+
+    def size_given(self, size: int | None) -> int | None:
+        return None if size is None else min(size, self._count)
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        return self.input.read(run, index, lap)
+
+
+class Skip(Counting):
+    name = "skip"
+
+    def __init__(self, source: Node, count: int) -> None:
+        super().__init__(source)
+        self._count = count
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"n": self._count}
+
+    def size_given(self, size: int | None) -> int | None:
+        return size if size is None or size == ENDLESS else max(size - self._count, 0)
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        return self.input.read(run, index + self._count, lap)
+
+
+class Repeat(Counting):
+    name = "repeat"
+
+    def __init__(self, source: Node, times: int | None) -> None:
+        super().__init__(source)
+        self._times = times
+        self.endless = times is None or (self.endless and times > 0)
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"times": self._times}
+
+    def size_given(self, size: int | None) -> int | None:
+        if size == 0 or self._times == 0:
+            return 0
+        if self._times is None:
+            return ENDLESS
+        return None if size is None else min(size * self._times, ENDLESS)
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        return read_passes(run, self.input, index, lap)
+
+
+def read_passes(run: Run, node: Node, index: Indices, lap: int) -> Rows:
+    """Read `node` as if it began again at its end, with new shuffles and draws each time."""
+    passes, index = np.divmod(index, run.length(node))
+    return gather(passes, lambda number, rows: node.read(run, index[rows], derive(lap, number)))
+
+
+class ShardingFilter(IndexOp):
+    name = "sharding_filter"
+
+    def __init__(self, source: Node) -> None:
+        super().__init__(source)
+        if source.sharded:
+            raise ArgumentError(
+                "sharding_filter: this pipe is sharded already, and a second filter would drop "
+                "samples. Keep only one."
+            )
+        self.sharded = True
+
+    def size(self, run: Run) -> int | None:
+        size = run.size(self.input)
+        if size is None or size == ENDLESS:
+            return size
+        return len(range(run.settings.rank, size, run.settings.world_size))
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        return self.input.read(run, index * run.settings.world_size + run.settings.rank, lap)

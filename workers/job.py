@@ -1,0 +1,44 @@
+"""All that a worker knows of a job."""
+
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from feedline.protocol.codec import Frame
+from feedline.protocol.messages import Task
+from feedline.protocol.slots import SlotWriter
+
+# A trail is two words that say which call a worker is in. Its supervisor reads them after a crash.
+SITE, KEY = 0, 1
+NOWHERE = 0
+
+
+def new_trail(shared: bool = False) -> "memoryview[int]":
+    return memoryview(mmap.mmap(-1, 16) if shared else bytearray(16)).cast("Q")
+
+
+@dataclass
+class Surroundings:
+    """What the process lends to one task."""
+
+    trail: "memoryview[int]" = field(default_factory=new_trail)
+    # The (site, key, reason) of calls that kill whoever makes them.
+    fatal: Sequence[tuple[int, int, str]] = ()
+    writer: SlotWriter | None = None
+
+
+class Answer(NamedTuple):
+    """What a task gave, and where the work goes on: it may have stopped short of the task's end."""
+
+    frames: list[Frame]
+    position: int
+    skip: int
+
+
+class Job(Protocol):
+    def perform(self, task: Task, frames: Sequence[Frame], surroundings: Surroundings) -> Answer:
+        """Do the task, or a part from its start. `frames` are those of the client's request."""
+
+    def forget(self, lane: int) -> None:
+        """Drop the unfinished work that was kept for a lane."""
