@@ -1,0 +1,31 @@
+"""The `feedline` command."""
+
+import logging
+import signal
+import sys
+from typing import Any
+
+import click
+
+from feedline.cli.demo import demo
+from feedline.cli.serve import serve
+from feedline.cli.status import status
+from feedline.cli.worker import worker
+from feedline.errors import FeedlineError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except FeedlineError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, commands=[demo, serve, status, worker])
+@click.version_option(package_name="feedline")
+def main() -> None:
+    """Load training data in worker processes."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    # An exit by exception stops child processes and removes sockets on its way out.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())

@@ -1,1 +1,40 @@
-"""Feedline."""
+"""Feedline: a data loader whose batches never change with the worker count, a crash or a resume.
+
+The public interface is what this module and `batchify`, `datasets` and `transforms` export.
+"""
+
+from feedline import batchify, datasets, transforms
+from feedline.client.loader import Loader
+from feedline.errors import (
+    ArgumentError,
+    BatchError,
+    DataError,
+    FeedlineError,
+    FeedlineWarning,
+    SampleError,
+    StateError,
+)
+from feedline.example import Example
+from feedline.pipes.dataset import Dataset
+from feedline.pipes.pipe import Pipe, mix, source
+from feedline.protocol.errors import ServiceError
+
+__all__ = [
+    "ArgumentError",
+    "BatchError",
+    "DataError",
+    "Dataset",
+    "Example",
+    "FeedlineError",
+    "FeedlineWarning",
+    "Loader",
+    "Pipe",
+    "SampleError",
+    "ServiceError",
+    "StateError",
+    "batchify",
+    "datasets",
+    "mix",
+    "source",
+    "transforms",
+]

@@ -19,6 +19,10 @@ def integer(name: str, value: Any, minimum: int | None = 0) -> int:
     return int(value)
 
 
+def optional_integer(name: str, value: Any, minimum: int | None = 0) -> int | None:
+    return None if value is None else integer(name, value, minimum)
+
+
 def function(name: str, value: T) -> T:
     if not callable(value):
         raise ArgumentError(

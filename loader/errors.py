@@ -1,6 +1,6 @@
 """The errors and the warning that users meet."""
 
-from feedline.protocol.errors import FeedlineError
+from feedline.protocol.errors import FeedlineError as FeedlineError
 
 
 class ArgumentError(FeedlineError, ValueError, TypeError):

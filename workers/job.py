@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from feedline.protocol.codec import Frame
-from feedline.protocol.messages import Task
+from feedline.protocol.codec import Codec
+from feedline.protocol.messages import FatalCall, Frame, Task
 from feedline.protocol.slots import SlotWriter
 
 # A trail is two words that say which call a worker is in. Its supervisor reads them after a crash.
@@ -23,8 +23,7 @@ class Surroundings:
     """What the process lends to one task."""
 
     trail: "memoryview[int]" = field(default_factory=new_trail)
-    # The (site, key, reason) of calls that kill whoever makes them.
-    fatal: Sequence[tuple[int, int, str]] = ()
+    fatal: Sequence[FatalCall] = ()
     writer: SlotWriter | None = None
 
 
@@ -37,7 +36,9 @@ class Answer(NamedTuple):
 
 
 class Job(Protocol):
-    def perform(self, task: Task, frames: Sequence[Frame], surroundings: Surroundings) -> Answer:
+    def perform(
+        self, task: Task, frames: Sequence[Frame], codec: Codec, surroundings: Surroundings
+    ) -> Answer:
         """Do the task, or a part from its start. `frames` are those of the client's request."""
 
     def forget(self, lane: int) -> None:

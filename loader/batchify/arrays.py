@@ -58,7 +58,7 @@ def _as_array(value: Any, field: str, row: int) -> Array:
         if tensors.is_tensor(value):
             return tensors.to_array(value)
         array = np.asarray(value)
-        if kind_of(type(value)) is Kind.NUMERIC or array.dtype.kind in NUMBER_KINDS:
+        if kind_of(value.__class__) is Kind.NUMERIC or array.dtype.kind in NUMBER_KINDS:
             return array
     raise BatchError(
         f"{field} is {reprlib.repr(value)} in row {row} of the batch, which is not a dense array "

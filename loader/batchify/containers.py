@@ -74,7 +74,9 @@ def subfield(field: str, container: Any, key: Any) -> str:
     """How a user would write the container's field `key`."""
     if isinstance(container, tuple) and hasattr(container, "_fields"):
         return f"{field}.{container._fields[key]}"
-    return f"{field}.{key}" if kind_of(type(container)) is Kind.DATACLASS else f"{field}[{key!r}]"
+    return (
+        f"{field}.{key}" if kind_of(container.__class__) is Kind.DATACLASS else f"{field}[{key!r}]"
+    )
 
 
 def rebuild(like: Any, fields: dict[Any, Any]) -> Any:

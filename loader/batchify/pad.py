@@ -35,11 +35,11 @@ class Pad(FieldBatchify):
         if not isinstance(val, numbers.Real | np.bool_):
             raise ArgumentError(f"Pad: val must be a number, not {reprlib.repr(val)}.")
         self.val: float = val.item() if isinstance(val, np.generic) else val
-        self.dtype = None if dtype is None else _numeric_dtype(dtype)
-        self.round_to = (
-            None if round_to is None else arguments.integer("Pad: round_to", round_to, 1)
+        self.dtype: np.dtype[Any] | None = None if dtype is None else _numeric_dtype(dtype)
+        self.round_to: int | None = arguments.optional_integer("Pad: round_to", round_to, 1)
+        self.return_lengths: bool = arguments.choice(
+            "Pad: return_lengths", return_lengths, (True, False)
         )
-        self.return_lengths = arguments.choice("Pad: return_lengths", return_lengths, (True, False))
         if self.dtype is not None and not _holds(self.dtype, self.val):
             raise ArgumentError(
                 f"Pad: dtype {self.dtype} can't hold val={self.val}. Choose another val or dtype."

@@ -82,9 +82,9 @@ def call_whole(run: Run, node: Node, function: Callable[[], T | None], keys: Key
 
 
 def failure(error: BaseException, node: Node, origin: int | BatchOrigin) -> Failure:
-    if isinstance(error, BatchError) and isinstance(origin, BatchOrigin):
-        if error.row is not None and error.row < len(origin.members):
-            origin = origin.members[error.row]
+    row = error.row if isinstance(error, BatchError) else None
+    if row is not None and isinstance(origin, BatchOrigin) and row < len(origin.members):
+        origin = origin.members[row]
     index = int(source_indices(origin)[0])
     return Failure.of(error, index, node.label, node.locate(index))
 

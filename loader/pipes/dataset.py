@@ -39,13 +39,13 @@ class Dataset(Pipe):
         return Source(self)
 
 
-class StackedDataset(Stacked, Dataset):
-    """A built-in data set that reads a whole batch with one call."""
-
-
 def _refuse_hiding(owner: type, name: str) -> None:
     if not name.startswith("_") and hasattr(Pipe, name):
         raise ArgumentError(
             f"{owner.__name__}.{name} would hide the pipe method {name}(). Rename it, or leave "
             "out the Dataset base class and wrap the object in feedline.source(...)."
         )
+
+
+class StackedDataset(Stacked, Dataset):
+    """A built-in data set that reads a whole batch with one call."""

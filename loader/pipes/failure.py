@@ -37,12 +37,5 @@ class Failure:
         return error
 
 
-class BadSampleError(Exception):
-    """Carries a failure up to the loader, which knows what to advise."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
-
-
 def has_failure(values: list[Any]) -> bool:
     return Failure in map(type, values)

@@ -43,7 +43,10 @@ def _numpy_controls(generator: np.random.Generator) -> _Controls:
     bits = generator.bit_generator
     set_state = functools.partial(setattr, bits, "state")
     return _Controls(
-        lambda key: set_state(type(bits)(key).state), generator.random, lambda: bits.state, set_state
+        lambda key: set_state(type(bits)(key).state),
+        generator.random,
+        lambda: bits.state,
+        set_state,
     )
 
 

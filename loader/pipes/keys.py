@@ -67,6 +67,6 @@ class _Seed(ISeedSequence):
 
 def keyed_generators(key: int, positions: Keys) -> Iterator[np.random.Generator]:
     """An independent generator for every position."""
-    first_words = derive_each(key, positions)
-    for words in derive_each(key, first_words[:, None] + np.arange(4, dtype=np.uint64)):
+    numbers: Any = derive_each(key, positions)[:, None] + np.arange(4, dtype=np.uint64)
+    for words in derive_each(key, numbers):
         yield np.random.Generator(np.random.PCG64(_Seed(words)))  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from feedline.pipes.keys import Indices
 from feedline.pipes.rows import Rows
@@ -27,8 +27,6 @@ class Node(ABC):
 
     name: str
     kind: Kind
-    # Whether it may follow the split, where it counts steps.
-    counts_steps: ClassVar[bool] = False
 
     def __init__(self, *inputs: "Node") -> None:
         self.inputs = inputs

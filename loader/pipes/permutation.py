@@ -45,4 +45,5 @@ def _feistel(values: Keys, length: int, key: int) -> Keys:
         low ^= derive_each(derive(key, 2 * pair), high) & low_mask
         high += derive_each(derive(key, 2 * pair + 1), low) >> np.uint64(1)
         high %= high_count
-    return (high << np.uint64(low_bits)) | low
+    permuted: Keys = (high << np.uint64(low_bits)) | low
+    return permuted

@@ -70,7 +70,7 @@ class Pipe:
         return Pipe(maps.map_node(self._node, fn, columns))
 
     def random_map(self, fn: Callable[[Any, np.random.Generator], Any]) -> "Pipe":
-        """Replace each element by `fn(element, rng)`; `rng` is keyed by seed, epoch and position."""
+        """Replace each element by `fn(element, rng)`, with a generator keyed by its position."""
         return Pipe(maps.RandomMap(self._node, fn))
 
     def collate(self, fn: Callable[[Any], Any] | None = None) -> "Pipe":
@@ -86,7 +86,7 @@ class Pipe:
         `seed` replaces the loader's. With `reshuffle=False` the order depends on `seed` alone.
         """
         buffer_size = arguments.integer("shuffle: buffer_size", buffer_size, 1)
-        seed = None if seed is None else arguments.integer("shuffle: seed", seed, None)
+        seed = arguments.optional_integer("shuffle: seed", seed, None)
         return Pipe(sampling.Shuffle(self._node, buffer_size, seed, bool(reshuffle)))
 
     def batch(self, batch_size: int, drop_last: bool = False, last: batch.Last = "keep") -> "Pipe":
@@ -124,7 +124,7 @@ class Pipe:
 
     def repeat(self, times: int | None = None) -> "Pipe":
         """`times` passes, or passes without end, each with its own shuffles and draws."""
-        times = None if times is None else arguments.integer("repeat: times", times)
+        times = arguments.optional_integer("repeat: times", times)
         return Pipe(slicing.Repeat(self._node, times))
 
     def select(self, indices: ArrayLike) -> "Pipe":

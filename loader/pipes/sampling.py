@@ -91,7 +91,8 @@ class Select(Reorder):
         return len(self._indices)
 
     def chosen(self, run: Run, index: Indices, lap: int) -> Indices:
-        return self._indices[index] % run.length(self.input)
+        chosen: Indices = self._indices[index] % run.length(self.input)
+        return chosen
 
 
 class Sample(Reorder):

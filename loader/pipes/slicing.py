@@ -16,8 +16,6 @@ from feedline.pipes.run import Run
 class Counting(IndexOp):
     """An operation that only counts, and so can count steps as well as elements."""
 
-    counts_steps = True
-
     def size(self, run: Run) -> int | None:
         return self.size_given(run.size(self.input))
 
@@ -30,14 +28,14 @@ class Take(Counting):
 
     def __init__(self, source: Node, count: int) -> None:
         super().__init__(source)
-        self._count = count
+        self.count = count
         self.endless = False
 
     def order_arguments(self) -> dict[str, Any]:
-        return {"n": self._count}
+        return {"n": self.count}
 
     def size_given(self, size: int | None) -> int | None:
-        return None if size is None else min(size, self._count)
+        return None if size is None else min(size, self.count)
 
     def read(self, run: Run, index: Indices, lap: int) -> Rows:
         return self.input.read(run, index, lap)
@@ -48,16 +46,16 @@ class Skip(Counting):
 
     def __init__(self, source: Node, count: int) -> None:
         super().__init__(source)
-        self._count = count
+        self.count = count
 
     def order_arguments(self) -> dict[str, Any]:
-        return {"n": self._count}
+        return {"n": self.count}
 
     def size_given(self, size: int | None) -> int | None:
-        return size if size is None or size == ENDLESS else max(size - self._count, 0)
+        return size if size is None or size == ENDLESS else max(size - self.count, 0)
 
     def read(self, run: Run, index: Indices, lap: int) -> Rows:
-        return self.input.read(run, index + self._count, lap)
+        return self.input.read(run, index + self.count, lap)
 
 
 class Repeat(Counting):
@@ -65,18 +63,18 @@ class Repeat(Counting):
 
     def __init__(self, source: Node, times: int | None) -> None:
         super().__init__(source)
-        self._times = times
+        self.times = times
         self.endless = times is None or (self.endless and times > 0)
 
     def order_arguments(self) -> dict[str, Any]:
-        return {"times": self._times}
+        return {"times": self.times}
 
     def size_given(self, size: int | None) -> int | None:
-        if size == 0 or self._times == 0:
+        if size == 0 or self.times == 0:
             return 0
-        if self._times is None:
+        if self.times is None:
             return ENDLESS
-        return None if size is None else min(size * self._times, ENDLESS)
+        return None if size is None else min(size * self.times, ENDLESS)
 
     def read(self, run: Run, index: Indices, lap: int) -> Rows:
         return read_passes(run, self.input, index, lap)

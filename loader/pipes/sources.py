@@ -50,7 +50,7 @@ class _Arrays(Stacked):
 
 
 class _Sequences:
-    """Sequences of one length, alone or in tuples and dicts, whose items are handed out as copies."""
+    """Sequences of one length, alone or in tuples and dicts, whose items are copied out."""
 
     def __init__(self, columns: Any, length: int) -> None:
         self._columns = columns
@@ -139,7 +139,9 @@ def source_node(data: Any) -> Source:
     if type(data) is not list and not isinstance(data, tuple | dict) and not _is_in_memory(data):
         return Source(data)
 
-    data = map_columns(lambda column: column.to_numpy() if hasattr(column, "iloc") else column, data)
+    data = map_columns(
+        lambda column: column.to_numpy() if hasattr(column, "iloc") else column, data
+    )
     leaves = _leaves(data)
     lengths = [len(leaf) for leaf in leaves]
     if len(set(lengths)) > 1:

@@ -79,7 +79,7 @@ class Normalize(TensorTransform):
         mean, stddev = self._operands_for(sample_shape, is_double)
         result = allocate(array.shape, mean.dtype)
         np.subtract(array, mean, out=result, dtype=mean.dtype)
-        # Multiplying by the inverse would be a little faster, but differ from torch in the last bit.
+        # Multiplying by the inverse would be faster, but differ from torch in the last bit.
         np.divide(result, stddev, out=result)
         return result
 

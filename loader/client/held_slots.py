@@ -1,0 +1,42 @@
+"""The client's side of shared memory: a slot is its own until the last array in it dies."""
+
+import warnings
+import weakref
+from collections import deque
+
+from feedline.errors import FeedlineWarning
+from feedline.protocol.payload import aligned_copy
+from feedline.protocol.slots import Arena, Bytes
+
+# Past this the user is collecting batches, which are better off in ordinary memory.
+_MOST_HELD = 16
+
+
+class HeldSlots:
+    def __init__(self) -> None:
+        self._arena: Arena | None = None
+        try:
+            self._arena = Arena.create()
+        except OSError as error:
+            message = f"Shared memory can't be had ({error}), so batches travel over sockets."
+            warnings.warn(message, FeedlineWarning, stacklevel=1)
+        self.locator = self._arena.locator if self._arena else ""
+        self._held = 0
+        # Finalizers run on any thread and at any moment, so they only append here.
+        self._freed: deque[int] = deque()
+
+    def read(self, slot: int, size: int) -> Bytes:
+        assert self._arena
+        memory = self._arena.view(slot, size)
+        weakref.finalize(memory, self._freed.append, slot).atexit = False
+        self._held += 1
+        return memory if self._held - len(self._freed) <= _MOST_HELD else aligned_copy(memory)
+
+    def discard(self, slot: int) -> None:
+        self._held += 1
+        self._freed.append(slot)
+
+    def collect_freed(self) -> tuple[int, ...]:
+        freed = tuple([self._freed.popleft() for _ in range(len(self._freed))])
+        self._held -= len(freed)
+        return freed

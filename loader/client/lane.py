@@ -1,0 +1,46 @@
+"""The client's end of a lane: it asks for positions, and takes their outputs in order."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+from feedline.plan.order import Order
+
+
+class Lane(ABC):
+    def __init__(self) -> None:
+        self.asked = 0
+        # The next outputs are those of this position, after its first `skip`.
+        self.position = self.skip = 0
+        # The positions that make a good request, and how many requests to keep ahead.
+        self.task_size = self.tasks = 1
+
+    @property
+    def outstanding(self) -> int:
+        return self.asked - self.position
+
+    @property
+    def wants_more(self) -> bool:
+        return self.outstanding <= self.task_size * (self.tasks - 1)
+
+    def ask(self, order: Order, count: int) -> None:
+        """Add `count` positions to the end of the lane."""
+        start, self.asked = self.asked, self.asked + count
+        self._request(start, order._replace(base=start).to_bytes())
+
+    @abstractmethod
+    def _request(self, start: int, order: bytes) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> Any:
+        """Wait for the next outputs, and move on past them."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Executor(Protocol):
+    """What does the work: a service, or this process."""
+
+    def open_lane(self, stage: int, priority: int) -> Lane: ...
+
+    def close(self) -> None: ...

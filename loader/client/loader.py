@@ -1,0 +1,257 @@
+"""`Loader`: the iterable in the training loop."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple, Self, get_args
+
+from feedline import arguments
+from feedline.client import ranks, state
+from feedline.client.epoch import Epoch
+from feedline.client.lane import Executor
+from feedline.client.launch import launch
+from feedline.client.state import Cursor
+from feedline.errors import ArgumentError, FeedlineError
+from feedline.pipes.failure import Failure
+from feedline.pipes.keys import Indices
+from feedline.pipes.node import ENDLESS
+from feedline.pipes.pipe import Pipe, nodes_of
+from feedline.pipes.run import OnError, Settings
+from feedline.plan.order import LEFT_OUT
+from feedline.plan.plan import Plan
+from feedline.plan.spans import Place
+from feedline.protocol import addresses
+
+
+class BatchInfo(NamedTuple):
+    """`index` holds the source index of each row; the last `padding` rows are filler."""
+
+    epoch: int
+    step: int
+    index: Indices  # type: ignore[assignment]
+    padding: int
+
+
+class Loader:
+    """Iterates over a pipe, one epoch each time, with the work done in other processes.
+
+    The batches depend only on the pipe, `seed`, the epoch, `rank` and `world_size`.
+
+    `workers` is the size of the loader's own service: by default from the usable CPUs, and 0 to
+    work in this process. With `address` it uses a running service instead. `prefetch` limits the
+    batches kept ready. `on_error` is "raise", "skip" or "replace", for up to `max_errors` bad
+    samples an epoch.
+    """
+
+    def __init__(
+        self,
+        pipe: Pipe,
+        *,
+        workers: int | None = None,
+        address: str | None = None,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        prefetch: int | None = None,
+        on_error: OnError = "raise",
+        max_errors: int = 100,
+    ) -> None:
+        (self._node,) = nodes_of("Loader", [pipe])
+        self._workers = arguments.optional_integer("Loader: workers", workers)
+        self._endpoint = _endpoint(address, workers)
+        self._seed = arguments.integer("Loader: seed", seed, None)
+        self._rank = arguments.optional_integer("Loader: rank", rank)
+        self._world_size = arguments.optional_integer("Loader: world_size", world_size, 1)
+        if rank is not None and world_size is not None:
+            ranks.find_ranks(rank, world_size)
+        self._prefetch = arguments.optional_integer("Loader: prefetch", prefetch, 1)
+        self._on_error = arguments.choice("Loader: on_error", on_error, get_args(OnError))
+        self._max_errors = arguments.integer("Loader: max_errors", max_errors)
+
+        self.info: BatchInfo | None = None
+        self.errors: list[Failure] = []
+        # Always replaced whole, so that a signal handler never sees half a change.
+        self._cursor = Cursor()
+        # The epoch that an iterator has begun, the one prefetched after it, and a wish for another.
+        self._current: Epoch | None = None
+        self._ahead: Epoch | None = None
+        self._chosen: int | None = None
+        self._urgencies = count()
+        self._stop_executor: Any = None
+        self._is_closed = False
+
+    @cached_property
+    def _plan(self) -> Plan:
+        # Made at first use, since frameworks often build loaders before the process group.
+        rank, world_size = ranks.find_ranks(self._rank, self._world_size)
+        plan = Plan(self._node, Settings(self._seed, rank, world_size, self._on_error))
+        ranks.warn_of_sharding(plan)
+        return plan
+
+    @cached_property
+    def _executor(self) -> Executor:
+        executor = launch(self._plan, self._workers, self._endpoint, self._prefetch)
+        self._stop_executor = weakref.finalize(self, executor.close)
+        return executor
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
+        return _Batches(self)
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch."""
+        steps = self._plan.steps(self._cursor.epoch if self._chosen is None else self._chosen)
+        if steps is None or steps == ENDLESS:
+            why = "never end" if steps else "can't be counted ahead"
+            raise TypeError(f"This loader has no length: its steps {why}.")
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next epoch. Choosing the one that a loaded state is in keeps its position."""
+        epoch = arguments.integer("set_epoch: epoch", epoch)
+        if self._current:
+            self._chosen = epoch
+        elif epoch != self._cursor.epoch:
+            self._cursor = Cursor(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out, as JSON data. Safe in a signal handler."""
+        return state.save(self._plan, self._cursor)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Make the next iterator go on from a saved position.
+
+        A state from another seed or pipe is refused, unless `strict` is false: then only its epoch
+        and its number of samples count.
+        """
+        self._cursor = state.load(self._plan, state_dict, strict)
+        self._chosen = None
+        self._drop_current()
+
+    def close(self) -> None:
+        """Stop the loader's processes. Its batches and `state_dict` stay usable."""
+        self._is_closed = True
+        self._current = self._ahead = None
+        if self._stop_executor:
+            self._stop_executor()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A Loader can't be pickled. Save loader.state_dict() instead.")
+
+    def _begin(self) -> Epoch:
+        if self._is_closed:
+            raise FeedlineError("This loader is closed. Make a new one, and load its state there.")
+        if self._current:
+            self._end()
+        epoch, _, place = self._cursor
+        ahead, self._ahead = self._ahead, None
+        if ahead and (ahead.number, Place()) != (epoch, place):
+            ahead.close()
+            ahead = None
+        self._current = ahead or self._open(epoch, place)
+        self.errors = []
+        return self._current
+
+    def _open(self, epoch: int, place: Place) -> Epoch:
+        return Epoch(self._plan, self._executor, epoch, place, next(self._urgencies))
+
+    def _end(self) -> None:
+        self._cursor = Cursor(self._cursor.epoch + 1 if self._chosen is None else self._chosen)
+        self._chosen = None
+        self._drop_current()
+
+    def _drop_current(self) -> None:
+        if self._current:
+            self._current.close()
+            self._current = None
+
+    def _next(self, epoch: Epoch) -> Any:
+        while step_and_place := epoch.next():
+            (value, index, padding, tolerated), place = step_and_place
+            if tolerated:
+                self._tolerate(tolerated)
+            if type(value) is Failure:
+                raise value.error(self._remedy())
+            if value is not LEFT_OUT:
+                if not self._ahead and epoch.is_nearly_done:
+                    self._ahead = self._open(epoch.number + 1, Place())
+                steps = self._cursor.steps
+                self.info = BatchInfo(epoch.number, steps, index, padding)
+                self._cursor = Cursor(epoch.number, steps + 1, place)
+                return value
+        self._end()
+        raise StopIteration
+
+    def _tolerate(self, failures: tuple[Failure, ...]) -> None:
+        self.errors += failures
+        if len(self.errors) > self._max_errors:
+            raise self.errors[0].error(
+                f"It is the first of {len(self.errors)} bad samples in this epoch, which is more "
+                f"than max_errors={self._max_errors}. See loader.errors, or raise the limit."
+            )
+
+    def _remedy(self) -> str:
+        replay = (
+            "To replay it in this process, load loader.state_dict() into a Loader of the same "
+            "pipe and seed with workers=0, and take one batch."
+        )
+        if self._on_error == "raise":
+            return f'{replay} To go on past bad samples, pass on_error="skip" or "replace".'
+        return f"on_error={self._on_error!r} can't mend this and keep the step. {replay}"
+
+
+class _Batches:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._epoch: Epoch | None = None
+        self._is_finished = self._has_failed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._is_finished:
+            raise StopIteration
+        self._epoch = self._epoch or self._loader._begin()
+        if self._has_failed or self._epoch is not self._loader._current:
+            cause = (
+                "an error" if self._has_failed else "a later iterator, a loaded state or close()"
+            )
+            raise FeedlineError(
+                f"This iterator was ended by {cause}. Call iter(loader) for the next epoch; to go "
+                "on in this one, load a state_dict() from it first."
+            )
+        try:
+            return self._loader._next(self._epoch)
+        except StopIteration:
+            self._is_finished = True
+            raise
+        except BaseException:
+            self._has_failed = True
+            raise
+
+
+def _endpoint(address: str | None, workers: int | None) -> str | None:
+    if address is not None and workers is not None:
+        raise ArgumentError(
+            "Loader: workers sizes the loader's own service, and address names another. Give only "
+            "one; a running service is sized with `feedline worker`."
+        )
+    if address is None and workers is None:
+        address = os.environ.get("FEEDLINE_ADDRESS") or None
+    if address is None:
+        return None
+    if not isinstance(address, str):
+        raise ArgumentError(f'Loader: address must be a string, such as "local", not {address!r}.')
+    return addresses.resolve(address)

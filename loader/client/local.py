@@ -1,0 +1,54 @@
+"""Doing tasks in the calling process, when their outputs are wanted."""
+
+from collections import deque
+from itertools import count
+from typing import Any
+
+from feedline.client.lane import Lane
+from feedline.plan.job import PipeJob
+from feedline.plan.plan import Plan
+from feedline.protocol.messages import NO_SLOT, Task
+from feedline.workers.job import Surroundings
+
+# Single elements are made a few at a time, since a task costs more than most of them do.
+_LARGEST_TASK = 64
+
+
+class LocalExecutor:
+    def __init__(self, plan: Plan) -> None:
+        self._job = PipeJob(plan)
+        self._numbers = count()
+
+    def open_lane(self, stage: int, priority: int) -> Lane:
+        return _LocalLane(self._job, next(self._numbers), stage)
+
+    def close(self) -> None:
+        pass
+
+
+class _LocalLane(Lane):
+    def __init__(self, job: PipeJob, number: int, stage: int) -> None:
+        super().__init__()
+        self._job = job
+        self._number = number
+        self._stage = stage
+        self._requests: deque[tuple[int, bytes]] = deque()
+        makes_batches = stage == job.plan.last_stage and job.plan.batch
+        self._largest_task = 1 if makes_batches else _LARGEST_TASK
+
+    def _request(self, start: int, order: bytes) -> None:
+        self._requests.append((self.asked, order))
+
+    def receive(self) -> Any:
+        end, order = self._requests[0]
+        work = self.position, min(self.position + self.task_size, end), self.skip, order
+        task = Task(self._number, self._stage, *work, "", NO_SLOT, ())
+        with self._job.plan.graph.generators.preserved():
+            outputs, self.position, self.skip = self._job.execute(task, Surroundings())
+        if self.position == end:
+            self._requests.popleft()
+        self.task_size = min(2 * self.task_size, self._largest_task)
+        return outputs
+
+    def close(self) -> None:
+        self._job.forget(self._number)

@@ -1,0 +1,63 @@
+"""Finding out which rank this process is, and warning of pipes that would serve ranks badly."""
+
+import os
+import sys
+import warnings
+
+from feedline.errors import ArgumentError, FeedlineWarning
+from feedline.pipes.sampling import Shuffle
+from feedline.plan.plan import Plan
+
+
+def find_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The arguments, or else torch.distributed's values, the environment's, or 0 of 1."""
+    if rank is None and world_size == 1:
+        return 0, 1
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        rank = distributed.get_rank() if rank is None else rank
+        world_size = world_size or distributed.get_world_size()
+    rank = _from_environment("RANK") if rank is None else rank
+    world_size = world_size or _from_environment("WORLD_SIZE") or 1
+    if rank is None and world_size > 1:
+        raise ArgumentError(
+            f"Loader: the world size is {world_size}, but this process's rank is unknown, so all "
+            "would get the same samples. Pass rank=, or set RANK."
+        )
+    if (rank or 0) >= world_size:
+        raise ArgumentError(
+            f"Loader: rank {rank} needs a world size above it, not {world_size}. Pass world_size=, "
+            "or check RANK and WORLD_SIZE."
+        )
+    return rank or 0, world_size
+
+
+def _from_environment(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise ArgumentError(f"Loader: {name} is {text!r}. Set it to a whole number, or unset it.")
+    return int(text) if text else None
+
+
+def warn_of_sharding(plan: Plan) -> None:
+    output, settings = plan.graph.output, plan.settings
+    if not output.sharded or settings.world_size == 1:
+        return
+    shuffles = [node for node in plan.graph.nodes if isinstance(node, Shuffle)]
+    if shuffles and all(node.sharded for node in shuffles):
+        _warn(
+            "This pipe is shuffled only after sharding_filter, so each rank sees the same samples "
+            "in every epoch. Put .shuffle() before it."
+        )
+    ends = 0, settings.world_size - 1
+    steps = {Plan(output, settings._replace(rank=rank)).steps(0) for rank in ends}
+    if len(steps) > 1 or None in steps:
+        _warn(
+            "After sharding_filter the ranks can take different numbers of steps, and then wait "
+            "for each other for ever. End the pipe with .repeat().take(steps), or leave "
+            "sharding_filter out: the loader splits each step by itself."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FeedlineWarning, stacklevel=2)

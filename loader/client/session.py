@@ -1,0 +1,131 @@
+"""A job's connection to a service. It has no thread: it acts only when a batch is wanted."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from feedline.client.held_slots import HeldSlots
+from feedline.client.lane import Lane
+from feedline.client.services import Service
+from feedline.plan.plan import Plan
+from feedline.protocol import messages
+from feedline.protocol.codec import Codec
+from feedline.protocol.errors import ServiceError
+from feedline.protocol.messages import NO_SLOT, Frame
+from feedline.protocol.sockets import Link, LinkLost
+
+_log = logging.getLogger("feedline")
+_SILENCE_SECONDS = 0.25
+
+
+class Session:
+    def __init__(
+        self, name: str, plan: Plan, codec: Codec, service: Service, prefetch: int
+    ) -> None:
+        self.codec = codec
+        self.lanes: dict[int, _RemoteLane] = {}
+        self._name = name
+        self._plan = plan
+        self._service = service
+        self._prefetch = prefetch
+        self._numbers = count()
+        self._owner = os.getpid()
+        self._failure: str | None = None
+        self._connect()
+
+    def _connect(self) -> None:
+        # A new arena too: workers that the last coordinator knew may still write to the old one.
+        self.link, self.slots = Link(self._service.endpoint), HeldSlots()
+        graph = tuple(node.label for node in self._plan.graph.nodes)
+        self.link.send(
+            messages.OpenJob(self._name, graph, self.slots.locator), self._service.bundle
+        )
+        for lane in self.lanes.values():
+            lane.ask_again()
+
+    def open_lane(self, stage: int, priority: int) -> Lane:
+        prefetch = self._prefetch if stage == self._plan.last_stage else 0
+        request = messages.Request(next(self._numbers), stage, 0, 0, 0, b"", priority, prefetch)
+        self.lanes[request.lane] = lane = _RemoteLane(self, request)
+        return lane
+
+    def wait(self) -> None:
+        """Take in one message, or look after the service if none comes."""
+        if self._failure:
+            raise ServiceError(self._failure)
+        try:
+            received = self.link.receive(_SILENCE_SECONDS)
+        except LinkLost:
+            self.link.close()
+            self._connect()
+            return
+        match received:
+            case messages.Part() as part, frames:
+                self._service.after_answer()
+                if lane := self.lanes.get(part.lane):
+                    lane.arrived[part.start, part.skip] = part, frames
+                elif part.slot != NO_SLOT:
+                    self.slots.discard(part.slot)
+            case messages.Notice(text), _:
+                _log.warning("%s", text)
+            case messages.JobFailed(_, reason), _:
+                self._failure = reason
+            case None:
+                self._service.after_silence(_SILENCE_SECONDS)
+
+    def close(self) -> None:
+        if os.getpid() == self._owner:  # and not a fork of it
+            self.lanes.clear()
+            try:
+                self._service.close()
+            finally:
+                self.link.close()
+                self.__dict__.pop("slots", None)
+
+
+class _RemoteLane(Lane):
+    def __init__(self, session: Session, template: messages.Request) -> None:
+        super().__init__()
+        self.arrived: dict[tuple[int, int], tuple[messages.Part, list[Frame]]] = {}
+        self._session = session
+        self._template = template
+        # Kept until they are answered, in case the coordinator is replaced.
+        self._requests: deque[tuple[messages.Request, Sequence[Frame]]] = deque()
+
+    def _request(self, start: int, order: bytes) -> None:
+        request = self._template._replace(start=start, stop=self.asked, order=order)
+        self._requests.append((request, ()))
+        self._send(request, ())
+
+    def _send(self, request: messages.Request, frames: Sequence[Frame]) -> None:
+        if request.start <= self.position:
+            request = request._replace(start=self.position, skip=self.skip)
+        self._session.link.send(request, frames)
+
+    def ask_again(self) -> None:
+        self.arrived.clear()
+        for request, frames in self._requests:
+            self._send(request, frames)
+
+    def receive(self) -> Any:
+        session = self._session
+        while (self.position, self.skip) not in self.arrived:
+            session.wait()
+        part, frames = self.arrived.pop((self.position, self.skip))
+        self.position, self.skip = part.position, part.next_skip
+        self.task_size, self.tasks = part.task_size, part.tasks
+        if self.position == self._requests[0][0].stop:
+            self._requests.popleft()
+        memory = None if part.slot == NO_SLOT else session.slots.read(part.slot, part.slot_bytes)
+        session.link.send(messages.Taken(part.lane, session.slots.collect_freed()))
+        return session.codec.decode(frames, memory)
+
+    def close(self) -> None:
+        if self._session.lanes.pop(self._template.lane, None):
+            self._session.link.send(messages.CloseLane(self._template.lane))
+            for part, _ in self.arrived.values():
+                if part.slot != NO_SLOT:
+                    self._session.slots.discard(part.slot)

@@ -1,0 +1,33 @@
+"""How many positions make a good task, from what earlier tasks cost."""
+
+# Long enough to make a task's messages cheap, short enough to share work evenly.
+TASK_SECONDS = 0.01
+TASK_BYTES = 8 << 20
+LARGEST_TASK = 4096
+_GROWTH = 4
+_MEMORY = 0.7
+
+
+class Cost:
+    """A fading average over the tasks of one stage."""
+
+    def __init__(self) -> None:
+        self.task_size = 1
+        self.seconds_each: float | None = None
+        self.bytes_each = float(TASK_BYTES)
+        self._positions = self._seconds = self._bytes = 0.0
+
+    def record(self, positions: int, seconds: float, size: int) -> None:
+        """`positions` is 0 for one part of a position that has many."""
+        self._positions = self._positions * _MEMORY + max(positions, 1)
+        self._seconds = self._seconds * _MEMORY + seconds
+        self._bytes = self._bytes * _MEMORY + size
+        self.seconds_each = self._seconds / self._positions
+        self.bytes_each = self._bytes / self._positions
+        limit = min(
+            LARGEST_TASK,
+            TASK_SECONDS / max(self.seconds_each, 1e-9),
+            TASK_BYTES / max(self.bytes_each, 1),
+            self.task_size * _GROWTH if positions else 1,
+        )
+        self.task_size = max(int(limit), 1)

@@ -1,0 +1,208 @@
+"""Handing one job's ranges to its workers, and their results to its client."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from feedline.coordinator.cost import Cost
+from feedline.coordinator.lane import Lane, Piece
+from feedline.coordinator.slot_table import SlotTable
+from feedline.protocol import messages
+from feedline.protocol.messages import NO_SLOT, Frame, Message
+from feedline.workers.job import NOWHERE
+
+# A second task waits in the worker, to save the round trip, unless the first is likely to be long.
+_SHORT_TASK_SECONDS = 0.05
+_MOST_DEATHS_A_WORKER = 8
+PATIENCE_SECONDS = 60
+
+Send = Callable[[bytes, Message, Sequence[Frame]], None]
+
+
+class Assignment(NamedTuple):
+    lane: Lane
+    piece: Piece
+    slot: int
+
+
+@dataclass
+class Worker:
+    peer: bytes
+    host: str
+    pid: int
+    # It answers them in this order.
+    tasks: deque[Assignment] = field(default_factory=deque)
+
+
+class Job:
+    """It exists from its first mention, since workers may be there before the client."""
+
+    def __init__(self, name: str, send: Send) -> None:
+        self.name = name
+        self.client: bytes | None = None
+        self.graph: tuple[str, ...] = ()
+        self.bundle: Sequence[Frame] = ()
+        self.workers: dict[bytes, Worker] = {}
+        self.lanes: dict[int, Lane] = {}
+        self.slots = SlotTable()
+        self.tasks_done = self.bytes_sent = self.retries = 0
+        self._send = send
+        self._arena = ""
+        self._costs: defaultdict[int, Cost] = defaultdict(Cost)
+        # Ordered sets of the workers with no task, and with room for a second.
+        self._idle: dict[bytes, Worker] = {}
+        self._nearly_idle: dict[bytes, Worker] = {}
+        # Workers that can't be reached, but may still write to their slots.
+        self._missing: dict[tuple[str, int], Worker] = {}
+        self._deaths_in_a_row = 0
+        self._seconds_without_workers = 0.0
+
+    def open(self, client: bytes, message: messages.OpenJob, bundle: Sequence[Frame]) -> None:
+        self.client, self.bundle = client, bundle
+        self.graph, self._arena = message.graph, message.arena
+
+    def tell(self, message: Message, frames: Sequence[Frame] = ()) -> None:
+        if self.client:
+            self._send(self.client, message, frames)
+
+    def fail(self, reason: str) -> None:
+        for lane in list(self.lanes):
+            self.close_lane(lane)
+        self.tell(messages.JobFailed(self.name, reason))
+
+    def request(self, request: messages.Request, frames: Sequence[Frame]) -> None:
+        if request.lane not in self.lanes:
+            lanes = [*self.lanes.values(), Lane(request, self._costs[request.stage])]
+            self.lanes = {lane.number: lane for lane in sorted(lanes, key=attrgetter("priority"))}
+        piece = Piece(request.start, request.skip, request.stop, request, frames)
+        self.lanes[request.lane].add(piece)
+
+    def taken(self, message: messages.Taken) -> None:
+        for slot in message.slots:
+            self.slots.release(slot)
+        if message.lane in self.lanes:
+            self.lanes[message.lane].taken()
+
+    def close_lane(self, number: int) -> None:
+        if lane := self.lanes.pop(number, None):
+            lane.is_closed = True
+            for holder in {piece.holder for piece in lane.pending if piece.holder}:
+                self._send(holder, messages.CloseLane(number), ())
+
+    def add_worker(self, worker: Worker) -> None:
+        self.workers[worker.peer] = worker
+        self._seconds_without_workers = 0
+        self._file(worker)
+
+    def result(self, peer: bytes, result: messages.Result, frames: Sequence[Frame]) -> None:
+        worker = self.workers[peer]
+        if not worker.tasks:
+            return
+        lane, piece, slot = worker.tasks.popleft()
+        self._file(worker)
+        self._deaths_in_a_row = 0
+        if result.slot_bytes and not lane.is_closed:
+            self.slots.pass_to_client(slot, peer)
+        else:
+            self.slots.free(slot, peer)
+            slot = NO_SLOT
+        if lane.is_closed:
+            if result.skip:
+                self._send(peer, messages.CloseLane(lane.number), ())
+            return
+        size = result.slot_bytes + sum(map(len, frames))
+        positions = 0 if piece.skip else result.position - piece.start
+        lane.cost.record(positions, result.seconds, size)
+        lane.answered(piece, result.position, result.skip, size, peer)
+        self.tasks_done += 1
+        self.bytes_sent += size
+        span = piece.start, piece.skip, result.position, result.skip
+        advice = lane.task_size(len(self.workers)), 2 * len(self.workers) + 1
+        self.tell(messages.Part(lane.number, *span, slot, result.slot_bytes, *advice), frames)
+
+    def lose_worker(self, peer: bytes) -> None:
+        """Give its work to others. Its slots stay out of use until it is known to have exited."""
+        worker = self.workers.pop(peer)
+        self._idle.pop(peer, None)
+        self._nearly_idle.pop(peer, None)
+        self.slots.forget(peer)
+        if worker.tasks:
+            self._missing[worker.host, worker.pid] = worker
+        self.retries += len(worker.tasks)
+        for lane, piece, _ in worker.tasks:
+            lane.put_back(piece)
+        for lane in self.lanes.values():
+            for piece in lane.pending:
+                if piece.holder == peer:
+                    piece.holder = None
+
+    def peer_of(self, host: str, pid: int) -> bytes | None:
+        found = (peer for peer, w in self.workers.items() if (w.host, w.pid) == (host, pid))
+        return next(found, None)
+
+    def worker_exited(self, message: messages.WorkerExited) -> None:
+        ended = f"Worker {message.pid} on {message.host} {message.reason}"
+        self.tell(messages.Notice(f"{ended}. Another takes its place."))
+        worker = self._missing.pop((message.host, message.pid), None)
+        if worker is None:
+            return
+        for assignment in worker.tasks:
+            self.slots.free(assignment.slot, worker.peer)
+        self._deaths_in_a_row += 1
+        lane = worker.tasks[0].lane
+        if message.site != NOWHERE and lane.blame(message.site, message.key, message.reason):
+            self._deaths_in_a_row = 0
+        if self._deaths_in_a_row >= _MOST_DEATHS_A_WORKER * (len(self.workers) + 1):
+            self.fail(
+                f"{self._deaths_in_a_row} workers died in a row without finishing a task. The "
+                f"last: {ended}. Check the machine's memory, or run the pipe with workers=0."
+            )
+
+    def pass_time(self, seconds: float) -> None:
+        if self.workers or not any(lane.pending for lane in self.lanes.values()):
+            return
+        self._seconds_without_workers += seconds
+        if self._seconds_without_workers >= PATIENCE_SECONDS:
+            self._seconds_without_workers = 0
+            self.fail(
+                f"No worker has taken up the job for {PATIENCE_SECONDS} s. Start some with "
+                "`feedline worker`, and see `feedline status`."
+            )
+
+    def dispatch(self) -> None:
+        """Give out all the work for which there is credit and a free worker."""
+        for lane in self.lanes.values():
+            index = 0
+            while index < len(lane.pending) and (self._idle or self._nearly_idle):
+                piece = lane.pending[index]
+                if not lane.has_credit(piece, len(self.workers)):
+                    break
+                if worker := self._free_worker(piece.holder):
+                    self._assign(worker, lane, lane.cut(index, len(self.workers)))
+                else:
+                    index += 1
+
+    def _free_worker(self, holder: bytes | None) -> Worker | None:
+        if holder:
+            return self._idle.get(holder) or self._nearly_idle.get(holder)
+        return next(iter((self._idle or self._nearly_idle).values()))
+
+    def _assign(self, worker: Worker, lane: Lane, piece: Piece) -> None:
+        slot, request = self.slots.lend(worker.peer), piece.request
+        worker.tasks.append(Assignment(lane, piece, slot))
+        self._file(worker)
+        work = lane.number, request.stage, piece.start, piece.stop, piece.skip, request.order
+        task = messages.Task(*work, self._arena, slot, tuple(lane.fatal))
+        self._send(worker.peer, task, piece.frames)
+
+    def _file(self, worker: Worker) -> None:
+        self._idle.pop(worker.peer, None)
+        self._nearly_idle.pop(worker.peer, None)
+        if not worker.tasks:
+            self._idle[worker.peer] = worker
+        elif len(worker.tasks) == 1:
+            seconds = worker.tasks[0].lane.cost.seconds_each
+            if seconds is not None and seconds < _SHORT_TASK_SECONDS:
+                self._nearly_idle[worker.peer] = worker

@@ -1,0 +1,115 @@
+"""The coordinator's record of one lane: what is still to do, and what is on its way."""
+
+import bisect
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from feedline.coordinator.cost import Cost
+from feedline.protocol.messages import FatalCall, Frame, Request
+
+# What may be under way or waiting for the client. Every worker may have two parts, however large.
+BUDGET_BYTES = 128 << 20
+FEWEST_PARTS_A_WORKER, MOST_PARTS_A_WORKER = 2, 8
+# The parts that the client needs next get credit even if later ones have used it all.
+RESERVED_PARTS = 2
+# Once may be chance, such as a kill from outside.
+FATAL_DEATHS = 3
+
+
+@dataclass(slots=True)
+class Piece:
+    """The outputs of a request from (`start`, `skip`) up to position `stop`."""
+
+    start: int
+    skip: int
+    stop: int
+    request: Request
+    frames: Sequence[Frame]
+    # The worker that holds the position's unfinished generator.
+    holder: bytes | None = None
+
+
+_order = attrgetter("start", "skip")
+
+
+class Lane:
+    def __init__(self, request: Request, cost: Cost) -> None:
+        self.number = request.lane
+        self.priority = request.priority
+        self.cost = cost
+        self.pending: list[Piece] = []
+        self.fatal: list[FatalCall] = []
+        self.is_closed = False
+        self.charged_bytes = 0
+        self._prefetch = request.prefetch
+        # The beginnings of the parts that are being made or wait for the client, in order.
+        self._parts: list[tuple[int, int]] = []
+        self._charges: dict[tuple[int, int], int] = {}
+        self._deaths: Counter[tuple[int, int]] = Counter()
+
+    def add(self, piece: Piece) -> None:
+        if piece.start < piece.stop:
+            bisect.insort(self.pending, piece, key=_order)
+
+    def task_size(self, workers: int) -> int:
+        if not self._prefetch:
+            return self.cost.task_size
+        return min(self.cost.task_size, max(self._prefetch // (2 * workers), 1))
+
+    def has_credit(self, piece: Piece, workers: int) -> bool:
+        earlier, parts = bisect.bisect(self._parts, _order(piece)), len(self._parts)
+        if self._prefetch:
+            return not earlier or (parts + 1) * self.task_size(workers) <= self._prefetch
+        if earlier < RESERVED_PARTS or parts < FEWEST_PARTS_A_WORKER * workers:
+            return True
+        return parts < MOST_PARTS_A_WORKER * workers and self.charged_bytes < BUDGET_BYTES
+
+    def cut(self, index: int, workers: int) -> Piece:
+        """Take a task's worth from a pending piece, and charge the lane for it."""
+        piece = self.pending[index]
+        stop = piece.start + self.task_size(workers)
+        # Frames would have to be sent again with each cut, so the client sizes those requests.
+        if stop < piece.stop and not piece.frames:
+            self.pending[index] = Piece(stop, 0, piece.stop, piece.request, ())
+            piece.stop = stop
+        else:
+            del self.pending[index]
+        bisect.insort(self._parts, _order(piece))
+        self._charge(_order(piece), int(self.cost.bytes_each * (piece.stop - piece.start)))
+        return piece
+
+    def answered(self, piece: Piece, position: int, skip: int, size: int, worker: bytes) -> None:
+        """Charge what the part really weighs, and queue what the worker left."""
+        if _order(piece) in self._charges:
+            self._charge(_order(piece), size)
+        if skip:
+            self.add(replace(piece, start=position, skip=skip, stop=position + 1, holder=worker))
+            position += 1
+        if position < piece.stop:
+            self.add(replace(piece, start=position, skip=0, holder=None))
+
+    def put_back(self, piece: Piece) -> None:
+        if _order(piece) in self._charges:
+            self._discharge(self._parts.index(_order(piece)))
+        self.add(replace(piece, holder=None))
+
+    def taken(self) -> None:
+        """The client has taken the earliest part."""
+        if self._parts:
+            self._discharge(0)
+
+    def blame(self, site: int, key: int, reason: str) -> bool:
+        """Count a death in a call. True if that call is now known to be fatal."""
+        self._deaths[site, key] += 1
+        if is_fatal := self._deaths[site, key] == FATAL_DEATHS:
+            self.fatal.append((site, key, f"its worker {reason}, {FATAL_DEATHS} times"))
+        return is_fatal
+
+    def _charge(self, part: tuple[int, int], size: int) -> None:
+        self.charged_bytes += size - self._charges.get(part, 0)
+        self._charges[part] = size
+
+    def _discharge(self, index: int) -> None:
+        self.charged_bytes -= self._charges.pop(self._parts.pop(index), 0)

@@ -1,0 +1,36 @@
+"""Who may write or read each of a job's slots."""
+
+from collections import defaultdict
+
+
+class SlotTable:
+    """A slot is free, with a worker, or with the client. It passes on only in that order."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        # By its last writer, for whom it is mapped already and maybe still in the cache.
+        self._free: defaultdict[bytes, list[int]] = defaultdict(list)
+        self._with_client: dict[int, bytes] = {}
+        self._spare: list[int] = []
+        self._writers: set[bytes] = set()
+
+    def lend(self, worker: bytes) -> int:
+        self._writers.add(worker)
+        if free := self._free[worker] or self._spare:
+            return free.pop()
+        self.count += 1
+        return self.count - 1
+
+    def free(self, slot: int, worker: bytes) -> None:
+        (self._free[worker] if worker in self._writers else self._spare).append(slot)
+
+    def pass_to_client(self, slot: int, worker: bytes) -> None:
+        self._with_client[slot] = worker
+
+    def release(self, slot: int) -> None:
+        if slot in self._with_client:
+            self.free(slot, self._with_client.pop(slot))
+
+    def forget(self, worker: bytes) -> None:
+        self._writers.discard(worker)
+        self._spare += self._free.pop(worker, [])

@@ -1,0 +1,145 @@
+"""The coordinator's core: events in, messages out. It has no socket and no clock."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from feedline.coordinator.job import Job, Worker
+from feedline.protocol import messages
+from feedline.protocol.messages import Frame, Message
+
+
+class Received(NamedTuple):
+    peer: bytes
+    message: Message
+    frames: Sequence[Frame] = ()
+
+
+class PeerLost(NamedTuple):
+    peer: bytes
+
+
+class TimePassed(NamedTuple):
+    seconds: float
+
+
+class Send(NamedTuple):
+    peer: bytes
+    message: Message
+    frames: Sequence[Frame] = ()
+
+
+class Coordinator:
+    """Messages from a peer that hasn't introduced itself, or has been given up, are ignored."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self._pools: dict[bytes, messages.PoolReady] = {}
+        self._clients: dict[bytes, Job] = {}
+        self._workers: dict[bytes, Job] = {}
+        self._outbox: list[Send] = []
+
+    @property
+    def peers(self) -> list[bytes]:
+        return [*self._pools, *self._clients, *self._workers]
+
+    def handle(self, event: Received | PeerLost | TimePassed) -> list[Send]:
+        if isinstance(event, Received):
+            self._receive(*event)
+        elif isinstance(event, PeerLost):
+            self._lose(event.peer)
+        else:
+            for job in self.jobs.values():
+                job.pass_time(event.seconds)
+        outbox, self._outbox = self._outbox, []
+        return outbox
+
+    def _send(self, peer: bytes, message: Message, frames: Sequence[Frame] = ()) -> None:
+        self._outbox.append(Send(peer, message, frames))
+
+    def _receive(self, peer: bytes, message: Message, frames: Sequence[Frame]) -> None:
+        if isinstance(message, messages.Result):
+            if job := self._workers.get(peer):
+                job.result(peer, message, frames)
+                job.dispatch()
+        elif job := self._clients.get(peer):
+            self._from_client(job, message, frames)
+        elif isinstance(message, messages.JobFailed):
+            if job := self.jobs.get(message.job):
+                job.fail(message.reason)
+        elif peer not in self._workers and peer not in self._pools:
+            self._from_newcomer(peer, message, frames)
+
+    def _from_client(self, job: Job, message: Message, frames: Sequence[Frame]) -> None:
+        match message:
+            case messages.Taken():
+                job.taken(message)
+            case messages.Request():
+                job.request(message, frames)
+            case messages.CloseLane(lane):
+                job.close_lane(lane)
+        job.dispatch()
+
+    def _from_newcomer(self, peer: bytes, message: Message, frames: Sequence[Frame]) -> None:
+        match message:
+            case messages.OpenJob(name):
+                if name in self.jobs and (earlier := self.jobs[name].client):
+                    self._lose(earlier)
+                job = self._clients[peer] = self._job(name)
+                job.open(peer, message, frames)
+                for pool in self._pools:
+                    self._start(pool, job)
+            case messages.PoolReady():
+                self._pools[peer] = message
+                for job in self.jobs.values():
+                    self._start(peer, job)
+            case messages.WorkerReady(name, host, pid):
+                job = self._workers[peer] = self._job(name)
+                job.add_worker(Worker(peer, host, pid))
+                job.dispatch()
+            case messages.WorkerExited(name, host, pid) if name in self.jobs:
+                job = self.jobs[name]
+                if worker := job.peer_of(host, pid):
+                    self._workers.pop(worker).lose_worker(worker)
+                job.worker_exited(message)
+                job.dispatch()
+            case messages.AskStatus():
+                self._send(peer, messages.Status(self._report()))
+
+    def _job(self, name: str) -> Job:
+        if name not in self.jobs:
+            self.jobs[name] = Job(name, self._send)
+        return self.jobs[name]
+
+    def _start(self, pool: bytes, job: Job) -> None:
+        if job.bundle:
+            self._send(pool, messages.StartJob(job.name), job.bundle)
+
+    def _lose(self, peer: bytes) -> None:
+        self._pools.pop(peer, None)
+        if job := self._workers.pop(peer, None):
+            job.lose_worker(peer)
+            job.dispatch()
+            if not job.workers and not job.client:
+                del self.jobs[job.name]
+        elif job := self._clients.pop(peer, None):
+            del self.jobs[job.name]
+            for worker in job.workers:
+                del self._workers[worker]
+            for pool in self._pools:
+                self._send(pool, messages.StopJob(job.name))
+
+    def _report(self) -> dict[str, Any]:
+        return {
+            "pools": [pool._asdict() for pool in self._pools.values()],
+            "jobs": [
+                {
+                    "name": job.name,
+                    "graph": job.graph,
+                    "workers": [{"host": w.host, "pid": w.pid} for w in job.workers.values()],
+                    "tasks": job.tasks_done,
+                    "bytes": job.bytes_sent,
+                    "retries": job.retries,
+                }
+                for job in self._clients.values()
+            ],
+        }

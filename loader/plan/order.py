@@ -1,0 +1,44 @@
+"""What the client tells workers about a request, and what they send back."""
+
+from typing import Any, NamedTuple
+
+import msgpack
+
+from feedline.pipes.failure import Failure
+from feedline.pipes.keys import Indices
+
+
+class Order(NamedTuple):
+    epoch: int
+    lap: int
+    # The stage's own position, which stands at position `base` of the lane.
+    first: int
+    base: int = 0
+
+    def to_bytes(self) -> bytes:
+        return bytes(msgpack.packb(self))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Order":
+        return cls(*msgpack.unpackb(data))
+
+
+class Step(NamedTuple):
+    """What one rank gets in one step. `value` may be a `Failure`, or `LEFT_OUT`."""
+
+    value: Any
+    indices: Indices
+    padding: int
+    tolerated: tuple[Failure, ...]
+
+
+class LEFT_OUT:
+    """Stands for an element that was skipped. A class is itself again after any journey."""
+
+
+class Outcome(NamedTuple):
+    """The outputs of a task, and the point at which it stopped."""
+
+    outputs: Any
+    position: int
+    skip: int = 0

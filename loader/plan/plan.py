@@ -1,0 +1,60 @@
+"""Where a graph is split among ranks, and what runs before and after that."""
+
+from feedline.pipes.batch import Batch, Share, share_of
+from feedline.pipes.graph import Graph
+from feedline.pipes.node import ENDLESS, Node, OneToOne
+from feedline.pipes.run import Run, Settings
+from feedline.pipes.slicing import Counting
+
+
+class Plan:
+    """A pure function of the graph and the settings, so every process arrives at the same."""
+
+    def __init__(self, output: Node, settings: Settings) -> None:
+        self.graph = Graph(output)
+        self.settings = settings
+        self.last_stage = len(self.graph.nodes)
+
+        tail, node = [], output
+        while isinstance(node, OneToOne | Counting):
+            tail.append(node)
+            node = node.input
+        # The split. Without one, elements are dealt in turn, as if in batches of one.
+        self.batch = node if isinstance(node, Batch) else None
+        self.batch_size = self.batch.batch_size if self.batch else 1
+        # What enters the split.
+        self.samples = self.batch.input if self.batch else output
+        tail = tail if self.batch else []
+        # After the split: the maps in their order, and what counts steps, last first.
+        self.step_maps = [node for node in reversed(tail) if isinstance(node, OneToOne)]
+        self.counting = [node for node in tail if isinstance(node, Counting)]
+
+        # After sharding_filter, each rank is on its own.
+        self.rank = 0 if output.sharded else settings.rank
+        self.world_size = 1 if output.sharded else settings.world_size
+        self.stride = self.batch_size * self.world_size
+
+    def run(self, epoch: int) -> Run:
+        return Run(self.graph, self.settings, epoch)
+
+    def share(self, samples: int) -> Share:
+        """This rank's part of a step that has this many samples."""
+        share = self.batch.share if self.batch else share_of
+        return share(samples, self.rank, self.world_size)
+
+    def samples_in_pass(self, run: Run) -> int | None:
+        return self.batch.samples(run, self.world_size) if self.batch else run.size(self.samples)
+
+    def steps_for(self, samples: int) -> int:
+        if samples == ENDLESS:
+            return ENDLESS
+        whole, rest = divmod(samples, self.stride)
+        return whole + bool(rest and (self.batch is None or self.batch.keeps_rest))
+
+    def steps(self, epoch: int) -> int | None:
+        """The steps in a whole epoch, `ENDLESS`, or None if they can't be counted ahead."""
+        samples = self.samples_in_pass(self.run(epoch))
+        steps = None if samples is None else self.steps_for(samples)
+        for node in reversed(self.counting):
+            steps = node.size_given(steps)
+        return steps

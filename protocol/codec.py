@@ -1,0 +1,243 @@
+"""Samples to frames and back, with every type kept.
+
+The first frame is a msgpack tree. In it a list is a tag followed by what the tag needs, and
+anything else stands for itself. Arrays' bytes lie outside the tree, in the payload. Objects that
+have no tag are pickled, so decode only what a trusted peer sent.
+"""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise, repeat
+from operator import attrgetter
+from typing import Any
+
+import cloudpickle
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.protocol.errors import ProtocolError
+from feedline.protocol.messages import Frame
+from feedline.protocol.payload import PayloadReader, PayloadWriter
+from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
+
+(
+    _PLAIN_LIST,
+    _LIST,
+    _TUPLE,
+    _DICT,
+    _ARRAY,
+    _SCALAR,
+    _TENSOR,
+    _CLASS,
+    _PICKLE,
+    # Lists of like items travel by column, which costs far less than item by item.
+    _TUPLES,
+    _DICTS,
+    _SCALARS,
+    _VECTORS,
+) = range(13)
+
+_PLAIN = frozenset({type(None), bool, float, str, bytes})
+_SMALLEST_INT, _LARGEST_INT = -(1 << 63), (1 << 64) - 1
+_NUMBERS = frozenset(np.dtype(code).type for code in "?bhilBHILefdFD")
+_LONG_LIST = 4
+_dtype_of, _ndim_of, _nbytes_of = map(attrgetter, ("dtype", "ndim", "nbytes"))
+
+
+class Codec:
+    """`classes` are those that both sides have but can't import, in the same order on each."""
+
+    def __init__(self, classes: Sequence[type] = ()) -> None:
+        self.classes = classes
+        self.class_numbers = {kind: number for number, kind in enumerate(classes)}
+
+    def encode(self, value: Any, slot: SlotWriter | None = None) -> list[Frame]:
+        encoder = _Encoder(self, PayloadWriter(slot))
+        tree = msgpack.packb(
+            (encoder.tree(value), encoder.tuple_types), unicode_errors="surrogatepass"
+        )
+        return [tree, *encoder.payload.frames()]
+
+    def decode(self, frames: Sequence[Frame], slot: Bytes | None = None) -> Any:
+        try:
+            tree, tuple_types = msgpack.unpackb(frames[0], unicode_errors="surrogatepass")
+            return _Decoder(self, PayloadReader(frames[1:], slot), tuple_types).value(tree)
+        except Exception as error:
+            raise ProtocolError(
+                f"A sample can't be rebuilt in this process: {type(error).__name__}: {error}. "
+                "Its class must be importable here, with the same libraries as in the workers."
+            ) from error
+
+
+def _is_tuple_type(kind: type) -> bool:
+    """Whether its fields are all that an instance holds."""
+    is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
+    return kind is tuple or (is_named and not kind.__dictoffset__)
+
+
+def _is_plain_dtype(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufcmMSU" and dtype.itemsize > 0 and dtype.metadata is None
+
+
+class _Encoder:
+    def __init__(self, codec: Codec, payload: PayloadWriter) -> None:
+        self.payload = payload
+        self.tuple_types: list[Any] = []
+        self._codec = codec
+        self._tuple_numbers: dict[type, int] = {tuple: 0}
+
+    def tree(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _PLAIN or (kind is int and _SMALLEST_INT <= value <= _LARGEST_INT):
+            return value
+        if kind is list:
+            return self._list(value)
+        if kind is dict:
+            return [_DICT, self._list(list(value)), self._list(list(value.values()))]
+        if _is_tuple_type(kind):
+            return [_TUPLE, self._tuple_number(kind), *map(self.tree, value)]
+        if kind in _NUMBERS:
+            return [_SCALAR, value.dtype.str, value.tobytes()]
+        return self._outside_pickle(value) or self._pickle(value)
+
+    def _outside_pickle(self, value: Any) -> list[Any] | None:
+        kind = type(value)
+        if kind is np.ndarray:
+            return self._array(value) if _is_plain_dtype(value.dtype) else None
+        if isinstance(value, type) and value in self._codec.class_numbers:
+            return [_CLASS, self._codec.class_numbers[value]]
+        if "torch" in sys.modules and kind is sys.modules["torch"].Tensor:
+            return self._tensor(value)
+        return None
+
+    def _array(self, array: NDArray[Any]) -> list[Any]:
+        return [_ARRAY, *self.payload.put(array), array.shape, array.dtype.str]
+
+    def _tensor(self, tensor: Any) -> list[Any] | None:
+        torch = sys.modules["torch"]
+        is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+        if not (is_dense and tensor.is_cpu) or tensor.requires_grad:
+            return None
+        tensor = tensor.resolve_conj().resolve_neg()
+        # As integers of its width, since NumPy lacks some of torch's dtypes.
+        width = getattr(torch, f"int{8 * tensor.element_size()}", tensor.dtype)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return [_TENSOR, self._array(tensor.view(width).numpy()), dtype]
+
+    def _pickle(self, value: Any) -> list[Any]:
+        file = io.BytesIO()
+        _Pickler(file, self._outside_pickle).dump(value)
+        return [_PICKLE, file.getvalue()]
+
+    def _tuple_number(self, kind: type) -> int:
+        if kind not in self._tuple_numbers:
+            self.tuple_types.append(self.tree(kind))
+            self._tuple_numbers[kind] = len(self.tuple_types)
+        return self._tuple_numbers[kind]
+
+    def _list(self, items: list[Any]) -> list[Any]:
+        kinds = set(map(type, items))
+        if kinds <= _PLAIN or (
+            kinds == {int} and min(items) >= _SMALLEST_INT and max(items) <= _LARGEST_INT
+        ):
+            return [_PLAIN_LIST, items]
+        columns = self._by_column(items) if len(kinds) == 1 and len(items) >= _LONG_LIST else None
+        return columns or [_LIST, *map(self.tree, items)]
+
+    def _by_column(self, items: list[Any]) -> list[Any] | None:
+        first, kind = items[0], type(items[0])
+        if kind in _NUMBERS:
+            return [_SCALARS, self._array(np.array(items, kind))]
+        if kind is np.ndarray:
+            return self._vectors(items)
+        if kind is dict and set(map(type, first)) == {str} and len(set(map(tuple, items))) == 1:
+            columns = zip(*map(dict.values, items), strict=True)
+            return [_DICTS, list(first), *map(self._list, map(list, columns))]
+        if _is_tuple_type(kind) and first and len(set(map(len, items))) == 1:
+            columns = zip(*items, strict=True)
+            return [_TUPLES, self._tuple_number(kind), *map(self._list, map(list, columns))]
+        return None
+
+    def _vectors(self, arrays: list[NDArray[Any]]) -> list[Any] | None:
+        """Small arrays that differ only in length, joined into one."""
+        dtype = arrays[0].dtype
+        if max(map(_nbytes_of, arrays)) >= SMALL_BYTES or not all(map(_ndim_of, arrays)):
+            return None
+        if not _is_plain_dtype(dtype) or len(set(map(_dtype_of, arrays))) > 1:
+            return None
+        try:
+            joined = np.concatenate(arrays, dtype=dtype)
+        except ValueError:
+            return None
+        return [_VECTORS, self._array(joined), list(map(len, arrays))]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, outside: Callable[[Any], list[Any] | None]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._outside = outside
+
+    def persistent_id(self, value: Any) -> list[Any] | None:
+        return self._outside(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, outside: Callable[[Any], Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._outside = outside
+
+    def persistent_load(self, tree: Any) -> Any:
+        return self._outside(tree)
+
+
+class _Decoder:
+    def __init__(self, codec: Codec, payload: PayloadReader, tuple_types: list[Any]) -> None:
+        self._codec = codec
+        self._payload = payload
+        self._tuple_types = [tuple, *map(self.value, tuple_types)]
+
+    def value(self, tree: Any) -> Any:
+        return _BUILDERS[tree[0]](self, *tree[1:]) if type(tree) is list else tree
+
+    def _tuple(self, number: int, *fields: Any) -> Any:
+        return tuple.__new__(self._tuple_types[number], map(self.value, fields))
+
+    def _dict(self, keys: Any, values: Any) -> dict[Any, Any]:
+        return dict(zip(self.value(keys), self.value(values), strict=True))
+
+    def _tensor(self, array: Any, dtype: str) -> Any:
+        import torch
+
+        return torch.from_numpy(self.value(array)).view(getattr(torch, dtype))
+
+    def _tuples(self, number: int, *columns: Any) -> list[Any]:
+        rows = zip(*map(self.value, columns), strict=True)
+        return list(map(tuple.__new__, repeat(self._tuple_types[number]), rows))
+
+    def _dicts(self, keys: list[str], *columns: Any) -> list[dict[str, Any]]:
+        rows = zip(*map(self.value, columns), strict=True)
+        return list(map(dict, map(zip, repeat(keys), rows)))
+
+    def _vectors(self, array: Any, lengths: list[int]) -> list[NDArray[Any]]:
+        joined = self.value(array)
+        return [joined[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+
+
+_BUILDERS: dict[int, Callable[..., Any]] = {
+    _PLAIN_LIST: lambda decoder, items: items,
+    _LIST: lambda decoder, *items: list(map(decoder.value, items)),
+    _TUPLE: _Decoder._tuple,
+    _DICT: _Decoder._dict,
+    _ARRAY: lambda decoder, *place: decoder._payload.get(*place),
+    _SCALAR: lambda decoder, dtype, data: np.frombuffer(data, dtype)[0],
+    _TENSOR: _Decoder._tensor,
+    _CLASS: lambda decoder, number: decoder._codec.classes[number],
+    _PICKLE: lambda decoder, data: _Unpickler(data, decoder.value).load(),
+    _TUPLES: _Decoder._tuples,
+    _DICTS: _Decoder._dicts,
+    _SCALARS: lambda decoder, array: list(decoder.value(array)),
+    _VECTORS: _Decoder._vectors,
+}

@@ -1,0 +1,237 @@
+"""Every message between clients, the coordinator, pools and workers.
+
+On the wire a message is one msgpack array: the version, the message's name, then its fields.
+Frames after it, which hold jobs and samples, are passed on by the coordinator unopened.
+"""
+
+import operator
+import typing
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgpack
+
+from feedline.protocol.errors import ProtocolError
+
+VERSION = 1
+LONGEST_MESSAGE = 16 << 20
+NO_SLOT = -1
+
+# A buffer, or ZeroMQ's frame around one.
+Frame = Any
+# A call that kills its process: its site and key on the trail, and how the process ended.
+FatalCall = tuple[int, int, str]
+
+
+class OpenJob(NamedTuple):
+    """Client to coordinator. The job lasts as long as the connection.
+
+    Its bundle follows, unless the client starts the workers itself.
+    """
+
+    job: str
+    graph: tuple[str, ...]
+    arena: str
+
+
+class Request(NamedTuple):
+    """Client to coordinator: work for the positions from `start` to `stop` in a lane.
+
+    A lane is a sequence of positions whose results the client takes in order. Only workers read
+    `order` and the frames that follow. The first `skip` outputs of `start` aren't wanted.
+    """
+
+    lane: int
+    stage: int
+    start: int
+    stop: int
+    skip: int
+    order: bytes
+    # Lanes with lower numbers are served first.
+    priority: int = 0
+    # The most positions to keep ready, or 0 to leave that to the coordinator.
+    prefetch: int = 0
+
+
+class Taken(NamedTuple):
+    """Client to coordinator: one more part is out of the lane, and these slots are free."""
+
+    lane: int
+    slots: tuple[int, ...]
+
+
+class CloseLane(NamedTuple):
+    """Client to coordinator, and on to the workers that hold unfinished work for the lane."""
+
+    lane: int
+
+
+class Part(NamedTuple):
+    """Coordinator to client: the outputs from (`start`, `skip`) to (`position`, `next_skip`)."""
+
+    lane: int
+    start: int
+    skip: int
+    position: int
+    next_skip: int
+    slot: int
+    slot_bytes: int
+    # Advice: the positions that make a good task, and how many tasks keep all workers busy.
+    task_size: int
+    tasks: int
+
+
+class Notice(NamedTuple):
+    """Coordinator to client: a line for its log."""
+
+    text: str
+
+
+class JobFailed(NamedTuple):
+    """Supervisor or pool to coordinator, and on to the client."""
+
+    job: str
+    reason: str
+
+
+class PoolReady(NamedTuple):
+    host: str
+    pid: int
+    processes: int
+
+
+class StartJob(NamedTuple):
+    """Coordinator to pool. The job's bundle follows."""
+
+    job: str
+
+
+class StopJob(NamedTuple):
+    job: str
+
+
+class WorkerReady(NamedTuple):
+    job: str
+    host: str
+    pid: int
+
+
+class WorkerExited(NamedTuple):
+    """Supervisor to coordinator. `site` and `key` are the worker's trail."""
+
+    job: str
+    host: str
+    pid: int
+    reason: str
+    site: int
+    key: int
+
+
+class Task(NamedTuple):
+    """Coordinator to worker: a piece of a request. The request's frames follow."""
+
+    lane: int
+    stage: int
+    start: int
+    stop: int
+    skip: int
+    order: bytes
+    arena: str
+    slot: int
+    fatal: tuple[FatalCall, ...]
+
+
+class Result(NamedTuple):
+    """Worker to coordinator: how far it got in its oldest task. The outputs follow."""
+
+    position: int
+    skip: int
+    slot_bytes: int
+    seconds: float
+
+
+class AskStatus(NamedTuple):
+    """Anyone to coordinator."""
+
+
+class Status(NamedTuple):
+    report: dict[str, Any]
+
+
+class Probe(NamedTuple):
+    """Coordinator to anyone. It needs no answer: sending it fails if the peer is gone."""
+
+
+class Refused(NamedTuple):
+    """Coordinator to a peer whose message it couldn't read."""
+
+    reason: str
+
+
+Message = (
+    OpenJob
+    | Request
+    | Taken
+    | CloseLane
+    | Part
+    | Notice
+    | JobFailed
+    | PoolReady
+    | StartJob
+    | StopJob
+    | WorkerReady
+    | WorkerExited
+    | Task
+    | Result
+    | AskStatus
+    | Status
+    | Probe
+    | Refused
+)
+
+
+def _checker(annotation: Any) -> Callable[[Any], bool]:
+    kind, members = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind is not tuple:
+        return lambda value: type(value) is kind
+    if members[-1] is ...:
+        fits = _checker(members[0])
+        return lambda value: type(value) is tuple and all(map(fits, value))
+    checks = list(map(_checker, members))
+    return lambda value: (
+        type(value) is tuple
+        and len(value) == len(checks)
+        and all(map(operator.call, checks, value))
+    )
+
+
+_KINDS: dict[str, tuple[Any, list[Callable[[Any], bool]]]] = {
+    kind.__name__: (kind, list(map(_checker, kind.__annotations__.values())))
+    for kind in typing.get_args(Message)
+}
+
+
+def encode(message: Message) -> bytes:
+    fields = (VERSION, type(message).__name__, *message)
+    return bytes(msgpack.packb(fields, unicode_errors="backslashreplace"))
+
+
+def decode(data: Frame) -> Message:
+    if len(data) > LONGEST_MESSAGE:
+        raise ProtocolError(f"A message of {len(data):,} bytes is over {LONGEST_MESSAGE:,}.")
+    try:
+        version, name, *fields = msgpack.unpackb(data, use_list=False)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"The peer sent something that is no message: {error}") from None
+    if version != VERSION:
+        raise ProtocolError(
+            f"One side speaks version {version!r:.20} of Feedline's protocol and the other "
+            f"version {VERSION}. Install the same release of Feedline for both."
+        )
+    if type(name) is not str or name not in _KINDS:
+        raise ProtocolError(f"The peer sent the unknown message {name!r:.40}.")
+    kind, checks = _KINDS[name]
+    if len(fields) != len(checks) or not all(map(operator.call, checks, fields)):
+        raise ProtocolError(f"The peer sent a {name} message with the wrong fields.")
+    message: Message = kind._make(fields)
+    return message

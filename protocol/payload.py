@@ -1,0 +1,58 @@
+"""Where a message's arrays go: a shared slot, frames of their own, or one frame of small ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.protocol.messages import Frame
+from feedline.protocol.slots import ALIGNMENT, SMALL_BYTES, Bytes, SlotWriter, aligned
+
+# The areas that an array may lie in. Higher numbers are the frames that follow the heap.
+_SLOT, _HEAP = 0, 1
+
+
+def aligned_copy(buffer: Any) -> Bytes:
+    source = np.frombuffer(buffer, np.uint8)
+    memory = np.empty(len(source) + ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % ALIGNMENT
+    copy: Bytes = memory[start : start + len(source)]
+    copy[:] = source
+    return copy
+
+
+class PayloadWriter:
+    def __init__(self, slot: SlotWriter | None) -> None:
+        self._slot = slot
+        self._heap = bytearray()
+        self._large: list[Frame] = []
+
+    def put(self, array: NDArray[Any]) -> tuple[int, int]:
+        """The area and the offset at which the array's bytes will be found."""
+        if array.nbytes < SMALL_BYTES:
+            offset = aligned(len(self._heap))
+            self._heap += bytes(offset - len(self._heap))
+            self._heap += array.tobytes()
+            return _HEAP, offset
+        if self._slot:
+            return _SLOT, self._slot.place(array)
+        self._large.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        return _HEAP + len(self._large), 0
+
+    def frames(self) -> list[Frame]:
+        return [self._heap, *self._large]
+
+
+class PayloadReader:
+    def __init__(self, frames: Sequence[Frame], slot: Bytes | None) -> None:
+        heap, *large = frames
+        self._areas = [slot, aligned_copy(heap), *(np.frombuffer(f, np.uint8) for f in large)]
+
+    def get(self, area: int, offset: int, shape: Sequence[int], dtype: str) -> NDArray[Any]:
+        memory, kind = self._areas[area], np.dtype(dtype)
+        if memory is None or kind.hasobject:
+            raise ValueError("an array lies outside the message")
+        array: NDArray[Any] = np.ndarray(shape, kind, memory, offset)
+        # ZeroMQ doesn't promise either of these for its frames.
+        return array if array.flags.aligned and array.flags.writeable else array.copy()

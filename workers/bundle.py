@@ -1,0 +1,110 @@
+"""A job with its code and data, as frames for the wire and as a file for the job's process."""
+
+import io
+import mmap
+import os
+import pickle
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import msgpack
+import numpy as np
+
+from feedline.protocol import system
+from feedline.protocol.codec import Codec
+from feedline.protocol.errors import ServiceError
+from feedline.protocol.messages import Frame
+from feedline.protocol.slots import aligned
+from feedline.workers.job import Job
+
+_PYTHON = "{}.{}".format(*sys.version_info)
+_LENGTH = struct.Struct("<Q")
+
+
+class Bundle(NamedTuple):
+    """A header, the pickled job and its arrays; and the codec for that job's samples."""
+
+    frames: list[Frame]
+    codec: Codec
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+        super().__init__(file, 5, buffer_callback=buffers.append)
+        self.copied_classes: list[type] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.memmap) and (place := _place_in_file(value)):
+            return _map_array, place
+        if "torch" in sys.modules and type(value) is sys.modules["torch"].Tensor:
+            try:  # as an array its memory is shared among workers
+                return sys.modules["torch"].from_numpy, (value.numpy(),)
+            except (TypeError, RuntimeError):
+                return NotImplemented
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            self.copied_classes.append(value)
+        return reduced
+
+
+def _place_in_file(array: "np.memmap[Any, Any]") -> tuple[Any, ...] | None:
+    whole: Any = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    is_file = isinstance(whole.base, mmap.mmap) and os.path.isfile(whole.filename or "")
+    if not is_file or whole.mode == "c" or not array.size:
+        return None
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    return os.fspath(whole.filename), array.shape, array.dtype, offset, array.strides
+
+
+def _map_array(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
+
+
+def pack(job: object) -> Bundle:
+    """Raises whatever pickling the job raises."""
+    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    pickler = _Pickler(file, buffers)
+    pickler.dump(job)
+    # Samples of a class that travels by value must come back as the class itself, not as a copy.
+    classes = list(pickler.copied_classes)
+    pickler.dump(classes)
+    paths = [os.fsencode(path or os.getcwd()) for path in sys.path]
+    header = msgpack.packb((_PYTHON, paths, os.getcwdb()))
+    return Bundle([header, file.getbuffer(), *(b.raw() for b in buffers)], Codec(classes))
+
+
+def store(frames: Sequence[Frame]) -> int:
+    """The descriptor of a file in memory that holds the frames."""
+    descriptor = system.anonymous_file("feedline-job")
+    with open(descriptor, "wb", closefd=False) as file:
+        for frame in frames:
+            file.write(_LENGTH.pack(memoryview(frame).nbytes))
+            file.seek(aligned(file.tell()))
+            file.write(frame)
+        file.truncate()
+    return descriptor
+
+
+def load(descriptor: int) -> tuple[Job, Codec]:
+    """Take on the client's import path and folder, and rebuild its job over the file's memory."""
+    memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    frames, end = [], 0
+    while end < len(memory):
+        start = aligned(end + _LENGTH.size)
+        end = start + _LENGTH.unpack_from(memory, end)[0]
+        frames.append(memory[start:end])
+    python, paths, folder = msgpack.unpackb(frames[0])
+    if python != _PYTHON:
+        raise ServiceError(
+            f"The client runs Python {python} and the workers {_PYTHON}. Use one version for both."
+        )
+    sys.path[:] = dict.fromkeys([*map(os.fsdecode, paths), *sys.path])
+    if os.path.isdir(folder):
+        os.chdir(folder)
+    unpickler = pickle.Unpickler(io.BytesIO(frames[1]), buffers=frames[2:])
+    return unpickler.load(), Codec(unpickler.load())

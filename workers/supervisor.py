@@ -1,0 +1,139 @@
+"""A job's own process: it loads the job once, forks the workers and replaces those that die."""
+
+import gc
+import io
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from threadpoolctl import threadpool_limits
+
+from feedline.protocol import messages, system
+from feedline.protocol.codec import Codec
+from feedline.protocol.messages import Frame
+from feedline.protocol.sockets import Link
+from feedline.workers import bundle
+from feedline.workers.job import KEY, SITE, Job, new_trail
+from feedline.workers.processes import Child, exit_reason
+from feedline.workers.worker import Worker
+
+_STOPPED_SECONDS = 5
+_REPEAT_SECONDS = 0.2
+# Keeps workers that die as they start from filling a core with forks.
+_FORK_PAUSE_SECONDS = 0.01
+
+
+class JobProcess(Child):
+    """A supervisor, as the process that starts it sees it."""
+
+    def __init__(self, endpoint: str, name: str, frames: Sequence[Frame], workers: int) -> None:
+        self._file = io.FileIO(bundle.store(frames))
+        descriptor = self._file.fileno()
+        arguments = endpoint, name, descriptor, workers
+        super().__init__("job process", supervise, *arguments, descriptors=[descriptor])
+
+    def stop(self) -> None:
+        super().stop()
+        self._file.close()
+
+
+def supervise(endpoint: str, name: str, descriptor: int, workers: int) -> None:
+    # Workers end by SIGKILL, which would lose what their users printed.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    try:
+        job, codec = bundle.load(descriptor)
+    except Exception:
+        _report_failure(endpoint, name, traceback.format_exc())
+    threadpool_limits(1)
+    system.keep_freed_memory()
+    # The collector writes to every object it visits, which would copy the pages that forks share.
+    gc.freeze()
+    _Supervisor(endpoint, name, job, codec).run(workers)
+
+
+def _report_failure(endpoint: str, name: str, trace: str) -> NoReturn:
+    link = Link(endpoint)
+    reason = (
+        f"The workers on {socket.gethostname()} could not load the pipe. They need the modules and "
+        f"files that it uses.\n\n{trace.rstrip()}"
+    )
+    while True:  # the coordinator may not have heard of the job yet
+        link.send(messages.JobFailed(name, reason))
+        time.sleep(_REPEAT_SECONDS)
+
+
+@dataclass
+class _Forked:
+    trail: "memoryview[int]" = field(default_factory=lambda: new_trail(shared=True))
+    stopped_at: float | None = None
+
+
+class _Supervisor:
+    def __init__(self, endpoint: str, name: str, job: Job, codec: Codec) -> None:
+        self._endpoint = endpoint
+        self._name = name
+        self._job = job
+        self._codec = codec
+        self._workers: dict[int, _Forked] = {}
+
+    def run(self, count: int) -> NoReturn:
+        signals, alarm = socket.socketpair()
+        alarm.setblocking(False)
+        signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        while True:
+            while len(self._workers) < count:
+                self._fork()
+            if select.select([signals], [], [], 1)[0]:
+                signals.recv(4096)
+            for pid, worker in list(self._workers.items()):
+                self._check(pid, worker)
+
+    def _fork(self) -> None:
+        forked, parent = _Forked(), os.getpid()
+        if pid := os.fork():
+            self._workers[pid] = forked
+            return
+        try:
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGALRM):
+                signal.signal(number, signal.SIG_DFL)
+            system.die_with_parent()
+            if os.getppid() == parent:
+                Worker(self._name, self._job, self._codec, forked.trail).serve(self._endpoint)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _check(self, pid: int, worker: _Forked) -> None:
+        changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        if not changed:
+            if worker.stopped_at and time.monotonic() - worker.stopped_at > _STOPPED_SECONDS:
+                os.kill(pid, signal.SIGKILL)
+        elif os.WIFSTOPPED(status):
+            worker.stopped_at = time.monotonic()
+        elif os.WIFCONTINUED(status):
+            worker.stopped_at = None
+        else:
+            del self._workers[pid]
+            ended = exit_reason(os.waitstatus_to_exitcode(status))
+            reason = f"stayed stopped for {_STOPPED_SECONDS} s" if worker.stopped_at else ended
+            site, key = worker.trail[SITE], worker.trail[KEY]
+            host = socket.gethostname()
+            self._tell(messages.WorkerExited(self._name, host, pid, reason, site, key))
+            time.sleep(_FORK_PAUSE_SECONDS)
+
+    def _tell(self, message: messages.Message) -> None:
+        # A link for one message, so that this process has no threads when it forks.
+        link = Link(self._endpoint)
+        link.send(message)
+        link.close(flush_seconds=1)

@@ -1,0 +1,54 @@
+"""The loop of one worker process."""
+
+import contextlib
+import os
+import socket
+import time
+import traceback
+from collections.abc import Sequence
+
+from feedline.protocol import messages
+from feedline.protocol.codec import Codec
+from feedline.protocol.messages import Frame
+from feedline.protocol.slots import Arena, SlotWriter
+from feedline.protocol.sockets import Link, LinkLost
+from feedline.workers.job import Job, Surroundings
+
+_WAIT_SECONDS = 3600
+
+
+class Worker:
+    def __init__(self, name: str, job: Job, codec: Codec, trail: "memoryview[int]") -> None:
+        self._name = name
+        self._job = job
+        self._codec = codec
+        self._trail = trail
+        self._locator = ""
+        self._arena: Arena | None = None
+
+    def serve(self, endpoint: str) -> None:
+        while True:
+            with contextlib.closing(Link(endpoint)) as link, contextlib.suppress(LinkLost):
+                link.send(messages.WorkerReady(self._name, socket.gethostname(), os.getpid()))
+                while True:
+                    match link.receive(_WAIT_SECONDS):
+                        case messages.Task() as task, frames:
+                            link.send(*self._answer(task, frames))
+                        case messages.CloseLane(lane), _:
+                            self._job.forget(lane)
+
+    def _answer(
+        self, task: messages.Task, frames: Sequence[Frame]
+    ) -> tuple[messages.Message, list[Frame]]:
+        if task.arena != self._locator:
+            self._locator, self._arena = task.arena, Arena.attach(task.arena)
+        writer = SlotWriter(self._arena, task.slot) if self._arena else None
+        surroundings = Surroundings(self._trail, task.fatal, writer)
+        began = time.perf_counter()
+        try:
+            outputs, position, skip = self._job.perform(task, frames, self._codec, surroundings)
+        except Exception:
+            reason = f"A worker could not do its task:\n{traceback.format_exc()}"
+            return messages.JobFailed(self._name, reason), []
+        seconds = time.perf_counter() - began
+        return messages.Result(position, skip, writer.size if writer else 0, seconds), outputs
