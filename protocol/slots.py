@@ -25,7 +25,7 @@ ALIGNMENT = 64
 SMALL_BYTES = 16 << 10
 _SLOT_STRIDE = 1 << 38
 _ARENA_BYTES = 1 << 60
-_SMALLEST_MAPPING = 8 << 20
+_SMALLEST_MAPPING = 64 << 20
 # Each mapping holds a descriptor, of which a process often has only 1,024.
 _MOST_MAPPINGS = 128
 
@@ -34,6 +34,14 @@ Bytes = NDArray[np.uint8]
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _mapping_length(size: int) -> int:
+    return max(_SMALLEST_MAPPING, 1 << (size - 1).bit_length())
+
+
+def _address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
 
 
 class Arena:
@@ -67,8 +75,7 @@ class Arena:
         # Mappings are kept because filling a fresh one costs over ten times the CPU.
         mapping = self._mappings.pop(slot, None)
         if mapping is None or len(mapping) < size:
-            length = max(_SMALLEST_MAPPING, 1 << (size - 1).bit_length())
-            mapping = mmap.mmap(self._descriptor, length, offset=slot * _SLOT_STRIDE)
+            mapping = mmap.mmap(self._descriptor, _mapping_length(size), offset=slot * _SLOT_STRIDE)
         self._mappings[slot] = mapping
         if len(self._mappings) > _MOST_MAPPINGS:
             del self._mappings[next(iter(self._mappings))]
@@ -82,24 +89,25 @@ class SlotWriter:
         self.size = 0
         self._arena = arena
         self._slot = slot
-        # The array is kept beside its offset so that its id isn't reused.
-        self._placed: dict[int, tuple[int, NDArray[Any]]] = {}
+        self._memory: Bytes = np.empty(0, np.uint8)
+        # By id, the address of each mapping that arrays were made in as the slot grew.
+        self._mapped: dict[int, tuple[int, Bytes]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         offset = self.size
         self.size = aligned(offset + math.prod(shape) * dtype.itemsize)
-        memory = self._arena.view(self._slot, self.size)
-        array: NDArray[Any] = np.ndarray(shape, dtype, memory, offset)
-        self._placed[id(array)] = offset, array
-        return array
+        if self.size > len(self._memory):
+            self._memory = self._arena.view(self._slot, _mapping_length(self.size))
+            self._mapped[id(self._memory)] = _address(self._memory), self._memory
+        return np.ndarray(shape, dtype, self._memory, offset)
 
     def place(self, array: NDArray[Any]) -> int:
-        """The array's offset in the slot. It is copied there unless `empty` made it."""
-        if id(array) not in self._placed:
+        """The array's offset in the slot. It is copied there unless it lies there."""
+        if id(array.base) not in self._mapped or not array.flags.c_contiguous:
             copy = self.empty(array.shape, array.dtype)
             copy[...] = array
             array = copy
-        return self._placed.pop(id(array))[0]
+        return _address(array) - self._mapped[id(array.base)][0]
 
 
 _writer: ContextVar[SlotWriter | None] = ContextVar("slot_writer", default=None)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from feedline.client.lane import Executor
-from feedline.plan.order import Order, Step
+from feedline.plan.order import Order, StackedSteps, Step
 from feedline.plan.plan import Plan
 from feedline.plan.spans import Place, Span, spans
 
@@ -35,7 +35,8 @@ class Epoch:
             self._ask()
             if not self._lane.outstanding:
                 return None
-            self._ready += self._lane.receive()
+            steps = self._lane.receive()
+            self._ready += steps.unstacked() if isinstance(steps, StackedSteps) else steps
         self._done_in_span += 1
         place = self._asked[0].place_after(self._done_in_span)
         if self._done_in_span == self._asked[0].steps:

@@ -1,6 +1,7 @@
 """Doing tasks in the calling process, when their outputs are wanted."""
 
 from collections import deque
+from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
@@ -35,6 +36,8 @@ class _LocalLane(Lane):
         self._requests: deque[tuple[int, bytes]] = deque()
         makes_batches = stage == job.plan.last_stage and job.plan.batch
         self._largest_task = 1 if makes_batches else _LARGEST_TASK
+        plan = job.plan
+        self._guard = plan.graph.generators.preserved if plan.has_user_code else nullcontext
 
     def _request(self, start: int, order: bytes) -> None:
         self._requests.append((self.asked, order))
@@ -43,7 +46,7 @@ class _LocalLane(Lane):
         end, order = self._requests[0]
         work = self.position, min(self.position + self.task_size, end), self.skip, order
         task = Task(self._number, self._stage, *work, "", NO_SLOT, ())
-        with self._job.plan.graph.generators.preserved():
+        with self._guard():
             outputs, self.position, self.skip = self._job.execute(task, Surroundings())
         if self.position == end:
             self._requests.popleft()

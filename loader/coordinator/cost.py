@@ -1,8 +1,8 @@
 """How many positions make a good task, from what earlier tasks cost."""
 
 # Long enough to make a task's messages cheap, short enough to share work evenly.
-TASK_SECONDS = 0.01
-TASK_BYTES = 8 << 20
+TASK_SECONDS = 0.02
+TASK_BYTES = 32 << 20
 LARGEST_TASK = 4096
 _GROWTH = 4
 _MEMORY = 0.7

@@ -54,9 +54,8 @@ class Lane:
             bisect.insort(self.pending, piece, key=_order)
 
     def task_size(self, workers: int) -> int:
-        if not self._prefetch:
-            return self.cost.task_size
-        return min(self.cost.task_size, max(self._prefetch // (2 * workers), 1))
+        room = self._prefetch or int(BUDGET_BYTES / max(self.cost.bytes_each, 1))
+        return max(min(self.cost.task_size, room // (FEWEST_PARTS_A_WORKER * workers)), 1)
 
     def has_credit(self, piece: Piece, workers: int) -> bool:
         earlier, parts = bisect.bisect(self._parts, _order(piece)), len(self._parts)

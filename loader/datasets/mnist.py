@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import arguments
+from feedline.batchify.deferred import Deferred
 from feedline.datasets.idx_format import read_idx
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
@@ -48,8 +49,7 @@ class MNIST(StackedDataset):
         return len(self._labels)
 
     def _read_stacked(self, index: NDArray[np.int64]) -> Example:
-        images = self._pixels.take(index, axis=0).astype(np.float32)
-        images /= _WHITE
+        images = Deferred(self._pixels, index, _WHITE.dtype, ((np.divide, _WHITE),))
         return Example(images, self._labels.take(index))
 
 

@@ -52,15 +52,14 @@ class Batch(IndexOp):
         return {"batch_size": self.batch_size, "last": self.last}
 
     def size(self, run: Run) -> int | None:
-        return self.steps(run, 1)
+        return self.steps(self.samples(run, 1), 1)
 
     def samples(self, run: Run, world_size: int) -> int | None:
         """How many samples enter it, counting those rolled over from the epoch before."""
         size = run.size(self.input)
         return None if size is None else size + self._carried(run, world_size)
 
-    def steps(self, run: Run, world_size: int) -> int | None:
-        samples = self.samples(run, world_size)
+    def steps(self, samples: int | None, world_size: int) -> int | None:
         if samples is None or samples == ENDLESS:
             return samples
         whole, rest = divmod(samples, self.batch_size * world_size)
@@ -98,6 +97,13 @@ class Batch(IndexOp):
 
         with run.seeding(derive(lap, first + start)):
             return mended_batch(run, self._read_samples(run, index, lap), padding, other)
+
+    def full_steps(self, run: Run, first: int, most: int, rank: int, world_size: int) -> Indices:
+        """A row of input positions for each full step from `first` on, up to `most` of them."""
+        size, stride = self.batch_size, self.batch_size * world_size
+        first -= self._carried(run, world_size)
+        count = 0 if first < 0 else min(most, (run.length(self.input) - first) // stride)
+        return np.add.outer(first + rank * size + stride * np.arange(count), np.arange(size))
 
     def _read_samples(self, run: Run, index: Indices, lap: int) -> Rows:
         if index[0] >= 0:

@@ -59,8 +59,7 @@ def call_each(
                 results.append(failure(error, node, rows.origins[len(results)]))
         return results
 
-    writer = run.surroundings.writer if node in run.outgoing[:1] else None
-    with slots.writing_to(writer):
+    with slots.writing_to(run.writer_for(node)):
         return _seeded(run, node, site, rows.keys, loop)
 
 
@@ -77,7 +76,7 @@ def call_whole(run: Run, node: Node, function: Callable[[], T | None], keys: Key
         except Exception:  # the calls one by one will say which sample is to blame
             return None
 
-    with slots.writing_to(run.surroundings.writer if node in run.outgoing else None):
+    with slots.writing_to(run.writer_for(node)):
         return _seeded(run, node, site, keys, attempt)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from feedline import arguments, batchify, transforms
+from feedline.batchify.deferred import evaluated
 from feedline.errors import ArgumentError
 from feedline.pipes.batch import Batch
 from feedline.pipes.calls import call_each, call_whole
@@ -13,7 +14,7 @@ from feedline.pipes.keys import keyed_generators
 from feedline.pipes.node import Node, OneToOne
 from feedline.pipes.rows import Rows
 from feedline.pipes.run import Run
-from feedline.pipes.values import like
+from feedline.pipes.values import like, map_columns
 
 
 def function_name(function: Any) -> str:
@@ -125,7 +126,7 @@ class TransformMap(Call):
 
     def apply(self, run: Run, rows: Rows) -> Rows:
         if rows.columns is not None and self._columns is None and self._is_per_example:
-            stacked = self.function.apply_stacked
+            stacked = self.function._apply_stacked
             columns = call_whole(run, self, lambda: stacked(rows.columns), rows.keys)
             if columns is not None:
                 return rows.with_columns(columns)
@@ -161,7 +162,12 @@ class Collate(Call):
     def apply(self, run: Run, rows: Rows) -> Rows:
         batches = rows.batches
         if self.only_stacks and batches and all(batch.columns is not None for batch in batches):
-            return rows.with_values([batch.columns for batch in batches])
+
+            def stack() -> list[Any]:
+                return [map_columns(evaluated, batch.columns) for batch in batches]
+
+            if stacked := call_whole(run, self, stack, rows.keys):
+                return rows.with_values(stacked)
         return rows.with_values(call_each(run, self, self._collate, rows))
 
     def _collate(self, batch: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +79,17 @@ class Rows:
 
     def with_keys(self, keys: Keys) -> "Rows":
         return replace(self, keys=keys)
+
+    def cut(self, start: int, stop: int) -> "Rows":
+        """Consecutive elements, which share their memory with these."""
+        part = slice(start, stop)
+        places = None if self.places is None else self.places[part]
+        rows = Rows(self.keys[part], self.origins[part], places=places)
+        if self.columns is not None:
+            rows.columns = map_columns(itemgetter(part), self.columns)
+        else:
+            rows.listed = self.values[part]
+        return rows
 
     def select(self, rows: Sequence[int] | Indices) -> "Rows":
         chosen = np.asarray(rows, np.int64)

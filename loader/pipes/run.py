@@ -9,6 +9,7 @@ from feedline.pipes.failure import Failure
 from feedline.pipes.graph import Graph
 from feedline.pipes.keys import name_key
 from feedline.pipes.node import Node
+from feedline.protocol.slots import SlotWriter
 from feedline.workers.job import Surroundings
 
 OnError = Literal["raise", "skip", "replace"]
@@ -37,8 +38,8 @@ class Run:
         self.tolerated: list[Failure] = []
         # While a batch is being read, its key: the global generators are seeded once for it.
         self.batch_key: int | None = None
-        # The nodes whose results leave the worker as they are, and so are made in the slot.
-        self.outgoing: tuple[Node, ...] = ()
+        # The node whose results leave the worker as they are, and so are made in the slot.
+        self.outgoing: Node | None = None
 
     def at_epoch(self, epoch: int) -> "Run":
         other = copy.copy(self)
@@ -63,6 +64,9 @@ class Run:
             name = self.graph.key_names[node]
             self._keys[node] = name_key(self.settings.seed, self.epoch, rank, name)
         return self._keys[node]
+
+    def writer_for(self, node: Node) -> SlotWriter | None:
+        return self.surroundings.writer if node is self.outgoing else None
 
     @contextlib.contextmanager
     def seeding(self, batch_key: int | None) -> Iterator[None]:

@@ -91,8 +91,7 @@ class Select(Reorder):
         return len(self._indices)
 
     def chosen(self, run: Run, index: Indices, lap: int) -> Indices:
-        chosen: Indices = self._indices[index] % run.length(self.input)
-        return chosen
+        return np.remainder(self._indices.take(index), run.length(self.input))
 
 
 class Sample(Reorder):
@@ -136,7 +135,8 @@ class Sample(Reorder):
         if self._weights is None:
             return permute(index, length, key)
         if self._replacement:
-            return np.searchsorted(self._totals, uniform(key, index) * self._totals[-1], "right")
+            draws: NDArray[np.float64] = uniform(key, index) * self._totals[-1]
+            return np.searchsorted(self._totals, draws, "right")
         if self._last_draw is None or self._last_draw[0] != key:
             # Exponential clocks that run at these rates ring in the order of successive draws.
             with np.errstate(divide="ignore"):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.batchify.deferred import Deferred
 from feedline.errors import ArgumentError
 from feedline.pipes.calls import call_each, call_whole
 from feedline.pipes.keys import Indices, position_keys
@@ -13,11 +14,10 @@ from feedline.pipes.node import Kind, Node
 from feedline.pipes.rows import Rows
 from feedline.pipes.run import Run
 from feedline.pipes.values import is_tensor, map_columns, own, unstack
-from feedline.protocol import slots
 
 
 class Stacked(ABC):
-    """Built-in data that reads many samples at once, as fresh stacked arrays."""
+    """Built-in data that reads many samples at once, as fresh or deferred stacked arrays."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -40,13 +40,7 @@ class _Arrays(Stacked):
         return self._length
 
     def _read_stacked(self, index: Indices) -> Any:
-        def take(column: Any) -> Any:
-            if not column.flags.c_contiguous:  # `take` would copy all of it first
-                return np.asarray(column)[index]
-            out = slots.empty((len(index), *column.shape[1:]), column.dtype)
-            return np.asarray(column).take(index, 0, out, "clip")  # "raise" would buffer
-
-        return map_columns(take, self._columns)
+        return map_columns(lambda column: Deferred(np.asarray(column), index, column.dtype), self._columns)
 
 
 class _Sequences:

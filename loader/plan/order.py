@@ -1,11 +1,14 @@
 """What the client tells workers about a request, and what they send back."""
 
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import msgpack
 
 from feedline.pipes.failure import Failure
 from feedline.pipes.keys import Indices
+from feedline.pipes.values import unstack
 
 
 class Order(NamedTuple):
@@ -30,6 +33,17 @@ class Step(NamedTuple):
     indices: Indices
     padding: int
     tolerated: tuple[Failure, ...]
+
+
+class StackedSteps(NamedTuple):
+    """Steps whose arrays lie together: each column, and `indices`, has one entry a step."""
+
+    columns: Any
+    indices: Indices
+
+    def unstacked(self) -> Iterator[Step]:
+        fields = zip(unstack(self.columns), self.indices, repeat(0), repeat(()))
+        return map(tuple.__new__, repeat(Step), fields)
 
 
 class LEFT_OUT:

@@ -29,6 +29,8 @@ class Plan:
         self.step_maps = [node for node in reversed(tail) if isinstance(node, OneToOne)]
         self.counting = [node for node in tail if isinstance(node, Counting)]
 
+        self.has_user_code = any(node.user_code for node in self.graph.nodes)
+
         # After sharding_filter, each rank is on its own.
         self.rank = 0 if output.sharded else settings.rank
         self.world_size = 1 if output.sharded else settings.world_size
@@ -45,16 +47,14 @@ class Plan:
     def samples_in_pass(self, run: Run) -> int | None:
         return self.batch.samples(run, self.world_size) if self.batch else run.size(self.samples)
 
-    def steps_for(self, samples: int) -> int:
-        if samples == ENDLESS:
-            return ENDLESS
-        whole, rest = divmod(samples, self.stride)
-        return whole + bool(rest and (self.batch is None or self.batch.keeps_rest))
+    def steps_for(self, samples: int | None) -> int | None:
+        if self.batch:
+            return self.batch.steps(samples, self.world_size)
+        return samples if samples is None or samples == ENDLESS else -(-samples // self.world_size)
 
     def steps(self, epoch: int) -> int | None:
         """The steps in a whole epoch, `ENDLESS`, or None if they can't be counted ahead."""
-        samples = self.samples_in_pass(self.run(epoch))
-        steps = None if samples is None else self.steps_for(samples)
+        steps = self.steps_for(self.samples_in_pass(self.run(epoch)))
         for node in reversed(self.counting):
             steps = node.size_given(steps)
         return steps

@@ -2,29 +2,36 @@
 
 import time
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from feedline.batchify.deferred import evaluated
 from feedline.pipes.batch import replace_failures
 from feedline.pipes.calls import settled
 from feedline.pipes.failure import Failure
 from feedline.pipes.keys import derive
 from feedline.pipes.maps import Collate
-from feedline.pipes.node import Kind, Node
 from feedline.pipes.rows import BatchOrigin, Rows, source_indices
 from feedline.pipes.run import Run
-from feedline.plan.order import LEFT_OUT, Order, Outcome, Step
+from feedline.pipes.values import map_columns
+from feedline.plan.order import LEFT_OUT, Order, Outcome, StackedSteps, Step
 from feedline.plan.plan import Plan
+from feedline.protocol import slots
 
 # A task ends early when its steps turn out far more costly than those before them.
 LONG_TASK_SECONDS = 0.1
-LARGE_TASK_BYTES = 32 << 20
+LARGE_TASK_BYTES = 48 << 20
 
 
 class StepStage:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._outgoing = _outgoing(plan)
+        last = plan.step_maps[-1] if plan.step_maps else plan.graph.output
+        self._outgoing = last if isinstance(last, Collate) else None
+        only_stacks = plan.step_maps == [last] and isinstance(last, Collate) and last.only_stacks
+        # User code has the global generators seeded once a batch, so it is read batch by batch.
+        self._may_stack = only_stacks and not plan.has_user_code
 
     def perform(self, run: Run, order: Order, start: int, stop: int) -> Outcome:
         plan = self._plan
@@ -32,6 +39,8 @@ class StepStage:
         first = order.first + (start - order.base) * plan.stride
         if plan.batch is None:
             return Outcome(settled(partial(self._deal, run, order.lap, first, stop - start)), stop)
+        if self._may_stack and (stacked := self._stacked(run, order.lap, first, stop - start)):
+            return Outcome(stacked, start + len(stacked.indices))
         steps: list[Step] = []
         writer, deadline = run.surroundings.writer, time.perf_counter() + LONG_TASK_SECONDS
         for sample in range(first, first + (stop - start) * plan.stride, plan.stride):
@@ -39,6 +48,24 @@ class StepStage:
             if time.perf_counter() > deadline or (writer and writer.size > LARGE_TASK_BYTES):
                 break
         return Outcome(steps, start + len(steps))
+
+    def _stacked(self, run: Run, lap: int, first: int, most: int) -> StackedSteps | None:
+        """Many steps from one read, which spreads the interpreter's overhead over them."""
+        plan = self._plan
+        assert plan.batch
+        index = plan.batch.full_steps(run, first, most, plan.rank, plan.world_size)
+        if not index.size:
+            return None
+        rows = plan.samples.read(run, index.ravel(), lap)
+        if rows.columns is None:
+            self._may_stack = False
+            return None
+
+        def by_step(column: Any) -> Any:
+            return evaluated(column).reshape(*index.shape, *column.shape[1:])
+
+        with slots.writing_to(run.surroundings.writer):
+            return StackedSteps(map_columns(by_step, rows.columns), by_step(rows.origins))
 
     def _batch(self, run: Run, lap: int, first: int) -> Step:
         plan = self._plan
@@ -81,16 +108,3 @@ class StepStage:
                 Step(value, indices, len(indices) if is_filler[row] else padding, tolerated)
             )
         return steps
-
-
-def _outgoing(plan: Plan) -> tuple[Node, ...]:
-    """The operations whose arrays leave the worker unchanged."""
-    last = plan.step_maps[-1] if plan.step_maps else plan.graph.output
-    if not isinstance(last, Collate):
-        return ()
-    if not last.only_stacks or plan.step_maps != [last]:
-        return (last,)
-    node = plan.samples
-    while node.kind is Kind.INDEX and len(node.inputs) == 1:
-        node = node.input
-    return last, node

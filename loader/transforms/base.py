@@ -36,12 +36,12 @@ class Transform(BatchTransform):
     def apply_batch(self, batch: Sequence[Any]) -> Any:
         return [self.apply(example) for example in batch]
 
-    def apply_stacked(self, columns: Any) -> Any | None:
+    def _apply_stacked(self, columns: Any) -> Any | None:
         """Transform a whole stacked batch at once, or return None to have `apply` used instead.
 
-        `columns` has the structure of one sample, and each leaf is a numeric NumPy array with a
-        leading batch axis. It must not be changed. The result must equal, bit for bit, the
-        stacked results of `apply` on each row.
+        `columns` has the structure of one sample, and each leaf is a numeric array, maybe
+        deferred, with a leading batch axis. It must not be changed. The result must equal, bit for
+        bit, the stacked results of `apply` on each row.
         """
         return None
 

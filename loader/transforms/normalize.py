@@ -1,15 +1,14 @@
 """Shifting and scaling by a known mean and standard deviation."""
 
 import reprlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline.batchify import tensors
+from feedline.batchify.deferred import Deferred, deferred
 from feedline.errors import ArgumentError
-from feedline.protocol import slots
 from feedline.transforms.base import TensorTransform
 
 Array = NDArray[Any]
@@ -50,34 +49,35 @@ class Normalize(TensorTransform):
     def __call__(self, tensor: Any, /) -> Any:
         if tensors.is_tensor(tensor):
             return self._normalize_tensor(tensor)
-        array = np.asarray(tensor)
-        return self._normalize(array, array.shape, np.empty)
+        return self._normalize(np.asarray(tensor))
 
-    def apply_stacked(self, columns: Any) -> Any | None:
+    def _apply_stacked(self, columns: Any) -> Any | None:
         # A subclass may have changed what happens to one example.
         if not self.builtin:
             return None
         key = self._data_key(columns)
-        if not isinstance(columns if key is None else columns[key], np.ndarray):
+        if not isinstance(columns if key is None else columns[key], np.ndarray | Deferred):
             return None
-        return self._with_data_changed(
-            columns, lambda data: self._normalize(data, data.shape[1:], slots.empty)
-        )
+        return self._with_data_changed(columns, self._normalize_later)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.mean.tolist()}, {self.stddev.tolist()})"
 
-    def _normalize(
-        self, array: Array, sample_shape: tuple[int, ...], allocate: Callable[..., Array]
-    ) -> Array:
-        if array.dtype.kind not in "biuf":
+    def _is_double(self, dtype: np.dtype[Any]) -> bool:
+        if dtype.kind not in "biuf":
             raise ArgumentError(
-                f"{self!r} needs real numbers, not data of dtype {array.dtype}. "
+                f"{self!r} needs real numbers, not data of dtype {dtype}. "
                 "Decode or convert the data with a map before it."
             )
-        is_double = array.dtype.kind == "f" and array.dtype.itemsize >= 8
-        mean, stddev = self._operands_for(sample_shape, is_double)
-        result = allocate(array.shape, mean.dtype)
+        return dtype.kind == "f" and dtype.itemsize >= 8
+
+    def _normalize_later(self, column: Array | Deferred) -> Deferred:
+        mean, stddev = self._operands_for(column.shape[1:], self._is_double(column.dtype))
+        return deferred(column).then(mean.dtype, (np.subtract, mean), (np.divide, stddev))
+
+    def _normalize(self, array: Array) -> Array:
+        mean, stddev = self._operands_for(array.shape, self._is_double(array.dtype))
+        result = np.empty(array.shape, mean.dtype)
         np.subtract(array, mean, out=result, dtype=mean.dtype)
         # Multiplying by the inverse would be faster, but differ from torch in the last bit.
         np.divide(result, stddev, out=result)
@@ -86,8 +86,7 @@ class Normalize(TensorTransform):
     def _normalize_tensor(self, tensor: Any) -> Any:
         torch = tensors.loaded_torch()
         if tensor.is_cpu and not tensor.requires_grad:
-            array = tensors.to_array(tensor)
-            return torch.from_numpy(self._normalize(array, array.shape, np.empty))
+            return torch.from_numpy(self._normalize(tensors.to_array(tensor)))
         operands = self._operands_for(tuple(tensor.shape), tensor.dtype == torch.float64)
         mean, stddev = (torch.as_tensor(operand, device=tensor.device) for operand in operands)
         return (tensor.to(mean.dtype) - mean) / stddev

@@ -1,0 +1,76 @@
+"""Stacked arrays whose arithmetic is put off until it can write to their final place."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.protocol import slots
+
+# All operations are done on this much before going on, so that it stays in the processor's cache.
+_BLOCK_BYTES = 256 << 10
+
+Operation = tuple[np.ufunc, Any]
+
+
+class Deferred:
+    """`source[index]` as `dtype`, after each `ufunc(array, operand)` in turn."""
+
+    __slots__ = ("_index", "_operations", "_source", "dtype")
+
+    def __init__(
+        self,
+        source: NDArray[Any],
+        index: NDArray[np.int64],
+        dtype: np.dtype[Any],
+        operations: tuple[Operation, ...] = (),
+    ) -> None:
+        self.dtype = dtype
+        self._source = source
+        self._index = index
+        self._operations = operations
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self._index), *self._source.shape[1:])
+
+    def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Deferred":
+        return Deferred(self._source, self._index[rows], self.dtype, self._operations)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._written_to(np.empty(self.shape, self.dtype)))
+
+    def then(self, dtype: np.dtype[Any], *operations: Operation) -> "Deferred":
+        """This converted to `dtype`, and then put through more operations."""
+        if dtype != self.dtype and (self._operations or self.dtype != self._source.dtype):
+            done = self._written_to(np.empty(self.shape, self.dtype))
+            return deferred(done).then(dtype, *operations)
+        return Deferred(self._source, self._index, dtype, self._operations + operations)
+
+    def evaluate(self) -> NDArray[Any]:
+        return self._written_to(slots.empty(self.shape, self.dtype))
+
+    def _written_to(self, result: NDArray[Any]) -> NDArray[Any]:
+        source, rows = self._source, _BLOCK_BYTES * len(result) // max(result.nbytes, 1) + 1
+        for start in range(0, len(result), rows):
+            block, index = result[start : start + rows], self._index[start : start + rows]
+            if not source.flags.c_contiguous:  # `take` would copy all of it first
+                block[...] = source[index]
+            elif source.dtype == self.dtype:
+                source.take(index, 0, block, "clip")  # "raise" would buffer
+            else:
+                block[...] = source.take(index, 0)
+            for ufunc, operand in self._operations:
+                ufunc(block, operand, block)
+        return result
+
+
+def deferred(column: Deferred | NDArray[Any]) -> Deferred:
+    if isinstance(column, Deferred):
+        return column
+    return Deferred(column, np.arange(len(column)), column.dtype)
+
+
+def evaluated(column: Any) -> Any:
+    return column.evaluate() if type(column) is Deferred else column
