@@ -55,7 +55,7 @@ class TestBaseClasses:
     def test_a_transform_applies_to_each_example(self):
         assert Increment()(1) == 2
         assert Increment().apply_batch([1, 2]) == [2, 3]
-        assert Increment().apply_stacked(np.arange(2)) is None
+        assert Increment()._apply_stacked(np.arange(2)) is None
 
     @pytest.mark.parametrize(
         "make",
@@ -163,7 +163,7 @@ class TestNormalize:
     def test_the_stacked_form_gives_the_same_bits(self, normalize, shape, dtype):
         columns = Example(pixels((3, *shape), dtype), np.arange(3))
         expected = Stack()([normalize.apply(Example(*row)) for row in zip(*columns, strict=True)])
-        result = normalize.apply_stacked(columns)
+        result = normalize._apply_stacked(columns)
         assert type(result) is Example
         for field, expected_field in zip(result, expected, strict=True):
             np.testing.assert_array_equal(field, expected_field, strict=True)
@@ -171,17 +171,17 @@ class TestNormalize:
 
     def test_the_batch_axis_is_not_taken_for_channels(self):
         with pytest.raises(ArgumentError, match="3 channels"):
-            Normalize(MEAN, STDDEV).apply_stacked(np.zeros((3, 4, 4)))
+            Normalize(MEAN, STDDEV)._apply_stacked(np.zeros((3, 4, 4)))
 
     def test_no_stacked_form_where_it_could_differ(self):
-        assert Clipped(0, 1).apply_stacked(np.zeros((2, 3))) is None
-        assert Normalize(0, 1).apply_stacked(([np.zeros(2), np.zeros(2)], np.zeros(2))) is None
+        assert Clipped(0, 1)._apply_stacked(np.zeros((2, 3))) is None
+        assert Normalize(0, 1)._apply_stacked(([np.zeros(2), np.zeros(2)], np.zeros(2))) is None
 
     def test_only_the_stacked_form_writes_into_the_slot(self):
         writer, data = slots.SlotWriter(slots.Arena.create(), 0), pixels((4, 3, 64, 64))
         with slots.writing_to(writer):
             Normalize(0, 1).apply(data)
-            result = Normalize(0, 1).apply_stacked({"data": data})["data"]
+            result = Normalize(0, 1)._apply_stacked({"data": data})["data"]
         assert writer.place(result) == 0
         assert writer.size == result.nbytes
 

@@ -73,7 +73,7 @@ ARRAYS = Workload(
     feedline=Contender(FEEDLINE, open_feedline),
     peers=(
         Contender("torch __getitems__, 0 workers", partial(open_torch_getitems, workers=0), 1.5),
-        Contender("torch batch sampler, 0 workers", open_torch_sampler, 1.5),
+        Contender("torch batch sampler, 0 workers", open_torch_sampler),
         Contender(
             f"torch __getitems__, {WORKERS} workers", partial(open_torch_getitems, workers=WORKERS)
         ),

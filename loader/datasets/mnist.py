@@ -15,7 +15,7 @@ from feedline.example import Example
 from feedline.pipes.dataset import StackedDataset
 
 _FOLDERS = (".", "raw", "MNIST/raw", "FashionMNIST/raw")
-_WHITE = np.float32(255)
+_SCALE = np.array(1 / 255, np.float32)
 
 
 class MNIST(StackedDataset):
@@ -49,7 +49,7 @@ class MNIST(StackedDataset):
         return len(self._labels)
 
     def _read_stacked(self, index: NDArray[np.int64]) -> Example:
-        images = Deferred(self._pixels, index, _WHITE.dtype, ((np.divide, _WHITE),))
+        images = Deferred(self._pixels, index, _SCALE.dtype, ((np.multiply, _SCALE),))
         return Example(images, self._labels.take(index))
 
 

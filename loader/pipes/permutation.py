@@ -39,11 +39,23 @@ def _walk(positions: Indices, length: int, key: int) -> Indices:
 def _feistel(values: Keys, length: int, key: int) -> Keys:
     low_bits = length.bit_length() // 2
     low_mask = np.uint64((1 << low_bits) - 1)
-    high_count = np.uint64(((length - 1) >> low_bits) + 1)
+    high_count = ((length - 1) >> low_bits) + 1
     high, low = values >> np.uint64(low_bits), values & low_mask
     for pair in range(_ROUND_PAIRS):
-        low ^= derive_each(derive(key, 2 * pair), high) & low_mask
-        high += derive_each(derive(key, 2 * pair + 1), low) >> np.uint64(1)
-        high %= high_count
+        low ^= _hashed(derive(key, 2 * pair), high, high_count, 1 << low_bits)
+        high += _hashed(derive(key, 2 * pair + 1), low, 1 << low_bits, high_count)
+        np.minimum(high, high - np.uint64(high_count), out=high)  # a faster remainder
     permuted: Keys = (high << np.uint64(low_bits)) | low
     return permuted
+
+
+def _hashed(key: int, halves: Keys, count: int, modulus: int) -> Keys:
+    """The hash of each half, which is below `count`, as a number below `modulus`."""
+    if count > _BLOCK:
+        return derive_each(key, halves) % np.uint64(modulus)
+    return _hash_table(key, count, modulus).take(halves.view(np.int64))
+
+
+@functools.lru_cache(maxsize=64)
+def _hash_table(key: int, count: int, modulus: int) -> Keys:
+    return derive_each(key, np.arange(count)) % np.uint64(modulus)

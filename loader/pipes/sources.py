@@ -40,7 +40,9 @@ class _Arrays(Stacked):
         return self._length
 
     def _read_stacked(self, index: Indices) -> Any:
-        return map_columns(lambda column: Deferred(np.asarray(column), index, column.dtype), self._columns)
+        return map_columns(
+            lambda column: Deferred(np.asarray(column), index, column.dtype), self._columns
+        )
 
 
 class _Sequences:

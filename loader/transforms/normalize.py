@@ -19,13 +19,14 @@ class Normalize(TensorTransform):
 
     Each argument is one number, or one for each channel. Channels are the third axis from the
     end (CHW, NCHW), or the last axis of data with fewer than three. The result is float32, or
-    float64 for float64 data. Integers are not scaled to [0, 1] first.
+    float64 for float64 data. Integers are not scaled to [0, 1] first. It multiplies by
+    `1 / stddev`, which is faster than dividing and can differ from that in the last bit.
     """
 
     def __init__(self, mean: ArrayLike, stddev: ArrayLike) -> None:
         self.mean = _statistic("mean", mean)
         self.stddev = _statistic("stddev", stddev)
-        if not self.stddev.astype(np.float32).all():
+        if (np.abs(self.stddev) < np.finfo(np.float32).tiny).any():
             raise ArgumentError(
                 f"Normalize: stddev must not be zero, but is {self.stddev.tolist()}. "
                 "Use 1 for a channel that never varies."
@@ -40,7 +41,7 @@ class Normalize(TensorTransform):
         self._operands = {
             (dtype, planar): (
                 _operand(self.mean, dtype, planar),
-                _operand(self.stddev, dtype, planar),
+                _operand(1 / self.stddev, dtype, planar),
             )
             for dtype in (np.float32, np.float64)
             for planar in (False, True)
@@ -72,15 +73,14 @@ class Normalize(TensorTransform):
         return dtype.kind == "f" and dtype.itemsize >= 8
 
     def _normalize_later(self, column: Array | Deferred) -> Deferred:
-        mean, stddev = self._operands_for(column.shape[1:], self._is_double(column.dtype))
-        return deferred(column).then(mean.dtype, (np.subtract, mean), (np.divide, stddev))
+        mean, scale = self._operands_for(column.shape[1:], self._is_double(column.dtype))
+        return deferred(column).then(mean.dtype, (np.subtract, mean), (np.multiply, scale))
 
     def _normalize(self, array: Array) -> Array:
-        mean, stddev = self._operands_for(array.shape, self._is_double(array.dtype))
+        mean, scale = self._operands_for(array.shape, self._is_double(array.dtype))
         result = np.empty(array.shape, mean.dtype)
         np.subtract(array, mean, out=result, dtype=mean.dtype)
-        # Multiplying by the inverse would be faster, but differ from torch in the last bit.
-        np.divide(result, stddev, out=result)
+        np.multiply(result, scale, out=result)
         return result
 
     def _normalize_tensor(self, tensor: Any) -> Any:
@@ -88,8 +88,8 @@ class Normalize(TensorTransform):
         if tensor.is_cpu and not tensor.requires_grad:
             return torch.from_numpy(self._normalize(tensors.to_array(tensor)))
         operands = self._operands_for(tuple(tensor.shape), tensor.dtype == torch.float64)
-        mean, stddev = (torch.as_tensor(operand, device=tensor.device) for operand in operands)
-        return (tensor.to(mean.dtype) - mean) / stddev
+        mean, scale = (torch.as_tensor(operand, device=tensor.device) for operand in operands)
+        return (tensor.to(mean.dtype) - mean) * scale
 
     def _operands_for(self, shape: tuple[int, ...], is_double: bool) -> tuple[Array, Array]:
         planar = len(shape) >= 3

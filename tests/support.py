@@ -1,0 +1,30 @@
+"""Helpers that several test modules share."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+
+def frozen(value):
+    """A comparable form of a batch that keeps every type, dtype, shape and byte."""
+    kind = type(value).__name__
+    if isinstance(value, np.ndarray | np.generic):
+        content = frozen(value.tolist()) if value.dtype.hasobject else value.tobytes()
+        return kind, str(value.dtype), value.shape, content
+    if kind == "Tensor":
+        return kind, str(value.dtype), tuple(value.shape), value.tolist()
+    if kind == "DataFrame":
+        return kind, frozen(value.to_dict("split"))
+    if isinstance(value, Mapping):
+        return kind, [(key, frozen(field)) for key, field in value.items()]
+    if isinstance(value, list | tuple):
+        return kind, [frozen(field) for field in value]
+    if dataclasses.is_dataclass(value):
+        return kind, frozen(vars(value))
+    return kind, value
+
+
+def epoch_of(loader):
+    """The rest of an epoch: each batch, frozen, with what `info` said of it."""
+    return [(frozen(batch), frozen(loader.info)) for batch in loader]
