@@ -106,7 +106,10 @@ class _Encoder:
     def _outside_pickle(self, value: Any) -> list[Any] | None:
         kind = type(value)
         if kind is np.ndarray:
-            return self._array(value) if _is_plain_dtype(value.dtype) else None
+            if _is_plain_dtype(value.dtype):
+                return self._array(value)
+            # Pickle would keep it read-only.
+            return None if value.flags.writeable else self._pickle(value.copy())
         if isinstance(value, type) and value in self._codec.class_numbers:
             return [_CLASS, self._codec.class_numbers[value]]
         if "torch" in sys.modules and kind is sys.modules["torch"].Tensor:

@@ -1,6 +1,5 @@
 """The two ends of a connection: the coordinator's hub, and the link that each peer has to it."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,10 +84,13 @@ class Hub(_Socket):
 
     def send(self, peer: bytes, message: Message, frames: Sequence[Frame] = ()) -> bool:
         """Whether the peer was still there."""
-        with contextlib.suppress(zmq.ZMQError):
+        try:
             self._send([peer, messages.encode(message), *frames])
-            return True
-        return False
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        return True
 
     def receive(self, seconds: float) -> tuple[tuple[bytes, Message, list[Frame]] | None, bool]:
         """A peer with its message and frames, or None; and whether some peer has gone."""

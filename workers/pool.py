@@ -33,8 +33,9 @@ def _serve(link: Link, endpoint: str, processes: int, jobs: dict[str, JobProcess
     link.send(messages.PoolReady(socket.gethostname(), os.getpid(), processes))
     while True:
         match link.receive(_CHECK_SECONDS):
-            case messages.StartJob(name), frames if name not in jobs:
-                jobs[name] = JobProcess(endpoint, name, frames, processes)
+            case messages.StartJob(name), frames:
+                if name not in jobs:
+                    jobs[name] = JobProcess(endpoint, name, frames, processes)
                 del frames  # they may hold a whole data set
             case messages.StopJob(name), _ if name in jobs:
                 jobs.pop(name).stop()

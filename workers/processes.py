@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,10 +26,14 @@ ONE_THREAD = dict.fromkeys(
 
 _PARENT_CHECK_SECONDS = 0.25
 _MOST_RESTARTS = 3
+# Deaths further apart than this are not "in a row".
+_HEALTHY_SECONDS = 600
 # Ctrl-C and a scheduler's SIGTERM are for the parent, which may still want batches.
+# They get a handler that does nothing, since programs that user code runs would inherit SIG_IGN.
 _BOOT = (
     "import json, signal, sys;"
-    "[signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)];"
+    "[(signal.signal(number, lambda *_: None), signal.siginterrupt(number, False))"
+    " for number in (signal.SIGINT, signal.SIGTERM)];"
     "sys.path[:], *call = json.loads(sys.argv.pop());"
     f"import {__name__} as processes; processes.run_child(*call)"
 )
@@ -52,6 +57,7 @@ class Child:
         self._process = self._start()
 
     def _start(self) -> "subprocess.Popen[bytes]":
+        self._started_at = time.monotonic()
         return subprocess.Popen(
             self._command,
             stdin=subprocess.DEVNULL,
@@ -65,6 +71,8 @@ class Child:
         if (code := self._process.poll()) is None:
             return None
         ended = f"Feedline's {self._name} {exit_reason(code)}"
+        if time.monotonic() - self._started_at > _HEALTHY_SECONDS:
+            self.did_work()
         if self._restarts >= _MOST_RESTARTS:
             raise ServiceError(
                 f"{ended}, {self._restarts + 1} times in a row. Look for its output above, or run "
@@ -82,6 +90,12 @@ class Child:
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+
+def heed_signals() -> None:
+    """Let SIGINT and SIGTERM end this process again."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def exit_reason(code: int) -> str:

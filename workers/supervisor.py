@@ -21,7 +21,7 @@ from feedline.protocol.messages import Frame
 from feedline.protocol.sockets import Link
 from feedline.workers import bundle
 from feedline.workers.job import KEY, SITE, Job, new_trail
-from feedline.workers.processes import Child, exit_reason
+from feedline.workers.processes import Child, exit_reason, heed_signals
 from feedline.workers.worker import Worker
 
 _STOPPED_SECONDS = 5
@@ -106,6 +106,7 @@ class _Supervisor:
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGALRM):
                 signal.signal(number, signal.SIG_DFL)
+            os.register_at_fork(after_in_child=heed_signals)
             system.die_with_parent()
             if os.getppid() == parent:
                 Worker(self._name, self._job, self._codec, forked.trail).serve(self._endpoint)

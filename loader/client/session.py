@@ -46,6 +46,17 @@ class Session:
         for lane in self.lanes.values():
             lane.ask_again()
 
+    def send(self, message: messages.Message, frames: Sequence[Frame] = ()) -> None:
+        self._require_owner()
+        self.link.send(message, frames)
+
+    def _require_owner(self) -> None:
+        if os.getpid() != self._owner:
+            raise ServiceError(
+                "This loader was started before this process was forked, and works only in the "
+                "parent. Make a new Loader here."
+            )
+
     def open_lane(self, stage: int, priority: int) -> Lane:
         prefetch = self._prefetch if stage == self._plan.last_stage else 0
         request = messages.Request(next(self._numbers), stage, 0, 0, 0, b"", priority, prefetch)
@@ -54,6 +65,7 @@ class Session:
 
     def wait(self) -> None:
         """Take in one message, or look after the service if none comes."""
+        self._require_owner()
         if self._failure:
             raise ServiceError(self._failure)
         try:
@@ -103,7 +115,7 @@ class _RemoteLane(Lane):
     def _send(self, request: messages.Request, frames: Sequence[Frame]) -> None:
         if request.start <= self.position:
             request = request._replace(start=self.position, skip=self.skip)
-        self._session.link.send(request, frames)
+        self._session.send(request, frames)
 
     def ask_again(self) -> None:
         self.arrived.clear()
@@ -120,12 +132,12 @@ class _RemoteLane(Lane):
         if self.position == self._requests[0][0].stop:
             self._requests.popleft()
         memory = None if part.slot == NO_SLOT else session.slots.read(part.slot, part.slot_bytes)
-        session.link.send(messages.Taken(part.lane, session.slots.collect_freed()))
+        session.send(messages.Taken(part.lane, session.slots.collect_freed()))
         return session.codec.decode(frames, memory)
 
     def close(self) -> None:
         if self._session.lanes.pop(self._template.lane, None):
-            self._session.link.send(messages.CloseLane(self._template.lane))
+            self._session.send(messages.CloseLane(self._template.lane))
             for part, _ in self.arrived.values():
                 if part.slot != NO_SLOT:
                     self._session.slots.discard(part.slot)

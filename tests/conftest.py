@@ -1,0 +1,27 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+from real_processes import serving
+
+
+@pytest.fixture(autouse=True)
+def _plain_environment(monkeypatch):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "FEEDLINE_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def private_folder():
+    """Unlike `tmp_path`, short enough to hold a socket."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def service():
+    """The address of a running `feedline serve` with two workers."""
+    with tempfile.TemporaryDirectory() as folder:
+        address = f"ipc://{folder}/s"
+        with serving("--bind", address, "--workers", "2"):
+            yield address
