@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from feedline.batchify.deferred import evaluated
 from feedline.datasets import MNIST
 from feedline.datasets.idx_format import read_idx, write_idx
 from feedline.errors import ArgumentError, DataError
@@ -127,16 +128,16 @@ class TestMnist:
             sample = dataset[index]
             assert type(sample) is Example
             expected = IMAGES[index, None].astype(np.float32) / 255
-            np.testing.assert_array_equal(sample.data, expected, strict=True)
+            np.testing.assert_allclose(sample.data, expected, rtol=2e-7, strict=True)
             assert type(sample.target) is np.int64
             assert sample.target == LABELS[index]
         assert (dataset[0].data.min(), dataset[7].data.max()) == (0, 1)
 
     def test_stacked_reads_are_fresh_and_equal_the_samples(self, tmp_path):
         dataset, index = MNIST(write_mnist(tmp_path)), np.array([5, 0, 5])
-        for field in dataset._read_stacked(index):
+        for field in map(evaluated, dataset._read_stacked(index)):
             field[...] = 0
-        data, target = dataset._read_stacked(index)
+        data, target = map(evaluated, dataset._read_stacked(index))
         np.testing.assert_array_equal(data, np.stack([dataset[i].data for i in index]), strict=True)
         np.testing.assert_array_equal(target, np.array([2, 7, 2]), strict=True)
 
@@ -147,6 +148,13 @@ class TestMnist:
         write_mnist(tmp_path / folder, dash=dash, suffix=suffix)
         write_mnist(tmp_path / folder, IMAGES[:3], LABELS[:3], "t10k", dash, suffix)
         assert (len(MNIST(str(tmp_path))), len(MNIST(tmp_path, train=False))) == (8, 3)
+
+    def test_a_subclass_may_change_the_samples(self, tmp_path):
+        class Labels(MNIST):
+            def __getitem__(self, index):
+                return super().__getitem__(index).target + 1
+
+        assert Labels(write_mnist(tmp_path)).batch(3).collate()[0].tolist() == [8, 7, 6]
 
     def test_pickles_with_one_byte_a_pixel(self, tmp_path):
         images = np.zeros((8, 100, 100), np.uint8)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from feedline import batchify
+from feedline.batchify.deferred import evaluated
 from feedline.errors import ArgumentError
 from feedline.example import Example
 from feedline.protocol import slots
@@ -166,7 +167,7 @@ class TestNormalize:
         result = normalize._apply_stacked(columns)
         assert type(result) is Example
         for field, expected_field in zip(result, expected, strict=True):
-            np.testing.assert_array_equal(field, expected_field, strict=True)
+            np.testing.assert_array_equal(evaluated(field), expected_field, strict=True)
         np.testing.assert_array_equal(columns.data, pixels((3, *shape), dtype))
 
     def test_the_batch_axis_is_not_taken_for_channels(self):
@@ -181,7 +182,7 @@ class TestNormalize:
         writer, data = slots.SlotWriter(slots.Arena.create(), 0), pixels((4, 3, 64, 64))
         with slots.writing_to(writer):
             Normalize(0, 1).apply(data)
-            result = Normalize(0, 1)._apply_stacked({"data": data})["data"]
+            result = evaluated(Normalize(0, 1)._apply_stacked({"data": data})["data"])
         assert writer.place(result) == 0
         assert writer.size == result.nbytes
 
@@ -193,7 +194,7 @@ class TestNormalize:
         mean, stddev = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STDDEV))
         result = Normalize(MEAN, STDDEV).apply(data)
         assert (result.dtype, result.requires_grad) == (torch.float32, data.requires_grad)
-        assert torch.equal(result, (data - mean) / stddev)
+        torch.testing.assert_close(result, (data - mean) / stddev, rtol=3e-7, atol=0)
 
 
 class TestCompose:

@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 
 from feedline.client.lane import Executor
+from feedline.pipes.run import Run
 from feedline.plan.order import Order, StackedSteps, Step
 from feedline.plan.plan import Plan
 from feedline.plan.spans import Place, Span, spans
@@ -59,8 +61,22 @@ class Epoch:
                 self._lane.ask(Order(self.number, span.lap, span.first), span.steps)
 
     def _one_pass(self, lap: int, place: Place) -> Iterator[Span]:
-        plan = self._plan
-        end = plan.samples_in_pass(self._run)
-        assert end is not None
-        if steps := plan.steps_for(max(end - place.samples, 0)):
-            yield Span(lap, place.samples, end, plan.stride, steps)
+        return _indexed_pass(self._plan, self._run, lap, place)
+
+
+def _indexed_pass(plan: Plan, run: Run, lap: int, place: Place) -> Iterator[Span]:
+    end = plan.samples_in_pass(run)
+    assert end is not None
+    if steps := plan.steps_for(max(end - place.samples, 0)):
+        yield Span(lap, place.samples, end, plan.stride, steps)
+
+
+def place_after(plan: Plan, epoch: int, steps: int) -> Place:
+    """Where this rank of a pipe with random access is after so many steps, or at its end."""
+    place = Place()
+    for span in spans(plan.counting, partial(_indexed_pass, plan, plan.run(epoch)), 0, place):
+        if steps <= 0:
+            break
+        place = span.place_after(min(steps, span.steps))
+        steps -= span.steps
+    return place

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from feedline.client.epoch import place_after
 from feedline.errors import StateError
 from feedline.plan.plan import Plan
 from feedline.plan.spans import Place
@@ -22,6 +23,8 @@ class Cursor(NamedTuple):
 
 
 def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
+    step_samples = _samples_in_sharded_step(plan)
+    place = Place(cursor.steps * step_samples) if step_samples else cursor.place
     state = {
         "format": FORMAT,
         "seed": plan.settings.seed,
@@ -29,7 +32,7 @@ def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
         "layout": _layout(plan),
         "epoch": cursor.epoch,
         "steps": cursor.steps,
-        **cursor.place._asdict(),
+        **place._asdict(),
     }
     text = _canonical(state)
     return {**json.loads(text), "checksum": _checksum(text)}
@@ -43,7 +46,17 @@ def load(plan: Plan, saved: Any, strict: bool) -> Cursor:
             raise StateError(f"This state doesn't fit the loader: {difference}, {_REMEDY}.")
         fits = len(place.counters) == len(plan.counting)
         place = Place(place.samples, place.counters if fits else ())
+    if step_samples := _samples_in_sharded_step(plan):
+        steps = place.samples // step_samples
+        return Cursor(state["epoch"], steps, place_after(plan, state["epoch"], steps))
     return Cursor(state["epoch"], state["steps"], place)
+
+
+def _samples_in_sharded_step(plan: Plan) -> int | None:
+    """Shards differ in length, so their ranks have only the number of steps in common."""
+    output, world_size = plan.graph.output, plan.settings.world_size
+    is_shared_out = output.sharded and output.random_access and world_size > 1
+    return plan.batch_size * world_size if is_shared_out else None
 
 
 def _canonical(state: Mapping[str, Any]) -> str:

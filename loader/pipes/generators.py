@@ -95,7 +95,15 @@ def _held_by(holder: Any) -> list[Any]:
         return [holder.__self__, getattr(holder, "__func__", None)]
     if isinstance(holder, functools.partial):
         return [holder.func, holder.args, holder.keywords]
-    return [*getattr(holder, "__dict__", {}).values(), type(holder)]
+    classes = type(holder).__mro__
+    slotted = [
+        getattr(holder, name, None)
+        for cls in classes
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+    return [*getattr(holder, "__dict__", {}).values(), *slotted, *classes[:-1]]
 
 
 def _stored_in(roots: Sequence[Any]) -> list[_Controls]:

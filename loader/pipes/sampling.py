@@ -64,6 +64,14 @@ def _require_length(operation: str, source: Node, length: int | None) -> int:
     return length
 
 
+def _require_unsharded(operation: str, source: Node) -> None:
+    if source.sharded:
+        raise ArgumentError(
+            f"{operation} refers to the whole of its input, but after sharding_filter each rank "
+            "has only a part. Move it before sharding_filter."
+        )
+
+
 def _digest(array: NDArray[Any]) -> str:
     return hashlib.blake2b(array.tobytes(), digest_size=8).hexdigest()
 
@@ -74,6 +82,7 @@ class Select(Reorder):
     def __init__(self, source: Node, length: int | None, indices: ArrayLike) -> None:
         super().__init__(source)
         length = _require_length(self.name, source, length)
+        _require_unsharded(self.name, source)
         chosen = np.asarray(indices)
         if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
             raise ArgumentError(
@@ -107,6 +116,8 @@ class Sample(Reorder):
     ) -> None:
         super().__init__(source)
         available = _require_length(self.name, source, length)
+        if weights is not None or not replacement:
+            _require_unsharded(f"{self.name} with weights or without replacement", source)
         self._count = count
         self._replacement = replacement
         self._weights = None

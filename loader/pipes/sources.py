@@ -40,9 +40,11 @@ class _Arrays(Stacked):
         return self._length
 
     def _read_stacked(self, index: Indices) -> Any:
-        return map_columns(
-            lambda column: Deferred(np.asarray(column), index, column.dtype), self._columns
-        )
+        def read(column: Any) -> Deferred:
+            # In native byte order, as stacking the samples one by one would give.
+            return Deferred(np.asarray(column), index, np.result_type(column.dtype))
+
+        return map_columns(read, self._columns)
 
 
 class _Sequences:
@@ -72,6 +74,7 @@ class Source(Node):
         self._is_stacked = reader is Stacked.__getitem__
         if not self._is_stacked and reader is not _Sequences.__getitem__:
             self.user_code = (data,)
+        self._reads_many = _has_current_getitems(type(data))
 
     @property
     def label(self) -> str:
@@ -94,11 +97,19 @@ class Source(Node):
             columns = call_whole(run, self, lambda: data._read_stacked(index), rows.keys)
             if columns is not None:
                 return rows.with_columns(columns)
-        elif callable(getattr(type(data), "__getitems__", None)):
+        elif self._reads_many:
             values = call_whole(run, self, lambda: data.__getitems__(index.tolist()), rows.keys)
             if isinstance(values, list) and len(values) == len(index):
                 return rows.with_values(values)
         return rows.with_values(call_each(run, self, data.__getitem__, rows, index.tolist()))
+
+
+def _has_current_getitems(cls: type) -> bool:
+    """An inherited `__getitems__` would bypass a subclass's own `__getitem__`."""
+    for base in cls.__mro__:
+        if "__getitems__" in vars(base) or "__getitem__" in vars(base):
+            return "__getitems__" in vars(base) and callable(base.__getitems__)  # type: ignore[attr-defined]
+    return False
 
 
 def has_random_access(data: Any) -> bool:
@@ -145,7 +156,9 @@ def source_node(data: Any) -> Source:
             f"source: the arrays are read row by row, but their lengths differ: {lengths}. "
             "Cut them to one length, or pass a list if each of them is a sample."
         )
-    numeric = all(isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc" for leaf in leaves)
+    # Other subclasses hold more than their numbers, such as a mask.
+    plain = np.ndarray, np.memmap
+    numeric = all(type(leaf) in plain and leaf.dtype.kind in "biufc" for leaf in leaves)
     return Source((_Arrays if numeric else _Sequences)(data, lengths[0]))
 
 

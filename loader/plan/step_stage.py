@@ -93,7 +93,7 @@ class StepStage:
         run.tolerated.clear()
         rows = plan.samples.read(run, index, lap)
         within, failures = (*run.tolerated,), rows.failures() if run.on_error != "raise" else {}
-        leaves_out = run.on_error == "skip" and plan.world_size == 1
+        leaves_out = run.on_error == "skip" and plan.settings.world_size == 1
         if failures and not leaves_out:
             rows = replace_failures(rows, other)
         steps = []

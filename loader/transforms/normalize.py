@@ -50,7 +50,8 @@ class Normalize(TensorTransform):
     def __call__(self, tensor: Any, /) -> Any:
         if tensors.is_tensor(tensor):
             return self._normalize_tensor(tensor)
-        return self._normalize(np.asarray(tensor))
+        result = self._normalize(np.asarray(tensor))
+        return result if result.ndim else result[()]  # a scalar, like a row of the stacked form
 
     def _apply_stacked(self, columns: Any) -> Any | None:
         # A subclass may have changed what happens to one example.

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import feedline as fl
+
+quick = settings(derandomize=True, deadline=None, max_examples=80)
+
+
+def steps_of(pipe, world_size, epoch=0):
+    """For each step, each rank's real samples and its count of fillers."""
+    streams = []
+    for rank in range(world_size):
+        loader = fl.Loader(pipe, workers=0, rank=rank, world_size=world_size)
+        loader.set_epoch(epoch)
+        length, stream = len(loader), []
+        for element in loader:
+            rows, padding = np.atleast_1d(element).tolist(), loader.info.padding
+            assert rows == loader.info.index.tolist()
+            stream.append((rows[: len(rows) - padding], padding))
+        assert len(stream) == length
+        streams.append(stream)
+    return list(zip(*streams, strict=True))
+
+
+def samples_in(steps):
+    return [sample for step in steps for real, _ in step for sample in real]
+
+
+def shuffled(length):
+    return fl.source(np.arange(length)).shuffle()
+
+
+@quick
+@given(
+    st.integers(0, 30),
+    st.integers(1, 5),
+    st.integers(1, 4),
+    st.sampled_from(["keep", "pad", "drop"]),
+)
+def test_every_sample_comes_once_in_contiguous_even_shares(length, size, world_size, last):
+    steps = steps_of(shuffled(length).batch(size, last=last).collate(), world_size)
+    kept = length - length % (size * world_size) if last == "drop" else length
+    assert samples_in(steps) == list(shuffled(length))[:kept]
+    assert all(len(real) == size for step in steps[:-1] for real, _ in step)
+    for step in steps:
+        counts = [len(real) for real, _ in step]
+        assert max(counts) - min(counts) <= 1
+        fillers = [size - count if last == "pad" else int(not count) for count in counts]
+        assert [padding for _, padding in step] == fillers
+
+
+@quick
+@given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 3))
+def test_rollover_loses_nothing_between_epochs(length, size, world_size):
+    pipe = shuffled(length).batch(size, last="rollover").collate()
+    got = [x for epoch in range(3) for x in samples_in(steps_of(pipe, world_size, epoch))]
+    stream = [x for epoch in range(3) for x in samples_in(steps_of(shuffled(length), 1, epoch))]
+    assert got == stream[: len(stream) - len(stream) % (size * world_size)]
+
+
+@quick
+@given(st.integers(0, 20), st.integers(1, 5))
+def test_without_a_batch_elements_are_dealt_in_turn(length, world_size):
+    steps = steps_of(shuffled(length), world_size)
+    assert samples_in(steps) == list(shuffled(length))
+    assert len(steps) == -(-length // world_size)
+
+
+def test_take_skip_and_repeat_after_the_split_count_steps():
+    pipe = fl.source(range(11)).batch(2)
+    steps = steps_of(pipe, 2)
+    assert steps_of(pipe.skip(1).repeat(3).collate().take(5), 2) == (steps[1:] * 3)[:5]
+    assert steps_of(pipe.take(2).repeat().skip(1).take(4), 2) == (steps[:2] * 3)[1:5]
+    assert steps_of(pipe.skip(3).repeat(), 2) == []
+
+
+@pytest.mark.filterwarnings("error")
+def test_sharding_filter_replaces_the_split():
+    pipe = fl.source(range(5)).sharding_filter().batch(2).repeat().take(3)
+    streams = [list(fl.Loader(pipe, workers=0, rank=rank, world_size=2)) for rank in (0, 1)]
+    assert streams == [[[0, 2], [4], [0, 2]], [[1, 3]] * 3]
+
+
+@pytest.mark.parametrize(
+    ("pipe", "message"),
+    [
+        (fl.source(range(5)).sharding_filter(), r"\.repeat\(\)\.take\(steps\)"),
+        (fl.source(range(4)).sharding_filter().shuffle(), "shuffled only after"),
+    ],
+)
+def test_warnings_of_sharding(pipe, message):
+    with pytest.warns(fl.FeedlineWarning, match=message):
+        list(fl.Loader(pipe, workers=0, rank=0, world_size=2))
+
+
+def test_the_environment_is_read_at_first_use_and_arguments_win(monkeypatch):
+    pipe = fl.source(range(4))
+    loader = fl.Loader(pipe, workers=0)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert list(loader) == [1, 3]
+    assert list(fl.Loader(pipe, workers=0, rank=0)) == [0, 2]
+    assert list(fl.Loader(pipe, workers=0, world_size=1)) == list(pipe) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("rank", "message"), [("", "unknown"), ("2", "above"), ("x", "whole")])
+def test_a_wrong_rank_is_refused(monkeypatch, rank, message):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(fl.ArgumentError, match=message):
+        list(fl.Loader(fl.source([1]), workers=0))
