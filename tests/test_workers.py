@@ -223,3 +223,7 @@ def test_a_script_needs_no_main_guard_and_gets_its_own_classes_back(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     with running(sys.executable, script) as trainer:
         assert trainer.communicate() == ("started\nTrue True\n", "")
+
+
+def test_a_sample_that_calls_exit_is_named():
+    assert failure_of(lambda: sys.exit(3)).index == 13

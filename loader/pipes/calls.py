@@ -18,6 +18,8 @@ from feedline.workers.job import KEY, NOWHERE, SITE
 
 T = TypeVar("T")
 
+# A call of `sys.exit` on a sample is that sample's failure too.
+USER_ERRORS = (Exception, SystemExit)
 # For so few elements, seeding each is cheaper than finding out whether that is needed.
 _FEW = 2
 
@@ -55,7 +57,7 @@ def call_each(
                 if fatal and key in fatal:
                     raise CrashError(fatal[key])
                 results.append(function(argument))
-            except Exception as error:
+            except USER_ERRORS as error:
                 results.append(failure(error, node, rows.origins[len(results)]))
         return results
 
@@ -73,7 +75,7 @@ def call_whole(run: Run, node: Node, function: Callable[[], T | None], keys: Key
     def attempt(seed_each: bool) -> T | None:
         try:
             return None if seed_each else function()
-        except Exception:  # the calls one by one will say which sample is to blame
+        except USER_ERRORS:  # the calls one by one will say which sample is to blame
             return None
 
     with slots.writing_to(run.writer_for(node)):

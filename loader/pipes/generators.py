@@ -7,6 +7,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from feedline.pipes.keys import derive
 
 # The search for stored generators must not walk through a data set's samples.
 _MOST_OBJECTS = 5000
-_LONGEST_CONTAINER = 64
+_MOST_ITEMS = 64
 _RESTING_KEY = 0
 
 
@@ -62,7 +63,7 @@ def _torch_controls(generator: Any) -> _Controls:
 
 def _controls(candidate: Any) -> _Controls | None:
     kind = type(candidate)
-    if kind is random.Random:
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return _python_controls(candidate)
     if kind is np.random.RandomState:
         return _legacy_numpy_controls(candidate)
@@ -78,9 +79,7 @@ def _held_by(holder: Any) -> list[Any]:
     if isinstance(holder, types.ModuleType):
         return []
     if isinstance(holder, list | tuple | dict):
-        if len(holder) > _LONGEST_CONTAINER:
-            return []
-        return list(holder.values() if isinstance(holder, dict) else holder)
+        return list(islice(holder.values() if isinstance(holder, dict) else holder, _MOST_ITEMS))
     if isinstance(holder, types.FunctionType):
         named = [holder.__globals__.get(name) for name in holder.__code__.co_names]
         home = holder.__module__
