@@ -16,7 +16,8 @@ from feedline.errors import (
 )
 from feedline.example import Example
 from feedline.pipes.dataset import Dataset
-from feedline.pipes.pipe import Pipe, mix, source
+from feedline.pipes.grouping import Reducer
+from feedline.pipes.pipe import Pipe, functional_datapipe, mix, source
 from feedline.protocol.errors import ServiceError
 
 __all__ = [
@@ -29,11 +30,13 @@ __all__ = [
     "FeedlineWarning",
     "Loader",
     "Pipe",
+    "Reducer",
     "SampleError",
     "ServiceError",
     "StateError",
     "batchify",
     "datasets",
+    "functional_datapipe",
     "mix",
     "source",
     "transforms",

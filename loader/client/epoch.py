@@ -1,14 +1,25 @@
 """One epoch's steps, asked for ahead and handed out in order."""
 
+import contextlib
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
+import numpy as np
+
+from feedline.client.bookmarks import Bookmarks
+from feedline.client.feed import EpochFeed
 from feedline.client.lane import Executor
-from feedline.pipes.run import Run
-from feedline.plan.order import Order, StackedSteps, Step
+from feedline.client.local import LocalExecutor
+from feedline.pipes.failure import BadSampleError, Failure
+from feedline.plan.indexed import indexed_pass
+from feedline.plan.order import LEFT_OUT, Order, StackedSteps, Step
 from feedline.plan.plan import Plan
-from feedline.plan.spans import Place, Span, spans
+from feedline.plan.spans import Place, Span, first_lap, spans
+
+# Asking for more may mean reading the input, so it is spread over several steps.
+_REQUESTS_AT_ONCE = 2
 
 
 class Epoch:
@@ -18,65 +29,110 @@ class Epoch:
         """Go on from `place` in epoch `number`. Epochs with a lower `urgency` are served first."""
         self.number = number
         self._plan = plan
-        self._run = plan.run(number)
-        self._lane = executor.open_lane(plan.last_stage, urgency * (plan.last_stage + 1))
-        self._unasked: Iterator[Span] | None = spans(plan.counting, self._one_pass, 0, place)
-        self._asked: deque[Span] = deque()
+        self._place = place
+        run, priority = plan.run(number), (urgency + 1) * (plan.last_stage + 1)
+        self._feed = EpochFeed(run, executor, priority)
+        last = LocalExecutor(plan) if plan.ends_in_client else executor
+        self._lane = last.open_lane(plan.last_stage, priority - plan.last_stage)
+        one_pass = self._streamed_pass if plan.stream else partial(indexed_pass, plan, run)
+        self._unasked: Iterator[Span] | None = spans(plan.counting, one_pass, 0, place)
+        # With each span, the bad samples that were dropped on the way to it.
+        self._asked: deque[tuple[Span, tuple[Failure, ...]]] = deque()
         self._done_in_span = 0
         self._ready: deque[Step] = deque()
-        self._ask()
+        # It is raised in its place, after the steps that came before it.
+        self._error: Exception | None = None
+        self._opened_early: Bookmarks | None = None
+        if plan.stream is None:
+            self._ask_ranges()
+        elif place == Place():
+            self._opened_early = Bookmarks(
+                self._feed, plan.stream, first_lap(plan.counting), None, 0
+            )
 
     @property
     def is_nearly_done(self) -> bool:
         """Whether the workers are about to run out of work."""
+        if self._plan.stream:
+            return self._feed.is_nearly_done
         return self._unasked is None and self._lane.wants_more
 
     def next(self) -> tuple[Step, Place] | None:
         """The next step and the place after it."""
         if not self._ready:
-            self._ask()
+            self._ask_shares() if self._plan.stream else self._ask_ranges()
             if not self._lane.outstanding:
-                return None
+                return self._ending()
             steps = self._lane.receive()
             self._ready += steps.unstacked() if isinstance(steps, StackedSteps) else steps
+        (span, dropped), step = self._asked[0], self._ready.popleft()
         self._done_in_span += 1
-        place = self._asked[0].place_after(self._done_in_span)
-        if self._done_in_span == self._asked[0].steps:
+        self._place = span.place_after(self._done_in_span)
+        if self._done_in_span == span.steps:
             self._asked.popleft()
             self._done_in_span = 0
-        return self._ready.popleft(), place
+        return step._replace(tolerated=dropped + step.tolerated) if dropped else step, self._place
 
     def close(self) -> None:
         self._lane.close()
-        self._unasked = None
+        self._feed.close()
+        self._unasked = self._opened_early = None
         self._ready.clear()
+        self._asked.clear()
 
-    def _ask(self) -> None:
+    def _dropped(self) -> tuple[Failure, ...]:
+        dropped = tuple(self._feed.tolerated)
+        self._feed.tolerated.clear()
+        return dropped
+
+    def _ending(self) -> tuple[Step, Place] | None:
+        no_rows = np.empty(0, np.int64)
+        if dropped := self._dropped():
+            return Step(LEFT_OUT, no_rows, 0, dropped), self._place
+        if isinstance(self._error, BadSampleError):
+            return Step(self._error.failure, no_rows, 0, ()), self._place
+        if self._error:
+            raise self._error
+        return None
+
+    def _ask_ranges(self) -> None:
         # One span more than is wanted, so that the end is known before the workers get there.
         while self._unasked and (self._lane.wants_more or len(self._asked) < 2):
             if (span := next(self._unasked, None)) is None:
                 self._unasked = None
             else:
-                self._asked.append(span)
+                self._asked.append((span, ()))
                 self._lane.ask(Order(self.number, span.lap, span.first), span.steps)
 
-    def _one_pass(self, lap: int, place: Place) -> Iterator[Span]:
-        return _indexed_pass(self._plan, self._run, lap, place)
+    def _ask_shares(self) -> None:
+        for _ in range(_REQUESTS_AT_ONCE):
+            if not self._unasked or not self._lane.wants_more:
+                return
+            shares = []
+            try:
+                for span in islice(self._unasked, self._lane.task_size):
+                    assert span.share
+                    self._asked.append((span._replace(share=None), self._dropped()))
+                    shares.append((span.share[0].packed(), span.share[1]))
+            except Exception as error:
+                self._error = error
+            if len(shares) < self._lane.task_size:
+                self._unasked = None
+            if shares:
+                self._lane.ask(Order(self.number, 0, 0), len(shares), shares)
 
-
-def _indexed_pass(plan: Plan, run: Run, lap: int, place: Place) -> Iterator[Span]:
-    end = plan.samples_in_pass(run)
-    assert end is not None
-    if steps := plan.steps_for(max(end - place.samples, 0)):
-        yield Span(lap, place.samples, end, plan.stride, steps)
-
-
-def place_after(plan: Plan, epoch: int, steps: int) -> Place:
-    """Where this rank of a pipe with random access is after so many steps, or at its end."""
-    place = Place()
-    for span in spans(plan.counting, partial(_indexed_pass, plan, plan.run(epoch)), 0, place):
-        if steps <= 0:
-            break
-        place = span.place_after(min(steps, span.steps))
-        steps -= span.steps
-    return place
+    def _streamed_pass(self, lap: int, place: Place) -> Iterator[Span]:
+        plan = self._plan
+        assert plan.stream
+        source, self._opened_early = self._opened_early, None
+        source = source or Bookmarks(self._feed, plan.stream, lap, place.bookmark, place.samples)
+        with contextlib.closing(source.reader):
+            while plan.steps_for(len(rows := source.take(plan.stride))):
+                start, count, padding = plan.share(len(rows))
+                if padding:
+                    chosen = [*range(start, start + count), *np.arange(padding) % len(rows)]
+                    share = rows.select(chosen).copied()
+                else:
+                    share = rows.cut(start, start + count)
+                first, bookmark = source.count - len(rows), source.at(source.count)
+                yield Span(lap, first, source.count, plan.stride, 1, (), (share, padding), bookmark)

@@ -22,13 +22,13 @@ class Lane(ABC):
     def wants_more(self) -> bool:
         return self.outstanding <= self.task_size * (self.tasks - 1)
 
-    def ask(self, order: Order, count: int) -> None:
-        """Add `count` positions to the end of the lane."""
+    def ask(self, order: Order, count: int, given: Any = None) -> None:
+        """Add `count` positions to the end of the lane. `given` is sent along to the workers."""
         start, self.asked = self.asked, self.asked + count
-        self._request(start, order._replace(base=start).to_bytes())
+        self._request(start, order._replace(base=start).to_bytes(), given)
 
     @abstractmethod
-    def _request(self, start: int, order: bytes) -> None: ...
+    def _request(self, start: int, order: bytes, given: Any) -> None: ...
 
     @abstractmethod
     def receive(self) -> Any:
@@ -41,6 +41,6 @@ class Lane(ABC):
 class Executor(Protocol):
     """What does the work: a service, or this process."""
 
-    def open_lane(self, stage: int, priority: int) -> Lane: ...
+    def open_lane(self, stage: int, priority: int, prefetch: int = 0) -> Lane: ...
 
     def close(self) -> None: ...

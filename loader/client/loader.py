@@ -86,7 +86,9 @@ class Loader:
     def _plan(self) -> Plan:
         # Made at first use, since frameworks often build loaders before the process group.
         rank, world_size = ranks.find_ranks(self._rank, self._world_size)
-        plan = Plan(self._node, Settings(self._seed, rank, world_size, self._on_error))
+        plan = Plan(
+            self._node, Settings(self._seed, rank, world_size, self._on_error, self._max_errors)
+        )
         ranks.warn_of_sharding(plan)
         return plan
 
@@ -208,7 +210,7 @@ class Loader:
         )
         if self._on_error == "raise":
             return f'{replay} To go on past bad samples, pass on_error="skip" or "replace".'
-        return f"on_error={self._on_error!r} can't mend this and keep the step. {replay}"
+        return f"on_error={self._on_error!r} can't mend this and keep the ranks' steps. {replay}"
 
 
 class _Batches:

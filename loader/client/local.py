@@ -20,7 +20,7 @@ class LocalExecutor:
         self._job = PipeJob(plan)
         self._numbers = count()
 
-    def open_lane(self, stage: int, priority: int) -> Lane:
+    def open_lane(self, stage: int, priority: int, prefetch: int = 0) -> Lane:
         return _LocalLane(self._job, next(self._numbers), stage)
 
     def close(self) -> None:
@@ -33,21 +33,23 @@ class _LocalLane(Lane):
         self._job = job
         self._number = number
         self._stage = stage
-        self._requests: deque[tuple[int, bytes]] = deque()
+        self._requests: deque[tuple[int, bytes, Any]] = deque()
         makes_batches = stage == job.plan.last_stage and job.plan.batch
         self._largest_task = 1 if makes_batches else _LARGEST_TASK
         plan = job.plan
-        self._guard = plan.graph.generators.preserved if plan.has_user_code else nullcontext
+        only_collates = stage == plan.last_stage and plan.ends_in_client
+        draws = plan.has_user_code and not only_collates
+        self._guard = plan.graph.generators.preserved if draws else nullcontext
 
-    def _request(self, start: int, order: bytes) -> None:
-        self._requests.append((self.asked, order))
+    def _request(self, start: int, order: bytes, given: Any) -> None:
+        self._requests.append((self.asked, order, given))
 
     def receive(self) -> Any:
-        end, order = self._requests[0]
+        end, order, given = self._requests[0]
         work = self.position, min(self.position + self.task_size, end), self.skip, order
         task = Task(self._number, self._stage, *work, "", NO_SLOT, ())
         with self._guard():
-            outputs, self.position, self.skip = self._job.execute(task, Surroundings())
+            outputs, self.position, self.skip = self._job.execute(task, given, Surroundings())
         if self.position == end:
             self._requests.popleft()
         self.task_size = min(2 * self.task_size, self._largest_task)

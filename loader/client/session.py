@@ -57,8 +57,8 @@ class Session:
                 "parent. Make a new Loader here."
             )
 
-    def open_lane(self, stage: int, priority: int) -> Lane:
-        prefetch = self._prefetch if stage == self._plan.last_stage else 0
+    def open_lane(self, stage: int, priority: int, prefetch: int = 0) -> Lane:
+        prefetch = self._prefetch if stage == self._plan.last_stage else prefetch
         request = messages.Request(next(self._numbers), stage, 0, 0, 0, b"", priority, prefetch)
         self.lanes[request.lane] = lane = _RemoteLane(self, request)
         return lane
@@ -107,10 +107,11 @@ class _RemoteLane(Lane):
         # Kept until they are answered, in case the coordinator is replaced.
         self._requests: deque[tuple[messages.Request, Sequence[Frame]]] = deque()
 
-    def _request(self, start: int, order: bytes) -> None:
+    def _request(self, start: int, order: bytes, given: Any) -> None:
         request = self._template._replace(start=start, stop=self.asked, order=order)
-        self._requests.append((request, ()))
-        self._send(request, ())
+        frames = [] if given is None else self._session.codec.encode(given)
+        self._requests.append((request, frames))
+        self._send(request, frames)
 
     def _send(self, request: messages.Request, frames: Sequence[Frame]) -> None:
         if request.start <= self.position:
@@ -129,6 +130,8 @@ class _RemoteLane(Lane):
         part, frames = self.arrived.pop((self.position, self.skip))
         self.position, self.skip = part.position, part.next_skip
         self.task_size, self.tasks = part.task_size, part.tasks
+        if prefetch := self._template.prefetch:
+            self.tasks = max(prefetch // self.task_size, 1)
         if self.position == self._requests[0][0].stop:
             self._requests.popleft()
         memory = None if part.slot == NO_SLOT else session.slots.read(part.slot, part.slot_bytes)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from feedline.client.epoch import place_after
 from feedline.errors import StateError
+from feedline.plan.indexed import place_after
 from feedline.plan.plan import Plan
 from feedline.plan.spans import Place
 
@@ -106,8 +106,10 @@ def _identity(plan: Plan) -> list[str]:
 
 def _layout(plan: Plan) -> str:
     """Empty, unless the order of the samples depends on how they are shared out."""
-    if plan.graph.output.sharded or (plan.batch and plan.batch.last == "rollover"):
-        return f"world size {plan.settings.world_size} and batch size {plan.batch_size}"
+    sharded, settings = plan.graph.output.sharded, plan.settings
+    if sharded or (plan.batch and plan.batch.last == "rollover"):
+        rank = f"rank {settings.rank}, " if sharded and plan.stream else ""
+        return f"{rank}world size {settings.world_size} and batch size {plan.batch_size}"
     return ""
 
 

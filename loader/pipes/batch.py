@@ -1,15 +1,19 @@
 """Batches, and how the samples of one step are shared among ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline.pipes.keys import Indices, derive
-from feedline.pipes.node import ENDLESS, IndexOp, Node
-from feedline.pipes.rows import Rows, as_batch, join
+from feedline.pipes.node import ENDLESS, Node
+from feedline.pipes.reader import Item
+from feedline.pipes.rows import BatchOrigin, Rows, as_batch, as_origins, join
 from feedline.pipes.run import Run
+from feedline.pipes.sequence import IndexOp, Progress
+from feedline.pipes.values import own
 
 Last = Literal["keep", "drop", "pad", "rollover"]
 
@@ -104,6 +108,17 @@ class Batch(IndexOp):
         first -= self._carried(run, world_size)
         count = 0 if first < 0 else min(most, (run.length(self.input) - first) // stride)
         return np.add.outer(first + rank * size + stride * np.arange(count), np.arange(size))
+
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        while members := list(islice(progress.input(), self.batch_size)):
+            if len(members) == self.batch_size or self.keeps_rest:
+                yield progress.output(members, self.share(len(members), 0, 1).padding)
+
+    def assemble(self, members: Sequence[Item], padding: int) -> tuple[Any, BatchOrigin]:
+        fillers = list(islice(cycle(members), padding))
+        values = [member.value for member in members] + [own(filler.value) for filler in fillers]
+        origins = as_origins([member.origin for member in (*members, *fillers)])
+        return values, BatchOrigin(origins, padding)
 
     def _read_samples(self, run: Run, index: Indices, lap: int) -> Rows:
         if index[0] >= 0:

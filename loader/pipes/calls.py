@@ -5,6 +5,7 @@ turns exceptions into failures.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from feedline.errors import BatchError
@@ -40,7 +41,7 @@ def call_each(
     arguments: Iterable[Any] | None = None,
 ) -> list[Any]:
     """`function` of each argument (by default each value). Failures pass through."""
-    site, fatal = _site(run, node, whole=False)
+    _, fatal = _site(run, node, whole=False)
     trail = run.surroundings.trail
 
     def loop(seed_each: bool) -> list[Any]:
@@ -62,12 +63,12 @@ def call_each(
         return results
 
     with slots.writing_to(run.writer_for(node)):
-        return _seeded(run, node, site, rows.keys, loop)
+        return seeded(run, node, rows.keys, loop)
 
 
 def call_whole(run: Run, node: Node, function: Callable[[], T | None], keys: Keys) -> T | None:
     """One call that does the work for all of these elements. None means: use `call_each`."""
-    site, fatal = _site(run, node, whole=True)
+    _, fatal = _site(run, node, whole=True)
     run.surroundings.trail[KEY] = first = int(keys[0])
     if first in fatal:
         return None
@@ -79,7 +80,7 @@ def call_whole(run: Run, node: Node, function: Callable[[], T | None], keys: Key
             return None
 
     with slots.writing_to(run.writer_for(node)):
-        return _seeded(run, node, site, keys, attempt)
+        return seeded(run, node, keys, attempt, whole=True)
 
 
 def failure(error: BaseException, node: Node, origin: int | BatchOrigin) -> Failure:
@@ -87,7 +88,14 @@ def failure(error: BaseException, node: Node, origin: int | BatchOrigin) -> Fail
     if row is not None and isinstance(origin, BatchOrigin) and row < len(origin.members):
         origin = origin.members[row]
     index = int(source_indices(origin)[0])
-    return Failure.of(error, index, node.label, node.locate(index))
+    bad = Failure.of(error, index, node.label, node.locate(index))
+    # An iterable can't go on after an error, so skipping it would drop all the rest.
+    return bad if node.inputs or node.random_access else replace(bad, can_skip=False)
+
+
+def refuse_if_fatal(run: Run, node: Node, key: int) -> None:
+    if run.surroundings.fatal and (reason := _site(run, node, whole=False)[1].get(key)):
+        raise CrashError(reason)
 
 
 def _site(run: Run, node: Node, whole: bool) -> tuple[int, dict[int, str]]:
@@ -96,10 +104,10 @@ def _site(run: Run, node: Node, whole: bool) -> tuple[int, dict[int, str]]:
     return site, {key: why for at, key, why in run.surroundings.fatal if at == site}
 
 
-def _seeded(run: Run, node: Node, site: int, keys: Keys, work: Callable[[bool], T]) -> T:
+def seeded(run: Run, node: Node, keys: Keys, work: Callable[[bool], T], whole: bool = False) -> T:
     """Do `work(seed_each)` so that its draws don't depend on how the epoch was cut into tasks."""
     trail = run.surroundings.trail
-    trail[SITE] = site
+    trail[SITE] = _site(run, node, whole)[0]
     try:
         if not node.user_code or not len(keys):
             return work(False)
@@ -107,7 +115,7 @@ def _seeded(run: Run, node: Node, site: int, keys: Keys, work: Callable[[bool], 
         if run.batch_key is not None:
             generators.seed(derive(derive(run.key(node), run.batch_key), int(keys[0])))
             result = work(False)
-        elif node in run.graph.drawing or (len(keys) <= _FEW and site % 2):
+        elif node in run.graph.drawing or (len(keys) <= _FEW and not whole):
             result = work(True)
         else:
             # Seeding costs more than most functions do, and most never draw.

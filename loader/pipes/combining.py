@@ -1,7 +1,9 @@
 """The operations with several inputs: concat, zip, mux and mix."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any, Literal
 
 import numpy as np
@@ -10,15 +12,19 @@ from numpy.typing import ArrayLike
 from feedline.errors import ArgumentError
 from feedline.pipes.failure import Failure
 from feedline.pipes.gather import gather
-from feedline.pipes.keys import Indices, position_keys
-from feedline.pipes.node import ENDLESS, IndexOp, Node
-from feedline.pipes.rows import Rows
+from feedline.pipes.keys import Indices, derive, position_keys
+from feedline.pipes.node import ENDLESS, Node
+from feedline.pipes.reader import Item
+from feedline.pipes.rows import BatchOrigin, Rows
 from feedline.pipes.run import Run
 from feedline.pipes.sampling import checked_weights
 from feedline.pipes.schedule import Schedule
+from feedline.pipes.sequence import IndexOp, Progress
 from feedline.pipes.slicing import read_passes
 
 Stop = Literal["first", "all", "never"]
+
+_TURNS_AHEAD = 1024
 
 
 class Combine(IndexOp):
@@ -56,6 +62,13 @@ class Zip(Combine):
             values[row] = failure
         return zipped.with_values(values)
 
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        readers = map(progress.input, range(len(self.inputs)))
+        return map(progress.output, zip(*readers, strict=False))
+
+    def assemble(self, members: Sequence[Item], detail: None) -> tuple[Any, int | BatchOrigin]:
+        return tuple(member.value for member in members), members[0].origin
+
 
 class Merge(Combine):
     """An operation that takes each element from one of its inputs."""
@@ -92,6 +105,16 @@ class Concat(Merge):
         inputs = np.searchsorted(starts, index, "right") - 1
         return inputs, index - starts[inputs]
 
+    def first_laps(self, lap: int) -> list[int]:
+        return [lap]
+
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        for number in range(progress.counters.get("input", 0), len(self.inputs)):
+            for item in progress.input(number):
+                yield progress.output([item])
+            progress.counters["input"] = number + 1
+            progress.finish(number)
+
 
 class Mux(Merge):
     name = "mux"
@@ -119,6 +142,22 @@ class Mux(Merge):
             inputs[here], inner[here] = taking_part[turns], first_round + rounds
             start, first_round = stop, last_round
         return inputs, inner
+
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        readers = [progress.input(number) for number in range(len(self.inputs))]
+        this_round = deque(progress.restored())
+        progress.holds(lambda: this_round)
+        while True:
+            while this_round:
+                yield progress.output([this_round.popleft()])
+            for reader in readers:
+                if item := reader.next():
+                    this_round.append(item)
+                elif not self._longest:
+                    this_round.clear()
+                    return
+            if not this_round:
+                return
 
 
 class Mix(Merge):
@@ -149,3 +188,24 @@ class Mix(Merge):
 
     def _read_input(self, run: Run, number: int, index: Indices, lap: int) -> Rows:
         return read_passes(run, self.inputs[number], index, lap)
+
+    def first_laps(self, lap: int) -> list[int]:
+        return [derive(lap, 0)] * len(self.inputs)
+
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        # The number of passes that each input has finished, once it has finished one.
+        passes = progress.counters
+
+        def draw(number: int) -> Item | None:
+            return progress.input(number, derive(progress.lap, passes.get(str(number), 0))).next()
+
+        for start in count(progress.count, _TURNS_AHEAD):
+            for number in self._schedule.trace(np.arange(start, start + _TURNS_AHEAD))[0].tolist():
+                if (item := draw(number)) is None:
+                    is_last = len({*passes, str(number)}) == len(self.inputs)
+                    if self._stop == "first" or (self._stop == "all" and is_last):
+                        return
+                    passes[str(number)] = passes.get(str(number), 0) + 1
+                    if (item := draw(number)) is None:
+                        return
+                yield progress.output([item])

@@ -16,12 +16,13 @@ class Failure:
     message: str
     where: str = field(default="", repr=False)
     trace: str = field(default="", repr=False)
+    can_skip: bool = field(default=True, repr=False)
     cause: BaseException | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, error: BaseException, index: int, stage: str, where: str = "") -> "Failure":
         trace = "".join(traceback.format_exception(error))
-        return cls(index, stage, f"{type(error).__name__}: {error}", where, trace, error)
+        return cls(index, stage, f"{type(error).__name__}: {error}", where, trace, cause=error)
 
     def __getstate__(self) -> dict[str, Any]:
         # The exception may not survive pickling; its text does.
@@ -35,6 +36,13 @@ class Failure:
         error = SampleError("\n\n".join([*lines, remedy]).rstrip(), self.index, self.stage)
         error.__cause__ = self.cause
         return error
+
+
+class BadSampleError(Exception):
+    """Carries a failure up to the loader, which knows what to advise."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 def has_failure(values: list[Any]) -> bool:

@@ -10,7 +10,7 @@ from feedline.errors import ArgumentError
 from feedline.pipes.batch import Batch
 from feedline.pipes.calls import call_each, call_whole
 from feedline.pipes.failure import Failure
-from feedline.pipes.keys import keyed_generators
+from feedline.pipes.keys import Indices, keyed_generators
 from feedline.pipes.node import Node, OneToOne
 from feedline.pipes.rows import Rows
 from feedline.pipes.run import Run
@@ -113,6 +113,38 @@ class RandomMap(Call):
         )
         results = call_each(run, self, lambda pair: self.function(*pair), rows, pairs)
         return rows.with_values(results)
+
+
+class Annotate(Call):
+    """Pairs each element with what a function says of it, for the operation that follows."""
+
+    def __init__(self, source: Node, name: str, function: Any) -> None:
+        self.name = name
+        super().__init__(source, function)
+
+    def apply(self, run: Run, rows: Rows) -> Rows:
+        return rows.with_values(call_each(run, self, self.annotated, rows))
+
+    def annotated(self, value: Any) -> Any:
+        return self.function(value), value
+
+
+class Fork(OneToOne):
+    """The point up to which several branches see the same samples and the same draws."""
+
+    name = "fork"
+    can_move = False
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        # Branches that are read together, as by `zip`, share one read.
+        request = run.epoch, lap, index.tobytes()
+        if run.forked.get(self, (None,))[0] != request:
+            with run.seeding(None):
+                run.forked[self] = request, self.input.read(run, index, lap)
+        return run.forked[self][1].copied()
+
+    def apply(self, run: Run, rows: Rows) -> Rows:
+        return rows
 
 
 class TransformMap(Call):

@@ -74,6 +74,8 @@ class OneToOne(Node):
     """Makes one element of each element."""
 
     kind = Kind.ONE_TO_ONE
+    # Whether the planner may move it from before the split to each rank's own share.
+    can_move = True
 
     def size(self, run: "Run") -> int | None:
         return run.size(self.input)
@@ -83,11 +85,3 @@ class OneToOne(Node):
 
     @abstractmethod
     def apply(self, run: "Run", rows: Rows) -> Rows: ...
-
-
-class IndexOp(Node):
-    """Chooses and orders elements without looking at them."""
-
-    def __init__(self, *inputs: Node) -> None:
-        super().__init__(*inputs)
-        self.kind = Kind.INDEX if self.random_access else Kind.SEQUENCE

@@ -1,8 +1,8 @@
 """`Pipe`: the methods with which users build a graph."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,10 +10,27 @@ from numpy.typing import ArrayLike
 from feedline import arguments, batchify
 from feedline.client import in_process
 from feedline.errors import ArgumentError
-from feedline.pipes import batch, combining, maps, sampling, slicing, sources
+from feedline.pipes import (
+    batch,
+    combining,
+    custom,
+    elements,
+    grouping,
+    interleave,
+    maps,
+    packing,
+    sampling,
+    slicing,
+    sources,
+    windowing,
+)
 from feedline.pipes.graph import Graph
 from feedline.pipes.node import ENDLESS, Node
 from feedline.pipes.run import Run, Settings
+from feedline.plan.explain import explain
+from feedline.plan.plan import Plan
+
+Class = TypeVar("Class", bound=type)
 
 
 class Pipe:
@@ -21,6 +38,9 @@ class Pipe:
 
     Iterating over a pipe gives epoch 0 under seed 0 on one rank, computed in this process.
     """
+
+    # Every operation, by name.
+    functions: ClassVar[dict[str, Callable[..., Any]]]
 
     def __init__(self, node: Node) -> None:
         self.__node = node
@@ -65,20 +85,132 @@ class Pipe:
         With `input_col` (an index, a key or a list of them) `fn` is given those fields, and its
         result replaces them in a copy of the element, or goes to `output_col` (-1 appends).
         """
-        has_columns = input_col is not None or output_col is not None
-        columns = maps.Columns("map", input_col, output_col) if has_columns else None
-        return Pipe(maps.map_node(self._node, fn, columns))
+        return Pipe(maps.map_node(self._node, fn, _columns("map", input_col, output_col)))
 
     def random_map(self, fn: Callable[[Any, np.random.Generator], Any]) -> "Pipe":
         """Replace each element by `fn(element, rng)`, with a generator keyed by its position."""
         return Pipe(maps.RandomMap(self._node, fn))
+
+    def filter(self, filter_fn: Callable[..., Any], input_col: Any = None) -> "Pipe":
+        """Keep the elements for which `filter_fn` returns True."""
+        return Pipe(elements.Filter(self._node, filter_fn, _columns("filter", input_col)))
+
+    def flat_map(self, fn: Callable[..., Iterable[Any]], input_col: Any = None) -> "Pipe":
+        """Replace each element by the elements of `fn(element)`, which may be a long generator."""
+        return Pipe(elements.FlatMap(self._node, fn, _columns("flat_map", input_col)))
+
+    def unbatch(self, unbatch_level: int = 1) -> "Pipe":
+        """Replace each list by its elements, to this depth; -1 opens all lists."""
+        levels = arguments.integer("unbatch: unbatch_level", unbatch_level, -1)
+        return Pipe(elements.Unbatch(self._node, levels)) if levels else self
+
+    def fork(
+        self, num_instances: int, buffer_size: int = 1000, copy: str | None = None
+    ) -> "list[Pipe] | Pipe":
+        """Branches that each see every element, with the same draws. One branch is the pipe itself.
+
+        `buffer_size` and `copy` have no effect: a branch never overflows, and has its own copies.
+        """
+        count = arguments.integer("fork: num_instances", num_instances, 1)
+        arguments.choice("fork: copy", copy, (None, "shallow", "deep"))
+        return self if count == 1 else [Pipe(maps.Fork(self._node))] * count
+
+    def demux(
+        self,
+        num_instances: int,
+        classifier_fn: Callable[[Any], int | None],
+        drop_none: bool = False,
+        buffer_size: int = 1000,
+    ) -> "list[Pipe]":
+        """A branch for each class that `classifier_fn` returns. `buffer_size` has no effect."""
+        count = arguments.integer("demux: num_instances", num_instances, 1)
+        classifier = elements.Classifier(classifier_fn, count, bool(drop_none))
+        pairs = maps.Annotate(self._node, "demux", classifier)
+        return [Pipe(elements.Branch(pairs, number)) for number in range(count)]
+
+    def groupby(
+        self,
+        group_key_fn: Callable[[Any], Any],
+        *,
+        keep_key: bool = False,
+        buffer_size: int = 10000,
+        group_size: int | None = None,
+        guaranteed_group_size: int | None = None,
+        drop_remaining: bool = False,
+    ) -> "Pipe":
+        """Lists of elements with equal keys, or with `keep_key` pairs of a key and a list.
+
+        A group leaves when it reaches `group_size`, when it is the largest in a full buffer, or at
+        the end. One that a full buffer pushes out below `guaranteed_group_size` is an error, or is
+        dropped with `drop_remaining`.
+        """
+        key = grouping.Key("groupby: group_key_fn", group_key_fn)
+        node = grouping.GroupBy(
+            maps.Annotate(self._node, "groupby", key),
+            bool(keep_key),
+            arguments.integer("groupby: buffer_size", buffer_size, 1),
+            arguments.optional_integer("groupby: group_size", group_size, 1),
+            arguments.optional_integer("groupby: guaranteed_group_size", guaranteed_group_size, 1),
+            bool(drop_remaining),
+        )
+        return Pipe(node)
+
+    def group_by_reducer(self, key_fn: Callable[[Any], Any], reducer: grouping.Reducer) -> "Pipe":
+        """One result for each key, in ascending order of keys, after all input has been read."""
+        return Pipe(windowing.group_by_reducer(self._node, key_fn, reducer))
+
+    def group_by_window(
+        self,
+        key_func: Callable[[Any], Any],
+        reduce_func: Callable[[Any, list[Any]], Iterable[Any]],
+        window_size: int | None = None,
+        window_size_func: Callable[[Any], int] | None = None,
+    ) -> "Pipe":
+        """The elements of `reduce_func(key, window)` for each full window, then for the rest."""
+        sizes = window_size, window_size_func
+        return Pipe(windowing.group_by_window(self._node, key_func, reduce_func, *sizes))
+
+    def bucket_by_length(
+        self,
+        element_length_func: Callable[[Any], int],
+        bucket_boundaries: Sequence[int],
+        bucket_batch_sizes: Sequence[int],
+        *,
+        drop_remainder: bool = False,
+    ) -> "Pipe":
+        """Lists of elements of similar length, for `collate`. A boundary opens the next bucket."""
+        buckets = bucket_boundaries, bucket_batch_sizes, bool(drop_remainder)
+        return Pipe(windowing.bucket_by_length(self._node, element_length_func, *buckets))
+
+    def pack(self, length: int, eos: int | None = None) -> "Pipe":
+        """Join token arrays, each ended by `eos`, and cut rows of `length`. A part row is dropped.
+
+        A row is a dict of `tokens`, and of `segment_ids` (from 1) and `positions` (from 0) that
+        tell its documents apart.
+        """
+        length = arguments.integer("pack: length", length, 1)
+        eos = arguments.optional_integer("pack: eos", eos, None)
+        return Pipe(packing.Pack(self._node, length, eos))
+
+    def interleave(
+        self, fn: Callable[[Any], Iterable[Any]], cycle_length: int, block_length: int = 1
+    ) -> "Pipe":
+        """`block_length` elements in turn from each of `cycle_length` open results of `fn`."""
+        cycle_length = arguments.integer("interleave: cycle_length", cycle_length, 1)
+        block_length = arguments.integer("interleave: block_length", block_length, 1)
+        return Pipe(interleave.Interleave(self._node, fn, cycle_length, block_length))
 
     def collate(self, fn: Callable[[Any], Any] | None = None) -> "Pipe":
         """Turn each batch from a list of samples into arrays, by default with `batchify.Stack`."""
         return Pipe(maps.Collate(self._node, batchify.Stack() if fn is None else fn))
 
     def shuffle(
-        self, buffer_size: int = 10000, seed: int | None = None, reshuffle: bool = True
+        self,
+        buffer_size: int = 10000,
+        seed: int | None = None,
+        reshuffle: bool = True,
+        *,
+        unbatch_level: int = 0,
     ) -> "Pipe":
         """Permute all elements anew in each epoch and `repeat` pass.
 
@@ -87,9 +219,17 @@ class Pipe:
         """
         buffer_size = arguments.integer("shuffle: buffer_size", buffer_size, 1)
         seed = arguments.optional_integer("shuffle: seed", seed, None)
-        return Pipe(sampling.Shuffle(self._node, buffer_size, seed, bool(reshuffle)))
+        node = self.unbatch(unbatch_level)._node
+        return Pipe(sampling.Shuffle(node, buffer_size, seed, bool(reshuffle)))
 
-    def batch(self, batch_size: int, drop_last: bool = False, last: batch.Last = "keep") -> "Pipe":
+    def batch(
+        self,
+        batch_size: int,
+        drop_last: bool = False,
+        last: batch.Last = "keep",
+        *,
+        wrapper_class: Callable[[list[Any]], Any] = list,
+    ) -> "Pipe":
         """Gather elements into lists of `batch_size`.
 
         `last` says what becomes of a short final batch: "keep", "drop", "pad" (fill it with
@@ -100,7 +240,8 @@ class Pipe:
         arguments.choice("batch: last", last, get_args(batch.Last))
         if drop_last and last not in ("keep", "drop"):
             raise ArgumentError(f"batch: drop_last=True contradicts last={last!r}. Give only one.")
-        return Pipe(batch.Batch(self._node, batch_size, "drop" if drop_last else last))
+        batches = Pipe(batch.Batch(self._node, batch_size, "drop" if drop_last else last))
+        return batches if wrapper_class is list else batches.map(wrapper_class)
 
     def concat(self, *others: "Pipe") -> "Pipe":
         """This pipe's elements, then those of each of the others."""
@@ -140,6 +281,63 @@ class Pipe:
         """Give each rank every `world_size`-th element here, instead of a share of each step."""
         return Pipe(slicing.ShardingFilter(self._node))
 
+    def explain(self) -> None:
+        """Print the stages that a loader on one rank cuts this pipe into, and where each runs."""
+        print(explain(Plan(self._node, Settings())))
+
+    @classmethod
+    def register_datapipe_as_function(cls, function_name: str, cls_to_register: type) -> None:
+        """Make `pipe.function_name(*args)` mean the elements of `cls_to_register(pipe, *args)`.
+
+        The class has an `__iter__`, and runs in the client. If it keeps nothing between elements,
+        an attribute `kind = "element"` or `kind = "one-to-one"` makes it run in the workers.
+        """
+        custom.checked_kind(cls_to_register)
+
+        def operation(*positional: Any, **named: Any) -> Pipe:
+            nodes = {name: _node_if_pipe(value) for name, value in named.items()}
+            given = list(map(_node_if_pipe, positional))
+            return Pipe(custom.custom_node(function_name, cls_to_register, given, nodes))
+
+        operation.__doc__ = cls_to_register.__doc__
+        add_operation(function_name, operation)
+
+
+_NO_OPERATIONS = "explain", "register_datapipe_as_function"
+Pipe.functions = {
+    name: method
+    for name, method in vars(Pipe).items()
+    if not name.startswith("_") and name not in _NO_OPERATIONS
+}
+
+
+def add_operation(name: str, method: Callable[..., Any]) -> None:
+    if not isinstance(name, str) or not name.isidentifier():
+        raise ArgumentError(f"An operation's name must be an identifier, not {name!r}.")
+    if hasattr(Pipe, name):
+        raise ArgumentError(f"Pipe.{name} exists already. Give the operation another name.")
+    Pipe.functions[name] = method
+    setattr(Pipe, name, method)
+
+
+def functional_datapipe(name: str) -> Callable[[Class], Class]:
+    """`Pipe.register_datapipe_as_function` as a class decorator."""
+
+    def register(cls: Class) -> Class:
+        Pipe.register_datapipe_as_function(name, cls)
+        return cls
+
+    return register
+
+
+def _node_if_pipe(value: Any) -> Any:
+    return value._node if isinstance(value, Pipe) else value
+
+
+def _columns(operation: str, input_col: Any, output_col: Any = None) -> maps.Columns | None:
+    has_columns = input_col is not None or output_col is not None
+    return maps.Columns(operation, input_col, output_col) if has_columns else None
+
 
 def nodes_of(operation: str, pipes: Sequence[Pipe]) -> list[Node]:
     for pipe in pipes:
@@ -152,18 +350,22 @@ def nodes_of(operation: str, pipes: Sequence[Pipe]) -> list[Node]:
 
 
 def source(data: Any) -> Pipe:
-    """A pipe over anything with `__len__` and `__getitem__`.
+    """A pipe over anything with `__len__` and `__getitem__`, or else over an iterable.
 
     A tuple or dict of equally long arrays is read row by row. `__getitems__(indices)` is used
-    where there is one.
+    where there is one. An iterable, or a function that returns one, is opened again for each
+    epoch, rank, retry and resume, and must then yield the same.
     """
     if isinstance(data, Pipe):
         return data
-    if not sources.has_random_access(data):
+    if sources.has_random_access(data):
+        return Pipe(sources.source_node(data))
+    if not isinstance(data, Iterable) and not callable(data):
         raise ArgumentError(
-            f"source needs an object with __len__ and __getitem__, not a {type(data).__name__}."
+            "source needs an object with __len__ and __getitem__, an iterable, or a function that "
+            f"returns one, not a {type(data).__name__}."
         )
-    return Pipe(sources.source_node(data))
+    return Pipe(elements.IterableSource(data))
 
 
 def mix(pipes: Sequence[Pipe], weights: ArrayLike, stop: combining.Stop = "first") -> Pipe:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.batchify.deferred import deferred, evaluated
 from feedline.pipes.failure import Failure, has_failure
 from feedline.pipes.keys import Indices, Keys
-from feedline.pipes.values import map_columns, unstack
+from feedline.pipes.values import like, map_columns, own, unstack
+from feedline.protocol import slots
 
 # For each element its source index, or a `BatchOrigin` if it is a batch.
 Origins = NDArray[Any]
@@ -80,6 +82,23 @@ class Rows:
     def with_keys(self, keys: Keys) -> "Rows":
         return replace(self, keys=keys)
 
+    def copied(self) -> "Rows":
+        """These elements, safe to change."""
+        if self.columns is not None:
+            return self.with_columns(map_columns(deferred, self.columns))
+        return self.with_values(list(map(own, self.values)))
+
+    def packed(self) -> tuple[Any, ...]:
+        """A form for the codec."""
+        if self.columns is None:
+            return self.keys, self.origins, self.values, None, self.places
+        return self.keys, self.origins, None, map_columns(evaluated, self.columns), self.places
+
+    @classmethod
+    def unpacked(cls, packed: Sequence[Any]) -> "Rows":
+        keys, origins, listed, columns, places = packed
+        return cls(keys, origins, listed, columns, places=places)
+
     def cut(self, start: int, stop: int) -> "Rows":
         """Consecutive elements, which share their memory with these."""
         part = slice(start, stop)
@@ -114,9 +133,26 @@ def join(parts: Sequence[Rows]) -> Rows:
     )
     if all(part.batches is not None for part in parts):
         joined.batches = [batch for part in parts for batch in part.batches or ()]
+    elif all(part.columns is not None for part in parts) and _are_alike(parts):
+        joined.columns = _concatenated([part.columns for part in parts])
     else:
         joined.listed = [value for part in parts for value in part.values]
     return joined
+
+
+def _are_alike(parts: Sequence[Rows]) -> bool:
+    forms = (map_columns(lambda c: (c.dtype, c.shape[1:]), part.columns) for part in parts)
+    return len(set(map(repr, forms))) == 1
+
+
+def _concatenated(columns: list[Any]) -> Any:
+    first = columns[0]
+    if isinstance(first, dict):
+        return {key: _concatenated([part[key] for part in columns]) for key in first}
+    if isinstance(first, tuple):
+        return like(first, map(_concatenated, map(list, zip(*columns, strict=True))))
+    with slots.writing_to(None):
+        return np.concatenate(list(map(evaluated, columns)))
 
 
 def as_batch(members: Rows, padding: int = 0) -> Rows:

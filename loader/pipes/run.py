@@ -9,6 +9,7 @@ from feedline.pipes.failure import Failure
 from feedline.pipes.graph import Graph
 from feedline.pipes.keys import name_key
 from feedline.pipes.node import Node
+from feedline.pipes.rows import Rows
 from feedline.protocol.slots import SlotWriter
 from feedline.workers.job import Surroundings
 
@@ -20,6 +21,7 @@ class Settings(NamedTuple):
     rank: int = 0
     world_size: int = 1
     on_error: OnError = "raise"
+    max_errors: int = 0
 
 
 class Run:
@@ -36,6 +38,8 @@ class Run:
         self.on_error = settings.on_error
         # The bad samples that were skipped or replaced.
         self.tolerated: list[Failure] = []
+        # What each fork was last asked for, and gave.
+        self.forked: dict[Node, tuple[object, Rows]] = {}
         # While a batch is being read, its key: the global generators are seeded once for it.
         self.batch_key: int | None = None
         # The node whose results leave the worker as they are, and so are made in the slot.
@@ -64,6 +68,11 @@ class Run:
             name = self.graph.key_names[node]
             self._keys[node] = name_key(self.settings.seed, self.epoch, rank, name)
         return self._keys[node]
+
+    def can_drop(self, node: Node) -> bool:
+        """Whether bad samples may be left out here. Ranks that share `node` would drift apart."""
+        alone = self.settings.world_size == 1 or node.sharded
+        return alone and self.settings.on_error != "raise"
 
     def writer_for(self, node: Node) -> SlotWriter | None:
         return self.surroundings.writer if node is self.outgoing else None

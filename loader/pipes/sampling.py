@@ -2,6 +2,8 @@
 
 import hashlib
 from abc import abstractmethod
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline.errors import ArgumentError
 from feedline.pipes.keys import Indices, derive, name_key, position_keys, uniform
-from feedline.pipes.node import IndexOp, Kind, Node
+from feedline.pipes.node import Kind, Node
 from feedline.pipes.permutation import permute
+from feedline.pipes.reader import Item
 from feedline.pipes.rows import Rows
 from feedline.pipes.run import Run
+from feedline.pipes.sequence import IndexOp, Progress
 
 
 class Reorder(IndexOp):
@@ -53,6 +57,18 @@ class Shuffle(Reorder):
 
     def chosen(self, run: Run, index: Indices, lap: int) -> Indices:
         return permute(index, run.length(self.input), self._key(run, lap))
+
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        buffer, source = progress.restored(), progress.input()
+        progress.holds(lambda: buffer)
+        key = self._key(progress.feed.run, progress.lap)
+        buffer += islice(source, self._buffer_size - len(buffer))
+        while buffer:
+            arrival, place = source.next(), derive(key, progress.count) % len(buffer)
+            chosen, buffer[place] = buffer[place], arrival or buffer[-1]
+            if arrival is None:
+                buffer.pop()
+            yield progress.output([chosen])
 
 
 def _require_length(operation: str, source: Node, length: int | None) -> int:

@@ -1,6 +1,8 @@
 """The operations that keep their input's order: take, skip, repeat and sharding_filter."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,11 @@ import numpy as np
 from feedline.errors import ArgumentError
 from feedline.pipes.gather import gather
 from feedline.pipes.keys import Indices, derive
-from feedline.pipes.node import ENDLESS, IndexOp, Node
+from feedline.pipes.node import ENDLESS, Node
+from feedline.pipes.reader import Item
 from feedline.pipes.rows import Rows
 from feedline.pipes.run import Run
+from feedline.pipes.sequence import IndexOp, Progress
 
 
 class Counting(IndexOp):
@@ -40,6 +44,9 @@ class Take(Counting):
     def read(self, run: Run, index: Indices, lap: int) -> Rows:
         return self.input.read(run, index, lap)
 
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        return islice(progress.input(), self.count - progress.count)
+
 
 class Skip(Counting):
     name = "skip"
@@ -56,6 +63,9 @@ class Skip(Counting):
 
     def read(self, run: Run, index: Indices, lap: int) -> Rows:
         return self.input.read(run, index + self.count, lap)
+
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        return islice(progress.input(), 0 if progress.count else self.count, None)
 
 
 class Repeat(Counting):
@@ -78,6 +88,18 @@ class Repeat(Counting):
 
     def read(self, run: Run, index: Indices, lap: int) -> Rows:
         return read_passes(run, self.input, index, lap)
+
+    def first_laps(self, lap: int) -> list[int]:
+        return [derive(lap, 0)]
+
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        counters = progress.counters
+        for number in range(counters.get("pass", 0), ENDLESS if self.times is None else self.times):
+            counters["pass"] = number
+            yield from progress.input(0, derive(progress.lap, number))
+            if progress.count == counters.get("before", 0):
+                return
+            counters["before"] = progress.count
 
 
 def read_passes(run: Run, node: Node, index: Indices, lap: int) -> Rows:
@@ -106,3 +128,9 @@ class ShardingFilter(IndexOp):
 
     def read(self, run: Run, index: Indices, lap: int) -> Rows:
         return self.input.read(run, index * run.settings.world_size + run.settings.rank, lap)
+
+    def stream(self, progress: Progress) -> Iterator[Item]:
+        _, rank, world_size, *_ = progress.feed.run.settings
+        return islice(
+            progress.input(), world_size - 1 if progress.count else rank, None, world_size
+        )

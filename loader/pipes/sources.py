@@ -113,7 +113,10 @@ def _has_current_getitems(cls: type) -> bool:
 
 
 def has_random_access(data: Any) -> bool:
-    return hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__")
+    cls = type(data)
+    # torch's iterable data sets inherit a `__getitem__` that only raises.
+    is_stream = any(base.__name__ == "IterableDataset" for base in cls.__mro__)
+    return hasattr(cls, "__len__") and hasattr(cls, "__getitem__") and not is_stream
 
 
 def _is_column(data: Any) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.pipes.failure import Failure
+
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _SMALL_OBJECT_BYTES = 8
 
@@ -25,7 +27,7 @@ def like(container: Any, fields: Iterable[Any]) -> Any:
 def own(value: Any) -> Any:
     """A copy that can be changed without any effect on `value`."""
     kind = type(value)
-    if kind in _IMMUTABLE or isinstance(value, np.number | np.bool_):
+    if kind in _IMMUTABLE or kind is Failure or isinstance(value, np.number | np.bool_):
         return value
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()

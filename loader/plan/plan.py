@@ -1,7 +1,9 @@
 """Where a graph is split among ranks, and what runs before and after that."""
 
 from feedline.pipes.batch import Batch, Share, share_of
+from feedline.pipes.elements import ElementOp
 from feedline.pipes.graph import Graph
+from feedline.pipes.maps import Collate
 from feedline.pipes.node import ENDLESS, Node, OneToOne
 from feedline.pipes.run import Run, Settings
 from feedline.pipes.slicing import Counting
@@ -29,12 +31,30 @@ class Plan:
         self.step_maps = [node for node in reversed(tail) if isinstance(node, OneToOne)]
         self.counting = [node for node in tail if isinstance(node, Counting)]
 
+        # Without random access the client makes the steps of what `stream` gives. The maps
+        # after it are done on each rank's share alone.
+        self.stream: Node | None = None
+        self.share_maps: list[OneToOne] = []
+        if not self.samples.random_access:
+            self.stream, self.share_maps = _own_share(self.samples)
+
         self.has_user_code = any(node.user_code for node in self.graph.nodes)
 
         # After sharding_filter, each rank is on its own.
         self.rank = 0 if output.sharded else settings.rank
         self.world_size = 1 if output.sharded else settings.world_size
         self.stride = self.batch_size * self.world_size
+
+        # With nothing to share out, maps are done in the stage that made their input.
+        if not self.batch and self.world_size == 1 and isinstance(self.stream, ElementOp):
+            self.stream, self.share_maps = self.samples, []
+
+    @property
+    def ends_in_client(self) -> bool:
+        """Whether only built-in collation is left, which isn't worth a journey to a worker."""
+        maps = [*self.share_maps, *self.step_maps]
+        only_collates = all(isinstance(node, Collate) and not node.user_code for node in maps)
+        return self.stream is not None and only_collates
 
     def run(self, epoch: int) -> Run:
         return Run(self.graph, self.settings, epoch)
@@ -58,3 +78,11 @@ class Plan:
         for node in reversed(self.counting):
             steps = node.size_given(steps)
         return steps
+
+
+def _own_share(node: Node) -> tuple[Node, list[OneToOne]]:
+    maps = []
+    while isinstance(node, OneToOne) and node.can_move:
+        maps.append(node)
+        node = node.input
+    return node, maps[::-1]

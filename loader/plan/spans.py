@@ -1,6 +1,7 @@
 """The steps of an epoch, in runs. After the split, take, skip and repeat only count them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from feedline.pipes.keys import derive
@@ -30,8 +31,9 @@ class Span(NamedTuple):
     steps: int
     # Each counter's value at the start, and what a step adds to it.
     counters: tuple[tuple[int, int], ...] = ()
-    # Without random access a span is one step, and these are its samples and its bookmark.
-    rows: Rows | None = None
+    # Without random access a span is one step, and these are the rank's samples with their
+    # count of filler, and its bookmark.
+    share: tuple[Rows, int] | None = None
     bookmark: Any = None
 
     def place_after(self, steps: int) -> Place:
@@ -70,6 +72,10 @@ def spans(counting: Sequence[Counting], one_pass: Pass, lap: int, place: Place) 
         return _skip(inner(lap, inner_place), counter, node.count)
     assert isinstance(node, Repeat)
     return _repeat(inner, lap, inner_place, counter, node.times)
+
+
+def first_lap(counting: Sequence[Counting]) -> int:
+    return reduce(derive, [0 for node in counting if isinstance(node, Repeat)], 0)
 
 
 def _take(source: Iterator[Span], taken: int, count: int) -> Iterator[Span]:

@@ -1,18 +1,19 @@
 """The last stage of a plan, which makes one rank's element of each step."""
 
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline.batchify.deferred import evaluated
-from feedline.pipes.batch import replace_failures
+from feedline.pipes.batch import mended_batch, replace_failures
 from feedline.pipes.calls import settled
 from feedline.pipes.failure import Failure
 from feedline.pipes.keys import derive
 from feedline.pipes.maps import Collate
-from feedline.pipes.rows import BatchOrigin, Rows, source_indices
+from feedline.pipes.rows import BatchOrigin, Rows, join, source_indices
 from feedline.pipes.run import Run
 from feedline.pipes.values import map_columns
 from feedline.plan.order import LEFT_OUT, Order, Outcome, StackedSteps, Step
@@ -48,6 +49,34 @@ class StepStage:
             if time.perf_counter() > deadline or (writer and writer.size > LARGE_TASK_BYTES):
                 break
         return Outcome(steps, start + len(steps))
+
+    def perform_on(self, run: Run, shares: Sequence[tuple[Any, int]]) -> list[Step]:
+        """The steps for these packed rows, each with its count of filler."""
+        run.outgoing = self._outgoing
+        if self._plan.batch is None:
+            return settled(partial(self._deal_given, run, shares))
+        return [settled(partial(self._batch_given, run, *share)) for share in shares]
+
+    def _own_share(self, run: Run, rows: Rows) -> Rows:
+        rows = rows if self._plan.ends_in_client else rows.copied()
+        for node in self._plan.share_maps:
+            rows = node.apply(run, rows)
+        return rows
+
+    def _batch_given(self, run: Run, packed: Any, padding: int) -> Step:
+        given = Rows.unpacked(packed)
+
+        def other(key: int) -> Rows:
+            return self._own_share(run, given.select([key % len(given)]))
+
+        run.tolerated.clear()
+        with run.seeding(derive(0, int(given.keys[0]))):
+            batch = mended_batch(run, self._own_share(run, given), padding, other)
+        return self._finish(run, batch)
+
+    def _deal_given(self, run: Run, shares: Sequence[tuple[Any, int]]) -> list[Step]:
+        rows = self._own_share(run, join([Rows.unpacked(packed) for packed, _ in shares]))
+        return self._dealt(run, rows, [bool(padding) for _, padding in shares], None)
 
     def _stacked(self, run: Run, lap: int, first: int, most: int) -> StackedSteps | None:
         """Many steps from one read, which spreads the interpreter's overhead over them."""
@@ -91,10 +120,15 @@ class StepStage:
             return plan.samples.read(run, np.array([key % length]), lap)
 
         run.tolerated.clear()
-        rows = plan.samples.read(run, index, lap)
+        return self._dealt(run, plan.samples.read(run, index, lap), is_filler.tolist(), other)
+
+    def _dealt(
+        self, run: Run, rows: Rows, is_filler: list[bool], other: Callable[[int], Rows] | None
+    ) -> list[Step]:
+        """One step for each element. Without `other` there is nothing to replace a bad one with."""
         within, failures = (*run.tolerated,), rows.failures() if run.on_error != "raise" else {}
-        leaves_out = run.on_error == "skip" and plan.settings.world_size == 1
-        if failures and not leaves_out:
+        leaves_out = self._plan.settings.world_size == 1 and (run.on_error == "skip" or not other)
+        if failures and other and not leaves_out:
             rows = replace_failures(rows, other)
         steps = []
         for row, (value, origin) in enumerate(zip(rows.values, rows.origins, strict=True)):

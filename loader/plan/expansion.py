@@ -1,0 +1,121 @@
+"""Making the outputs of an expansion, such as `flat_map`, a part at a time."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.pipes import calls
+from feedline.pipes.elements import Expansion
+from feedline.pipes.failure import Failure
+from feedline.pipes.keys import derive, derive_each
+from feedline.pipes.rows import Rows, as_origins
+from feedline.pipes.run import Run
+from feedline.pipes.values import own, weigh
+from feedline.workers.job import KEY
+
+_PART_SECONDS = 0.02
+_PART_BYTES = 8 << 20
+# A long element's parts begin small, so that a reader who wants few outputs gets them at once.
+_FIRST_PART = 256
+
+
+@dataclass(slots=True)
+class Unfinished:
+    """An element whose outputs are being made."""
+
+    outputs: Iterator[Any] | None = None
+    made: int = 0
+    restore_generators: Callable[[], None] | None = None
+
+
+class Part:
+    """The outputs of an expansion, up to a limit in count, bytes and time."""
+
+    def __init__(
+        self, run: Run, node: Expansion, inputs: Rows, wanted: dict[int, list[int]] | None
+    ) -> None:
+        self._run = run
+        self._node = node
+        self._inputs = inputs
+        self._wanted = wanted
+        self._values: list[Any] = []
+        self._ordinals: list[int] = []
+        self._rows: list[int] = []
+        self._room = node.part_size
+        self._bytes = 0
+        self._deadline = time.perf_counter() + _PART_SECONDS
+
+    def rows(self) -> Rows:
+        inputs, rows = self._inputs, np.array(self._rows, np.int64)
+        assert inputs.places is not None
+        places = inputs.places[rows]
+        places[:, 1] = self._ordinals
+        keys = derive_each(0, derive_each(0, inputs.keys)[rows] + places[:, 1].view(np.uint64))
+        origins = list(map(self._node.origin_of, inputs.origins[rows].tolist(), self._ordinals))
+        return Rows(keys, as_origins(origins), self._values, places=places)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._room <= 0 or self._bytes > _PART_BYTES or time.perf_counter() > self._deadline
+
+    def fill(
+        self, stop: int, skip: int, first: Unfinished, seed_each: bool
+    ) -> tuple[int, Unfinished | None]:
+        """Returns the position at which it stopped, and what is unfinished there."""
+        generators, key = self._run.graph.generators, self._run.key(self._node)
+        assert self._inputs.places is not None
+        for row, position in enumerate(self._inputs.places[:, 0].tolist()):
+            if row and self._is_full:
+                return position, None
+            element = Unfinished() if row else first
+            if seed_each and element.restore_generators:
+                element.restore_generators()
+            elif seed_each:
+                generators.seed(derive(key, int(self._inputs.keys[row])))
+            if not self._expand(row, position, 0 if row else skip, element):
+                if seed_each:
+                    element.restore_generators = generators.snapshot()
+                return position, element
+        return stop, None
+
+    def _expand(self, row: int, position: int, skip: int, element: Unfinished) -> bool:
+        """Add outputs of one element. True if those were its last."""
+        node, value, key = self._node, self._inputs.values[row], int(self._inputs.keys[row])
+        wanted = set(self._wanted[position]) if self._wanted else None
+        most = min(self._room, max(skip, _FIRST_PART)) if node.user_code else self._room
+        last = max(wanted) if wanted else -1
+        values: list[Any] = []
+        ordinals: list[int] = []
+        self._run.surroundings.trail[KEY] = key
+        is_done = True
+        try:
+            if type(value) is Failure:
+                element.outputs = element.outputs or iter([value])
+            elif element.outputs is None:
+                calls.refuse_if_fatal(self._run, node, key)
+                element.outputs = iter(node.expand(value))
+            for ordinal, output in enumerate(element.outputs, element.made):
+                element.made = ordinal + 1
+                if ordinal >= skip and (wanted is None or ordinal in wanted):
+                    # A generator may fill one buffer again and again.
+                    values.append(own(output) if node.user_code else output)
+                    ordinals.append(ordinal)
+                    self._bytes += weigh(output)
+                if ordinal == last:
+                    break
+                if ordinal >= skip and (len(values) >= most or self._is_full):
+                    is_done = False
+                    break
+        except calls.USER_ERRORS as error:
+            # At or after `skip`, even if a retry fails sooner than the first try did.
+            ordinals.append(max(element.made, skip))
+            origin = node.origin_of(self._inputs.origins[row], element.made)
+            values.append(calls.failure(error, node, origin))
+        self._values += values
+        self._ordinals += ordinals
+        self._rows += [row] * len(values)
+        self._room -= len(values)
+        return is_done

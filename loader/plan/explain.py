@@ -1,0 +1,57 @@
+"""A plan in words."""
+
+from feedline.pipes.graph import Graph
+from feedline.pipes.node import Node
+from feedline.pipes.sequence import SequenceOp
+from feedline.plan.element_stage import ElementStage
+from feedline.plan.plan import Plan
+
+
+def explain(plan: Plan) -> str:
+    """One line for each stage: where it runs, what it reads, and its operations."""
+    stages = _Stages()
+    split = f"{plan.batch.label} (the split)" if plan.batch else "(dealt to the ranks in turn)"
+    counting = [node.label for node in reversed(plan.counting)]
+    after = [node.label for node in plan.step_maps]
+    if plan.stream is None:
+        labels = [node.label for node in Graph(plan.samples).nodes]
+        stages.add("workers, by range of steps", [], [*labels, split, *counting, *after])
+        return stages.text()
+    shared = stages.of(plan.stream)
+    maps = [node.label for node in plan.share_maps] + after
+    if plan.ends_in_client:
+        stages.add("client, in order", [shared], [split, *counting, *maps])
+    else:
+        steps = stages.add("client, in order", [shared], [split, *counting])
+        stages.add("workers, on this rank's share", [steps], maps)
+    return stages.text()
+
+
+class _Stages:
+    def __init__(self) -> None:
+        self._lines: list[tuple[str, str]] = []
+
+    def add(self, where: str, inputs: list[int], labels: list[str]) -> int:
+        reads = [" and ".join(f"stage {number}" for number in inputs)] if inputs else []
+        self._lines.append((where, " > ".join(reads + labels)))
+        return len(self._lines)
+
+    def of(self, node: Node) -> int:
+        """Add the stages that make this node's elements, and return the number of the last."""
+        if isinstance(node, SequenceOp) and not node.random_access:
+            inputs = [self.of(source) for source in node.inputs]
+            return self.add("client, in order", inputs, [node.label])
+        stage = ElementStage(node)
+        own = [*stage.before, *([stage.expansion] if stage.expansion else []), *stage.after]
+        labels = [operation.label for operation in own]
+        if stage.input is None:
+            return self.add("one worker, as a long task", [], labels)
+        if stage.is_given_elements:
+            return self.add("workers, on elements", [self.of(stage.input)], labels)
+        read = [source.label for source in Graph(stage.input).nodes]
+        return self.add("workers, by index range", [], read + labels)
+
+    def text(self) -> str:
+        width = max(len(where) for where, _ in self._lines)
+        numbered = enumerate(self._lines, 1)
+        return "\n".join(f"{n}. {where:{width}}  {what}" for n, (where, what) in numbered)
