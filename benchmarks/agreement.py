@@ -15,6 +15,7 @@ from benchmarks.workload import Batch, Contender, Setup, Workload
 # which rounding barely moves, and not by hashes.
 PROJECTIONS = 4
 TOLERANCE = 1e-5
+_WIDEST_PADDING = 512
 
 
 class Disagreement(Exception):
@@ -41,30 +42,35 @@ def check_agreement(workload: Workload, setup: Setup) -> None:
     for contender in workload.contenders:
         recording = in_fresh_process(_record, contender, setup)
         reference = reference or recording.ordered
-        if fault := _find_fault(recording, reference):
+        if fault := _find_fault(recording, reference, workload.same_batches):
             raise Disagreement(f"{workload.name}: {contender.name} {fault}.")
 
 
-def _find_fault(recording: Recording, reference: Epoch) -> str | None:
+def _find_fault(recording: Recording, reference: Epoch, same_batches: bool) -> str | None:
     for epoch in recording:
-        if len(epoch.layouts) != len(reference.layouts):
+        extra = abs(len(epoch.layouts) - len(reference.layouts))
+        if extra > (0 if same_batches else 0.02 * len(reference.layouts)):
             return f"gives {len(epoch.layouts)} batches instead of {len(reference.layouts)}"
-        for layout, expected in zip(epoch.layouts, reference.layouts, strict=True):
-            if layout != expected:
+        for layout, expected in zip(epoch.layouts, reference.layouts, strict=False):
+            if layout != expected and (same_batches or _dtypes(layout) != _dtypes(expected)):
                 return f"gives a batch of {layout} instead of {expected}"
     ordered, shuffled, reshuffled = (epoch.fingerprints for epoch in recording)
-    if not _close(ordered, reference.fingerprints):
+    if same_batches and not _close(ordered, reference.fingerprints):
         return "gives other batches than Feedline with shuffling off"
-    for fingerprints in (shuffled, reshuffled):
-        if not _close(np.sort(fingerprints, axis=0), np.sort(ordered, axis=0)):
-            return "loses, repeats or changes samples when it shuffles"
+    for fingerprints in (ordered, shuffled, reshuffled):
+        if not _close(np.sort(fingerprints, axis=0), np.sort(reference.fingerprints, axis=0)):
+            return "loses, repeats or changes samples"
     if _close(shuffled, ordered) or _close(reshuffled, shuffled):
         return "doesn't shuffle anew for each epoch"
     return None
 
 
+def _dtypes(layout: list[tuple[str, tuple[int, ...]]]) -> list[str]:
+    return [dtype for dtype, _ in layout]
+
+
 def _close(left: NDArray[np.float64], right: NDArray[np.float64]) -> bool:
-    return np.allclose(left, right, rtol=0, atol=TOLERANCE)
+    return left.shape == right.shape and np.allclose(left, right, rtol=0, atol=TOLERANCE)
 
 
 def _record(contender: Contender, setup: Setup) -> Recording:
@@ -88,6 +94,6 @@ def _record_epoch(loader: Iterable[Batch]) -> Epoch:
 
 @functools.cache
 def _directions(field: int, width: int) -> NDArray[np.float64]:
-    """Vectors of about unit length, the same in every process."""
+    """Vectors of about unit length, the same in every process. Padding changes no projection."""
     normal = np.random.default_rng(field).standard_normal((width, PROJECTIONS))
-    return np.asarray(normal / np.sqrt(width))
+    return np.asarray(normal / np.sqrt(max(width, _WIDEST_PADDING)))

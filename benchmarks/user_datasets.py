@@ -56,3 +56,24 @@ class PythonWork:
         for _ in range(self.STEPS):
             state = (state * 1103515245 + 12345) % 2**31
         return np.full(16, state / 2**31, np.float32), index
+
+
+def is_bright(sample: Sample) -> bool:
+    """True for a little over half of Fashion-MNIST."""
+    return bool(sample[0].sum() > -100)
+
+
+class Sentences:
+    """Token sequences, cut from one array. Most are short, as in real text."""
+
+    def __init__(self, setup: Setup) -> None:
+        rng = np.random.default_rng(0)
+        lengths = rng.lognormal(4, 0.8, 50_000).clip(1, 512).astype(np.int64)
+        self.starts = np.concatenate([[0], lengths.cumsum()])
+        self.tokens = rng.integers(1, 50_000, self.starts[-1])
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, index: int) -> NDArray[np.int64]:
+        return self.tokens[self.starts[index] : self.starts[index + 1]]

@@ -43,6 +43,8 @@ class Workload:
     description: str
     feedline: Contender
     peers: tuple[Contender, ...]
+    # False where each of a peer's workers fills batches of its own, so only the samples can agree.
+    same_batches: bool = True
 
     @property
     def contenders(self) -> tuple[Contender, ...]:

@@ -171,11 +171,13 @@ class _Encoder:
             return None
         if not _is_plain_dtype(dtype) or len(set(map(_dtype_of, arrays))) > 1:
             return None
+        lengths = list(map(len, arrays))
+        joined = self.payload.empty((sum(lengths), *arrays[0].shape[1:]), dtype)
         try:
-            joined = np.concatenate(arrays, dtype=dtype)
+            np.concatenate(arrays, out=joined)
         except ValueError:
             return None
-        return [_VECTORS, self._array(joined), list(map(len, arrays))]
+        return [_VECTORS, self._array(joined), lengths]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -226,6 +228,8 @@ class _Decoder:
 
     def _vectors(self, array: Any, lengths: list[int]) -> list[NDArray[Any]]:
         joined = self.value(array)
+        if len(set(lengths)) == 1:
+            return list(joined.reshape(len(lengths), lengths[0], *joined.shape[1:]))
         return [joined[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 

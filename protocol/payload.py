@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.protocol import slots
 from feedline.protocol.messages import Frame
 from feedline.protocol.slots import ALIGNMENT, SMALL_BYTES, Bytes, SlotWriter, aligned
 
@@ -27,6 +28,11 @@ class PayloadWriter:
         self._slot = slot
         self._heap = bytearray()
         self._large: list[Frame] = []
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """An array that `put` needn't copy."""
+        with slots.writing_to(self._slot):
+            return slots.empty(shape, dtype)
 
     def put(self, array: NDArray[Any]) -> tuple[int, int]:
         """The area and the offset at which the array's bytes will be found."""

@@ -2,5 +2,8 @@
 
 from benchmarks.workloads.arrays import ARRAYS
 from benchmarks.workloads.per_sample import LARGE, PYTHON, SMALL
+from benchmarks.workloads.streams import FILTERED, TOKENS
 
-WORKLOADS = {workload.name: workload for workload in (ARRAYS, SMALL, LARGE, PYTHON)}
+WORKLOADS = {
+    workload.name: workload for workload in (ARRAYS, SMALL, LARGE, PYTHON, FILTERED, TOKENS)
+}

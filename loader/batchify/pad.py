@@ -16,6 +16,9 @@ from feedline.batchify.mismatch import mismatch
 from feedline.errors import ArgumentError, BatchError
 from feedline.protocol import slots
 
+# Up to this length, one assignment through a mask is faster than one for each row.
+_SHORT_ROW = 256
+
 
 class Pad(FieldBatchify):
     """Stacks arrays, filling the end of every axis with `val` up to the batch's largest size.
@@ -95,6 +98,10 @@ class Pad(FieldBatchify):
         batch = slots.empty((len(arrays), self._rounded(max(lengths))), dtype)
         # For short rows one fill of everything is cheaper than a second assignment a row.
         batch.fill(self.val)
+        if batch.shape[1] <= _SHORT_ROW:
+            filled = np.arange(batch.shape[1]) < np.array(lengths)[:, None]
+            batch[filled] = np.concatenate(arrays, dtype=dtype, casting="unsafe")
+            return batch
         for row, array in enumerate(arrays):
             batch[row, : lengths[row]] = array
         return batch
