@@ -1,5 +1,6 @@
 """Sources that read well-known data sets and file formats."""
 
+from feedline.datasets.chunks import ChunkDataset, ChunkReader
 from feedline.datasets.mnist import MNIST
 
-__all__ = ["MNIST"]
+__all__ = ["MNIST", "ChunkDataset", "ChunkReader"]

@@ -1,0 +1,127 @@
+"""Data sets that are stored in chunks, each of which is read whole."""
+
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from feedline import arguments
+from feedline.errors import ArgumentError, DataError
+from feedline.pipes.elements import FlatMap
+from feedline.pipes.node import Node
+from feedline.pipes.pipe import Pipe, source
+
+Policy = Callable[[list[Any]], Iterable[Any] | None]
+
+
+class ChunkReader(ABC):
+    """Reads chunks by number. Each worker has its own copy, and may be asked for any chunk."""
+
+    @abstractmethod
+    def read_chunk(self, index: int) -> Iterable[Any]:
+        """The examples of one chunk, the same at every call."""
+
+    @abstractmethod
+    def chunk_count(self) -> int: ...
+
+
+class ChunkDataset(Pipe):
+    """Batches of examples from chunks that workers read side by side. It has no length.
+
+    Chunks are joined `cross_chunk_shuffle_count` at a time. `preprocessing_policy` edits that list
+    of examples in place or returns another, and the result is shuffled. Batches span chunks.
+
+    At most `cache_size` examples wait for the trainer, in `preloader_count` parts that are made
+    side by side. Neither number changes the batches.
+    """
+
+    def __init__(
+        self,
+        reader: ChunkReader,
+        batch_size: int,
+        *,
+        shuffle_chunks: bool = True,
+        shuffle_examples: bool = True,
+        cross_chunk_shuffle_count: int = 1,
+        preprocessing_policy: Policy | None = None,
+        cache_size: int = 2048,
+        preloader_count: int = 8,
+        drop_last: bool = False,
+    ) -> None:
+        count = _chunk_count(reader)
+        batch_size = arguments.integer("ChunkDataset: batch_size", batch_size, 1)
+        together = arguments.integer(
+            "ChunkDataset: cross_chunk_shuffle_count", cross_chunk_shuffle_count, 1
+        )
+        cache_size = arguments.integer("ChunkDataset: cache_size", cache_size, 1)
+        preloaders = arguments.integer("ChunkDataset: preloader_count", preloader_count, 1)
+        arguments.choice("ChunkDataset: shuffle_chunks", shuffle_chunks, (True, False))
+        arguments.choice("ChunkDataset: shuffle_examples", shuffle_examples, (True, False))
+        if preprocessing_policy is not None:
+            arguments.function("ChunkDataset: preprocessing_policy", preprocessing_policy)
+
+        chunks = source(np.arange(count))
+        groups = (chunks.shuffle() if shuffle_chunks else chunks).batch(together)
+        # The reading belongs in the expansion, whose input is made again for each of its parts.
+        read = _ReadGroup(reader, preprocessing_policy, bool(shuffle_examples))
+        examples = _Examples(groups.random_map(_with_seed)._node, read, cache_size, preloaders)
+        super().__init__(Pipe(examples).batch(batch_size, drop_last)._node)
+
+
+def _chunk_count(reader: ChunkReader) -> int:
+    methods = (getattr(reader, name, None) for name in ("read_chunk", "chunk_count"))
+    if isinstance(reader, type) or not all(map(callable, methods)):
+        raise ArgumentError(
+            "ChunkDataset: reader must be an object with the methods read_chunk(index) and "
+            f"chunk_count(), not {reprlib.repr(reader)}. Pass an instance of a ChunkReader."
+        )
+    return arguments.integer("ChunkDataset: reader.chunk_count()", reader.chunk_count())
+
+
+def _with_seed(chunks: list[int], rng: np.random.Generator) -> tuple[list[int], int]:
+    return list(map(int, chunks)), int(rng.integers(1 << 63))
+
+
+class _ReadGroup:
+    def __init__(self, reader: ChunkReader, policy: Policy | None, shuffles: bool) -> None:
+        self.__name__ = type(reader).__name__
+        self.shuffles = shuffles
+        self._reader = reader
+        self._policy = policy
+
+    def __call__(self, group: tuple[list[int], int]) -> list[Any]:
+        chunks, seed = group
+        examples: list[Any] = []
+        for chunk in chunks:
+            try:
+                examples.extend(self._reader.read_chunk(chunk))
+            except Exception as error:
+                raise _blamed(f"read_chunk failed on chunk {chunk}", error) from error
+        if self._policy is not None:
+            try:
+                edited = self._policy(examples)
+                examples = examples if edited is None else list(edited)
+            except Exception as error:
+                raise _blamed(f"preprocessing_policy failed on chunks {chunks}", error) from error
+        if self.shuffles:
+            np.random.default_rng(seed).shuffle(examples)
+        return examples
+
+
+def _blamed(culprit: str, error: Exception) -> DataError:
+    return DataError(f"{culprit}: {type(error).__name__}: {error}")
+
+
+class _Examples(FlatMap):
+    name = "read_chunks"
+
+    def __init__(self, groups: Node, read: _ReadGroup, cache_size: int, preloaders: int) -> None:
+        super().__init__(groups, read)
+        self._shuffles = read.shuffles
+        self.parts_ahead = min(preloaders, cache_size)
+        self.part_size = cache_size // self.parts_ahead
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"shuffle_examples": self._shuffles}
