@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from feedline.cli.demo import demo
+from feedline.cli.list_entries import list_entries
 from feedline.cli.serve import serve
 from feedline.cli.status import status
 from feedline.cli.worker import worker
@@ -22,7 +23,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, commands=[demo, serve, status, worker])
+@click.group(cls=_Commands, commands=[demo, list_entries, serve, status, worker])
 @click.version_option(package_name="feedline")
 def main() -> None:
     """Load training data in worker processes."""

@@ -1,9 +1,9 @@
 """Feedline: a data loader whose batches never change with the worker count, a crash or a resume.
 
-The public interface is what this module and `batchify`, `datasets` and `transforms` export.
+The public interface is what this module and the modules that it names in `__all__` export.
 """
 
-from feedline import batchify, datasets, transforms
+from feedline import batchify, datasets, iterators, registry, transforms
 from feedline.client.loader import Loader
 from feedline.errors import (
     ArgumentError,
@@ -15,6 +15,7 @@ from feedline.errors import (
     StateError,
 )
 from feedline.example import Example
+from feedline.frames import frame_pipe  # noqa: F401 (adds the data-frame operations to Pipe)
 from feedline.pipes.dataset import Dataset
 from feedline.pipes.grouping import Reducer
 from feedline.pipes.pipe import Pipe, functional_datapipe, mix, source
@@ -37,7 +38,9 @@ __all__ = [
     "batchify",
     "datasets",
     "functional_datapipe",
+    "iterators",
     "mix",
+    "registry",
     "source",
     "transforms",
 ]

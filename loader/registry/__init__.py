@@ -1,0 +1,39 @@
+"""Data sets, batchify functions and iterators by name, for configuration files and plug-ins."""
+
+from feedline import batchify as _batchify
+from feedline import datasets as _datasets
+from feedline import iterators as _iterators
+from feedline.registry import mxnet_batchify, mxnet_datasets
+from feedline.registry.table import Registry
+
+__all__ = ["Registry", "batchify", "datasets", "iterators"]
+
+datasets = Registry(
+    "datasets",
+    _datasets.ChunkDataset,
+    _datasets.MNIST,
+    mxnet_datasets.GroupDataset,
+    mxnet_datasets.IndexedDataset,
+    mxnet_datasets.LazyTransformDataset,
+    mxnet_datasets.NDArrayDataset,
+)
+
+batchify = Registry(
+    "batchify",
+    _batchify.Append,
+    _batchify.AsList,
+    _batchify.Pad,
+    _batchify.Stack,
+    mxnet_batchify.GroupBatchify,
+    mxnet_batchify.PadBatchify,
+    mxnet_batchify.StackBatchify,
+)
+# The class takes its functions by position, and `create` passes arguments by name.
+batchify.register("Group")(mxnet_batchify.GroupBatchify)
+
+iterators = Registry(
+    "iterators",
+    _iterators.DataIter,
+    _iterators.MNISTIter,
+    _iterators.NDArrayIter,
+)
