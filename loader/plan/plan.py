@@ -1,7 +1,7 @@
 """Where a graph is split among ranks, and what runs before and after that."""
 
 from feedline.pipes.batch import Batch, Share, share_of
-from feedline.pipes.elements import ElementOp
+from feedline.pipes.elements import Selection
 from feedline.pipes.graph import Graph
 from feedline.pipes.maps import Collate
 from feedline.pipes.node import ENDLESS, Node, OneToOne
@@ -45,8 +45,9 @@ class Plan:
         self.world_size = 1 if output.sharded else settings.world_size
         self.stride = self.batch_size * self.world_size
 
-        # With nothing to share out, maps are done in the stage that made their input.
-        if not self.batch and self.world_size == 1 and isinstance(self.stream, ElementOp):
+        # With nothing to share out, maps join the stage of a filter. After an expansion they would
+        # add a stage, and bookmarks would no longer fit other world sizes.
+        if not self.batch and self.world_size == 1 and isinstance(self.stream, Selection):
             self.stream, self.share_maps = self.samples, []
 
     @property
