@@ -6,10 +6,13 @@ from typing import Any
 
 from feedline import arguments
 from feedline.errors import ArgumentError
+from feedline.pipes.batch import Batch
 from feedline.pipes.elements import FlatMap
+from feedline.pipes.graph import Graph
 from feedline.pipes.maps import Map
-from feedline.pipes.node import Kind, Node
+from feedline.pipes.node import ENDLESS, Kind, Node
 from feedline.pipes.replayed import Replayed, Values
+from feedline.pipes.run import Run, Settings
 
 _KINDS = [kind.value for kind in (Kind.ONE_TO_ONE, Kind.ELEMENT, Kind.SEQUENCE)]
 
@@ -27,11 +30,36 @@ def checked_kind(cls: Any) -> Kind:
 class _Input:
     """What a user's class is given in place of a pipe."""
 
-    def __init__(self, values: Callable[[], Iterator[Any]]) -> None:
+    def __init__(self, values: Callable[[], Iterator[Any]], length: int | None) -> None:
         self._values = values
+        self._length = length
 
     def __iter__(self) -> Iterator[Any]:
         return self._values()
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError(
+                "This operation's input has no length that holds for every epoch and rank. Count "
+                "the elements while iterating, or pass the number as an argument."
+            )
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"An operation can only iterate over its input, which has no .{name}. Apply other "
+            "operations to the pipe before this one."
+        )
+
+
+def _fixed_length(node: Node) -> int | None:
+    graph = Graph(node)
+    rolls_over = any(isinstance(each, Batch) and each.last == "rollover" for each in graph.nodes)
+    size = None if node.sharded or rolls_over else Run(graph, Settings(), 0).size(node)
+    return None if size == ENDLESS else size
 
 
 class _Operation:
@@ -42,6 +70,7 @@ class _Operation:
         self._cls = cls
         self._positional = positional
         self._named = named
+        self._lengths = [_fixed_length(node) for node in self.inputs]
 
     @property
     def inputs(self) -> list[Node]:
@@ -49,11 +78,15 @@ class _Operation:
         return [argument for argument in given if isinstance(argument, Node)]
 
     def built(self, read: Values) -> Iterable[Any]:
-        def given(argument: Any) -> Any:
-            return _Input(partial(read, argument)) if isinstance(argument, Node) else argument
+        lengths = iter(self._lengths)
 
+        def given(argument: Any) -> Any:
+            is_pipe = isinstance(argument, Node)
+            return _Input(partial(read, argument), next(lengths)) if is_pipe else argument
+
+        positional = list(map(given, self._positional))
         named = {name: given(argument) for name, argument in self._named.items()}
-        operation: Iterable[Any] = self._cls(*map(given, self._positional), **named)
+        operation: Iterable[Any] = self._cls(*positional, **named)
         return operation
 
     def __call__(self, value: Any) -> Iterable[Any]:
@@ -62,7 +95,7 @@ class _Operation:
 
 class _OneOutput(_Operation):
     def __call__(self, value: Any) -> Any:
-        outputs = list(super().__call__(value))
+        outputs = list(iter(super().__call__(value)))
         if len(outputs) != 1:
             raise ValueError(
                 f"it is declared one-to-one, but made {len(outputs)} outputs of one element. "

@@ -10,8 +10,10 @@ import numpy as np
 from feedline import arguments
 from feedline.batchify.deferred import deferred, evaluated
 from feedline.errors import ArgumentError
+from feedline.pipes.batch import Batch
 from feedline.pipes.calls import call_each
 from feedline.pipes.failure import Failure
+from feedline.pipes.grouping import Grouping
 from feedline.pipes.maps import Columns, function_name
 from feedline.pipes.node import Kind, Node
 from feedline.pipes.rows import BatchOrigin, Rows, source_indices
@@ -156,21 +158,31 @@ class Unbatch(Expansion):
 
     def __init__(self, source: Node, levels: int) -> None:
         super().__init__(source)
-        self._levels = levels
-        self.batched = False
+        self.levels = levels
+        self.batched = 0 < levels < _nesting(source)
 
     def order_arguments(self) -> dict[str, Any]:
-        return {"unbatch_level": self._levels}
+        return {"unbatch_level": self.levels}
 
     def expand(self, value: Any) -> Iterable[Any]:
-        return _opened(value, self._levels)
+        return _opened(value, self.levels)
 
     def origin_of(self, origin: int | BatchOrigin, ordinal: int) -> int | BatchOrigin:
         if not isinstance(origin, BatchOrigin):
             return origin
-        members = origin.members if self._levels == 1 else source_indices(origin)
+        members = origin.members if self.levels == 1 else source_indices(origin)
         member: int | BatchOrigin = members[min(ordinal, len(members) - 1)]
         return member
+
+
+def _nesting(node: Node) -> int:
+    """How many levels of batches its elements are."""
+    if not node.batched:
+        return 0
+    inner = max(map(_nesting, node.inputs), default=0)
+    if isinstance(node, Unbatch):
+        return inner - node.levels
+    return max(inner + isinstance(node, Batch | Grouping), 1)
 
 
 def _opened(value: Any, levels: int) -> Iterator[Any]:

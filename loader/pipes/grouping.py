@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from feedline import arguments
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.pipes.maps import function_name
@@ -27,12 +29,20 @@ class Key:
     def __call__(self, value: Any) -> Hashable:
         key: Any = self._function(value)
         key = key.item() if getattr(key, "ndim", None) == 0 else key
-        if hasattr(key, "ndim") or not isinstance(key, Hashable) or key != key:
+        if not _can_be_key(key):
             raise TypeError(
                 f"{reprlib.repr(key)} can't be a key. Return a number other than NaN, a string or "
                 "a tuple of them."
             )
-        return key
+        return key  # type: ignore[no-any-return]
+
+
+def _can_be_key(key: Any) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_can_be_key, key))
+    # A tensor hashes by identity, and NaN is unequal to itself.
+    is_array = hasattr(key, "ndim") and not isinstance(key, np.generic)
+    return not is_array and isinstance(key, Hashable) and bool(key == key)
 
 
 def _ascending(operation: str, keys: Any) -> list[Any]:

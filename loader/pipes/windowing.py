@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -15,6 +16,8 @@ from feedline.pipes.elements import FlatMap
 from feedline.pipes.grouping import Key, Reduce, Reducer, Windows, reduced
 from feedline.pipes.maps import Annotate, Map, function_name
 from feedline.pipes.node import Node
+from feedline.pipes.rows import Rows
+from feedline.pipes.run import Run
 
 # Workers reduce ranges of this length, so the result can't depend on how tasks were cut.
 _REDUCED_RANGE = 1024
@@ -30,17 +33,24 @@ def group_by_reducer(source: Node, key_function: Any, reducer: Reducer) -> Node:
         source, "group_by_reducer", Key("group_by_reducer: key_fn", key_function)
     )
     if reducer.merge:
-        pairs = Map(Batch(pairs, _REDUCED_RANGE, "keep"), _ReduceRange(reducer))
+        pairs = _ReduceRanges(Batch(pairs, _REDUCED_RANGE, "keep"), reducer)
     return Reduce(pairs, reducer)
 
 
-class _ReduceRange:
-    def __init__(self, reducer: Reducer) -> None:
-        self.__name__ = function_name(reducer.reduce)
-        self._reducer = reducer
+class _ReduceRanges(Map):
+    def __init__(self, source: Node, reducer: Reducer) -> None:
+        super().__init__(source, partial(reduced, reducer))
 
-    def __call__(self, pairs: list[Any]) -> dict[Any, Any]:
-        return reduced(self._reducer, pairs)
+    @property
+    def label(self) -> str:
+        return "group_by_reducer(ranges)"
+
+    def apply(self, run: Run, rows: Rows) -> Rows:
+        rows = super().apply(run, rows)
+        # To skip a failure here would drop its whole range.
+        for row, failure in rows.failures().items():
+            rows.values[row] = replace(failure, can_skip=False)
+        return rows
 
 
 class _KeyAndSize(Key):
