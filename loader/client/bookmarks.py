@@ -52,6 +52,12 @@ class Bookmarks:
             self._advance(1)
         return item
 
+    def forget_between(self, first: int, last: int) -> None:
+        """No bookmark will be wanted for a count between these."""
+        kept = self.at(first)
+        if self.at(last) is not kept:
+            self._marks.appendleft(kept)
+
     def at(self, count: int) -> Any:
         """The last bookmark at or before `count`. Earlier ones are forgotten."""
         while len(self._marks) > 1 and self._marks[1][0] <= count:

@@ -10,6 +10,7 @@ from typing import Any
 from feedline.client.held_slots import HeldSlots
 from feedline.client.lane import Lane
 from feedline.client.services import Service
+from feedline.errors import FeedlineError
 from feedline.plan.plan import Plan
 from feedline.protocol import messages
 from feedline.protocol.codec import Codec
@@ -49,6 +50,16 @@ class Session:
     def send(self, message: messages.Message, frames: Sequence[Frame] = ()) -> None:
         self._require_owner()
         self.link.send(message, frames)
+
+    def encoded(self, stage: int, given: Any) -> Sequence[Frame]:
+        try:
+            return self.codec.encode(given)
+        except Exception as error:
+            node = self._plan.graph.nodes[min(stage, self._plan.last_stage - 1)]
+            raise FeedlineError(
+                f"The elements on their way to {node.label} can't be sent to another process "
+                f"({error}). Make the operation before it yield plain data, or pass workers=0."
+            ) from error
 
     def _require_owner(self) -> None:
         if os.getpid() != self._owner:
@@ -109,7 +120,7 @@ class _RemoteLane(Lane):
 
     def _request(self, start: int, order: bytes, given: Any) -> None:
         request = self._template._replace(start=start, stop=self.asked, order=order)
-        frames = [] if given is None else self._session.codec.encode(given)
+        frames = [] if given is None else self._session.encoded(request.stage, given)
         self._requests.append((request, frames))
         self._send(request, frames)
 

@@ -158,7 +158,8 @@ class ElementReader(StageReader):
             del self._addresses[self._oldest]
             self._oldest += 1
         if self._source:
-            self._source.at(self._order.first + self._point[0])
+            first = self._order.first
+            self._source.forget_between(first + self._point[0], first + self._lane.position)
         for _ in range(_REQUESTS_AT_ONCE):
             if self._source and not self._is_exhausted and self._lane.wants_more:
                 self._send_more(self._source)
