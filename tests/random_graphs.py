@@ -1,0 +1,324 @@
+"""Seeded random pipes, each with a model in plain Python.
+
+Every function works on a digest of its element, so any operation may follow any other.
+"""
+
+import itertools
+import random
+import sys
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cloudpickle
+import numpy as np
+
+import feedline as fl
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+_LONGEST = 400
+
+
+def digest(value):
+    return zlib.crc32(repr(value).encode()) >> 8
+
+
+class Counted:
+    """A source that notes its reads in this process."""
+
+    def __init__(self, values, reads):
+        self.values, self.reads = values, reads
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        self.reads.append(self.values[index])
+        return self.values[index]
+
+
+@fl.functional_datapipe("running_digest")
+class RunningDigest:
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        return itertools.accumulate(self.source, lambda total, x: digest((total, x)))
+
+
+class Case(NamedTuple):
+    pipe: fl.Pipe
+    # The elements, given the rank and the world size.
+    model: Callable[[int, int], list]
+
+    def then(self, pipe, step):
+        return Case(pipe, lambda *ranks: list(step(self.model(*ranks))))
+
+    def map(self, function):
+        return self.then(self.pipe.map(function), lambda xs: map(function, xs))
+
+    @property
+    def has_random_access(self):
+        return self.pipe._node.random_access
+
+    @property
+    def is_sharded(self):
+        return self.pipe._node.sharded
+
+
+def spread(x):
+    return [digest((x, n)) for n in range(digest(x) % 4)]
+
+
+def chunks(xs, size, drop=False):
+    cut = [xs[start : start + size] for start in range(0, len(xs), size)]
+    return [chunk for chunk in cut if len(chunk) == size or not drop]
+
+
+def windows(xs, key_of, size_of):
+    waiting = {}
+    for x in xs:
+        key = key_of(x)
+        waiting.setdefault(key, []).append(x)
+        if len(waiting[key]) == size_of(key):
+            yield key, waiting.pop(key)
+    yield from sorted(waiting.items())
+
+
+def interleaved(lists, cycle_length, block_length):
+    waiting, places = list(map(iter, lists)), [None] * cycle_length
+    while waiting or any(places):
+        for number in range(cycle_length):
+            places[number] = places[number] or (waiting.pop(0) if waiting else None)
+            block = list(itertools.islice(places[number] or (), block_length))
+            yield from block
+            if len(block) < block_length:
+                places[number] = None
+
+
+class Builder:
+    """Each `op_` method adds one operation. With `draws`, the model doesn't hold."""
+
+    def __init__(self, seed, draws=False, without=()):
+        self.rng = random.Random(seed)
+        self.draws = draws
+        self.reads = []
+        self.used = set()
+        self._names = [name for name in OPERATIONS if name not in without]
+        self._has_iterables = "iterable" not in without
+        self._sources = itertools.count()
+
+    def number(self, low, high):
+        return self.rng.randint(low, high)
+
+    def flag(self):
+        return self.rng.random() < 0.5
+
+    def source(self):
+        first = 1000 * next(self._sources)
+        values = list(range(first, first + self.rng.choice([0, 1, 7, 30, 45, 60, 90, 150])))
+        data = Counted(values, self.reads)
+        if self._has_iterables and self.rng.random() < 0.25:
+            return Case(
+                fl.source(lambda: map(data.__getitem__, range(len(data)))), lambda *_: values
+            )
+        return Case(fl.source(data), lambda *_: values)
+
+    def graph(self, length):
+        case = self.source()
+        for _ in range(length):
+            name = self.rng.choice(self._names)
+            longer = getattr(self, f"op_{name}")(case)
+            if longer and len(longer.model(0, 1)) <= _LONGEST:
+                case = longer
+                self.used.add(name)
+        return case
+
+    def combined(self, case, other, pipe, step):
+        return Case(pipe, lambda *ranks: list(step(case.model(*ranks), other.model(*ranks))))
+
+    def op_map(self, case):
+        if self.draws:
+            return case.map(lambda x: digest((x, random.random(), np.random.rand())))
+        return case.map(digest)
+
+    def op_random_map(self, case):
+        most = 1000 if self.draws else 1
+        pipe = case.pipe.random_map(lambda x, rng: digest(x) + int(rng.integers(most)))
+        return case.then(pipe, lambda xs: map(digest, xs))
+
+    def op_decode(self, case):
+        files = case.map(lambda x: ("label.cls", b"%d" % digest(x)))
+        return files.then(files.pipe.decode(), lambda xs: [(name, int(b)) for name, b in xs])
+
+    def op_filter(self, case):
+        def keeps(x):
+            return digest(x) % 3 > 0
+
+        return case.then(case.pipe.filter(keeps), lambda xs: filter(keeps, xs))
+
+    def op_flat_map(self, case):
+        def drawn(x):
+            return (digest((y, random.random())) for y in spread(x))
+
+        pipe = case.pipe.flat_map(drawn if self.draws else spread)
+        return case.then(pipe, lambda xs: [y for x in xs for y in spread(x)])
+
+    def op_batch(self, case):
+        size, drop = self.number(1, 4), self.flag()
+        return case.then(case.pipe.batch(size, drop), lambda xs: chunks(xs, size, drop))
+
+    def op_unbatch(self, case):
+        if not all(isinstance(x, list) for x in case.model(0, 1)) or self.draws or case.is_sharded:
+            case = self.op_batch(case)
+        return case.then(case.pipe.unbatch(), itertools.chain.from_iterable)
+
+    def op_collate(self, case):
+        case = self.op_batch(case.map(digest))
+        return case.then(case.pipe.collate().map(np.ndarray.tolist), list)
+
+    def op_fork(self, case):
+        left, right = (Case(branch, case.model) for branch in case.pipe.fork(2))
+        return self.op_zip(left.map(digest), self.op_filter(right) if self.flag() else right)
+
+    def op_demux(self, case):
+        def branch(pipe, number):
+            return case.then(pipe, lambda xs: [x for x in xs if digest(x) % 2 == number])
+
+        return self.op_mux(*map(branch, case.pipe.demux(2, lambda x: digest(x) % 2), (0, 1)))
+
+    def op_concat(self, case):
+        other = self.graph(1)
+        return self.combined(case, other, case.pipe.concat(other.pipe), itertools.chain)
+
+    def op_zip(self, case, other=None):
+        other = other or self.graph(1)
+        return self.combined(case, other, case.pipe.zip(other.pipe), zip)
+
+    def op_mux(self, case, other=None):
+        other, longest = other or self.graph(1), self.flag()
+
+        def step(*inputs):
+            rounds = (itertools.zip_longest if longest else zip)(*inputs)
+            return [x for each in rounds for x in each if x is not None]
+
+        return self.combined(case, other, case.pipe.mux(other.pipe, longest=longest), step)
+
+    def op_mix(self, case):
+        other, weights = self.graph(1), [self.number(1, 3), self.number(1, 3)]
+        stop = self.rng.choice(["first", "all"])
+        turns = list(fl.mix([fl.source([0]), fl.source([1])], weights, "never").take(sum(weights)))
+        assert turns.count(0) == weights[0]
+
+        def step(*inputs):
+            taken, ended = [0, 0], set()
+            for turn in itertools.cycle(turns):
+                if taken[turn] >= len(inputs[turn]):
+                    ended.add(turn)
+                    if stop == "first" or len(ended) == 2 or not inputs[turn]:
+                        return
+                yield inputs[turn][taken[turn] % len(inputs[turn])]
+                taken[turn] += 1
+
+        return self.combined(case, other, fl.mix([case.pipe, other.pipe], weights, stop), step)
+
+    def op_take(self, case):
+        count = self.number(0, 100)
+        return case.then(case.pipe.take(count), lambda xs: xs[:count])
+
+    def op_skip(self, case):
+        count = self.number(0, 9)
+        return case.then(case.pipe.skip(count), lambda xs: xs[count:])
+
+    def op_repeat(self, case):
+        if self.flag():
+            return case.then(case.pipe.repeat(2), lambda xs: xs * 2)
+        return case.then(case.pipe.repeat().take(70), lambda xs: (xs * 70)[:70])
+
+    def op_shuffle(self, case):
+        size, seed = self.number(1, 50), self.number(0, 99)
+
+        def step(xs):
+            places = fl.source(range(len(xs)) if case.has_random_access else lambda: range(len(xs)))
+            order = list(places.shuffle(size, seed, reshuffle=False))
+            assert sorted(order) == list(range(len(xs)))
+            return [xs[place] for place in order]
+
+        return case.then(case.pipe.shuffle(size, seed, reshuffle=self.draws), step)
+
+    def _can_choose(self, case):
+        return case.has_random_access and not case.is_sharded and len(case.pipe)
+
+    def op_select(self, case):
+        if not self._can_choose(case):
+            return None
+        chosen = self.rng.choices(range(len(case.pipe)), k=40)
+        return case.then(case.pipe.select(chosen), lambda xs: [xs[place] for place in chosen])
+
+    def op_sample(self, case):
+        if not self._can_choose(case):
+            return None
+        weights = [self.draws] * (len(case.pipe) - 1) + [1]
+        return case.then(case.pipe.sample(20, weights), lambda xs: xs[-1:] * 20)
+
+    def op_sharding_filter(self, case):
+        if case.is_sharded:
+            return None
+        return Case(case.pipe.sharding_filter(), lambda r, world: case.model(r, world)[r::world])
+
+    def op_groupby(self, case):
+        size, room = self.number(1, 4), self.number(4, 12)
+
+        def step(xs):
+            groups = {}
+            for x in xs:
+                group = groups.setdefault(digest(x) % 5, [])
+                group.append(x)
+                if len(group) == size:
+                    yield digest(x) % 5, groups.pop(digest(x) % 5)
+                elif sum(map(len, groups.values())) == room:
+                    largest = max(groups, key=lambda key: len(groups[key]))
+                    yield largest, groups.pop(largest)
+            yield from groups.items()
+
+        options = {"buffer_size": room, "group_size": size, "guaranteed_group_size": 1}
+        return case.then(case.pipe.groupby(lambda x: digest(x) % 5, keep_key=True, **options), step)
+
+    def op_group_by_window(self, case):
+        functions = (lambda x: digest(x) % 4), (lambda key: key + 1)
+        pipe = case.pipe.group_by_window(functions[0], lambda *pair: pair, None, functions[1])
+        return case.then(pipe, lambda xs: itertools.chain.from_iterable(windows(xs, *functions)))
+
+    def op_bucket_by_length(self, case):
+        def step(xs):
+            found = windows(xs, lambda x: digest(x) % 9 // 3, [4, 3, 2].__getitem__)
+            return [window for _, window in found]
+
+        pipe = case.pipe.bucket_by_length(lambda x: digest(x) % 9, [3, 6], [4, 3, 2])
+        return case.then(pipe, step)
+
+    def op_group_by_reducer(self, case):
+        def step(xs):
+            keys = sorted({digest(x) % 40 for x in xs})
+            return [digest([x for x in xs if digest(x) % 40 == key]) for key in keys]
+
+        merge = (lambda earlier, later: earlier + later) if self.flag() else None
+        reducer = fl.Reducer(lambda key: [], lambda state, x: [*state, x], digest, merge)
+        return case.then(case.pipe.group_by_reducer(lambda x: digest(x) % 40, reducer), step)
+
+    def op_pack(self, case):
+        case, length = case.map(spread), self.number(1, 5)
+        pipe = case.pipe.pack(length, eos=-1).map(lambda row: row["tokens"].tolist())
+        return case.then(pipe, lambda xs: chunks([y for x in xs for y in (*x, -1)], length, True))
+
+    def op_interleave(self, case):
+        lengths = self.number(1, 4), self.number(1, 3)
+        pipe = case.pipe.interleave(spread, *lengths)
+        return case.then(pipe, lambda xs: interleaved(map(spread, xs), *lengths))
+
+    def op_running_digest(self, case):
+        return case.then(case.pipe.running_digest(), RunningDigest)
+
+
+OPERATIONS = [name.removeprefix("op_") for name in vars(Builder) if name.startswith("op_")]

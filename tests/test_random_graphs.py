@@ -1,0 +1,141 @@
+"""Properties of random graphs. FEEDLINE_TEST_SEEDS=first:stop tries other seeds."""
+
+import json
+import os
+from itertools import islice
+
+import pytest
+from random_graphs import OPERATIONS, Builder
+from support import epoch_of
+
+import feedline as fl
+from feedline.pipes.run import Settings
+from feedline.plan.plan import Plan
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*sharding_filter")
+
+SEEDS = range(*map(int, os.environ.get("FEEDLINE_TEST_SEEDS", "0:80").split(":")))
+INDEXED = {"batch", "collate", "concat", "zip", "mux", "mix", "take", "skip", "repeat"}
+INDEXED |= {"shuffle", "select", "sample", "map", "random_map", "decode"}
+
+
+def built(seed, **options):
+    """A case, whether the loader's elements are batches of the model's, and its builder."""
+    builder = Builder(seed, **options)
+    case = builder.graph(builder.number(1, 6))
+    is_batched = builder.flag() or Plan(case.pipe._node, Settings()).batch is not None
+    return case._replace(pipe=case.pipe.batch(3)) if is_batched else case, is_batched, builder
+
+
+def ranks_of(pipe, world_size):
+    return [fl.Loader(pipe, workers=0, rank=r, world_size=world_size) for r in range(world_size)]
+
+
+def samples_of(loaders, is_batched, steps=None):
+    """The rest of the epoch without filler, step by step and rank by rank."""
+    samples = []
+    for step in islice(zip(*loaders, strict=True), steps):
+        for loader, value in zip(loaders, step, strict=True):
+            if not loader.info.padding:
+                samples += value if is_batched else [value]
+    return samples
+
+
+def through_json(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def test_the_graphs_use_every_operation():
+    built_in = {
+        name
+        for name, method in fl.Pipe.functions.items()
+        if "dataframe" not in name and "register_datapipe" not in method.__qualname__
+    }
+    used = set().union(*(built(seed)[2].used for seed in range(80)))
+    assert used == set(OPERATIONS) >= built_in - {"routed_decode"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_graph_gives_what_plain_python_gives(seed):
+    case, is_batched, _ = built(seed)
+    for world_size in (1, 2 + seed % 2):
+        loaders = ranks_of(case.pipe, world_size)
+        for _ in range(2):
+            if case.is_sharded:
+                for rank, loader in enumerate(loaders):
+                    assert samples_of([loader], is_batched) == case.model(rank, world_size)
+            else:
+                assert samples_of(loaders, is_batched) == case.model(0, 1)
+    if case.pipe._size() is not None and case.model(0, 1):
+        assert len(case.pipe) == sum(1 for _ in case.pipe)
+
+
+def check_workers(pipe, service, **options):
+    with (
+        fl.Loader(pipe, workers=0, **options) as reference,
+        fl.Loader(pipe, address=service, **options) as loader,
+    ):
+        first, states = [], []
+        for batch in reference:
+            first.append(batch)
+            states.append(through_json(reference))
+        assert [(batch, through_json(loader)) for batch in loader] == list(
+            zip(first, states, strict=True)
+        )
+        assert epoch_of(loader) == epoch_of(reference)
+        for step in range(0, len(first), len(first) // 8 + 1):
+            loader.load_state_dict(states[step])
+            assert list(islice(loader, 12)) == first[step + 1 : step + 13]
+
+
+@pytest.mark.parametrize("seed", SEEDS[::16])
+def test_workers_give_and_resume_the_same(seed, service):
+    world_size = 1 + seed % 3
+    pipe = built(seed, draws=True)[0].pipe
+    check_workers(pipe, service, seed=seed, rank=world_size - 1, world_size=world_size)
+
+
+@pytest.mark.parametrize("first", SEEDS[::40])
+def test_workers_give_the_same_for_many_graphs_in_one_job(first, service):
+    pipes = [built(seed, draws=seed % 2 == 1)[0].pipe for seed in range(first, first + 40)]
+    check_workers(fl.Pipe.concat(*pipes).batch(16), service)
+
+
+@pytest.mark.parametrize("seed", SEEDS[1::3])
+def test_a_graph_resumes_at_every_step_on_another_world_size(seed):
+    case, is_batched, _ = built(seed, draws=True)
+    if is_batched:  # global draws after the split depend on how steps are shared out
+        case, is_batched, _ = built(seed)
+    before, after = (2, 2) if case.is_sharded else [(1, 2), (3, 1), (2, 3)][seed % 3]
+    savers, loaders = ranks_of(case.pipe, before), ranks_of(case.pipe, after)
+    if case.is_sharded:
+        savers, loaders = savers[1:], loaders[1:]
+    expected, done = samples_of(loaders, is_batched), 0
+    for step in zip(*savers, strict=True):
+        real = [value for s, value in zip(savers, step, strict=True) if not s.info.padding]
+        done += sum(map(len, real)) if is_batched else len(real)
+        state = through_json(savers[0])
+        assert all(saver.state_dict() == state for saver in savers)
+        for loader in loaders:
+            loader.load_state_dict(state)
+        steps = None if done % 32 == 0 else 2
+        resumed = samples_of(loaders, is_batched, steps)
+        assert resumed == expected[done : steps and done + max(len(resumed), steps)]
+    assert done == len(expected)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_random_access_reads_nothing_again(seed):
+    case, _, builder = built(
+        seed, without=[n for n in (*OPERATIONS, "iterable") if n not in INDEXED]
+    )
+    pipe = case.pipe.batch(2)
+    saver, loader = ranks_of(pipe, 1) + ranks_of(pipe, 1)
+    builder.reads.clear()
+    marks = [(through_json(saver), len(builder.reads)) for _ in saver]
+    reads = builder.reads.copy()
+    for state, count in marks[:: len(marks) // 3 + 1]:
+        builder.reads.clear()
+        loader.load_state_dict(state)
+        list(loader)
+        assert builder.reads == reads[count:]
