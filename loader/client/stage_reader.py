@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any
 
 from feedline.client.bookmarks import Bookmarks
 from feedline.client.lane import Lane
 from feedline.pipes.failure import Failure
+from feedline.pipes.keys import Indices
 from feedline.pipes.reader import Item, Reader, as_rows
 from feedline.pipes.rows import Rows, join
 from feedline.plan.order import Order
@@ -38,9 +39,8 @@ class StageReader(Reader):
         # The lane's next position and ordinal after the last element taken.
         self._point = 0, skip
         self._rows = as_rows([])
-        self._taken = 0
-        self._items: list[Item] | None = None
-        self._places: list[list[int]] = []
+        self._taken = self._size = 0
+        self._items: Iterator[Item] | None = None
         # What follows `_rows` in their part: runs of good elements, and the failures between.
         self._rest: deque[Rows | Failure] = deque()
 
@@ -49,19 +49,19 @@ class StageReader(Reader):
         """Keep the lane supplied."""
 
     @abstractmethod
-    def _input_at(self, position: int) -> Any: ...
+    def _inputs_at(self, positions: Indices) -> list[Any]: ...
 
     def next(self) -> Item | None:
-        if self._taken == len(self._places) and not self._load():
+        if self._taken == self._size and not self._load():
             return None
         if self._items is None:
             self._items = self._as_items()
         self._taken += 1
-        return self._items[self._taken - 1]
+        return next(self._items)
 
     def take(self, count: int) -> Rows:
-        parts = []
-        while count and (self._taken < len(self._places) or self._load()):
+        parts, self._items = [], None
+        while count and (self._taken < self._size or self._load()):
             parts.append(self._rows.cut(self._taken, self._taken + count))
             self._taken += len(parts[-1])
             count -= len(parts[-1])
@@ -69,18 +69,22 @@ class StageReader(Reader):
 
     def point(self) -> tuple[int, int]:
         if self._taken:
-            position, ordinal = self._places[self._taken - 1]
+            assert self._rows.places is not None
+            position, ordinal = self._rows.places[self._taken - 1].tolist()
             self._point = (position, ordinal + 1) if self._expands else (position + 1, 0)
         return self._point
 
     def close(self) -> None:
         self._lane.close()
 
-    def _as_items(self) -> list[Item]:
-        stage, lap, rows, input_at = self._stage, self._order.lap, self._rows, self._input_at
-        addresses = [(stage, lap, input_at(position), n) for position, n in self._places]
+    def _as_items(self) -> Iterator[Item]:
+        """Made one at a time: thousands at once would set off the trainer's garbage collector."""
+        rows = self._rows.cut(self._taken, self._size)
+        assert rows.places is not None
+        inputs, ordinals = self._inputs_at(rows.places[:, 0]), rows.places[:, 1].tolist()
+        addresses = zip(repeat(self._stage), repeat(self._order.lap), inputs, ordinals)
         fields = zip(rows.values, rows.keys.tolist(), rows.origins.tolist(), addresses, strict=True)
-        return list(map(tuple.__new__, repeat(Item), fields))
+        return map(tuple.__new__, repeat(Item), fields)
 
     def _load(self) -> bool:
         self.point()
@@ -95,8 +99,7 @@ class StageReader(Reader):
             if isinstance(piece, Failure):
                 self._tolerate(piece)
             elif len(piece):
-                assert piece.places is not None
-                self._rows, self._places = piece, piece.places.tolist()
+                self._rows, self._size = piece, len(piece)
                 self._taken, self._items = 0, None
                 return True
 
@@ -129,8 +132,8 @@ class RangeReader(StageReader):
             self._lane.ask(self._order, self._count)
         self._count = 0
 
-    def _input_at(self, position: int) -> int:
-        return self._order.first + position
+    def _inputs_at(self, positions: Indices) -> list[Any]:
+        return list((self._order.first + positions).tolist())
 
     def snapshot(self) -> tuple[Any, int]:
         position, skip = self.point()
@@ -177,8 +180,8 @@ class ElementReader(StageReader):
         if items:
             self._send(items)
 
-    def _input_at(self, position: int) -> Any:
-        return self._addresses[position]
+    def _inputs_at(self, positions: Indices) -> list[Any]:
+        return list(map(self._addresses.__getitem__, positions.tolist()))
 
     def snapshot(self) -> tuple[Any, int]:
         assert self._source

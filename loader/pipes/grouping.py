@@ -160,7 +160,8 @@ class Windows(Grouping):
         groups = self.groups(progress)
         for item in progress.input():
             key = item.value[0]
-            group = groups.setdefault(key, [])
+            if (group := groups.get(key)) is None:
+                group = groups[key] = []
             group.append(item)
             if len(group) == key[1]:
                 yield progress.output(groups.pop(key))
