@@ -1,15 +1,16 @@
 """`Pipe`: the methods with which users build a graph."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from feedline import arguments, batchify
+from feedline import arguments, batchify, decoding
 from feedline.client import in_process
 from feedline.errors import ArgumentError
+from feedline.frames.collation import ByColumn
 from feedline.pipes import (
     batch,
     combining,
@@ -31,6 +32,7 @@ from feedline.plan.explain import explain
 from feedline.plan.plan import Plan
 
 Class = TypeVar("Class", bound=type)
+Conversion = Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]]
 
 
 class Pipe:
@@ -200,9 +202,37 @@ class Pipe:
         block_length = arguments.integer("interleave: block_length", block_length, 1)
         return Pipe(interleave.Interleave(self._node, fn, cycle_length, block_length))
 
-    def collate(self, fn: Callable[[Any], Any] | None = None) -> "Pipe":
-        """Turn each batch from a list of samples into arrays, by default with `batchify.Stack`."""
-        return Pipe(maps.Collate(self._node, batchify.Stack() if fn is None else fn))
+    def decode(
+        self,
+        *handlers: decoding.Handler | Mapping[str, Callable[[bytes], Any]],
+        key_fn: Callable[[Any], Any] = decoding.extension,
+        allow_pickle: bool = False,
+    ) -> "Pipe":
+        """Turn the content in each `(path, bytes or stream)`, or each field of a dict, to a value.
+
+        A handler is a dict `{extension: fn(data)}`, or a function `(key_fn(path), data)` that
+        returns None to pass. The first that answers wins. Without any, text, integers, JSON, .npy
+        and images are decoded. Pickles, which can run code, are loaded only with `allow_pickle`.
+        """
+        return Pipe(decoding.Decode(self._node, decoding.Decoder(handlers, key_fn, allow_pickle)))
+
+    routed_decode = decode
+
+    def collate(
+        self,
+        fn: Conversion | None = None,
+        collate_fn: Conversion | None = None,
+        *,
+        conversion: Conversion | None = None,
+    ) -> "Pipe":
+        """Turn each batch from a list of samples into arrays, by default with `batchify.Stack`.
+
+        A dict `{column: fn}` makes a named tuple of a batch from data frames. `collate_fn` and
+        `conversion` are torch's names for `fn`, and `collate_fn` wins.
+        """
+        given = next(f for f in (collate_fn, fn, conversion, batchify.Stack()) if f is not None)
+        function = ByColumn(given) if isinstance(given, Mapping) else given
+        return Pipe(maps.Collate(self._node, function))
 
     def shuffle(
         self,

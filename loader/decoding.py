@@ -1,0 +1,191 @@
+"""Handlers for `Pipe.decode`, which turn the bytes of files into values."""
+
+import contextlib
+import io
+import json
+import os
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline import arguments
+from feedline.errors import ArgumentError, DataError
+from feedline.extras import require
+from feedline.pipes.maps import Map
+
+__all__ = ["basichandlers", "extension", "handle_extension", "imagehandler"]
+
+Handler = Callable[[Any, bytes], Any]
+
+_IMAGE_EXTENSIONS = "jpg jpeg png ppm pgm pbm pnm"
+_MODES = "l", "rgb", "rgba"
+# Each spec's container, Pillow mode, and whether it keeps bytes.
+_IMAGE_SPECS = {
+    f"{kind}{mode}{bits}": (kind, mode.upper(), bool(bits))
+    for kind in ("", "chw", "torch", "pil")
+    for mode in _MODES
+    for bits in (("",) if kind == "pil" else ("", "8"))
+}
+_IMAGE_SPECS |= {kind: _IMAGE_SPECS[f"{kind}rgb"] for kind in ("chw", "torch", "pil")}
+
+
+def extension(path: Any) -> str:
+    """What follows the last dot of a file's name, in lower case."""
+    return os.path.splitext(os.fsdecode(path))[1][1:].lower()
+
+
+class _ByExtension:
+    """A handler made of a function of bytes for each extension."""
+
+    def __init__(self, functions: Mapping[str, Callable[[bytes], Any]]) -> None:
+        self._functions: dict[str, Callable[[bytes], Any]] = {}
+        for names, function in functions.items():
+            if not isinstance(names, str) or not names.split():
+                raise ArgumentError(f'decode: an extension is text such as "txt", not {names!r}.')
+            arguments.function(f"decode: the handler of {names!r}", function)
+            self._functions |= {name.lstrip("."): function for name in names.lower().split()}
+
+    def find(self, key: Any) -> Callable[[bytes], Any] | None:
+        """The function for the longest ending of a key such as "seg.png"."""
+        parts = str(key).lower().split(".")
+        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        return next((self._functions[end] for end in endings if end in self._functions), None)
+
+    def __call__(self, key: Any, data: bytes) -> Any:
+        function = self.find(key)
+        return None if function is None else function(data)
+
+
+def handle_extension(extensions: str, fn: Callable[[bytes], Any]) -> Handler:
+    """A handler that calls `fn(data)` for these extensions, which spaces separate."""
+    return _ByExtension({extensions: fn})
+
+
+def imagehandler(spec: str) -> Handler:
+    """A handler of images. "l", "rgb" and "rgba" give float32 arrays in [0, 1], channels last.
+
+    The suffix "8" keeps uint8. The prefix "chw" puts channels first, "torch" makes a tensor of
+    that, and "pil" gives a Pillow image.
+    """
+    arguments.choice("imagehandler: spec", spec, list(_IMAGE_SPECS))
+    return handle_extension(_IMAGE_EXTENSIONS, partial(_image, *_IMAGE_SPECS[spec]))
+
+
+def _image(kind: str, mode: str, keeps_bytes: bool, data: bytes) -> Any:
+    with require("PIL.Image", "vision").open(io.BytesIO(data)) as opened:
+        image = opened.convert(mode)
+    if kind == "pil":
+        return image
+    pixels = np.asarray(image)
+    if kind:
+        pixels = np.atleast_3d(pixels).transpose(2, 0, 1)
+    pixels = np.array(pixels, np.uint8 if keeps_bytes else np.float32, order="C")
+    if not keeps_bytes:
+        pixels /= 255
+    return require("torch", "torch").from_numpy(pixels) if kind == "torch" else pixels
+
+
+def _integer(data: bytes) -> int | bytes:
+    try:
+        return int(data)
+    except ValueError:  # an id or a class may be a name
+        return data
+
+
+def _array(data: bytes) -> Any:
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+def _torch_object(data: bytes) -> Any:
+    return require("torch", "torch").load(io.BytesIO(data), "cpu", weights_only=False)
+
+
+basichandlers: Handler = _ByExtension(
+    {
+        "txt text transcript": bytes.decode,
+        "cls cls2 class count index inx id": _integer,
+        "json jsn": json.loads,
+        "npy": _array,
+    }
+)
+_PICKLES = {"pickle pyd": pickle.loads, "pt": _torch_object}
+
+
+class Decode(Map):
+    name = "decode"
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+
+class Decoder:
+    """Decodes a pair of a path and its content, or each field of a dict."""
+
+    def __init__(self, handlers: Sequence[Any], key_fn: Any, allow_pickle: bool) -> None:
+        arguments.choice("decode: allow_pickle", allow_pickle, (False, True))
+        defaults: list[Any] = [basichandlers, imagehandler("chw")]
+        handlers = handlers or defaults
+        self._key_fn = arguments.function("decode: key_fn", key_fn)
+        self._handlers = [
+            _ByExtension(handler)
+            if isinstance(handler, Mapping)
+            else arguments.function("decode: a handler that is no dict", handler)
+            for handler in [*handlers, *([_PICKLES] if allow_pickle else [])]
+        ]
+
+    def __call__(self, element: Any) -> Any:
+        if isinstance(element, Mapping):
+            stem = element.get("__key__", "sample")
+            return {
+                name: self._decoded(f"{stem}.{name}", data) if _is_file(name, data) else data
+                for name, data in element.items()
+            }
+        if not isinstance(element, tuple | list) or len(element) != 2:
+            raise TypeError(
+                "it needs pairs of a path and its bytes or stream, or dicts of bytes by extension, "
+                f"and met a {type(element).__name__}. Read files with "
+                ".map(lambda path: (path, open(path, 'rb')))."
+            )
+        path, data = element
+        return path, self._decoded(path, data) if _is_content(data) else data
+
+    def _decoded(self, path: Any, content: Any) -> Any:
+        data = _read(content)
+        if not data:
+            return data
+        key = self._key_fn(path)
+        # Tables see every extension of the name, so that they can tell "seg.png" from "png".
+        name = os.path.basename(os.fsdecode(path)) if self._key_fn is extension else ""
+        ending = name.partition(".")[2] if name else key
+        try:
+            for handler in self._handlers:
+                if isinstance(handler, _ByExtension):
+                    if (function := handler.find(ending)) is not None:
+                        return function(data)
+                elif (value := handler(key, data)) is not None:
+                    return value
+        except Exception as error:
+            raise DataError(f"{path} can't be decoded: {type(error).__name__}: {error}") from error
+        return data
+
+
+def _is_content(data: Any) -> bool:
+    return isinstance(data, bytes | bytearray | memoryview) or hasattr(data, "read")
+
+
+def _is_file(name: Any, data: Any) -> bool:
+    return _is_content(data) and not str(name).startswith("__")
+
+
+def _read(content: Any) -> bytes:
+    if not hasattr(content, "read"):
+        return bytes(content)
+    with contextlib.closing(content):
+        data = content.read()
+    if not isinstance(data, bytes):
+        raise TypeError('it reads bytes, and met a stream of text. Open the file with "rb".')
+    return data

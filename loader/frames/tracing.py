@@ -1,0 +1,154 @@
+"""Recording what users do to a stand-in for a frame, and doing it again to each real one."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from feedline.errors import ArgumentError
+from feedline.frames.rows import checked_frame
+from feedline.pipes.node import Node
+
+
+class Step:
+    """A function with its positional and named arguments: constants and earlier steps."""
+
+    def __init__(self, call: Any) -> None:
+        self.call = call
+
+
+class _Place(int):
+    """Where a step's result lies during a replay. The frame itself lies at 0."""
+
+
+class Trace(NamedTuple):
+    """Where the frames come from, and the step that gives a value for each; None is the frame."""
+
+    frames: Node
+    step: Step | None = None
+
+    def then(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> "Trace":
+        """The trace of a call whose arguments may hold traced values."""
+        return Trace(self.frames, Step(_substituted((function, positional, named), self._step_of)))
+
+    def _step_of(self, value: Any) -> Any:
+        if not isinstance(value, Traced):
+            return value
+        if value._trace.frames is not self.frames:
+            raise ArgumentError(
+                "A traced expression mixes the frames of two pipes. After an operation such as "
+                "shuffle, filter or map, take the columns from the pipe that it returned."
+            )
+        return value._trace.step or _Place(0)
+
+
+def _substituted(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {key: _substituted(field, change) for key, field in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_substituted(field, change) for field in value)
+    return change(value)
+
+
+class Replay:
+    """Computes a step for one frame. The steps lie flat, so that a long trace can be pickled."""
+
+    __name__ = "traced"
+
+    def __init__(self, last: Step) -> None:
+        places: dict[Step, _Place] = {}
+        self._calls: list[Any] = []
+        waiting = [last]
+        while waiting:
+            step = waiting[-1]
+            needed = [earlier for earlier in _steps_in(step.call) if earlier not in places]
+            waiting += needed
+            if not needed and waiting.pop() not in places:
+                places[step] = _Place(len(self._calls) + 1)
+                self._calls.append(
+                    _substituted(step.call, lambda v: places[v] if type(v) is Step else v)
+                )
+
+    def __call__(self, frame: Any) -> Any:
+        values = [checked_frame(frame)]
+        for call in self._calls:
+            function, positional, named = _substituted(
+                call, lambda value: values[value] if type(value) is _Place else value
+            )
+            values.append(function(*positional, **named))
+        return values[-1]
+
+
+def _steps_in(call: Any) -> list[Step]:
+    leaves: list[Any] = []
+    _substituted(call, leaves.append)
+    return [leaf for leaf in leaves if type(leaf) is Step]
+
+
+class Traced:
+    """Records operators and NumPy's ufuncs."""
+
+    _trace: Trace
+    __hash__ = object.__hash__
+
+    def _recorded(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+        return type(self)(self._trace.then(function, *positional, **named))
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return self._recorded(function, *inputs, **options)
+
+    def __round__(self, digits: int = 0) -> Any:
+        return self._recorded(round, self, digits)
+
+
+def _add_operator(name: str, reflected: bool = False) -> None:
+    function = getattr(operator, f"__{name}__")
+
+    def record(self: Traced, *other: Any) -> Any:
+        return self._recorded(function, *((*other, self) if reflected else (self, *other)))
+
+    setattr(Traced, f"__r{name}__" if reflected else f"__{name}__", record)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+    _add_operator(_name)
+    _add_operator(_name, reflected=True)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
+    _add_operator(_name)
+
+
+class Expression(Traced):
+    """A value that is computed from each frame, such as a column."""
+
+    def __getattr__(self, name: str) -> "Expression":
+        return Expression(self._trace.then(getattr, self, public(name)))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._recorded(operator.getitem, self, key)
+
+    def __call__(self, *positional: Any, **named: Any) -> Any:
+        if named.get("inplace"):
+            raise ArgumentError("A traced call can't work in place. Assign its result instead.")
+        return self._recorded(operator.call, self, *positional, **named)
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentError(
+            "A traced value is not known until the pipe runs. Use &, | and ~ instead of and, or "
+            "and not, or work on the real frames with .map(fn)."
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise ArgumentError(
+            "A traced value is not a pipe. Assign it to a column, or work on the real frames with "
+            ".map(fn)."
+        )
+
+
+def public(name: str) -> str:
+    """Libraries probe for names with an underscore, and must not find any."""
+    if name.startswith("_"):
+        raise AttributeError(f"{name} is not traced. For a column, write pipe[{name!r}].")
+    return name
