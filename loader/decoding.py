@@ -40,7 +40,7 @@ def extension(path: Any) -> str:
 class _ByExtension:
     """A handler made of a function of bytes for each extension."""
 
-    def __init__(self, functions: Mapping[str, Callable[[bytes], Any]]) -> None:
+    def __init__(self, functions: Mapping[str, Any]) -> None:
         self._functions: dict[str, Callable[[bytes], Any]] = {}
         for names, function in functions.items():
             if not isinstance(names, str) or not names.split():
