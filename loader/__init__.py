@@ -3,7 +3,7 @@
 The public interface is what this module and the modules that it names in `__all__` export.
 """
 
-from feedline import batchify, datasets, iterators, registry, transforms
+from feedline import batchify, datasets, iterators, registry, transforms, vision
 from feedline.client.loader import Loader
 from feedline.errors import (
     ArgumentError,
@@ -43,4 +43,5 @@ __all__ = [
     "registry",
     "source",
     "transforms",
+    "vision",
 ]

@@ -50,9 +50,16 @@ _dtype_of, _ndim_of, _nbytes_of = map(attrgetter, ("dtype", "ndim", "nbytes"))
 class Codec:
     """`classes` are those that both sides have but can't import, in the same order on each."""
 
-    def __init__(self, classes: Sequence[type] = ()) -> None:
-        self.classes = classes
-        self.class_numbers = {kind: number for number, kind in enumerate(classes)}
+    def __init__(self, classes: Sequence[type] = (), in_one_process: bool = False) -> None:
+        self.classes = list(classes)
+        self._numbers = {kind: number for number, kind in enumerate(classes)}
+        self._in_one_process = in_one_process
+
+    def number_of(self, kind: type) -> int | None:
+        if self._in_one_process and kind not in self._numbers:
+            self._numbers[kind] = len(self.classes)
+            self.classes.append(kind)
+        return self._numbers.get(kind)
 
     def encode(self, value: Any, slot: SlotWriter | None = None) -> list[Frame]:
         encoder = _Encoder(self, PayloadWriter(slot))
@@ -110,8 +117,8 @@ class _Encoder:
                 return self._array(value)
             # Pickle would keep it read-only.
             return None if value.flags.writeable else self._pickle(value.copy())
-        if isinstance(value, type) and value in self._codec.class_numbers:
-            return [_CLASS, self._codec.class_numbers[value]]
+        if isinstance(value, type) and (number := self._codec.number_of(value)) is not None:
+            return [_CLASS, number]
         if "torch" in sys.modules and kind is sys.modules["torch"].Tensor:
             return self._tensor(value)
         return None

@@ -9,6 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 _LINUX = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -42,6 +44,15 @@ def keep_freed_memory() -> None:
     if _LINUX and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def free_memory() -> int:
+    """The bytes that this process can still have, within its container's limit."""
+    free: int = psutil.virtual_memory().available
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # no such cgroup version, or "max"
+            free = min(free, int(Path("/sys/fs/cgroup", file).read_text()))
+    return free
 
 
 def usable_cpus() -> int:

@@ -12,6 +12,7 @@ from feedline.protocol.slots import SlotWriter
 # A trail is two words that say which call a worker is in. Its supervisor reads them after a crash.
 SITE, KEY = 0, 1
 NOWHERE = 0
+_OWN_CODEC = Codec(in_one_process=True)
 
 
 def new_trail(shared: bool = False) -> "memoryview[int]":
@@ -25,6 +26,7 @@ class Surroundings:
     trail: "memoryview[int]" = field(default_factory=new_trail)
     fatal: Sequence[FatalCall] = ()
     writer: SlotWriter | None = None
+    codec: Codec = _OWN_CODEC
 
 
 class Answer(NamedTuple):
@@ -36,9 +38,7 @@ class Answer(NamedTuple):
 
 
 class Job(Protocol):
-    def perform(
-        self, task: Task, frames: Sequence[Frame], codec: Codec, surroundings: Surroundings
-    ) -> Answer:
+    def perform(self, task: Task, frames: Sequence[Frame], surroundings: Surroundings) -> Answer:
         """Do the task, or a part from its start. `frames` are those of the client's request."""
 
     def forget(self, lane: int) -> None:

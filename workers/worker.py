@@ -43,10 +43,10 @@ class Worker:
         if task.arena != self._locator:
             self._locator, self._arena = task.arena, Arena.attach(task.arena)
         writer = SlotWriter(self._arena, task.slot) if self._arena else None
-        surroundings = Surroundings(self._trail, task.fatal, writer)
+        surroundings = Surroundings(self._trail, task.fatal, writer, self._codec)
         began = time.perf_counter()
         try:
-            outputs, position, skip = self._job.perform(task, frames, self._codec, surroundings)
+            outputs, position, skip = self._job.perform(task, frames, surroundings)
         except Exception:
             reason = f"A worker could not do its task:\n{traceback.format_exc()}"
             return messages.JobFailed(self._name, reason), []

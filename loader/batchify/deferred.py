@@ -1,6 +1,6 @@
 """Stacked arrays whose arithmetic is put off until it can write to their final place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,3 +74,25 @@ def deferred(column: Deferred | NDArray[Any]) -> Deferred:
 
 def evaluated(column: Any) -> Any:
     return column.evaluate() if type(column) is Deferred else column
+
+
+class DeferredImage:
+    """One sample's channels as float32, after each operation in turn. It is for `Stack` alone."""
+
+    __slots__ = ("_operations", "_planes", "shape")
+
+    def __init__(self, planes: Sequence[NDArray[Any]], operations: tuple[Operation, ...]) -> None:
+        self.shape = (len(planes), *planes[0].shape)
+        self._planes = planes
+        self._operations = operations
+
+    def then(self, *operations: Operation) -> "DeferredImage":
+        """An operand is one number, or one for each channel in the shape (C, 1, 1)."""
+        return DeferredImage(self._planes, self._operations + operations)
+
+    def written_to(self, result: NDArray[Any]) -> NDArray[Any]:
+        for channel, (plane, out) in enumerate(zip(self._planes, result, strict=True)):
+            out[...] = plane
+            for ufunc, operand in self._operations:
+                ufunc(out, operand[channel, 0, 0] if operand.ndim else operand, out)
+        return result

@@ -9,6 +9,7 @@ from feedline.batchify import containers, tensors
 from feedline.batchify.arrays import Array, as_arrays, common_dtype, dtype_of, ndim_of
 from feedline.batchify.base import FieldBatchify
 from feedline.batchify.containers import Kind
+from feedline.batchify.deferred import DeferredImage
 from feedline.batchify.mismatch import mismatch
 from feedline.errors import BatchError
 from feedline.protocol import slots
@@ -32,6 +33,8 @@ class Stack(FieldBatchify):
 
     def combine(self, values: Sequence[Any], field: str) -> Any:
         types = set(map(type, values))
+        if types == {DeferredImage}:
+            return _stack_images(values, field)
         kind = containers.common_kind(values, types, field)
         if kind is Kind.NUMERIC:
             return _stack_numeric(values, types, field)
@@ -79,6 +82,15 @@ def _stack_arrays(arrays: Sequence[Array], field: str) -> Array:
         if all(array.shape == shape for array in arrays):
             raise
     raise _ragged(arrays, field)
+
+
+def _stack_images(images: Sequence[DeferredImage], field: str) -> Array:
+    if any(image.shape != images[0].shape for image in images):
+        raise _ragged(images, field)
+    batch = slots.empty((len(images), *images[0].shape), np.float32)
+    for image, row in zip(images, batch, strict=True):
+        image.written_to(row)
+    return batch
 
 
 def _stack_scalars(scalars: Sequence[Any], dtype: np.dtype[Any]) -> Array | None:

@@ -7,6 +7,8 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from feedline.errors import StateError
+from feedline.pipes.cache import Cache
+from feedline.pipes.node import Node
 from feedline.plan.indexed import place_after
 from feedline.plan.plan import Plan
 from feedline.plan.spans import Place
@@ -93,13 +95,18 @@ def _verified(saved: Any) -> dict[str, Any]:
 
 def _identity(plan: Plan) -> list[str]:
     """One line for each operation, with all that decides the order of the samples."""
-    lines = []
-    for number, node in enumerate(plan.graph.nodes):
+    lines: list[str] = []
+    numbers: dict[Node, int] = {}
+    for node in plan.graph.nodes:
+        if isinstance(node, Cache):  # it never changes the stream
+            numbers[node] = numbers[node.input]
+            continue
+        numbers[node] = number = len(lines)
         arguments = node.order_arguments()
         if node is plan.batch:
             del arguments["batch_size"]
         line = f"{node.name}({', '.join(f'{name}={value}' for name, value in arguments.items())})"
-        inputs = [plan.graph.numbers[source] for source in node.inputs]
+        inputs = [numbers[source] for source in node.inputs]
         lines.append(line if inputs in ([], [number - 1]) else f"{line} of operations {inputs}")
     return lines
 

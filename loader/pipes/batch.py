@@ -18,6 +18,8 @@ from feedline.pipes.values import own
 Last = Literal["keep", "drop", "pad", "rollover"]
 
 _REPLACEMENT_TRIES = 100
+# Decoded photographs go through the maps a few at a time, so that they are cropped before the next.
+_BULKY_ROWS = 16
 
 
 class Share(NamedTuple):
@@ -47,6 +49,7 @@ class Batch(IndexOp):
             )
         self.batch_size = batch_size
         self.last = last
+        self.varies = last == "rollover"
         self.batched = True
 
     def over(self, source: Node) -> "Batch":
@@ -121,6 +124,9 @@ class Batch(IndexOp):
         return values, BatchOrigin(origins, padding)
 
     def _read_samples(self, run: Run, index: Indices, lap: int) -> Rows:
+        if self.bulky and len(index) > _BULKY_ROWS:
+            parts = np.split(index, range(_BULKY_ROWS, len(index), _BULKY_ROWS))
+            return join([self._read_samples(run, part, lap) for part in parts])
         if index[0] >= 0:
             return self.input.read(run, index, lap)
         # Negative positions were rolled over from the end of earlier epochs.

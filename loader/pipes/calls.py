@@ -21,8 +21,6 @@ T = TypeVar("T")
 
 # A call of `sys.exit` on a sample is that sample's failure too.
 USER_ERRORS = (Exception, SystemExit)
-# For so few elements, seeding each is cheaper than finding out whether that is needed.
-_FEW = 2
 
 
 class StartOver(Exception):
@@ -115,7 +113,7 @@ def seeded(run: Run, node: Node, keys: Keys, work: Callable[[bool], T], whole: b
         if run.batch_key is not None:
             generators.seed(derive(derive(run.key(node), run.batch_key), int(keys[0])))
             result = work(False)
-        elif node in run.graph.drawing or (len(keys) <= _FEW and not whole):
+        elif node in run.graph.drawing:
             result = work(True)
         else:
             # Seeding costs more than most functions do, and most never draw.

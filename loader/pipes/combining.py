@@ -168,6 +168,7 @@ class Mix(Merge):
         super().__init__(*(node for node, share in zip(inputs, shares, strict=True) if share))
         self._schedule = Schedule(shares[shares > 0].tolist())
         self._stop = stop
+        self.varies = stop == "never"
         ends = {"first": all, "all": any}
         self.endless = stop == "never" or ends[stop](node.endless for node in self.inputs)
 

@@ -19,6 +19,7 @@ class Graph:
         for node in self.nodes:
             self.key_names[node] = f"{node.key_name} {seen[node.key_name]}"
             seen[node.key_name] += 1
+        self.stores = {node: store for node in self.nodes if (store := node.new_store())}
         # The nodes that this process has seen drawing from the global generators.
         self.drawing: set[Node] = set()
 

@@ -4,10 +4,11 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline import arguments, batchify, transforms
 from feedline.batchify.deferred import evaluated
 from feedline.errors import ArgumentError
-from feedline.pipes.batch import Batch
 from feedline.pipes.calls import call_each, call_whole
 from feedline.pipes.failure import Failure
 from feedline.pipes.keys import Indices, keyed_generators
@@ -104,6 +105,10 @@ class Map(Call):
 
 class RandomMap(Call):
     name = "random_map"
+    varies = True
+
+    def call(self, value: Any, rng: np.random.Generator) -> Any:
+        return self.function(value, rng)
 
     def apply(self, run: Run, rows: Rows) -> Rows:
         generators = keyed_generators(run.key(self), rows.keys)
@@ -111,7 +116,7 @@ class RandomMap(Call):
             value if type(value) is Failure else (value, generator)
             for value, generator in zip(rows.values, generators, strict=True)
         )
-        results = call_each(run, self, lambda pair: self.function(*pair), rows, pairs)
+        results = call_each(run, self, lambda pair: self.call(*pair), rows, pairs)
         return rows.with_values(results)
 
 
@@ -147,42 +152,6 @@ class Fork(OneToOne):
         return rows
 
 
-class TransformMap(Call):
-    """Applies a `Transform` to each example, or a `BatchTransform` to each batch."""
-
-    name = "map"
-
-    def __init__(self, source: Node, transform: Any, columns: Columns | None) -> None:
-        super().__init__(source, transform)
-        self._columns = columns
-
-    def apply(self, run: Run, rows: Rows) -> Rows:
-        if rows.columns is not None and self._columns is None and self._is_per_example:
-            stacked = self.function._apply_stacked
-            columns = call_whole(run, self, lambda: stacked(rows.columns), rows.keys)
-            if columns is not None:
-                return rows.with_columns(columns)
-        return rows.with_values(call_each(run, self, self._transform, rows))
-
-    @property
-    def _is_per_example(self) -> bool:
-        return isinstance(self.function, transforms.Transform)
-
-    def _transform(self, element: Any) -> Any:
-        if not self._is_per_example:
-            return self.function.apply_batch(element)
-        if self.batched and isinstance(element, list):
-            if self._columns is None:
-                return self.function.apply_batch(element)
-            return [self._transform_example(example) for example in element]
-        return self._transform_example(element)
-
-    def _transform_example(self, example: Any) -> Any:
-        if self._columns is None:
-            return self.function.apply(example)
-        return self._columns.put(example, self.function.apply(*self._columns.pick(example)))
-
-
 class Collate(Call):
     name = "collate"
 
@@ -209,28 +178,3 @@ class Collate(Call):
                 "Put .batch(n) before it."
             )
         return self.function(batch)
-
-
-def map_node(source: Node, function: Any, columns: Columns | None) -> Node:
-    """The node for `pipe.map`, which depends on what kind of function it is given."""
-    if isinstance(function, transforms.Compose) and columns is None:
-        for step in function.steps:
-            source = map_node(source, step, None)
-        return source
-    if isinstance(function, transforms.Transform):
-        is_one_by_one = type(function).apply_batch is transforms.Transform.apply_batch
-        if isinstance(source, Batch) and is_one_by_one:
-            # The same result, but the stacked form and the handling of bad samples apply.
-            return source.over(map_node(source.input, function, columns))
-        return TransformMap(source, function, columns)
-    if not isinstance(function, transforms.BatchTransform) or columns is not None:
-        return Map(source, function, columns)
-    if not source.batched:
-        name = function_name(function)
-        raise ArgumentError(
-            f"map: {name} transforms whole batches, but these elements are not batches. "
-            f"Put .batch(n) before .map({name}(...)), and any .collate() after it."
-        )
-    if type(function) is transforms.Stack:
-        return Collate(source, batchify.Stack())
-    return TransformMap(source, function, None)

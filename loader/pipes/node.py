@@ -9,6 +9,7 @@ from feedline.pipes.rows import Rows
 
 if TYPE_CHECKING:
     from feedline.pipes.run import Run
+    from feedline.protocol.store import Store
 
 # The size of what never ends.
 ENDLESS = 1 << 62
@@ -27,6 +28,8 @@ class Node(ABC):
 
     name: str
     kind: Kind
+    # Whether it gives something else in another epoch or pass.
+    varies = False
 
     def __init__(self, *inputs: "Node") -> None:
         self.inputs = inputs
@@ -36,6 +39,8 @@ class Node(ABC):
         self.batched: bool = any(node.batched for node in inputs)
         # Each rank sees different elements here.
         self.sharded: bool = any(node.sharded for node in inputs)
+        # Its elements may be far larger than what later operations make of them.
+        self.bulky: bool = any(node.bulky for node in inputs)
         # The user's functions and objects that it calls.
         self.user_code: tuple[Any, ...] = ()
 
@@ -64,6 +69,10 @@ class Node(ABC):
     def read(self, run: "Run", index: Indices, lap: int) -> Rows:
         """With random access: the elements at `index` (never empty) in the `repeat` pass `lap`."""
         raise NotImplementedError(f"{self.name} has no random access")
+
+    def new_store(self) -> "Store | None":
+        """The memory that it needs for each job."""
+        return None
 
     def locate(self, index: int) -> str:
         """The file or key behind a source index, if that is known."""

@@ -13,6 +13,7 @@ from feedline.errors import ArgumentError
 from feedline.frames.collation import ByColumn
 from feedline.pipes import (
     batch,
+    cache,
     combining,
     custom,
     elements,
@@ -23,6 +24,7 @@ from feedline.pipes import (
     sampling,
     slicing,
     sources,
+    transforming,
     windowing,
 )
 from feedline.pipes.graph import Graph
@@ -87,11 +89,20 @@ class Pipe:
         With `input_col` (an index, a key or a list of them) `fn` is given those fields, and its
         result replaces them in a copy of the element, or goes to `output_col` (-1 appends).
         """
-        return Pipe(maps.map_node(self._node, fn, _columns("map", input_col, output_col)))
+        return Pipe(transforming.map_node(self._node, fn, _columns("map", input_col, output_col)))
 
     def random_map(self, fn: Callable[[Any, np.random.Generator], Any]) -> "Pipe":
         """Replace each element by `fn(element, rng)`, with a generator keyed by its position."""
         return Pipe(maps.RandomMap(self._node, fn))
+
+    def cache(self, max_bytes: int | None = None) -> "Pipe":
+        """Keep the elements in memory that the workers share. It never changes the stream.
+
+        It stops filling at `max_bytes`, by default half of the free memory. It must come before
+        `shuffle`, random operations and whatever loses random access.
+        """
+        max_bytes = arguments.optional_integer("cache: max_bytes", max_bytes)
+        return Pipe(cache.Cache(self._node, max_bytes))
 
     def filter(self, filter_fn: Callable[..., Any], input_col: Any = None) -> "Pipe":
         """Keep the elements for which `filter_fn` returns True."""
@@ -232,7 +243,7 @@ class Pipe:
         """
         given = next(f for f in (collate_fn, fn, conversion, batchify.Stack()) if f is not None)
         function = ByColumn(given) if isinstance(given, Mapping) else given
-        return Pipe(maps.Collate(self._node, function))
+        return Pipe(transforming.collate_node(self._node, function))
 
     def shuffle(
         self,

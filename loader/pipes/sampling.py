@@ -38,7 +38,7 @@ class Shuffle(Reorder):
         super().__init__(source)
         self._buffer_size = buffer_size
         self._seed = seed
-        self._reshuffle = reshuffle
+        self._reshuffle = self.varies = reshuffle
         if self.endless:
             self.random_access, self.kind = False, Kind.SEQUENCE
 
@@ -121,6 +121,7 @@ class Select(Reorder):
 
 class Sample(Reorder):
     name = "sample"
+    varies = True
 
     def __init__(
         self,

@@ -70,6 +70,7 @@ class Skip(Counting):
 
 class Repeat(Counting):
     name = "repeat"
+    varies = True
 
     def __init__(self, source: Node, times: int | None) -> None:
         super().__init__(source)

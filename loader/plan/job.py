@@ -44,9 +44,8 @@ class PipeJob:
         shares = given[task.start - order.base : task.stop - order.base]
         return Outcome(self._steps.perform_on(run, shares), task.stop)
 
-    def perform(
-        self, task: Task, frames: Sequence[Frame], codec: Codec, surroundings: Surroundings
-    ) -> Answer:
+    def perform(self, task: Task, frames: Sequence[Frame], surroundings: Surroundings) -> Answer:
+        codec = surroundings.codec
         given = codec.decode(frames) if frames else None
         outputs, position, skip = self.execute(task, given, surroundings)
         try:

@@ -5,12 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline.batchify.containers import rebuild
+from feedline.batchify.deferred import DeferredImage
 from feedline.errors import ArgumentError
 
 
 class BatchTransform(ABC):
     """Turns a batch into anything. Subclasses define `apply_batch`."""
+
+    # Whether its results are far larger than its inputs.
+    _bulky = False
 
     @abstractmethod
     def apply_batch(self, batch: Any) -> Any: ...
@@ -21,7 +27,7 @@ class BatchTransform(ABC):
     @property
     def builtin(self) -> bool:
         """Whether applying it runs none of the user's code. False for a user's subclass."""
-        return type(self).__module__.startswith("feedline.transforms.")
+        return type(self).__module__.startswith("feedline.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -62,6 +68,10 @@ class TensorTransform(Transform):
     def apply(self, example: Any) -> Any:
         return self._with_data_changed(example, self)
 
+    def _deferring(self) -> "TensorTransform | None":
+        """A twin whose results only `Normalize` and `Stack` can take, but in one pass."""
+        return None
+
     def _with_data_changed(self, example: Any, change: Callable[[Any], Any]) -> Any:
         key = self._data_key(example)
         if key is None:
@@ -74,7 +84,9 @@ class TensorTransform(Transform):
         """Where the example holds its data; None if it is the data."""
         if isinstance(example, tuple | list) and example:
             return 0
-        if hasattr(type(example), "__array__") or isinstance(example, numbers.Number):
+        if hasattr(type(example), "__array__") or type(example) is DeferredImage:
+            return None
+        if isinstance(example, numbers.Number | bytes):
             return None
         if isinstance(example, Mapping):
             if "data" in example:
@@ -88,3 +100,29 @@ class TensorTransform(Transform):
             f"{self!r} can't find the data in {found}. "
             "Name the field to change: .map(fn, input_col=...)."
         )
+
+
+class RandomTransform(TensorTransform):
+    """Changes an example's data with draws that `map` keys by its position. Define `_draw`.
+
+    Called directly, it takes its seed from NumPy's global generator.
+    """
+
+    # Whether it is given each batch whole, instead of each example in it.
+    _takes_batches = False
+
+    @abstractmethod
+    def _draw(self, data: Any, rng: np.random.Generator) -> Any: ...
+
+    def _apply_random(self, example: Any, rng: np.random.Generator) -> Any:
+        return self._with_data_changed(example, lambda data: self._draw(data, rng))
+
+    def apply(self, example: Any) -> Any:
+        return self._apply_random(example, _globally_seeded())
+
+    def __call__(self, data: Any, /) -> Any:
+        return self._draw(data, _globally_seeded())
+
+
+def _globally_seeded() -> np.random.Generator:
+    return np.random.default_rng(np.random.randint(1 << 62))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline.batchify import tensors
-from feedline.batchify.deferred import Deferred, deferred
+from feedline.batchify.deferred import Deferred, DeferredImage, deferred
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
 
@@ -48,6 +48,9 @@ class Normalize(TensorTransform):
         }
 
     def __call__(self, tensor: Any, /) -> Any:
+        if type(tensor) is DeferredImage:
+            mean, scale = self._operands_for(tensor.shape, False)
+            return tensor.then((np.subtract, mean), (np.multiply, scale))
         if tensors.is_tensor(tensor):
             return self._normalize_tensor(tensor)
         result = self._normalize(np.asarray(tensor))

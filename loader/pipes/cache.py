@@ -1,0 +1,77 @@
+"""`cache`: keeping elements in memory that all of a job's workers on a host share."""
+
+import contextlib
+import warnings
+from functools import partial
+from pickle import PicklingError
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ArgumentError, FeedlineWarning
+from feedline.pipes.calls import StartOver
+from feedline.pipes.failure import Failure
+from feedline.pipes.graph import Graph
+from feedline.pipes.keys import Indices
+from feedline.pipes.node import Node, OneToOne
+from feedline.pipes.rows import Rows, as_origins
+from feedline.pipes.run import Run
+from feedline.protocol.store import Store
+
+
+class Cache(OneToOne):
+    name = "cache"
+
+    def __init__(self, source: Node, max_bytes: int | None) -> None:
+        super().__init__(source)
+        self._upstream = Graph(source).nodes
+        if culprit := next((n for n in self._upstream if n.varies or not n.random_access), None):
+            why = "differs between epochs or passes" if culprit.varies else "loses random access"
+            raise ArgumentError(f"cache can't follow {culprit.label}, which {why}. Put it earlier.")
+        self._max_bytes = max_bytes
+        self.bulky = True
+
+    def new_store(self) -> Store:
+        return Store(self._max_bytes)
+
+    def apply(self, run: Run, rows: Rows) -> Rows:
+        return rows
+
+    def read(self, run: Run, index: Indices, lap: int) -> Rows:
+        if self._is_bypassed(run):
+            return self.input.read(run, index, lap)
+        store, codec = run.graph.stores[self], run.surroundings.codec
+        entries = [store.get(position) for position in index.tolist()]
+        missing = [row for row, frames in enumerate(entries) if frames is None]
+        found: list[Any] = [frames and codec.decode(frames) for frames in entries]
+        if missing:
+            for row, entry in zip(missing, self._fill(run, index[missing], lap), strict=True):
+                found[row] = entry
+        values, keys, origins = zip(*found, strict=True)
+        return Rows(np.array(keys, np.uint64) + np.uint64(lap), as_origins(origins), list(values))
+
+    def _is_bypassed(self, run: Run) -> bool:
+        return not run.graph.drawing.isdisjoint(self._upstream)
+
+    def _fill(self, run: Run, index: Indices, lap: int) -> list[Any]:
+        tolerated = len(run.tolerated)
+        try:
+            with run.seeding(None):  # which is what finds out whether anything draws
+                rows = self.input.read(run, index, lap)
+        except StartOver:
+            if self._is_bypassed(run):
+                message = (
+                    "cache keeps nothing, because a function before it draws random numbers or "
+                    "asks for the epoch. Put the cache before that function."
+                )
+                warnings.warn(message, FeedlineWarning, stacklevel=1)
+            raise
+        keys = (rows.keys - np.uint64(lap)).tolist()
+        entries = list(zip(rows.values, keys, rows.origins.tolist(), strict=True))
+        store, codec = run.graph.stores[self], run.surroundings.codec
+        # A batch that was mended must report its bad samples again in the next epoch.
+        for position, entry in zip(index.tolist(), entries, strict=True):
+            if len(run.tolerated) == tolerated and type(entry[0]) is not Failure:
+                with contextlib.suppress(TypeError, PicklingError):  # it is made anew each time
+                    store.put(position, partial(codec.encode, entry))
+        return entries

@@ -1,0 +1,28 @@
+"""Image transforms, on OpenCV and libjpeg-turbo. An image is an HWC uint8 RGB array."""
+
+from feedline.vision.adapters import Albumentations
+from feedline.vision.color import ColorJitter
+from feedline.vision.decode import Decode
+from feedline.vision.geometry import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    Resize,
+)
+from feedline.vision.mixing import CutMix, MixUp
+from feedline.vision.tensor import ToTensor
+
+__all__ = [
+    "Albumentations",
+    "CenterCrop",
+    "ColorJitter",
+    "CutMix",
+    "Decode",
+    "MixUp",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "Resize",
+    "ToTensor",
+]

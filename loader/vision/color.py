@@ -1,0 +1,84 @@
+"""Random changes of brightness, contrast, saturation and hue."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.transforms.base import RandomTransform
+from feedline.vision import images
+from feedline.vision.images import Image, as_image, opencv
+
+Amount = float | tuple[float, float]
+_GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
+
+
+class ColorJitter(RandomTransform):
+    """Each argument is how far a factor may stray from 1 (hue: a shift from 0), or (least, most).
+
+    The four changes are made in a random order.
+    """
+
+    def __init__(
+        self, brightness: Amount = 0, contrast: Amount = 0, saturation: Amount = 0, hue: Amount = 0
+    ) -> None:
+        changes = [
+            (_brightness, _range("brightness", brightness, 1, 0, np.inf), 1),
+            (_contrast, _range("contrast", contrast, 1, 0, np.inf), 1),
+            (_saturation, _range("saturation", saturation, 1, 0, np.inf), 1),
+            (_hue, _range("hue", hue, 0, -0.5, 0.5), 0),
+        ]
+        self._changes = [(change, span) for change, span, none in changes if span != (none, none)]
+
+    def _draw(self, image: Any, rng: np.random.Generator) -> Image:
+        result = original = as_image(image)
+        if result.dtype != np.uint8 or result.shape[2:] not in ((), (1,), (3,)):
+            raise TypeError(
+                f"it needs a uint8 grey or RGB image, not {result.dtype} in the shape "
+                f"{result.shape}. Put it before ToTensor."
+            )
+        for number in rng.permutation(len(self._changes)):
+            change, span = self._changes[number]
+            result = change(result, rng.uniform(*span))
+        return images.shaped_like(result, original)
+
+
+def _range(name: str, amount: Amount, none: float, low: float, high: float) -> tuple[float, float]:
+    name = f"ColorJitter: {name}"
+    if isinstance(amount, tuple | list):
+        return images.interval(name, amount, low, high)
+    reach = images.number(name, amount, 0, high)
+    return max(none - reach, low), none + reach
+
+
+def _is_rgb(image: Image) -> bool:
+    return image.shape[2:] == (3,)
+
+
+def _blended(image: Image, factor: float, level: float) -> Image:
+    table = np.clip(np.rint(np.arange(256) * factor + level * (1 - factor)), 0, 255)
+    blended: Image = opencv().LUT(image, table.astype(np.uint8))
+    return blended
+
+
+def _brightness(image: Image, factor: float) -> Image:
+    return _blended(image, factor, 0)
+
+
+def _contrast(image: Image, factor: float) -> Image:
+    means = opencv().mean(image)
+    return _blended(image, factor, means[:3] @ _GREY_WEIGHTS if _is_rgb(image) else means[0])
+
+
+def _saturation(image: Image, factor: float) -> Image:
+    mixing = factor * np.eye(3) + (1 - factor) * _GREY_WEIGHTS
+    return opencv().transform(image, mixing) if _is_rgb(image) else image
+
+
+def _hue(image: Image, shift: float) -> Image:
+    if not _is_rgb(image):
+        return image
+    cv2 = opencv()
+    hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
+    hsv[..., 0] += np.uint8(round(shift * 256) % 256)
+    shifted: Image = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
+    return shifted

@@ -1,0 +1,156 @@
+"""Resizing, cropping and flipping, with torchvision's arguments."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from feedline import arguments
+from feedline.errors import ArgumentError
+from feedline.transforms.base import RandomTransform, TensorTransform
+from feedline.vision import images
+from feedline.vision.images import Image, Size, as_image
+from feedline.vision.resample import Resampler
+
+_CROP_TRIES = 10
+
+
+class Resize(TensorTransform):
+    """To `(height, width)`, or with one number so that the shorter side has that length."""
+
+    def __init__(
+        self,
+        size: Size,
+        interpolation: Any = "bilinear",
+        max_size: int | None = None,
+        antialias: bool | None = True,
+    ) -> None:
+        self._size = images.height_and_width("Resize: size", size)
+        self._keeps_aspect = np.size(size) == 1
+        self._max_size = arguments.optional_integer("Resize: max_size", max_size, self._size[0] + 1)
+        if max_size and not self._keeps_aspect:
+            raise ArgumentError("Resize: max_size goes with one number as the size, not with two.")
+        self._resample = Resampler("Resize", interpolation, antialias)
+
+    def __call__(self, image: Any, /) -> Image:
+        image, (height, width) = as_image(image), self._size
+        if self._keeps_aspect:
+            shorter, longer = sorted(image.shape[:2])
+            short, long = height, int(height * longer / shorter)
+            if self._max_size and long > self._max_size:
+                short, long = max(int(self._max_size * short / long), 1), self._max_size
+            height, width = (long, short) if image.shape[0] >= image.shape[1] else (short, long)
+        return self._resample(image, height, width)
+
+
+class CenterCrop(TensorTransform):
+    """The middle of the image. A smaller image is padded with black."""
+
+    def __init__(self, size: Size) -> None:
+        self._size = images.height_and_width("CenterCrop: size", size)
+
+    def __call__(self, image: Any, /) -> Image:
+        image, (height, width) = as_image(image), self._size
+        rows, columns = max(height - image.shape[0], 0), max(width - image.shape[1], 0)
+        image = _padded(image, (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2))
+        top, left = round((image.shape[0] - height) / 2), round((image.shape[1] - width) / 2)
+        return _cropped(image, top, left, height, width)
+
+
+class RandomCrop(RandomTransform):
+    """A crop at a random place. `padding` is one number, (sides, ends) or (l, t, r, b)."""
+
+    def __init__(
+        self,
+        size: Size,
+        padding: int | tuple[int, ...] | list[int] | None = None,
+        pad_if_needed: bool = False,
+        fill: float | tuple[float, ...] = 0,
+        padding_mode: str = "constant",
+    ) -> None:
+        self._size = images.height_and_width("RandomCrop: size", size)
+        sides = list(padding) if isinstance(padding, tuple | list) else [padding or 0]
+        if len(sides) not in (1, 2, 4):
+            raise ArgumentError(f"RandomCrop: padding has 1, 2 or 4 numbers, not {len(sides)}.")
+        self._padding = [arguments.integer("RandomCrop: padding", n) for n in (sides * 4)[:4]]
+        self._pad_if_needed = pad_if_needed
+        modes = "constant", "edge", "reflect", "symmetric"
+        self._border = arguments.choice("RandomCrop: padding_mode", padding_mode, modes), fill
+
+    def _draw(self, image: Any, rng: np.random.Generator) -> Image:
+        image, (height, width) = _padded(as_image(image), self._padding, *self._border), self._size
+        rows, columns = max(height - image.shape[0], 0), max(width - image.shape[1], 0)
+        if (rows or columns) and not self._pad_if_needed:
+            raise ValueError(
+                f"the crop {self._size} is larger than the image, {image.shape[:2]}. Put Resize "
+                "before it, or pass pad_if_needed=True."
+            )
+        image = _padded(image, (columns, rows, columns, rows), *self._border)
+        top, left = rng.integers((image.shape[0] - height + 1, image.shape[1] - width + 1))
+        return _cropped(image, top, left, height, width)
+
+
+class RandomResizedCrop(RandomTransform):
+    """A crop of a random share of the area and a random aspect ratio, resized to `size`."""
+
+    def __init__(
+        self,
+        size: Size,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        interpolation: Any = "bilinear",
+        antialias: bool | None = True,
+    ) -> None:
+        self._size = images.height_and_width("RandomResizedCrop: size", size)
+        self._scale = images.interval("RandomResizedCrop: scale", scale, 0)
+        self._ratio = images.interval("RandomResizedCrop: ratio", ratio, 1e-6, 1e6)
+        self._resample = Resampler("RandomResizedCrop", interpolation, antialias)
+
+    def _draw(self, image: Any, rng: np.random.Generator) -> Image:
+        image = as_image(image)
+        top, left, height, width = self._box(image.shape[0], image.shape[1], rng)
+        return self._resample(image[top : top + height, left : left + width], *self._size)
+
+    def _box(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+        (least, most), (narrowest, widest) = self._scale, self._ratio
+        for _ in range(_CROP_TRIES):
+            share, shape, down, across = rng.random(4).tolist()
+            area = rows * columns * (least + (most - least) * share)
+            ratio = narrowest * (widest / narrowest) ** shape
+            height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < height <= rows and 0 < width <= columns:
+                top, left = int(down * (rows - height + 1)), int(across * (columns - width + 1))
+                return top, left, height, width
+        height = min(rows, max(round(columns / narrowest), 1))
+        width = min(columns, max(round(rows * widest), 1))
+        return (rows - height) // 2, (columns - width) // 2, height, width
+
+
+class RandomHorizontalFlip(RandomTransform):
+    """Mirrors the image with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self._p = images.number("RandomHorizontalFlip: p", p, 0, 1)
+
+    def _draw(self, image: Any, rng: np.random.Generator) -> Image:
+        image = as_image(image)
+        if rng.random() >= self._p:
+            return image  # type: ignore[no-any-return]
+        return images.shaped_like(images.opencv().flip(image, 1), image)
+
+
+def _cropped(image: Image, top: int, left: int, height: int, width: int) -> Image:
+    # A view would keep the whole image alive until its batch is made.
+    return image[top : top + height, left : left + width].copy()
+
+
+def _padded(image: Image, sides: Any, mode: Any = "constant", fill: Any = 0) -> Image:
+    left, top, right, bottom = sides
+    if not any(sides):
+        return image
+    if mode != "constant":
+        return np.pad(image, [(top, bottom), (left, right), (0, 0)][: image.ndim], mode)
+    rows, columns, *channels = image.shape
+    padded = np.full((top + rows + bottom, left + columns + right, *channels), fill, image.dtype)
+    padded[top : top + rows, left : left + columns] = image
+    return padded

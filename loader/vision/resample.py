@@ -1,0 +1,55 @@
+"""Resizing that follows Pillow's filters closely, at OpenCV's speed."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline import arguments
+from feedline.vision.images import Image, opencv, shaped_like
+
+_FILTERS = {
+    "nearest": "INTER_NEAREST_EXACT",
+    "nearest-exact": "INTER_NEAREST_EXACT",
+    "bilinear": "INTER_LINEAR",
+    "bicubic": "INTER_CUBIC",
+}
+# Up to this ratio plain interpolation is within two grey levels of an antialiased one.
+_MILD_SHRINK = 1.4
+_STRONG_SHRINK = 3
+
+
+class Resampler:
+    def __init__(self, owner: str, interpolation: Any, antialias: bool | None) -> None:
+        name = getattr(interpolation, "value", interpolation)  # torchvision's enum
+        self._filter = _FILTERS[arguments.choice(f"{owner}: interpolation", name, list(_FILTERS))]
+        self._antialias = antialias is not False and "nearest" not in name
+
+    def __call__(self, image: Image, height: int, width: int) -> Image:
+        cv2, source = opencv(), image
+        if self._antialias:
+            source = _smoothed(source, height, width, is_cubic="CUBIC" in self._filter)
+        resized = cv2.resize(source, (width, height), interpolation=getattr(cv2, self._filter))
+        return shaped_like(resized, image)
+
+
+def _smoothed(image: Image, height: int, width: int, is_cubic: bool) -> Image:
+    """Without the detail that is too fine for the new size."""
+    cv2, (rows, columns) = opencv(), image.shape[:2]
+    if rows <= height * _MILD_SHRINK and columns <= width * _MILD_SHRINK:
+        return image
+    if rows > height * _STRONG_SHRINK or columns > width * _STRONG_SHRINK:
+        rows, columns = min(rows, 2 * height), min(columns, 2 * width)
+        image = cv2.resize(image, (columns, rows), interpolation=cv2.INTER_AREA)
+    # Pillow's triangle has the variance ratio² / 6, of which interpolation supplies a sixth.
+    variances = [max(ratio**2 - 1, 0) / 6 for ratio in (columns / width, rows / height)]
+    across, down = (_kernel(variance / (2 if is_cubic else 1)) for variance in variances)
+    smoothed: Image = cv2.sepFilter2D(image, -1, across, down, borderType=cv2.BORDER_REPLICATE)
+    return smoothed
+
+
+def _kernel(variance: float) -> Image:
+    """Three taps with this variance, or two such filters in a row."""
+    passes = 1 if variance <= 0.6 else 2
+    side = variance / passes / 2
+    taps = np.array([side, 1 - 2 * side, side], np.float32)
+    return taps if passes == 1 else np.convolve(taps, taps)

@@ -1,0 +1,82 @@
+"""Numbered records in memory that a process shares with its forks. Records never change."""
+
+import fcntl
+import mmap
+import os
+import struct
+import weakref
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+from feedline.protocol import system
+from feedline.protocol.messages import Frame
+from feedline.protocol.slots import aligned
+
+# The file is sparse: two words of state, a word for each record's offset, then the records.
+_USED, _IS_FULL, _FIRST_OFFSET = 0, 1, 2
+_MOST_RECORDS = 1 << 32
+_TABLE_BYTES = 8 * (_FIRST_OFFSET + _MOST_RECORDS)
+_WORD = struct.Struct("Q")
+
+
+class Store:
+    """Holds up to `max_bytes`, or half of the memory that is free. A pickled one arrives empty."""
+
+    def __init__(self, max_bytes: int | None) -> None:
+        self._max_bytes = max_bytes
+        self._descriptor = system.anonymous_file("feedline-cache")
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._room = system.free_memory() // 2 if max_bytes is None else max_bytes
+        self._start = aligned(_TABLE_BYTES)
+        os.ftruncate(self._descriptor, self._start + self._room)
+        self._memory = memoryview(mmap.mmap(self._descriptor, 0))
+        self._words = self._memory[:_TABLE_BYTES].cast("Q")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self._max_bytes,)
+
+    def get(self, number: int) -> list[Frame] | None:
+        """The record's frames, read-only."""
+        offset = self._words[_FIRST_OFFSET + number] if number < _MOST_RECORDS else 0
+        if not offset:
+            return None
+        record = self._memory[offset:].toreadonly()
+        (count,) = _WORD.unpack_from(record)
+        sizes = struct.unpack_from(f"{count}Q", record, _WORD.size)
+        return [record[start : start + n] for start, n in zip(_starts(sizes), sizes, strict=False)]
+
+    def put(self, number: int, make_frames: Callable[[], list[Frame]]) -> None:
+        """Keep a record if there is room."""
+        if self._words[_IS_FULL] or number >= _MOST_RECORDS or self._words[_FIRST_OFFSET + number]:
+            return
+        frames = make_frames()
+        sizes = list(map(len, frames))
+        *starts, size = _starts(sizes)
+        if (offset := self._reserve(size)) is None:
+            return
+        # Writing costs half as much as touching the mapping's fresh pages would.
+        os.pwrite(self._descriptor, struct.pack(f"{len(sizes) + 1}Q", len(sizes), *sizes), offset)
+        for start, frame in zip(starts, frames, strict=True):
+            while len(frame):
+                written = os.pwrite(self._descriptor, frame, offset + start)
+                start, frame = start + written, memoryview(frame)[written:]
+        # Last, so that a worker killed on the way leaves no half record.
+        self._words[_FIRST_OFFSET + number] = offset
+
+    def _reserve(self, size: int) -> int | None:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)  # the kernel frees it if its holder dies
+        try:
+            used = self._words[_USED]
+            if used + size > self._room:
+                self._words[_IS_FULL] = size < self._room // 100
+                return None
+            self._words[_USED] = used + size
+            return self._start + used
+        finally:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+
+
+def _starts(sizes: Any) -> list[int]:
+    """Where each frame of a record begins, and where the record ends."""
+    return list(accumulate(map(aligned, sizes), initial=aligned(_WORD.size * (len(sizes) + 1))))
