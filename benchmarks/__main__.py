@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from benchmarks import mnist
+from benchmarks import mnist, photos
 from benchmarks.agreement import Disagreement
 from benchmarks.report import LEGEND, results_table
 from benchmarks.runner import run_workload
@@ -25,23 +25,33 @@ from feedline.protocol.system import usable_cpus
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help=f"Fashion-MNIST's folder. By default {mnist.DEBIAN_FOLDER}, or else generated images.",
 )
+@click.option(
+    "--images",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder of JPEG photographs, at any depth. By default generated ones.",
+)
 @click.option("--rounds", type=click.IntRange(min=1), default=3, help="Turns for each loader.")
 @click.option(
     "--seconds", type=click.FloatRange(min=0), default=1.5, help="The least time for one turn."
 )
-def main(names: tuple[str, ...], data: Path | None, rounds: int, seconds: float) -> None:
+def main(
+    names: tuple[str, ...], data: Path | None, images: Path | None, rounds: int, seconds: float
+) -> None:
     """Time Feedline and its peers on the named workloads, or on all of them."""
     console = Console(markup=False, emoji=False, highlight=False)
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch"))
     console.print(f"{usable_cpus()} CPUs, Python {platform.python_version()}, {libraries}")
-    with nullcontext(data) if data else mnist.default_folder() as folder:
-        console.print(f"Images from {folder}\n")
+    with (
+        nullcontext(data) if data else mnist.default_folder() as folder,
+        photos.class_folders(images) as photo_folder,
+    ):
+        console.print(f"Images from {folder}, photographs {images or 'generated'}\n")
         for name in names or WORKLOADS:
             try:
                 # A spinner that redraws often would take time from the loader being measured.
                 with console.status(name, refresh_per_second=1) as status:
                     speeds = run_workload(
-                        WORKLOADS[name], Setup(folder), rounds, seconds, status.update
+                        WORKLOADS[name], Setup(folder, photo_folder), rounds, seconds, status.update
                     )
             except (Disagreement, FeedlineError) as error:
                 raise click.ClickException(str(error)) from error

@@ -38,12 +38,31 @@ class Recording(NamedTuple):
 
 def check_agreement(workload: Workload, setup: Setup) -> None:
     """Unshuffled, all must give Feedline's batches; shuffled, its samples in a new order."""
+    if workload.pixel_tolerance is not None:
+        _check_pixels(workload, setup, workload.pixel_tolerance)
+        return
     reference = None
     for contender in workload.contenders:
         recording = in_fresh_process(_record, contender, setup)
         reference = reference or recording.ordered
         if fault := _find_fault(recording, reference, workload.same_batches):
             raise Disagreement(f"{workload.name}: {contender.name} {fault}.")
+
+
+def _check_pixels(workload: Workload, setup: Setup, tolerance: float) -> None:
+    batches = {c: in_fresh_process(_first_batch, c, setup) for c in workload.contenders}
+    for contender, batch in batches.items():
+        for ours, theirs in zip(batches[workload.feedline], batch, strict=True):
+            is_alike = (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+            if not is_alike or np.abs(ours.astype(np.float32) - theirs).mean() > tolerance:
+                raise Disagreement(
+                    f"{workload.name}: {contender.name} gives other images or labels."
+                )
+
+
+def _first_batch(contender: Contender, setup: Setup) -> list[NDArray[np.generic]]:
+    with contender.open(replace(setup, shuffle=False)) as loader:
+        return [np.array(np.asarray(field)) for field in next(iter(loader))]
 
 
 def _find_fault(recording: Recording, reference: Epoch, same_batches: bool) -> str | None:

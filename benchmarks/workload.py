@@ -16,9 +16,12 @@ OpenLoader: TypeAlias = AbstractContextManager[Iterable[Batch]]
 
 @dataclass(frozen=True)
 class Setup:
-    """What a contender needs to build its loader. `shuffle` is off only to check the data."""
+    """What a contender needs to build its loader. `shuffle`, and with it every random augmentation,
+    is off only to check the data.
+    """
 
     mnist_folder: Path
+    photo_folder: Path
     shuffle: bool = True
 
 
@@ -45,6 +48,9 @@ class Workload:
     peers: tuple[Contender, ...]
     # False where each of a peer's workers fills batches of its own, so only the samples can agree.
     same_batches: bool = True
+    # For random augmentation of images: only the batches with `shuffle` off can agree, and only
+    # to within this mean difference.
+    pixel_tolerance: float | None = None
 
     @property
     def contenders(self) -> tuple[Contender, ...]:

@@ -1,3 +1,4 @@
+import os
 import tempfile
 from pathlib import Path
 
@@ -25,3 +26,8 @@ def service():
         address = f"ipc://{folder}/s"
         with serving("--bind", address, "--workers", "2"):
             yield address
+
+
+def pytest_configure():
+    # Otherwise importing Albumentations asks the internet for its latest version.
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"

@@ -182,6 +182,12 @@ class Builder:
         left, right = (Case(branch, case.model) for branch in case.pipe.fork(2))
         return self.op_zip(left.map(digest), self.op_filter(right) if self.flag() else right)
 
+    def op_cache(self, case):
+        try:
+            return Case(case.pipe.cache(), case.model)
+        except fl.ArgumentError:
+            return case
+
     def op_demux(self, case):
         def branch(pipe, number):
             return case.then(pipe, lambda xs: [x for x in xs if digest(x) % 2 == number])

@@ -1,12 +1,14 @@
 """A job with its code and data, as frames for the wire and as a file for the job's process."""
 
+import contextlib
 import io
 import mmap
 import os
 import pickle
 import struct
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -32,9 +34,13 @@ class Bundle(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+    def __init__(
+        self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], stack: contextlib.ExitStack
+    ) -> None:
         super().__init__(file, 5, buffer_callback=buffers.append)
         self.copied_classes: list[type] = []
+        self._seen_modules: set[types.ModuleType] = {sys.modules["__main__"]}
+        self._by_value = stack
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.memmap) and (place := _place_in_file(value)):
@@ -44,10 +50,33 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return sys.modules["torch"].from_numpy, (value.numpy(),)
             except (TypeError, RuntimeError):
                 return NotImplemented
+        if isinstance(value, type | types.FunctionType):
+            self._copy_if_unreachable(sys.modules.get(value.__module__))
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.copied_classes.append(value)
         return reduced
+
+    def _copy_if_unreachable(self, module: types.ModuleType | None) -> None:
+        """A module that was loaded from a file off the import path must travel by value."""
+        if module and module not in self._seen_modules:
+            self._seen_modules.add(module)
+            package = module.__name__.partition(".")[0]
+            is_found = any(finder.find_spec(package, None) for finder in sys.meta_path)
+            if not is_found and str(getattr(module, "__file__", "")).endswith(".py"):
+                self._by_value.enter_context(_pickled_by_value(module))
+
+
+@contextlib.contextmanager
+def _pickled_by_value(module: types.ModuleType) -> Iterator[None]:
+    if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
 
 
 def _place_in_file(array: "np.memmap[Any, Any]") -> tuple[Any, ...] | None:
@@ -68,8 +97,9 @@ def _map_array(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> 
 def pack(job: object) -> Bundle:
     """Raises whatever pickling the job raises."""
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    pickler = _Pickler(file, buffers)
-    pickler.dump(job)
+    with contextlib.ExitStack() as stack:
+        pickler = _Pickler(file, buffers, stack)
+        pickler.dump(job)
     # Samples of a class that travels by value must come back as the class itself, not as a copy.
     classes = list(pickler.copied_classes)
     pickler.dump(classes)

@@ -2,8 +2,10 @@
 
 from benchmarks.workloads.arrays import ARRAYS
 from benchmarks.workloads.per_sample import LARGE, PYTHON, SMALL
+from benchmarks.workloads.photos import CACHED_PHOTOS, PHOTOS
 from benchmarks.workloads.streams import FILTERED, TOKENS
 
 WORKLOADS = {
-    workload.name: workload for workload in (ARRAYS, SMALL, LARGE, PYTHON, FILTERED, TOKENS)
+    workload.name: workload
+    for workload in (ARRAYS, SMALL, LARGE, PYTHON, FILTERED, TOKENS, PHOTOS, CACHED_PHOTOS)
 }

@@ -1,6 +1,5 @@
 """`cache`: keeping elements in memory that all of a job's workers on a host share."""
 
-import contextlib
 import warnings
 from functools import partial
 from pickle import PicklingError
@@ -29,7 +28,6 @@ class Cache(OneToOne):
             why = "differs between epochs or passes" if culprit.varies else "loses random access"
             raise ArgumentError(f"cache can't follow {culprit.label}, which {why}. Put it earlier.")
         self._max_bytes = max_bytes
-        self.bulky = True
 
     def new_store(self) -> Store:
         return Store(self._max_bytes)
@@ -72,6 +70,9 @@ class Cache(OneToOne):
         # A batch that was mended must report its bad samples again in the next epoch.
         for position, entry in zip(index.tolist(), entries, strict=True):
             if len(run.tolerated) == tolerated and type(entry[0]) is not Failure:
-                with contextlib.suppress(TypeError, PicklingError):  # it is made anew each time
+                try:
                     store.put(position, partial(codec.encode, entry))
+                except (TypeError, PicklingError) as error:
+                    message = f"cache: elements that can't be stored are made each time ({error})."
+                    warnings.warn(message, FeedlineWarning, stacklevel=1)
         return entries
