@@ -3,5 +3,6 @@
 from feedline.iterators.arrays import NDArrayIter
 from feedline.iterators.base import DataBatch, DataInst, DataIter
 from feedline.iterators.mnist import MNISTIter
+from feedline.iterators.tables import CSVIter, LibSVMIter
 
-__all__ = ["DataBatch", "DataInst", "DataIter", "MNISTIter", "NDArrayIter"]
+__all__ = ["CSVIter", "DataBatch", "DataInst", "DataIter", "LibSVMIter", "MNISTIter", "NDArrayIter"]

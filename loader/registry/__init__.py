@@ -10,6 +10,11 @@ __all__ = ["Registry", "batchify", "datasets", "iterators"]
 
 datasets = Registry(
     "datasets",
+    _datasets.CSV,
+    _datasets.JSONLines,
+    _datasets.LibSVM,
+    _datasets.Parquet,
+    _datasets.TextLines,
     _datasets.ChunkDataset,
     _datasets.MNIST,
     mxnet_datasets.GroupDataset,
@@ -33,6 +38,8 @@ batchify.register("Group")(mxnet_batchify.GroupBatchify)
 
 iterators = Registry(
     "iterators",
+    _iterators.CSVIter,
+    _iterators.LibSVMIter,
     _iterators.DataIter,
     _iterators.MNISTIter,
     _iterators.NDArrayIter,

@@ -1,0 +1,45 @@
+"""Arrow tables as dicts that collate well."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline import extras
+from feedline.datasets import files
+from feedline.errors import ArgumentError, DataError
+
+
+def arrow(module: str = "") -> Any:
+    return extras.require(f"pyarrow.{module}".rstrip("."), "tables")
+
+
+def chosen(path: str, names: Sequence[str], columns: Sequence[str] | None) -> list[str]:
+    if isinstance(columns, str) or (columns is not None and not len(columns)):
+        raise ArgumentError(f"columns must be a list of one or more names, not {columns!r}.")
+    if missing := [name for name in columns or () if name not in names]:
+        raise DataError(f"{files.shown(path)} has {list(names)}, not {missing}. Check columns=.")
+    return list(names if columns is None else columns)
+
+
+def rows_of(table: Any) -> Iterator[dict[str, Any]]:
+    for batch in table.to_batches(1024):
+        names = batch.schema.names
+        for values in zip(*map(_values, batch.columns), strict=True):
+            yield dict(zip(names, values, strict=True))
+
+
+def _values(column: Any) -> list[Any]:
+    types, kind = arrow().types, column.type
+    if types.is_floating(kind):
+        return list(column.to_numpy(zero_copy_only=False))
+    values: list[Any] = column.to_pylist()
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        inner = kind.value_type
+        if types.is_floating(inner) or types.is_integer(inner):
+            dtype = arrow().array([], inner).to_numpy().dtype
+            return [
+                v if v is None or (dtype.kind != "f" and None in v) else np.array(v, dtype)
+                for v in values
+            ]
+    return values

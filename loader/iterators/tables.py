@@ -1,0 +1,80 @@
+"""`CSVIter` and `LibSVMIter`."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline import arguments
+from feedline.datasets import files
+from feedline.datasets.libsvm import LibSVM
+from feedline.datasets.text import LineFormat, LineRows
+from feedline.errors import ArgumentError, DataError
+from feedline.iterators.base import DataIter
+from feedline.pipes.pipe import Pipe
+
+
+class CSVIter(DataIter):
+    """Batches from files of comma-separated numbers, with no header. Labels default to zeros."""
+
+    def __init__(
+        self,
+        data_csv: str | os.PathLike[str],
+        data_shape: Sequence[int],
+        batch_size: int,
+        label_csv: str | os.PathLike[str] = "NULL",
+        label_shape: Sequence[int] = (1,),
+        dtype: str = "float32",
+        **options: Any,
+    ) -> None:
+        arguments.choice("CSVIter: dtype", dtype, ("float32", "int32", "int64"))
+        rows = _arrays(data_csv, "data_shape", data_shape, dtype)
+        if label_csv == "NULL":
+            rows = rows.map(lambda row: (row, np.zeros(label_shape, dtype)))
+        else:
+            labels = _arrays(label_csv, "label_shape", label_shape, dtype)
+            if sum(1 for _ in labels) < sum(1 for _ in rows):
+                raise DataError(f"{label_csv} has fewer rows than {data_csv}. Check label_csv.")
+            rows = rows.zip(labels)
+        super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
+
+
+class LibSVMIter(DataIter):
+    """Dense batches from a LibSVM file with zero-based indices."""
+
+    def __init__(
+        self,
+        data_libsvm: str | os.PathLike[str],
+        data_shape: Sequence[int],
+        batch_size: int,
+        num_parts: int = 1,
+        part_index: int = 0,
+        **options: Any,
+    ) -> None:
+        parts = arguments.integer("LibSVMIter: num_parts", num_parts, 1)
+        part = arguments.integer("LibSVMIter: part_index", part_index)
+        if part >= parts or len(data_shape) != 1:
+            raise ArgumentError("LibSVMIter needs part_index < num_parts, and a 1-D data_shape.")
+        rows: Pipe = LibSVM(data_libsvm, data_shape[0], zero_based=True)
+        if parts > 1:
+            rows = rows.take(len(rows) * (part + 1) // parts).skip(len(rows) * part // parts)
+        super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
+
+
+def _arrays(path: files.Path, option: str, shape: Sequence[int], dtype: str) -> Pipe:
+    found = files.expand("CSVIter", os.path.join(path, "*") if os.path.isdir(path) else path)
+    parse = partial(_array, option, tuple(shape), dtype)
+    return LineRows(found, LineFormat("CSVIter", "utf-8", parse, str.strip))
+
+
+def _array(option: str, shape: tuple[int, ...], dtype: str, line: str) -> Any:
+    cells = line.split(",")
+    if len(cells) != math.prod(shape):
+        raise ValueError(f"{len(cells)} comma-separated values don't fill {option}={shape}.")
+    try:
+        return np.array(cells, dtype).reshape(shape)
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{error}. Remove any header, and check dtype.") from error

@@ -1,0 +1,93 @@
+import gzip
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import frozen
+
+import feedline as fl
+from feedline.datasets import CSV, JSONLines, LibSVM, Parquet, TextLines, files, text
+from feedline.errors import DataError
+from feedline.iterators import CSVIter, LibSVMIter
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(data, name="data"):
+        (tmp_path / name).write_bytes(data)
+        return tmp_path / name
+
+    return save
+
+
+def test_csv_as_people_save_it(saved, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 1)
+    path = saved(b'\xef\xbb\xbfzip,x,note\r\n\r\n12,1,"a\nb"\r\n007,1.5,c\r\n')
+    assert frozen(list(CSV(path))) == frozen(
+        [{"zip": "12", "x": 1.0, "note": "a\nb"}, {"zip": "007", "x": 1.5, "note": "c"}]
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a;b\n1;2\n", "line 1.*delimiter"),
+        (b"Title\na,b\n1,2\n", "line 2.*skip_rows"),
+        (b"a,b\n\xe9,2\n", "line 2.*encoding"),
+        (b"a\n1\nx\n", "line 3.*types"),
+    ],
+)
+def test_csv_errors_name_line_and_option(saved, data, message):
+    with pytest.raises(DataError, match=message):
+        CSV(saved(data))
+
+
+def test_lines(saved):
+    assert TextLines(saved(b"a\r\n\r\nb"))[1] == "b"
+    assert list(TextLines(saved(gzip.compress(b"a\nb\n"), "a.gz"))) == ["a", "b"]
+    assert JSONLines(saved(b'{"x":[1]}\n{"x":[1.5]}\n'))[0]["x"].dtype == "float64"
+    with pytest.raises(DataError, match="line 2"):
+        JSONLines(saved(b'{"x":1}\n{"x":"a"}\n'))
+
+
+def test_shuffled_epoch_reads_each_byte_once(saved, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 100)
+    body = b"".join(b"%d\n" % n for n in range(500))
+    pipe, sizes, read = CSV(saved(b"n\n" + body)).shuffle(), [], files.read
+    monkeypatch.setattr(files, "read", lambda *a: sizes.append(a[2]) or read(*a))
+    assert sorted(row["n"] for row in pipe) == list(range(500))
+    assert sum(sizes) == len(body)
+
+
+def test_parquet_through_workers_and_a_resume(tmp_path):
+    table = pa.table({"n": range(100), "v": [[n, 1] for n in range(100)]})
+    pq.write_table(table, tmp_path / "t", row_group_size=10)
+    pipe = Parquet(tmp_path / "t").shuffle().batch(8).collate()
+    expected = list(pipe)
+    order = [n for batch in expected for n in batch["v"][:, 0]]
+    assert order != sorted(order) == list(range(100))
+    with fl.Loader(pipe, workers=2) as loader:
+        first, state = next(iter(loader)), loader.state_dict()
+        loader.load_state_dict(state)
+        assert frozen([first, *loader]) == frozen(expected)
+
+
+def test_fuzzed_libsvm_is_read_or_refused_by_line(saved):
+    rng, refusals = random.Random(0), []
+    for _ in range(300):
+        data = bytearray(b"1 qid:2 1:0.5 3:2e3 # c\n")
+        data[rng.randrange(len(data))] = rng.choice(b"09:e-. #x\xff\n")
+        try:
+            assert all(row.data.shape == (3,) for row in LibSVM(saved(data), 3))
+        except fl.FeedlineError as error:
+            refusals.append(str(error))
+    assert refusals
+    assert all(", line " in message for message in refusals)
+
+
+def test_iterators(saved):
+    first, last = CSVIter(saved(b"1,2\n3,4\n5,6\n"), (2,), 2)
+    assert (first.data[0].tolist(), last.num_batch_padd) == ([[1, 2], [3, 4]], 1)
+    (batch,) = LibSVMIter(saved(b"7 1:2\n"), (2,), 1)
+    assert [field.tolist() for field in batch.data] == [[[0, 2]], [7]]
