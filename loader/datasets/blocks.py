@@ -27,11 +27,16 @@ class BlockRows(Pipe):
         super().__init__(self._blocks.flat_map(read)._node if indexed is None else indexed)
 
     def shuffle(
-        self, buffer_size: int = 10000, seed: int | None = None, reshuffle: bool = True
+        self,
+        buffer_size: int = 10000,
+        seed: int | None = None,
+        reshuffle: bool = True,
+        *,
+        unbatch_level: int = 0,
     ) -> Pipe:
         """Without random access: permutes the blocks, and the rows of a few blocks at a time."""
-        if self._node.random_access:
-            return super().shuffle(buffer_size, seed=seed, reshuffle=reshuffle)
+        if self._node.random_access or unbatch_level:
+            return super().shuffle(buffer_size, seed, reshuffle, unbatch_level=unbatch_level)
         size = arguments.integer("shuffle: buffer_size", buffer_size, 1)
         groups = self._blocks.shuffle(seed=seed, reshuffle=reshuffle).batch(_BLOCKS_TOGETHER)
         seeded = groups.random_map(_with_seed) if reshuffle else groups.map(_with_no_seed)
