@@ -1,6 +1,7 @@
 """Arrow tables as dicts that collate well."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,15 @@ def _values(column: Any) -> list[Any]:
     types, kind = arrow().types, column.type
     if types.is_floating(kind):
         return list(column.to_numpy(zero_copy_only=False))
-    values: list[Any] = column.to_pylist()
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        inner = kind.value_type
-        if types.is_floating(inner) or types.is_integer(inner):
-            dtype = arrow().array([], inner).to_numpy().dtype
-            return [
-                v if v is None or (dtype.kind != "f" and None in v) else np.array(v, dtype)
-                for v in values
-            ]
-    return values
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if not is_list or not (types.is_floating(kind.value_type) or types.is_integer(kind.value_type)):
+        return list(column.to_pylist())
+    flat, dtype = column.flatten(), arrow().array([], kind.value_type).to_numpy().dtype
+    if not column.null_count and not flat.null_count:
+        lengths = arrow("compute").list_value_length(column).to_pylist()
+        numbers = flat.to_numpy()
+        return [numbers[a:b].copy() for a, b in pairwise(accumulate(lengths, initial=0))]
+    return [
+        v if v is None or (dtype.kind != "f" and None in v) else np.array(v, dtype)
+        for v in column.to_pylist()
+    ]
