@@ -9,6 +9,7 @@ import click
 
 from feedline.cli.demo import demo
 from feedline.cli.list_entries import list_entries
+from feedline.cli.preview import preview
 from feedline.cli.serve import serve
 from feedline.cli.status import status
 from feedline.cli.worker import worker
@@ -23,7 +24,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, commands=[demo, list_entries, serve, status, worker])
+@click.group(cls=_Commands, commands=[demo, list_entries, preview, serve, status, worker])
 @click.version_option(package_name="feedline")
 def main() -> None:
     """Load training data in worker processes."""

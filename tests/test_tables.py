@@ -1,3 +1,4 @@
+import collections
 import gzip
 import random
 
@@ -91,3 +92,24 @@ def test_iterators(saved):
     assert (first.data[0].tolist(), last.num_batch_padd) == ([[1, 2], [3, 4]], 1)
     (batch,) = LibSVMIter(saved(b"7 1:2\n"), (2,), 1)
     assert [field.tolist() for field in batch.data] == [[[0, 2]], [7]]
+
+
+def test_workers_read_each_row_group_once_in_a_shuffled_epoch(tmp_path):
+    path, log = tmp_path / "rows.parquet", tmp_path / "log"
+    pq.write_table(pa.table({"n": range(6000), "other": range(6000)}), path, row_group_size=500)
+    rows = Parquet(path, columns=["n"])
+    read = rows._read
+
+    def logged(block):
+        with log.open("a") as file:
+            print(block, file=file)
+        return read(block)
+
+    rows._read = logged
+    with fl.Loader(rows.shuffle().batch(100).collate(), workers=3) as loader:
+        batches = list(loader)
+    assert {tuple(batch) for batch in batches} == {("n",)}
+    assert sorted(n for batch in batches for n in batch["n"]) == list(range(6000))
+    # The next epoch is read ahead, so a group may have been read for that too.
+    reads = collections.Counter(log.read_text().splitlines())
+    assert (len(reads), max(reads.values()) <= 2) == (12, True)

@@ -1,20 +1,33 @@
 """Sources that read well-known data sets and file formats."""
 
+from feedline.datasets.array_files import IDX, Npy
 from feedline.datasets.chunks import ChunkDataset, ChunkReader
 from feedline.datasets.delimited import CSV
+from feedline.datasets.images import ImageFolder, ImageList
 from feedline.datasets.json_lines import JSONLines
 from feedline.datasets.libsvm import LibSVM
 from feedline.datasets.mnist import MNIST
 from feedline.datasets.parquet import Parquet
+from feedline.datasets.recordio import ImageRecord, RecordIO
+from feedline.datasets.recordio_format import RecordIOWriter
+from feedline.datasets.tar_shards import TarShards
 from feedline.datasets.text import TextLines
 
 __all__ = [
     "CSV",
+    "IDX",
     "MNIST",
     "ChunkDataset",
     "ChunkReader",
+    "ImageFolder",
+    "ImageList",
+    "ImageRecord",
     "JSONLines",
     "LibSVM",
+    "Npy",
     "Parquet",
+    "RecordIO",
+    "RecordIOWriter",
+    "TarShards",
     "TextLines",
 ]

@@ -108,6 +108,13 @@ def retried(path: str, action: Callable[[], T]) -> T:
     raise AssertionError
 
 
+def exists(path: str) -> bool:
+    if not is_url(path):
+        return os.path.isfile(path)
+    system, inner = filesystem(path)
+    return bool(retried(path, lambda: system.isfile(inner)))
+
+
 def size_of(path: str) -> int:
     if not is_url(path):
         return retried(path, lambda: os.path.getsize(path))
@@ -129,7 +136,7 @@ def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
     def remote() -> bytes:
         system, inner = filesystem(path)
         stop = None if size is None else offset + size
-        data: bytes = system.cat_file(inner, offset or None, stop)
+        data: bytes = system.cat_file(inner, start=offset or None, end=stop)
         if size is not None and len(data) > size:
             raise DataError(f"The server can't send parts of {shown(path)}. Download it first.")
         return data

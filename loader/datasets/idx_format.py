@@ -11,11 +11,12 @@ import os
 import struct
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from feedline.datasets import files
 from feedline.errors import ArgumentError, DataError
 
 _DTYPES: dict[int, np.dtype[Any]] = {
@@ -36,10 +37,10 @@ _FETCH_AGAIN = "Download or copy the file again."
 
 def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
     """The array in an IDX file, plain or gzipped whatever its name, in native byte order."""
-    path = Path(path)
+    whole, path = os.fspath(path), files.shown(os.fspath(path))
     try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        size = files.size_of(whole)
+        with cast(io.BufferedReader, files.opened(whole)) as file:
             if not file.peek(2).startswith(_GZIP_MAGIC):
                 return _read_array(file, path, size)
             with gzip.GzipFile(fileobj=file) as unpacked:
@@ -72,7 +73,7 @@ def write_idx(path: str | os.PathLike[str], array: ArrayLike) -> None:
     path.write_bytes(gzip.compress(content, 6, mtime=0) if path.suffix == ".gz" else content)
 
 
-def _read_array(stream: io.BufferedIOBase, path: Path, most_bytes: int) -> NDArray[Any]:
+def _read_array(stream: io.BufferedIOBase, path: str, most_bytes: int) -> NDArray[Any]:
     dtype, shape = _read_header(stream, path)
     size = math.prod(shape) * dtype.itemsize
     promise = f"its header promises {size:,} bytes of {dtype.name} in the shape {shape}"
@@ -96,7 +97,7 @@ def _read_array(stream: io.BufferedIOBase, path: Path, most_bytes: int) -> NDArr
     return array.astype(dtype.newbyteorder("="), copy=False)
 
 
-def _read_header(stream: io.BufferedIOBase, path: Path) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _read_header(stream: io.BufferedIOBase, path: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
     def read(size: int) -> bytes:
         content = stream.read(size)
         if len(content) < size:

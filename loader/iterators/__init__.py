@@ -2,7 +2,17 @@
 
 from feedline.iterators.arrays import NDArrayIter
 from feedline.iterators.base import DataBatch, DataInst, DataIter
+from feedline.iterators.images import ImageRecordIter
 from feedline.iterators.mnist import MNISTIter
 from feedline.iterators.tables import CSVIter, LibSVMIter
 
-__all__ = ["CSVIter", "DataBatch", "DataInst", "DataIter", "LibSVMIter", "MNISTIter", "NDArrayIter"]
+__all__ = [
+    "CSVIter",
+    "DataBatch",
+    "DataInst",
+    "DataIter",
+    "ImageRecordIter",
+    "LibSVMIter",
+    "MNISTIter",
+    "NDArrayIter",
+]

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline import signatures
+from feedline import arguments, signatures
 from feedline.client.loader import Loader
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.pipes.elements import Expansion
@@ -151,6 +151,17 @@ class DataIter:
     def _rewind(self) -> None:
         self._elements = iter(self._loader)
         self._value = None
+
+
+def part_of(owner: str, rows: Pipe, num_parts: int, part_index: int) -> Pipe:
+    """One of `num_parts` runs of rows, as equal as they go."""
+    parts = arguments.integer(f"{owner}: num_parts", num_parts, 1)
+    part = arguments.integer(f"{owner}: part_index", part_index)
+    if part >= parts:
+        raise ArgumentError(f"{owner}: part_index must be below num_parts={parts}.")
+    if parts == 1:
+        return rows
+    return rows.take(len(rows) * (part + 1) // parts).skip(len(rows) * part // parts)
 
 
 def _gives_batches(node: Node) -> bool:

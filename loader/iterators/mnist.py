@@ -7,8 +7,8 @@ import numpy as np
 
 from feedline import arguments
 from feedline.datasets.idx_format import read_idx
-from feedline.errors import ArgumentError, DataError
-from feedline.iterators.base import DataIter
+from feedline.errors import DataError
+from feedline.iterators.base import DataIter, part_of
 from feedline.pipes.pipe import source
 
 
@@ -34,10 +34,6 @@ class MNISTIter(DataIter):
     ) -> None:
         arguments.choice("MNISTIter: shuffle", shuffle, (True, False))
         arguments.choice("MNISTIter: flat", flat, (True, False))
-        parts = arguments.integer("MNISTIter: num_parts", num_parts, 1)
-        part = arguments.integer("MNISTIter: part_index", part_index)
-        if part >= parts:
-            raise ArgumentError(f"MNISTIter: part_index must be below num_parts={parts}.")
         images, labels = read_idx(image), read_idx(label)
         if images.ndim != 3 or labels.shape != images.shape[:1]:
             raise DataError(
@@ -46,8 +42,8 @@ class MNISTIter(DataIter):
             )
         count, height, width = images.shape
         shape = (height * width,) if flat else (1, height, width)
-        start, stop = count * part // parts, count * (part + 1) // parts
-        rows = source((images.reshape(count, *shape), labels)).take(stop).skip(start)
+        rows = source((images.reshape(count, *shape), labels))
+        rows = part_of("MNISTIter", rows, num_parts, part_index)
         rows = rows.shuffle(seed=seed, reshuffle=False) if shuffle else rows
         batches = rows.batch(batch_size, drop_last=True).collate().map(_as_floats)
         super().__init__(batches, ["data", "softmax_label"], **options)

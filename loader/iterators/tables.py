@@ -13,7 +13,7 @@ from feedline.datasets import files
 from feedline.datasets.libsvm import LibSVM
 from feedline.datasets.text import LineFormat, LineRows
 from feedline.errors import ArgumentError, DataError
-from feedline.iterators.base import DataIter
+from feedline.iterators.base import DataIter, part_of
 from feedline.pipes.pipe import Pipe
 
 
@@ -28,6 +28,7 @@ class CSVIter(DataIter):
         label_csv: str | os.PathLike[str] = "NULL",
         label_shape: Sequence[int] = (1,),
         dtype: str = "float32",
+        round_batch: bool = True,
         **options: Any,
     ) -> None:
         arguments.choice("CSVIter: dtype", dtype, ("float32", "int32", "int64"))
@@ -52,15 +53,13 @@ class LibSVMIter(DataIter):
         batch_size: int,
         num_parts: int = 1,
         part_index: int = 0,
+        round_batch: bool = True,
         **options: Any,
     ) -> None:
-        parts = arguments.integer("LibSVMIter: num_parts", num_parts, 1)
-        part = arguments.integer("LibSVMIter: part_index", part_index)
-        if part >= parts or len(data_shape) != 1:
-            raise ArgumentError("LibSVMIter needs part_index < num_parts, and a 1-D data_shape.")
+        if len(data_shape) != 1:
+            raise ArgumentError("LibSVMIter: data_shape must be (number of features,).")
         rows: Pipe = LibSVM(data_libsvm, data_shape[0], zero_based=True)
-        if parts > 1:
-            rows = rows.take(len(rows) * (part + 1) // parts).skip(len(rows) * part // parts)
+        rows = part_of("LibSVMIter", rows, num_parts, part_index)
         super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
 
 

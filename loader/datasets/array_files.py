@@ -1,0 +1,56 @@
+"""Files that hold one array, read row by row."""
+
+import io
+import math
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from feedline.datasets import files
+from feedline.datasets.idx_format import read_idx
+from feedline.errors import DataError
+from feedline.pipes.pipe import Pipe
+from feedline.pipes.sources import source_node
+
+
+class IDX(Pipe):
+    """The rows of an IDX file, plain or gzipped. It is read into memory, which workers share."""
+
+    def __init__(self, path: files.Path) -> None:
+        path = files.located("IDX", path)
+        super().__init__(source_node(_with_rows(path, read_idx(path))))
+
+
+class Npy(Pipe):
+    """The rows of a .npy file. A local one is mapped into memory, and a remote one downloaded."""
+
+    def __init__(self, path: files.Path) -> None:
+        path = files.located("Npy", path)
+        try:
+            array = (
+                _downloaded(path) if files.is_url(path) else np.lib.format.open_memmap(path, "r")
+            )
+        except (OSError, ValueError, SyntaxError, TokenError, OverflowError) as error:
+            raise DataError(
+                f"{files.shown(path)} can't be read as one array: {error}. It must be a whole file "
+                "from numpy.save, with no Python objects in it."
+            ) from error
+        super().__init__(source_node(_with_rows(path, array)))
+
+
+def _downloaded(url: str) -> Any:
+    content, formats = files.read(url), np.lib.format
+    file = io.BytesIO(content)
+    is_first = formats.read_magic(file) == (1, 0)
+    read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    # Unlike `numpy.load`, this allocates nothing on the header's word.
+    flat = np.frombuffer(content, dtype, math.prod(shape), file.tell())
+    return flat.reshape(shape, order="F" if is_fortran else "C")
+
+
+def _with_rows(path: str, array: Any) -> Any:
+    if not array.ndim:
+        raise DataError(f"{files.shown(path)} holds one value, not rows. Save an array.")
+    return array

@@ -1,0 +1,59 @@
+"""`RecordIO` and `ImageRecord`."""
+
+import posixpath
+from typing import Any
+
+import numpy as np
+
+from feedline.datasets import files, recordio_format
+from feedline.errors import ArgumentError
+from feedline.example import Example
+from feedline.pipes.dataset import Dataset
+
+
+class RecordIO(Dataset):
+    """The payloads of one or more .rec files, as bytes in file order.
+
+    The .idx file of the same name, or `index`, saves a scan of the file.
+    """
+
+    def __init__(self, path: files.Paths, index: files.Path | None = None) -> None:
+        owner = type(self).__name__
+        self._paths = files.expand(owner, path)
+        if index is not None and len(self._paths) > 1:
+            raise ArgumentError(
+                f"{owner}: index goes with one file. Put each .idx beside its .rec."
+            )
+        index = None if index is None else files.located(owner, index)
+        self._bounds = [_bounds(file, index) for file in self._paths]
+        self._firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in self._bounds)])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> Any:
+        return recordio_format.read_record(*self._place(index))
+
+    def _place(self, index: int) -> tuple[str, int, int]:
+        index = range(len(self))[index]
+        number = int(self._firsts.searchsorted(index, "right")) - 1
+        start, stop = self._bounds[number][index - self._firsts[number] :][:2].tolist()
+        return self._paths[number], start, stop
+
+    def _locate(self, index: int) -> str:
+        path, start, _ = self._place(index)
+        return f"{files.shown(path)}, byte {start:,}"
+
+
+class ImageRecord(RecordIO):
+    """`Example(encoded bytes, label)` from .rec files of images. A label is float32, or several."""
+
+    def __getitem__(self, index: int) -> Example:
+        return Example(*recordio_format.unpack_image(super().__getitem__(index)))
+
+
+def _bounds(path: str, index: str | None) -> Any:
+    beside = f"{posixpath.splitext(path)[0]}.idx"
+    if index or (beside != path and files.exists(beside)):
+        return recordio_format.read_index(index or beside, path)
+    return recordio_format.scan(path)

@@ -1,0 +1,22 @@
+"""The scripts in examples/, run as users run them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("images.py", "Epoch 1: 40 images, 0 skipped"),
+        ("language_model.py", "50 steps of (8, 128) tokens"),
+    ],
+)
+def test_runs(name, expected):
+    result = subprocess.run([sys.executable, EXAMPLES / name], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert expected in result.stdout

@@ -1,0 +1,69 @@
+"""TarShards, with random access and streamed."""
+
+import io
+import tarfile
+
+import pytest
+from support import epoch_of
+
+import feedline as fl
+from feedline.datasets import TarShards
+
+pytestmark = pytest.mark.parametrize("mode", ["w", "w:gz"])
+
+
+def shard(path, mode, names):
+    with tarfile.open(path, mode) as tar:
+        for name in names:
+            member = tarfile.TarInfo(name)
+            member.size = len(name)
+            tar.addfile(member, io.BytesIO(name.encode()))
+    return path
+
+
+def test_keys_end_at_the_first_dot_and_groups_with_the_shard(tmp_path, mode):
+    shard(tmp_path / "00.tar", mode, ["./v1.0/a.seg.png", "v1.0/._a.cls", "v1.0/a.cls", "b.txt"])
+    shard(tmp_path / "01.tar", mode, ["b.cls"])
+    samples = TarShards(tmp_path / "{00..01}.tar")
+    assert list(samples) == [
+        {"__key__": "v1.0/a", "seg.png": b"./v1.0/a.seg.png", "cls": b"v1.0/a.cls"},
+        {"__key__": "b", "txt": b"b.txt"},
+        {"__key__": "b", "cls": b"b.cls"},
+    ]
+    assert samples._node.random_access == (mode == "w")
+
+
+def test_shuffles_and_resumes_in_workers(tmp_path, mode, service):
+    for number in range(6):
+        shard(tmp_path / f"{number}.tar", mode, [f"{number}-{n}.txt" for n in range(20)])
+    pipe = TarShards(tmp_path / "*.tar").shuffle().decode().batch(16).collate()
+    here = fl.Loader(pipe, workers=0)
+    batches = iter(here)
+    first, state = next(batches)["txt"], here.state_dict()
+    assert len({text[0] for text in first}) > 1
+    with fl.Loader(pipe, address=service) as loader:
+        loader.load_state_dict(state)
+        rest = [text for batch in loader for text in batch["txt"]]
+        assert rest == [text for batch in batches for text in batch["txt"]]
+        assert len({*first, *rest}) == 120
+        assert epoch_of(loader) == epoch_of(here)
+
+
+@pytest.mark.parametrize("names", [["a.x", "b.x", "a.y"], ["a.x", "a.x"]])
+def test_a_split_sample_is_reported(tmp_path, mode, names):
+    with pytest.raises(fl.FeedlineError, match=r"s\.tar: the members of 'a' are not adjacent"):
+        list(TarShards(shard(tmp_path / "s.tar", mode, names)))
+
+
+@pytest.mark.parametrize("kept", [0, 0.1, 0.25, 0.5])
+def test_a_truncated_shard_is_reported(tmp_path, mode, kept):
+    path = shard(tmp_path / "s.tar", mode, [f"{n * 7919}.txt" for n in range(78)])
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(fl.FeedlineError, match=r"s\.tar is no whole tar file"):
+        list(TarShards(path))
+
+
+def test_a_missing_shard_is_named(tmp_path, mode):
+    shard(tmp_path / "0.tar", mode, ["a.x"])
+    with pytest.raises(fl.DataError, match=r"1\.tar matches no file"):
+        TarShards(tmp_path / "{0..1}.tar")
