@@ -68,10 +68,14 @@ class Codec:
         )
         return [tree, *encoder.payload.frames()]
 
-    def decode(self, frames: Sequence[Frame], slot: Bytes | None = None) -> Any:
+    def decode(
+        self, frames: Sequence[Frame], slot: Bytes | None = None, writable: bool = True
+    ) -> Any:
         try:
             tree, tuple_types = msgpack.unpackb(frames[0], unicode_errors="surrogatepass")
-            return _Decoder(self, PayloadReader(frames[1:], slot), tuple_types).value(tree)
+            return _Decoder(self, PayloadReader(frames[1:], slot, writable), tuple_types).value(
+                tree
+            )
         except Exception as error:
             raise ProtocolError(
                 f"A sample can't be rebuilt in this process: {type(error).__name__}: {error}. "

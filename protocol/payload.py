@@ -51,7 +51,8 @@ class PayloadWriter:
 
 
 class PayloadReader:
-    def __init__(self, frames: Sequence[Frame], slot: Bytes | None) -> None:
+    def __init__(self, frames: Sequence[Frame], slot: Bytes | None, writable: bool) -> None:
+        self._writable = writable
         heap, *large = frames
         self._areas = [slot, aligned_copy(heap), *(np.frombuffer(f, np.uint8) for f in large)]
 
@@ -61,4 +62,8 @@ class PayloadReader:
             raise ValueError("an array lies outside the message")
         array: NDArray[Any] = np.ndarray(shape, kind, memory, offset)
         # ZeroMQ doesn't promise either of these for its frames.
-        return array if array.flags.aligned and array.flags.writeable else array.copy()
+        return (
+            array
+            if array.flags.aligned and array.flags.writeable >= self._writable
+            else array.copy()
+        )

@@ -267,3 +267,29 @@ def test_albumentations_is_seeded_for_each_sample(service):
     assert len({crop.tobytes() for crop in pipe}) == 8
     with fl.Loader(pipe.batch(3), address=service) as loader:
         assert frozen([crop for batch in loader for crop in batch]) == frozen(list(pipe))
+
+
+class TestShortcuts:
+    """A crop that directly follows a decode or a cache gives what it gives after a plain map."""
+
+    @pytest.mark.parametrize("cached", [False, True])
+    def test_they_change_no_pixel_and_print_nothing(self, cached, capfd):
+        options = [{"subsampling": mode} for mode in range(3)]
+        options += [{"progressive": True}, {"restart_marker_rows": 1}]
+        files = [encoded(picture(150 + 7 * n, 131), **each) for n, each in enumerate(options)]
+        files += [encoded(picture(200, 100)[..., 0]), encoded(np.zeros((300, 90, 3), np.uint8))]
+        files += [files[0] + files[1], *map(Path.read_bytes, sorted(PHOTOS.glob("*.JPEG"))[::6])]
+        images = fl.source(files * 8).map(vision.Decode())
+        images = images.cache() if cached else images
+
+        def crops(pipe):
+            loader = fl.Loader(pipe.shuffle().map(vision.RandomResizedCrop(32)), workers=0)
+            return np.array([*loader, *loader])
+
+        assert np.array_equal(crops(images), crops(images.map(lambda image: image)))
+        assert capfd.readouterr().err == ""
+
+    def test_a_cached_label_map_stays_writable(self):
+        samples = [(picture(size, size), np.zeros((200, 200), np.uint8)) for size in (8, 100)]
+        loader = fl.Loader(fl.source(samples).cache().map(vision.Resize(4)), workers=0)
+        assert all(mask.flags.writeable for _, mask in [*loader, *loader])

@@ -76,7 +76,13 @@ def evaluated(column: Any) -> Any:
     return column.evaluate() if type(column) is Deferred else column
 
 
-class DeferredImage:
+class Unfinished:
+    """Stands for one sample's array, between two built-in operations."""
+
+    __slots__ = ()
+
+
+class DeferredImage(Unfinished):
     """One sample's channels as float32, after each operation in turn. It is for `Stack` alone."""
 
     __slots__ = ("_operations", "_planes", "shape")

@@ -15,7 +15,11 @@ from feedline.pipes.keys import Indices
 from feedline.pipes.node import Node, OneToOne
 from feedline.pipes.rows import Rows, as_origins
 from feedline.pipes.run import Run
+from feedline.protocol.codec import Codec
+from feedline.protocol.messages import Frame
 from feedline.protocol.store import Store
+
+_FRAMES_WITH_ONE_ARRAY = 3
 
 
 class Cache(OneToOne):
@@ -41,7 +45,8 @@ class Cache(OneToOne):
         store, codec = run.graph.stores[self], run.surroundings.codec
         entries = [store.get(position) for position in index.tolist()]
         missing = [row for row, frames in enumerate(entries) if frames is None]
-        found: list[Any] = [frames and codec.decode(frames) for frames in entries]
+        may_lend = getattr(run.graph.sole_transform(self), "_only_reads", False)
+        found: list[Any] = [frames and _decoded(frames, codec, may_lend) for frames in entries]
         if missing:
             for row, entry in zip(missing, self._fill(run, index[missing], lap), strict=True):
                 found[row] = entry
@@ -76,3 +81,13 @@ class Cache(OneToOne):
                     message = f"cache: elements that can't be stored are made each time ({error})."
                     warnings.warn(message, FeedlineWarning, stacklevel=1)
         return entries
+
+
+def _decoded(frames: list[Frame], codec: Codec, may_lend: bool) -> Any:
+    """The entry. If its only large array is its data, that may stay in the store, read-only."""
+    if may_lend and len(frames) == _FRAMES_WITH_ONE_ARRAY:
+        entry = codec.decode(frames, writable=False)
+        data = entry[0][0] if isinstance(entry[0], tuple) else entry[0]
+        if type(data) is np.ndarray and not data.flags.writeable:
+            return entry
+    return codec.decode(frames)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import cached_property
+from typing import Any
 
 from feedline.pipes.generators import Generators
 from feedline.pipes.node import Node
@@ -28,6 +29,14 @@ class Graph:
             for source in node.inputs:
                 self._add(source)
             self.numbers[node] = len(self.numbers)
+
+    def sole_transform(self, node: Node) -> Any:
+        """The built-in transform that is the first and only one to see the node's elements."""
+        readers = [other for other in self.nodes if node in other.inputs]
+        if len(readers) != 1 or not readers[0].random_access:
+            return None
+        (reader,) = readers
+        return self.sole_transform(reader) if reader.only_chooses else reader.data_transform
 
     @cached_property
     def generators(self) -> Generators:

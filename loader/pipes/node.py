@@ -30,6 +30,8 @@ class Node(ABC):
     kind: Kind
     # Whether it gives something else in another epoch or pass.
     varies = False
+    # With random access, whether it only chooses among its input's elements.
+    only_chooses = False
 
     def __init__(self, *inputs: "Node") -> None:
         self.inputs = inputs
@@ -69,6 +71,11 @@ class Node(ABC):
     def read(self, run: "Run", index: Indices, lap: int) -> Rows:
         """With random access: the elements at `index` (never empty) in the `repeat` pass `lap`."""
         raise NotImplementedError(f"{self.name} has no random access")
+
+    @property
+    def data_transform(self) -> Any:
+        """The built-in transform that it applies to each example as a whole, if it does."""
+        return None
 
     def new_store(self) -> "Store | None":
         """The memory that it needs for each job."""

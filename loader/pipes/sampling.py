@@ -22,6 +22,8 @@ from feedline.pipes.sequence import IndexOp, Progress
 class Reorder(IndexOp):
     """An operation whose element at each position is some element of its input."""
 
+    only_chooses = True
+
     def read(self, run: Run, index: Indices, lap: int) -> Rows:
         rows = self.input.read(run, self.chosen(run, index, lap), lap)
         # An element that is chosen twice gets different draws from later operations.

@@ -1,5 +1,6 @@
 """Transforms as nodes, and the rewrites that let built-in ones work on whole batches."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,14 @@ class TransformMap(Call):
             columns = call_whole(run, self, lambda: stacked(rows.columns), rows.keys)
             if columns is not None:
                 return rows.with_columns(columns)
+        if self._is_per_example and self.data_transform:
+            transform = partial(self.function._apply_for, run.graph.sole_transform(self))
+            return rows.with_values(call_each(run, self, transform, rows))
         return rows.with_values(call_each(run, self, self._transform, rows))
+
+    @property
+    def data_transform(self) -> Any:
+        return None if self.user_code or self._columns or self.batched else self.function
 
     @property
     def _is_per_example(self) -> bool:
@@ -64,6 +72,10 @@ class RandomTransformMap(RandomMap):
     def __init__(self, source: Node, transform: Any, columns: Columns | None) -> None:
         super().__init__(source, transform)
         self._columns = columns
+
+    @property
+    def data_transform(self) -> Any:
+        return None if self.user_code or self._columns or self.batched else self.function
 
     @property
     def key_name(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.containers import rebuild
-from feedline.batchify.deferred import DeferredImage
+from feedline.batchify.deferred import Unfinished
 from feedline.errors import ArgumentError
 
 
@@ -42,6 +42,10 @@ class Transform(BatchTransform):
     def apply_batch(self, batch: Sequence[Any]) -> Any:
         return [self.apply(example) for example in batch]
 
+    def _apply_for(self, reader: Any, example: Any) -> Any:
+        """`apply`, where the result goes to the built-in transform `reader` and nowhere else."""
+        return self.apply(example)
+
     def _apply_stacked(self, columns: Any) -> Any | None:
         """Transform a whole stacked batch at once, or return None to have `apply` used instead.
 
@@ -61,6 +65,9 @@ class TensorTransform(Transform):
     The data is the first field of a tuple or list (`data` of an `Example`), the key "data" of a
     mapping, or the example itself if that is an array or tensor.
     """
+
+    # Whether it leaves the data that it is given unchanged, and returns no view of it.
+    _only_reads = False
 
     @abstractmethod
     def __call__(self, tensor: Any, /) -> Any: ...
@@ -84,7 +91,7 @@ class TensorTransform(Transform):
         """Where the example holds its data; None if it is the data."""
         if isinstance(example, tuple | list) and example:
             return 0
-        if hasattr(type(example), "__array__") or type(example) is DeferredImage:
+        if hasattr(type(example), "__array__") or isinstance(example, Unfinished):
             return None
         if isinstance(example, numbers.Number | bytes):
             return None

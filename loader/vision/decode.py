@@ -1,21 +1,19 @@
 """Encoded bytes to pixels."""
 
 import io
-import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from feedline import arguments, extras
 from feedline.errors import DataError
 from feedline.transforms.base import TensorTransform
+from feedline.vision import jpeg
 from feedline.vision.images import Image, opencv
 
 # Above a 150-megapixel photograph, and below what Pillow takes for a decompression bomb.
 MOST_PIXELS = 175_000_000
 _FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"
-_FRAME_MARKERS = {0xC0, 0xC1, 0xC2}
-_SCAN_MARKER = 0xDA
 
 
 class Decode(TensorTransform):
@@ -43,23 +41,27 @@ class Decode(TensorTransform):
         data = bytes(data)
         if not data:
             raise DataError("the image file is empty. Replace or remove it.")
-        frame = _jpeg_frame(data)
-        image = self._with_opencv(data, frame) if frame else None
+        header = _opencv_header(data)
+        image = self._with_opencv(data, header) if header else None
         return self._with_pillow(data) if image is None else image
 
-    def _with_opencv(self, data: bytes, frame: "_Frame") -> Image | None:
-        """None for what Pillow does better: CMYK, and saying what is wrong with a file."""
-        _check_size(frame.height, frame.width)
-        if frame.channels == 4 or data.rfind(b"\xff\xd9") < frame.end:
-            return None
-        cv2, shorter = opencv(), min(frame.height, frame.width)
+    def _apply_for(self, reader: Any, example: Any) -> Any:
+        if self._min_size or not getattr(reader, "_takes_undecoded", False):
+            return self.apply(example)
+        return self._with_data_changed(example, self._undecoded)
+
+    def _undecoded(self, data: Any) -> Image | jpeg.Undecoded:
+        header = _opencv_header(data) if type(data) is bytes else None
+        return jpeg.Undecoded(data, header, self) if header and header.is_top_down else self(data)
+
+    def _with_opencv(self, data: bytes, header: jpeg.Header) -> Image | None:
+        cv2, shorter = opencv(), min(header.height, header.width)
         flags = cv2.IMREAD_COLOR_RGB | (0 if self._turns_upright else cv2.IMREAD_IGNORE_ORIENTATION)
         for scale in (8, 4, 2):
             if self._min_size and shorter // scale >= self._min_size:
                 flags |= getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}")  # the scale's bit alone
                 break
-        image: Image | None = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-        return image
+        return jpeg.decoded(data, flags)
 
     def _with_pillow(self, data: bytes) -> Image:
         pillow = extras.require("PIL.Image", "vision")
@@ -85,23 +87,13 @@ class Decode(TensorTransform):
         return np.array(image.convert("RGB"))
 
 
-class _Frame(NamedTuple):
-    height: int
-    width: int
-    channels: int
-    # The offset after the frame header. An earlier end marker belongs to a thumbnail.
-    end: int
-
-
-def _jpeg_frame(data: bytes) -> _Frame | None:
-    """The size of an ordinary JPEG. Pillow would take twenty times as long to tell."""
-    offset = 2 if data.startswith(b"\xff\xd8") else len(data)
-    while offset + 10 <= len(data) and data[offset] == 0xFF and data[offset + 1] != _SCAN_MARKER:
-        marker, length, _, height, width, channels = struct.unpack_from(">xBHBHHB", data, offset)
-        offset += 2 + length
-        if marker in _FRAME_MARKERS:
-            return _Frame(height, width, channels, offset)
-    return None
+def _opencv_header(data: bytes) -> jpeg.Header | None:
+    """None for what Pillow does better: other formats, CMYK, and saying what is wrong."""
+    if (header := jpeg.read_header(data)) is None:
+        return None
+    _check_size(header.height, header.width)
+    is_ordinary = header.channels != 4 and header.height and header.width
+    return header if is_ordinary and jpeg.is_whole(data, header) else None
 
 
 def _check_size(height: int, width: int) -> None:

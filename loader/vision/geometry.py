@@ -10,6 +10,7 @@ from feedline.errors import ArgumentError
 from feedline.transforms.base import RandomTransform, TensorTransform
 from feedline.vision import images
 from feedline.vision.images import Image, Size, as_image
+from feedline.vision.jpeg import Undecoded
 from feedline.vision.resample import Resampler
 
 _CROP_TRIES = 10
@@ -17,6 +18,8 @@ _CROP_TRIES = 10
 
 class Resize(TensorTransform):
     """To `(height, width)`, or with one number so that the shorter side has that length."""
+
+    _only_reads = True
 
     def __init__(
         self,
@@ -46,6 +49,8 @@ class Resize(TensorTransform):
 class CenterCrop(TensorTransform):
     """The middle of the image. A smaller image is padded with black."""
 
+    _only_reads = True
+
     def __init__(self, size: Size) -> None:
         self._size = images.height_and_width("CenterCrop: size", size)
 
@@ -59,6 +64,8 @@ class CenterCrop(TensorTransform):
 
 class RandomCrop(RandomTransform):
     """A crop at a random place. `padding` is one number, (sides, ends) or (l, t, r, b)."""
+
+    _only_reads = True
 
     def __init__(
         self,
@@ -93,6 +100,8 @@ class RandomCrop(RandomTransform):
 class RandomResizedCrop(RandomTransform):
     """A crop of a random share of the area and a random aspect ratio, resized to `size`."""
 
+    _only_reads = _takes_undecoded = True
+
     def __init__(
         self,
         size: Size,
@@ -107,8 +116,9 @@ class RandomResizedCrop(RandomTransform):
         self._resample = Resampler("RandomResizedCrop", interpolation, antialias)
 
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
-        image = as_image(image)
+        image = image if type(image) is Undecoded else as_image(image)
         top, left, height, width = self._box(image.shape[0], image.shape[1], rng)
+        image = image.top(top + height) if type(image) is Undecoded else image
         return self._resample(image[top : top + height, left : left + width], *self._size)
 
     def _box(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:

@@ -16,6 +16,7 @@ _FILTERS = {
 # Up to this ratio plain interpolation is within two grey levels of an antialiased one.
 _MILD_SHRINK = 1.4
 _STRONG_SHRINK = 3
+_LONGEST_WARP = 8192
 
 
 class Resampler:
@@ -28,7 +29,14 @@ class Resampler:
         cv2, source = opencv(), image
         if self._antialias:
             source = _smoothed(source, height, width, is_cubic="CUBIC" in self._filter)
-        resized = cv2.resize(source, (width, height), interpolation=getattr(cv2, self._filter))
+        if self._filter == "INTER_LINEAR" and max(*source.shape, height, width) <= _LONGEST_WARP:
+            # The same interpolation, in two thirds of the time that `resize` takes.
+            down, across = source.shape[0] / height, source.shape[1] / width
+            matrix = np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2]])
+            flags, border = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
+            resized = cv2.warpAffine(source, matrix, (width, height), None, flags, border)
+        else:
+            resized = cv2.resize(source, (width, height), interpolation=getattr(cv2, self._filter))
         return shaped_like(resized, image)
 
 
@@ -37,9 +45,11 @@ def _smoothed(image: Image, height: int, width: int, is_cubic: bool) -> Image:
     cv2, (rows, columns) = opencv(), image.shape[:2]
     if rows <= height * _MILD_SHRINK and columns <= width * _MILD_SHRINK:
         return image
-    if rows > height * _STRONG_SHRINK or columns > width * _STRONG_SHRINK:
-        rows, columns = min(rows, 2 * height), min(columns, 2 * width)
-        image = cv2.resize(image, (columns, rows), interpolation=cv2.INTER_AREA)
+    # Halving averages neighbours, several times faster than the area filter.
+    while rows > height * _STRONG_SHRINK or columns > width * _STRONG_SHRINK:
+        rows = (rows + 1) // 2 if rows > height * _STRONG_SHRINK else rows
+        columns = (columns + 1) // 2 if columns > width * _STRONG_SHRINK else columns
+        image = cv2.resize(image, (columns, rows))
     # Pillow's triangle has the variance ratio² / 6, of which interpolation supplies a sixth.
     variances = [max(ratio**2 - 1, 0) / 6 for ratio in (columns / width, rows / height)]
     across, down = (_kernel(variance / (2 if is_cubic else 1)) for variance in variances)
