@@ -52,7 +52,7 @@ def check_agreement(workload: Workload, setup: Setup) -> None:
 def _check_pixels(workload: Workload, setup: Setup, tolerance: float) -> None:
     batches = {c: in_fresh_process(_first_batch, c, setup) for c in workload.contenders}
     for contender, batch in batches.items():
-        for ours, theirs in zip(batches[workload.feedline], batch, strict=True):
+        for ours, theirs in zip(batches[workload.peers[0]], batch, strict=True):
             is_alike = (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             if not is_alike or np.abs(ours.astype(np.float32) - theirs).mean() > tolerance:
                 raise Disagreement(

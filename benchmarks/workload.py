@@ -49,7 +49,7 @@ class Workload:
     # False where each of a peer's workers fills batches of its own, so only the samples can agree.
     same_batches: bool = True
     # For random augmentation of images: only the batches with `shuffle` off can agree, and only
-    # to within this mean difference.
+    # to within this mean difference from the first peer's.
     pixel_tolerance: float | None = None
 
     @property

@@ -13,8 +13,6 @@ _FILTERS = {
     "bilinear": "INTER_LINEAR",
     "bicubic": "INTER_CUBIC",
 }
-# Up to this ratio plain interpolation is within two grey levels of an antialiased one.
-_MILD_SHRINK = 1.4
 _STRONG_SHRINK = 3
 _LONGEST_WARP = 8192
 
@@ -43,23 +41,21 @@ class Resampler:
 def _smoothed(image: Image, height: int, width: int, is_cubic: bool) -> Image:
     """Without the detail that is too fine for the new size."""
     cv2, (rows, columns) = opencv(), image.shape[:2]
-    if rows <= height * _MILD_SHRINK and columns <= width * _MILD_SHRINK:
-        return image
     # Halving averages neighbours, several times faster than the area filter.
     while rows > height * _STRONG_SHRINK or columns > width * _STRONG_SHRINK:
         rows = (rows + 1) // 2 if rows > height * _STRONG_SHRINK else rows
         columns = (columns + 1) // 2 if columns > width * _STRONG_SHRINK else columns
         image = cv2.resize(image, (columns, rows))
-    # Pillow's triangle has the variance ratio² / 6, of which interpolation supplies a sixth.
-    variances = [max(ratio**2 - 1, 0) / 6 for ratio in (columns / width, rows / height)]
-    across, down = (_kernel(variance / (2 if is_cubic else 1)) for variance in variances)
-    smoothed: Image = cv2.sepFilter2D(image, -1, across, down, borderType=cv2.BORDER_REPLICATE)
+    taps = _taps(columns / width, is_cubic), _taps(rows / height, is_cubic)
+    if taps == (1, 1):
+        return image
+    # With no sigma the kernel is binomial, for which OpenCV has a path three times as fast.
+    smoothed: Image = cv2.GaussianBlur(image, taps, 0, borderType=cv2.BORDER_REPLICATE)
     return smoothed
 
 
-def _kernel(variance: float) -> Image:
-    """Three taps with this variance, or two such filters in a row."""
-    passes = 1 if variance <= 0.6 else 2
-    side = variance / passes / 2
-    taps = np.array([side, 1 - 2 * side, side], np.float32)
-    return taps if passes == 1 else np.convolve(taps, taps)
+def _taps(ratio: float, is_cubic: bool) -> int:
+    """The length of the binomial kernel that comes nearest to Pillow's filter on photographs."""
+    # Pillow's triangle has the variance ratio² / 6, of which interpolation supplies a sixth.
+    variance = (ratio**2 - 1) / (12 if is_cubic else 6)
+    return 1 if variance < 0.18 else 3 if variance < 0.72 else 5
