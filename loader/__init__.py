@@ -16,6 +16,7 @@ from feedline.errors import (
 )
 from feedline.example import Example
 from feedline.frames import frame_pipe  # noqa: F401 (adds the data-frame operations to Pipe)
+from feedline.pipes.context import context, per_worker
 from feedline.pipes.dataset import Dataset
 from feedline.pipes.grouping import Reducer
 from feedline.pipes.pipe import Pipe, functional_datapipe, mix, source
@@ -36,10 +37,12 @@ __all__ = [
     "ServiceError",
     "StateError",
     "batchify",
+    "context",
     "datasets",
     "functional_datapipe",
     "iterators",
     "mix",
+    "per_worker",
     "registry",
     "source",
     "transforms",

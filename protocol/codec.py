@@ -52,14 +52,24 @@ class Codec:
 
     def __init__(self, classes: Sequence[type] = (), in_one_process: bool = False) -> None:
         self.classes = list(classes)
-        self._numbers = {kind: number for number, kind in enumerate(classes)}
+        self._numbers = {id(kind): number for number, kind in enumerate(classes)}
         self._in_one_process = in_one_process
 
+    @classmethod
+    def for_forks(cls) -> "Codec":
+        """For processes that are about to be forked from this one, and so share its classes."""
+        classes, waiting = dict[int, type](), [object]
+        while waiting:
+            fresh = [kind for kind in type.__subclasses__(waiting.pop()) if id(kind) not in classes]
+            classes.update({id(kind): kind for kind in fresh})
+            waiting += fresh
+        return cls(list(classes.values()))
+
     def number_of(self, kind: type) -> int | None:
-        if self._in_one_process and kind not in self._numbers:
-            self._numbers[kind] = len(self.classes)
+        if self._in_one_process and id(kind) not in self._numbers:
+            self._numbers[id(kind)] = len(self.classes)
             self.classes.append(kind)
-        return self._numbers.get(kind)
+        return self._numbers.get(id(kind))
 
     def encode(self, value: Any, slot: SlotWriter | None = None) -> list[Frame]:
         encoder = _Encoder(self, PayloadWriter(slot))

@@ -51,6 +51,8 @@ class Request(NamedTuple):
     priority: int = 0
     # The most positions to keep ready, or 0 to leave that to the coordinator.
     prefetch: int = 0
+    # The number of the one worker that may do the lane's work, or -1 for any.
+    worker: int = -1
 
 
 class Taken(NamedTuple):
@@ -111,9 +113,12 @@ class StopJob(NamedTuple):
 
 
 class WorkerReady(NamedTuple):
+    """`number` counts within its job process, and passes to the worker that replaces it."""
+
     job: str
     host: str
     pid: int
+    number: int = 0
 
 
 class WorkerExited(NamedTuple):

@@ -27,6 +27,8 @@ class Surroundings:
     fatal: Sequence[FatalCall] = ()
     writer: SlotWriter | None = None
     codec: Codec = _OWN_CODEC
+    # The number of the worker within its job process.
+    worker: int = 0
 
 
 class Answer(NamedTuple):

@@ -1,5 +1,7 @@
 """Starting Feedline's own processes, and tying their lives to their parent's."""
 
+import contextlib
+import gc
 import importlib
 import json
 import os
@@ -7,8 +9,10 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from feedline.protocol.errors import ServiceError
 
@@ -39,6 +43,14 @@ _BOOT = (
 )
 
 
+class _Process(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int | None: ...
+
+
 class Child:
     """A fresh interpreter that calls `function(*arguments)`, and ends when this process does."""
 
@@ -46,20 +58,21 @@ class Child:
         self,
         name: str,
         function: Callable[..., None],
-        *arguments: str | int,
+        *arguments: Any,
         descriptors: Sequence[int] = (),
     ) -> None:
         self._name = name
-        call = [sys.path, os.getpid(), function.__module__, function.__name__, arguments]
-        self._command = [sys.executable, "-P", "-c", _BOOT, name, json.dumps(call, default=str)]
+        self._function = function
+        self._arguments = arguments
         self._descriptors = descriptors
         self._restarts = 0
-        self._process = self._start()
+        self._process, self._started_at = self._start(), time.monotonic()
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        self._started_at = time.monotonic()
+    def _start(self) -> _Process:
+        function = self._function.__module__, self._function.__name__
+        call = json.dumps([sys.path, os.getpid(), *function, self._arguments], default=str)
         return subprocess.Popen(
-            self._command,
+            [sys.executable, "-P", "-c", _BOOT, self._name, call],
             stdin=subprocess.DEVNULL,
             env=os.environ | ONE_THREAD,
             pass_fds=self._descriptors,
@@ -79,7 +92,7 @@ class Child:
                 "the pipe with workers=0."
             )
         self._restarts += 1
-        self._process = self._start()
+        self._process, self._started_at = self._start(), time.monotonic()
         return f"{ended}, and was started again."
 
     def did_work(self) -> None:
@@ -88,8 +101,50 @@ class Child:
     def stop(self) -> None:
         """End it and all that it started."""
         if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.kill(self._process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # a fork that has no group yet
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+
+class ForkedChild(Child):
+    """A fork of this process instead, so its arguments needn't be picklable."""
+
+    def _start(self) -> _Process:
+        parent = os.getpid()
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        if pid := os.fork():
+            return _Fork(pid)
+        try:
+            gc.freeze()  # the parent's garbage is the parent's to finalize
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: None)
+            _run_tied(parent, partial(self._function, *self._arguments))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+
+class _Fork:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._code: int | None = None
+
+    def poll(self, options: int = os.WNOHANG) -> int | None:
+        if self._code is None:
+            try:
+                ended, status = os.waitpid(self.pid, options)
+            except ChildProcessError:  # the user's program reaps all children itself
+                ended, status = self.pid, 0
+            self._code = os.waitstatus_to_exitcode(status) if ended else None
+        return self._code
+
+    def wait(self) -> int | None:
+        return self.poll(0)
 
 
 def heed_signals() -> None:
@@ -106,6 +161,10 @@ def exit_reason(code: int) -> str:
 
 
 def run_child(parent: int, module: str, function: str, arguments: Sequence[Any]) -> None:
+    _run_tied(parent, lambda: getattr(importlib.import_module(module), function)(*arguments))
+
+
+def _run_tied(parent: int, work: Callable[[], None]) -> None:
     # A timer, because the kernel's own notice would come when the starting *thread* ends.
     def check_parent(*_: object) -> None:
         if os.getppid() != parent:
@@ -116,6 +175,6 @@ def run_child(parent: int, module: str, function: str, arguments: Sequence[Any])
     signal.siginterrupt(signal.SIGALRM, False)
     signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
     try:
-        getattr(importlib.import_module(module), function)(*arguments)
+        work()
     except SystemExit:
         os.killpg(0, signal.SIGKILL)

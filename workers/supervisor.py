@@ -21,7 +21,7 @@ from feedline.protocol.messages import Frame
 from feedline.protocol.sockets import Link
 from feedline.workers import bundle
 from feedline.workers.job import KEY, SITE, Job, new_trail
-from feedline.workers.processes import Child, exit_reason, heed_signals
+from feedline.workers.processes import ONE_THREAD, Child, exit_reason, heed_signals
 from feedline.workers.worker import Worker
 
 _STOPPED_SECONDS = 5
@@ -45,14 +45,23 @@ class JobProcess(Child):
 
 
 def supervise(endpoint: str, name: str, descriptor: int, workers: int) -> None:
-    # Workers end by SIGKILL, which would lose what their users printed.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
     try:
         job, codec = bundle.load(descriptor)
     except Exception:
         _report_failure(endpoint, name, traceback.format_exc())
+    run_workers(endpoint, name, job, codec, workers)
+
+
+def run_workers(endpoint: str, name: str, job: Job, codec: Codec, workers: int) -> None:
+    # Workers end by SIGKILL, which would lose what their users printed.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    os.environ.update(ONE_THREAD)
     threadpool_limits(1)
+    # After a fork these would wait for ever for threads that stayed in the parent.
+    for module, setter in (("torch", "set_num_threads"), ("cv2", "setNumThreads")):
+        if module in sys.modules:
+            getattr(sys.modules[module], setter)(1)
     system.keep_freed_memory()
     # The collector writes to every object it visits, which would copy the pages that forks share.
     gc.freeze()
@@ -72,6 +81,7 @@ def _report_failure(endpoint: str, name: str, trace: str) -> NoReturn:
 
 @dataclass
 class _Forked:
+    number: int
     trail: "memoryview[int]" = field(default_factory=lambda: new_trail(shared=True))
     stopped_at: float | None = None
 
@@ -90,26 +100,28 @@ class _Supervisor:
         signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while True:
-            while len(self._workers) < count:
-                self._fork()
+            for number in set(range(count)) - {w.number for w in self._workers.values()}:
+                self._fork(number)
             if select.select([signals], [], [], 1)[0]:
                 signals.recv(4096)
             for pid, worker in list(self._workers.items()):
                 self._check(pid, worker)
 
-    def _fork(self) -> None:
-        forked, parent = _Forked(), os.getpid()
+    def _fork(self, number: int) -> None:
+        forked, parent = _Forked(number), os.getpid()
         if pid := os.fork():
             self._workers[pid] = forked
             return
         try:
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGCHLD, signal.SIGALRM):
-                signal.signal(number, signal.SIG_DFL)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
             os.register_at_fork(after_in_child=heed_signals)
             system.die_with_parent()
             if os.getppid() == parent:
-                Worker(self._name, self._job, self._codec, forked.trail).serve(self._endpoint)
+                Worker(self._name, self._job, self._codec, number, forked.trail).serve(
+                    self._endpoint
+                )
         except BaseException:
             traceback.print_exc()
         finally:

@@ -18,10 +18,13 @@ _WAIT_SECONDS = 3600
 
 
 class Worker:
-    def __init__(self, name: str, job: Job, codec: Codec, trail: "memoryview[int]") -> None:
+    def __init__(
+        self, name: str, job: Job, codec: Codec, number: int, trail: "memoryview[int]"
+    ) -> None:
         self._name = name
         self._job = job
         self._codec = codec
+        self._number = number
         self._trail = trail
         self._locator = ""
         self._arena: Arena | None = None
@@ -29,7 +32,11 @@ class Worker:
     def serve(self, endpoint: str) -> None:
         while True:
             with contextlib.closing(Link(endpoint)) as link, contextlib.suppress(LinkLost):
-                link.send(messages.WorkerReady(self._name, socket.gethostname(), os.getpid()))
+                link.send(
+                    messages.WorkerReady(
+                        self._name, socket.gethostname(), os.getpid(), self._number
+                    )
+                )
                 while True:
                     match link.receive(_WAIT_SECONDS):
                         case messages.Task() as task, frames:
@@ -43,7 +50,7 @@ class Worker:
         if task.arena != self._locator:
             self._locator, self._arena = task.arena, Arena.attach(task.arena)
         writer = SlotWriter(self._arena, task.slot) if self._arena else None
-        surroundings = Surroundings(self._trail, task.fatal, writer, self._codec)
+        surroundings = Surroundings(self._trail, task.fatal, writer, self._codec, self._number)
         began = time.perf_counter()
         try:
             outputs, position, skip = self._job.perform(task, frames, surroundings)

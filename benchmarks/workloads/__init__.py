@@ -1,11 +1,22 @@
 """Every workload, by name, in the order of the report."""
 
 from benchmarks.workloads.arrays import ARRAYS
+from benchmarks.workloads.drop_in import DROP_IN
 from benchmarks.workloads.per_sample import LARGE, PYTHON, SMALL
 from benchmarks.workloads.photos import CACHED_PHOTOS, PHOTOS
 from benchmarks.workloads.streams import FILTERED, TOKENS
 
 WORKLOADS = {
     workload.name: workload
-    for workload in (ARRAYS, SMALL, LARGE, PYTHON, FILTERED, TOKENS, PHOTOS, CACHED_PHOTOS)
+    for workload in (
+        ARRAYS,
+        SMALL,
+        LARGE,
+        PYTHON,
+        FILTERED,
+        TOKENS,
+        PHOTOS,
+        CACHED_PHOTOS,
+        *DROP_IN,
+    )
 }

@@ -33,7 +33,9 @@ class Epoch:
         run, priority = plan.run(number), (urgency + 1) * (plan.last_stage + 1)
         self._feed = EpochFeed(run, executor, priority)
         last = LocalExecutor(plan) if plan.ends_in_client else executor
-        self._lane = last.open_lane(plan.last_stage, priority - plan.last_stage)
+        self._lane = last.open_lane(
+            plan.last_stage, priority - plan.last_stage, plan.settings.prefetch
+        )
         one_pass = self._streamed_pass if plan.stream else partial(indexed_pass, plan, run)
         self._unasked: Iterator[Span] | None = spans(plan.counting, one_pass, 0, place)
         # With each span, the bad samples that were dropped on the way to it.

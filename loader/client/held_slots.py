@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 from feedline.errors import FeedlineWarning
 from feedline.protocol.payload import aligned_copy
@@ -25,9 +26,11 @@ class HeldSlots:
         # Finalizers run on any thread and at any moment, so they only append here.
         self._freed: deque[int] = deque()
 
-    def read(self, slot: int, size: int) -> Bytes:
+    def read(self, slot: int, size: int, pin: Callable[[Bytes], None] | None) -> Bytes:
         assert self._arena
         memory = self._arena.view(slot, size)
+        if pin:
+            pin(memory)
         weakref.finalize(memory, self._freed.append, slot).atexit = False
         self._held += 1
         return memory if self._held - len(self._freed) <= _MOST_HELD else aligned_copy(memory)

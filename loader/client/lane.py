@@ -31,8 +31,8 @@ class Lane(ABC):
     def _request(self, start: int, order: bytes, given: Any) -> None: ...
 
     @abstractmethod
-    def receive(self) -> Any:
-        """Wait for the next outputs, and move on past them."""
+    def receive(self, timeout: float | None = None) -> Any:
+        """Wait for the next outputs, and move on past them. May raise TimeoutError."""
 
     @abstractmethod
     def close(self) -> None: ...

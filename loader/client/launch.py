@@ -2,7 +2,10 @@
 
 import os
 import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from feedline import arguments
 from feedline.client.lane import Executor
 from feedline.client.local import LocalExecutor
 from feedline.client.services import EmbeddedService, RunningService, Service
@@ -10,24 +13,70 @@ from feedline.client.session import Session
 from feedline.errors import ArgumentError
 from feedline.plan.job import PipeJob
 from feedline.plan.plan import Plan
-from feedline.protocol import system
+from feedline.protocol import addresses, system
+from feedline.protocol.codec import Codec
 from feedline.workers import bundle
+from feedline.workers.job import Job
+from feedline.workers.processes import Child, ForkedChild
+from feedline.workers.supervisor import JobProcess, run_workers
 
 # Beyond this a default costs more memory than most pipes win in speed.
 _MOST_DEFAULT_WORKERS = 32
 
 
-def launch(plan: Plan, workers: int | None, endpoint: str | None, prefetch: int | None) -> Executor:
-    if workers == 0:
+class Placement(NamedTuple):
+    """Where the work is done: in a running service if there is an `endpoint`."""
+
+    workers: int | None
+    endpoint: str | None
+    forks: bool
+
+    @classmethod
+    def checked(
+        cls, workers: int | None, address: str | None, start_method: str | None
+    ) -> "Placement":
+        workers = arguments.optional_integer("Loader: workers", workers)
+        arguments.choice("Loader: start_method", start_method, (None, "spawn", "fork"))
+        is_embedded = workers is not None or start_method is not None
+        if address is not None and is_embedded:
+            raise ArgumentError(
+                "Loader: workers and start_method are for the loader's own service, and address "
+                "names another. Give only one; a running service is sized with `feedline worker`."
+            )
+        if address is None and not is_embedded:
+            address = os.environ.get("FEEDLINE_ADDRESS") or None
+        if not isinstance(address, str | None):
+            raise ArgumentError(
+                f'Loader: address must be a string, such as "local", not {address!r}.'
+            )
+        endpoint = None if address is None else addresses.resolve(address)
+        return cls(workers, endpoint, start_method == "fork")
+
+
+def launch(plan: Plan, placement: Placement) -> Executor:
+    if placement.workers == 0:
         return LocalExecutor(plan)
-    name, (frames, codec) = secrets.token_hex(6), _pack(plan)
+    return start(PipeJob(plan), [(node.label, node) for node in plan.graph.nodes], placement)
+
+
+def start(job: Job, parts: Sequence[tuple[str, object]], placement: Placement) -> Session:
+    """`parts` are the job's pieces with their labels, inputs first."""
+    name, workers = secrets.token_hex(6), placement.workers or default_workers()
     service: Service
-    if endpoint:
-        service = RunningService(endpoint, frames)
+    if placement.forks:
+        codec = Codec.for_forks()
+        service = EmbeddedService(
+            lambda at: ForkedChild("job process", run_workers, at, name, job, codec, workers),
+            ForkedChild,
+        )
     else:
-        service = EmbeddedService(name, frames, workers or default_workers())
+        frames, codec = _pack(job, parts)
+        if placement.endpoint:
+            service = RunningService(placement.endpoint, frames)
+        else:
+            service = EmbeddedService(lambda at: JobProcess(at, name, frames, workers), Child)
     try:
-        return Session(name, plan, codec, service, prefetch or 0)
+        return Session(name, [label for label, _ in parts], codec, service)
     except BaseException:
         service.close()
         raise
@@ -40,15 +89,14 @@ def default_workers() -> int:
     return min(max(cpus - (cpus > 4), 1), _MOST_DEFAULT_WORKERS)
 
 
-def _pack(plan: Plan) -> bundle.Bundle:
+def _pack(job: Job, parts: Sequence[tuple[str, object]]) -> bundle.Bundle:
     try:
-        return bundle.pack(PipeJob(plan))
+        return bundle.pack(job)
     except Exception as error:
-        # Inputs come first, so the first node that fails is the one to blame.
-        culprit = next((node.label for node in plan.graph.nodes if not _packs(node)), "The pipe")
+        culprit = next((label for label, part in parts if not _packs(part)), "The pipe")
         raise ArgumentError(
-            f"{culprit} can't be sent to the workers: {error}. Create that object on first use "
-            "instead of storing it, or run the pipe with workers=0."
+            f"{culprit} can't be sent to the workers: {error}. Open that object in each worker "
+            'with feedline.per_worker, or pass start_method="fork" or workers=0.'
         ) from error
 
 

@@ -1,6 +1,6 @@
 """`Loader`: the iterable in the training loop."""
 
-import os
+import contextlib
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -8,12 +8,14 @@ from itertools import count
 from typing import Any, NamedTuple, Self, get_args
 
 from feedline import arguments
-from feedline.client import ranks, state
+from feedline.client import outputs, ranks, state
+from feedline.client.cuda import CudaCopier
 from feedline.client.epoch import Epoch
 from feedline.client.lane import Executor
-from feedline.client.launch import launch
+from feedline.client.launch import Placement, launch
+from feedline.client.session import Session
 from feedline.client.state import Cursor
-from feedline.errors import ArgumentError, FeedlineError
+from feedline.errors import FeedlineError
 from feedline.pipes.failure import Failure
 from feedline.pipes.keys import Indices
 from feedline.pipes.node import ENDLESS
@@ -22,7 +24,6 @@ from feedline.pipes.run import OnError, Settings
 from feedline.plan.order import LEFT_OUT
 from feedline.plan.plan import Plan
 from feedline.plan.spans import Place
-from feedline.protocol import addresses
 
 
 class BatchInfo(NamedTuple):
@@ -42,7 +43,8 @@ class Loader:
     `workers` is the size of the loader's own service: by default from the usable CPUs, and 0 to
     work in this process. With `address` it uses a running service instead. `prefetch` limits the
     batches kept ready. `on_error` is "raise", "skip" or "replace", for up to `max_errors` bad
-    samples an epoch.
+    samples an epoch. `start_method="fork"` forks the workers from this process, for a pipe that
+    can't be pickled. `output` is "numpy", "torch" or "jax", and `device` where those arrays go.
     """
 
     def __init__(
@@ -54,13 +56,16 @@ class Loader:
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         prefetch: int | None = None,
         on_error: OnError = "raise",
         max_errors: int = 100,
+        output: outputs.Output = "numpy",
+        device: Any = None,
+        start_method: str | None = None,
     ) -> None:
         (self._node,) = nodes_of("Loader", [pipe])
-        self._workers = arguments.optional_integer("Loader: workers", workers)
-        self._endpoint = _endpoint(address, workers)
+        self._placement = Placement.checked(workers, address, start_method)
         self._seed = arguments.integer("Loader: seed", seed, None)
         self._rank = arguments.optional_integer("Loader: rank", rank)
         self._world_size = arguments.optional_integer("Loader: world_size", world_size, 1)
@@ -69,6 +74,10 @@ class Loader:
         self._prefetch = arguments.optional_integer("Loader: prefetch", prefetch, 1)
         self._on_error = arguments.choice("Loader: on_error", on_error, get_args(OnError))
         self._max_errors = arguments.integer("Loader: max_errors", max_errors)
+        self._group = group
+        self._convert = outputs.converter(output, device)
+        self._device = outputs.torch_device(device) if output == "torch" else None
+        self._copier: CudaCopier | None = None
 
         self.info: BatchInfo | None = None
         self.errors: list[Failure] = []
@@ -85,17 +94,26 @@ class Loader:
     @cached_property
     def _plan(self) -> Plan:
         # Made at first use, since frameworks often build loaders before the process group.
-        rank, world_size = ranks.find_ranks(self._rank, self._world_size)
+        rank, world_size = ranks.find_ranks(self._rank, self._world_size, self._group)
         plan = Plan(
-            self._node, Settings(self._seed, rank, world_size, self._on_error, self._max_errors)
+            self._node,
+            Settings(
+                self._seed, rank, world_size, self._on_error, self._max_errors, self._prefetch or 0
+            ),
         )
         ranks.warn_of_sharding(plan)
         return plan
 
     @cached_property
     def _executor(self) -> Executor:
-        executor = launch(self._plan, self._workers, self._endpoint, self._prefetch)
-        self._stop_executor = weakref.finalize(self, executor.close)
+        executor = launch(self._plan, self._placement)
+        closing = contextlib.ExitStack()
+        closing.callback(executor.close)
+        self._stop_executor = weakref.finalize(self, closing.close)
+        if self._device and self._device.type == "cuda":
+            self._copier = closing.enter_context(contextlib.closing(CudaCopier(self._device)))
+            if isinstance(executor, Session):
+                executor.pin = self._copier.pin
         return executor
 
     def __iter__(self) -> Iterator[Any]:
@@ -188,6 +206,8 @@ class Loader:
             if value is not LEFT_OUT:
                 if not self._ahead and epoch.is_nearly_done:
                     self._ahead = self._open(epoch.number + 1, Place())
+                value = self._convert(value) if self._convert else value
+                value = self._copier(value) if self._copier else value
                 steps = self._cursor.steps
                 self.info = BatchInfo(epoch.number, steps, index, padding)
                 self._cursor = Cursor(epoch.number, steps + 1, place)
@@ -242,18 +262,3 @@ class _Batches:
         except BaseException:
             self._has_failed = True
             raise
-
-
-def _endpoint(address: str | None, workers: int | None) -> str | None:
-    if address is not None and workers is not None:
-        raise ArgumentError(
-            "Loader: workers sizes the loader's own service, and address names another. Give only "
-            "one; a running service is sized with `feedline worker`."
-        )
-    if address is None and workers is None:
-        address = os.environ.get("FEEDLINE_ADDRESS") or None
-    if address is None:
-        return None
-    if not isinstance(address, str):
-        raise ArgumentError(f'Loader: address must be a string, such as "local", not {address!r}.')
-    return addresses.resolve(address)

@@ -44,7 +44,7 @@ class _LocalLane(Lane):
     def _request(self, start: int, order: bytes, given: Any) -> None:
         self._requests.append((self.asked, order, given))
 
-    def receive(self) -> Any:
+    def receive(self, timeout: float | None = None) -> Any:
         end, order, given = self._requests[0]
         work = self.position, min(self.position + self.task_size, end), self.skip, order
         task = Task(self._number, self._stage, *work, "", NO_SLOT, ())

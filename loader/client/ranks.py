@@ -3,20 +3,27 @@
 import os
 import sys
 import warnings
+from typing import Any
 
 from feedline.errors import ArgumentError, FeedlineWarning
 from feedline.pipes.sampling import Shuffle
 from feedline.plan.plan import Plan
 
 
-def find_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def find_ranks(rank: int | None, world_size: int | None, group: Any = None) -> tuple[int, int]:
     """The arguments, or else torch.distributed's values, the environment's, or 0 of 1."""
     if rank is None and world_size == 1:
         return 0, 1
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        rank = distributed.get_rank() if rank is None else rank
-        world_size = world_size or distributed.get_world_size()
+        rank = distributed.get_rank(group) if rank is None else rank
+        world_size = world_size or distributed.get_world_size(group)
+        if rank < 0:
+            raise ArgumentError(
+                "Loader: this process is not in the group. Pass the one that it is in."
+            )
+    elif group is not None:
+        raise ArgumentError("Loader: group needs torch.distributed.init_process_group() first.")
     rank = _from_environment("RANK") if rank is None else rank
     world_size = world_size or _from_environment("WORLD_SIZE") or 1
     if rank is None and world_size > 1:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +14,6 @@ from feedline.protocol import addresses
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
 from feedline.workers.processes import Child
-from feedline.workers.supervisor import JobProcess
 
 _log = logging.getLogger("feedline")
 _SOCKET_PATH_TAIL = len("/feedline-12345678/socket")
@@ -36,15 +35,16 @@ class Service(Protocol):
 class EmbeddedService:
     bundle: Sequence[Frame] = ()
 
-    def __init__(self, job: str, bundle: Sequence[Frame], workers: int) -> None:
+    def __init__(self, start_job: Callable[[str], Child], kind: type[Child]) -> None:
+        """`start_job` is given the endpoint. The coordinator is started as a `kind`."""
         fits = len(tempfile.gettempdir().encode()) + _SOCKET_PATH_TAIL <= addresses.LONGEST_PATH
         with contextlib.ExitStack() as stack:
             folder = tempfile.mkdtemp(prefix="feedline-", dir=None if fits else "/tmp")
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.endpoint = addresses.endpoint_at(Path(folder, "socket"))
-            coordinator = Child("coordinator", serve_one_loader, self.endpoint)
+            coordinator = kind("coordinator", serve_one_loader, self.endpoint)
             stack.callback(coordinator.stop)
-            job_process = JobProcess(self.endpoint, job, bundle, workers)
+            job_process = start_job(self.endpoint)
             stack.callback(job_process.stop)
             self._children = coordinator, job_process
             self._stack = stack.pop_all()

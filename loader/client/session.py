@@ -2,8 +2,9 @@
 
 import logging
 import os
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -11,11 +12,11 @@ from feedline.client.held_slots import HeldSlots
 from feedline.client.lane import Lane
 from feedline.client.services import Service
 from feedline.errors import FeedlineError
-from feedline.plan.plan import Plan
 from feedline.protocol import messages
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import NO_SLOT, Frame
+from feedline.protocol.slots import Bytes
 from feedline.protocol.sockets import Link, LinkLost
 
 _log = logging.getLogger("feedline")
@@ -23,15 +24,13 @@ _SILENCE_SECONDS = 0.25
 
 
 class Session:
-    def __init__(
-        self, name: str, plan: Plan, codec: Codec, service: Service, prefetch: int
-    ) -> None:
+    def __init__(self, name: str, labels: Sequence[str], codec: Codec, service: Service) -> None:
         self.codec = codec
+        self.pin: Callable[[Bytes], None] | None = None
         self.lanes: dict[int, _RemoteLane] = {}
         self._name = name
-        self._plan = plan
+        self._labels = tuple(labels)
         self._service = service
-        self._prefetch = prefetch
         self._numbers = count()
         self._owner = os.getpid()
         self._failure: str | None = None
@@ -40,9 +39,8 @@ class Session:
     def _connect(self) -> None:
         # A new arena too: workers that the last coordinator knew may still write to the old one.
         self.link, self.slots = Link(self._service.endpoint), HeldSlots()
-        graph = tuple(node.label for node in self._plan.graph.nodes)
         self.link.send(
-            messages.OpenJob(self._name, graph, self.slots.locator), self._service.bundle
+            messages.OpenJob(self._name, self._labels, self.slots.locator), self._service.bundle
         )
         for lane in self.lanes.values():
             lane.ask_again()
@@ -55,9 +53,9 @@ class Session:
         try:
             return self.codec.encode(given)
         except Exception as error:
-            node = self._plan.graph.nodes[min(stage, self._plan.last_stage - 1)]
+            label = self._labels[min(stage, len(self._labels) - 1)]
             raise FeedlineError(
-                f"The elements on their way to {node.label} can't be sent to another process "
+                f"The elements on their way to {label} can't be sent to another process "
                 f"({error}). Make the operation before it yield plain data, or pass workers=0."
             ) from error
 
@@ -68,9 +66,10 @@ class Session:
                 "parent. Make a new Loader here."
             )
 
-    def open_lane(self, stage: int, priority: int, prefetch: int = 0) -> Lane:
-        prefetch = self._prefetch if stage == self._plan.last_stage else prefetch
-        request = messages.Request(next(self._numbers), stage, 0, 0, 0, b"", priority, prefetch)
+    def open_lane(self, stage: int, priority: int, prefetch: int = 0, worker: int = -1) -> Lane:
+        request = messages.Request(
+            next(self._numbers), stage, 0, 0, 0, b"", priority, prefetch, worker
+        )
         self.lanes[request.lane] = lane = _RemoteLane(self, request)
         return lane
 
@@ -134,9 +133,11 @@ class _RemoteLane(Lane):
         for request, frames in self._requests:
             self._send(request, frames)
 
-    def receive(self) -> Any:
-        session = self._session
+    def receive(self, timeout: float | None = None) -> Any:
+        session, began = self._session, time.monotonic()
         while (self.position, self.skip) not in self.arrived:
+            if timeout and time.monotonic() - began > timeout:
+                raise TimeoutError
             session.wait()
         part, frames = self.arrived.pop((self.position, self.skip))
         self.position, self.skip = part.position, part.next_skip
@@ -145,7 +146,11 @@ class _RemoteLane(Lane):
             self.tasks = max(prefetch // self.task_size, 1)
         if self.position == self._requests[0][0].stop:
             self._requests.popleft()
-        memory = None if part.slot == NO_SLOT else session.slots.read(part.slot, part.slot_bytes)
+        memory = (
+            None
+            if part.slot == NO_SLOT
+            else session.slots.read(part.slot, part.slot_bytes, session.pin)
+        )
         session.send(messages.Taken(part.lane, session.slots.collect_freed()))
         return session.codec.decode(frames, memory)
 

@@ -28,7 +28,7 @@ def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
     step_samples = _samples_in_sharded_step(plan)
     place = Place(cursor.steps * step_samples) if step_samples else cursor.place
     state = {
-        "format": FORMAT,
+        "loader": "feedline.Loader",
         "seed": plan.settings.seed,
         "pipe": _identity(plan),
         "layout": _layout(plan),
@@ -36,12 +36,13 @@ def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
         "steps": cursor.steps,
         **place._asdict(),
     }
-    text = _canonical(state)
-    return {**json.loads(text), "checksum": _checksum(text)}
+    return sealed(state)
 
 
 def load(plan: Plan, saved: Any, strict: bool) -> Cursor:
-    state = _verified(saved)
+    state = unsealed(saved)
+    if state.get("loader") != "feedline.Loader":
+        raise StateError(f"This state is from a {state.get('loader')}. Load it into one of those.")
     place = Place(state["samples"], tuple(state["counters"]), state["bookmark"])
     if difference := _difference(plan, state):
         if strict:
@@ -69,7 +70,13 @@ def _checksum(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def _verified(saved: Any) -> dict[str, Any]:
+def sealed(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy as JSON data, with the format's version and a checksum."""
+    text = _canonical({"format": FORMAT, **state})
+    return {**json.loads(text), "checksum": _checksum(text)}
+
+
+def unsealed(saved: Any) -> dict[str, Any]:
     if not isinstance(saved, Mapping) or "format" not in saved:
         raise StateError(
             f"This {type(saved).__name__} is not a loader's state. Pass what Loader.state_dict() "

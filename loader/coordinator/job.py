@@ -32,6 +32,7 @@ class Worker:
     peer: bytes
     host: str
     pid: int
+    number: int
     # It answers them in this order.
     tasks: deque[Assignment] = field(default_factory=deque)
 
@@ -56,6 +57,7 @@ class Job:
         self._nearly_idle: dict[bytes, Worker] = {}
         # Workers that can't be reached, but may still write to their slots.
         self._missing: dict[tuple[str, int], Worker] = {}
+        self._numbered: dict[int, bytes] = {}
         self._deaths_in_a_row = 0
         self._seconds_without_workers = 0.0
 
@@ -93,6 +95,7 @@ class Job:
 
     def add_worker(self, worker: Worker) -> None:
         self.workers[worker.peer] = worker
+        self._numbered[worker.number] = worker.peer
         self._seconds_without_workers = 0
         self._file(worker)
 
@@ -179,13 +182,14 @@ class Job:
                 piece = lane.pending[index]
                 if not lane.has_credit(piece, len(self.workers)):
                     break
-                if worker := self._free_worker(piece.holder):
+                if worker := self._free_worker(piece):
                     self._assign(worker, lane, lane.cut(index, len(self.workers)))
                 else:
                     index += 1
 
-    def _free_worker(self, holder: bytes | None) -> Worker | None:
-        if holder:
+    def _free_worker(self, piece: Piece) -> Worker | None:
+        number = piece.request.worker
+        if holder := piece.holder if number < 0 else self._numbered.get(number, b"?"):
             return self._idle.get(holder) or self._nearly_idle.get(holder)
         return next(iter((self._idle or self._nearly_idle).values()))
 

@@ -92,9 +92,9 @@ class Coordinator:
                 self._pools[peer] = message
                 for job in self.jobs.values():
                     self._start(peer, job)
-            case messages.WorkerReady(name, host, pid):
+            case messages.WorkerReady(name, host, pid, number):
                 job = self._workers[peer] = self._job(name)
-                job.add_worker(Worker(peer, host, pid))
+                job.add_worker(Worker(peer, host, pid, number))
                 job.dispatch()
             case messages.WorkerExited(name, host, pid) if name in self.jobs:
                 job = self.jobs[name]

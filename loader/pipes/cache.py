@@ -58,9 +58,13 @@ class Cache(OneToOne):
 
     def _fill(self, run: Run, index: Indices, lap: int) -> list[Any]:
         tolerated = len(run.tolerated)
+        run.was_asked_for_epoch = False
         try:
             with run.seeding(None):  # which is what finds out whether anything draws
                 rows = self.input.read(run, index, lap)
+            if run.was_asked_for_epoch:
+                run.graph.drawing.add(self.input)
+                raise StartOver
         except StartOver:
             if self._is_bypassed(run):
                 message = (

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from feedline.errors import BatchError
+from feedline.pipes.context import producing
 from feedline.pipes.failure import Failure
 from feedline.pipes.keys import Keys, derive
 from feedline.pipes.node import Node
@@ -109,24 +110,29 @@ def seeded(run: Run, node: Node, keys: Keys, work: Callable[[bool], T], whole: b
     try:
         if not node.user_code or not len(keys):
             return work(False)
-        generators = run.graph.generators
-        if run.batch_key is not None:
-            generators.seed(derive(derive(run.key(node), run.batch_key), int(keys[0])))
-            result = work(False)
-        elif node in run.graph.drawing:
-            result = work(True)
-        else:
-            # Seeding costs more than most functions do, and most never draw.
-            generators.rest()
-            result = work(False)
-            if generators.were_used():
-                run.graph.drawing.add(node)
-                raise StartOver
-        if generators.notice_torch():
-            raise StartOver
-        return result
+        with producing(run):
+            return _with_generators(run, node, keys, work)
     finally:
         trail[SITE] = NOWHERE
+
+
+def _with_generators(run: Run, node: Node, keys: Keys, work: Callable[[bool], T]) -> T:
+    generators = run.graph.generators
+    if run.batch_key is not None:
+        generators.seed(derive(derive(run.key(node), run.batch_key), int(keys[0])))
+        result = work(False)
+    elif node in run.graph.drawing:
+        result = work(True)
+    else:
+        # Seeding costs more than most functions do, and most never draw.
+        generators.rest()
+        result = work(False)
+        if generators.were_used():
+            run.graph.drawing.add(node)
+            raise StartOver
+    if generators.notice_torch():
+        raise StartOver
+    return result
 
 
 def settled(work: Callable[[], T]) -> T:

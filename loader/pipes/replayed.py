@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from feedline.pipes.calls import failure
+from feedline.pipes.context import producing
 from feedline.pipes.failure import BadSampleError
 from feedline.pipes.keys import derive
 from feedline.pipes.node import Node
@@ -70,7 +71,7 @@ class _Replay(Reader):
 
     def _make_some(self) -> None:
         graph = self._feed.run.graph
-        with graph.generators.preserved():
+        with graph.generators.preserved(), producing(self._feed.run):
             self._restore_generators()
             try:
                 self._values = self._values or iter(self._node.values(self._read))

@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     world_size: int = 1
     on_error: OnError = "raise"
     max_errors: int = 0
+    prefetch: int = 0
 
 
 class Run:
@@ -38,6 +39,7 @@ class Run:
         self.on_error = settings.on_error
         # The bad samples that were skipped or replaced.
         self.tolerated: list[Failure] = []
+        self.was_asked_for_epoch = False
         # What each fork was last asked for, and gave.
         self.forked: dict[Node, tuple[object, Rows]] = {}
         # While a batch is being read, its key: the global generators are seeded once for it.

@@ -1,0 +1,78 @@
+"""Handing batches over as NumPy arrays, torch tensors or JAX arrays."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline import arguments, extras
+from feedline.batchify import containers
+from feedline.batchify.containers import Kind
+from feedline.errors import ArgumentError, FeedlineError
+from feedline.pipes.values import is_tensor
+
+Output = Literal["numpy", "torch", "jax"]
+
+
+def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `function` applied to each tensor and numeric array in its containers."""
+    if isinstance(value, np.ndarray):
+        is_numeric = value.dtype.kind in "biufc" or value.dtype.name == "bfloat16"
+        return function(value) if is_numeric else value
+    if is_tensor(value):
+        return function(value)
+    kind = containers.kind_of(value.__class__)
+    if kind in (Kind.NUMERIC, Kind.OPAQUE):
+        return value
+    fields = containers.split([value], {type(value)}, kind, "batch").items()
+    return containers.rebuild(value, {key: map_arrays(function, one[0]) for key, one in fields})
+
+
+def converter(output: Output, device: Any) -> Callable[[Any], Any] | None:
+    """What turns a batch into the wanted kind of arrays, short of a copy to a CUDA device."""
+    if arguments.choice("Loader: output", output, get_args(Output)) == "numpy":
+        if device is not None:
+            raise ArgumentError('Loader: device needs output="torch" or output="jax".')
+        return None
+    if output == "jax":
+        jax = extras.require("jax", "jax")
+        device = jax.devices(device)[0] if isinstance(device, str) else device
+        return lambda batch: map_arrays(lambda a: jax.device_put(_for_jax(a, jax), device), batch)
+    torch = extras.require("torch", "torch")
+    target = torch_device(device)
+    target = torch.device("cpu") if target.type == "cuda" else target
+    return lambda batch: map_arrays(lambda array: _as_tensor(array, torch).to(target), batch)
+
+
+def torch_device(device: Any) -> Any:
+    torch = extras.require("torch", "torch")
+    try:
+        target = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"Loader: {device!r} is no torch device: {error}") from None
+    if target.type == "cuda" and not torch.cuda.is_available():
+        raise ArgumentError(f"Loader: device is {device!r}, but torch finds no GPU. Leave it out.")
+    return target
+
+
+def _as_tensor(array: Any, torch: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array
+    if not (array.flags.writeable and array.dtype.isnative) or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _for_jax(array: Any, jax: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return jax.numpy.from_dlpack(array.detach().contiguous())
+    narrowed: NDArray[Any] = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if narrowed is not array and array.dtype.kind in "iu" and (narrowed != array).any():
+        raise FeedlineError(
+            f"A batch holds integers that don't fit in JAX's {narrowed.dtype}. Enable "
+            'jax_enable_x64, or use output="numpy".'
+        )
+    return narrowed

@@ -1,0 +1,54 @@
+"""The processes of a drop-in DataLoader, for one epoch or, if they are persistent, for all."""
+
+import multiprocessing
+import weakref
+from typing import Any
+
+import torch
+
+from feedline.client.launch import Placement, start
+from feedline.client.session import Session
+from feedline.torch.job import TorchJob
+
+
+class Workers:
+    def __init__(self, loader: Any, base_seed: int) -> None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self.job = TorchJob(
+            loader.dataset,
+            loader.collate_fn,
+            loader.batch_size,
+            loader.drop_last,
+            loader.batch_sampler is not None,
+            loader.worker_init_fn,
+            loader.num_workers,
+            base_seed,
+            torch.distributed.get_rank() if distributed else 0,
+            torch.distributed.get_world_size() if distributed else 1,
+        )
+        self.session: Session | None = None
+        if loader.num_workers or loader.address:
+            workers = None if loader.address else loader.num_workers
+            placement = Placement.checked(workers, loader.address, _start_method(loader))
+            parts = {
+                type(loader.dataset).__name__: loader.dataset,
+                "collate_fn": loader.collate_fn,
+                "worker_init_fn": loader.worker_init_fn,
+            }
+            self.session = start(self.job, list(parts.items()), placement)
+            self._close = weakref.finalize(self, self.session.close)
+
+    def close(self) -> None:
+        if self.session:
+            self._close()
+
+
+def _start_method(loader: Any) -> str | None:
+    if loader.address:
+        return None
+    if loader.multiprocessing_context:
+        method = loader.multiprocessing_context.get_start_method()
+    else:
+        default = multiprocessing.get_all_start_methods()[0]
+        method = multiprocessing.get_start_method(allow_none=True) or default
+    return "fork" if method == "fork" else None
