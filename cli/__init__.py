@@ -8,8 +8,10 @@ from typing import Any
 import click
 
 from feedline.cli.demo import demo
+from feedline.cli.keygen import keygen
 from feedline.cli.list_entries import list_entries
 from feedline.cli.preview import preview
+from feedline.cli.scale import scale
 from feedline.cli.serve import serve
 from feedline.cli.status import status
 from feedline.cli.worker import worker
@@ -24,7 +26,10 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, commands=[demo, list_entries, preview, serve, status, worker])
+_COMMANDS = [demo, keygen, list_entries, preview, scale, serve, status, worker]
+
+
+@click.group(cls=_Commands, commands=_COMMANDS)
 @click.version_option(package_name="feedline")
 def main() -> None:
     """Load training data in worker processes."""

@@ -5,8 +5,10 @@ import logging
 
 import click
 
+from feedline.cli import options
 from feedline.coordinator.server import Server
 from feedline.protocol import addresses, system
+from feedline.protocol.addresses import Endpoint
 from feedline.workers.pool import run_pool
 from feedline.workers.processes import Child
 
@@ -17,10 +19,13 @@ _log = logging.getLogger("feedline")
 @click.option(
     "--bind",
     metavar="ADDRESS",
-    default=addresses.LOCAL,
+    multiple=True,
+    default=[addresses.LOCAL],
     show_default=True,
-    help="Where to listen: local, or ipc://PATH in a folder that only you can enter.",
+    help="Where to listen: local, tcp://HOST:PORT, or ipc://PATH in a folder that only you can "
+    "enter. It may be given several times.",
 )
+@options.key
 @click.option(
     "--workers",
     type=click.IntRange(min=0),
@@ -28,19 +33,27 @@ _log = logging.getLogger("feedline")
     show_default="one a CPU",
     help="Worker processes for each job.",
 )
-def serve(bind: str, workers: int) -> None:
+def serve(bind: tuple[str, ...], key: str | None, workers: int) -> None:
     """Run a coordinator and local workers, until interrupted."""
-    endpoint = addresses.resolve(bind)
-    addresses.claim(endpoint)
+    endpoints = [addresses.resolve(address, key) for address in bind]
+    for endpoint in endpoints:
+        addresses.claim(endpoint)
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
-        server = stack.enter_context(contextlib.closing(Server(endpoint)))
-        pools = [Child("pool", run_pool, endpoint, workers)] if workers else []
+        server = stack.enter_context(contextlib.closing(Server(endpoints)))
+        pools = (
+            [Child("pool", run_pool, _from_here(server.endpoints[0]), workers)] if workers else []
+        )
         for pool in pools:
             stack.callback(pool.stop)
-        click.echo(f"Serving at {endpoint}")
+        for endpoint in server.endpoints:
+            click.echo(f"Serving at {endpoint}")
 
         def revive_pools() -> None:
             for news in filter(None, map(Child.revive, pools)):
                 _log.warning("%s", news)
 
         server.run(revive_pools)
+
+
+def _from_here(endpoint: Endpoint) -> Endpoint:
+    return endpoint._replace(url=endpoint.url.replace("://*:", "://127.0.0.1:"))

@@ -1,6 +1,5 @@
 """`feedline status`: what a service is doing."""
 
-import contextlib
 import json
 from typing import Any
 
@@ -11,19 +10,16 @@ from rich.table import Table
 from rich.text import Text
 
 from feedline.cli import options
-from feedline.protocol import addresses, messages
-from feedline.protocol.errors import ServiceError
-from feedline.protocol.sockets import Link, LinkLost
-
-_PATIENCE_SECONDS = 5
+from feedline.protocol import messages, sockets
+from feedline.protocol.addresses import Endpoint
 
 
 @click.command()
 @options.connect
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
-def status(endpoint: str, as_json: bool) -> None:
+def status(endpoint: Endpoint, as_json: bool) -> None:
     """Show a service's worker pools and jobs."""
-    report = {"address": endpoint, **_ask(endpoint)}
+    report = {"address": endpoint.url, **fetch_report(endpoint)}
     if as_json:
         click.echo(json.dumps(report, indent=2))
         return
@@ -44,14 +40,10 @@ def status(endpoint: str, as_json: bool) -> None:
     _print("No jobs.", ("Job", "Workers", "Tasks", "Sent", "Retries", "Pipe"), jobs)
 
 
-def _ask(endpoint: str) -> dict[str, Any]:
-    addresses.require_service(endpoint)
-    with contextlib.closing(Link(endpoint)) as link, contextlib.suppress(LinkLost):
-        link.send(messages.AskStatus())
-        match link.receive(_PATIENCE_SECONDS):
-            case messages.Status(report), _:
-                return report
-    raise ServiceError(f"The service at {endpoint} doesn't answer. Start `feedline serve` again.")
+def fetch_report(endpoint: Endpoint) -> dict[str, Any]:
+    answer = sockets.ask(endpoint, messages.AskStatus())
+    assert isinstance(answer, messages.Status)
+    return answer.report
 
 
 def _print(if_empty: str, headings: tuple[str, ...], rows: list[Any]) -> None:

@@ -1,60 +1,96 @@
-"""Addresses of coordinators, and the checks that keep their sockets private."""
+"""Addresses of coordinators, and the checks that keep strangers from them."""
 
+import contextlib
 import os
+import re
 import socket
 import stat
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
+from feedline.protocol import keys
 from feedline.protocol.errors import ServiceError
 
 LOCAL = "local"
-_SCHEME = "ipc://"
 LONGEST_PATH = 103
+_IPC = "ipc://"
+_TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|[\w.*-]+):(\d{1,5})")
+_CONNECT_SECONDS = 2
 
 
-def resolve(address: str) -> str:
-    """The ZeroMQ endpoint for what a user wrote."""
+class Endpoint(NamedTuple):
+    """ZeroMQ's name for a socket, and for TCP the path of its key file."""
+
+    url: str
+    key: str | None = None
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def path(self) -> Path | None:
+        return Path(self.url.removeprefix(_IPC)) if self.url.startswith(_IPC) else None
+
+    @property
+    def host_and_port(self) -> tuple[str, int]:
+        host, _, port = self.url.removeprefix("tcp://").rpartition(":")
+        return host.strip("[]"), int(port)
+
+
+def resolve(address: str, key: str | os.PathLike[str] | None = None) -> Endpoint:
+    """The endpoint for what a user wrote."""
     if address == LOCAL:
         return endpoint_at(Path(tempfile.gettempdir(), f"feedline-{os.getuid()}", "service"))
-    if not address.startswith(_SCHEME) or address == _SCHEME:
+    if address.startswith(_IPC) and address != _IPC:
+        return endpoint_at(Path(address.removeprefix(_IPC)).expanduser().absolute())
+    if not (match := _TCP.fullmatch(address)) or int(match[2]) > 65535:
         raise ServiceError(
-            f'{address!r} is not the address of a service on this machine. Use "{LOCAL}", or the '
-            f"{_SCHEME}PATH that `feedline serve` printed."
+            f'{address!r} is not the address of a service. Use "{LOCAL}", {_IPC}PATH or '
+            "tcp://HOST:PORT, as `feedline serve` prints it."
         )
-    return endpoint_at(path_of(address).expanduser().absolute())
+    if not (key := key or os.environ.get("FEEDLINE_KEY")):
+        raise ServiceError(
+            f"{address} needs a key, since access to a service equals a login. Make one with "
+            "`feedline keygen FILE`, and give it to every side as --key, key= or FEEDLINE_KEY."
+        )
+    path = Path(key).expanduser().absolute()
+    keys.read_key(path)
+    return Endpoint(address, str(path))
 
 
-def endpoint_at(path: Path) -> str:
+def endpoint_at(path: Path) -> Endpoint:
     if len(bytes(path)) > LONGEST_PATH:
         raise ServiceError(
             f"The socket path {path} is longer than {LONGEST_PATH} bytes. Choose a shorter one, as "
-            f"{_SCHEME}PATH."
+            f"{_IPC}PATH."
         )
-    return f"{_SCHEME}{path}"
+    return Endpoint(f"{_IPC}{path}")
 
 
-def path_of(endpoint: str) -> Path:
-    return Path(endpoint.removeprefix(_SCHEME))
+def is_listening(endpoint: Endpoint) -> bool:
+    if endpoint.path:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(endpoint.path)) == 0
+    with contextlib.suppress(OSError):
+        socket.create_connection(endpoint.host_and_port, _CONNECT_SECONDS).close()
+        return True
+    return False
 
 
-def is_listening(endpoint: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(str(path_of(endpoint))) == 0
-
-
-def require_private(endpoint: str) -> None:
-    """Whoever reaches the socket, or puts another in its place, can run code as this user."""
-    folder = path_of(endpoint).parent
-    details = folder.lstat()
+def require_private(endpoint: Endpoint) -> None:
+    """Whoever reaches a local socket, or puts another in its place, can run code as this user."""
+    if endpoint.path is None:
+        return
+    details = endpoint.path.parent.lstat()
     if details.st_uid != os.getuid() or stat.S_IMODE(details.st_mode) & 0o077:
         raise ServiceError(
-            f"Other users can enter {folder}, and access to a service equals a login. Keep the "
-            "socket in a folder of your own with mode 700."
+            f"Other users can enter {endpoint.path.parent}, and access to a service equals a "
+            "login. Keep the socket in a folder of your own with mode 700."
         )
 
 
-def require_service(endpoint: str) -> None:
+def require_listening(endpoint: Endpoint) -> None:
     if not is_listening(endpoint):
         raise ServiceError(
             f"No Feedline service is running at {endpoint}. Start one with `feedline serve`, and "
@@ -63,21 +99,22 @@ def require_service(endpoint: str) -> None:
     require_private(endpoint)
 
 
-def prepare(endpoint: str) -> None:
-    """Make the socket's folder if there is none, and check that it is private."""
-    folder = path_of(endpoint).parent
+def prepare(endpoint: Endpoint) -> None:
+    """Make a local socket's folder if there is none, and check that it is private."""
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if endpoint.path:
+            endpoint.path.parent.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise ServiceError(f"Can't make a folder for the socket {endpoint}: {error}") from None
     require_private(endpoint)
 
 
-def claim(endpoint: str) -> None:
-    """Check that a coordinator may bind here. ZeroMQ would take over the path, whatever it is."""
+def claim(endpoint: Endpoint) -> None:
+    """Check that a coordinator may bind here. ZeroMQ would take over a path, whatever it is."""
     prepare(endpoint)
-    path = path_of(endpoint)
+    if endpoint.path is None:
+        return
     if is_listening(endpoint):
         raise ServiceError(f"A service is running at {endpoint} already. Use it, or stop it first.")
-    if path.exists() and not path.is_socket():
-        raise ServiceError(f"{path} exists and is not a socket. Choose another path.")
+    if endpoint.path.exists() and not endpoint.path.is_socket():
+        raise ServiceError(f"{endpoint.path} exists and is not a socket. Choose another path.")

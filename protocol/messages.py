@@ -16,6 +16,7 @@ from feedline.protocol.errors import ProtocolError
 VERSION = 1
 LONGEST_MESSAGE = 16 << 20
 NO_SLOT = -1
+MOST_PROCESSES = 4096
 
 # A buffer, or ZeroMQ's frame around one.
 Frame = Any
@@ -102,6 +103,18 @@ class PoolReady(NamedTuple):
     processes: int
 
 
+class Scale(NamedTuple):
+    """Anyone to coordinator, which answers with `Status`; and on to the pool."""
+
+    processes: int
+    host: str
+    pid: int
+
+
+class Leaving(NamedTuple):
+    """Worker to coordinator: send no more tasks. It is sent back once the worker has none."""
+
+
 class StartJob(NamedTuple):
     """Coordinator to pool. The job's bundle follows."""
 
@@ -182,6 +195,8 @@ Message = (
     | Notice
     | JobFailed
     | PoolReady
+    | Scale
+    | Leaving
     | StartJob
     | StopJob
     | WorkerReady

@@ -64,6 +64,8 @@ class Arena:
     @classmethod
     def attach(cls, locator: str) -> "Arena | None":
         """The arena with this `locator`, or None if it is out of this process's reach."""
+        if os.environ.get("FEEDLINE_SHARED_MEMORY") == "0":
+            return None
         try:
             name, pid, descriptor = locator.split(":")
             return cls(name, system.open_anonymous_file(name, int(pid), int(descriptor)))

@@ -1,16 +1,29 @@
 """The two ends of a connection: the coordinator's hub, and the link that each peer has to it."""
 
+import contextlib
+import hmac
+import socket
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import parse_monitor_message
 
-from feedline.protocol import messages
-from feedline.protocol.errors import ProtocolError
+from feedline.protocol import addresses, messages
+from feedline.protocol.addresses import Endpoint
+from feedline.protocol.errors import ProtocolError, ServiceError
+from feedline.protocol.keys import read_key
 from feedline.protocol.messages import Frame, Message
 
+LONGEST_FRAME = (2 << 30) - 1024
 # Plain ints, because pyzmq's flag enums cost microseconds to combine.
-_MORE, _NO_WAIT = int(zmq.SNDMORE), int(zmq.NOBLOCK)
+_MORE, _NO_WAIT, _READABLE = int(zmq.SNDMORE), int(zmq.NOBLOCK), int(zmq.POLLIN)
+# The kernel watches TCP peers. ZeroMQ's own heartbeats would queue behind long frames.
+_SILENT_PEER_SECONDS = 8
+_ANSWER_SECONDS = 5
+_HANDSHAKE_TRIES = 5
 
 
 class LinkLost(Exception):
@@ -25,8 +38,14 @@ class _Socket:
         # Credit bounds what is in flight; at a high-water mark ZeroMQ would drop or block.
         self._socket.sndhwm = self._socket.rcvhwm = 0
         self._socket.linger = 0
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self._watched = [(self._socket, zmq.POLLIN), (self._monitor, zmq.POLLIN)]
+        self._socket.maxmsgsize = LONGEST_FRAME + 1024
+        self._socket.tcp_keepalive = self._socket.tcp_keepalive_intvl = 1
+        self._socket.tcp_keepalive_idle = self._socket.tcp_keepalive_cnt = _SILENT_PEER_SECONDS // 2
+        self._socket.tcp_maxrt = _SILENT_PEER_SECONDS * 1000
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        self._monitor = self._socket.get_monitor_socket(events)
+        self._watched = [(self._socket, _READABLE), (self._monitor, _READABLE)]
+        self.was_admitted = False
 
     def _send(self, frames: Sequence[Frame]) -> None:
         send = self._socket.send
@@ -34,16 +53,20 @@ class _Socket:
             send(frame, _MORE, copy=False)
         send(frames[-1], copy=False)
 
-    def _receive(self, seconds: float) -> tuple[list[Any], bool]:
+    def _poll(self, seconds: float) -> list[Any]:
+        return [ready for ready, _ in zmq.zmq_poll(self._watched, int(seconds * 1000))]
+
+    def _receive(self, ready: list[Any]) -> tuple[list[Any], bool]:
         """The frames of one message or none, and whether a peer has gone."""
-        ready = [socket for socket, _ in zmq.zmq_poll(self._watched, int(seconds * 1000))]
-        frames = []
+        frames, lost = [], False
         if self._socket in ready:
             frames.append(self._socket.recv(_NO_WAIT, copy=False))
             while frames[-1].more:
                 frames.append(self._socket.recv(_NO_WAIT, copy=False))
-        if lost := self._monitor in ready:
-            self._monitor.recv_multipart()
+        if self._monitor in ready:
+            event = parse_monitor_message(self._monitor.recv_multipart())["event"]
+            lost = event == zmq.EVENT_DISCONNECTED
+            self.was_admitted |= not lost
         return frames, lost
 
     def close(self, flush_seconds: float = 0) -> None:
@@ -56,31 +79,116 @@ class _Socket:
 class Link(_Socket):
     """Messages wait in it until the coordinator is there."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
+        key = None if endpoint.path else read_key(endpoint.key or "")
         super().__init__(zmq.DEALER)
-        self._socket.reconnect_ivl, self._socket.reconnect_ivl_max = 5, 100
-        self._socket.connect(endpoint)
+        if key:
+            self._socket.ipv6 = "[" in endpoint.url
+            self._socket.curve_serverkey = key.server_public
+            self._socket.curve_publickey = key.peer_public
+            self._socket.curve_secretkey = key.peer_secret
+        self._socket.reconnect_ivl, self._socket.reconnect_ivl_max = 5, 500 if key else 100
+        self._socket.connect_timeout = 2000
+        self._socket.connect(endpoint.url)
 
     def send(self, message: Message, frames: Sequence[Frame] = ()) -> None:
+        check_sizes(frames)
         self._send([messages.encode(message), *frames])
 
     def receive(self, seconds: float) -> tuple[Message, list[Frame]] | None:
-        frames, lost = self._receive(seconds)
-        if lost:
-            raise LinkLost
-        if not frames:
+        """A message, or None after `seconds` or sooner."""
+        frames, lost = self._receive(self._poll(seconds))
+        if not frames and not lost:
             return None
-        message = messages.decode(frames[0].bytes)
+        message = messages.decode(frames[0].bytes) if frames else None
         if isinstance(message, messages.Refused):
             raise ProtocolError(message.reason)
+        if lost or message is None:
+            raise LinkLost
         return message, frames[1:]
 
 
+def check_sizes(frames: Sequence[Frame]) -> None:
+    """ZeroMQ would drop the connection without a word."""
+    if frames and (size := max(map(len, frames))) > LONGEST_FRAME:
+        raise ProtocolError(
+            f"An array of {size:,} bytes can't be sent: the limit is 2 GiB. Use smaller batches, "
+            "and read large data from files (numpy.memmap) instead of holding it in the pipe."
+        )
+
+
+def ask(endpoint: Endpoint, question: Message) -> Message:
+    """One message to a running coordinator, and its answer."""
+    addresses.require_listening(endpoint)
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    for _ in range(_HANDSHAKE_TRIES):
+        with contextlib.closing(Link(endpoint)) as link, contextlib.suppress(LinkLost):
+            link.send(question)
+            while time.monotonic() < deadline:
+                if answer := link.receive(0.25):
+                    return answer[0]
+            raise ServiceError(
+                f"What listens at {endpoint} doesn't answer. Is it `feedline serve`?"
+            )
+    raise refusal(endpoint)
+
+
+def refusal(endpoint: Endpoint) -> ServiceError:
+    return ServiceError(
+        f"The service at {endpoint} ends the connection at once, so the key {endpoint.key} is "
+        "probably not its key. Use a copy of the file that `feedline serve` was given."
+    )
+
+
 class Hub(_Socket):
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
         super().__init__(zmq.ROUTER)
         self._socket.router_mandatory = True
-        self._socket.bind(endpoint)
+        self._gate: zmq.Socket[bytes] | None = None
+        # As bound, with a port of 0 filled in.
+        self.endpoints: list[Endpoint] = []
+        try:
+            # Each `bind` takes the options as they are then, so the local sockets come first.
+            for endpoint in sorted(endpoints, key=lambda endpoint: endpoint.path is None):
+                self.endpoints.append(self._bind(endpoint))
+        except BaseException:
+            self.close()
+            raise
+
+    def _bind(self, endpoint: Endpoint) -> Endpoint:
+        try:
+            if endpoint.path:
+                self._socket.bind(endpoint.url)
+                return endpoint
+            self._require_key(endpoint)
+            host, port = endpoint.host_and_port
+            self._socket.ipv6 = ":" in host
+            interface = (
+                f"[{host}]" if ":" in host else host if host == "*" else socket.gethostbyname(host)
+            )
+            self._socket.bind(f"tcp://{interface}:{port or '*'}")
+        except (zmq.ZMQError, OSError) as error:
+            raise ServiceError(
+                f"Can't listen at {endpoint}: {error}. Choose another address."
+            ) from None
+        bound_port = self._socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
+        return endpoint._replace(url=f"{endpoint.url.rpartition(':')[0]}:{bound_port}")
+
+    def _require_key(self, endpoint: Endpoint) -> None:
+        key = read_key(endpoint.key or "")
+        self._admitted_key = z85.decode(key.peer_public)
+        if self._gate is None:
+            self._gate = self._context.socket(zmq.REP)
+            self._gate.bind("inproc://zeromq.zap.01")
+            self._watched.append((self._gate, _READABLE))
+        self._socket.curve_secretkey, self._socket.curve_server = key.server_secret, True
+        # Without both of these, CURVE admits anyone if the gate is missing.
+        self._socket.zap_domain, self._socket.zap_enforce_domain = b"feedline", 1
+
+    def _answer_gate(self, gate: "zmq.Socket[bytes]") -> None:
+        version, request, _, _, _, mechanism, *credentials = gate.recv_multipart()
+        admits = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], self._admitted_key)
+        gate.send_multipart([version, request, b"200" if admits else b"400", b"", b"", b""])
 
     def send(self, peer: bytes, message: Message, frames: Sequence[Frame] = ()) -> bool:
         """Whether the peer was still there."""
@@ -94,7 +202,10 @@ class Hub(_Socket):
 
     def receive(self, seconds: float) -> tuple[tuple[bytes, Message, list[Frame]] | None, bool]:
         """A peer with its message and frames, or None; and whether some peer has gone."""
-        frames, lost = self._receive(seconds)
+        ready = self._poll(seconds)
+        if self._gate is not None and self._gate in ready:
+            self._answer_gate(self._gate)
+        frames, lost = self._receive(ready)
         if len(frames) < 2:
             return None, lost
         try:

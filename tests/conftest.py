@@ -8,7 +8,7 @@ from real_processes import serving
 
 @pytest.fixture(autouse=True)
 def _plain_environment(monkeypatch):
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "FEEDLINE_ADDRESS"):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "FEEDLINE_ADDRESS", "FEEDLINE_KEY"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -20,6 +20,7 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
 from feedline.protocol.slots import aligned
+from feedline.workers import own_modules
 from feedline.workers.job import Job
 
 _PYTHON = "{}.{}".format(*sys.version_info)
@@ -94,8 +95,8 @@ def _map_array(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> 
     return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
 
 
-def pack(job: object) -> Bundle:
-    """Raises whatever pickling the job raises."""
+def pack(job: object, modules: bytes = b"") -> Bundle:
+    """`modules` is an archive of source. Raises whatever pickling the job raises."""
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     with contextlib.ExitStack() as stack:
         pickler = _Pickler(file, buffers, stack)
@@ -104,7 +105,7 @@ def pack(job: object) -> Bundle:
     classes = list(pickler.copied_classes)
     pickler.dump(classes)
     paths = [os.fsencode(path or os.getcwd()) for path in sys.path]
-    header = msgpack.packb((_PYTHON, paths, os.getcwdb()))
+    header = msgpack.packb((_PYTHON, paths, os.getcwdb(), modules))
     return Bundle([header, file.getbuffer(), *(b.raw() for b in buffers)], Codec(classes))
 
 
@@ -128,12 +129,13 @@ def load(descriptor: int) -> tuple[Job, Codec]:
         start = aligned(end + _LENGTH.size)
         end = start + _LENGTH.unpack_from(memory, end)[0]
         frames.append(memory[start:end])
-    python, paths, folder = msgpack.unpackb(frames[0])
+    python, paths, folder, modules = msgpack.unpackb(frames[0])
     if python != _PYTHON:
         raise ServiceError(
             f"The client runs Python {python} and the workers {_PYTHON}. Use one version for both."
         )
     sys.path[:] = dict.fromkeys([*map(os.fsdecode, paths), *sys.path])
+    own_modules.install(modules)
     if os.path.isdir(folder):
         os.chdir(folder)
     unpickler = pickle.Unpickler(io.BytesIO(frames[1]), buffers=frames[2:])

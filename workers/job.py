@@ -9,14 +9,15 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.messages import FatalCall, Frame, Task
 from feedline.protocol.slots import SlotWriter
 
-# A trail is two words that say which call a worker is in. Its supervisor reads them after a crash.
-SITE, KEY = 0, 1
+# A trail's first two words say which call a worker is in. Its supervisor reads them after a
+# crash, and sets the third to ask the worker to leave.
+SITE, KEY, LEAVE = 0, 1, 2
 NOWHERE = 0
 _OWN_CODEC = Codec(in_one_process=True)
 
 
 def new_trail(shared: bool = False) -> "memoryview[int]":
-    return memoryview(mmap.mmap(-1, 16) if shared else bytearray(16)).cast("Q")
+    return memoryview(mmap.mmap(-1, 24) if shared else bytearray(24)).cast("Q")
 
 
 @dataclass

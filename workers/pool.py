@@ -1,48 +1,84 @@
 """A machine's share of a service: it starts a job process for each job of the coordinator."""
 
-import contextlib
 import logging
 import os
 import socket
-from typing import NoReturn
+import time
 
-from feedline.protocol import messages
+from feedline.protocol import messages, sockets
+from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.sockets import Link, LinkLost
+from feedline.workers.headcount import DRAIN, Headcount
 from feedline.workers.supervisor import JobProcess
 
 _log = logging.getLogger("feedline")
 _CHECK_SECONDS = 0.25
+_MOST_REFUSALS = 8
 
 
-def run_pool(endpoint: str, processes: int) -> NoReturn:
-    """Serve the coordinator at `endpoint`, whenever there is one, until interrupted."""
-    while True:
-        jobs: dict[str, JobProcess] = {}
-        try:
-            with contextlib.closing(Link(endpoint)) as link:
-                _serve(link, endpoint, processes, jobs)
-        except LinkLost:
-            _log.info("The coordinator has gone. Waiting for it to return.")
-        finally:
-            for job in jobs.values():
-                job.stop()
+class Pool:
+    def __init__(self, endpoint: Endpoint, processes: int) -> None:
+        self._endpoint = endpoint
+        self._headcount = Headcount.of(processes)
+        self._jobs: dict[str, JobProcess] = {}
 
+    def drain(self) -> None:
+        """Make `run` return once the workers have done their tasks. Safe in a signal handler."""
+        self._headcount.set(DRAIN)
 
-def _serve(link: Link, endpoint: str, processes: int, jobs: dict[str, JobProcess]) -> NoReturn:
-    link.send(messages.PoolReady(socket.gethostname(), os.getpid(), processes))
-    while True:
-        match link.receive(_CHECK_SECONDS):
-            case messages.StartJob(name), frames:
-                if name not in jobs:
-                    jobs[name] = JobProcess(endpoint, name, frames, processes)
-                del frames  # they may hold a whole data set
-            case messages.StopJob(name), _ if name in jobs:
-                jobs.pop(name).stop()
-        for name, job in list(jobs.items()):
+    @property
+    def _is_draining(self) -> bool:
+        return self._headcount.get() == DRAIN
+
+    def run(self) -> None:
+        """Serve the coordinator, whenever there is one."""
+        refusals = 0
+        while not self._is_draining:
+            link = Link(self._endpoint)
             try:
-                if news := job.revive():
-                    _log.warning("%s", news)
-            except ServiceError as error:
-                link.send(messages.JobFailed(name, str(error)))
-                jobs.pop(name).stop()
+                self._serve(link)
+            except LinkLost:
+                refusals = 0 if link.was_admitted else refusals + 1
+                if refusals >= _MOST_REFUSALS:
+                    raise sockets.refusal(self._endpoint) from None
+                if link.was_admitted:
+                    _log.info("The coordinator has gone. Waiting for it to return.")
+                time.sleep(_CHECK_SECONDS)
+            finally:
+                while self._jobs:
+                    self._jobs.popitem()[1].stop()
+                link.close()
+
+    def _introduce(self, link: Link) -> None:
+        link.send(messages.PoolReady(socket.gethostname(), os.getpid(), self._headcount.get()))
+
+    def _serve(self, link: Link) -> None:
+        self._introduce(link)
+        while not self._is_draining or any(job.is_running for job in self._jobs.values()):
+            self._obey(link)
+            for name, job in [] if self._is_draining else list(self._jobs.items()):
+                try:
+                    if news := job.revive():
+                        _log.warning("%s", news)
+                except ServiceError as error:
+                    link.send(messages.JobFailed(name, f"On {socket.gethostname()}: {error}"))
+                    self._jobs.pop(name).stop()
+
+    def _obey(self, link: Link) -> None:
+        match link.receive(_CHECK_SECONDS):
+            case messages.StartJob(name), frames if (
+                name not in self._jobs and not self._is_draining
+            ):
+                _log.info("Starting job %s.", name)
+                self._jobs[name] = JobProcess(self._endpoint, name, frames, self._headcount)
+            case messages.StopJob(name), _ if name in self._jobs:
+                _log.info("Job %s has ended.", name)
+                self._jobs.pop(name).stop()
+            case messages.Scale(processes), _ if not self._is_draining:
+                self._headcount.set(processes)
+                self._introduce(link)
+
+
+def run_pool(endpoint: Endpoint, processes: int) -> None:
+    Pool(Endpoint(*endpoint), processes).run()

@@ -79,6 +79,10 @@ class Child:
             start_new_session=True,
         )
 
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def revive(self) -> str | None:
         """Start it again if it has ended, and say so. Gives up if it keeps ending."""
         if (code := self._process.poll()) is None:

@@ -8,13 +8,14 @@ import traceback
 from collections.abc import Sequence
 
 from feedline.protocol import messages
+from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
 from feedline.protocol.slots import Arena, SlotWriter
-from feedline.protocol.sockets import Link, LinkLost
-from feedline.workers.job import Job, Surroundings
+from feedline.protocol.sockets import Link, LinkLost, check_sizes
+from feedline.workers.job import LEAVE, Job, Surroundings
 
-_WAIT_SECONDS = 3600
+_CHECK_SECONDS = 0.25
 
 
 class Worker:
@@ -29,20 +30,29 @@ class Worker:
         self._locator = ""
         self._arena: Arena | None = None
 
-    def serve(self, endpoint: str) -> None:
+    def serve(self, endpoint: Endpoint) -> None:
+        """Work until asked to leave."""
+        while not self._trail[LEAVE]:
+            with contextlib.closing(Link(endpoint)) as link:
+                try:
+                    self._work(link)
+                except LinkLost:
+                    time.sleep(0 if link.was_admitted else _CHECK_SECONDS)
+
+    def _work(self, link: Link) -> None:
+        link.send(messages.WorkerReady(self._name, socket.gethostname(), os.getpid(), self._number))
+        is_leaving = False
         while True:
-            with contextlib.closing(Link(endpoint)) as link, contextlib.suppress(LinkLost):
-                link.send(
-                    messages.WorkerReady(
-                        self._name, socket.gethostname(), os.getpid(), self._number
-                    )
-                )
-                while True:
-                    match link.receive(_WAIT_SECONDS):
-                        case messages.Task() as task, frames:
-                            link.send(*self._answer(task, frames))
-                        case messages.CloseLane(lane), _:
-                            self._job.forget(lane)
+            if self._trail[LEAVE] and not is_leaving:
+                is_leaving = True
+                link.send(messages.Leaving())
+            match link.receive(_CHECK_SECONDS):
+                case messages.Task() as task, frames:
+                    link.send(*self._answer(task, frames))
+                case messages.CloseLane(lane), _:
+                    self._job.forget(lane)
+                case messages.Leaving(), _:
+                    return
 
     def _answer(
         self, task: messages.Task, frames: Sequence[Frame]
@@ -54,8 +64,9 @@ class Worker:
         began = time.perf_counter()
         try:
             outputs, position, skip = self._job.perform(task, frames, surroundings)
+            check_sizes(outputs)
         except Exception:
-            reason = f"A worker could not do its task:\n{traceback.format_exc()}"
+            reason = f"A worker on {socket.gethostname()} failed:\n{traceback.format_exc()}"
             return messages.JobFailed(self._name, reason), []
         seconds = time.perf_counter() - began
         return messages.Result(position, skip, writer.size if writer else 0, seconds), outputs

@@ -3,7 +3,8 @@
 import os
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
 
 from feedline import arguments
 from feedline.client.lane import Executor
@@ -14,8 +15,10 @@ from feedline.errors import ArgumentError
 from feedline.plan.job import PipeJob
 from feedline.plan.plan import Plan
 from feedline.protocol import addresses, system
+from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
-from feedline.workers import bundle
+from feedline.protocol.messages import Frame
+from feedline.workers import bundle, own_modules
 from feedline.workers.job import Job
 from feedline.workers.processes import Child, ForkedChild
 from feedline.workers.supervisor import JobProcess, run_workers
@@ -24,33 +27,50 @@ from feedline.workers.supervisor import JobProcess, run_workers
 _MOST_DEFAULT_WORKERS = 32
 
 
+class Cluster(Protocol):
+    def _start(self, bundle: Sequence[Frame]) -> Service: ...
+
+
 class Placement(NamedTuple):
     """Where the work is done: in a running service if there is an `endpoint`."""
 
     workers: int | None
-    endpoint: str | None
+    endpoint: Endpoint | None
     forks: bool
+    modules: Sequence[str | ModuleType] = ()
+    cluster: Cluster | None = None
 
     @classmethod
     def checked(
-        cls, workers: int | None, address: str | None, start_method: str | None
+        cls,
+        workers: int | None,
+        address: str | None,
+        start_method: str | None,
+        key: Any = None,
+        modules: Any = (),
+        cluster: Cluster | None = None,
     ) -> "Placement":
         workers = arguments.optional_integer("Loader: workers", workers)
         arguments.choice("Loader: start_method", start_method, (None, "spawn", "fork"))
         is_embedded = workers is not None or start_method is not None
+        if cluster is not None and (is_embedded or address is not None):
+            raise ArgumentError(
+                "Loader: with cluster, leave out workers, address and start_method."
+            )
         if address is not None and is_embedded:
             raise ArgumentError(
                 "Loader: workers and start_method are for the loader's own service, and address "
                 "names another. Give only one; a running service is sized with `feedline worker`."
             )
-        if address is None and not is_embedded:
+        if address is None and not is_embedded and cluster is None:
             address = os.environ.get("FEEDLINE_ADDRESS") or None
         if not isinstance(address, str | None):
             raise ArgumentError(
                 f'Loader: address must be a string, such as "local", not {address!r}.'
             )
-        endpoint = None if address is None else addresses.resolve(address)
-        return cls(workers, endpoint, start_method == "fork")
+        endpoint = None if address is None else addresses.resolve(address, key)
+        modules = tuple(modules) if isinstance(modules, list | tuple | set) else (modules,)
+        return cls(workers, endpoint, start_method == "fork", modules, cluster)
 
 
 def launch(plan: Plan, placement: Placement) -> Executor:
@@ -66,15 +86,20 @@ def start(job: Job, parts: Sequence[tuple[str, object]], placement: Placement) -
     if placement.forks:
         codec = Codec.for_forks()
         service = EmbeddedService(
-            lambda at: ForkedChild("job process", run_workers, at, name, job, codec, workers),
+            lambda at, count: ForkedChild("job process", run_workers, at, name, job, codec, count),
             ForkedChild,
+            workers,
         )
     else:
-        frames, codec = _pack(job, parts)
-        if placement.endpoint:
+        frames, codec = _pack(job, parts, own_modules.archive(placement.modules))
+        if placement.cluster:
+            service = placement.cluster._start(frames)
+        elif placement.endpoint:
             service = RunningService(placement.endpoint, frames)
         else:
-            service = EmbeddedService(lambda at: JobProcess(at, name, frames, workers), Child)
+            service = EmbeddedService(
+                lambda at, count: JobProcess(at, name, frames, count), Child, workers
+            )
     try:
         return Session(name, [label for label, _ in parts], codec, service)
     except BaseException:
@@ -89,9 +114,9 @@ def default_workers() -> int:
     return min(max(cpus - (cpus > 4), 1), _MOST_DEFAULT_WORKERS)
 
 
-def _pack(job: Job, parts: Sequence[tuple[str, object]]) -> bundle.Bundle:
+def _pack(job: Job, parts: Sequence[tuple[str, object]], modules: bytes) -> bundle.Bundle:
     try:
-        return bundle.pack(job)
+        return bundle.pack(job, modules)
     except Exception as error:
         culprit = next((label for label, part in parts if not _packs(part)), "The pipe")
         raise ArgumentError(

@@ -1,10 +1,12 @@
 """`Loader`: the iterable in the training loop."""
 
 import contextlib
+import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count
+from types import ModuleType
 from typing import Any, NamedTuple, Self, get_args
 
 from feedline import arguments
@@ -12,10 +14,10 @@ from feedline.client import outputs, ranks, state
 from feedline.client.cuda import CudaCopier
 from feedline.client.epoch import Epoch
 from feedline.client.lane import Executor
-from feedline.client.launch import Placement, launch
+from feedline.client.launch import Cluster, Placement, launch
 from feedline.client.session import Session
 from feedline.client.state import Cursor
-from feedline.errors import FeedlineError
+from feedline.errors import ArgumentError, FeedlineError
 from feedline.pipes.failure import Failure
 from feedline.pipes.keys import Indices
 from feedline.pipes.node import ENDLESS
@@ -53,6 +55,8 @@ class Loader:
         *,
         workers: int | None = None,
         address: str | None = None,
+        key: str | os.PathLike[str] | None = None,
+        cluster: Cluster | None = None,
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -63,9 +67,10 @@ class Loader:
         output: outputs.Output = "numpy",
         device: Any = None,
         start_method: str | None = None,
+        modules: Sequence[str | ModuleType] = (),
     ) -> None:
         (self._node,) = nodes_of("Loader", [pipe])
-        self._placement = Placement.checked(workers, address, start_method)
+        self._placement = Placement.checked(workers, address, start_method, key, modules, cluster)
         self._seed = arguments.integer("Loader: seed", seed, None)
         self._rank = arguments.optional_integer("Loader: rank", rank)
         self._world_size = arguments.optional_integer("Loader: world_size", world_size, 1)
@@ -153,6 +158,21 @@ class Loader:
         self._chosen = None
         self._drop_current()
 
+    def scale(self, workers: int) -> None:
+        """Resize the loader's own service, at any time. The batches stay the same."""
+        workers = arguments.integer("scale: workers", workers, 1)
+        if self._placement.workers == 0 or self._placement.endpoint:
+            raise ArgumentError(
+                "scale: this loader has no workers of its own. Make it with workers=1 or more, or "
+                "resize a running service with `feedline scale N`."
+            )
+        self._require_open()
+        if self._stop_executor or self._placement.cluster:
+            assert isinstance(self._executor, Session)
+            self._executor.service.scale(workers)
+        else:
+            self._placement = self._placement._replace(workers=workers)
+
     def close(self) -> None:
         """Stop the loader's processes. Its batches and `state_dict` stay usable."""
         self._is_closed = True
@@ -169,9 +189,12 @@ class Loader:
     def __reduce__(self) -> Any:
         raise TypeError("A Loader can't be pickled. Save loader.state_dict() instead.")
 
-    def _begin(self) -> Epoch:
+    def _require_open(self) -> None:
         if self._is_closed:
             raise FeedlineError("This loader is closed. Make a new one, and load its state there.")
+
+    def _begin(self) -> Epoch:
+        self._require_open()
         if self._current:
             self._end()
         epoch, _, place = self._cursor

@@ -10,9 +10,11 @@ from typing import Protocol
 
 from feedline.coordinator.job import PATIENCE_SECONDS
 from feedline.coordinator.server import serve_one_loader
-from feedline.protocol import addresses
+from feedline.protocol import addresses, messages, sockets
+from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
+from feedline.workers.headcount import Headcount
 from feedline.workers.processes import Child
 
 _log = logging.getLogger("feedline")
@@ -20,36 +22,46 @@ _SOCKET_PATH_TAIL = len("/feedline-12345678/socket")
 
 
 class Service(Protocol):
-    endpoint: str
+    endpoint: Endpoint
     # What the coordinator passes to its pools.
     bundle: Sequence[Frame]
 
-    def after_silence(self, seconds: float) -> None:
+    def after_silence(self, seconds: float, is_connected: bool) -> None:
         """Mend what can be mended. Raises ServiceError if waiting is of no use."""
 
     def after_answer(self) -> None: ...
 
+    def scale(self, workers: int) -> None: ...
+
     def close(self) -> None: ...
+
+
+def private_folder() -> str:
+    """A new one, whose path is short enough for a socket."""
+    fits = len(tempfile.gettempdir().encode()) + _SOCKET_PATH_TAIL <= addresses.LONGEST_PATH
+    return tempfile.mkdtemp(prefix="feedline-", dir=None if fits else "/tmp")
 
 
 class EmbeddedService:
     bundle: Sequence[Frame] = ()
 
-    def __init__(self, start_job: Callable[[str], Child], kind: type[Child]) -> None:
-        """`start_job` is given the endpoint. The coordinator is started as a `kind`."""
-        fits = len(tempfile.gettempdir().encode()) + _SOCKET_PATH_TAIL <= addresses.LONGEST_PATH
+    def __init__(
+        self, start_job: Callable[[Endpoint, Headcount], Child], kind: type[Child], workers: int
+    ) -> None:
+        """The coordinator is started as a `kind`."""
+        self._headcount = Headcount.of(workers)
         with contextlib.ExitStack() as stack:
-            folder = tempfile.mkdtemp(prefix="feedline-", dir=None if fits else "/tmp")
+            folder = private_folder()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.endpoint = addresses.endpoint_at(Path(folder, "socket"))
-            coordinator = kind("coordinator", serve_one_loader, self.endpoint)
+            coordinator = kind("coordinator", serve_one_loader, folder, self.endpoint)
             stack.callback(coordinator.stop)
-            job_process = start_job(self.endpoint)
+            job_process = start_job(self.endpoint, self._headcount)
             stack.callback(job_process.stop)
             self._children = coordinator, job_process
             self._stack = stack.pop_all()
 
-    def after_silence(self, seconds: float) -> None:
+    def after_silence(self, seconds: float, is_connected: bool) -> None:
         for child in self._children:
             if news := child.revive():
                 _log.warning("%s", news)
@@ -58,20 +70,22 @@ class EmbeddedService:
         for child in self._children:
             child.did_work()
 
+    def scale(self, workers: int) -> None:
+        self._headcount.set(workers)
+
     def close(self) -> None:
         self._stack.close()
 
 
 class RunningService:
-    def __init__(self, endpoint: str, bundle: Sequence[Frame]) -> None:
-        addresses.require_service(endpoint)
+    def __init__(self, endpoint: Endpoint, bundle: Sequence[Frame]) -> None:
+        sockets.ask(endpoint, messages.AskStatus())
         self.endpoint = endpoint
         self.bundle = bundle
         self._absent_seconds = 0.0
 
-    def after_silence(self, seconds: float) -> None:
-        is_there = addresses.is_listening(self.endpoint)
-        self._absent_seconds = 0 if is_there else self._absent_seconds + seconds
+    def after_silence(self, seconds: float, is_connected: bool) -> None:
+        self._absent_seconds = 0 if is_connected else self._absent_seconds + seconds
         if self._absent_seconds >= PATIENCE_SECONDS:
             raise ServiceError(
                 f"The service at {self.endpoint} has been gone for {PATIENCE_SECONDS} s. Start it "
@@ -80,6 +94,9 @@ class RunningService:
 
     def after_answer(self) -> None:
         self._absent_seconds = 0
+
+    def scale(self, workers: int) -> None:
+        raise ServiceError("A running service is resized with `feedline scale N`.")
 
     def close(self) -> None:
         pass

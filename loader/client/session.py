@@ -30,7 +30,7 @@ class Session:
         self.lanes: dict[int, _RemoteLane] = {}
         self._name = name
         self._labels = tuple(labels)
-        self._service = service
+        self.service = service
         self._numbers = count()
         self._owner = os.getpid()
         self._failure: str | None = None
@@ -38,9 +38,9 @@ class Session:
 
     def _connect(self) -> None:
         # A new arena too: workers that the last coordinator knew may still write to the old one.
-        self.link, self.slots = Link(self._service.endpoint), HeldSlots()
+        self.link, self.slots = Link(self.service.endpoint), HeldSlots()
         self.link.send(
-            messages.OpenJob(self._name, self._labels, self.slots.locator), self._service.bundle
+            messages.OpenJob(self._name, self._labels, self.slots.locator), self.service.bundle
         )
         for lane in self.lanes.values():
             lane.ask_again()
@@ -82,11 +82,14 @@ class Session:
             received = self.link.receive(_SILENCE_SECONDS)
         except LinkLost:
             self.link.close()
+            if not self.link.was_admitted:  # as by a service with another key
+                time.sleep(_SILENCE_SECONDS)
+                self.service.after_silence(_SILENCE_SECONDS, False)
             self._connect()
             return
         match received:
             case messages.Part() as part, frames:
-                self._service.after_answer()
+                self.service.after_answer()
                 if lane := self.lanes.get(part.lane):
                     lane.arrived[part.start, part.skip] = part, frames
                 elif part.slot != NO_SLOT:
@@ -96,13 +99,13 @@ class Session:
             case messages.JobFailed(_, reason), _:
                 self._failure = reason
             case None:
-                self._service.after_silence(_SILENCE_SECONDS)
+                self.service.after_silence(_SILENCE_SECONDS, self.link.was_admitted)
 
     def close(self) -> None:
         if os.getpid() == self._owner:  # and not a fork of it
             self.lanes.clear()
             try:
-                self._service.close()
+                self.service.close()
             finally:
                 self.link.close()
                 self.__dict__.pop("slots", None)

@@ -35,6 +35,7 @@ class Worker:
     number: int
     # It answers them in this order.
     tasks: deque[Assignment] = field(default_factory=deque)
+    is_leaving: bool = False
 
 
 class Job:
@@ -125,6 +126,10 @@ class Job:
         advice = lane.task_size(len(self.workers)), 2 * len(self.workers) + 1
         self.tell(messages.Part(lane.number, *span, slot, result.slot_bytes, *advice), frames)
 
+    def let_go(self, peer: bytes) -> None:
+        self.workers[peer].is_leaving = True
+        self._file(self.workers[peer])
+
     def lose_worker(self, peer: bytes) -> None:
         """Give its work to others. Its slots stay out of use until it is known to have exited."""
         worker = self.workers.pop(peer)
@@ -204,6 +209,8 @@ class Job:
     def _file(self, worker: Worker) -> None:
         self._idle.pop(worker.peer, None)
         self._nearly_idle.pop(worker.peer, None)
+        if worker.is_leaving:
+            return
         if not worker.tasks:
             self._idle[worker.peer] = worker
         elif len(worker.tasks) == 1:

@@ -1,24 +1,28 @@
 """The coordinator's process: a socket and a clock around its core."""
 
 import contextlib
+import logging
+import shutil
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from feedline.coordinator.state import Coordinator, PeerLost, Received, TimePassed
-from feedline.protocol import addresses, messages
+from feedline.protocol import messages
+from feedline.protocol.addresses import Endpoint
 from feedline.protocol.sockets import Hub
 
+_log = logging.getLogger("feedline")
 _TICK_SECONDS = 0.1
 # ZeroMQ says that a peer has gone but not which, and needs a moment before sending to it fails.
 _PROBE_TICKS = 3
 
 
 class Server:
-    def __init__(self, endpoint: str) -> None:
-        self._endpoint = endpoint
-        self._hub = Hub(endpoint)
+    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+        self._hub = Hub(endpoints)
+        self.endpoints = self._hub.endpoints
         self._core = Coordinator()
 
     def run(self, each_tick: Callable[[], None] = lambda: None) -> NoReturn:
@@ -26,7 +30,7 @@ class Server:
         while True:
             received, someone_left = self._hub.receive(_TICK_SECONDS)
             if received:
-                self._handle(Received(*received))
+                self._receive(Received(*received))
             if someone_left:
                 probes = _PROBE_TICKS
             if (now := time.monotonic()) >= next_tick:
@@ -37,6 +41,14 @@ class Server:
                 if probes:
                     probes -= 1
                     self._probe()
+
+    def _receive(self, event: Received) -> None:
+        try:
+            self._handle(event)
+        except Exception as error:  # one peer's nonsense must not end everyone's jobs
+            _log.exception("Dropped a peer, whose %s made no sense.", type(event.message).__name__)
+            self._hub.send(event.peer, messages.Refused(f"The coordinator failed: {error!r}"))
+            self._handle(PeerLost(event.peer))
 
     def _probe(self) -> None:
         for peer in self._core.peers:
@@ -52,14 +64,16 @@ class Server:
 
     def close(self) -> None:
         self._hub.close()
-        addresses.path_of(self._endpoint).unlink(missing_ok=True)
+        for endpoint in self.endpoints:
+            if endpoint.path:
+                endpoint.path.unlink(missing_ok=True)
 
 
-def serve_one_loader(endpoint: str) -> None:
+def serve_one_loader(folder: str, *endpoints: Endpoint) -> None:
     """Run an embedded coordinator. It removes its folder, which a killed trainer can't."""
     try:
-        with contextlib.closing(Server(endpoint)) as server:
+        with contextlib.closing(Server([Endpoint(*endpoint) for endpoint in endpoints])) as server:
             server.run()
     except SystemExit:
-        addresses.path_of(endpoint).parent.rmdir()
+        shutil.rmtree(folder, ignore_errors=True)
         raise

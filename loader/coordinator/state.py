@@ -57,17 +57,31 @@ class Coordinator:
         self._outbox.append(Send(peer, message, frames))
 
     def _receive(self, peer: bytes, message: Message, frames: Sequence[Frame]) -> None:
-        if isinstance(message, messages.Result):
-            if job := self._workers.get(peer):
-                job.result(peer, message, frames)
-                job.dispatch()
+        if isinstance(message, messages.Result | messages.Leaving):
+            self._from_worker(peer, message, frames)
         elif job := self._clients.get(peer):
             self._from_client(job, message, frames)
         elif isinstance(message, messages.JobFailed):
             if job := self.jobs.get(message.job):
                 job.fail(message.reason)
-        elif peer not in self._workers and peer not in self._pools:
+        elif peer in self._pools:
+            if isinstance(message, messages.PoolReady):
+                self._pools[peer] = message
+        elif peer not in self._workers:
             self._from_newcomer(peer, message, frames)
+
+    def _from_worker(self, peer: bytes, message: Message, frames: Sequence[Frame]) -> None:
+        if job := self._workers.get(peer):
+            if isinstance(message, messages.Result):
+                job.result(peer, message, frames)
+            else:
+                job.let_go(peer)
+            if not job.workers[peer].is_leaving or job.workers[peer].tasks:
+                job.dispatch()
+                return
+            self._lose(peer)
+        if job or isinstance(message, messages.Leaving):
+            self._send(peer, messages.Leaving())
 
     def _from_client(self, job: Job, message: Message, frames: Sequence[Frame]) -> None:
         match message:
@@ -102,6 +116,11 @@ class Coordinator:
                     self._workers.pop(worker).lose_worker(worker)
                 job.worker_exited(message)
                 job.dispatch()
+            case messages.Scale(processes, host, pid) if 0 <= processes <= messages.MOST_PROCESSES:
+                for pool, known in self._pools.items():
+                    if (known.host, known.pid) == (host, pid):
+                        self._send(pool, message)
+                self._send(peer, messages.Status(self._report()))
             case messages.AskStatus():
                 self._send(peer, messages.Status(self._report()))
 

@@ -111,13 +111,14 @@ class ImageList(_ImageFiles):
         paths: files.Paths,
         labels: Sequence[Any] | None = None,
         root: files.Path | None = None,
+        encoding: str = "utf-8",
     ) -> None:
         given: Any = labels
         if isinstance(paths, str | os.PathLike):
             if labels is not None:
                 raise ArgumentError("ImageList: a .lst file has its own labels. Leave labels out.")
             listing = files.located("ImageList", paths)
-            names, given = _read_listing(listing)
+            names, given = _read_listing(listing, encoding)
             root = posixpath.dirname(listing) if root is None else root
         else:
             names = [os.fspath(path) for path in paths]
@@ -132,10 +133,10 @@ class ImageList(_ImageFiles):
         super().__init__(files.located("ImageList", root or "."), names, targets)
 
 
-def _read_listing(path: str) -> tuple[list[str], Any]:
+def _read_listing(path: str, encoding: str) -> tuple[list[str], Any]:
     """Lines of an id, one or more labels and a path, with tabs between."""
     names, labels = [], list[list[float]]()
-    for record in text.lines(text.Block(path), "utf-8"):
+    for record in text.lines(text.Block(path), encoding):
         if not record.text.strip():
             continue
         cells = record.text.strip().split("\t")

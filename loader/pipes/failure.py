@@ -1,5 +1,6 @@
 """A bad sample, which flows on in the sample's place until something decides what to do."""
 
+import socket
 import traceback
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +17,7 @@ class Failure:
     message: str
     where: str = field(default="", repr=False)
     trace: str = field(default="", repr=False)
+    host: str = field(default_factory=socket.gethostname, repr=False, compare=False)
     can_skip: bool = field(default=True, repr=False)
     cause: BaseException | None = field(default=None, repr=False, compare=False)
 
@@ -32,7 +34,7 @@ class Failure:
         where = f" ({self.where})" if self.where else ""
         lines = [f"{self.stage} failed on sample {self.index}{where}: {self.message}"]
         if self.cause is None and self.trace:
-            lines.append(f"In the worker:\n{self.trace.rstrip()}")
+            lines.append(f"In the worker on {self.host}:\n{self.trace.rstrip()}")
         error = SampleError("\n\n".join([*lines, remedy]).rstrip(), self.index, self.stage)
         error.__cause__ = self.cause
         return error
