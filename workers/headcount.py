@@ -1,8 +1,7 @@
 """How many workers a job process should have, in memory that it shares with its parent."""
 
-import mmap
+import io
 import os
-import weakref
 
 from feedline.protocol import system
 
@@ -13,19 +12,20 @@ DRAIN = -1
 class Headcount:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
-        self._word = memoryview(mmap.mmap(descriptor, 8)).cast("q")
+        self._file = io.FileIO(descriptor)
 
     @classmethod
     def of(cls, workers: int) -> "Headcount":
         descriptor = system.anonymous_file("feedline-headcount")
-        os.ftruncate(descriptor, 8)
         headcount = cls(descriptor)
         headcount.set(workers)
         return headcount
 
     def get(self) -> int:
-        return self._word[0]
+        return int.from_bytes(os.pread(self.descriptor, 8, 0), signed=True)
 
     def set(self, workers: int) -> None:
-        self._word[0] = workers
+        os.pwrite(self.descriptor, workers.to_bytes(8, signed=True), 0)
+
+    def close(self) -> None:
+        self._file.close()

@@ -130,7 +130,7 @@ class Epoch:
         source = source or Bookmarks(self._feed, plan.stream, lap, place.bookmark, place.samples)
         with contextlib.closing(source.reader):
             while plan.steps_for(len(rows := source.take(plan.stride))):
-                start, count, padding = plan.share(len(rows))
+                start, count, padding = plan.share(self._feed.run, len(rows))
                 if padding:
                     chosen = [*range(start, start + count), *np.arange(padding) % len(rows)]
                     share = rows.select(chosen).copied()

@@ -15,6 +15,7 @@ from feedline.client.cuda import CudaCopier
 from feedline.client.epoch import Epoch
 from feedline.client.lane import Executor
 from feedline.client.launch import Cluster, Placement, launch
+from feedline.client.lightning_sampler import LightningSampler
 from feedline.client.session import Session
 from feedline.client.state import Cursor
 from feedline.errors import ArgumentError, FeedlineError
@@ -85,9 +86,11 @@ class Loader:
         self._copier: CudaCopier | None = None
 
         self.info: BatchInfo | None = None
+        self.sampler = LightningSampler(self)
+        self._fills_ranks_in_turn = False
         self.errors: list[Failure] = []
         # Always replaced whole, so that a signal handler never sees half a change.
-        self._cursor = Cursor()
+        self._cursor = self._cursor_before = Cursor()
         # The epoch that an iterator has begun, the one prefetched after it, and a wish for another.
         self._current: Epoch | None = None
         self._ahead: Epoch | None = None
@@ -103,7 +106,13 @@ class Loader:
         plan = Plan(
             self._node,
             Settings(
-                self._seed, rank, world_size, self._on_error, self._max_errors, self._prefetch or 0
+                self._seed,
+                rank,
+                world_size,
+                self._on_error,
+                self._max_errors,
+                self._prefetch or 0,
+                self._fills_ranks_in_turn,
             ),
         )
         ranks.warn_of_sharding(plan)
@@ -154,7 +163,7 @@ class Loader:
         A state from another seed or pipe is refused, unless `strict` is false: then only its epoch
         and its number of samples count.
         """
-        self._cursor = state.load(self._plan, state_dict, strict)
+        self._cursor = self._cursor_before = state.load(self._plan, state_dict, strict)
         self._chosen = None
         self._drop_current()
 
@@ -189,6 +198,16 @@ class Loader:
     def __reduce__(self) -> Any:
         raise TypeError("A Loader can't be pickled. Save loader.state_dict() instead.")
 
+    def _state_before_fetch(self) -> dict[str, Any]:
+        """For frameworks that read one batch ahead."""
+        return state.save(self._plan, self._cursor_before)
+
+    def _fill_ranks_in_turn(self, fills: bool) -> None:
+        if self._stop_executor:
+            raise ArgumentError("This loader has started. Prepare it before taking a batch.")
+        self._fills_ranks_in_turn = fills
+        vars(self).pop("_plan", None)
+
     def _require_open(self) -> None:
         if self._is_closed:
             raise FeedlineError("This loader is closed. Make a new one, and load its state there.")
@@ -196,7 +215,7 @@ class Loader:
     def _begin(self) -> Epoch:
         self._require_open()
         if self._current:
-            self._end()
+            self._end_epoch()
         epoch, _, place = self._cursor
         ahead, self._ahead = self._ahead, None
         if ahead and (ahead.number, Place()) != (epoch, place):
@@ -209,7 +228,7 @@ class Loader:
     def _open(self, epoch: int, place: Place) -> Epoch:
         return Epoch(self._plan, self._executor, epoch, place, next(self._urgencies))
 
-    def _end(self) -> None:
+    def _end_epoch(self) -> None:
         self._cursor = Cursor(self._cursor.epoch + 1 if self._chosen is None else self._chosen)
         self._chosen = None
         self._drop_current()
@@ -220,6 +239,7 @@ class Loader:
             self._current = None
 
     def _next(self, epoch: Epoch) -> Any:
+        self._cursor_before = self._cursor
         while step_and_place := epoch.next():
             (value, index, padding, tolerated), place = step_and_place
             if tolerated:
@@ -235,7 +255,7 @@ class Loader:
                 self.info = BatchInfo(epoch.number, steps, index, padding)
                 self._cursor = Cursor(epoch.number, steps + 1, place)
                 return value
-        self._end()
+        self._end_epoch()
         raise StopIteration
 
     def _tolerate(self, failures: tuple[Failure, ...]) -> None:

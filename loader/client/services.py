@@ -51,6 +51,7 @@ class EmbeddedService:
         """The coordinator is started as a `kind`."""
         self._headcount = Headcount.of(workers)
         with contextlib.ExitStack() as stack:
+            stack.callback(self._headcount.close)
             folder = private_folder()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.endpoint = addresses.endpoint_at(Path(folder, "socket"))

@@ -76,7 +76,11 @@ class Batch(IndexOp):
     def keeps_rest(self) -> bool:
         return self.last in ("keep", "pad")
 
-    def share(self, samples: int, rank: int, world_size: int) -> Share:
+    def share(self, run: Run, samples: int, rank: int, world_size: int) -> Share:
+        if world_size > 1 and run.settings.fills_ranks_in_turn:
+            start = min(rank * self.batch_size, samples)
+            count = min(samples - start, self.batch_size)
+            return Share(start, count, self.batch_size - count)
         return share_of(samples, rank, world_size, self.batch_size if self.last == "pad" else 1)
 
     def _carried(self, run: Run, world_size: int) -> int:
@@ -93,7 +97,7 @@ class Batch(IndexOp):
         length = run.length(self.input)
         first -= self._carried(run, world_size)
         start, count, padding = self.share(
-            min(self.batch_size * world_size, length - first), rank, world_size
+            run, min(self.batch_size * world_size, length - first), rank, world_size
         )
         index = np.arange(first + start, first + start + count)
         if padding:
@@ -115,7 +119,9 @@ class Batch(IndexOp):
     def stream(self, progress: Progress) -> Iterator[Item]:
         while members := list(islice(progress.input(), self.batch_size)):
             if len(members) == self.batch_size or self.keeps_rest:
-                yield progress.output(members, self.share(len(members), 0, 1).padding)
+                yield progress.output(
+                    members, self.share(progress.feed.run, len(members), 0, 1).padding
+                )
 
     def assemble(self, members: Sequence[Item], padding: int) -> tuple[Any, BatchOrigin]:
         fillers = list(islice(cycle(members), padding))

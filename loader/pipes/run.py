@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     on_error: OnError = "raise"
     max_errors: int = 0
     prefetch: int = 0
+    # Accelerate's way with a short step: every rank's batch is full, and all filler comes last.
+    fills_ranks_in_turn: bool = False
 
 
 class Run:

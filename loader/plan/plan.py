@@ -1,5 +1,7 @@
 """Where a graph is split among ranks, and what runs before and after that."""
 
+from functools import partial
+
 from feedline.pipes.batch import Batch, Share, share_of
 from feedline.pipes.elements import Selection
 from feedline.pipes.graph import Graph
@@ -60,9 +62,9 @@ class Plan:
     def run(self, epoch: int) -> Run:
         return Run(self.graph, self.settings, epoch)
 
-    def share(self, samples: int) -> Share:
+    def share(self, run: Run, samples: int) -> Share:
         """This rank's part of a step that has this many samples."""
-        share = self.batch.share if self.batch else share_of
+        share = partial(self.batch.share, run) if self.batch else share_of
         return share(samples, self.rank, self.world_size)
 
     def samples_in_pass(self, run: Run) -> int | None:

@@ -1,5 +1,6 @@
 """The subclass of torch's DataLoader."""
 
+import os
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -47,6 +48,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         pin_memory_device: str = "",
         in_order: bool = True,
         address: str | None = None,
+        key: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -68,6 +70,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
             in_order=in_order,
         )
         self.address = address
+        self.key = key
         self._persistent: Workers | None = None
         self._persistent_seed: int | None = None
         # What keys the last epoch's draws: a seed, the sampler's epoch, and the epochs since that.
@@ -88,8 +91,17 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         return {**vars(self), "_persistent": None, "_iterator": _no_iterator}
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, as JSON data. Each rank saves its own."""
-        epoch = self._under_way.saved() if self._under_way else None
+        """The position after the last batch handed out, as JSON data."""
+        return self._state(self._under_way.position if self._under_way else None)
+
+    def _state_before_fetch(self) -> dict[str, Any]:
+        """For frameworks that read one batch ahead."""
+        return self._state(self._under_way.position_before if self._under_way else None)
+
+    def _state(self, position: Any) -> dict[str, Any]:
+        epoch = None
+        if self._under_way and position is not None:
+            epoch = {"origin": self._under_way.origin, "position": position}
         return sealed(
             {
                 "loader": "feedline.torch.DataLoader",
@@ -109,6 +121,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         self._under_way, self._draws, self._loaded = None, state["draws"], state["epoch"]
         self._persistent_seed = state["persistent seed"] if self.persistent_workers else None
         sampling.set_own_state(self, state["generators"])
+
+    def _end_epoch(self) -> None:
+        """Go on with the epoch after the one that a loaded state is in."""
+        self._loaded = None
 
     def _end_iterator(self) -> None:
         if (iterator := self._iterator()) is not None:

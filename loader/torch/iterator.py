@@ -1,5 +1,6 @@
 """One epoch of the drop-in DataLoader. It draws from torch's generators just when torch would."""
 
+import copy
 import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -35,15 +36,13 @@ class Progress:
     origin: dict[str, Any]
     # None before the first batch and after the end.
     position: Any = None
-
-    def saved(self) -> dict[str, Any] | None:
-        return None if self.position is None else vars(self)
+    position_before: Any = None
 
 
 class EpochIterator:
     def __init__(self, loader: "DataLoader[Any]", resumed: dict[str, Any] | None) -> None:
         self.is_finished = False
-        self.progress = Progress(**resumed) if resumed else Progress({})
+        self.progress = Progress(**copy.deepcopy(resumed)) if resumed else Progress({})
         self.origin = self.progress.origin
         self._loader = loader
         self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
@@ -71,6 +70,7 @@ class EpochIterator:
         if self.is_finished:
             raise StopIteration
         batches = self._batches or self._begin()
+        self.progress.position_before = self.progress.position
         try:
             batch = batches.next(self._loader.timeout or None)
         except TimeoutError:
@@ -135,6 +135,11 @@ class EpochIterator:
 
     def _begin(self) -> IndexedBatches | ReplicaBatches:
         loader, origin, is_resumed = self._loader, self.origin, self.progress.position is not None
+        # 0 is also what a sampler has that was never told its epoch.
+        if is_resumed and sampling.sampler_epoch(loader) not in (None, 0, origin["sampler epoch"]):
+            origin.clear()
+            is_resumed = False
+            self._draw()
         with sampling.globals_kept() if is_resumed else nullcontext():
             if is_resumed:
                 sampling.set_sampler_epoch(loader, origin["sampler epoch"])
@@ -147,12 +152,16 @@ class EpochIterator:
             if not is_resumed:
                 origin["draws"] = loader._next_draws(origin["base seed"])
             batches = self._open(self._workers)
-            if is_resumed and not batches.go_to(self.progress.position):
+            rank = self._workers.job.rank
+            # Frameworks load rank 0's state on all ranks, whose indices differ from its.
+            is_same = not is_resumed or batches.go_to(self.progress.position)
+            if not is_same and origin["rank"] == rank:
                 raise StateError(
                     "The sampler doesn't give the indices that it gave before the state was saved. "
                     "Use the same data set length, batch size and sampler, and restore any state "
                     "that the sampler keeps itself."
                 )
+            origin["rank"] = rank
             batches.start()
         self._batches, self.progress.position = batches, batches.position()
         return batches

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+_DEEPEST_NESTING = 8
+
 
 def samplers_of(loader: Any) -> list[Any]:
     """The loader's index sampler and those that it wraps."""
     found = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-    while len(found) < 8 and (inner := getattr(found[-1], "sampler", None)) is not None:
-        found.append(inner)
+    for _ in range(_DEEPEST_NESTING):
+        inner = getattr(found[-1], "batch_sampler", getattr(found[-1], "sampler", None))
+        found += [] if inner is None else [inner]
     return found
 
 

@@ -29,7 +29,9 @@ class Workers:
         self.session: Session | None = None
         if loader.num_workers or loader.address:
             workers = None if loader.address else loader.num_workers
-            placement = Placement.checked(workers, loader.address, _start_method(loader))
+            placement = Placement.checked(
+                workers, loader.address, _start_method(loader), loader.key
+            )
             parts = {
                 type(loader.dataset).__name__: loader.dataset,
                 "collate_fn": loader.collate_fn,

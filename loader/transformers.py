@@ -1,0 +1,76 @@
+"""`from feedline.transformers import Trainer`: the Transformers Trainer, on Feedline's workers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+from transformers.trainer_callback import ExportableState
+
+from feedline.accelerate import Prepared, adapted
+from feedline.client.loader import Loader
+from feedline.errors import StateError
+from feedline.pipes.pipe import Pipe
+
+__all__ = ["Trainer"]
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """It resumes without reading the skipped batches. A data set may be a pipe of examples."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.add_callback(FeedlinePosition())
+
+    def get_train_dataloader(self) -> Prepared:
+        return self._fed(self.train_dataset, self._train_batch_size, super().get_train_dataloader)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Prepared:
+        data, theirs = self.eval_dataset, super().get_eval_dataloader
+        if eval_dataset is not None:
+            data = data[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        return self._fed(data, self.args.eval_batch_size, lambda: theirs(eval_dataset))
+
+    def get_test_dataloader(self, test_dataset: Any) -> Prepared:
+        theirs = super().get_test_dataloader
+        return self._fed(test_dataset, self.args.eval_batch_size, lambda: theirs(test_dataset))
+
+    def get_resumed_dataloader(self, dataloader: Prepared, num_batches: int) -> Prepared:
+        return dataloader
+
+    def _fed(self, data: Any, batch_size: int, their_loader: Callable[[], Any]) -> Prepared:
+        if not isinstance(data, Pipe):
+            return adapted(self.accelerator, their_loader())
+        args = self.args
+        pipe = data.batch(batch_size, args.dataloader_drop_last).collate(self.data_collator)
+        seed = args.seed if args.data_seed is None else args.data_seed
+        loader = Loader(pipe, workers=args.dataloader_num_workers, seed=seed)
+        prepared = adapted(self.accelerator, loader)
+        prepared.dataset = data
+        return prepared
+
+
+class FeedlinePosition(transformers.TrainerCallback, ExportableState):  # type: ignore[misc]
+    """Keeps the training loader's state in trainer_state.json, under this class's name."""
+
+    _loader: Prepared | None = None
+
+    def state(self) -> dict[str, Any]:
+        loader = self._loader
+        position = None if loader is None else [loader.state_dict(), loader._is_on_last_batch]
+        return {"args": {}, "attributes": {"position": position}}
+
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, train_dataloader: Prepared, **_: Any
+    ) -> None:
+        self._loader, name = train_dataloader, type(self).__name__
+        saved = state.stateful_callbacks.setdefault(name, {"attributes": {"position": None}})
+        if not state.global_step or args.ignore_data_skip:
+            return
+        if not (position := saved["attributes"]["position"]):
+            raise StateError(
+                "This checkpoint was not written by Feedline's Trainer, so it has no position in "
+                "the data. Set ignore_data_skip=True to go on from the start of an epoch."
+            )
+        train_dataloader.load_state_dict(position[0])
+        if position[1]:
+            train_dataloader._next_epoch()
