@@ -31,3 +31,4 @@ def service():
 def pytest_configure():
     # Otherwise importing Albumentations asks the internet for its latest version.
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+    os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", JAX_PLATFORMS="cpu")

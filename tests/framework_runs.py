@@ -44,6 +44,9 @@ def make_loader(case, workers):
 def plain_torch(case, folder):
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo")
+    # As with model parallelism, where the ranks of other groups get the same samples.
+    alone, _ = torch.distributed.new_subgroups(1)
+    assert list(fl.Loader(fl.source(range(3)), workers=0, group=alone)) == [0, 1, 2]
 
     def run(stop, workers):
         torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -53,3 +54,10 @@ def serving(*options, **environment):
     with running(*FEEDLINE, "serve", *options, **environment) as process:
         assert process.stdout.readline().startswith("Serving at "), process.stderr.read()
         yield process
+
+
+def torchrun(ranks):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    options = f"--nproc-per-node={ranks} --master-addr=127.0.0.1 --master-port={port}"
+    return [sys.executable, "-m", "torch.distributed.run", *options.split()]

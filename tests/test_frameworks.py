@@ -1,26 +1,17 @@
 """With the real frameworks, each sample comes once, and a resumed run sees the same batches."""
 
 import json
-import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from framework_runs import EPOCHS, SAMPLES, STEPS
+from real_processes import torchrun
 
 import feedline as fl
 
 CASES = ["pipe", "unsized", "drop-in"]
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-
-
-def torchrun(ranks):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    options = f"--nproc-per-node={ranks} --master-addr=127.0.0.1 --master-port={port}"
-    return [sys.executable, "-m", "torch.distributed.run", *options.split()]
 
 
 @pytest.mark.timeout(240)
@@ -37,9 +28,7 @@ def torchrun(ranks):
 def test_samples_come_once_and_resume_exactly(framework, ranks, cases, tmp_path):
     script = Path(__file__).with_name("framework_runs.py")
     command = [*(torchrun(ranks) if ranks > 1 else [sys.executable]), script, tmp_path, framework]
-    result = subprocess.run(
-        [*command, *cases], env=os.environ | LOOPBACK, capture_output=True, text=True, cwd=tmp_path
-    )
+    result = subprocess.run([*command, *cases], capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stderr[-6000:]
     by_rank = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(ranks)]
     for case in cases:

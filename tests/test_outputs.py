@@ -1,0 +1,153 @@
+"""Other libraries' data as sources, and their arrays as outputs."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import frozen
+
+import feedline as fl
+from feedline.torch import DataLoader
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+IMAGES = np.arange(40 * 4096, dtype=np.float32).reshape(40, 4096)
+
+
+def batches_of(data, size=8):
+    return fl.source(data).batch(size).collate()
+
+
+def mapped_file(address):
+    with open("/proc/self/maps") as lines:
+        for line in lines:
+            start, end = (int(part, 16) for part in line.split()[0].split("-"))
+            if start <= address < end:
+                return line
+    return ""
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_lie_in_shared_memory_and_stay_unchanged(dtype):
+    expected = torch.from_numpy(IMAGES).to(dtype)
+    samples = [{"image": image, "label": n, "name": str(n)} for n, image in enumerate(expected)]
+    with fl.Loader(batches_of(samples), workers=1, output="torch") as loader:
+        first, *_ = loader
+        assert "feedline" in mapped_file(first["image"].data_ptr())
+        assert len(list(loader)) == 5
+    assert first["image"].dtype == dtype
+    assert first["image"].equal(expected[:8])
+    assert first["label"].equal(torch.arange(8))
+    assert first["name"] == list("01234567")
+
+
+def test_jax_arrays():
+    # In a process of its own, since JAX's threads make later forks warn.
+    script = """
+import jax, numpy as np, pytest, feedline as fl
+images = np.random.rand(40, 4096).astype("float32")
+with fl.Loader(fl.source((images, np.arange(40))).batch(8).collate(), workers=1, output="jax") as l:
+    batches = [*l, *l]
+assert all(isinstance(field, jax.Array) for batch in batches for field in batch)
+assert np.array_equal(np.concatenate([batch[0] for batch in batches[:5]]), images)
+with pytest.raises(fl.FeedlineError, match="jax_enable_x64"):
+    list(fl.Loader(fl.source([1 << 40]).batch(1).collate(), workers=0, output="jax"))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"output": "tf"}, "one of"),
+        ({"device": "cpu"}, "needs output"),
+        ({"output": "torch", "device": "gpu"}, "no torch device"),
+    ],
+)
+def test_wrong_outputs_are_refused(options, message):
+    with pytest.raises(fl.ArgumentError, match=message):
+        fl.Loader(batches_of(IMAGES), **options)
+
+
+def test_another_device():
+    batch = next(iter(fl.Loader(batches_of(IMAGES), workers=0, output="torch", device="meta")))
+    assert (batch.device.type, batch.shape) == ("meta", (8, 4096))
+
+
+@needs_gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_slot_is_not_reused_while_its_copy_waits(workers):
+    pipe = batches_of(IMAGES).repeat(40)
+    with fl.Loader(pipe, workers=workers, output="torch", device="cuda") as loader:
+        batches = []
+        for batch in loader:
+            with torch.cuda.stream(loader._copier._stream):
+                torch.cuda._sleep(10_000_000)
+            batches.append(batch + 0)
+    assert np.array_equal(torch.cat(batches).cpu().numpy(), np.tile(IMAGES, (40, 1)))
+
+
+@needs_gpu
+def test_the_drop_in_pins():
+    assert all(batch.is_pinned() for batch in DataLoader(IMAGES, 8, num_workers=1, pin_memory=True))
+
+
+def test_a_hugging_face_data_set(tmp_path):
+    import datasets
+
+    columns = {"text": list("abcdefg"), "ids": [[n, n + 1] for n in range(7)]}
+    datasets.Dataset.from_dict(columns).save_to_disk(tmp_path)
+    rows = datasets.load_from_disk(tmp_path)
+    with fl.Loader(fl.source(rows).batch(3), workers=1) as loader:
+        assert [row for batch in loader for row in batch] == list(rows)
+    ours, theirs = (
+        frozen(list(kind(rows.with_format("torch"), 3, num_workers=2)))
+        for kind in (DataLoader, torch.utils.data.DataLoader)
+    )
+    assert ours == theirs
+
+
+def test_an_hdf5_file(tmp_path):
+    import h5py
+
+    path = tmp_path / "data.h5"
+    with h5py.File(path, "w") as file:
+        file["images"] = IMAGES
+    opened = fl.per_worker(lambda: h5py.File(path))
+    with h5py.File(path) as file:
+        by_index = fl.source(range(40)).map(lambda index: opened()["images"][index])
+        direct = fl.source(file["images"])
+        for pipe, start_method in ((by_index, None), (direct, "fork")):
+            with fl.Loader(pipe.batch(8).collate(), workers=2, start_method=start_method) as loader:
+                assert np.array_equal(np.concatenate(list(loader)), IMAGES)
+        assert np.array_equal(torch.cat(list(DataLoader(file["images"], 8, num_workers=2))), IMAGES)
+        with pytest.raises(fl.ArgumentError, match=r"source\(Dataset\).*per_worker"):
+            list(fl.Loader(direct, workers=1))
+
+
+def test_per_worker_opens_once_in_each_process():
+    handle = fl.per_worker(lambda: (os.getpid(), os.urandom(8)))
+    own = handle()
+    with fl.Loader(fl.source(range(500)).map(lambda _: handle()), workers=2) as loader:
+        handles = set(loader)
+    assert handle() == own
+    assert own not in handles
+    assert len(handles) == len(dict(handles))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_context_gives_the_epoch_being_produced(workers):
+    pipe = fl.source(range(3)).map(lambda _: fl.context().epoch)
+    with fl.Loader(pipe, workers=workers) as loader:
+        assert [*loader, *loader] == [0, 0, 0, 1, 1, 1]
+    with pytest.raises(fl.FeedlineError, match=r"loader\.info"):
+        fl.context()
+
+
+def test_a_cache_does_not_keep_what_depends_on_the_epoch():
+    loader = fl.Loader(fl.source(range(2)).map(lambda _: fl.context().epoch).cache(), workers=0)
+    with pytest.warns(fl.FeedlineWarning, match="asks for the epoch"):
+        assert [*loader, *loader] == [0, 0, 1, 1]
