@@ -14,6 +14,7 @@ from feedline.cli.preview import preview
 from feedline.cli.scale import scale
 from feedline.cli.serve import serve
 from feedline.cli.status import status
+from feedline.cli.top import top
 from feedline.cli.worker import worker
 from feedline.errors import FeedlineError
 
@@ -26,7 +27,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-_COMMANDS = [demo, keygen, list_entries, preview, scale, serve, status, worker]
+_COMMANDS = [demo, keygen, list_entries, preview, scale, serve, status, top, worker]
 
 
 @click.group(cls=_Commands, commands=_COMMANDS)

@@ -6,8 +6,9 @@ import logging
 import click
 
 from feedline.cli import options
+from feedline.cli.metrics import Metrics
 from feedline.coordinator.server import Server
-from feedline.protocol import addresses, system
+from feedline.protocol import addresses, messages, system
 from feedline.protocol.addresses import Endpoint
 from feedline.workers.pool import run_pool
 from feedline.workers.processes import Child
@@ -28,18 +29,20 @@ _log = logging.getLogger("feedline")
 @options.key
 @click.option(
     "--workers",
-    type=click.IntRange(min=0),
+    type=click.IntRange(0, messages.MOST_PROCESSES),
     default=system.usable_cpus,
     show_default="one a CPU",
     help="Worker processes for each job.",
 )
-def serve(bind: tuple[str, ...], key: str | None, workers: int) -> None:
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here, over HTTP.")
+def serve(bind: tuple[str, ...], key: str | None, workers: int, metrics: str | None) -> None:
     """Run a coordinator and local workers, until interrupted."""
     endpoints = [addresses.resolve(address, key) for address in bind]
     for endpoint in endpoints:
         addresses.claim(endpoint)
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         server = stack.enter_context(contextlib.closing(Server(endpoints)))
+        exporter = Metrics(metrics, server.report) if metrics else None
         pools = (
             [Child("pool", run_pool, _from_here(server.endpoints[0]), workers)] if workers else []
         )
@@ -47,12 +50,16 @@ def serve(bind: tuple[str, ...], key: str | None, workers: int) -> None:
             stack.callback(pool.stop)
         for endpoint in server.endpoints:
             click.echo(f"Serving at {endpoint}")
+        if exporter:
+            click.echo(f"Metrics at {exporter.url}")
 
-        def revive_pools() -> None:
+        def look_after() -> None:
+            if exporter:
+                exporter.refresh()
             for news in filter(None, map(Child.revive, pools)):
                 _log.warning("%s", news)
 
-        server.run(revive_pools)
+        server.run(look_after)
 
 
 def _from_here(endpoint: Endpoint) -> Endpoint:

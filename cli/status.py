@@ -36,8 +36,13 @@ def status(endpoint: Endpoint, as_json: bool) -> None:
         for job in report["jobs"]
     ]
     click.echo(f"Service at {endpoint}")
-    _print("No worker pools.", ("Pool on", "PID", "Processes"), pools)
-    _print("No jobs.", ("Job", "Workers", "Tasks", "Sent", "Retries", "Pipe"), jobs)
+    Console().print(
+        "",
+        table("No worker pools.", ("Pool on", "PID", "Processes"), pools),
+        "",
+        table("No jobs.", ("Job", "Workers", "Tasks", "Sent", "Retries", "Pipe"), jobs),
+        sep="\n",
+    )
 
 
 def fetch_report(endpoint: Endpoint) -> dict[str, Any]:
@@ -46,8 +51,9 @@ def fetch_report(endpoint: Endpoint) -> dict[str, Any]:
     return answer.report
 
 
-def _print(if_empty: str, headings: tuple[str, ...], rows: list[Any]) -> None:
-    table = Table(*headings, box=None, pad_edge=False)
+def table(if_empty: str, headings: tuple[str, ...], rows: list[Any]) -> Table | str:
+    filled = Table(*headings, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    Console().print("", table if rows else if_empty, sep="\n")
+        # Names come from users' code, and must not steer the terminal.
+        filled.add_row(*(Text(repr(str(cell))[1:-1]) for cell in row))
+    return filled if rows else if_empty

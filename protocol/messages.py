@@ -169,11 +169,17 @@ class Result(NamedTuple):
 
 
 class AskStatus(NamedTuple):
-    """Anyone to coordinator."""
+    """Anyone to coordinator, and on to the pools."""
 
 
 class Status(NamedTuple):
     report: dict[str, Any]
+
+
+class Usage(NamedTuple):
+    """Pool to coordinator, in answer to `AskStatus`: each job's name, CPUs in use and bytes."""
+
+    jobs: tuple[tuple[str, float, int], ...]
 
 
 class Probe(NamedTuple):
@@ -205,6 +211,7 @@ Message = (
     | Result
     | AskStatus
     | Status
+    | Usage
     | Probe
     | Refused
 )

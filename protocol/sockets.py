@@ -24,6 +24,7 @@ _MORE, _NO_WAIT, _READABLE = int(zmq.SNDMORE), int(zmq.NOBLOCK), int(zmq.POLLIN)
 _SILENT_PEER_SECONDS = 8
 _ANSWER_SECONDS = 5
 _HANDSHAKE_TRIES = 5
+_CIPHER_THREADS = 8
 
 
 class LinkLost(Exception):
@@ -31,9 +32,9 @@ class LinkLost(Exception):
 
 
 class _Socket:
-    def __init__(self, kind: int) -> None:
+    def __init__(self, kind: int, threads: int = 1) -> None:
         # Its own context, since one that came through a fork silently sends nothing.
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context(threads)
         self._socket = self._context.socket(kind)
         # Credit bounds what is in flight; at a high-water mark ZeroMQ would drop or block.
         self._socket.sndhwm = self._socket.rcvhwm = 0
@@ -142,7 +143,9 @@ def refusal(endpoint: Endpoint) -> ServiceError:
 
 class Hub(_Socket):
     def __init__(self, endpoints: Sequence[Endpoint]) -> None:
-        super().__init__(zmq.ROUTER)
+        # A connection's cipher runs in one thread. With several, bulk holds up fewer others.
+        is_local = all(endpoint.path for endpoint in endpoints)
+        super().__init__(zmq.ROUTER, 1 if is_local else _CIPHER_THREADS)
         self._socket.router_mandatory = True
         self._gate: zmq.Socket[bytes] | None = None
         # As bound, with a port of 0 filled in.

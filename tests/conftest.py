@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from real_processes import serving
 
+from feedline.protocol import keys
+
 
 @pytest.fixture(autouse=True)
 def _plain_environment(monkeypatch):
@@ -17,6 +19,12 @@ def private_folder():
     """Unlike `tmp_path`, short enough to hold a socket."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
+
+
+@pytest.fixture
+def key(tmp_path):
+    keys.write_key(tmp_path / "key")
+    return str(tmp_path / "key")
 
 
 @pytest.fixture(scope="session")

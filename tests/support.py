@@ -1,9 +1,12 @@
 """Helpers that several test modules share."""
 
 import dataclasses
+import random
 from collections.abc import Mapping
 
 import numpy as np
+
+import feedline as fl
 
 
 def frozen(value):
@@ -28,3 +31,21 @@ def frozen(value):
 def epoch_of(loader):
     """The rest of an epoch: each batch, frozen, with what `info` said of it."""
     return [(frozen(batch), frozen(loader.info)) for batch in loader]
+
+
+def noisy(count=240):
+    samples = fl.source(range(count)).shuffle()
+    return samples.map(lambda n: np.full(3000, n + random.random())).batch(4).collate()
+
+
+def reference(pipe):
+    return [batch for batch, _ in epoch_of(fl.Loader(pipe, workers=0))]
+
+
+def stream_with(loader, events):
+    """One epoch, with a function called before each of some steps."""
+    batches = []
+    for step, batch in enumerate(loader, 1):
+        batches.append(frozen(batch))
+        events.get(step, lambda: None)()
+    return batches

@@ -4,19 +4,21 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+import urllib.request
 
 import msgpack
 import numpy as np
 import psutil
 import pytest
 import zmq
-from real_processes import FEEDLINE, descendants, running, wait_for_exit, wait_until
-from support import epoch_of, frozen
+from real_processes import FEEDLINE, descendants, running, serving, wait_for_exit, wait_until
+from support import noisy, reference, stream_with
 
 import feedline as fl
 from feedline.protocol import addresses, keys, messages, sockets
@@ -59,33 +61,9 @@ class Service:
 
 
 @pytest.fixture
-def key(tmp_path):
-    keys.write_key(tmp_path / "key")
-    return str(tmp_path / "key")
-
-
-@pytest.fixture
 def tcp(key):
     with contextlib.ExitStack() as stack:
         yield Service(stack, key)
-
-
-def noisy(count=240):
-    samples = fl.source(range(count)).shuffle()
-    return samples.map(lambda n: np.full(3000, n + random.random())).batch(4).collate()
-
-
-def reference(pipe):
-    return [batch for batch, _ in epoch_of(fl.Loader(pipe, workers=0))]
-
-
-def stream_with(loader, events):
-    """One epoch, with a function called before each of some steps."""
-    batches = []
-    for step, batch in enumerate(loader, 1):
-        batches.append(frozen(batch))
-        events.get(step, lambda: None)()
-    return batches
 
 
 def test_keygen_writes_a_private_file_once(tmp_path):
@@ -307,3 +285,54 @@ def test_an_array_past_the_limit_is_refused(tcp):
     huge = np.zeros(sockets.LONGEST_FRAME + 1, np.uint8)
     with pytest.raises(fl.FeedlineError, match="the limit is 2 GiB"):
         next(iter(tcp.loader(fl.source(huge))))
+
+
+def test_top_shows_a_busy_job_and_keeps_its_name_as_text(tcp):
+    def spin(n):
+        return sum(range(100_000))
+
+    spin.__name__ = "[red]\x1b"
+    pool = tcp.pool()
+    with tcp.loader(fl.source(range(10**6)).map(spin)) as loader:
+        batches = iter(loader)
+        next(batches)
+        with running(*FEEDLINE, "top", "--once", *tcp.options, COLUMNS=200) as top:
+            while top.poll() is None:
+                next(batches)
+            view = top.stdout.read()
+    assert str(pool.pid) in view
+    row = re.search(r"\n\w{12} +1 +(\d+) +[\d.]+ \w+ +(\d+)% +([\d.]+) MB +0 +(.*)", view)
+    assert row, view
+    assert min(map(float, row.groups()[:3])) > 0
+    assert row[4].strip() == r"source > map([red]\x1b)"
+
+
+def test_metrics(private_folder):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    address = f"ipc://{private_folder}/s"
+    with serving("--bind", address, "--workers", "1", "--metrics", "127.0.0.1:0") as serve:
+        url = serve.stdout.readline().split()[-1]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def scrape():
+            with direct.open(url) as response:
+                families = text_string_to_metric_families(response.read().decode())
+            return {sample.name: sample.value for family in families for sample in family.samples}
+
+        with fl.Loader(noisy(), address=address) as loader:
+            list(loader)
+            wait_until(lambda: scrape().get("feedline_bytes_total", 0) >= 240 * 3000 * 8)
+            wait_until(lambda: scrape().get("feedline_memory_bytes", 0) > 1e6)
+            assert (scrape()["feedline_workers"], scrape()["feedline_retries_total"]) == (1, 0)
+    assert "HOST:PORT" in command("serve", "--bind", address, "--metrics", "9000").stderr
+
+
+def test_bulk_traffic_does_not_hold_up_control_traffic(tcp, caplog):
+    tcp.pool(2)
+    pipe = fl.source(range(12)).map(lambda n: np.full(40 << 20, n, np.uint8))
+    with tcp.loader(pipe) as loader:
+        for n, batch in enumerate(loader):
+            assert batch[-1] == n
+            assert [job["retries"] for job in tcp.report()["jobs"]] == [0]
+    assert caplog.records == []

@@ -15,6 +15,8 @@ from feedline.workers.supervisor import JobProcess
 _log = logging.getLogger("feedline")
 _CHECK_SECONDS = 0.25
 _MOST_REFUSALS = 8
+# Adding up memory takes milliseconds for each process, so it is done only on request.
+_USAGE_SECONDS = 0.5
 
 
 class Pool:
@@ -22,6 +24,7 @@ class Pool:
         self._endpoint = endpoint
         self._headcount = Headcount.of(processes)
         self._jobs: dict[str, JobProcess] = {}
+        self._next_usage = 0.0
 
     def drain(self) -> None:
         """Make `run` return once the workers have done their tasks. Safe in a signal handler."""
@@ -75,6 +78,10 @@ class Pool:
             case messages.StopJob(name), _ if name in self._jobs:
                 _log.info("Job %s has ended.", name)
                 self._jobs.pop(name).stop()
+            case messages.AskStatus(), _ if time.monotonic() >= self._next_usage:
+                jobs = [(name, *job.usage()) for name, job in self._jobs.items()]
+                link.send(messages.Usage(tuple(jobs)))
+                self._next_usage = time.monotonic() + _USAGE_SECONDS
             case messages.Scale(processes), _ if not self._is_draining:
                 self._headcount.set(processes)
                 self._introduce(link)

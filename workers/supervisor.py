@@ -24,6 +24,7 @@ from feedline.workers import bundle
 from feedline.workers.headcount import DRAIN, Headcount
 from feedline.workers.job import KEY, LEAVE, SITE, Job, new_trail
 from feedline.workers.processes import ONE_THREAD, Child, exit_reason, heed_signals
+from feedline.workers.usage import UsageMeter
 from feedline.workers.worker import Worker
 
 _STOPPED_SECONDS = 5
@@ -42,8 +43,12 @@ class JobProcess(Child):
     ) -> None:
         self._file = io.FileIO(bundle.store(frames))
         self._headcount = headcount
+        self._meter = UsageMeter()
         files = self._file.fileno(), headcount.descriptor
         super().__init__("job process", supervise, endpoint, name, *files, descriptors=files)
+
+    def usage(self) -> tuple[float, int]:
+        return self._meter.read(self._process.pid)
 
     def stop(self) -> None:
         super().stop()

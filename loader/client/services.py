@@ -1,9 +1,10 @@
-"""The two kinds of service that a loader uses: one of its own, and one that is running."""
+"""The kinds of service that a loader uses: one of its own, and one that is running."""
 
 import contextlib
 import logging
 import shutil
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -36,31 +37,37 @@ class Service(Protocol):
     def close(self) -> None: ...
 
 
-def private_folder() -> str:
-    """A new one, whose path is short enough for a socket."""
-    fits = len(tempfile.gettempdir().encode()) + _SOCKET_PATH_TAIL <= addresses.LONGEST_PATH
-    return tempfile.mkdtemp(prefix="feedline-", dir=None if fits else "/tmp")
+class OwnCoordinator(ABC):
+    """A service whose coordinator runs beside the trainer, and ends with it."""
 
-
-class EmbeddedService:
     bundle: Sequence[Frame] = ()
 
-    def __init__(
-        self, start_job: Callable[[Endpoint, Headcount], Child], kind: type[Child], workers: int
-    ) -> None:
+    def __init__(self, kind: type[Child]) -> None:
         """The coordinator is started as a `kind`."""
-        self._headcount = Headcount.of(workers)
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._headcount.close)
-            folder = private_folder()
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._stack = contextlib.ExitStack()
+        self._children: list[Child] = []
+        try:
+            fits = len(tempfile.gettempdir().encode()) + _SOCKET_PATH_TAIL <= addresses.LONGEST_PATH
+            folder = tempfile.mkdtemp(prefix="feedline-", dir=None if fits else "/tmp")
+            self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.endpoint = addresses.endpoint_at(Path(folder, "socket"))
-            coordinator = kind("coordinator", serve_one_loader, folder, self.endpoint)
-            stack.callback(coordinator.stop)
-            job_process = start_job(self.endpoint, self._headcount)
-            stack.callback(job_process.stop)
-            self._children = coordinator, job_process
-            self._stack = stack.pop_all()
+            endpoints = self.endpoint, *self._outer_endpoints(folder)
+            self._adopt(kind("coordinator", serve_one_loader, folder, *endpoints))
+            self._start_workers()
+        except BaseException:
+            self.close()
+            raise
+
+    def _outer_endpoints(self, folder: str) -> list[Endpoint]:
+        """Where it listens for other machines. `folder` is private, and goes with the service."""
+        return []
+
+    @abstractmethod
+    def _start_workers(self) -> None: ...
+
+    def _adopt(self, child: Child) -> None:
+        self._stack.callback(child.stop)
+        self._children.append(child)
 
     def after_silence(self, seconds: float, is_connected: bool) -> None:
         for child in self._children:
@@ -71,11 +78,24 @@ class EmbeddedService:
         for child in self._children:
             child.did_work()
 
-    def scale(self, workers: int) -> None:
-        self._headcount.set(workers)
-
     def close(self) -> None:
         self._stack.close()
+
+
+class EmbeddedService(OwnCoordinator):
+    def __init__(
+        self, start_job: Callable[[Endpoint, Headcount], Child], kind: type[Child], workers: int
+    ) -> None:
+        self._start_job = start_job
+        self._headcount = Headcount.of(workers)
+        super().__init__(kind)
+
+    def _start_workers(self) -> None:
+        self._stack.callback(self._headcount.close)
+        self._adopt(self._start_job(self.endpoint, self._headcount))
+
+    def scale(self, workers: int) -> None:
+        self._headcount.set(workers)
 
 
 class RunningService:

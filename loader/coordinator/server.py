@@ -24,6 +24,7 @@ class Server:
         self._hub = Hub(endpoints)
         self.endpoints = self._hub.endpoints
         self._core = Coordinator()
+        self.report = self._core.report
 
     def run(self, each_tick: Callable[[], None] = lambda: None) -> NoReturn:
         probes, next_tick = 0, time.monotonic()

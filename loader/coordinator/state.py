@@ -34,6 +34,7 @@ class Coordinator:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
         self._pools: dict[bytes, messages.PoolReady] = {}
+        self._usage: dict[bytes, messages.Usage] = {}
         self._clients: dict[bytes, Job] = {}
         self._workers: dict[bytes, Job] = {}
         self._outbox: list[Send] = []
@@ -67,6 +68,8 @@ class Coordinator:
         elif peer in self._pools:
             if isinstance(message, messages.PoolReady):
                 self._pools[peer] = message
+            elif isinstance(message, messages.Usage):
+                self._usage[peer] = message
         elif peer not in self._workers:
             self._from_newcomer(peer, message, frames)
 
@@ -120,9 +123,9 @@ class Coordinator:
                 for pool, known in self._pools.items():
                     if (known.host, known.pid) == (host, pid):
                         self._send(pool, message)
-                self._send(peer, messages.Status(self._report()))
+                self._send(peer, messages.Status(self.report()))
             case messages.AskStatus():
-                self._send(peer, messages.Status(self._report()))
+                self._send(peer, messages.Status(self.report()))
 
     def _job(self, name: str) -> Job:
         if name not in self.jobs:
@@ -135,6 +138,7 @@ class Coordinator:
 
     def _lose(self, peer: bytes) -> None:
         self._pools.pop(peer, None)
+        self._usage.pop(peer, None)
         if job := self._workers.pop(peer, None):
             job.lose_worker(peer)
             job.dispatch()
@@ -147,9 +151,19 @@ class Coordinator:
             for pool in self._pools:
                 self._send(pool, messages.StopJob(job.name))
 
-    def _report(self) -> dict[str, Any]:
+    def _usage_of(self, pool: bytes) -> dict[str, Any]:
+        (jobs,) = self._usage.get(pool, ((),))
+        return {name: {"cpus": cpus, "memory": memory} for name, cpus, memory in jobs}
+
+    def report(self) -> dict[str, Any]:
+        """The pools' usage is what they said after the last report. They are now asked again."""
+        for pool in self._pools:
+            self._send(pool, messages.AskStatus())
         return {
-            "pools": [pool._asdict() for pool in self._pools.values()],
+            "pools": [
+                {**pool._asdict(), "usage": self._usage_of(peer)}
+                for peer, pool in self._pools.items()
+            ],
             "jobs": [
                 {
                     "name": job.name,

@@ -1,0 +1,103 @@
+"""Workers as Ray actors: `fl.Loader(pipe, cluster=feedline.ray.Cluster(workers=32))`."""
+
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from feedline import arguments, extras
+from feedline.client.services import OwnCoordinator
+from feedline.errors import ArgumentError
+from feedline.protocol import keys
+from feedline.protocol.addresses import Endpoint
+from feedline.protocol.errors import ServiceError
+from feedline.protocol.messages import Frame
+from feedline.workers.processes import Child
+from feedline.workers.ray_actor import PoolActor
+
+__all__ = ["Cluster"]
+
+
+class Cluster:
+    """`workers` processes in the Ray cluster that `ray.init` has joined.
+
+    `resources` is what Ray reserves for each worker, by default one CPU. The workers of one actor
+    share a copy of the pipe and its cache. `runtime_env` is Ray's, for the actors.
+    """
+
+    def __init__(
+        self,
+        workers: int,
+        resources: Mapping[str, float] | None = None,
+        *,
+        workers_per_actor: int = 1,
+        runtime_env: Mapping[str, Any] | None = None,
+    ) -> None:
+        extras.require("ray", "ray")
+        self._workers = arguments.integer("Cluster: workers", workers, 1)
+        self._per_actor = arguments.integer("Cluster: workers_per_actor", workers_per_actor, 1)
+        if not isinstance(resources, Mapping | None):
+            raise ArgumentError('Cluster: resources must be a dict, such as {"CPU": 2}.')
+        self._resources = {"CPU": 1, **(resources or {})}
+        self._runtime_env = runtime_env
+
+    def _start(self, bundle: Sequence[Frame]) -> "_RayService":
+        return _RayService(self, bundle)
+
+
+class _RayService(OwnCoordinator):
+    def __init__(self, cluster: Cluster, bundle: Sequence[Frame]) -> None:
+        self._ray = extras.require("ray", "ray")
+        if not self._ray.is_initialized():
+            raise ServiceError("Ray isn't running here. Call ray.init() before the first batch.")
+        self._cluster = cluster
+        self.bundle = bundle
+        # Each with its number of workers, and the call that shows whether it started.
+        self._actors: list[tuple[Any, int, Any]] = []
+        super().__init__(Child)
+
+    def _outer_endpoints(self, folder: str) -> list[Endpoint]:
+        host, key = self._ray.util.get_node_ip_address(), Path(folder, "key")
+        keys.write_key(key)
+        # Chosen here, so that a coordinator that is started again has the same port.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, 0), family=family) as listener:
+            port = listener.getsockname()[1]
+        self._url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+        self._key = key.read_bytes()
+        return [Endpoint(self._url, str(key))]
+
+    def _start_workers(self) -> None:
+        self._stack.callback(self.scale, 0)
+        self.scale(self._cluster._workers)
+
+    def after_silence(self, seconds: float, is_connected: bool) -> None:
+        super().after_silence(seconds, is_connected)
+        answered, _ = self._ray.wait([check for _, _, check in self._actors], timeout=0)
+        try:
+            self._ray.get(answered)
+        except self._ray.exceptions.RayError as error:
+            raise ServiceError(f"Ray can't start the workers: {error}") from None
+
+    def scale(self, workers: int) -> None:
+        each = self._cluster._per_actor
+        sizes = [min(each, workers - first) for first in range(0, workers, each)]
+        while [size for _, size, _ in self._actors] != sizes[: len(self._actors)]:
+            actor, _, _ = self._actors.pop()
+            if self._ray.is_initialized():
+                self._ray.kill(actor)
+        self._actors += map(self._actor, sizes[len(self._actors) :])
+
+    def _actor(self, workers: int) -> tuple[Any, int, Any]:
+        wanted = {name: amount * workers for name, amount in self._cluster._resources.items()}
+        options = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
+        reserved = {option: wanted.pop(name) for option, name in options.items() if name in wanted}
+        kind = self._ray.remote(PoolActor).options(
+            **reserved,
+            resources=wanted,
+            runtime_env=self._cluster._runtime_env,
+            max_restarts=-1,
+            max_task_retries=-1,
+        )
+        actor = kind.remote(self._url, self._key, workers)
+        return actor, workers, actor.check.remote()

@@ -1,0 +1,88 @@
+"""Workers on other hosts, which are network namespaces joined by virtual cables."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+
+import pytest
+from real_processes import FEEDLINE, running, wait_until
+from support import noisy, reference, stream_with
+
+import feedline as fl
+from feedline.cli.status import fetch_report
+from feedline.protocol import addresses
+
+
+def ip(words):
+    subprocess.run(["ip", *words.split()], check=True, capture_output=True)
+
+
+@pytest.fixture
+def hosts():
+    """A hub, and two hosts that reach it as 10.0.1.1 and 10.0.2.1. None reaches anything else."""
+    names = [f"feedline-{secrets.token_hex(4)}" for _ in range(3)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            made = (
+                shutil.which("ip") and not subprocess.run(["ip", "netns", "add", name]).returncode
+            )
+            if not made:
+                (pytest.fail if os.environ.get("CI") else pytest.skip)("needs `ip netns add`")
+            stack.callback(ip, f"netns delete {name}")
+        for n in (1, 2):
+            ip(f"-n {names[0]} link add cable{n} type veth peer name cable{n} netns {names[n]}")
+            for end, name in enumerate((names[0], names[n]), 1):
+                ip(f"-n {name} address add 10.0.{n}.{end}/24 dev cable{n}")
+                ip(f"-n {name} link set cable{n} up")
+        yield names
+
+
+def test_the_stream_survives_a_join_a_cut_link_and_a_restart(hosts, key, private_folder):
+    local, pipe, coordinators = f"ipc://{private_folder}/s", noisy(400), []
+
+    def start(host, *arguments):
+        command = "ip", "netns", "exec", hosts[host], *FEEDLINE, *arguments, "--key", key
+        return stack.enter_context(running(*command, FEEDLINE_SHARED_MEMORY=0))
+
+    def serve():
+        for coordinator in coordinators:
+            coordinator.kill()
+            coordinator.wait()
+        coordinators.append(
+            start(0, "serve", "--workers", "0", "--bind", local, "--bind", "tcp://*:5555")
+        )
+        assert coordinators[-1].stdout.readline().startswith("Serving")
+
+    def join(host):
+        return start(host, "worker", "--processes", "1", "--connect", f"tcp://10.0.{host}.1:5555")
+
+    def wait_for_workers(count):
+        def workers():
+            jobs = fetch_report(addresses.resolve(local))["jobs"]
+            return sum(len(job["workers"]) for job in jobs)
+
+        wait_until(lambda: workers() == count, 40)
+
+    def cut():
+        ip(f"-n {hosts[1]} link set cable1 down")
+
+    def restore():
+        (job,) = fetch_report(addresses.resolve(local))["jobs"]
+        assert (len(job["workers"]), job["retries"] > 0) == (1, True)
+        ip(f"-n {hosts[1]} link set cable1 up")
+        wait_for_workers(2)
+
+    with contextlib.ExitStack() as stack:
+        serve()
+        join(1)
+        events = {
+            10: lambda: (join(2), wait_for_workers(2)),
+            20: cut,
+            50: restore,
+            70: serve,
+            90: lambda: wait_for_workers(2),
+        }
+        with fl.Loader(pipe, address=local, prefetch=4) as loader:
+            assert stream_with(loader, events) == reference(pipe)
