@@ -38,7 +38,7 @@ def main(
     names: tuple[str, ...], data: Path | None, images: Path | None, rounds: int, seconds: float
 ) -> None:
     """Time Feedline and its peers on the named workloads, or on all of them."""
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False, width=120)
     libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch"))
     console.print(f"{usable_cpus()} CPUs, Python {platform.python_version()}, {libraries}")
     with (
@@ -50,12 +50,12 @@ def main(
             try:
                 # A spinner that redraws often would take time from the loader being measured.
                 with console.status(name, refresh_per_second=1) as status:
-                    speeds = run_workload(
+                    results = run_workload(
                         WORKLOADS[name], Setup(folder, photo_folder), rounds, seconds, status.update
                     )
             except (Disagreement, FeedlineError) as error:
                 raise click.ClickException(str(error)) from error
-            console.print(results_table(WORKLOADS[name], speeds))
+            console.print(results_table(WORKLOADS[name], results))
     console.print(LEGEND)
 
 

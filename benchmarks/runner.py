@@ -4,22 +4,23 @@ from collections.abc import Callable
 
 from benchmarks.agreement import check_agreement
 from benchmarks.isolation import in_fresh_process
-from benchmarks.report import Speeds
-from benchmarks.timing import samples_per_second
+from benchmarks.report import Results
+from benchmarks.timing import measure
 from benchmarks.workload import Setup, Workload
 
 
 def run_workload(
     workload: Workload, setup: Setup, rounds: int, seconds: float, announce: Callable[[str], None]
-) -> Speeds:
+) -> Results:
     announce(f"{workload.name}: checking that all loaders give the same data")
     check_agreement(workload, setup)
 
-    speeds: Speeds = {contender: [] for contender in workload.contenders}
+    results: Results = {contender: [] for contender in workload.contenders}
     for number in range(rounds):
         # Taking turns, in alternating order, spreads the machine's slow spells over everyone.
         for contender in workload.contenders[:: -1 if number % 2 else 1]:
             announce(f"{workload.name}: round {number + 1} of {rounds}, {contender.name}")
-            speed = in_fresh_process(samples_per_second, contender, setup, seconds)
-            speeds[contender].append(speed)
-    return speeds
+            results[contender].append(
+                in_fresh_process(measure, contender, setup, seconds, workload.step_seconds)
+            )
+    return results

@@ -51,6 +51,9 @@ class Workload:
     # For random augmentation of images: only the batches with `shuffle` off can agree, and only
     # to within this mean difference from the first peer's.
     pixel_tolerance: float | None = None
+    # How long the trainer sleeps after each batch.
+    step_seconds: float = 0
+    columns: tuple[str, ...] = ("CPU µs/sample", "Trainer µs/batch", "PSS MB", "First ms")
 
     @property
     def contenders(self) -> tuple[Contender, ...]:

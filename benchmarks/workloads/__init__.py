@@ -5,6 +5,7 @@ from benchmarks.workloads.drop_in import DROP_IN
 from benchmarks.workloads.per_sample import LARGE, PYTHON, SMALL
 from benchmarks.workloads.photos import CACHED_PHOTOS, PHOTOS
 from benchmarks.workloads.streams import FILTERED, TOKENS
+from benchmarks.workloads.tcp import TCP
 
 WORKLOADS = {
     workload.name: workload
@@ -18,5 +19,6 @@ WORKLOADS = {
         PHOTOS,
         CACHED_PHOTOS,
         *DROP_IN,
+        *TCP,
     )
 }
