@@ -8,6 +8,9 @@ DEMO_VENV ?= .venv-demo
 ENVIRONMENTS := $(sort $(VENV) $(DEMO_VENV))
 SOURCE_FOLDERS := cli loader protocol workers
 
+# Tests and benchmarks start hundreds of interpreters, each of which would compile the source.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench always
 # Two runs of pip must not write to one environment or link tree at once.
 .NOTPARALLEL:
@@ -16,7 +19,7 @@ demo: $(DEMO_VENV)/.linked
 	$(DEMO_VENV)/bin/feedline demo $(ARGS)
 
 test: $(VENV)/.requirements $(VENV)/.linked
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 2 $(ARGS)
 
 lint: $(VENV)/.requirements $(VENV)/.linked
 	$(VENV)/bin/ruff check .
