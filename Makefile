@@ -11,7 +11,7 @@ SOURCE_FOLDERS := cli loader protocol workers
 # Tests and benchmarks start hundreds of interpreters, each of which would compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench always
+.PHONY: demo test lint bench soak always
 # Two runs of pip must not write to one environment or link tree at once.
 .NOTPARALLEL:
 
@@ -28,6 +28,9 @@ lint: $(VENV)/.requirements $(VENV)/.linked
 
 bench: $(VENV)/.requirements $(VENV)/.linked
 	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+soak: $(DEMO_VENV)/.linked
+	$(DEMO_VENV)/bin/python tests/soak.py $(ARGS)
 
 $(ENVIRONMENTS:=/bin/pip): %/bin/pip:
 	$(PYTHON) -m venv $*

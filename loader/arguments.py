@@ -37,3 +37,9 @@ def choice(name: str, value: T, options: Sequence[object]) -> T:
         listed = ", ".join(map(repr, options))
         raise ArgumentError(f"{name} must be one of {listed}, not {reprlib.repr(value)}.")
     return value
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ArgumentError(f"{name} must be a number of seconds, not {reprlib.repr(value)}.")
+    return float(value)

@@ -228,11 +228,17 @@ class _Decoder:
     def value(self, tree: Any) -> Any:
         return _BUILDERS[tree[0]](self, *tree[1:]) if type(tree) is list else tree
 
+    def _items(self, tree: Any) -> list[Any]:
+        # An empty array can claim any number of rows.
+        if type(items := self.value(tree)) is not list:
+            raise TypeError("a column is no list")
+        return items
+
     def _tuple(self, number: int, *fields: Any) -> Any:
         return tuple.__new__(self._tuple_types[number], map(self.value, fields))
 
     def _dict(self, keys: Any, values: Any) -> dict[Any, Any]:
-        return dict(zip(self.value(keys), self.value(values), strict=True))
+        return dict(zip(self._items(keys), self._items(values), strict=True))
 
     def _tensor(self, array: Any, dtype: str) -> Any:
         import torch
@@ -240,11 +246,11 @@ class _Decoder:
         return torch.from_numpy(self.value(array)).view(getattr(torch, dtype))
 
     def _tuples(self, number: int, *columns: Any) -> list[Any]:
-        rows = zip(*map(self.value, columns), strict=True)
+        rows = zip(*map(self._items, columns), strict=True)
         return list(map(tuple.__new__, repeat(self._tuple_types[number]), rows))
 
     def _dicts(self, keys: list[str], *columns: Any) -> list[dict[str, Any]]:
-        rows = zip(*map(self.value, columns), strict=True)
+        rows = zip(*map(self._items, columns), strict=True)
         return list(map(dict, map(zip, repeat(keys), rows)))
 
     def _vectors(self, array: Any, lengths: list[int]) -> list[NDArray[Any]]:
@@ -266,6 +272,6 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     _PICKLE: lambda decoder, data: _Unpickler(data, decoder.value).load(),
     _TUPLES: _Decoder._tuples,
     _DICTS: _Decoder._dicts,
-    _SCALARS: lambda decoder, array: list(decoder.value(array)),
+    _SCALARS: lambda decoder, array: list(decoder.value(array).ravel()),
     _VECTORS: _Decoder._vectors,
 }

@@ -15,13 +15,14 @@ from feedline.protocol.errors import ProtocolError
 
 VERSION = 1
 LONGEST_MESSAGE = 16 << 20
+LONGEST_LIST = 1 << 14
 NO_SLOT = -1
 MOST_PROCESSES = 4096
 
 # A buffer, or ZeroMQ's frame around one.
 Frame = Any
-# A call that kills its process: its site and key on the trail, and how the process ended.
-FatalCall = tuple[int, int, str]
+# A call that ends its process: its site and key on the trail, what happens, and the stack.
+FatalCall = tuple[int, int, str, str]
 
 
 class OpenJob(NamedTuple):
@@ -98,9 +99,12 @@ class JobFailed(NamedTuple):
 
 
 class PoolReady(NamedTuple):
+    """`pool` is a random number, since containers may share both host name and process id."""
+
     host: str
     pid: int
     processes: int
+    pool: int
 
 
 class Scale(NamedTuple):
@@ -112,7 +116,10 @@ class Scale(NamedTuple):
 
 
 class Leaving(NamedTuple):
-    """Worker to coordinator: send no more tasks. It is sent back once the worker has none."""
+    """Worker to coordinator: send no more tasks.
+
+    From the coordinator it means that the peer has been let go: it may exit, or connect anew.
+    """
 
 
 class StartJob(NamedTuple):
@@ -126,23 +133,31 @@ class StopJob(NamedTuple):
 
 
 class WorkerReady(NamedTuple):
-    """`number` counts within its job process, and passes to the worker that replaces it."""
+    """A pool's worker `number` is one process at a time. `at` is by that machine's clock."""
 
     job: str
     host: str
     pid: int
-    number: int = 0
+    pool: int
+    number: int
+    at: int
 
 
 class WorkerExited(NamedTuple):
-    """Supervisor to coordinator. `site` and `key` are the worker's trail."""
+    """Supervisor to coordinator. `lane`, `site` and `key` are the worker's trail."""
 
     job: str
     host: str
     pid: int
+    pool: int
+    number: int
+    at: int
     reason: str
-    site: int
-    key: int
+    lane: int = 0
+    site: int = 0
+    key: int = 0
+    was_stuck: bool = False
+    stack: str = ""
 
 
 class Task(NamedTuple):
@@ -157,11 +172,13 @@ class Task(NamedTuple):
     arena: str
     slot: int
     fatal: tuple[FatalCall, ...]
+    number: int = 0
 
 
 class Result(NamedTuple):
     """Worker to coordinator: how far it got in its oldest task. The outputs follow."""
 
+    task: int
     position: int
     skip: int
     slot_bytes: int
@@ -183,7 +200,10 @@ class Usage(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """Coordinator to anyone. It needs no answer: sending it fails if the peer is gone."""
+    """A sign of life. Pools send it often, and a client that sends it gets it back.
+
+    The coordinator sends it to find who has gone, since sending to those fails.
+    """
 
 
 class Refused(NamedTuple):
@@ -247,7 +267,9 @@ def decode(data: Frame) -> Message:
     if len(data) > LONGEST_MESSAGE:
         raise ProtocolError(f"A message of {len(data):,} bytes is over {LONGEST_MESSAGE:,}.")
     try:
-        version, name, *fields = msgpack.unpackb(data, use_list=False)
+        # Room for a list is made before its items are read.
+        limits = {"max_array_len": LONGEST_LIST, "max_map_len": LONGEST_LIST}
+        version, name, *fields = msgpack.unpackb(data, use_list=False, **limits)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise ProtocolError(f"The peer sent something that is no message: {error}") from None
     if version != VERSION:

@@ -58,7 +58,7 @@ class PayloadReader:
 
     def get(self, area: int, offset: int, shape: Sequence[int], dtype: str) -> NDArray[Any]:
         memory, kind = self._areas[area], np.dtype(dtype)
-        if memory is None or kind.hasobject:
+        if memory is None or kind.hasobject or not kind.itemsize or min(shape, default=0) < 0:
             raise ValueError("an array lies outside the message")
         array: NDArray[Any] = np.ndarray(shape, kind, memory, offset)
         # ZeroMQ doesn't promise either of these for its frames.

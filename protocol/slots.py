@@ -58,6 +58,8 @@ class Arena:
         """A new arena. Raises OSError where shared memory can't be had."""
         name = f"feedline-{secrets.token_hex(8)}"
         arena = cls(name, system.anonymous_file(name))
+        # As a worker will.
+        os.close(system.open_anonymous_file(name, os.getpid(), arena._descriptor))
         os.ftruncate(arena._descriptor, _ARENA_BYTES)
         return arena
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
+import resource
 import signal
 import sys
 import tempfile
@@ -17,9 +18,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def anonymous_file(name: str) -> int:
-    """A descriptor of a file in memory that has no path, so no exit can leave it behind."""
+    """A descriptor of a file with no path, so no exit can leave it behind. In memory if it may."""
     if _LINUX:
-        return os.memfd_create(name)
+        with contextlib.suppress(OSError):  # some sandboxes forbid the call
+            return os.memfd_create(name)
     with tempfile.TemporaryFile(prefix=name) as file:
         return os.dup(file.fileno())
 
@@ -29,8 +31,12 @@ def open_anonymous_file(name: str, pid: int, descriptor: int) -> int:
     path = f"/proc/{pid}/fd/{descriptor}"
     # On another host the same numbers may name an unrelated file.
     if not os.readlink(path).startswith(f"/memfd:{name} "):
-        raise FileNotFoundError(path)
+        raise FileNotFoundError(f"{path} is not in memory")
     return os.open(path, os.O_RDWR)
+
+
+def peak_bytes(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1024 if _LINUX else 1)
 
 
 def die_with_parent() -> None:

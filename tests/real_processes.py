@@ -61,3 +61,8 @@ def torchrun(ranks):
         port = listener.getsockname()[1]
     options = f"--nproc-per-node={ranks} --master-addr=127.0.0.1 --master-port={port}"
     return [sys.executable, "-m", "torch.distributed.run", *options.split()]
+
+
+def workers_of(before):
+    """The workers of the loaders that this process has started since `before = descendants()`."""
+    return [process for process in descendants() - before if process.ppid() != os.getpid()]

@@ -1,5 +1,6 @@
 """Helpers that several test modules share."""
 
+import contextlib
 import dataclasses
 import random
 from collections.abc import Mapping
@@ -49,3 +50,11 @@ def stream_with(loader, events):
         batches.append(frozen(batch))
         events.get(step, lambda: None)()
     return batches
+
+
+def is_first_time(path):
+    """True only for the first caller with this path, in whatever process."""
+    with contextlib.suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        return True
+    return False

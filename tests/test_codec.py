@@ -156,8 +156,8 @@ def test_a_truncated_sample_is_refused():
     "message",
     [
         messages.OpenJob("job", ("source", "é"), ""),
-        messages.Task(1, 0, 2, 2**40, 0, b"\xff", "arena", 3, ((1, 2**64 - 1, "died"),)),
-        messages.Result(1, 0, 64, 0.5),
+        messages.Task(1, 0, 2, 2**40, 0, b"\xff", "arena", 3, ((1, 2**64 - 1, "died", ""),)),
+        messages.Result(7, 1, 0, 64, 0.5),
         messages.Status({"jobs": ({"name": "a"},)}),
         messages.Probe(),
     ],

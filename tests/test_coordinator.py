@@ -1,6 +1,7 @@
 """The coordinator's core, driven by events alone."""
 
 from collections import defaultdict, deque
+from itertools import count
 
 import pytest
 
@@ -10,14 +11,14 @@ from feedline.coordinator.lane import BUDGET_BYTES, FATAL_DEATHS, RESERVED_PARTS
 from feedline.coordinator.state import Coordinator, PeerLost, Received, TimePassed
 from feedline.protocol import messages as m
 
-CLIENT = b"client"
+CLIENT, POOL = b"client", 77
 
 
 class Bench:
     """A coordinator with one job, and the inbox of each of its peers."""
 
     def __init__(self, workers=2, bundle=()):
-        self.core = Coordinator()
+        self.core, self.clock = Coordinator(), count()
         self.inboxes = defaultdict(deque)
         self.send(CLIENT, m.OpenJob("job", ("source",), "arena"), bundle)
         for pid in range(workers):
@@ -31,10 +32,11 @@ class Bench:
         self.happen(Received(peer, message, frames))
 
     def join(self, pid):
-        self.send(b"%d" % pid, m.WorkerReady("job", "host", pid))
+        self.send(b"%d" % pid, m.WorkerReady("job", "host", pid, POOL, pid, next(self.clock)))
 
     def exit(self, pid, site=0, key=0):
-        self.send(b"supervisor", m.WorkerExited("job", "host", pid, "was killed", site, key))
+        who = "job", "host", pid, POOL, pid, next(self.clock)
+        self.send(b"supervisor", m.WorkerExited(*who, "was killed", 0, site, key))
 
     def ask(self, stop, lane=0, **options):
         self.send(CLIENT, m.Request(lane, 0, 0, stop, 0, b"", **options))
@@ -45,9 +47,9 @@ class Bench:
     def answer(self, pid, seconds=TASK_SECONDS, size=100, reached=None):
         """The worker does its oldest task, at this cost for each position."""
         task = self.tasks(pid).popleft()
-        count = task.stop - task.start
+        steps = task.stop - task.start
         position, skip = reached or (task.stop, 0)
-        self.send(b"%d" % pid, m.Result(position, skip, size * count, seconds * count))
+        self.send(b"%d" % pid, m.Result(task.number, position, skip, size * steps, seconds * steps))
         return task
 
     def work_until_idle(self, pids, **cost):
@@ -217,6 +219,14 @@ def test_workers_that_only_die_fail_the_job():
     assert "8 workers died in a row" in bench.told(m.JobFailed)[0].reason
 
 
+def test_many_workers_that_die_at_once_do_not_fail_the_job():
+    bench = Bench(workers=40)
+    bench.ask(1000)
+    for pid in range(40):
+        bench.exit(pid)
+    assert bench.told(m.JobFailed) == []
+
+
 def test_work_with_no_worker_fails_in_the_end_but_an_idle_job_waits():
     bench = Bench(workers=0)
     bench.happen(TimePassed(10 * PATIENCE_SECONDS))
@@ -229,7 +239,7 @@ def test_work_with_no_worker_fails_in_the_end_but_an_idle_job_waits():
 
 def test_pools_start_a_job_whenever_they_join_and_stop_it_with_its_client():
     bench = Bench(workers=0, bundle=[b"code"])
-    bench.send(b"pool", m.PoolReady("host", 1, 2))
+    bench.send(b"pool", m.PoolReady("host", 1, 2, POOL))
     bench.happen(PeerLost(CLIENT))
     assert [type(message) for message in bench.inboxes[b"pool"]] == [m.StartJob, m.StopJob]
     assert bench.core.jobs == {}
@@ -237,14 +247,14 @@ def test_pools_start_a_job_whenever_they_join_and_stop_it_with_its_client():
 
 def test_workers_may_arrive_before_their_client():
     core = Coordinator()
-    core.handle(Received(b"worker", m.WorkerReady("job", "host", 1)))
+    core.handle(Received(b"worker", m.WorkerReady("job", "host", 1, POOL, 0, 0)))
     core.handle(Received(CLIENT, m.OpenJob("job", (), "")))
     (sent,) = core.handle(Received(CLIENT, m.Request(0, 0, 0, 1, 0, b"order")))
     assert (sent.peer, sent.message.order) == (b"worker", b"order")
 
 
 @pytest.mark.parametrize(
-    "message", [m.Request(0, 0, 0, 1, 0, b""), m.Result(1, 0, 0, 0.0), m.Taken(0, (1,))]
+    "message", [m.Request(0, 0, 0, 1, 0, b""), m.Result(0, 1, 0, 0, 0.0), m.Taken(0, (1,))]
 )
 def test_strangers_are_ignored(message):
     assert Bench().core.handle(Received(b"stranger", message)) == []

@@ -128,7 +128,7 @@ def test_malformed_messages_leave_the_coordinator_running(tcp):
         link.send(messages.OpenJob("odd", (), ""))
         link.send(messages.Request(0, -5, 9, -9, -1, b"", 0, -3))
         link.send(messages.Taken(7, (-1, 10**15)))
-        link.send(messages.Result(1, 1, 1, 1.0))
+        link.send(messages.Result(0, 1, 1, 1, 1.0))
         with tcp.loader(noisy(20)) as loader:
             assert stream_with(loader, {}) == reference(noisy(20))
 

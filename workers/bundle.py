@@ -46,7 +46,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.memmap) and (place := _place_in_file(value)):
             return _map_array, place
-        if "torch" in sys.modules and type(value) is sys.modules["torch"].Tensor:
+        if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
+            # cloudpickle would give each worker a copy of the text, with a position of its own.
+            raise TypeError(f"it holds the open file {getattr(value, 'name', '')!r}")
+        is_tensor = "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+        if is_tensor and not value.is_cpu:
+            raise TypeError(f"it holds a tensor on {value.device}, which .cpu() would mend")
+        if is_tensor and type(value) is sys.modules["torch"].Tensor:
             try:  # as an array its memory is shared among workers
                 return sys.modules["torch"].from_numpy, (value.numpy(),)
             except (TypeError, RuntimeError):

@@ -1,7 +1,8 @@
-"""How many workers a job process should have, in memory that it shares with its parent."""
+"""Which pool a job process belongs to and how many workers it should have, in shared memory."""
 
 import io
 import os
+import secrets
 
 from feedline.protocol import system
 
@@ -13,10 +14,12 @@ class Headcount:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._file = io.FileIO(descriptor)
+        self.pool = int.from_bytes(os.pread(descriptor, 8, 8))
 
     @classmethod
     def of(cls, workers: int) -> "Headcount":
         descriptor = system.anonymous_file("feedline-headcount")
+        os.pwrite(descriptor, secrets.token_bytes(8), 8)
         headcount = cls(descriptor)
         headcount.set(workers)
         return headcount

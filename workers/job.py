@@ -9,15 +9,16 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.messages import FatalCall, Frame, Task
 from feedline.protocol.slots import SlotWriter
 
-# A trail's first two words say which call a worker is in. Its supervisor reads them after a
-# crash, and sets the third to ask the worker to leave.
-SITE, KEY, LEAVE = 0, 1, 2
+# A trail's first words say which call a worker is in, and CALLS tells equal calls apart. Its
+# supervisor reads them, and sets LEAVE to ask the worker to leave.
+LANE, SITE, KEY, CALLS, LEAVE = range(5)
+_TRAIL_BYTES = 5 * 8
 NOWHERE = 0
 _OWN_CODEC = Codec(in_one_process=True)
 
 
 def new_trail(shared: bool = False) -> "memoryview[int]":
-    return memoryview(mmap.mmap(-1, 24) if shared else bytearray(24)).cast("Q")
+    return memoryview(mmap.mmap(-1, _TRAIL_BYTES) if shared else bytearray(_TRAIL_BYTES)).cast("Q")
 
 
 @dataclass
@@ -41,6 +42,10 @@ class Answer(NamedTuple):
 
 
 class Job(Protocol):
+    @property
+    def timeout(self) -> float | None:
+        """The seconds that one call on the trail may take."""
+
     def perform(self, task: Task, frames: Sequence[Frame], surroundings: Surroundings) -> Answer:
         """Do the task, or a part from its start. `frames` are those of the client's request."""
 

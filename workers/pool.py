@@ -24,7 +24,7 @@ class Pool:
         self._endpoint = endpoint
         self._headcount = Headcount.of(processes)
         self._jobs: dict[str, JobProcess] = {}
-        self._next_usage = 0.0
+        self._next_usage = self._next_sign_of_life = 0.0
 
     def drain(self) -> None:
         """Make `run` return once the workers have done their tasks. Safe in a signal handler."""
@@ -54,12 +54,16 @@ class Pool:
                 link.close()
 
     def _introduce(self, link: Link) -> None:
-        link.send(messages.PoolReady(socket.gethostname(), os.getpid(), self._headcount.get()))
+        count, pool = self._headcount.get(), self._headcount.pool
+        link.send(messages.PoolReady(socket.gethostname(), os.getpid(), count, pool))
 
     def _serve(self, link: Link) -> None:
         self._introduce(link)
         while not self._is_draining or any(job.is_running for job in self._jobs.values()):
             self._obey(link)
+            if link.was_admitted and time.monotonic() >= self._next_sign_of_life:
+                self._next_sign_of_life = time.monotonic() + 1
+                link.send(messages.Probe())
             for name, job in [] if self._is_draining else list(self._jobs.items()):
                 try:
                     if news := job.revive():

@@ -14,6 +14,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+import psutil
+
 from feedline.protocol.errors import ServiceError
 
 ONE_THREAD = dict.fromkeys(
@@ -28,6 +30,8 @@ ONE_THREAD = dict.fromkeys(
     "1",
 )
 
+# A process that stays stopped for this long is replaced.
+STOPPED_SECONDS = 5
 _PARENT_CHECK_SECONDS = 0.25
 _MOST_RESTARTS = 3
 # Deaths further apart than this are not "in a row".
@@ -66,6 +70,7 @@ class Child:
         self._arguments = arguments
         self._descriptors = descriptors
         self._restarts = 0
+        self._stopped_at: float | None = None
         self._process, self._started_at = self._start(), time.monotonic()
 
     def _start(self) -> _Process:
@@ -85,9 +90,12 @@ class Child:
 
     def revive(self) -> str | None:
         """Start it again if it has ended, and say so. Gives up if it keeps ending."""
-        if (code := self._process.poll()) is None:
+        if (code := self._process.poll()) is not None:
+            ended = f"Feedline's {self._name} {exit_reason(code)}"
+        elif self._stays_stopped():
+            ended = f"Feedline's {self._name} stayed stopped for {STOPPED_SECONDS} s"
+        else:
             return None
-        ended = f"Feedline's {self._name} {exit_reason(code)}"
         if time.monotonic() - self._started_at > _HEALTHY_SECONDS:
             self.did_work()
         if self._restarts >= _MOST_RESTARTS:
@@ -95,20 +103,33 @@ class Child:
                 f"{ended}, {self._restarts + 1} times in a row. Look for its output above, or run "
                 "the pipe with workers=0."
             )
+        self._kill()
         self._restarts += 1
         self._process, self._started_at = self._start(), time.monotonic()
         return f"{ended}, and was started again."
 
+    def _stays_stopped(self) -> bool:
+        if psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED:
+            self._stopped_at = None
+            return False
+        self._stopped_at = self._stopped_at or time.monotonic()
+        return time.monotonic() - self._stopped_at > STOPPED_SECONDS
+
     def did_work(self) -> None:
-        self._restarts = 0
+        self._restarts, self._stopped_at = 0, None
 
     def stop(self) -> None:
         """End it and all that it started."""
         if self._process.poll() is None:
+            self._kill()
+
+    def _kill(self) -> None:
+        if self._process.poll() is None:
             os.kill(self._process.pid, signal.SIGKILL)
-            with contextlib.suppress(ProcessLookupError):  # a fork that has no group yet
-                os.killpg(self._process.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # its group is empty, or isn't made yet
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self._stopped_at = None
 
 
 class ForkedChild(Child):

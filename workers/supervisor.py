@@ -1,5 +1,6 @@
 """A job's own process: it loads the job once, forks the workers and replaces those that die."""
 
+import contextlib
 import gc
 import io
 import os
@@ -10,7 +11,6 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NoReturn
 
 from threadpoolctl import threadpool_limits
@@ -22,14 +22,13 @@ from feedline.protocol.messages import Frame
 from feedline.protocol.sockets import Link
 from feedline.workers import bundle
 from feedline.workers.headcount import DRAIN, Headcount
-from feedline.workers.job import KEY, LEAVE, SITE, Job, new_trail
-from feedline.workers.processes import ONE_THREAD, Child, exit_reason, heed_signals
+from feedline.workers.job import KEY, LANE, LEAVE, SITE, Job
+from feedline.workers.processes import ONE_THREAD, Child, heed_signals
 from feedline.workers.usage import UsageMeter
+from feedline.workers.watch import WatchedWorker
 from feedline.workers.worker import Worker
 
-_STOPPED_SECONDS = 5
-# Within the 30 s that Kubernetes and Slurm leave between SIGTERM and SIGKILL.
-_DRAIN_SECONDS = 25
+_TICK_SECONDS = 0.25
 _REPEAT_SECONDS = 0.2
 # Keeps workers that die as they start from filling a core with forks.
 _FORK_PAUSE_SECONDS = 0.01
@@ -79,7 +78,7 @@ def run_workers(
     system.keep_freed_memory()
     # The collector writes to every object it visits, which would copy the pages that forks share.
     gc.freeze()
-    _Supervisor(endpoint, name, job, codec).run(headcount)
+    _Supervisor(endpoint, name, job, codec, headcount).run()
 
 
 def _report_failure(endpoint: Endpoint, name: str, trace: str) -> NoReturn:
@@ -93,42 +92,39 @@ def _report_failure(endpoint: Endpoint, name: str, trace: str) -> NoReturn:
         time.sleep(_REPEAT_SECONDS)
 
 
-@dataclass
-class _Forked:
-    number: int
-    trail: "memoryview[int]" = field(default_factory=lambda: new_trail(shared=True))
-    stopped_at: float | None = None
-    asked_to_leave_at: float | None = None
-
-
 class _Supervisor:
-    def __init__(self, endpoint: Endpoint, name: str, job: Job, codec: Codec) -> None:
+    def __init__(
+        self, endpoint: Endpoint, name: str, job: Job, codec: Codec, headcount: Headcount
+    ) -> None:
         self._endpoint = endpoint
         self._name = name
         self._job = job
         self._codec = codec
-        self._workers: dict[int, _Forked] = {}
+        self._headcount = headcount
+        self._workers: dict[int, WatchedWorker] = {}
 
-    def run(self, headcount: Headcount) -> None:
+    def run(self) -> None:
         signals, alarm = socket.socketpair()
         alarm.setblocking(False)
         signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        while (count := headcount.get()) != DRAIN or self._workers:
-            for worker in self._workers.values():
-                if worker.number >= count and not worker.trail[LEAVE]:
-                    worker.trail[LEAVE], worker.asked_to_leave_at = 1, time.monotonic()
-            for number in set(range(count)) - {w.number for w in self._workers.values()}:
+        looked_at = time.monotonic()
+        while (count := self._headcount.get()) != DRAIN or self._workers:
+            for number, worker in self._workers.items():
+                worker.trail[LEAVE] |= number >= count
+            for number in set(range(count)) - self._workers.keys():
                 self._fork(number)
-            if select.select([signals], [], [], 1)[0]:
+            if select.select([signals], [], [], _TICK_SECONDS)[0]:
                 signals.recv(4096)
-            for pid, worker in list(self._workers.items()):
-                self._check(pid, worker)
+            now = time.monotonic()
+            seconds, looked_at = min(now - looked_at, _TICK_SECONDS), now
+            for worker in [w for w in self._workers.values() if w.has_ended(seconds)]:
+                self._bury(worker)
 
     def _fork(self, number: int) -> None:
-        forked, parent = _Forked(number), os.getpid()
+        watched, parent = WatchedWorker(number, self._job.timeout), os.getpid()
         if pid := os.fork():
-            self._workers[pid] = forked
+            self._workers[number], watched.pid = watched, pid
             return
         try:
             signal.set_wakeup_fd(-1)
@@ -136,8 +132,12 @@ class _Supervisor:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             os.register_at_fork(after_in_child=heed_signals)
             system.die_with_parent()
+            watched.write_stack_on_death()
+            for other in self._workers.values():
+                other.close()
             if os.getppid() == parent:
-                worker = Worker(self._name, self._job, self._codec, number, forked.trail)
+                seat = self._headcount.pool, number
+                worker = Worker(self._name, self._job, self._codec, seat, watched.trail)
                 worker.serve(self._endpoint)
                 os._exit(0)
         except BaseException:
@@ -145,32 +145,18 @@ class _Supervisor:
         finally:
             os._exit(1)
 
-    def _check(self, pid: int, worker: _Forked) -> None:
-        changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
-        if not changed:
-            limits = (
-                (worker.stopped_at, _STOPPED_SECONDS),
-                (worker.asked_to_leave_at, _DRAIN_SECONDS),
+    def _bury(self, worker: WatchedWorker) -> None:
+        del self._workers[worker.number]
+        with contextlib.closing(worker):
+            if not worker.reason:
+                return
+            who = self._name, socket.gethostname(), worker.pid, self._headcount.pool, worker.number
+            call = worker.trail[LANE], worker.trail[SITE], worker.trail[KEY]
+            news = messages.WorkerExited(
+                *who, time.monotonic_ns(), worker.reason, *call, worker.is_stuck, worker.stack()
             )
-            if any(since and time.monotonic() - since > seconds for since, seconds in limits):
-                os.kill(pid, signal.SIGKILL)
-        elif os.WIFSTOPPED(status):
-            worker.stopped_at = time.monotonic()
-        elif os.WIFCONTINUED(status):
-            worker.stopped_at = None
-        elif worker.trail[LEAVE] and status == 0:
-            del self._workers[pid]
-        else:
-            del self._workers[pid]
-            ended = exit_reason(os.waitstatus_to_exitcode(status))
-            reason = f"stayed stopped for {_STOPPED_SECONDS} s" if worker.stopped_at else ended
-            site, key = worker.trail[SITE], worker.trail[KEY]
-            host = socket.gethostname()
-            self._tell(messages.WorkerExited(self._name, host, pid, reason, site, key))
-            time.sleep(_FORK_PAUSE_SECONDS)
-
-    def _tell(self, message: messages.Message) -> None:
         # A link for one message, so that this process has no threads when it forks.
         link = Link(self._endpoint)
-        link.send(message)
+        link.send(news)
         link.close(flush_seconds=1)
+        time.sleep(_FORK_PAUSE_SECONDS)

@@ -13,19 +13,20 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
 from feedline.protocol.slots import Arena, SlotWriter
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
-from feedline.workers.job import LEAVE, Job, Surroundings
+from feedline.workers.job import LANE, LEAVE, Job, Surroundings
 
 _CHECK_SECONDS = 0.25
 
 
 class Worker:
     def __init__(
-        self, name: str, job: Job, codec: Codec, number: int, trail: "memoryview[int]"
+        self, name: str, job: Job, codec: Codec, seat: tuple[int, int], trail: "memoryview[int]"
     ) -> None:
+        """`seat` is the pool, and the worker's number in it."""
         self._name = name
         self._job = job
         self._codec = codec
-        self._number = number
+        self._pool, self._number = seat
         self._trail = trail
         self._locator = ""
         self._arena: Arena | None = None
@@ -40,7 +41,8 @@ class Worker:
                     time.sleep(0 if link.was_admitted else _CHECK_SECONDS)
 
     def _work(self, link: Link) -> None:
-        link.send(messages.WorkerReady(self._name, socket.gethostname(), os.getpid(), self._number))
+        who = self._name, socket.gethostname(), os.getpid(), self._pool, self._number
+        link.send(messages.WorkerReady(*who, time.monotonic_ns()))
         is_leaving = False
         while True:
             if self._trail[LEAVE] and not is_leaving:
@@ -61,7 +63,7 @@ class Worker:
             self._locator, self._arena = task.arena, Arena.attach(task.arena)
         writer = SlotWriter(self._arena, task.slot) if self._arena else None
         surroundings = Surroundings(self._trail, task.fatal, writer, self._codec, self._number)
-        began = time.perf_counter()
+        self._trail[LANE], began = task.lane, time.perf_counter()
         try:
             outputs, position, skip = self._job.perform(task, frames, surroundings)
             check_sizes(outputs)
@@ -69,4 +71,6 @@ class Worker:
             reason = f"A worker on {socket.gethostname()} failed:\n{traceback.format_exc()}"
             return messages.JobFailed(self._name, reason), []
         seconds = time.perf_counter() - began
-        return messages.Result(position, skip, writer.size if writer else 0, seconds), outputs
+        return messages.Result(
+            task.number, position, skip, writer.size if writer else 0, seconds
+        ), outputs

@@ -46,7 +46,8 @@ class Loader:
     `workers` is the size of the loader's own service: by default from the usable CPUs, and 0 to
     work in this process. With `address` it uses a running service instead. `prefetch` limits the
     batches kept ready. `on_error` is "raise", "skip" or "replace", for up to `max_errors` bad
-    samples an epoch. `start_method="fork"` forks the workers from this process, for a pipe that
+    samples an epoch. A call that takes a worker over `timeout` seconds is a bad sample too.
+    `start_method="fork"` forks the workers from this process, for a pipe that
     can't be pickled. `output` is "numpy", "torch" or "jax", and `device` where those arrays go.
     """
 
@@ -65,6 +66,7 @@ class Loader:
         prefetch: int | None = None,
         on_error: OnError = "raise",
         max_errors: int = 100,
+        timeout: float | None = None,
         output: outputs.Output = "numpy",
         device: Any = None,
         start_method: str | None = None,
@@ -80,6 +82,7 @@ class Loader:
         self._prefetch = arguments.optional_integer("Loader: prefetch", prefetch, 1)
         self._on_error = arguments.choice("Loader: on_error", on_error, get_args(OnError))
         self._max_errors = arguments.integer("Loader: max_errors", max_errors)
+        self._timeout = None if timeout is None else arguments.seconds("Loader: timeout", timeout)
         self._group = group
         self._convert = outputs.converter(output, device)
         self._device = outputs.torch_device(device) if output == "torch" else None
@@ -113,6 +116,7 @@ class Loader:
                 self._max_errors,
                 self._prefetch or 0,
                 self._fills_ranks_in_turn,
+                self._timeout,
             ),
         )
         ranks.warn_of_sharding(plan)

@@ -109,8 +109,8 @@ class RunningService:
         self._absent_seconds = 0 if is_connected else self._absent_seconds + seconds
         if self._absent_seconds >= PATIENCE_SECONDS:
             raise ServiceError(
-                f"The service at {self.endpoint} has been gone for {PATIENCE_SECONDS} s. Start it "
-                "again with `feedline serve`, and resume from loader.state_dict()."
+                f"The service at {self.endpoint} has been silent for {PATIENCE_SECONDS} s. Start "
+                "it again with `feedline serve`, and resume from loader.state_dict()."
             )
 
     def after_answer(self) -> None:

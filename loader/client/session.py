@@ -17,10 +17,11 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import NO_SLOT, Frame
 from feedline.protocol.slots import Bytes
-from feedline.protocol.sockets import Link, LinkLost
+from feedline.protocol.sockets import Link, LinkLost, check_sizes
 
 _log = logging.getLogger("feedline")
 _SILENCE_SECONDS = 0.25
+_MOST_LABELS = 200
 
 
 class Session:
@@ -39,19 +40,25 @@ class Session:
     def _connect(self) -> None:
         # A new arena too: workers that the last coordinator knew may still write to the old one.
         self.link, self.slots = Link(self.service.endpoint), HeldSlots()
-        self.link.send(
-            messages.OpenJob(self._name, self._labels, self.slots.locator), self.service.bundle
-        )
+        self._is_torn, self._has_heard = False, True
+        opening = messages.OpenJob(self._name, self._labels[:_MOST_LABELS], self.slots.locator)
+        self.send(opening, self.service.bundle)
         for lane in self.lanes.values():
             lane.ask_again()
 
     def send(self, message: messages.Message, frames: Sequence[Frame] = ()) -> None:
         self._require_owner()
-        self.link.send(message, frames)
+        # After an interruption, as by Ctrl-C, half a message may be in the link. `wait` mends it.
+        if not self._is_torn:
+            self._is_torn = True
+            self.link.send(message, frames)
+            self._is_torn = False
 
     def encoded(self, stage: int, given: Any) -> Sequence[Frame]:
         try:
-            return self.codec.encode(given)
+            frames = self.codec.encode(given)
+            check_sizes(frames)
+            return frames
         except Exception as error:
             label = self._labels[min(stage, len(self._labels) - 1)]
             raise FeedlineError(
@@ -79,27 +86,39 @@ class Session:
         if self._failure:
             raise ServiceError(self._failure)
         try:
-            received = self.link.receive(_SILENCE_SECONDS)
+            if self._is_torn:
+                self.link.close()
+                self._connect()
+            self._take_in(self.link.receive(_SILENCE_SECONDS))
         except LinkLost:
-            self.link.close()
+            self._is_torn = True
             if not self.link.was_admitted:  # as by a service with another key
                 time.sleep(_SILENCE_SECONDS)
                 self.service.after_silence(_SILENCE_SECONDS, False)
-            self._connect()
-            return
+        except BaseException:
+            self._is_torn = True
+            raise
+
+    def _take_in(self, received: tuple[messages.Message, list[Frame]] | None) -> None:
+        had_heard, self._has_heard = self._has_heard, received is not None
         match received:
             case messages.Part() as part, frames:
                 self.service.after_answer()
-                if lane := self.lanes.get(part.lane):
+                lane = self.lanes.get(part.lane)
+                if lane and (part.start, part.skip) >= (lane.position, lane.skip):
                     lane.arrived[part.start, part.skip] = part, frames
-                elif part.slot != NO_SLOT:
+                elif not lane and part.slot != NO_SLOT:
                     self.slots.discard(part.slot)
             case messages.Notice(text), _:
                 _log.warning("%s", text)
             case messages.JobFailed(_, reason), _:
                 self._failure = reason
+            case messages.Leaving(), _:
+                raise LinkLost
             case None:
-                self.service.after_silence(_SILENCE_SECONDS, self.link.was_admitted)
+                self.service.after_silence(_SILENCE_SECONDS, self.link.was_admitted and had_heard)
+                # The answer tells a slow task from a frozen coordinator.
+                self.send(messages.Probe())
 
     def close(self) -> None:
         if os.getpid() == self._owner:  # and not a fork of it

@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from feedline.workers.job import NOWHERE
 _SHORT_TASK_SECONDS = 0.05
 _MOST_DEATHS_A_WORKER = 8
 PATIENCE_SECONDS = 60
+SILENT_SECONDS = 8
 
 Send = Callable[[bytes, Message, Sequence[Frame]], None]
 
@@ -25,23 +27,26 @@ class Assignment(NamedTuple):
     lane: Lane
     piece: Piece
     slot: int
+    number: int
 
 
 @dataclass
 class Worker:
     peer: bytes
-    host: str
-    pid: int
-    number: int
+    ready: messages.WorkerReady
+    heard_at: float
     # It answers them in this order.
     tasks: deque[Assignment] = field(default_factory=deque)
     is_leaving: bool = False
+    # Once it is lost, the slots that it may still write to.
+    slots: tuple[int, ...] = ()
 
 
 class Job:
     """It exists from its first mention, since workers may be there before the client."""
 
-    def __init__(self, name: str, send: Send) -> None:
+    def __init__(self, name: str, send: Send, jobs_by_worker: "dict[bytes, Job]") -> None:
+        """It keeps its own entries in `jobs_by_worker` current."""
         self.name = name
         self.client: bytes | None = None
         self.graph: tuple[str, ...] = ()
@@ -51,15 +56,18 @@ class Job:
         self.slots = SlotTable()
         self.tasks_done = self.bytes_sent = self.retries = 0
         self._send = send
+        self._jobs_by_worker = jobs_by_worker
+        self._task_numbers = count()
+        self._clock = 0.0
         self._arena = ""
         self._costs: defaultdict[int, Cost] = defaultdict(Cost)
         # Ordered sets of the workers with no task, and with room for a second.
         self._idle: dict[bytes, Worker] = {}
         self._nearly_idle: dict[bytes, Worker] = {}
-        # Workers that can't be reached, but may still write to their slots.
-        self._missing: dict[tuple[str, int], Worker] = {}
+        # The latest worker of each pool and number. One that is lost may still write to its slots.
+        self._seats: dict[tuple[int, int], Worker] = {}
         self._numbered: dict[int, bytes] = {}
-        self._deaths_in_a_row = 0
+        self._deaths_in_a_row = self._most_workers = 0
         self._seconds_without_workers = 0.0
 
     def open(self, client: bytes, message: messages.OpenJob, bundle: Sequence[Frame]) -> None:
@@ -94,17 +102,23 @@ class Job:
             for holder in {piece.holder for piece in lane.pending if piece.holder}:
                 self._send(holder, messages.CloseLane(number), ())
 
-    def add_worker(self, worker: Worker) -> None:
-        self.workers[worker.peer] = worker
-        self._numbered[worker.number] = worker.peer
+    def add_worker(self, peer: bytes, ready: messages.WorkerReady) -> None:
+        seat = ready.pool, ready.number
+        if not self._vacate(seat, ready.at):
+            return
+        self.workers[peer] = self._seats[seat] = worker = Worker(peer, ready, self._clock)
+        self._jobs_by_worker[peer] = self
+        self._numbered[ready.number] = peer
+        self._most_workers = max(self._most_workers, len(self.workers))
         self._seconds_without_workers = 0
         self._file(worker)
 
     def result(self, peer: bytes, result: messages.Result, frames: Sequence[Frame]) -> None:
         worker = self.workers[peer]
-        if not worker.tasks:
+        if not worker.tasks or worker.tasks[0].number != result.task:
             return
-        lane, piece, slot = worker.tasks.popleft()
+        lane, piece, slot, _ = worker.tasks.popleft()
+        worker.heard_at = self._clock
         self._file(worker)
         self._deaths_in_a_row = 0
         if result.slot_bytes and not lane.is_closed:
@@ -130,45 +144,66 @@ class Job:
         self.workers[peer].is_leaving = True
         self._file(self.workers[peer])
 
+    def dismiss(self, peer: bytes) -> None:
+        self.lose_worker(peer)
+        self._send(peer, messages.Leaving(), ())
+
     def lose_worker(self, peer: bytes) -> None:
         """Give its work to others. Its slots stay out of use until it is known to have exited."""
         worker = self.workers.pop(peer)
+        del self._jobs_by_worker[peer]
         self._idle.pop(peer, None)
         self._nearly_idle.pop(peer, None)
         self.slots.forget(peer)
-        if worker.tasks:
-            self._missing[worker.host, worker.pid] = worker
+        self._deaths_in_a_row += bool(worker.tasks)
         self.retries += len(worker.tasks)
-        for lane, piece, _ in worker.tasks:
+        for lane, piece, *_ in worker.tasks:
             lane.put_back(piece)
+        worker.slots = tuple(assignment.slot for assignment in worker.tasks)
+        worker.tasks.clear()
         for lane in self.lanes.values():
             for piece in lane.pending:
                 if piece.holder == peer:
                     piece.holder = None
 
-    def peer_of(self, host: str, pid: int) -> bytes | None:
-        found = (peer for peer, w in self.workers.items() if (w.host, w.pid) == (host, pid))
-        return next(found, None)
+    def _vacate(self, seat: tuple[int, int], at: int) -> bool:
+        """Whoever took this seat before `at` writes no more. False if the news is stale."""
+        if worker := self._seats.get(seat):
+            if worker.ready.at >= at:
+                return False
+            if self.workers.get(worker.peer) is worker:
+                self.dismiss(worker.peer)
+            for slot in self._seats.pop(seat).slots:
+                self.slots.free(slot, worker.peer)
+        return True
 
-    def worker_exited(self, message: messages.WorkerExited) -> None:
-        ended = f"Worker {message.pid} on {message.host} {message.reason}"
+    def worker_exited(self, death: messages.WorkerExited) -> None:
+        self._vacate((death.pool, death.number), death.at)
+        ended = f"Worker {death.pid} on {death.host} {death.reason}"
         self.tell(messages.Notice(f"{ended}. Another takes its place."))
-        worker = self._missing.pop((message.host, message.pid), None)
-        if worker is None:
-            return
-        for assignment in worker.tasks:
-            self.slots.free(assignment.slot, worker.peer)
-        self._deaths_in_a_row += 1
-        lane = worker.tasks[0].lane
-        if message.site != NOWHERE and lane.blame(message.site, message.key, message.reason):
+        if death.site != NOWHERE and (lane := self.lanes.get(death.lane)) and lane.blame(death):
             self._deaths_in_a_row = 0
-        if self._deaths_in_a_row >= _MOST_DEATHS_A_WORKER * (len(self.workers) + 1):
+        if self._deaths_in_a_row >= _MOST_DEATHS_A_WORKER * max(self._most_workers, 1):
             self.fail(
                 f"{self._deaths_in_a_row} workers died in a row without finishing a task. The "
                 f"last: {ended}. Check the machine's memory, or run the pipe with workers=0."
+                f"\n{death.stack}".rstrip()
             )
 
+    def give_up_on(self, pool: messages.PoolReady) -> None:
+        """A frozen machine's connections stay open, and nothing there can end its workers."""
+        for number in range(pool.processes):
+            worker = self._seats.get((pool.pool, number))
+            is_connected = worker and worker.peer in self.workers
+            if worker and is_connected and self._clock - worker.heard_at >= SILENT_SECONDS:
+                if worker.tasks:
+                    news = f"Worker {worker.ready.pid} on {pool.host} and its pool are silent."
+                    self.tell(messages.Notice(f"{news} Its work goes to others."))
+                self.dismiss(worker.peer)
+        self.dispatch()
+
     def pass_time(self, seconds: float) -> None:
+        self._clock += seconds
         if self.workers or not any(lane.pending for lane in self.lanes.values()):
             return
         self._seconds_without_workers += seconds
@@ -200,10 +235,11 @@ class Job:
 
     def _assign(self, worker: Worker, lane: Lane, piece: Piece) -> None:
         slot, request = self.slots.lend(worker.peer), piece.request
-        worker.tasks.append(Assignment(lane, piece, slot))
+        number = next(self._task_numbers)
+        worker.tasks.append(Assignment(lane, piece, slot, number))
         self._file(worker)
         work = lane.number, request.stage, piece.start, piece.stop, piece.skip, request.order
-        task = messages.Task(*work, self._arena, slot, tuple(lane.fatal))
+        task = messages.Task(*work, self._arena, slot, tuple(lane.fatal), number)
         self._send(worker.peer, task, piece.frames)
 
     def _file(self, worker: Worker) -> None:

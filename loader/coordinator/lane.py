@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from feedline.coordinator.cost import Cost
-from feedline.protocol.messages import FatalCall, Frame, Request
+from feedline.protocol.messages import FatalCall, Frame, Request, WorkerExited
 
 # What may be under way or waiting for the client. Every worker may have two parts, however large.
 BUDGET_BYTES = 128 << 20
 FEWEST_PARTS_A_WORKER, MOST_PARTS_A_WORKER = 2, 8
 # The parts that the client needs next get credit even if later ones have used it all.
 RESERVED_PARTS = 2
-# Once may be chance, such as a kill from outside.
-FATAL_DEATHS = 3
+# Once may be chance, such as a kill from outside or a stalled disk.
+FATAL_DEATHS, FATAL_TIMEOUTS = 3, 2
 
 
 @dataclass(slots=True)
@@ -99,12 +99,15 @@ class Lane:
         if self._parts:
             self._discharge(0)
 
-    def blame(self, site: int, key: int, reason: str) -> bool:
+    def blame(self, death: WorkerExited) -> bool:
         """Count a death in a call. True if that call is now known to be fatal."""
-        self._deaths[site, key] += 1
-        if is_fatal := self._deaths[site, key] == FATAL_DEATHS:
-            self.fatal.append((site, key, f"its worker {reason}, {FATAL_DEATHS} times"))
-        return is_fatal
+        call = death.site, death.key
+        self._deaths[call] += 1
+        if self._deaths[call] < (FATAL_TIMEOUTS if death.was_stuck else FATAL_DEATHS):
+            return False
+        reason = f"its worker {death.reason}, {self._deaths.pop(call)} times"
+        self.fatal.append((*call, reason, death.stack))
+        return True
 
     def _charge(self, part: tuple[int, int], size: int) -> None:
         self.charged_bytes += size - self._charges.get(part, 0)

@@ -2,6 +2,9 @@
 
 from collections import defaultdict
 
+# Beyond this, a worker's free slots go to whoever needs one.
+_MOST_KEPT_A_WORKER = 4
+
 
 class SlotTable:
     """A slot is free, with a worker, or with the client. It passes on only in that order."""
@@ -22,7 +25,8 @@ class SlotTable:
         return self.count - 1
 
     def free(self, slot: int, worker: bytes) -> None:
-        (self._free[worker] if worker in self._writers else self._spare).append(slot)
+        is_kept = worker in self._writers and len(self._free[worker]) < _MOST_KEPT_A_WORKER
+        (self._free[worker] if is_kept else self._spare).append(slot)
 
     def pass_to_client(self, slot: int, worker: bytes) -> None:
         self._with_client[slot] = worker

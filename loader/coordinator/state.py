@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from feedline.coordinator.job import Job, Worker
+from feedline.coordinator.job import SILENT_SECONDS, Job
 from feedline.protocol import messages
 from feedline.protocol.messages import Frame, Message
 
@@ -35,6 +35,7 @@ class Coordinator:
         self.jobs: dict[str, Job] = {}
         self._pools: dict[bytes, messages.PoolReady] = {}
         self._usage: dict[bytes, messages.Usage] = {}
+        self._silences: dict[bytes, float] = {}
         self._clients: dict[bytes, Job] = {}
         self._workers: dict[bytes, Job] = {}
         self._outbox: list[Send] = []
@@ -49,10 +50,17 @@ class Coordinator:
         elif isinstance(event, PeerLost):
             self._lose(event.peer)
         else:
-            for job in self.jobs.values():
-                job.pass_time(event.seconds)
+            self._pass_time(event.seconds)
         outbox, self._outbox = self._outbox, []
         return outbox
+
+    def _pass_time(self, seconds: float) -> None:
+        for job in self.jobs.values():
+            job.pass_time(seconds)
+        for peer, pool in self._pools.items():
+            self._silences[peer] = self._silences.get(peer, 0) + seconds
+            for job in self.jobs.values() if self._silences[peer] > SILENT_SECONDS else ():
+                job.give_up_on(pool)
 
     def _send(self, peer: bytes, message: Message, frames: Sequence[Frame] = ()) -> None:
         self._outbox.append(Send(peer, message, frames))
@@ -66,6 +74,7 @@ class Coordinator:
             if job := self.jobs.get(message.job):
                 job.fail(message.reason)
         elif peer in self._pools:
+            self._silences[peer] = 0
             if isinstance(message, messages.PoolReady):
                 self._pools[peer] = message
             elif isinstance(message, messages.Usage):
@@ -79,11 +88,10 @@ class Coordinator:
                 job.result(peer, message, frames)
             else:
                 job.let_go(peer)
-            if not job.workers[peer].is_leaving or job.workers[peer].tasks:
-                job.dispatch()
-                return
-            self._lose(peer)
-        if job or isinstance(message, messages.Leaving):
+            if job.workers[peer].is_leaving and not job.workers[peer].tasks:
+                job.dismiss(peer)
+            self._carry_on(job)
+        elif isinstance(message, messages.Leaving):
             self._send(peer, messages.Leaving())
 
     def _from_client(self, job: Job, message: Message, frames: Sequence[Frame]) -> None:
@@ -94,6 +102,8 @@ class Coordinator:
                 job.request(message, frames)
             case messages.CloseLane(lane):
                 job.close_lane(lane)
+            case messages.Probe():
+                job.tell(message)
         job.dispatch()
 
     def _from_newcomer(self, peer: bytes, message: Message, frames: Sequence[Frame]) -> None:
@@ -109,28 +119,31 @@ class Coordinator:
                 self._pools[peer] = message
                 for job in self.jobs.values():
                     self._start(peer, job)
-            case messages.WorkerReady(name, host, pid, number):
-                job = self._workers[peer] = self._job(name)
-                job.add_worker(Worker(peer, host, pid, number))
-                job.dispatch()
-            case messages.WorkerExited(name, host, pid) if name in self.jobs:
-                job = self.jobs[name]
-                if worker := job.peer_of(host, pid):
-                    self._workers.pop(worker).lose_worker(worker)
-                job.worker_exited(message)
-                job.dispatch()
+            case messages.WorkerReady(name):
+                self._job(name).add_worker(peer, message)
+                self._carry_on(self.jobs[name])
+            case messages.WorkerExited(name) if name in self.jobs:
+                self.jobs[name].worker_exited(message)
+                self._carry_on(self.jobs[name])
             case messages.Scale(processes, host, pid) if 0 <= processes <= messages.MOST_PROCESSES:
                 for pool, known in self._pools.items():
                     if (known.host, known.pid) == (host, pid):
                         self._send(pool, message)
                 self._send(peer, messages.Status(self.report()))
+            case messages.Probe():  # from a client whose place a stale message has taken
+                self._send(peer, messages.Leaving())
             case messages.AskStatus():
                 self._send(peer, messages.Status(self.report()))
 
     def _job(self, name: str) -> Job:
         if name not in self.jobs:
-            self.jobs[name] = Job(name, self._send)
+            self.jobs[name] = Job(name, self._send, self._workers)
         return self.jobs[name]
+
+    def _carry_on(self, job: Job) -> None:
+        job.dispatch()
+        if not job.workers and not job.client:
+            del self.jobs[job.name]
 
     def _start(self, pool: bytes, job: Job) -> None:
         if job.bundle:
@@ -139,15 +152,14 @@ class Coordinator:
     def _lose(self, peer: bytes) -> None:
         self._pools.pop(peer, None)
         self._usage.pop(peer, None)
-        if job := self._workers.pop(peer, None):
+        self._silences.pop(peer, None)
+        if job := self._workers.get(peer):
             job.lose_worker(peer)
-            job.dispatch()
-            if not job.workers and not job.client:
-                del self.jobs[job.name]
+            self._carry_on(job)
         elif job := self._clients.pop(peer, None):
             del self.jobs[job.name]
-            for worker in job.workers:
-                del self._workers[worker]
+            for worker in list(job.workers):
+                job.dismiss(worker)
             for pool in self._pools:
                 self._send(pool, messages.StopJob(job.name))
 
@@ -161,14 +173,21 @@ class Coordinator:
             self._send(pool, messages.AskStatus())
         return {
             "pools": [
-                {**pool._asdict(), "usage": self._usage_of(peer)}
+                {
+                    "host": pool.host,
+                    "pid": pool.pid,
+                    "processes": pool.processes,
+                    "usage": self._usage_of(peer),
+                }
                 for peer, pool in self._pools.items()
             ],
             "jobs": [
                 {
                     "name": job.name,
                     "graph": job.graph,
-                    "workers": [{"host": w.host, "pid": w.pid} for w in job.workers.values()],
+                    "workers": [
+                        {"host": w.ready.host, "pid": w.ready.pid} for w in job.workers.values()
+                    ],
                     "tasks": job.tasks_done,
                     "bytes": job.bytes_sent,
                     "retries": job.retries,

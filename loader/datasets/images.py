@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from feedline.datasets import files, text
-from feedline.datasets.strings import Strings
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
+from feedline.pipes.compact import CompactList
 from feedline.pipes.dataset import Dataset
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
@@ -19,7 +19,7 @@ _EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"
 class _ImageFiles(Dataset):
     def __init__(self, root: str, paths: Sequence[str], labels: Any) -> None:
         self._root = root
-        self._paths = Strings(paths)
+        self._paths = CompactList(paths)
         self.targets = labels
 
     def __len__(self) -> int:

@@ -12,8 +12,8 @@ import numpy as np
 
 from feedline.datasets import files
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.strings import Strings
 from feedline.errors import DataError
+from feedline.pipes.compact import CompactList
 from feedline.pipes.sources import Source
 
 LARGEST_MEMBER = 2 << 30
@@ -115,7 +115,7 @@ class _Index:
                     names.append(f"{member.key}.{member.extension}")
                     extents.extend((member.offset, member.size))
         samples.extend((0, len(names)))
-        self._shards, self._names = shards, Strings(names)
+        self._shards, self._names = shards, CompactList(names)
         self._extents, self._samples = (np.array(a).reshape(-1, 2) for a in (extents, samples))
 
     def __len__(self) -> int:

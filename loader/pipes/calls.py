@@ -16,7 +16,7 @@ from feedline.pipes.node import Node
 from feedline.pipes.rows import BatchOrigin, Rows, source_indices
 from feedline.pipes.run import Run
 from feedline.protocol import slots
-from feedline.workers.job import KEY, NOWHERE, SITE
+from feedline.workers.job import CALLS, KEY, NOWHERE, SITE
 
 T = TypeVar("T")
 
@@ -31,6 +31,10 @@ class StartOver(Exception):
 class CrashError(Exception):
     """Stands in for a call that is known to end the process that makes it."""
 
+    def __init__(self, reason: str, stack: str) -> None:
+        self.reason = reason
+        self.stack = stack
+
 
 def call_each(
     run: Run,
@@ -40,8 +44,8 @@ def call_each(
     arguments: Iterable[Any] | None = None,
 ) -> list[Any]:
     """`function` of each argument (by default each value). Failures pass through."""
-    _, fatal = _site(run, node, whole=False)
-    trail = run.surroundings.trail
+    fatal = fatal_calls(run, node)
+    trail, is_watched = run.surroundings.trail, bool(fatal or run.settings.timeout)
 
     def loop(seed_each: bool) -> list[Any]:
         results: list[Any] = []
@@ -54,8 +58,10 @@ def call_each(
                 run.graph.generators.seed(derive(run.key(node), key))
             trail[KEY] = key
             try:
-                if fatal and key in fatal:
-                    raise CrashError(fatal[key])
+                if is_watched:
+                    trail[CALLS] += 1
+                    if key in fatal:
+                        raise CrashError(*fatal[key])
                 results.append(function(argument))
             except USER_ERRORS as error:
                 results.append(failure(error, node, rows.origins[len(results)]))
@@ -67,9 +73,8 @@ def call_each(
 
 def call_whole(run: Run, node: Node, function: Callable[[], T | None], keys: Keys) -> T | None:
     """One call that does the work for all of these elements. None means: use `call_each`."""
-    _, fatal = _site(run, node, whole=True)
     run.surroundings.trail[KEY] = first = int(keys[0])
-    if first in fatal:
+    if first in fatal_calls(run, node, whole=True):
         return None
 
     def attempt(seed_each: bool) -> T | None:
@@ -87,26 +92,29 @@ def failure(error: BaseException, node: Node, origin: int | BatchOrigin) -> Fail
     if row is not None and isinstance(origin, BatchOrigin) and row < len(origin.members):
         origin = origin.members[row]
     index = int(source_indices(origin)[0])
-    bad = Failure.of(error, index, node.label, node.locate(index))
+    if isinstance(error, CrashError):
+        bad = Failure(index, node.label, error.reason, node.locate(index), error.stack)
+    else:
+        bad = Failure.of(error, index, node.label, node.locate(index))
     # An iterable can't go on after an error, so skipping it would drop all the rest.
     return bad if node.inputs or node.random_access else replace(bad, can_skip=False)
 
 
-def refuse_if_fatal(run: Run, node: Node, key: int) -> None:
-    if run.surroundings.fatal and (reason := _site(run, node, whole=False)[1].get(key)):
-        raise CrashError(reason)
+def fatal_calls(run: Run, node: Node, whole: bool = False) -> dict[int, tuple[str, str]]:
+    """By the keys on which this kind of call ends its process, the arguments of `CrashError`."""
+    fatal = run.surroundings.fatal
+    return {key: (why, stack) for at, key, why, stack in fatal if at == _site(run, node, whole)}
 
 
-def _site(run: Run, node: Node, whole: bool) -> tuple[int, dict[int, str]]:
-    """The number of this kind of call on the trail, and the keys on which it is fatal."""
-    site = 1 + 2 * run.graph.numbers[node] + whole
-    return site, {key: why for at, key, why in run.surroundings.fatal if at == site}
+def _site(run: Run, node: Node, whole: bool) -> int:
+    return 1 + 2 * run.graph.numbers[node] + whole
 
 
 def seeded(run: Run, node: Node, keys: Keys, work: Callable[[bool], T], whole: bool = False) -> T:
     """Do `work(seed_each)` so that its draws don't depend on how the epoch was cut into tasks."""
     trail = run.surroundings.trail
-    trail[SITE] = _site(run, node, whole)[0]
+    trail[CALLS] += 1
+    trail[SITE] = _site(run, node, whole)
     try:
         if not node.user_code or not len(keys):
             return work(False)

@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     prefetch: int = 0
     # Accelerate's way with a short step: every rank's batch is full, and all filler comes last.
     fills_ranks_in_turn: bool = False
+    timeout: float | None = None
 
 
 class Run:

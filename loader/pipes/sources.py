@@ -9,6 +9,7 @@ import numpy as np
 from feedline.batchify.deferred import Deferred
 from feedline.errors import ArgumentError
 from feedline.pipes.calls import call_each, call_whole
+from feedline.pipes.compact import compacted
 from feedline.pipes.keys import Indices, position_keys
 from feedline.pipes.node import Kind, Node
 from feedline.pipes.rows import Rows
@@ -59,6 +60,9 @@ class _Sequences:
 
     def __getitem__(self, index: int) -> Any:
         return map_columns(lambda column: own(column[index]), self._columns)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Sequences, (map_columns(compacted, self._columns), self._length)
 
 
 class Source(Node):

@@ -41,6 +41,7 @@ class Part:
         self._node = node
         self._inputs = inputs
         self._wanted = wanted
+        self._fatal = calls.fatal_calls(run, node)
         self._values: list[Any] = []
         self._ordinals: list[int] = []
         self._rows: list[int] = []
@@ -89,13 +90,16 @@ class Part:
         last = max(wanted) if wanted else -1
         values: list[Any] = []
         ordinals: list[int] = []
-        self._run.surroundings.trail[KEY] = key
+        # Each output is a call of its own, so a crash cuts the element short at a fixed place.
+        trail, fatal = self._run.surroundings.trail, self._fatal
+        trail[KEY] = key ^ element.made
         is_done = True
         try:
+            if key ^ element.made in fatal:
+                raise calls.CrashError(*fatal[key ^ element.made])
             if type(value) is Failure:
                 element.outputs = element.outputs or iter([value])
             elif element.outputs is None:
-                calls.refuse_if_fatal(self._run, node, key)
                 element.outputs = iter(node.expand(value))
             for ordinal, output in enumerate(element.outputs, element.made):
                 element.made = ordinal + 1
@@ -109,6 +113,9 @@ class Part:
                 if ordinal >= skip and (len(values) >= most or self._is_full):
                     is_done = False
                     break
+                trail[KEY] = call = key ^ element.made
+                if call in fatal:
+                    raise calls.CrashError(*fatal[call])
         except calls.USER_ERRORS as error:
             # At or after `skip`, even if a retry fails sooner than the first try did.
             ordinals.append(max(element.made, skip))

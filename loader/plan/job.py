@@ -25,6 +25,7 @@ class PipeJob:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.timeout = plan.settings.timeout
         self._steps = StepStage(plan)
         self._unfinished: defaultdict[int, dict[int, Unfinished]] = defaultdict(dict)
 

@@ -90,7 +90,7 @@ class EpochIterator:
         if isinstance(batch, Crash):
             raise WorkerCrashError(
                 f"The data set failed on sample {batch.index}: {batch.reason}. Read that sample "
-                "with num_workers=0 to see why.",
+                f"with num_workers=0 to see why.\n{batch.stack}".rstrip(),
                 batch.index,
                 type(self._loader.dataset).__name__,
             )

@@ -35,6 +35,7 @@ class Crash(NamedTuple):
 
     index: Any
     reason: str
+    stack: str
 
 
 class Replica(NamedTuple):
@@ -72,6 +73,8 @@ class TorchJob:
     base_seed: int
     rank: int
     world_size: int
+    # torch's `timeout` limits the trainer's wait instead.
+    timeout: None = None
 
     def __post_init__(self) -> None:
         self._is_prepared = self._is_started = False
@@ -112,9 +115,9 @@ class TorchJob:
         indices = list(index) if self.is_batched else [index]
         # The trail's low bits are 0 for the batch as a whole, or one more than a sample's row.
         trail[KEY] = whole = key >> _ROW_BITS << _ROW_BITS
-        for _, fatal, reason in surroundings.fatal:
+        for _, fatal, reason, stack in surroundings.fatal:
             if 0 <= (row := fatal - whole) <= len(indices):
-                return Crash(indices[row - 1] if row else index, reason)
+                return Crash(indices[row - 1] if row else index, reason, stack)
         if self.is_batched and getattr(dataset, "__getitems__", None):
             samples = dataset.__getitems__(index)
         else:
@@ -183,10 +186,7 @@ class TorchJob:
         self, task: Task, replica: Replica, surroundings: Surroundings
     ) -> tuple[list[Any], int]:
         """A replica's next batches, and how many it has then made, or 0 at its end."""
-        surroundings.trail[KEY] = task.skip
-        for _, fatal, reason in surroundings.fatal:
-            if fatal == task.skip:
-                return [Crash(f"in batch {fatal} of worker {replica.number}", reason)], 0
+        fatal = {key: (reason, stack) for _, key, reason, stack in surroundings.fatal}
         opened = self._open.pop(task.lane, None)
         if opened is None or opened.made != task.skip:
             opened = _Open(self.batches(replica), 0, None, lambda: None)
@@ -195,14 +195,18 @@ class TorchJob:
         batches: list[Any] = []
         writer, deadline = surroundings.writer, time.perf_counter() + _PART_SECONDS
         try:
-            opened.made += sum(1 for _ in islice(opened.batches, task.skip - opened.made))
             while not batches or not (
                 time.perf_counter() > deadline
                 or (writer and writer.size > _PART_BYTES)
                 or len(batches) >= _MOST_BATCHES_A_PART
             ):
-                with slots.writing_to(writer):
-                    batches.append(next(opened.batches))
+                surroundings.trail[KEY] = made = opened.made
+                if made in fatal:
+                    where = f"in batch {made} of worker {replica.number}"
+                    return [*batches, Crash(where, *fatal[made])], 0
+                with slots.writing_to(writer if made >= task.skip else None):
+                    batch = next(opened.batches)
+                batches += [batch] * (made >= task.skip)
                 opened.made += 1
         except StopIteration:
             return batches, 0

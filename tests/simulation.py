@@ -1,0 +1,232 @@
+"""A world for the real coordinator and client: wires, workers and faults, all driven by a seed."""
+
+import random
+from collections import Counter, defaultdict, deque
+from itertools import count
+
+import numpy as np
+
+from feedline.coordinator.job import SILENT_SECONDS
+from feedline.coordinator.state import Coordinator, PeerLost, Received, TimePassed
+from feedline.protocol import messages as m
+from feedline.protocol.sockets import LinkLost
+
+JOB = "job"
+MOST_WORKERS = 5
+_LONGEST_SILENCE = 100
+_REPEATABLE = (m.Part, m.Result, m.WorkerReady, m.WorkerExited)
+
+
+class Wire:
+    """Messages keep their order within a wire, and none between wires."""
+
+    def __init__(self, world):
+        self.peer = b"%d" % next(world.clock)
+        self.up, self.down = deque(), deque()
+        self.is_cut = False
+        world.wires[self.peer] = self
+
+    def send(self, message, frames=()):
+        if not self.is_cut:
+            self.up.append(Received(self.peer, message, frames))
+
+    def close(self):
+        """What was sent may still arrive."""
+        if not self.is_cut:
+            self.is_cut = True
+            self.up.append(PeerLost(self.peer))
+
+
+class ClientLink(Wire):
+    was_admitted = True
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._world = world
+
+    def receive(self, seconds):
+        for _ in range(self._world.rng.randrange(4)):
+            self._world.step()
+        while not self.down and not self.is_cut:
+            if not self._world.step():
+                return None
+        if not self.down:
+            raise LinkLost
+        return self.down.popleft()
+
+
+class Arena:
+    """Each slot is 8 bytes, which name what was last written there."""
+
+    def __init__(self, world):
+        self.locator = str(next(world.clock))
+        self._slots = world.memory[self.locator]
+
+    def view(self, slot, size):
+        return np.frombuffer(self._slots[slot], np.uint8)
+
+
+class Worker:
+    def __init__(self, world, pool, number):
+        self.world, self.pool, self.number = world, pool, number
+        self.who = JOB, "host", next(world.clock), pool, number
+        self.is_leaving = False
+        self.connect()
+
+    def connect(self):
+        self.wire = Wire(self.world)
+        self.wire.send(m.WorkerReady(*self.who, next(self.world.clock)))
+
+    def act(self):
+        message = self.wire.down.popleft()[0] if self.wire.down else m.Leaving()
+        if isinstance(message, m.Task):
+            self.perform(message)
+        elif isinstance(message, m.Leaving):
+            self.wire.close()
+            self.world.workers.remove(self) if self.is_leaving else self.connect()
+
+    def perform(self, task):
+        """Make some of the task's outputs. It writes to the slot even if it has been given up."""
+        world, position, skip, outputs = self.world, task.start, task.skip, []
+        while position < task.stop and (not outputs or world.rng.random() < 0.8):
+            outputs.append((task.lane, position, skip))
+            skip += 1
+            if skip == world.outputs_of(position):
+                position, skip = position + 1, 0
+            if len(outputs) * world.output_bytes >= world.largest_part:
+                break
+        tag = next(world.clock).to_bytes(8)
+        world.memory[task.arena][task.slot][:] = tag
+        size, seconds = world.output_bytes * len(outputs), world.output_seconds * len(outputs)
+        self.wire.send(m.Result(task.number, position, skip, size, seconds), [(outputs, tag)])
+
+
+class World:
+    """It is also the client's service and codec."""
+
+    bundle = ()
+
+    def __init__(self, seed):
+        self.rng, self.clock = random.Random(seed), count(1)
+        self.endpoint = self
+        self.output_bytes = self.rng.choice([100, 8 << 20, 100 << 20])
+        self.largest_part = max(self.output_bytes, 32 << 20)
+        self.output_seconds = self.rng.choice([1e-4, 5e-3, 1.0])
+        self._long_every = self.rng.choice([3, 1000])
+        self._faults_left, self._fault_rate = self.rng.randrange(8), self.rng.choice([0.02, 0.2])
+        self.faults = Counter()
+        self.coordinator, self.wires = Coordinator(), {}
+        self.memory = defaultdict(lambda: defaultdict(lambda: bytearray(8)))
+        self._frozen_pool, self._silences = None, 0
+        self._numbers = count()
+        self._start_pools()
+        self.workers = []
+        for _ in range(self.rng.randrange(1, 4)):
+            self.add_worker()
+
+    def _start_pools(self):
+        self._pools = [Wire(self), Wire(self)]
+        for pool, wire in enumerate(self._pools):
+            wire.send(m.PoolReady("host", pool, 12, pool))
+
+    def outputs_of(self, position):
+        return 5 if position % self._long_every == 1 else 1
+
+    def decode(self, frames, memory):
+        return *frames[0], memory
+
+    def after_answer(self):
+        self._silences = 0
+
+    def after_silence(self, seconds, is_connected):
+        self._silences += 1
+        assert self._silences < _LONGEST_SILENCE, "the run hangs"
+        self._happen(TimePassed(SILENT_SECONDS / 4))
+        for pool, wire in enumerate(self._pools):
+            if pool != self._frozen_pool:
+                wire.send(m.Probe())
+
+    def step(self):
+        """One random thing happens. False if nothing can."""
+        if self._faults_left and self.rng.random() < self._fault_rate:
+            self._faults_left -= 1
+            fault = self.rng.choice(FAULTS)
+            self.faults[fault.__name__] += 1
+            fault(self)
+            return True
+        wires = [wire for wire in self.wires.values() if wire.up]
+        workers = [w for w in self._awake() if w.wire.down or w.wire.is_cut]
+        if not wires and not workers:
+            return False
+        chosen = self.rng.choice(wires + workers)
+        chosen.act() if isinstance(chosen, Worker) else self._happen(chosen.up.popleft())
+        return True
+
+    def _awake(self):
+        return [worker for worker in self.workers if worker.pool != self._frozen_pool]
+
+    def _happen(self, event):
+        if isinstance(event, PeerLost):
+            self.wires.pop(event.peer, None)
+        for peer, message, frames in self.coordinator.handle(event):
+            if (wire := self.wires.get(peer)) and not wire.is_cut:
+                wire.down.append((message, frames))
+
+    def add_worker(self):
+        if len(self.workers) < MOST_WORKERS:
+            # The first is in the pool that never freezes, and never leaves.
+            number = next(self._numbers)
+            self.workers.append(Worker(self, number % 2, number))
+
+    def drain_worker(self):
+        worker = self.rng.choice(self.workers)
+        if worker.number and not worker.is_leaving:
+            worker.is_leaving = True
+            worker.wire.send(m.Leaving())
+
+    def kill_worker(self):
+        self.workers.remove(worker := self.rng.choice(self.workers))
+        if worker.wire.down and isinstance(task := worker.wire.down[0][0], m.Task):
+            self.memory[task.arena][task.slot][:] = b"half-way"
+        worker.wire.close()
+        if self.rng.random() < 0.8:  # or else its supervisor died too
+            news = Wire(self)
+            news.send(m.WorkerExited(*worker.who, next(self.clock), "was killed"))
+            news.close()
+        self.workers.append(Worker(self, worker.pool, worker.number))
+
+    def cut_worker_off(self):
+        self.rng.choice(self.workers).wire.close()
+
+    def cut_client_off(self):
+        for wire in self.wires.values():
+            if isinstance(wire, ClientLink):
+                wire.close()
+
+    def freeze_or_thaw_pool(self):
+        self._frozen_pool = 1 if self._frozen_pool is None else None
+
+    def restart_coordinator(self):
+        for wire in self.wires.values():
+            wire.is_cut = True
+        self.coordinator, self.wires = Coordinator(), {}
+        self._start_pools()
+
+    def repeat_messages(self):
+        for wire in self.wires.values():
+            if wire.up and isinstance(getattr(wire.up[-1], "message", None), _REPEATABLE):
+                wire.up.append(wire.up[-1])
+            if wire.down and isinstance(wire.down[-1][0], _REPEATABLE):
+                wire.down.append(wire.down[-1])
+
+
+FAULTS = [
+    World.add_worker,
+    World.drain_worker,
+    World.kill_worker,
+    World.cut_worker_off,
+    World.cut_client_off,
+    World.freeze_or_thaw_pool,
+    World.restart_coordinator,
+    World.repeat_messages,
+]

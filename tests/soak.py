@@ -1,0 +1,126 @@
+"""Real processes under random kills and stops: `make soak ARGS="--seconds 600"`."""
+
+import contextlib
+import logging
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from statistics import median
+
+import click
+import numpy as np
+import psutil
+from support import frozen
+
+import feedline as fl
+
+WORKERS = 3
+FAULTS = {
+    ("kill", "worker"): 60,
+    ("kill", "every worker"): 8,
+    ("kill", "coordinator"): 8,
+    ("kill", "job process"): 4,
+    ("pause", "worker"): 8,
+    ("pause", "coordinator"): 5,
+    ("stop", "worker"): 2,
+    ("stop", "coordinator"): 1,
+}
+# How much the last quarter's median may exceed the second quarter's.
+GROWTH = {"MB": 1.15, "descriptors": 1.1, "threads": 1.1}
+
+
+def pipe():
+    """Long tasks, a sequence operation in the client, draws, and batches in shared memory."""
+    shards = fl.source(range(12)).shuffle().flat_map(lambda n: range(200 * n, 200 * n + 200))
+    numbers = shards.filter(lambda n: n % 7 > 0).shuffle(buffer_size=100)
+    images = numbers.random_map(lambda n, rng: (rng.random((64, 64), np.float32), n))
+    return images.map(lambda pair: (*pair, random.random())).batch(16).collate()
+
+
+def processes(role):
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error, IndexError):
+            name = child.cmdline()[-2]
+            found += [child] if name == role else child.children() if "worker" in role else []
+    return found
+
+
+def strike(rng, done):
+    (action, role), *_ = rng.choices(list(FAULTS), FAULTS.values())
+    victims = processes(role)
+    for victim in victims if role == "every worker" else rng.sample(victims, min(len(victims), 1)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            victim.send_signal(signal.SIGKILL if action == "kill" else signal.SIGSTOP)
+            done[action, role] += 1
+            if action == "pause":
+                time.sleep(rng.random())
+                victim.resume()
+
+
+def reading():
+    """None while a process is being replaced."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    with contextlib.suppress(psutil.Error):
+        if len(family) == 3 + WORKERS:
+            return {
+                "MB": sum(process.memory_full_info().pss for process in family) / 1e6,
+                "descriptors": sum(process.num_fds() for process in family),
+                "threads": sum(process.num_threads() for process in family),
+            }
+    return None
+
+
+def report(readings):
+    """Print the median of each quarter, and return the names of what grew."""
+    grown = []
+    for name, limit in GROWTH.items():
+        values = [each[name] for each in readings]
+        quarters = [median(part) for part in np.array_split(values, 4)]
+        click.echo(f"{name:12}" + "".join(f"{value:8.0f}" for value in quarters))
+        grown += [name] * (quarters[3] > limit * quarters[1])
+    return grown
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--seconds", default=600.0)
+@click.option("--gap", default=1.5, help="The mean seconds between faults.")
+@click.option("--seed", default=0)
+def main(seconds, gap, seed):
+    """Compare the stream with that of workers=0, and watch memory, descriptors and threads."""
+    logging.getLogger("feedline").setLevel(logging.ERROR)
+    rng, done, readings, over = random.Random(seed), Counter(), [], threading.Event()
+
+    def make_trouble():
+        while not over.wait(rng.uniform(0, 2 * gap)):
+            readings.extend(filter(None, [reading()]))
+            strike(rng, done)
+
+    trouble, batches = threading.Thread(target=make_trouble), 0
+    reference, deadline = fl.Loader(pipe(), workers=0, seed=seed), time.monotonic() + seconds
+    with fl.Loader(pipe(), workers=WORKERS, seed=seed) as loader:
+        trouble.start()
+        try:
+            while time.monotonic() < deadline or len(readings) < 4:
+                for ours, theirs in zip(loader, reference, strict=True):
+                    if frozen((ours, loader.info)) != frozen((theirs, reference.info)):
+                        raise click.ClickException(f"The streams differ at {reference.info[:2]}.")
+                    batches += 1
+        finally:
+            over.set()
+            trouble.join()
+    click.echo(f"{batches:,} batches in {loader.info.epoch + 1:,} epochs equal those of workers=0.")
+    for (action, role), number in sorted(done.items()):
+        click.echo(f"{number:6} x {action} {role.removeprefix('every ')}")
+    click.echo("Over all processes, by quarter:")
+    if grown := report(readings):
+        raise click.ClickException(f"These grew: {', '.join(grown)}.")
+    if left := psutil.Process(os.getpid()).children(recursive=True):
+        raise click.ClickException(f"These were left behind: {left}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""One worker, as its supervisor sees it: whether it lives, and whether it gets anywhere."""
+
+import faulthandler
+import io
+import os
+import signal
+
+from feedline.protocol import system
+from feedline.workers.job import CALLS, KEY, LEAVE, NOWHERE, SITE, new_trail
+from feedline.workers.processes import STOPPED_SECONDS, exit_reason
+
+# Within the 30 s that Kubernetes and Slurm leave between SIGTERM and SIGKILL.
+_DRAIN_SECONDS = 25
+# No scheduler sends it. A worker answers it by writing its stack and dying, even with the GIL held.
+_DUMP_AND_DIE = signal.SIGVTALRM
+_DUMP_SECONDS = 1
+_LONGEST_STACK = 8000
+
+
+class WatchedWorker:
+    """Times are counted from the supervisor's ticks, so a suspended job runs out of none."""
+
+    def __init__(self, number: int, timeout: float | None) -> None:
+        self.number = number
+        self.pid = 0
+        self.trail = new_trail(shared=True)
+        self.is_stuck = False
+        # Once it has ended: how, or "" if it left when asked to.
+        self.reason = ""
+        self._timeout = timeout
+        self._stack_file = io.FileIO(system.anonymous_file("feedline-stack"))
+        self._is_stopped = False
+        self._call: tuple[int, ...] = ()
+        self._in_call = self._stopped = self._leaving = 0.0
+
+    def write_stack_on_death(self) -> None:
+        """Called in the worker itself."""
+        faulthandler.enable(self._stack_file, all_threads=False)
+        signal.signal(_DUMP_AND_DIE, signal.SIG_DFL)
+        faulthandler.register(_DUMP_AND_DIE, self._stack_file, all_threads=False, chain=True)
+
+    def stack(self) -> str:
+        return os.pread(self._stack_file.fileno(), _LONGEST_STACK, 0).decode(errors="replace")
+
+    def close(self) -> None:
+        self._stack_file.close()
+
+    def has_ended(self, seconds: float) -> bool:
+        """Look at it, `seconds` after the last look, and end it if it is past a limit."""
+        changed, status, usage = os.wait4(self.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        if not changed:
+            self._hold_to_limits(seconds)
+        elif os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+            self._is_stopped, self._stopped = os.WIFSTOPPED(status), 0
+        else:
+            if status or not self.trail[LEAVE]:
+                self.reason = self.reason or _described(status, system.peak_bytes(usage))
+            return True
+        return False
+
+    def _hold_to_limits(self, seconds: float) -> None:
+        call = self.trail[SITE], self.trail[KEY], self.trail[CALLS]
+        if call != self._call or call[0] == NOWHERE:
+            self._call, self._in_call = call, 0
+        elif not self._is_stopped:
+            self._in_call += seconds
+        self._stopped += seconds * self._is_stopped
+        self._leaving += seconds * self.trail[LEAVE]
+
+        if self._stopped > STOPPED_SECONDS:
+            self._end(signal.SIGKILL, f"stayed stopped for {STOPPED_SECONDS} s")
+        elif self._leaving > _DRAIN_SECONDS:
+            self._end(signal.SIGKILL, f"didn't leave within {_DRAIN_SECONDS} s")
+        elif self._timeout and self._in_call > self._timeout:
+            is_deaf = self.is_stuck and self._in_call > self._timeout + _DUMP_SECONDS
+            reason = f"was stuck in one call for over timeout={self._timeout:g} s"
+            if is_deaf or not self.is_stuck:
+                self._end(signal.SIGKILL if is_deaf else _DUMP_AND_DIE, reason)
+            self.is_stuck = True
+
+    def _end(self, number: int, reason: str) -> None:
+        self.reason = reason
+        os.kill(self.pid, number)
+
+
+def _described(status: int, peak_bytes: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    if code == -signal.SIGKILL:
+        return f"{exit_reason(code)} (out of memory? It had grown to {peak_bytes / 1e6:,.0f} MB)"
+    return exit_reason(code)
