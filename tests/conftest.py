@@ -1,9 +1,12 @@
+import gc
 import os
+import secrets
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
-from real_processes import serving
+from real_processes import is_alive, serving
 
 from feedline.protocol import keys
 
@@ -34,6 +37,23 @@ def service():
         address = f"ipc://{folder}/s"
         with serving("--bind", address, "--workers", "2"):
             yield address
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_process_is_left_behind():
+    """Orphans lose their parent, but keep their environment."""
+    os.environ["FEEDLINE_TEST_RUN"] = mark = secrets.token_hex(8)
+    yield
+    gc.collect()
+
+    def is_left(process):
+        # Python's own helper lives as long as this process.
+        is_helper = "resource_tracker" in " ".join(process.info["cmdline"] or ())
+        return (process.info["environ"] or {}).get("FEEDLINE_TEST_RUN") == mark and not is_helper
+
+    left = list(filter(is_left, psutil.process_iter(["environ", "cmdline"])))
+    _, alive = psutil.wait_procs(left, 10)
+    assert [process.info["cmdline"] for process in alive if is_alive(process)] == []
 
 
 def pytest_configure():

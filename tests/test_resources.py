@@ -20,10 +20,8 @@ def private_bytes(processes):
     return sum(process.memory_full_info().uss for process in processes)
 
 
-def shared_memory_bytes():
-    links = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
-    arenas = [os.stat(n) for n in links if os.path.exists(n) and os.stat(n).st_size == 1 << 60]
-    return max(arenas, key=lambda arena: arena.st_ino).st_blocks * 512
+def shared_memory_bytes(loader):
+    return os.fstat(int(loader._executor.slots.locator.rpartition(":")[2])).st_blocks * 512
 
 
 @pytest.mark.parametrize("kind", ["paths", "pairs", "array"])
@@ -53,12 +51,12 @@ def test_a_trainer_that_pauses_leaves_memory_bounded_and_workers_idle(caplog):
 
     with fl.Loader(pipe, workers=2, timeout=2) as loader:
         next(batches := iter(loader))
-        wait_until(lambda: shared_memory_bytes() >= BUDGET_BYTES / 2)
+        wait_until(lambda: shared_memory_bytes(loader) >= BUDGET_BYTES / 2)
         time.sleep(1)
         busy = cpu_seconds()
         time.sleep(2)
         assert cpu_seconds() - busy < 0.5
-        assert shared_memory_bytes() <= BUDGET_BYTES + 6 * size
+        assert shared_memory_bytes(loader) <= BUDGET_BYTES + 6 * size
         assert [batch[-1] for batch in batches] == list(range(1, 60))
     assert caplog.messages == []
 

@@ -40,11 +40,13 @@ def pipes():
         "interleaved": fl.source(range(6))
         .interleave(lambda n: range(20 * n, 20 * n + 15), 3)
         .batch(6),
-        "bucketed": numbers.shuffle()
+        "bucketed": fl.source(range(150))
+        .shuffle()
         .map(lambda n: [n] * (1 + n % 4))
         .bucket_by_length(len, [3], [3, 2])
         .map(lambda rows: [row[0] for row in rows]),
-        "packed": numbers.shuffle()
+        "packed": fl.source(range(150))
+        .shuffle()
         .map(lambda n: np.full(1 + n % 4, n))
         .pack(3)
         .map(lambda row: row["tokens"].tolist())
