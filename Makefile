@@ -19,7 +19,7 @@ demo: $(DEMO_VENV)/.linked
 	$(DEMO_VENV)/bin/feedline demo $(ARGS)
 
 test: $(VENV)/.requirements $(VENV)/.linked
-	$(VENV)/bin/pytest --numprocesses 2 $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.requirements $(VENV)/.linked
 	$(VENV)/bin/ruff check .

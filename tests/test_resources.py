@@ -73,6 +73,8 @@ def test_workers_have_one_thread_each_after_the_trainer_has_used_many(start_meth
 
     def multiply(_):
         (torch.ones(300, 300) @ torch.ones(300, 300)).exp().sum()
+        cv2.GaussianBlur(np.ones((2000, 2000, 3), np.uint8), (9, 9), 0)
+        time.sleep(0.2)  # until the pools' threads sleep
         return counts()
 
     own, environment = multiply(0), dict(os.environ)

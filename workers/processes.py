@@ -139,7 +139,13 @@ class ForkedChild(Child):
         parent = os.getpid()
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
+        # A fork that touched OpenCV's pool would wait for ever for threads that stayed here.
+        if opencv := sys.modules.get("cv2"):
+            threads = opencv.getNumThreads()
+            opencv.setNumThreads(1)
         if pid := os.fork():
+            if opencv:
+                opencv.setNumThreads(threads)
             return _Fork(pid)
         try:
             gc.freeze()  # the parent's garbage is the parent's to finalize

@@ -71,10 +71,11 @@ def run_workers(
         sys.stdout.reconfigure(line_buffering=True)
     os.environ.update(ONE_THREAD)
     threadpool_limits(1)
-    # After a fork these would wait for ever for threads that stayed in the parent.
-    for module, setter in (("torch", "set_num_threads"), ("cv2", "setNumThreads")):
-        if module in sys.modules:
-            getattr(sys.modules[module], setter)(1)
+    # After a fork it would wait for ever for threads that stayed in the parent.
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+    if "cv2" in sys.modules and sys.modules["cv2"].getNumThreads() != 1:
+        sys.modules["cv2"].setNumThreads(1)
     system.keep_freed_memory()
     # The collector writes to every object it visits, which would copy the pages that forks share.
     gc.freeze()
