@@ -23,7 +23,7 @@ def _little_memory():
     yield
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 200e6
+    assert peak < 50e6
 
 
 def with_changed_bytes(rng, data):

@@ -119,17 +119,24 @@ def test_suspending_the_whole_job_for_longer_than_any_limit_harms_nothing():
 batches = iter(make_loader(timeout=3))
 seen = next(batches)
 print(flush=True)
+sys.stdin.read()
 print(seen + sum(batches, []) == list(range(400)))
 """
     with trainer(script) as process:
         process.stdout.readline()
-        family = [psutil.Process(process.pid), *descendants(process.pid)]
-        # Workers first, so that their supervisor sees them stop.
-        for member in sorted(family, key=lambda member: len(member.children())):
-            member.suspend()
-        time.sleep(STOPPED_SECONDS + 1)
-        for member in family:
-            member.resume()
+        wait_until(lambda: len(descendants(process.pid)) == 4)
+        parents = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+        workers = descendants(process.pid) - set(parents)
+        # In this order the workers' supervisor sees them stopped, both before and after.
+        for group, number, seconds in [
+            (workers, signal.SIGSTOP, 0.5),
+            (parents, signal.SIGSTOP, STOPPED_SECONDS),
+            (parents, signal.SIGCONT, 0.5),
+            (workers, signal.SIGCONT, 0),
+        ]:
+            for member in group:
+                member.send_signal(number)
+            time.sleep(seconds)
         assert process.communicate(timeout=60) == ("True\n", "")
 
 
@@ -181,11 +188,11 @@ def test_a_loader_goes_on_after_an_interruption_within_a_message(monkeypatch):
         raise KeyboardInterrupt
 
     with fl.Loader(noisy(), workers=2, prefetch=2) as loader:
-        next(batches := iter(loader))
+        next(iter(loader))
+        state = loader.state_dict()
         monkeypatch.setattr(sockets.Link, "_send", send_half)
         with pytest.raises(KeyboardInterrupt):
-            list(batches)
-        state = loader.state_dict()
+            loader.load_state_dict(state)
         loader.load_state_dict(state)
         assert stream_with(loader, {}) == reference(noisy())[state["steps"] :]
 
