@@ -4,14 +4,15 @@ PYTHON ?= python3
 VENV ?= .venv
 # The demo has an environment of its own, so that trying Feedline doesn't download torch.
 DEMO_VENV ?= .venv-demo
+BENCH_VENV ?= .venv-bench
 
-ENVIRONMENTS := $(sort $(VENV) $(DEMO_VENV))
+ENVIRONMENTS := $(sort $(VENV) $(DEMO_VENV) $(BENCH_VENV))
 SOURCE_FOLDERS := cli loader protocol workers
 
 # Tests and benchmarks start hundreds of interpreters, each of which would compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak always
+.PHONY: demo test lint bench bench-scale soak always
 # Two runs of pip must not write to one environment or link tree at once.
 .NOTPARALLEL:
 
@@ -26,8 +27,11 @@ lint: $(VENV)/.requirements $(VENV)/.linked
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy -p feedline
 
-bench: $(VENV)/.requirements $(VENV)/.linked
-	$(VENV)/bin/python -m benchmarks $(ARGS)
+bench: $(BENCH_VENV)/.peers $(BENCH_VENV)/.linked
+	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+bench-scale: $(DEMO_VENV)/.linked
+	$(DEMO_VENV)/bin/python -m benchmarks.scale
 
 soak: $(DEMO_VENV)/.linked
 	$(DEMO_VENV)/bin/python tests/soak.py $(ARGS)
@@ -37,6 +41,10 @@ $(ENVIRONMENTS:=/bin/pip): %/bin/pip:
 
 $(VENV)/.requirements: requirements-dev.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --disable-pip-version-check -r requirements-dev.txt
+	@touch $@
+
+$(BENCH_VENV)/.peers: requirements-bench.txt | $(BENCH_VENV)/bin/pip
+	$(BENCH_VENV)/bin/pip install --disable-pip-version-check -r requirements-bench.txt
 	@touch $@
 
 # A strict editable install links each source file into one tree under build/, where mypy and

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from benchmarks import mnist, photos
 from benchmarks.agreement import Disagreement
+from benchmarks.chart import draw_chart
 from benchmarks.report import LEGEND, results_table
 from benchmarks.runner import run_workload
 from benchmarks.workload import Setup
@@ -34,13 +35,22 @@ from feedline.protocol.system import usable_cpus
 @click.option(
     "--seconds", type=click.FloatRange(min=0), default=1.5, help="The least time for one turn."
 )
+@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw an SVG here.")
 def main(
-    names: tuple[str, ...], data: Path | None, images: Path | None, rounds: int, seconds: float
+    names: tuple[str, ...],
+    data: Path | None,
+    images: Path | None,
+    rounds: int,
+    seconds: float,
+    chart: Path | None,
 ) -> None:
     """Time Feedline and its peers on the named workloads, or on all of them."""
     console = Console(markup=False, emoji=False, highlight=False, width=120)
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch"))
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("numpy", "torch", "grain", "spdl", "tensorflow-cpu")
+    )
     console.print(f"{usable_cpus()} CPUs, Python {platform.python_version()}, {libraries}")
+    results = {}
     with (
         nullcontext(data) if data else mnist.default_folder() as folder,
         photos.class_folders(images) as photo_folder,
@@ -50,13 +60,15 @@ def main(
             try:
                 # A spinner that redraws often would take time from the loader being measured.
                 with console.status(name, refresh_per_second=1) as status:
-                    results = run_workload(
+                    results[name] = run_workload(
                         WORKLOADS[name], Setup(folder, photo_folder), rounds, seconds, status.update
                     )
             except (Disagreement, FeedlineError) as error:
                 raise click.ClickException(str(error)) from error
-            console.print(results_table(WORKLOADS[name], results))
+            console.print(results_table(WORKLOADS[name], results[name]))
     console.print(LEGEND)
+    if chart:
+        draw_chart(results, chart)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Measuring one loader in steady state."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,7 @@ import psutil
 
 from benchmarks.workload import Batch, Contender, Setup
 
-MINIMUM_EPOCHS = 2
-WARM_UP_SECONDS = 2
+WARM_UP_SECONDS = 1
 _MEMORY_READINGS = 8
 
 
@@ -60,15 +60,13 @@ def measure(contender: Contender, setup: Setup, seconds: float, step_seconds: fl
         start, trainer = time.perf_counter(), _Trainer(step_seconds)
         trainer.run_epoch(chain([first], batches))
         del first, batches
-        # Looking for them takes milliseconds, in which a loader would get ahead.
         family = _family()
-        trainer.run_epoch(loader)
         while time.perf_counter() - start < WARM_UP_SECONDS:
             trainer.run_epoch(loader)
 
         trainer, epochs = _Trainer(step_seconds), 0
         start, cpu, own_cpu = time.perf_counter(), _cpu_seconds(family), time.process_time()
-        while epochs < MINIMUM_EPOCHS or time.perf_counter() - start < seconds:
+        while not epochs or time.perf_counter() - start < seconds:
             trainer.run_epoch(loader)
             epochs += 1
         elapsed, own_cpu = time.perf_counter() - start, time.process_time() - own_cpu
@@ -78,7 +76,7 @@ def measure(contender: Contender, setup: Setup, seconds: float, step_seconds: fl
             size,
             cpu / trainer.samples,
             own_cpu / trainer.batches,
-            _peak_pss(loader, trainer.batches // epochs),
+            _peak_pss(loader, trainer.batches // epochs, elapsed / trainer.batches),
             first_batch_seconds,
             (elapsed - trainer.stepping) / trainer.batches,
         )
@@ -105,7 +103,8 @@ def family_pss() -> int:
     return size
 
 
-def _peak_pss(loader: Iterable[Batch], batches: int) -> int:
-    """In an epoch of its own, since reading it is slow. That also lets every queue fill."""
+def _peak_pss(loader: Iterable[Batch], batches: int, seconds_each: float) -> int:
+    """In up to a second of another epoch, since reading it is slow. That also lets every queue fill."""
+    batches = min(batches, math.ceil(1 / seconds_each))
     gap = max(batches // _MEMORY_READINGS, 1)
-    return max(family_pss() for number, _ in enumerate(loader) if number % gap == 0)
+    return max(family_pss() for _ in islice(loader, 0, batches, gap))

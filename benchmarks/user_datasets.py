@@ -3,6 +3,8 @@
 They return NumPy arrays, with which torch's DataLoader too is faster than with tensors.
 """
 
+import time
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,6 +26,16 @@ class SmallImages:
     def __getitem__(self, index: int) -> Sample:
         image = self.images[index].astype(np.float32) / 255
         return (image - mnist.MEAN) / mnist.STDDEV, int(self.labels[index])
+
+
+class VectorizedImages(SmallImages):
+    def read_many(
+        self, indices: NDArray[np.int64]
+    ) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        images = self.images.take(indices, 0).astype(np.float32)
+        images *= 1 / (255 * mnist.STDDEV)
+        images -= mnist.MEAN / mnist.STDDEV
+        return images, self.labels.take(indices)
 
 
 class LargeImages:
@@ -56,6 +68,20 @@ class PythonWork:
         for _ in range(self.STEPS):
             state = (state * 1103515245 + 12345) % 2**31
         return np.full(16, state / 2**31, np.float32), index
+
+
+class Skewed:
+    """Samples that wait, as on storage. One in a hundred takes a hundred times as long."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.length = 1000
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Sample:
+        time.sleep(0.0005 if index % 100 else 0.05)
+        return np.full(16, index / self.length, np.float32), index
 
 
 def is_bright(sample: Sample) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
+from feedline.cli.bench import bench
 from feedline.cli.demo import demo
+from feedline.cli.explain import explain
 from feedline.cli.keygen import keygen
 from feedline.cli.list_entries import list_entries
 from feedline.cli.preview import preview
@@ -27,7 +29,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-_COMMANDS = [demo, keygen, list_entries, preview, scale, serve, status, top, worker]
+_COMMANDS = [bench, demo, explain, keygen, list_entries, preview, scale, serve, status, top, worker]
 
 
 @click.group(cls=_Commands, commands=_COMMANDS)

@@ -83,6 +83,7 @@ class Part(NamedTuple):
     # Advice: the positions that make a good task, and how many tasks keep all workers busy.
     task_size: int
     tasks: int
+    timing: bytes
 
 
 class Notice(NamedTuple):
@@ -183,6 +184,7 @@ class Result(NamedTuple):
     skip: int
     slot_bytes: int
     seconds: float
+    timing: bytes = b""
 
 
 class AskStatus(NamedTuple):

@@ -10,10 +10,12 @@ from feedline.coordinator.job import SILENT_SECONDS
 from feedline.coordinator.state import Coordinator, PeerLost, Received, TimePassed
 from feedline.protocol import messages as m
 from feedline.protocol.sockets import LinkLost
+from feedline.protocol.timing import Timing
 
 JOB = "job"
 MOST_WORKERS = 5
 _LONGEST_SILENCE = 100
+_TIMING = Timing("", 0, 0, {}).to_bytes()
 _REPEATABLE = (m.Part, m.Result, m.WorkerReady, m.WorkerExited)
 
 
@@ -98,7 +100,8 @@ class Worker:
         tag = next(world.clock).to_bytes(8)
         world.memory[task.arena][task.slot][:] = tag
         size, seconds = world.output_bytes * len(outputs), world.output_seconds * len(outputs)
-        self.wire.send(m.Result(task.number, position, skip, size, seconds), [(outputs, tag)])
+        result = m.Result(task.number, position, skip, size, seconds, _TIMING)
+        self.wire.send(result, [(outputs, tag)])
 
 
 class World:

@@ -1,6 +1,7 @@
 """All that a worker knows of a job."""
 
 import mmap
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -31,6 +32,11 @@ class Surroundings:
     codec: Codec = _OWN_CODEC
     # The number of the worker within its job process.
     worker: int = 0
+    seconds: dict[int, float] = field(default_factory=dict)
+
+    def charge(self, operation: int, began: float) -> None:
+        """Count the time since `began`, by `time.perf_counter`, as this operation's."""
+        self.seconds[operation] = self.seconds.get(operation, 0) + time.perf_counter() - began
 
 
 class Answer(NamedTuple):

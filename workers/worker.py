@@ -13,6 +13,7 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
 from feedline.protocol.slots import Arena, SlotWriter
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
+from feedline.protocol.timing import Timing
 from feedline.workers.job import LANE, LEAVE, Job, Surroundings
 
 _CHECK_SECONDS = 0.25
@@ -28,6 +29,7 @@ class Worker:
         self._codec = codec
         self._pool, self._number = seat
         self._trail = trail
+        self._label = f"worker {os.getpid()} on {socket.gethostname()}"
         self._locator = ""
         self._arena: Arena | None = None
 
@@ -71,6 +73,8 @@ class Worker:
             reason = f"A worker on {socket.gethostname()} failed:\n{traceback.format_exc()}"
             return messages.JobFailed(self._name, reason), []
         seconds = time.perf_counter() - began
+        timing = Timing(self._label, time.time() - seconds, seconds, surroundings.seconds)
+        slot_bytes = writer.size if writer else 0
         return messages.Result(
-            task.number, position, skip, writer.size if writer else 0, seconds
+            task.number, position, skip, slot_bytes, seconds, timing.to_bytes()
         ), outputs

@@ -2,8 +2,8 @@
 
 from benchmarks.workloads.arrays import ARRAYS
 from benchmarks.workloads.drop_in import DROP_IN
-from benchmarks.workloads.per_sample import LARGE, PYTHON, SMALL
-from benchmarks.workloads.photos import CACHED_PHOTOS, PHOTOS
+from benchmarks.workloads.per_sample import LARGE, PYTHON, SKEWED, SMALL
+from benchmarks.workloads.photos import CACHED_PHOTOS, PHOTOS, TRAINING
 from benchmarks.workloads.streams import FILTERED, TOKENS
 from benchmarks.workloads.tcp import TCP
 
@@ -14,10 +14,12 @@ WORKLOADS = {
         SMALL,
         LARGE,
         PYTHON,
+        SKEWED,
         FILTERED,
         TOKENS,
         PHOTOS,
         CACHED_PHOTOS,
+        TRAINING,
         *DROP_IN,
         *TCP,
     )

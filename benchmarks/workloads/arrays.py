@@ -1,4 +1,4 @@
-"""Feedline's built-ins against torch code that was vectorized by hand."""
+"""Feedline's built-ins against code that was vectorized by hand."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from benchmarks import mnist
-from benchmarks.dataset_loaders import FEEDLINE, feedline_loader, torch_loader
+from benchmarks.contenders import FEEDLINE, Over, feedline_loader, torch_loader
+from benchmarks.peers import tf_data
+from benchmarks.user_datasets import VectorizedImages
 from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Workload
 from feedline import datasets, transforms
 
@@ -72,10 +74,15 @@ ARRAYS = Workload(
     "Fashion-MNIST: shuffle, normalize, batch 256, vectorized",
     feedline=Contender(FEEDLINE, open_feedline),
     peers=(
-        Contender("torch __getitems__, 0 workers", partial(open_torch_getitems, workers=0), 1.5),
-        Contender("torch batch sampler, 0 workers", open_torch_sampler),
+        Contender("torch __getitems__, 0 workers", partial(open_torch_getitems, workers=0), 2),
+        Contender("torch batch sampler, 0 workers", open_torch_sampler, 2),
         Contender(
-            f"torch __getitems__, {WORKERS} workers", partial(open_torch_getitems, workers=WORKERS)
+            f"torch __getitems__, {WORKERS} workers",
+            partial(open_torch_getitems, workers=WORKERS),
+            2,
         ),
+        Over(VectorizedImages, BATCH_SIZE).grain(2, threads=0),
+        Over(VectorizedImages, BATCH_SIZE).spdl(2, threads=1),
+        Contender("tf.data", partial(tf_data.open_arrays, BATCH_SIZE), 2),
     ),
 )

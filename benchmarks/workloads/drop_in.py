@@ -1,12 +1,22 @@
 """Unchanged torch data sets, with Feedline's DataLoader in place of torch's."""
 
-from benchmarks.dataset_loaders import drop_in_workload
-from benchmarks.user_datasets import LargeImages, PythonWork, SmallImages
-from benchmarks.workloads.photos import TOLERANCE, torchvision_dataset
+from typing import Any
+
+from benchmarks.contenders import Over
+from benchmarks.workload import Workload
+from benchmarks.workloads.per_sample import large, python, small
+from benchmarks.workloads.photos import TOLERANCE, with_torchvision
+
+
+def _workload(name: str, over: Over, target: float, **options: Any) -> Workload:
+    description = f"{name} through feedline.torch.DataLoader"
+    peers = (over.torch(target=target),)
+    return Workload(f"drop-in-{name}", description, over.drop_in(), peers, **options)
+
 
 DROP_IN = (
-    drop_in_workload("small", SmallImages, batch_size=256, target=1.5),
-    drop_in_workload("large", LargeImages, batch_size=64, target=5.0),
-    drop_in_workload("python", PythonWork, batch_size=64, target=1.0),
-    drop_in_workload("photos", torchvision_dataset, 64, target=1.0, pixel_tolerance=TOLERANCE),
+    _workload("small", small, 1.5),
+    _workload("large", large, 5),
+    _workload("python", python, 1),
+    _workload("photos", with_torchvision, 1, pixel_tolerance=TOLERANCE),
 )

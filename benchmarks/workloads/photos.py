@@ -1,22 +1,20 @@
 """ImageNet's usual training recipe."""
 
-import random
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cv2
-import numpy as np
-import torch
 import torchvision
 from torchvision import transforms as tv
 
 import feedline as fl
-from benchmarks.dataset_loaders import FEEDLINE, feedline_loader, torch_loader
+from benchmarks.contenders import FEEDLINE, Over, feedline_loader
+from benchmarks.opencv_photos import MEAN, SIZE, STDDEV, OpenCVPhotos
+from benchmarks.peers import tf_data
 from benchmarks.workload import WORKERS, Contender, OpenLoader, Setup, Workload
 from feedline import datasets, transforms, vision
 
-SIZE, BATCH_SIZE = 224, 64
-MEAN, STDDEV = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+BATCH_SIZE = 64
 # Two grey levels, after normalization.
 TOLERANCE = 2 / 255 / min(STDDEV)
 
@@ -46,59 +44,41 @@ def torchvision_dataset(setup: Setup) -> Any:
     return torchvision.datasets.ImageFolder(setup.photo_folder, recipe)
 
 
-class OpenCVPhotos:
-    """The same recipe as a user who cares about speed writes it."""
-
-    def __init__(self, setup: Setup) -> None:
-        self.files = torchvision.datasets.ImageFolder(setup.photo_folder).samples
-        crop, self.flip = augmentation(setup)
-        self.crop = tv.RandomResizedCrop(SIZE, **crop)
-        self.scale = 1 / (255 * np.array(STDDEV, np.float32)[:, None, None])
-        self.shift = (np.array(MEAN, np.float32) / np.array(STDDEV, np.float32))[:, None, None]
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        cv2.setNumThreads(1)
-        path, label = self.files[index]
-        image = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
-        planes = torch.from_numpy(image).permute(2, 0, 1)
-        top, left, height, width = self.crop.get_params(planes, self.crop.scale, self.crop.ratio)
-        method = cv2.INTER_AREA if max(height, width) > 1.5 * SIZE else cv2.INTER_LINEAR
-        box = image[top : top + height, left : left + width]
-        image = cv2.resize(box, (SIZE, SIZE), interpolation=method)
-        if random.random() < self.flip:
-            image = cv2.flip(image, 1)
-        tensor = np.array(cv2.split(image), np.float32)
-        tensor *= self.scale
-        tensor -= self.shift
-        return tensor, label
-
-
-def open_torch(make_dataset: Any, setup: Setup) -> OpenLoader:
-    return torch_loader(make_dataset(setup), WORKERS, batch_size=BATCH_SIZE, shuffle=setup.shuffle)
-
-
-def _torchvision(target: float) -> Contender:
-    name = f"torch, {WORKERS} workers, torchvision"
-    return Contender(name, partial(open_torch, torchvision_dataset), target)
-
+with_torchvision = Over(torchvision_dataset, BATCH_SIZE)
+_with_opencv = Over(OpenCVPhotos, BATCH_SIZE)
+_with_cache = Over(partial(OpenCVPhotos, cached=True), BATCH_SIZE)
+_open_tf_data = partial(tf_data.open_photos, OpenCVPhotos, BATCH_SIZE)
 
 PHOTOS = Workload(
     "photos",
     "JPEG, random resized crop to 224, flip, normalize, batch 64",
     feedline=Contender(FEEDLINE, open_feedline),
     peers=(
-        _torchvision(2.0),
-        Contender(f"torch, {WORKERS} workers, OpenCV", partial(open_torch, OpenCVPhotos)),
+        with_torchvision.torch(target=2, note=", torchvision"),
+        _with_opencv.torch(target=1.15, note=", OpenCV"),
+        _with_opencv.grain(1.15, threads=WORKERS),
+        _with_opencv.spdl(1.15, threads=WORKERS),
+        Contender("tf.data", _open_tf_data, 1.15),
     ),
     pixel_tolerance=TOLERANCE,
 )
 CACHED_PHOTOS = Workload(
     "cached",
-    "photos, from the second epoch with a cache after Decode",
+    "photos, from the second epoch, with decoded images cached where the loader can",
     feedline=Contender(FEEDLINE, partial(open_feedline, cached=True)),
-    peers=(_torchvision(8.0),),
+    peers=(
+        with_torchvision.torch(target=8, note=", torchvision"),
+        _with_cache.grain(threads=WORKERS),
+        _with_cache.spdl(threads=WORKERS),
+        Contender("tf.data", partial(_open_tf_data, cached=True)),
+    ),
     pixel_tolerance=TOLERANCE,
+)
+TRAINING = replace(
+    PHOTOS,
+    name="training",
+    description="photos, with a training step of 80 ms after each batch",
+    peers=tuple(replace(peer, target=None) for peer in PHOTOS.peers),
+    step_seconds=0.08,
+    columns=("Waited ms/batch", "Trainer µs/batch"),
 )

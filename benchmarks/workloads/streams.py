@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 import feedline as fl
-from benchmarks.dataset_loaders import FEEDLINE, feedline_loader, torch_loader
+from benchmarks.contenders import FEEDLINE, feedline_loader, torch_loader
 from benchmarks.user_datasets import Sentences, SmallImages, is_bright
 from benchmarks.workload import WORKERS, Contender, OpenLoader, Setup, Workload
 from feedline.batchify import Pad

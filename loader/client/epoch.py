@@ -32,7 +32,7 @@ class Epoch:
         self._place = place
         run, priority = plan.run(number), (urgency + 1) * (plan.last_stage + 1)
         self._feed = EpochFeed(run, executor, priority)
-        last = LocalExecutor(plan) if plan.ends_in_client else executor
+        last = LocalExecutor(plan, executor.meter) if plan.ends_in_client else executor
         self._lane = last.open_lane(
             plan.last_stage, priority - plan.last_stage, plan.settings.prefetch
         )

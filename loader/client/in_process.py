@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.client.epoch import Epoch
 from feedline.client.local import LocalExecutor
+from feedline.client.meter import Meter
 from feedline.pipes.calls import settled
 from feedline.pipes.failure import Failure
 from feedline.pipes.node import Node
@@ -18,7 +19,7 @@ from feedline.plan.spans import Place
 
 def elements(node: Node) -> Iterator[Any]:
     plan = Plan(node, Settings())
-    with contextlib.closing(Epoch(plan, LocalExecutor(plan), 0, Place())) as epoch:
+    with contextlib.closing(Epoch(plan, LocalExecutor(plan, Meter()), 0, Place())) as epoch:
         while step_and_place := epoch.next():
             yield _checked(step_and_place[0].value)
 

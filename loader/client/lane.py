@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
+from feedline.client.meter import Meter
 from feedline.plan.order import Order
 
 
@@ -40,6 +41,8 @@ class Lane(ABC):
 
 class Executor(Protocol):
     """What does the work: a service, or this process."""
+
+    meter: Meter
 
     def open_lane(self, stage: int, priority: int, prefetch: int = 0) -> Lane: ...
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from feedline import arguments
 from feedline.client.lane import Executor
 from feedline.client.local import LocalExecutor
+from feedline.client.meter import Meter
 from feedline.client.services import EmbeddedService, RunningService, Service
 from feedline.client.session import Session
 from feedline.errors import ArgumentError
@@ -73,10 +74,12 @@ class Placement(NamedTuple):
         return cls(workers, endpoint, start_method == "fork", modules, cluster)
 
 
-def launch(plan: Plan, placement: Placement) -> Executor:
+def launch(plan: Plan, placement: Placement, meter: Meter) -> Executor:
     if placement.workers == 0:
-        return LocalExecutor(plan)
-    return start(PipeJob(plan), [(node.label, node) for node in plan.graph.nodes], placement)
+        return LocalExecutor(plan, meter)
+    session = start(PipeJob(plan), [(node.label, node) for node in plan.graph.nodes], placement)
+    session.meter = meter
+    return session
 
 
 def start(job: Job, parts: Sequence[tuple[str, object]], placement: Placement) -> Session:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -16,8 +17,10 @@ from feedline.client.epoch import Epoch
 from feedline.client.lane import Executor
 from feedline.client.launch import Cluster, Placement, launch
 from feedline.client.lightning_sampler import LightningSampler
+from feedline.client.meter import Meter
 from feedline.client.session import Session
 from feedline.client.state import Cursor
+from feedline.client.stats import Stats, summarize
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.pipes.failure import Failure
 from feedline.pipes.keys import Indices
@@ -101,6 +104,7 @@ class Loader:
         self._urgencies = count()
         self._stop_executor: Any = None
         self._is_closed = False
+        self._meter = Meter()
 
     @cached_property
     def _plan(self) -> Plan:
@@ -124,7 +128,9 @@ class Loader:
 
     @cached_property
     def _executor(self) -> Executor:
-        executor = launch(self._plan, self._placement)
+        self._meter.started_at = time.perf_counter()
+        executor = launch(self._plan, self._placement, self._meter)
+        self._meter.blocked += time.perf_counter() - self._meter.started_at
         closing = contextlib.ExitStack()
         closing.callback(executor.close)
         self._stop_executor = weakref.finalize(self, closing.close)
@@ -185,6 +191,10 @@ class Loader:
             self._executor.service.scale(workers)
         else:
             self._placement = self._placement._replace(workers=workers)
+
+    def stats(self) -> Stats:
+        """The time of each operation and of transfer, and how long the trainer has waited."""
+        return summarize(self._meter, self._plan.graph)
 
     def close(self) -> None:
         """Stop the loader's processes. Its batches and `state_dict` stay usable."""
@@ -258,6 +268,7 @@ class Loader:
                 steps = self._cursor.steps
                 self.info = BatchInfo(epoch.number, steps, index, padding)
                 self._cursor = Cursor(epoch.number, steps + 1, place)
+                self._meter.batches += 1
                 return value
         self._end_epoch()
         raise StopIteration
@@ -292,6 +303,7 @@ class _Batches:
     def __next__(self) -> Any:
         if self._is_finished:
             raise StopIteration
+        began = time.perf_counter()
         self._epoch = self._epoch or self._loader._begin()
         if self._has_failed or self._epoch is not self._loader._current:
             cause = (
@@ -309,3 +321,5 @@ class _Batches:
         except BaseException:
             self._has_failed = True
             raise
+        finally:
+            self._loader._meter.in_next += time.perf_counter() - began

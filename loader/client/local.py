@@ -1,14 +1,17 @@
 """Doing tasks in the calling process, when their outputs are wanted."""
 
+import time
 from collections import deque
 from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
 from feedline.client.lane import Lane
+from feedline.client.meter import Meter
 from feedline.plan.job import PipeJob
 from feedline.plan.plan import Plan
 from feedline.protocol.messages import NO_SLOT, Task
+from feedline.protocol.timing import Timing
 from feedline.workers.job import Surroundings
 
 # Single elements are made a few at a time, since a task costs more than most of them do.
@@ -16,20 +19,22 @@ _LARGEST_TASK = 64
 
 
 class LocalExecutor:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, meter: Meter) -> None:
+        self.meter = meter
         self._job = PipeJob(plan)
         self._numbers = count()
 
     def open_lane(self, stage: int, priority: int, prefetch: int = 0) -> Lane:
-        return _LocalLane(self._job, next(self._numbers), stage)
+        return _LocalLane(self._job, self.meter, next(self._numbers), stage)
 
     def close(self) -> None:
         pass
 
 
 class _LocalLane(Lane):
-    def __init__(self, job: PipeJob, number: int, stage: int) -> None:
+    def __init__(self, job: PipeJob, meter: Meter, number: int, stage: int) -> None:
         super().__init__()
+        self._meter = meter
         self._job = job
         self._number = number
         self._stage = stage
@@ -48,8 +53,14 @@ class _LocalLane(Lane):
         end, order, given = self._requests[0]
         work = self.position, min(self.position + self.task_size, end), self.skip, order
         task = Task(self._number, self._stage, *work, "", NO_SLOT, ())
+        surroundings, began = Surroundings(), time.perf_counter()
         with self._guard():
-            outputs, self.position, self.skip = self._job.execute(task, given, Surroundings())
+            outputs, self.position, self.skip = self._job.execute(task, given, surroundings)
+        seconds = time.perf_counter() - began
+        self._meter.add_task(
+            Timing("trainer", time.time() - seconds, seconds, surroundings.seconds)
+        )
+        self._meter.blocked += seconds
         if self.position == end:
             self._requests.popleft()
         self.task_size = min(2 * self.task_size, self._largest_task)

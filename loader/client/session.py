@@ -10,6 +10,7 @@ from typing import Any
 
 from feedline.client.held_slots import HeldSlots
 from feedline.client.lane import Lane
+from feedline.client.meter import Meter
 from feedline.client.services import Service
 from feedline.errors import FeedlineError
 from feedline.protocol import messages
@@ -18,6 +19,7 @@ from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import NO_SLOT, Frame
 from feedline.protocol.slots import Bytes
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
+from feedline.protocol.timing import Timing
 
 _log = logging.getLogger("feedline")
 _SILENCE_SECONDS = 0.25
@@ -27,6 +29,7 @@ _MOST_LABELS = 200
 class Session:
     def __init__(self, name: str, labels: Sequence[str], codec: Codec, service: Service) -> None:
         self.codec = codec
+        self.meter = Meter()
         self.pin: Callable[[Bytes], None] | None = None
         self.lanes: dict[int, _RemoteLane] = {}
         self._name = name
@@ -156,11 +159,12 @@ class _RemoteLane(Lane):
             self._send(request, frames)
 
     def receive(self, timeout: float | None = None) -> Any:
-        session, began = self._session, time.monotonic()
+        session, began = self._session, time.perf_counter()
         while (self.position, self.skip) not in self.arrived:
-            if timeout and time.monotonic() - began > timeout:
+            if timeout and time.perf_counter() - began > timeout:
                 raise TimeoutError
             session.wait()
+        arrived_at = time.perf_counter()
         part, frames = self.arrived.pop((self.position, self.skip))
         self.position, self.skip = part.position, part.next_skip
         self.task_size, self.tasks = part.task_size, part.tasks
@@ -174,7 +178,12 @@ class _RemoteLane(Lane):
             else session.slots.read(part.slot, part.slot_bytes, session.pin)
         )
         session.send(messages.Taken(part.lane, session.slots.collect_freed()))
-        return session.codec.decode(frames, memory)
+        outputs, meter = session.codec.decode(frames, memory), session.meter
+        meter.add_wait(arrived_at - began)
+        meter.add_task(Timing.from_bytes(part.timing))
+        meter.bytes += part.slot_bytes + sum(map(len, frames))
+        meter.decoding += time.perf_counter() - arrived_at
+        return outputs
 
     def close(self) -> None:
         if self._session.lanes.pop(self._template.lane, None):

@@ -1,6 +1,6 @@
 """Handing one job's ranges to its workers, and their results to its client."""
 
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -62,8 +62,9 @@ class Job:
         self._arena = ""
         self._costs: defaultdict[int, Cost] = defaultdict(Cost)
         # Ordered sets of the workers with no task, and with room for a second.
-        self._idle: dict[bytes, Worker] = {}
-        self._nearly_idle: dict[bytes, Worker] = {}
+        # In a plain dict, finding the first entry takes as long as there are removed ones.
+        self._idle: OrderedDict[bytes, Worker] = OrderedDict()
+        self._nearly_idle: OrderedDict[bytes, Worker] = OrderedDict()
         # The latest worker of each pool and number. One that is lost may still write to its slots.
         self._seats: dict[tuple[int, int], Worker] = {}
         self._numbered: dict[int, bytes] = {}
@@ -138,7 +139,8 @@ class Job:
         self.bytes_sent += size
         span = piece.start, piece.skip, result.position, result.skip
         advice = lane.task_size(len(self.workers)), 2 * len(self.workers) + 1
-        self.tell(messages.Part(lane.number, *span, slot, result.slot_bytes, *advice), frames)
+        part = messages.Part(lane.number, *span, slot, result.slot_bytes, *advice, result.timing)
+        self.tell(part, frames)
 
     def let_go(self, peer: bytes) -> None:
         self.workers[peer].is_leaving = True

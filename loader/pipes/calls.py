@@ -1,9 +1,10 @@
 """The one place where operations call functions on samples.
 
 It seeds the global generators, leaves a trail that names the sample if the process dies, and
-turns exceptions into failures.
+turns exceptions into failures. It also times each operation.
 """
 
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -114,7 +115,7 @@ def seeded(run: Run, node: Node, keys: Keys, work: Callable[[bool], T], whole: b
     """Do `work(seed_each)` so that its draws don't depend on how the epoch was cut into tasks."""
     trail = run.surroundings.trail
     trail[CALLS] += 1
-    trail[SITE] = _site(run, node, whole)
+    trail[SITE], began = _site(run, node, whole), time.perf_counter()
     try:
         if not node.user_code or not len(keys):
             return work(False)
@@ -122,6 +123,7 @@ def seeded(run: Run, node: Node, keys: Keys, work: Callable[[bool], T], whole: b
             return _with_generators(run, node, keys, work)
     finally:
         trail[SITE] = NOWHERE
+        run.surroundings.charge(run.graph.numbers[node], began)
 
 
 def _with_generators(run: Run, node: Node, keys: Keys, work: Callable[[bool], T]) -> T:

@@ -1,5 +1,6 @@
 """A plan as a job: it does tasks, in a worker or in the calling process."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -15,6 +16,7 @@ from feedline.plan.plan import Plan
 from feedline.plan.step_stage import StepStage
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame, Task
+from feedline.protocol.timing import ENCODING
 from feedline.workers.job import Answer, Surroundings
 
 _order_from = lru_cache(maxsize=16)(Order.from_bytes)
@@ -49,11 +51,13 @@ class PipeJob:
         codec = surroundings.codec
         given = codec.decode(frames) if frames else None
         outputs, position, skip = self.execute(task, given, surroundings)
+        began = time.perf_counter()
         try:
-            return Answer(codec.encode(outputs, surroundings.writer), position, skip)
+            encoded = codec.encode(outputs, surroundings.writer)
         except Exception:
-            outputs = self._sendable(task.stage, outputs, codec)
-            return Answer(codec.encode(outputs, surroundings.writer), position, skip)
+            encoded = codec.encode(self._sendable(task.stage, outputs, codec), surroundings.writer)
+        surroundings.charge(ENCODING, began)
+        return Answer(encoded, position, skip)
 
     def _sendable(self, stage: int, outputs: Any, codec: Codec) -> Any:
         """The outputs, with a failure for each that can't be encoded."""

@@ -93,8 +93,11 @@ class StepStage:
         def by_step(column: Any) -> Any:
             return evaluated(column).reshape(*index.shape, *column.shape[1:])
 
+        began = time.perf_counter()
         with slots.writing_to(run.surroundings.writer):
-            return StackedSteps(map_columns(by_step, rows.columns), by_step(rows.origins))
+            steps = StackedSteps(map_columns(by_step, rows.columns), by_step(rows.origins))
+        run.surroundings.charge(plan.graph.numbers[plan.step_maps[-1]], began)
+        return steps
 
     def _batch(self, run: Run, lap: int, first: int) -> Step:
         plan = self._plan

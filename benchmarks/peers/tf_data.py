@@ -1,0 +1,123 @@
+"""tf.data: parallel maps, vectorized where they can be, and prefetch, all autotuned."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks import mnist
+from benchmarks.peers.epochs import Epochs, read_batch
+from benchmarks.workload import WORKERS, OpenLoader, Setup
+
+
+def _tensorflow() -> Any:
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    import tensorflow
+
+    return tensorflow
+
+
+def _indices(samples: int, setup: Setup) -> Any:
+    tf = _tensorflow()
+    indices = tf.data.Dataset.range(samples)
+    return indices.shuffle(samples, seed=0) if setup.shuffle else indices
+
+
+def _index_batches(samples: int, batch_size: int, setup: Setup) -> Any:
+    """One shuffle of a tensor for each epoch, which is far faster than one element at a time."""
+    tf = _tensorflow()
+    sizes = np.diff([*range(0, samples, batch_size), samples])
+
+    def epoch(_: Any) -> Any:
+        order = tf.range(samples, dtype=tf.int64)
+        order = tf.random.shuffle(order) if setup.shuffle else order
+        return tf.data.Dataset.from_tensor_slices(tf.RaggedTensor.from_row_lengths(order, sizes))
+
+    return tf.data.Dataset.range(1).flat_map(epoch)
+
+
+def _opened(batches: Any, samples: int, batch_size: int) -> OpenLoader:
+    def start() -> Iterator[Any]:
+        # As tensors, which NumPy reads without a copy.
+        return iter(batches.prefetch(_tensorflow().data.AUTOTUNE))
+
+    return contextlib.nullcontext(Epochs(start, samples, batch_size))
+
+
+def open_python(make_dataset: Any, batch_size: int, setup: Setup, threads: int) -> OpenLoader:
+    """A user's Python code, called once a batch."""
+    tf, dataset = _tensorflow(), make_dataset(setup)
+    read, example = partial(read_batch, dataset), read_batch(dataset, np.array([1]))
+    dtypes = [field.dtype for field in example]
+    batches = _index_batches(len(dataset), batch_size, setup).repeat()
+    batches = batches.map(lambda i: tuple(tf.numpy_function(read, [i], dtypes)), threads)
+    return _opened(batches, len(dataset), batch_size)
+
+
+def open_arrays(batch_size: int, setup: Setup) -> OpenLoader:
+    tf = _tensorflow()
+    images, labels = map(tf.constant, mnist.read_arrays(setup.mnist_folder))
+
+    def read(indices: Any) -> Any:
+        pixels = tf.cast(tf.gather(images, indices), tf.float32)
+        scaled = pixels * (1 / (255 * mnist.STDDEV)) - mnist.MEAN / mnist.STDDEV
+        return scaled, tf.gather(labels, indices)
+
+    batches = _index_batches(len(images), batch_size, setup).repeat().map(read, WORKERS)
+    return _opened(batches, len(images), batch_size)
+
+
+def open_photos(
+    make_dataset: Callable[[Setup], Any], batch_size: int, setup: Setup, cached: bool = False
+) -> OpenLoader:
+    """The recipe of an `OpenCVPhotos` in TensorFlow's operations, decoding only the crop."""
+    tf, photos = _tensorflow(), make_dataset(setup)
+    paths, labels = (tf.constant(column) for column in zip(*photos.files, strict=True))
+
+    def window(shape: Any) -> Any:
+        if not setup.shuffle:
+            side = tf.reduce_min(shape[:2])
+            return tf.concat([(shape[:2] - side) // 2, [side, side]], 0)
+        limits = {"aspect_ratio_range": (3 / 4, 4 / 3), "area_range": (0.08, 1), "max_attempts": 10}
+        start, size, _ = tf.image.sample_distorted_bounding_box(
+            shape,
+            tf.zeros([1, 0, 4]),
+            min_object_covered=0,
+            use_image_if_no_bounding_boxes=True,
+            **limits,
+        )
+        return tf.concat([start[:2], size[:2]], 0)
+
+    def finish(crop: Any, index: Any) -> Any:
+        resize = partial(tf.image.resize, crop, (photos.size, photos.size))
+        shrinks = tf.reduce_max(tf.shape(crop)) > photos.size * 3 // 2
+        image = tf.cond(shrinks, partial(resize, method="area"), resize)
+        image = tf.cond(tf.random.uniform([]) < photos.flip, lambda: image[:, ::-1], lambda: image)
+        planes = tf.transpose(image, (2, 0, 1)) * photos.scale - photos.shift
+        return planes, tf.cast(labels[index], tf.int64)
+
+    def from_file(index: Any) -> Any:
+        data = tf.io.read_file(paths[index])
+        box = window(tf.image.extract_jpeg_shape(data))
+        return finish(tf.io.decode_and_crop_jpeg(data, box, 3), index)
+
+    def from_cache(image: Any, index: Any) -> Any:
+        top, left, height, width = tf.unstack(window(tf.shape(image)), 4)
+        return finish(image[top : top + height, left : left + width], index)
+
+    if cached:
+        decoded = (
+            tf.data.Dataset.range(len(photos))
+            .map(
+                lambda index: (tf.io.decode_jpeg(tf.io.read_file(paths[index]), 3), index), WORKERS
+            )
+            .cache()
+        )
+        decoded = decoded.shuffle(len(photos), seed=0) if setup.shuffle else decoded
+        samples = decoded.repeat().map(from_cache, tf.data.AUTOTUNE)
+    else:
+        samples = _indices(len(photos), setup).repeat().map(from_file, tf.data.AUTOTUNE)
+    return _opened(samples.batch(batch_size), len(photos), batch_size)

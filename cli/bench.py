@@ -1,0 +1,125 @@
+"""`feedline bench`: how fast a user's pipe is, what slows it, and how many workers it needs."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, NamedTuple
+
+import click
+from rich.console import Console
+from rich.progress import Progress
+
+from feedline.cli.pipe_argument import load_pipe
+from feedline.cli.status import table
+from feedline.cli.trace import trace_events
+from feedline.client.loader import Loader
+from feedline.client.meter import Meter
+from feedline.client.stats import Stats, operation_names
+from feedline.errors import ArgumentError
+from feedline.pipes.pipe import Pipe
+from feedline.protocol import messages, system
+
+_MOST_WORKERS_TRIED = 64
+# A count is worth its workers if it is this much faster than a smaller one.
+_GAIN = 1.15
+_WARM_UP_SHARE = 0.25
+_REDRAWS_A_SECOND = 4
+
+
+class Trial(NamedTuple):
+    workers: int
+    samples_a_second: float
+    first_batch_seconds: float
+    stats: Stats
+    meter: Meter
+    names: list[str]
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("pipe")
+@click.option(
+    "--workers",
+    type=click.IntRange(0, messages.MOST_PROCESSES),
+    multiple=True,
+    help="A count to try; it may be repeated. By default 1, 2, 4 and so on, while that helps.",
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0, min_open=True), default=3, help="The time for each count."
+)
+@click.option(
+    "--trace",
+    type=click.File("w", lazy=False),
+    help="Write the advised count's timeline here, for Perfetto.",
+)
+def bench(pipe: str, workers: tuple[int, ...], seconds: float, trace: IO[str] | None) -> None:
+    """Time PIPE, given as module:name or file.py:name, and name its slowest operation."""
+    loaded, trials = load_pipe(pipe), list[Trial]()
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, refresh_per_second=_REDRAWS_A_SECOND) as bar:
+        for count in sorted(set(workers)) or _counts_while_faster(trials):
+            task = bar.add_task(f"workers={count}", total=seconds * (1 + _WARM_UP_SHARE))
+            trials.append(_try(loaded, count, seconds, bool(trace), partial(bar.advance, task)))
+    fastest = max(trial.samples_a_second for trial in trials)
+    advised = next(trial for trial in trials if trial.samples_a_second * _GAIN >= fastest)
+    rows = [
+        (t.workers, f"{t.samples_a_second:,.0f}", f"{t.first_batch_seconds:.2f} s") for t in trials
+    ]
+    Console().print(table("", ("Workers", "Samples/s", "First batch"), rows))
+    click.echo(f"\nWith workers={advised.workers}:\n{advised.stats}\n")
+    click.echo(_diagnosis(advised.stats))
+    click.echo(f"Use workers={advised.workers}: no count tried was over {_GAIN - 1:.0%} faster.")
+    if trace:
+        json.dump({"traceEvents": trace_events(advised.meter.timeline or [], advised.names)}, trace)
+
+
+def _counts_while_faster(trials: list[Trial]) -> Iterator[int]:
+    """Past the number of CPUs only while it helps, as it does for pipes that wait on storage."""
+    cpus = system.usable_cpus()
+    for count in sorted({cpus, *(2**power for power in range(_MOST_WORKERS_TRIED.bit_length()))}):
+        yield count
+        *earlier, latest = (trial.samples_a_second for trial in trials)
+        if count >= cpus and latest < _GAIN * max(earlier, default=0):
+            return
+
+
+def _samples_in_batches(loader: Loader) -> Iterator[int]:
+    """Epoch after epoch."""
+    while True:
+        is_empty = True
+        for _ in loader:
+            assert loader.info
+            is_empty = False
+            yield len(loader.info.index)
+        if is_empty:
+            raise ArgumentError("The pipe gives no batch. Check its source, filters and drop_last.")
+
+
+def _try(
+    pipe: Pipe, workers: int, seconds: float, traces: bool, advance: Callable[[float], None]
+) -> Trial:
+    def rate_over(seconds: float) -> float:
+        samples, began = 0, time.perf_counter()
+        now = shown = began
+        while now - began < seconds:
+            samples, now = samples + next(sizes), time.perf_counter()
+            if now - shown > 1 / _REDRAWS_A_SECOND:
+                advance(now - shown)
+                shown = now
+        return samples / (now - began)
+
+    with Loader(pipe, workers=workers, rank=0, world_size=1) as loader:
+        sizes = _samples_in_batches(loader)
+        loader._meter.timeline = [] if traces else None
+        next(sizes)
+        first = loader.stats().waited
+        rate_over(seconds * _WARM_UP_SHARE)
+        speed, names = rate_over(seconds), operation_names(loader._plan.graph)
+        return Trial(workers, speed, first, loader.stats(), loader._meter, names)
+
+
+def _diagnosis(stats: Stats) -> str:
+    work = {**stats.operations, "transfer": stats.transfer}
+    slowest = max(work, key=work.__getitem__)
+    share = work[slowest] / (sum(work.values()) + stats.other)
+    return f"The slowest operation is {slowest}, with {share:.0%} of the work."

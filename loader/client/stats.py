@@ -1,0 +1,80 @@
+"""What `Loader.stats` returns."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from feedline.client.meter import Meter
+from feedline.pipes.graph import Graph
+from feedline.pipes.sequence import SequenceOp
+from feedline.protocol.timing import ENCODING
+
+
+@dataclass(frozen=True, repr=False)
+class Stats:
+    """Totals since the first batch was asked for. It prints as a table.
+
+    `operations` has the seconds of each, summed over the workers. `transfer` is the seconds spent
+    encoding and decoding the `bytes` of results, and `other` those of Feedline's bookkeeping.
+    Of the `elapsed` seconds the trainer `waited` this many for its `batches`.
+    """
+
+    batches: int
+    elapsed: float
+    waited: float
+    operations: dict[str, float]
+    transfer: float
+    bytes: int
+    other: float
+
+    def __repr__(self) -> str:
+        rows = [
+            *self.operations.items(),
+            (f"transfer of {self.bytes / 1e6:,.1f} MB", self.transfer),
+        ]
+        rows.append(("other", self.other))
+        width, total = max(len(name) for name, _ in rows), sum(each for _, each in rows) or 1
+        lines = [f"{'Work':{width}}   Seconds  ms/batch  Share"]
+        for name, seconds in rows:
+            each = 1000 * seconds / max(self.batches, 1)
+            lines.append(f"{name:{width}} {seconds:9.2f} {each:9.2f} {seconds / total:6.0%}")
+        lines.append(
+            f"The trainer waited {self.waited:.2f} s of {self.elapsed:.2f} s "
+            f"({self.waited / (self.elapsed or 1):.0%}) for {self.batches:,} batches."
+        )
+        return "\n".join(lines)
+
+
+def operation_names(graph: Graph) -> list[str]:
+    """By node number. Equal labels are numbered, and no name can steer a terminal."""
+    labels, seen = [repr(node.label)[1:-1] for node in graph.nodes], Counter[str]()
+    names = []
+    for label in labels:
+        seen[label] += 1
+        names.append(f"{label} #{seen[label]}" if labels.count(label) > 1 else label)
+    return names
+
+
+def summarize(meter: Meter, graph: Graph) -> Stats:
+    names, measured = operation_names(graph), dict(meter.in_operations)
+    encoding = measured.pop(ENCODING, 0.0)
+    operations = {names[number]: measured[number] for number in sorted(measured)}
+    other = meter.in_tasks - encoding - sum(measured.values())
+    in_trainer = max(meter.in_next - meter.blocked - meter.decoding, 0)
+    # They are generators that call each other for every element, so they are timed as one.
+    ordered = [
+        name
+        for name, node in zip(names, graph.nodes, strict=True)
+        if isinstance(node, SequenceOp) and not node.random_access
+    ]
+    if ordered:
+        operations[f"{', '.join(ordered)} in the trainer"] = in_trainer
+    return Stats(
+        meter.batches,
+        time.perf_counter() - meter.started_at if meter.in_next else 0,
+        meter.in_next,
+        operations,
+        encoding + meter.decoding,
+        meter.bytes,
+        max(other, 0) + (0 if ordered else in_trainer),
+    )
