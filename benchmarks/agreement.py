@@ -53,11 +53,11 @@ def _check_pixels(workload: Workload, setup: Setup, tolerance: float) -> None:
     batches = {c: in_fresh_process(_first_batch, c, setup) for c in workload.contenders}
     for contender, batch in batches.items():
         for ours, theirs in zip(batches[workload.peers[0]], batch, strict=True):
-            is_alike = (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-            if not is_alike or np.abs(ours.astype(np.float32) - theirs).mean() > tolerance:
-                raise Disagreement(
-                    f"{workload.name}: {contender.name} gives other images or labels."
-                )
+            who = f"{workload.name}: {contender.name}"
+            if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+                raise Disagreement(f"{who} gives {theirs.dtype} in the shape {theirs.shape}.")
+            if (gap := np.abs(ours.astype(np.float32) - theirs).mean()) > tolerance:
+                raise Disagreement(f"{who} differs by {gap:.3f}, which is over {tolerance:.3f}.")
 
 
 def _first_batch(contender: Contender, setup: Setup) -> list[NDArray[np.generic]]:

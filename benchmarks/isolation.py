@@ -1,6 +1,7 @@
 """Running a contender where no earlier one has left threads, caches or a warm allocator."""
 
 import multiprocessing
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import ParamSpec, TypeVar
@@ -11,6 +12,7 @@ T = TypeVar("T")
 
 def in_fresh_process(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Call `function` in a new process, and return only when that process has ended."""
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     # The server has only imported torch, as any trainer would. That saves seconds for each call.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])

@@ -104,7 +104,7 @@ def family_pss() -> int:
 
 
 def _peak_pss(loader: Iterable[Batch], batches: int, seconds_each: float) -> int:
-    """In up to a second of another epoch, since reading it is slow. That also lets every queue fill."""
+    """In batches of its own, since reading it is slow. That also lets every queue fill."""
     batches = min(batches, math.ceil(1 / seconds_each))
     gap = max(batches // _MEMORY_READINGS, 1)
     return max(family_pss() for _ in islice(loader, 0, batches, gap))

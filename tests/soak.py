@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import random
 import signal
 import threading
@@ -20,7 +19,7 @@ import feedline as fl
 WORKERS = 3
 FAULTS = {
     ("kill", "worker"): 60,
-    ("kill", "every worker"): 8,
+    ("kill", "workers at once"): 8,
     ("kill", "coordinator"): 8,
     ("kill", "job process"): 4,
     ("pause", "worker"): 8,
@@ -52,7 +51,9 @@ def processes(role):
 def strike(rng, done):
     (action, role), *_ = rng.choices(list(FAULTS), FAULTS.values())
     victims = processes(role)
-    for victim in victims if role == "every worker" else rng.sample(victims, min(len(victims), 1)):
+    for victim in (
+        victims if role == "workers at once" else rng.sample(victims, min(len(victims), 1))
+    ):
         with contextlib.suppress(psutil.NoSuchProcess):
             victim.send_signal(signal.SIGKILL if action == "kill" else signal.SIGSTOP)
             done[action, role] += 1
@@ -81,7 +82,8 @@ def report(readings):
         values = [each[name] for each in readings]
         quarters = [median(part) for part in np.array_split(values, 4)]
         click.echo(f"{name:12}" + "".join(f"{value:8.0f}" for value in quarters))
-        grown += [name] * (quarters[3] > limit * quarters[1])
+        if quarters[3] > limit * quarters[1]:
+            grown.append(name)
     return grown
 
 
@@ -114,11 +116,11 @@ def main(seconds, gap, seed):
             trouble.join()
     click.echo(f"{batches:,} batches in {loader.info.epoch + 1:,} epochs equal those of workers=0.")
     for (action, role), number in sorted(done.items()):
-        click.echo(f"{number:6} x {action} {role.removeprefix('every ')}")
+        click.echo(f"{number:6} x {action} {role}")
     click.echo("Over all processes, by quarter:")
     if grown := report(readings):
         raise click.ClickException(f"These grew: {', '.join(grown)}.")
-    if left := psutil.Process(os.getpid()).children(recursive=True):
+    if left := psutil.Process().children(recursive=True):
         raise click.ClickException(f"These were left behind: {left}.")
 
 

@@ -249,4 +249,4 @@ def test_a_short_soak():
     command = sys.executable, Path(__file__).with_name("soak.py"), "--seconds=6", "--gap=0.4"
     result = subprocess.run(command, capture_output=True, text=True)
     assert "equal those of workers=0" in result.stdout, result.stderr
-    assert "x kill" in result.stdout
+    assert "x kill" in result.stdout and "\nthreads " in result.stdout, result.stderr

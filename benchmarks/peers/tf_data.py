@@ -1,7 +1,6 @@
 """tf.data: parallel maps, vectorized where they can be, and prefetch, all autotuned."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -12,9 +11,11 @@ from benchmarks import mnist
 from benchmarks.peers.epochs import Epochs, read_batch
 from benchmarks.workload import WORKERS, OpenLoader, Setup
 
+# As in the other libraries. The default gives other pixels.
+_DCT = "INTEGER_ACCURATE"
+
 
 def _tensorflow() -> Any:
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     import tensorflow
 
     return tensorflow
@@ -102,7 +103,7 @@ def open_photos(
     def from_file(index: Any) -> Any:
         data = tf.io.read_file(paths[index])
         box = window(tf.image.extract_jpeg_shape(data))
-        return finish(tf.io.decode_and_crop_jpeg(data, box, 3), index)
+        return finish(tf.io.decode_and_crop_jpeg(data, box, 3, dct_method=_DCT), index)
 
     def from_cache(image: Any, index: Any) -> Any:
         top, left, height, width = tf.unstack(window(tf.shape(image)), 4)
@@ -112,7 +113,11 @@ def open_photos(
         decoded = (
             tf.data.Dataset.range(len(photos))
             .map(
-                lambda index: (tf.io.decode_jpeg(tf.io.read_file(paths[index]), 3), index), WORKERS
+                lambda index: (
+                    tf.io.decode_jpeg(tf.io.read_file(paths[index]), 3, dct_method=_DCT),
+                    index,
+                ),
+                WORKERS,
             )
             .cache()
         )
