@@ -1,45 +1,23 @@
 """Handing one job's ranges to its workers, and their results to its client."""
 
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
-from typing import NamedTuple
 
 from feedline.coordinator.cost import Cost
+from feedline.coordinator.crew import Assignment, Crew, Worker
 from feedline.coordinator.lane import Lane, Piece
 from feedline.coordinator.slot_table import SlotTable
 from feedline.protocol import messages
 from feedline.protocol.messages import NO_SLOT, Frame, Message
 from feedline.workers.job import NOWHERE
 
-# A second task waits in the worker, to save the round trip, unless the first is likely to be long.
-_SHORT_TASK_SECONDS = 0.05
 _MOST_DEATHS_A_WORKER = 8
 PATIENCE_SECONDS = 60
 SILENT_SECONDS = 8
 
 Send = Callable[[bytes, Message, Sequence[Frame]], None]
-
-
-class Assignment(NamedTuple):
-    lane: Lane
-    piece: Piece
-    slot: int
-    number: int
-
-
-@dataclass
-class Worker:
-    peer: bytes
-    ready: messages.WorkerReady
-    heard_at: float
-    # It answers them in this order.
-    tasks: deque[Assignment] = field(default_factory=deque)
-    is_leaving: bool = False
-    # Once it is lost, the slots that it may still write to.
-    slots: tuple[int, ...] = ()
 
 
 class Job:
@@ -51,7 +29,8 @@ class Job:
         self.client: bytes | None = None
         self.graph: tuple[str, ...] = ()
         self.bundle: Sequence[Frame] = ()
-        self.workers: dict[bytes, Worker] = {}
+        self._crew = Crew()
+        self.workers = self._crew.connected
         self.lanes: dict[int, Lane] = {}
         self.slots = SlotTable()
         self.tasks_done = self.bytes_sent = self.retries = 0
@@ -61,14 +40,7 @@ class Job:
         self._clock = 0.0
         self._arena = ""
         self._costs: defaultdict[int, Cost] = defaultdict(Cost)
-        # Ordered sets of the workers with no task, and with room for a second.
-        # In a plain dict, finding the first entry takes as long as there are removed ones.
-        self._idle: OrderedDict[bytes, Worker] = OrderedDict()
-        self._nearly_idle: OrderedDict[bytes, Worker] = OrderedDict()
-        # The latest worker of each pool and number. One that is lost may still write to its slots.
-        self._seats: dict[tuple[int, int], Worker] = {}
-        self._numbered: dict[int, bytes] = {}
-        self._deaths_in_a_row = self._most_workers = 0
+        self._deaths_in_a_row = 0
         self._seconds_without_workers = 0.0
 
     def open(self, client: bytes, message: messages.OpenJob, bundle: Sequence[Frame]) -> None:
@@ -104,15 +76,10 @@ class Job:
                 self._send(holder, messages.CloseLane(number), ())
 
     def add_worker(self, peer: bytes, ready: messages.WorkerReady) -> None:
-        seat = ready.pool, ready.number
-        if not self._vacate(seat, ready.at):
-            return
-        self.workers[peer] = self._seats[seat] = worker = Worker(peer, ready, self._clock)
-        self._jobs_by_worker[peer] = self
-        self._numbered[ready.number] = peer
-        self._most_workers = max(self._most_workers, len(self.workers))
-        self._seconds_without_workers = 0
-        self._file(worker)
+        if self._vacate((ready.pool, ready.number), ready.at):
+            self._crew.add(Worker(peer, ready, self._clock))
+            self._jobs_by_worker[peer] = self
+            self._seconds_without_workers = 0
 
     def result(self, peer: bytes, result: messages.Result, frames: Sequence[Frame]) -> None:
         worker = self.workers[peer]
@@ -120,7 +87,7 @@ class Job:
             return
         lane, piece, slot, _ = worker.tasks.popleft()
         worker.heard_at = self._clock
-        self._file(worker)
+        self._crew.refile(worker)
         self._deaths_in_a_row = 0
         if result.slot_bytes and not lane.is_closed:
             self.slots.pass_to_client(slot, peer)
@@ -144,7 +111,7 @@ class Job:
 
     def let_go(self, peer: bytes) -> None:
         self.workers[peer].is_leaving = True
-        self._file(self.workers[peer])
+        self._crew.refile(self.workers[peer])
 
     def dismiss(self, peer: bytes) -> None:
         self.lose_worker(peer)
@@ -152,10 +119,8 @@ class Job:
 
     def lose_worker(self, peer: bytes) -> None:
         """Give its work to others. Its slots stay out of use until it is known to have exited."""
-        worker = self.workers.pop(peer)
+        worker = self._crew.remove(peer)
         del self._jobs_by_worker[peer]
-        self._idle.pop(peer, None)
-        self._nearly_idle.pop(peer, None)
         self.slots.forget(peer)
         self._deaths_in_a_row += bool(worker.tasks)
         self.retries += len(worker.tasks)
@@ -170,12 +135,12 @@ class Job:
 
     def _vacate(self, seat: tuple[int, int], at: int) -> bool:
         """Whoever took this seat before `at` writes no more. False if the news is stale."""
-        if worker := self._seats.get(seat):
+        if worker := self._crew.seats.get(seat):
             if worker.ready.at >= at:
                 return False
             if self.workers.get(worker.peer) is worker:
                 self.dismiss(worker.peer)
-            for slot in self._seats.pop(seat).slots:
+            for slot in self._crew.seats.pop(seat).slots:
                 self.slots.free(slot, worker.peer)
         return True
 
@@ -185,7 +150,7 @@ class Job:
         self.tell(messages.Notice(f"{ended}. Another takes its place."))
         if death.site != NOWHERE and (lane := self.lanes.get(death.lane)) and lane.blame(death):
             self._deaths_in_a_row = 0
-        if self._deaths_in_a_row >= _MOST_DEATHS_A_WORKER * max(self._most_workers, 1):
+        if self._deaths_in_a_row >= _MOST_DEATHS_A_WORKER * self._crew.largest_size:
             self.fail(
                 f"{self._deaths_in_a_row} workers died in a row without finishing a task. The "
                 f"last: {ended}. Check the machine's memory, or run the pipe with workers=0."
@@ -195,7 +160,7 @@ class Job:
     def give_up_on(self, pool: messages.PoolReady) -> None:
         """A frozen machine's connections stay open, and nothing there can end its workers."""
         for number in range(pool.processes):
-            worker = self._seats.get((pool.pool, number))
+            worker = self._crew.seats.get((pool.pool, number))
             is_connected = worker and worker.peer in self.workers
             if worker and is_connected and self._clock - worker.heard_at >= SILENT_SECONDS:
                 if worker.tasks:
@@ -220,38 +185,20 @@ class Job:
         """Give out all the work for which there is credit and a free worker."""
         for lane in self.lanes.values():
             index = 0
-            while index < len(lane.pending) and (self._idle or self._nearly_idle):
+            while index < len(lane.pending) and self._crew.has_room:
                 piece = lane.pending[index]
                 if not lane.has_credit(piece, len(self.workers)):
                     break
-                if worker := self._free_worker(piece):
+                if worker := self._crew.free_for(piece):
                     self._assign(worker, lane, lane.cut(index, len(self.workers)))
                 else:
                     index += 1
-
-    def _free_worker(self, piece: Piece) -> Worker | None:
-        number = piece.request.worker
-        if holder := piece.holder if number < 0 else self._numbered.get(number, b"?"):
-            return self._idle.get(holder) or self._nearly_idle.get(holder)
-        return next(iter((self._idle or self._nearly_idle).values()))
 
     def _assign(self, worker: Worker, lane: Lane, piece: Piece) -> None:
         slot, request = self.slots.lend(worker.peer), piece.request
         number = next(self._task_numbers)
         worker.tasks.append(Assignment(lane, piece, slot, number))
-        self._file(worker)
+        self._crew.refile(worker)
         work = lane.number, request.stage, piece.start, piece.stop, piece.skip, request.order
         task = messages.Task(*work, self._arena, slot, tuple(lane.fatal), number)
         self._send(worker.peer, task, piece.frames)
-
-    def _file(self, worker: Worker) -> None:
-        self._idle.pop(worker.peer, None)
-        self._nearly_idle.pop(worker.peer, None)
-        if worker.is_leaving:
-            return
-        if not worker.tasks:
-            self._idle[worker.peer] = worker
-        elif len(worker.tasks) == 1:
-            seconds = worker.tasks[0].lane.cost.seconds_each
-            if seconds is not None and seconds < _SHORT_TASK_SECONDS:
-                self._nearly_idle[worker.peer] = worker

@@ -1,0 +1,78 @@
+"""A job's workers: who is connected, and who has room for a task."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from feedline.coordinator.lane import Lane, Piece
+from feedline.protocol.messages import WorkerReady
+
+# A second task waits in the worker, to save the round trip, unless the first is likely to be long.
+_SHORT_TASK_SECONDS = 0.05
+
+
+class Assignment(NamedTuple):
+    lane: Lane
+    piece: Piece
+    slot: int
+    number: int
+
+
+@dataclass
+class Worker:
+    peer: bytes
+    ready: WorkerReady
+    heard_at: float
+    # It answers them in this order.
+    tasks: deque[Assignment] = field(default_factory=deque)
+    is_leaving: bool = False
+    # Once it is lost, the slots that it may still write to.
+    slots: tuple[int, ...] = ()
+
+
+class Crew:
+    def __init__(self) -> None:
+        self.connected: dict[bytes, Worker] = {}
+        # The latest worker of each pool and number, connected or not.
+        self.seats: dict[tuple[int, int], Worker] = {}
+        self.largest_size = 1
+        self._numbered: dict[int, bytes] = {}
+        # Those with no task, and with room for a second. In a plain dict, finding the first entry
+        # takes as long as there are removed ones.
+        self._idle: OrderedDict[bytes, Worker] = OrderedDict()
+        self._nearly_idle: OrderedDict[bytes, Worker] = OrderedDict()
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._idle or self._nearly_idle)
+
+    def add(self, worker: Worker) -> None:
+        self.connected[worker.peer] = self.seats[worker.ready.pool, worker.ready.number] = worker
+        self._numbered[worker.ready.number] = worker.peer
+        self.largest_size = max(self.largest_size, len(self.connected))
+        self.refile(worker)
+
+    def remove(self, peer: bytes) -> Worker:
+        self._idle.pop(peer, None)
+        self._nearly_idle.pop(peer, None)
+        return self.connected.pop(peer)
+
+    def refile(self, worker: Worker) -> None:
+        """Call it after each change to the worker."""
+        self._idle.pop(worker.peer, None)
+        self._nearly_idle.pop(worker.peer, None)
+        if worker.is_leaving:
+            return
+        if not worker.tasks:
+            self._idle[worker.peer] = worker
+        elif len(worker.tasks) == 1:
+            seconds = worker.tasks[0].lane.cost.seconds_each
+            if seconds is not None and seconds < _SHORT_TASK_SECONDS:
+                self._nearly_idle[worker.peer] = worker
+
+    def free_for(self, piece: Piece) -> Worker | None:
+        """Only while it `has_room`."""
+        number = piece.request.worker
+        if holder := piece.holder if number < 0 else self._numbered.get(number, b"?"):
+            return self._idle.get(holder) or self._nearly_idle.get(holder)
+        return next(iter((self._idle or self._nearly_idle).values()))
