@@ -117,7 +117,7 @@ class Scale(NamedTuple):
 
 
 class Leaving(NamedTuple):
-    """Worker to coordinator: send no more tasks.
+    """Worker to coordinator: send no more tasks. Client to coordinator: the job is over.
 
     From the coordinator it means that the peer has been let go: it may exit, or connect anew.
     """

@@ -38,9 +38,16 @@ def test_a_crash_cuts_a_long_element_short_at_the_same_output():
         if not n:
             os._exit(1)
 
-    with fl.Loader(fl.source(range(2)).flat_map(outputs), workers=2, on_error="skip") as loader:
-        assert list(loader) == [*range(700), *range(1000, 1700)]
+    with fl.Loader(fl.source(range(3)).flat_map(outputs), workers=1, on_error="skip") as loader:
+        assert list(loader) == [*range(700), *range(1000, 1700), *range(2000, 2700)]
         assert [error.index for error in loader.errors] == [0]
+
+
+def test_a_bad_sample_before_a_long_element_counts_once():
+    pipe = fl.source([1, 0, 2]).map(lambda n: 1 / n).batch(3).flat_map(lambda batch: range(2000))
+    loader = fl.Loader(pipe, workers=0, on_error="skip")
+    assert len([*loader]) == 2000
+    assert [error.index for error in loader.errors] == [1]
 
 
 def test_kills_at_different_places_in_one_iterable_are_no_bad_sample(tmp_path):

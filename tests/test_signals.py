@@ -245,6 +245,39 @@ def test_a_shared_service_drops_a_killed_trainers_job(private_folder):
         assert fetch_report(addresses.resolve(address))["jobs"] == ()
 
 
+def test_a_job_ends_with_its_loader_though_a_fork_holds_its_socket(private_folder):
+    address = f"ipc://{private_folder}/s"
+    script = """
+import os
+with fl.Loader(fl.source(Slow())) as loader:
+    next(iter(loader))
+    if not os.fork():
+        sys.stdin.read()
+        os._exit(0)
+print(flush=True)
+os.wait()
+"""
+    with (
+        serving("--bind", address, "--workers", "1"),
+        trainer(script, FEEDLINE_ADDRESS=address) as process,
+    ):
+        process.stdout.readline()
+        wait_until(lambda: fetch_report(addresses.resolve(address))["jobs"] == ())
+
+
+def test_a_drained_pool_takes_along_what_its_workers_started(private_folder):
+    address = f"ipc://{private_folder}/s"
+    pipe = fl.source([0]).map(lambda _: subprocess.Popen(["sleep", "600"]).pid)
+    with (
+        serving("--bind", address, "--workers", "0"),
+        running(*FEEDLINE, "worker", "--connect", address, "--processes", "1") as pool,
+        fl.Loader(pipe, address=address) as loader,
+    ):
+        helper = psutil.Process(next(iter(loader)))
+        pool.terminate()
+        wait_for_exit([helper])
+
+
 def test_a_short_soak():
     command = sys.executable, Path(__file__).with_name("soak.py"), "--seconds=6", "--gap=0.4"
     result = subprocess.run(command, capture_output=True, text=True)

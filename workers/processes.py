@@ -49,6 +49,7 @@ _BOOT = (
 
 class _Process(Protocol):
     pid: int
+    returncode: Any
 
     def poll(self) -> int | None: ...
 
@@ -90,12 +91,15 @@ class Child:
 
     def revive(self) -> str | None:
         """Start it again if it has ended, and say so. Gives up if it keeps ending."""
+        is_news = self._process.returncode is None
         if (code := self._process.poll()) is not None:
             ended = f"Feedline's {self._name} {exit_reason(code)}"
         elif self._stays_stopped():
             ended = f"Feedline's {self._name} stayed stopped for {STOPPED_SECONDS} s"
         else:
             return None
+        if is_news:
+            self._kill()
         if time.monotonic() - self._started_at > _HEALTHY_SECONDS:
             self.did_work()
         if self._restarts >= _MOST_RESTARTS:
@@ -103,7 +107,6 @@ class Child:
                 f"{ended}, {self._restarts + 1} times in a row. Look for its output above, or run "
                 "the pipe with workers=0."
             )
-        self._kill()
         self._restarts += 1
         self._process, self._started_at = self._start(), time.monotonic()
         return f"{ended}, and was started again."
@@ -120,7 +123,8 @@ class Child:
 
     def stop(self) -> None:
         """End it and all that it started."""
-        if self._process.poll() is None:
+        # Once it has been waited for, its number may pass to a stranger.
+        if self._process.returncode is None:
             self._kill()
 
     def _kill(self) -> None:
@@ -163,16 +167,16 @@ class ForkedChild(Child):
 class _Fork:
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._code: int | None = None
+        self.returncode: int | None = None
 
     def poll(self, options: int = os.WNOHANG) -> int | None:
-        if self._code is None:
+        if self.returncode is None:
             try:
                 ended, status = os.waitpid(self.pid, options)
             except ChildProcessError:  # the user's program reaps all children itself
                 ended, status = self.pid, 0
-            self._code = os.waitstatus_to_exitcode(status) if ended else None
-        return self._code
+            self.returncode = os.waitstatus_to_exitcode(status) if ended else None
+        return self.returncode
 
     def wait(self) -> int | None:
         return self.poll(0)
@@ -205,7 +209,6 @@ def _run_tied(parent: int, work: Callable[[], None]) -> None:
     signal.signal(signal.SIGALRM, check_parent)
     signal.siginterrupt(signal.SIGALRM, False)
     signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
-    try:
+    with contextlib.suppress(SystemExit):
         work()
-    except SystemExit:
-        os.killpg(0, signal.SIGKILL)
+    os.killpg(0, signal.SIGKILL)

@@ -127,9 +127,11 @@ class Session:
         if os.getpid() == self._owner:  # and not a fork of it
             self.lanes.clear()
             try:
-                self.service.close()
+                # Closing the link isn't enough, since a fork of the trainer may hold it open.
+                self.send(messages.Leaving())
+                self.link.close(_SILENCE_SECONDS)
             finally:
-                self.link.close()
+                self.service.close()
                 self.__dict__.pop("slots", None)
 
 

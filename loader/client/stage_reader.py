@@ -36,6 +36,7 @@ class StageReader(Reader):
         self._stage = stage
         self._expands = expands
         self._tolerate = tolerate
+        self._met: set[tuple[str, int]] = set()
         # The lane's next position and ordinal after the last element taken.
         self._point = 0, skip
         self._rows = as_rows([])
@@ -106,7 +107,12 @@ class StageReader(Reader):
     def _receive(self) -> None:
         packed, tolerated = self._lane.receive()
         rows, start = Rows.unpacked(packed), 0
-        self._rest += tolerated
+        # Each part of an expansion reads its inputs again, and so meets their bad samples again.
+        self._rest += [
+            failure for failure in tolerated if (failure.stage, failure.index) not in self._met
+        ]
+        if self._expands:
+            self._met.update((failure.stage, failure.index) for failure in tolerated)
         for row, failure in rows.failures().items():
             self._rest += rows.cut(start, row), failure
             start = row + 1

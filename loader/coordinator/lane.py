@@ -100,8 +100,10 @@ class Lane:
             self._discharge(0)
 
     def blame(self, death: WorkerExited) -> bool:
-        """Count a death in a call. True if that call is now known to be fatal."""
+        """Count a death in a call. True if that call is only now known to be fatal."""
         call = death.site, death.key
+        if any(known[:2] == call for known in self.fatal):
+            return False
         self._deaths[call] += 1
         if self._deaths[call] < (FATAL_TIMEOUTS if death.was_stuck else FATAL_DEATHS):
             return False

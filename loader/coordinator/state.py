@@ -66,7 +66,9 @@ class Coordinator:
         self._outbox.append(Send(peer, message, frames))
 
     def _receive(self, peer: bytes, message: Message, frames: Sequence[Frame]) -> None:
-        if isinstance(message, messages.Result | messages.Leaving):
+        if isinstance(message, messages.Leaving) and peer in self._clients:
+            self._lose(peer)
+        elif isinstance(message, messages.Result | messages.Leaving):
             self._from_worker(peer, message, frames)
         elif job := self._clients.get(peer):
             self._from_client(job, message, frames)

@@ -84,7 +84,11 @@ class Part:
 
     def _expand(self, row: int, position: int, skip: int, element: Unfinished) -> bool:
         """Add outputs of one element. True if those were its last."""
-        node, value, key = self._node, self._inputs.values[row], int(self._inputs.keys[row])
+        node, value, key = (
+            self._node,
+            self._inputs.values[row],
+            derive(0, int(self._inputs.keys[row])),
+        )
         wanted = set(self._wanted[position]) if self._wanted else None
         most = min(self._room, max(skip, _FIRST_PART)) if node.user_code else self._room
         last = max(wanted) if wanted else -1

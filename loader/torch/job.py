@@ -79,6 +79,7 @@ class TorchJob:
     def __post_init__(self) -> None:
         self._is_prepared = self._is_started = False
         self._own_info: Any = None
+        self._rewind: dict[int, Callable[[], None]] = {}
         self._open: dict[int, _Open] = {}
 
     @cached_property
@@ -158,7 +159,7 @@ class TorchJob:
             self.worker_init_fn(number)
         return info
 
-    def batches(self, replica: Replica) -> Iterator[Any]:
+    def batches(self, replica: Replica, lane: int = -1) -> Iterator[Any]:
         """One epoch of a replica."""
         dataset = self.dataset if replica.is_alone else copy.deepcopy(self.dataset)
         if isinstance(dataset, IterDataPipe):
@@ -173,9 +174,15 @@ class TorchJob:
         else:
             info = self._become(replica.number, replica.replicas, replica.base_seed, dataset)
             self._own_info = info if replica.is_alone else None
-        samples = iter(dataset)
+        if replica.is_alone and replica.replicas:
+            # A client that has connected anew asks for the same epoch again.
+            self._rewind = {lane: self._rewind.get(lane) or self.generators.snapshot()}
+            self._rewind[lane]()
+        with slots.writing_to(None):
+            samples = iter(dataset)
         if self.batch_size is None:
-            yield from map(self.collate_fn, samples)
+            while one := _take(samples, 1):
+                yield self.collate_fn(one[0])
             return
         size = self.batch_size
         while size == self.batch_size and (size := len(batch := _take(samples, self.batch_size))):
@@ -189,7 +196,7 @@ class TorchJob:
         fatal = {key: (reason, stack) for _, key, reason, stack in surroundings.fatal}
         opened = self._open.pop(task.lane, None)
         if opened is None or opened.made != task.skip:
-            opened = _Open(self.batches(replica), 0, None, lambda: None)
+            opened = _Open(self.batches(replica, task.lane), 0, None, lambda: None)
         _utils.worker._worker_info = opened.info
         opened.restore_generators()
         batches: list[Any] = []
