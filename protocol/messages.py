@@ -17,6 +17,8 @@ VERSION = 1
 LONGEST_MESSAGE = 16 << 20
 LONGEST_LIST = 1 << 14
 NO_SLOT = -1
+# The site on a trail while the worker is in no call.
+NOWHERE = 0
 MOST_PROCESSES = 4096
 
 # A buffer, or ZeroMQ's frame around one.
@@ -155,7 +157,7 @@ class WorkerExited(NamedTuple):
     at: int
     reason: str
     lane: int = 0
-    site: int = 0
+    site: int = NOWHERE
     key: int = 0
     was_stuck: bool = False
     stack: str = ""

@@ -3,13 +3,13 @@
 import contextlib
 import hmac
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import zmq
 from zmq.utils import z85
-from zmq.utils.monitor import parse_monitor_message
 
 from feedline.protocol import addresses, messages
 from feedline.protocol.addresses import Endpoint
@@ -65,7 +65,8 @@ class _Socket:
             while frames[-1].more:
                 frames.append(self._socket.recv(_NO_WAIT, copy=False))
         if self._monitor in ready:
-            event = parse_monitor_message(self._monitor.recv_multipart())["event"]
+            # pyzmq's own parser would import asyncio, which slows every process's start.
+            event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
             lost = event == zmq.EVENT_DISCONNECTED
             self.was_admitted |= not lost
         return frames, lost

@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import random
+import re
 import signal
 import threading
 import time
 from collections import Counter
-from statistics import median
+from pathlib import Path
 
 import click
 import numpy as np
@@ -27,8 +28,9 @@ FAULTS = {
     ("stop", "worker"): 2,
     ("stop", "coordinator"): 1,
 }
-# How much the last quarter's median may exceed the second quarter's.
-GROWTH = {"MB": 1.15, "descriptors": 1.1, "threads": 1.1}
+# How much the second half's peak may exceed the first half's. Peaks, because each replaced process
+# begins small.
+GROWTH = {"trainer's MB": 1.1, "MB": 1.15, "descriptors": 1.15, "threads": 1.1}
 
 
 def pipe():
@@ -62,13 +64,20 @@ def strike(rng, done):
                 victim.resume()
 
 
+def megabytes(process, fields):
+    """Without libraries, whose share depends on what else the machine runs."""
+    sizes = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return sum(map(int, re.findall(rf"(?:{fields}): +(\d+) kB", sizes))) * 1024 / 1e6
+
+
 def reading():
     """None while a process is being replaced."""
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         if len(family) == 3 + WORKERS:
             return {
-                "MB": sum(process.memory_full_info().pss for process in family) / 1e6,
+                "trainer's MB": megabytes(family[0], "Anonymous"),
+                "MB": sum(megabytes(process, "Pss_Anon|Pss_Shmem") for process in family),
                 "descriptors": sum(process.num_fds() for process in family),
                 "threads": sum(process.num_threads() for process in family),
             }
@@ -76,13 +85,13 @@ def reading():
 
 
 def report(readings):
-    """Print the median of each quarter, and return the names of what grew."""
+    """Print the peak of each quarter, and return the names of what grew."""
     grown = []
     for name, limit in GROWTH.items():
         values = [each[name] for each in readings]
-        quarters = [median(part) for part in np.array_split(values, 4)]
+        quarters = [max(part) for part in np.array_split(values, 4)]
         click.echo(f"{name:12}" + "".join(f"{value:8.0f}" for value in quarters))
-        if quarters[3] > limit * quarters[1]:
+        if max(quarters[2:]) > limit * max(quarters[:2]):
             grown.append(name)
     return grown
 
@@ -117,7 +126,7 @@ def main(seconds, gap, seed):
     click.echo(f"{batches:,} batches in {loader.info.epoch + 1:,} epochs equal those of workers=0.")
     for (action, role), number in sorted(done.items()):
         click.echo(f"{number:6} x {action} {role}")
-    click.echo("Over all processes, by quarter:")
+    click.echo("Peaks over all processes, by quarter:")
     if grown := report(readings):
         raise click.ClickException(f"These grew: {', '.join(grown)}.")
     if left := psutil.Process().children(recursive=True):

@@ -108,6 +108,17 @@ def test_prefetch_limits_the_positions_ahead():
     assert sorted(task.start for task in bench.work_until_idle(range(4), seconds=0)) == [0, 1, 2]
 
 
+def test_prefetch_holds_when_tasks_shrink_because_workers_join():
+    bench = Bench(workers=1)
+    bench.ask(100, prefetch=8)
+    done = bench.work_until_idle([0], seconds=0)
+    for pid in (1, 2, 3):
+        bench.join(pid)
+    done += bench.work_until_idle(range(4), seconds=0)
+    assert max(task.stop - task.start for task in done) > 1
+    assert max(task.stop for task in done) == 8
+
+
 def test_others_go_on_past_a_slow_task():
     bench = Bench()
     bench.ask(100)

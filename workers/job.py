@@ -14,7 +14,6 @@ from feedline.protocol.slots import SlotWriter
 # supervisor reads them, and sets LEAVE to ask the worker to leave.
 LANE, SITE, KEY, CALLS, LEAVE = range(5)
 _TRAIL_BYTES = 5 * 8
-NOWHERE = 0
 _OWN_CODEC = Codec(in_one_process=True)
 
 

@@ -43,8 +43,12 @@ _BOOT = (
     "[(signal.signal(number, lambda *_: None), signal.siginterrupt(number, False))"
     " for number in (signal.SIGINT, signal.SIGTERM)];"
     "sys.path[:], *call = json.loads(sys.argv.pop());"
-    f"import {__name__} as processes; processes.run_child(*call)"
 )
+_WITHOUT_PACKAGE_INIT = (
+    "from importlib import util;"
+    "sys.modules['feedline'] = util.module_from_spec(util.find_spec('feedline'));"
+)
+_RUN = f"import {__name__} as processes; processes.run_child(*call)"
 
 
 class _Process(Protocol):
@@ -58,6 +62,8 @@ class _Process(Protocol):
 
 class Child:
     """A fresh interpreter that calls `function(*arguments)`, and ends when this process does."""
+
+    _program = _BOOT + _RUN
 
     def __init__(
         self,
@@ -78,7 +84,7 @@ class Child:
         function = self._function.__module__, self._function.__name__
         call = json.dumps([sys.path, os.getpid(), *function, self._arguments], default=str)
         return subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, self._name, call],
+            [sys.executable, "-P", "-c", self._program, self._name, call],
             stdin=subprocess.DEVNULL,
             env=os.environ | ONE_THREAD,
             pass_fds=self._descriptors,
@@ -134,6 +140,12 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._stopped_at = None
+
+
+class BareChild(Child):
+    """For one that runs no user's code: it skips `import feedline`, and with it NumPy."""
+
+    _program = _BOOT + _WITHOUT_PACKAGE_INIT + _RUN
 
 
 class ForkedChild(Child):

@@ -6,7 +6,8 @@ import os
 import signal
 
 from feedline.protocol import system
-from feedline.workers.job import CALLS, KEY, LEAVE, NOWHERE, SITE, new_trail
+from feedline.protocol.messages import NOWHERE
+from feedline.workers.job import CALLS, KEY, LEAVE, SITE, new_trail
 from feedline.workers.processes import STOPPED_SECONDS, exit_reason
 
 # Within the 30 s that Kubernetes and Slurm leave between SIGTERM and SIGKILL.

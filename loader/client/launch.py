@@ -21,7 +21,7 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
 from feedline.workers import bundle, own_modules
 from feedline.workers.job import Job
-from feedline.workers.processes import Child, ForkedChild
+from feedline.workers.processes import BareChild, ForkedChild
 from feedline.workers.supervisor import JobProcess, run_workers
 
 # Beyond this a default costs more memory than most pipes win in speed.
@@ -101,7 +101,7 @@ def start(job: Job, parts: Sequence[tuple[str, object]], placement: Placement) -
             service = RunningService(placement.endpoint, frames)
         else:
             service = EmbeddedService(
-                lambda at, count: JobProcess(at, name, frames, count), Child, workers
+                lambda at, count: JobProcess(at, name, frames, count), BareChild, workers
             )
     try:
         return Session(name, [label for label, _ in parts], codec, service)

@@ -10,8 +10,7 @@ from feedline.coordinator.crew import Assignment, Crew, Worker
 from feedline.coordinator.lane import Lane, Piece
 from feedline.coordinator.slot_table import SlotTable
 from feedline.protocol import messages
-from feedline.protocol.messages import NO_SLOT, Frame, Message
-from feedline.workers.job import NOWHERE
+from feedline.protocol.messages import NO_SLOT, NOWHERE, Frame, Message
 
 _MOST_DEATHS_A_WORKER = 8
 PATIENCE_SECONDS = 60

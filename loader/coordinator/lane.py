@@ -47,6 +47,9 @@ class Lane:
         # The beginnings of the parts that are being made or wait for the client, in order.
         self._parts: list[tuple[int, int]] = []
         self._charges: dict[tuple[int, int], int] = {}
+        # Of each part, and of the last one taken, which the client hands out one by one.
+        self._positions: dict[tuple[int, int], int] = {}
+        self._positions_ahead = self._positions_in_client = 0
         self._deaths: Counter[tuple[int, int]] = Counter()
 
     def add(self, piece: Piece) -> None:
@@ -60,7 +63,8 @@ class Lane:
     def has_credit(self, piece: Piece, workers: int) -> bool:
         earlier, parts = bisect.bisect(self._parts, _order(piece)), len(self._parts)
         if self._prefetch:
-            return not earlier or (parts + 1) * self.task_size(workers) <= self._prefetch
+            ahead = self._positions_ahead + self._positions_in_client
+            return not earlier or ahead + self.task_size(workers) <= self._prefetch
         if earlier < RESERVED_PARTS or parts < FEWEST_PARTS_A_WORKER * workers:
             return True
         return parts < MOST_PARTS_A_WORKER * workers and self.charged_bytes < BUDGET_BYTES
@@ -76,6 +80,8 @@ class Lane:
         else:
             del self.pending[index]
         bisect.insort(self._parts, _order(piece))
+        self._positions[_order(piece)] = piece.stop - piece.start
+        self._positions_ahead += piece.stop - piece.start
         self._charge(_order(piece), int(self.cost.bytes_each * (piece.stop - piece.start)))
         return piece
 
@@ -97,6 +103,7 @@ class Lane:
     def taken(self) -> None:
         """The client has taken the earliest part."""
         if self._parts:
+            self._positions_in_client = self._positions[self._parts[0]] - 1
             self._discharge(0)
 
     def blame(self, death: WorkerExited) -> bool:
@@ -116,4 +123,6 @@ class Lane:
         self._charges[part] = size
 
     def _discharge(self, index: int) -> None:
-        self.charged_bytes -= self._charges.pop(self._parts.pop(index), 0)
+        part = self._parts.pop(index)
+        self.charged_bytes -= self._charges.pop(part, 0)
+        self._positions_ahead -= self._positions.pop(part, 0)

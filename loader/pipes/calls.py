@@ -17,7 +17,8 @@ from feedline.pipes.node import Node
 from feedline.pipes.rows import BatchOrigin, Rows, source_indices
 from feedline.pipes.run import Run
 from feedline.protocol import slots
-from feedline.workers.job import CALLS, KEY, NOWHERE, SITE
+from feedline.protocol.messages import NOWHERE
+from feedline.workers.job import CALLS, KEY, SITE
 
 T = TypeVar("T")
 

@@ -18,9 +18,9 @@ from feedline.pipes.generators import Generators
 from feedline.pipes.keys import derive
 from feedline.plan.order import Order
 from feedline.protocol import slots
-from feedline.protocol.messages import Frame, Task
+from feedline.protocol.messages import NOWHERE, Frame, Task
 from feedline.torch.collation import collate_into_slots
-from feedline.workers.job import KEY, NOWHERE, SITE, Answer, Surroundings
+from feedline.workers.job import KEY, SITE, Answer, Surroundings
 
 MAP_STAGE, ITERABLE_STAGE = 0, 1
 _FETCHING = 1
