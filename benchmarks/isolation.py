@@ -13,8 +13,8 @@ T = TypeVar("T")
 def in_fresh_process(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Call `function` in a new process, and return only when that process has ended."""
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    # The server has only imported torch, as any trainer would. That saves seconds for each call.
+    # The server has only imported what any trainer would. That saves seconds for each call.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch"])
+    context.set_forkserver_preload(["torch", "torchvision"])
     with ProcessPoolExecutor(max_workers=1, mp_context=context) as executor:
         return executor.submit(function, *args, **kwargs).result()

@@ -81,7 +81,7 @@ ARRAYS = Workload(
             partial(open_torch_getitems, workers=WORKERS),
             2,
         ),
-        Over(VectorizedImages, BATCH_SIZE).grain(2, threads=0),
+        Over(VectorizedImages, BATCH_SIZE).grain(2, processes=WORKERS),
         Over(VectorizedImages, BATCH_SIZE).spdl(2, threads=1),
         Contender("tf.data", partial(tf_data.open_arrays, BATCH_SIZE), 2),
     ),

@@ -15,7 +15,7 @@ SMALL = Workload(
         small.torch(target=2.3),
         small.torch(0, target=1),
         small.grain(1, processes=WORKERS),
-        small.spdl(1, processes=WORKERS),
+        small.spdl(1, threads=1),
         small.tf_data(1, threads=1),
     ),
 )
