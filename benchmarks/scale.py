@@ -4,6 +4,7 @@ import contextlib
 import resource
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 
 import click
@@ -15,6 +16,7 @@ import feedline as fl
 from benchmarks.timing import family_pss
 from feedline.coordinator.cost import TASK_SECONDS
 from feedline.coordinator.server import serve_one_loader
+from feedline.coordinator.state import Coordinator, Received
 from feedline.protocol import addresses, keys, messages
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.sockets import Link
@@ -23,15 +25,15 @@ from feedline.workers.processes import BareChild
 SECONDS = 3
 
 
-def sleepers(workers: int) -> float:
-    """Samples a second, if each sleeps for 10 ms."""
-    pipe = fl.source(range(10**9)).map(lambda n: time.sleep(0.01) or n).batch(8).collate()
+def sleepers(workers: int, delay: float) -> float:
+    """Samples a second, if each sleeps for `delay` seconds."""
+    pipe = fl.source(range(10**9)).map(lambda n: time.sleep(delay) or n).batch(8).collate()
     with fl.Loader(pipe, workers=workers) as loader:
         batches = iter(loader)
         for _ in range(workers * 10):
             next(batches)
         # Whole rounds, since the workers finish their batches at about the same time.
-        steps, began = workers * round(SECONDS / 0.08), time.perf_counter()
+        steps, began = workers * round(SECONDS / 8 / delay), time.perf_counter()
         samples = sum(len(next(batches)) for _ in range(steps))
         return samples / (time.perf_counter() - began)
 
@@ -85,6 +87,25 @@ def simulated(workers: int, result_bytes: int = 0) -> tuple[float, float]:
         return tasks / (time.perf_counter() - began), cpu / tasks
 
 
+def core_seconds(workers: int, tasks: int = 50_000) -> float:
+    """The CPU seconds a task of the coordinator's state machine alone, without sockets."""
+    core = Coordinator()
+    for number in range(workers):
+        ready = messages.WorkerReady("job", "host", number, 0, number, 0)
+        core.handle(Received(b"%d" % number, ready))
+    core.handle(Received(b"client", messages.OpenJob("job", (), "")))
+    sent = deque(core.handle(Received(b"client", messages.Request(0, 0, 0, 10**15, 0, b""))))
+    began = time.process_time()
+    for _ in range(2 * tasks):
+        peer, message, _ = sent.popleft()
+        if isinstance(message, messages.Task):
+            answer = messages.Result(message.number, message.stop, 0, 0, TASK_SECONDS)
+        else:
+            answer = messages.Taken(0, ())
+        sent += core.handle(Received(peer, answer))
+    return (time.process_time() - began) / tasks
+
+
 def pss_with_eight_workers(rows: int) -> int:
     """The peak over two epochs, less this process's own copy of the array."""
     array = np.ones((rows, 1000), np.float32)
@@ -97,17 +118,17 @@ def pss_with_eight_workers(rows: int) -> int:
 def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    click.echo("Workers that only sleep")
-    speeds = {}
-    for workers in (1, 4, 16, 64):
-        speeds[workers] = speed = sleepers(workers)
-        click.echo(
-            f"{workers:6}: {speed:8,.0f} samples/s, {speed / speeds[1] / workers:.1%} of linear"
-        )
+    for delay in (0.01, 0.03):
+        click.echo(f"Workers whose samples sleep for {delay * 1000:.0f} ms")
+        speeds = {workers: sleepers(workers, delay) for workers in (1, 16, 64)}
+        for workers, speed in speeds.items():
+            share = speed / speeds[1] / workers
+            click.echo(f"{workers:6}: {speed:8,.0f} samples/s, {share:.1%} of linear")
     click.echo("One coordinator with simulated workers")
     for workers in (10, 100, 1000):
         rate, cost = simulated(workers)
-        click.echo(f"{workers:6}: {rate:8,.0f} tasks/s, {cost * 1e6:.0f} µs of its CPU a task")
+        costs = f"{cost * 1e6:.0f} µs of CPU a task, {core_seconds(workers) * 1e6:.0f} in its core"
+        click.echo(f"{workers:6}: {rate:8,.0f} tasks/s, {costs}")
     rate, cost = simulated(10, size := 10_000_000)
     click.echo(
         f"With results of 10 MB: {rate * size / 1e6:.0f} MB/s, {cost * 1e9 / size:.1f} CPU s/GB"

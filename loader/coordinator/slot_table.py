@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 # Beyond this, a worker's free slots go to whoever needs one.
-_MOST_KEPT_A_WORKER = 4
+_MOST_KEPT_A_WORKER = 2
 
 
 class SlotTable:
