@@ -1,7 +1,7 @@
 """How many positions make a good task, from what earlier tasks cost."""
 
 # Long enough to make a task's messages cheap, short enough to share work evenly.
-TASK_SECONDS = 0.04
+TASK_SECONDS = 0.02
 TASK_BYTES = 32 << 20
 LARGEST_TASK = 4096
 _GROWTH = 4
