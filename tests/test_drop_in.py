@@ -200,6 +200,13 @@ def test_a_data_set_that_cannot_be_pickled_is_changed_between_epochs():
         assert next(iter(loader))["point"].x[0] == dataset.offset
 
 
+def test_it_survives_lightnings_teardown():
+    loader = DataLoader(range(4), 4, num_workers=1, persistent_workers=True)
+    for _ in range(2):
+        assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3]]
+        loader._iterator = None
+
+
 class Faulty(data.Dataset):
     def __init__(self, fault):
         self.fault = fault

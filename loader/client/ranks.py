@@ -10,12 +10,17 @@ from feedline.pipes.sampling import Shuffle
 from feedline.plan.plan import Plan
 
 
+def running_distributed() -> Any:
+    """torch.distributed if it has a process group, or else None."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
 def find_ranks(rank: int | None, world_size: int | None, group: Any = None) -> tuple[int, int]:
     """The arguments, or else torch.distributed's values, the environment's, or 0 of 1."""
     if rank is None and world_size == 1:
         return 0, 1
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    if distributed := running_distributed():
         rank = distributed.get_rank(group) if rank is None else rank
         world_size = world_size or distributed.get_world_size(group)
         if rank < 0:

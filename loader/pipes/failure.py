@@ -47,5 +47,12 @@ class BadSampleError(Exception):
         self.failure = failure
 
 
+@dataclass(frozen=True)
+class BadRow:
+    """What a built-in reader yields where raising `error` would lose the rows after it."""
+
+    error: Exception
+
+
 def has_failure(values: list[Any]) -> bool:
     return Failure in map(type, values)

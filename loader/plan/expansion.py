@@ -9,15 +9,15 @@ import numpy as np
 
 from feedline.pipes import calls
 from feedline.pipes.elements import Expansion
-from feedline.pipes.failure import Failure
+from feedline.pipes.failure import BadRow, Failure
 from feedline.pipes.keys import derive, derive_each
 from feedline.pipes.rows import Rows, as_origins
 from feedline.pipes.run import Run
 from feedline.pipes.values import own, weigh
 from feedline.workers.job import KEY
 
-_PART_SECONDS = 0.02
-_PART_BYTES = 8 << 20
+PART_SECONDS = 0.02
+PART_BYTES = 8 << 20
 # A long element's parts begin small, so that a reader who wants few outputs gets them at once.
 _FIRST_PART = 256
 
@@ -47,7 +47,7 @@ class Part:
         self._rows: list[int] = []
         self._room = node.part_size
         self._bytes = 0
-        self._deadline = time.perf_counter() + _PART_SECONDS
+        self._deadline = time.perf_counter() + PART_SECONDS
 
     def rows(self) -> Rows:
         inputs, rows = self._inputs, np.array(self._rows, np.int64)
@@ -60,7 +60,7 @@ class Part:
 
     @property
     def _is_full(self) -> bool:
-        return self._room <= 0 or self._bytes > _PART_BYTES or time.perf_counter() > self._deadline
+        return self._room <= 0 or self._bytes > PART_BYTES or time.perf_counter() > self._deadline
 
     def fill(
         self, stop: int, skip: int, first: Unfinished, seed_each: bool
@@ -108,6 +108,8 @@ class Part:
             for ordinal, output in enumerate(element.outputs, element.made):
                 element.made = ordinal + 1
                 if ordinal >= skip and (wanted is None or ordinal in wanted):
+                    if type(output) is BadRow:
+                        output = calls.failure(output.error, node, self._inputs.origins[row])
                     # A generator may fill one buffer again and again.
                     values.append(own(output) if node.user_code else output)
                     ordinals.append(ordinal)

@@ -9,7 +9,8 @@ from typing import Any
 from feedline.client.session import Session
 from feedline.pipes.keys import derive
 from feedline.plan.order import Order
-from feedline.torch.job import ITERABLE_STAGE, MAP_STAGE, Replica, TorchJob
+from feedline.torch.job import ITERABLE_STAGE, MAP_STAGE, TorchJob
+from feedline.torch.replicas import Replica
 from feedline.workers.job import Surroundings
 
 END = object()
@@ -57,7 +58,7 @@ class IndexedBatches:
         lane = self._lane
         while lane and self._indices:
             count = lane.task_size if self._ahead is None else 1
-            tasks = max(lane.tasks, 2 * self._job.num_workers)
+            tasks = max(lane.tasks, 2 * self._job.setup.num_workers)
             if len(self._asked) >= (self._ahead or count * tasks):
                 return
             if indices := list(islice(self._indices, count)):
@@ -90,8 +91,8 @@ class IndexedBatches:
             return END
         key = derive(self._key, self.done)
         self._count(index)
-        with self._job.generators.preserved():
-            return self._job.fetch(index, key, Surroundings())
+        with self._job.setup.generators.preserved():
+            return self._job.map_style.fetch(index, key, Surroundings())
 
 
 class ReplicaBatches:
@@ -123,7 +124,7 @@ class ReplicaBatches:
         for number, count in enumerate(self._counts):
             replica = self._first._replace(number=number)
             if self._session is None:
-                self._open[number] = islice(self._job.batches(replica), count, None), None
+                self._open[number] = islice(self._job.replicas.batches(replica), count, None), None
                 continue
             worker = number if replica.is_alone else -1
             lane = self._session.open_lane(ITERABLE_STAGE, 0, worker=worker)

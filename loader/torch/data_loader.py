@@ -78,17 +78,18 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         self._loaded: dict[str, Any] | None = None
         # The latest epoch, which outlives its iterator so that a state can follow a `break`.
         self._under_way: Progress | None = None
-        self._iterator: Callable[[], EpochIterator | None] = _no_iterator
+        # Not `_iterator`, which is torch's, and which Lightning sets to None.
+        self._last_iterator: Callable[[], EpochIterator | None] = _no_iterator
 
     def __iter__(self) -> EpochIterator:
         if self.persistent_workers:
             self._end_iterator()
         iterator = EpochIterator(self, self._loaded)
-        self._iterator, self._under_way = weakref.ref(iterator), iterator.progress
+        self._last_iterator, self._under_way = weakref.ref(iterator), iterator._progress
         return iterator
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_persistent": None, "_iterator": _no_iterator}
+        return {**vars(self), "_persistent": None, "_last_iterator": _no_iterator}
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as JSON data."""
@@ -127,7 +128,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         self._loaded = None
 
     def _end_iterator(self) -> None:
-        if (iterator := self._iterator()) is not None:
+        if (iterator := self._last_iterator()) is not None:
             iterator.close()
         elif self._persistent and self._persistent.session:
             for lane in list(self._persistent.session.lanes.values()):

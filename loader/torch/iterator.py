@@ -11,11 +11,13 @@ from torch._utils import ExceptionWrapper
 from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from feedline.client.ranks import running_distributed
 from feedline.errors import FeedlineWarning, SampleError, StateError
 from feedline.pipes.keys import name_key
 from feedline.torch import sampling
 from feedline.torch.batches import END, IndexedBatches, ReplicaBatches
-from feedline.torch.job import Crash, Replica
+from feedline.torch.replicas import Replica
+from feedline.torch.worker_setup import Crash
 from feedline.torch.workers import Workers
 
 if TYPE_CHECKING:
@@ -41,9 +43,9 @@ class Progress:
 
 class EpochIterator:
     def __init__(self, loader: "DataLoader[Any]", resumed: dict[str, Any] | None) -> None:
-        self.is_finished = False
-        self.progress = Progress(**copy.deepcopy(resumed)) if resumed else Progress({})
-        self.origin = self.progress.origin
+        self._is_finished = False
+        self._progress = Progress(**copy.deepcopy(resumed)) if resumed else Progress({})
+        self._origin = self._progress.origin
         self._loader = loader
         self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
         self._workers: Workers | None = None
@@ -67,10 +69,10 @@ class EpochIterator:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        if self.is_finished:
+        if self._is_finished:
             raise StopIteration
         batches = self._batches or self._begin()
-        self.progress.position_before = self.progress.position
+        self._progress.position_before = self._progress.position
         try:
             batch = batches.next(self._loader.timeout or None)
         except TimeoutError:
@@ -80,9 +82,9 @@ class EpochIterator:
                 f"DataLoader timed out after {self._loader.timeout} seconds"
             ) from None
         finally:
-            self.progress.position = batches.position()
+            self._progress.position = batches.position()
         if batch is END:
-            self.progress.position = None
+            self._progress.position = None
             self.close()
             raise StopIteration
         if isinstance(batch, ExceptionWrapper):
@@ -97,7 +99,7 @@ class EpochIterator:
         return pin_memory(batch) if self._pins else batch
 
     def close(self) -> None:
-        self.is_finished = True
+        self._is_finished = True
         if self._batches:
             self._batches.close()
         if self._workers and not self._loader.persistent_workers:
@@ -105,15 +107,15 @@ class EpochIterator:
 
     def _note_generators(self, moment: str) -> None:
         """Record their states at this moment, or on resuming bring them back."""
-        if moment in self.origin:
-            sampling.set_global_state(self.origin[moment][0])
-            sampling.set_own_state(self._loader, self.origin[moment][1])
+        if moment in self._origin:
+            sampling.set_global_state(self._origin[moment][0])
+            sampling.set_own_state(self._loader, self._origin[moment][1])
         else:
-            self.origin[moment] = [sampling.global_state(), sampling.own_state(self._loader)]
+            self._origin[moment] = [sampling.global_state(), sampling.own_state(self._loader)]
 
     def _draw(self) -> None:
         """What torch does in `iter(loader)`."""
-        loader, origin = self._loader, self.origin
+        loader, origin = self._loader, self._origin
         self._note_generators("at iter")
         if origin.setdefault("starts workers", loader._persistent_seed is None):
             self._shared_seed = self._draw_shared_seed()
@@ -129,12 +131,12 @@ class EpochIterator:
         if not isinstance(self._loader.dataset, data.IterDataPipe):
             return 0
         seed = [sampling.drawn_seed(self._loader)]
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if running_distributed():
             torch.distributed.broadcast_object_list(seed)
         return seed[0]
 
     def _begin(self) -> IndexedBatches | ReplicaBatches:
-        loader, origin, is_resumed = self._loader, self.origin, self.progress.position is not None
+        loader, origin, is_resumed = self._loader, self._origin, self._progress.position is not None
         # 0 is also what a sampler has that was never told its epoch.
         if is_resumed and sampling.sampler_epoch(loader) not in (None, 0, origin["sampler epoch"]):
             origin.clear()
@@ -152,9 +154,9 @@ class EpochIterator:
             if not is_resumed:
                 origin["draws"] = loader._next_draws(origin["base seed"])
             batches = self._open(self._workers)
-            rank = self._workers.job.rank
+            rank = self._workers.job.setup.rank
             # Frameworks load rank 0's state on all ranks, whose indices differ from its.
-            is_same = not is_resumed or batches.go_to(self.progress.position)
+            is_same = not is_resumed or batches.go_to(self._progress.position)
             if not is_same and origin["rank"] == rank:
                 raise StateError(
                     "The sampler doesn't give the indices that it gave before the state was saved. "
@@ -163,11 +165,11 @@ class EpochIterator:
                 )
             origin["rank"] = rank
             batches.start()
-        self._batches, self.progress.position = batches, batches.position()
+        self._batches, self._progress.position = batches, batches.position()
         return batches
 
     def _open(self, workers: Workers) -> IndexedBatches | ReplicaBatches:
-        loader, origin = self._loader, self.origin
+        loader, origin = self._loader, self._origin
         if self._is_iterable:
             replicas = origin["workers"]
             if replicas and not workers.session:
@@ -183,7 +185,7 @@ class EpochIterator:
             is_self_contained and not sampling.own_state(loader) and loader.prefetch_factor == 2
         )
         ahead = None if is_free else (loader.prefetch_factor or 2) * max(loader.num_workers, 1)
-        key = name_key(*origin["draws"], workers.job.rank)
+        key = name_key(*origin["draws"], workers.job.setup.rank)
         return IndexedBatches(workers.job, workers.session, key, self._indices, ahead)
 
 

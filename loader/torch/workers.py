@@ -4,17 +4,17 @@ import multiprocessing
 import weakref
 from typing import Any
 
-import torch
-
 from feedline.client.launch import Placement, start
+from feedline.client.ranks import running_distributed
 from feedline.client.session import Session
 from feedline.torch.job import TorchJob
+from feedline.torch.worker_setup import WorkerSetup
 
 
 class Workers:
     def __init__(self, loader: Any, base_seed: int) -> None:
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self.job = TorchJob(
+        distributed = running_distributed()
+        setup = WorkerSetup(
             loader.dataset,
             loader.collate_fn,
             loader.batch_size,
@@ -23,9 +23,10 @@ class Workers:
             loader.worker_init_fn,
             loader.num_workers,
             base_seed,
-            torch.distributed.get_rank() if distributed else 0,
-            torch.distributed.get_world_size() if distributed else 1,
+            distributed.get_rank() if distributed else 0,
+            distributed.get_world_size() if distributed else 1,
         )
+        self.job = TorchJob(setup)
         self.session: Session | None = None
         if loader.num_workers or loader.address:
             workers = None if loader.address else loader.num_workers

@@ -1,0 +1,55 @@
+"""Making the batches of a map-style data set, from their indices."""
+
+from typing import Any
+
+from torch._utils import ExceptionWrapper
+
+from feedline.pipes.keys import derive
+from feedline.plan.order import Order
+from feedline.protocol import slots
+from feedline.protocol.messages import Task
+from feedline.torch.worker_setup import Crash, WorkerSetup
+from feedline.workers.job import KEY, Surroundings
+
+_ROW_BITS = 24
+
+
+class MapStyle:
+    def __init__(self, setup: WorkerSetup) -> None:
+        self._setup = setup
+        self._is_started = False
+
+    def fetch(self, index: Any, key: int, surroundings: Surroundings) -> Any:
+        """One batch of a map-style data set, with the global generators seeded by `key`."""
+        self._setup.generators.seed(key)
+        dataset, trail = self._setup.dataset, surroundings.trail
+        indices = list(index) if self._setup.is_batched else [index]
+        # The trail's low bits are 0 for the batch as a whole, or one more than a sample's row.
+        trail[KEY] = whole = key >> _ROW_BITS << _ROW_BITS
+        for _, fatal, reason, stack in surroundings.fatal:
+            if 0 <= (row := fatal - whole) <= len(indices):
+                return Crash(indices[row - 1] if row else index, reason, stack)
+        if self._setup.is_batched and getattr(dataset, "__getitems__", None):
+            samples = dataset.__getitems__(index)
+        else:
+            samples = []
+            for trail[KEY], one in enumerate(indices, whole + 1):
+                samples.append(dataset[one])
+            trail[KEY] = whole
+        with slots.writing_to(surroundings.writer):
+            return self._setup.collate_fn(samples if self._setup.is_batched else samples[0])
+
+    def fetch_all(self, task: Task, indices: list[Any], surroundings: Surroundings) -> list[Any]:
+        setup, order, batches = self._setup, Order.from_bytes(task.order), []
+        number = surroundings.worker % max(setup.num_workers, 1)
+        for offset in range(task.start - order.base, task.stop - order.base):
+            try:
+                if not self._is_started:
+                    setup.become(number, max(setup.num_workers, 1), setup.base_seed, setup.dataset)
+                    self._is_started = True
+                key = derive(order.lap, order.first + offset)
+                batches.append(self.fetch(indices[offset], key, surroundings))
+            except Exception:
+                where = f"in DataLoader worker process {number}, on {indices[offset]!r:.200}"
+                batches.append(ExceptionWrapper(where=where))
+        return batches
