@@ -15,12 +15,12 @@ from feedline import arguments
 from feedline.errors import ArgumentError, DataError
 from feedline.extras import require
 from feedline.pipes.maps import Map
+from feedline.vision import images
 
 __all__ = ["basichandlers", "extension", "handle_extension", "imagehandler"]
 
 Handler = Callable[[Any, bytes], Any]
 
-_IMAGE_EXTENSIONS = "jpg jpeg png ppm pgm pbm pnm"
 _MODES = "l", "rgb", "rgba"
 # Each spec's container, Pillow mode, and whether it keeps bytes.
 _IMAGE_SPECS = {
@@ -71,12 +71,12 @@ def imagehandler(spec: str) -> Handler:
     that, and "pil" gives a Pillow image.
     """
     arguments.choice("imagehandler: spec", spec, list(_IMAGE_SPECS))
-    return handle_extension(_IMAGE_EXTENSIONS, partial(_image, *_IMAGE_SPECS[spec]))
+    return handle_extension(" ".join(images.EXTENSIONS), partial(_image, *_IMAGE_SPECS[spec]))
 
 
 def _image(kind: str, mode: str, keeps_bytes: bool, data: bytes) -> Any:
     with require("PIL.Image", "vision").open(io.BytesIO(data)) as opened:
-        image = opened.convert(mode)
+        image = images.converted(opened, mode)
     if kind == "pil":
         return image
     pixels = np.asarray(image)

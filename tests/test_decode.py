@@ -114,3 +114,10 @@ def test_a_damaged_file_is_a_bad_sample():
 def test_misuse_is_named(misuse, words):
     with pytest.raises(fl.FeedlineError, match=words):
         misuse(fl.source(["a.txt"]))
+
+
+def test_sixteen_bits_are_scaled_and_not_clipped():
+    data = written(
+        lambda file: Image.fromarray(np.uint16([[0, 0x8000, 0xFFFF]])).save(file, "tiff")
+    )
+    assert decoded("a.tif", data, imagehandler("l8")).tolist() == [[0, 128, 255]]

@@ -113,3 +113,37 @@ def test_workers_read_each_row_group_once_in_a_shuffled_epoch(tmp_path):
     # The next epoch is read ahead, so a group may have been read for that too.
     reads = collections.Counter(log.read_text().splitlines())
     assert (len(reads), max(reads.values()) <= 2) == (12, True)
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_skipping_a_bad_line_of_a_stream_keeps_the_other_lines(saved, shuffles):
+    paths = [saved(gzip.compress(b"%d 1:1\nbad\n%d 1:1\n" % (n, n + 5)), f"{n}.gz") for n in (0, 1)]
+    rows = LibSVM(paths, 1).shuffle() if shuffles else LibSVM(paths, 1)
+    loader = fl.Loader(rows, workers=0, on_error="skip")
+    assert sorted(row.target for row in loader) == [0, 1, 5, 6]
+    assert ["gz, line 2" in error.message for error in loader.errors] == [True, True]
+    with pytest.raises(fl.SampleError, match="gz, line 2"):
+        list(rows)
+
+
+def test_a_shuffles_own_seed_replaces_the_loaders_for_blocks_too(saved):
+    rows = CSV(saved(b"n\n" + b"".join(b"%d\n" % n for n in range(30))))
+
+    def epochs(pipe, seed):
+        loader = fl.Loader(pipe.repeat(2), workers=0, seed=seed)
+        return [[row["n"] for row in loader] for _ in range(2)]
+
+    first, second = epochs(rows.shuffle(seed=5), 0)
+    assert [first, second] == epochs(rows.shuffle(seed=5), 1) != epochs(rows.shuffle(seed=6), 0)
+    assert first[:30] not in (first[30:], second[:30])
+    assert epochs(rows.shuffle(), 0) != epochs(rows.shuffle(), 1)
+    first, second = epochs(rows.shuffle(reshuffle=False), 0)
+    assert first[:30] == first[30:] == second[:30] != list(range(30))
+
+
+def test_csv_identifiers_are_never_rounded(saved):
+    rows = CSV(saved(b"whole,gaps\n123456789012345678,123456789012345678\n1,\n"))
+    assert list(rows) == [
+        {"whole": 123456789012345678, "gaps": "123456789012345678"},
+        {"whole": 1, "gaps": ""},
+    ]

@@ -67,3 +67,20 @@ def test_a_missing_shard_is_named(tmp_path, mode):
     shard(tmp_path / "0.tar", mode, ["a.x"])
     with pytest.raises(fl.DataError, match=r"1\.tar matches no file"):
         TarShards(tmp_path / "{0..1}.tar")
+
+
+def test_shards_joined_with_cat_are_refused(tmp_path, mode):
+    path = shard(tmp_path / "s.tar", mode, ["a.x"])
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(fl.FeedlineError, match=r"s\.tar goes on after its end"):
+        list(TarShards(path))
+
+
+def test_a_wrong_checksum_is_reported_and_costs_no_other_shard(tmp_path, mode):
+    shard(tmp_path / "good.tar", mode, [f"{n}.x" for n in range(100)])
+    path = shard(tmp_path / "bad.tar", "w:gz", ["a.x"])
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    loader = fl.Loader(TarShards(tmp_path / "*.tar").shuffle(), workers=0, on_error="skip")
+    assert {sample["__key__"] for sample in loader} == set(map(str, range(100)))
+    (error,) = loader.errors
+    assert "bad.tar is no whole tar file (CRC" in error.message

@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
+from feedline.errors import DataError
 from feedline.pipes.elements import FlatMap
+from feedline.pipes.failure import BadRow
+from feedline.pipes.maps import function_name
 from feedline.pipes.node import Node
 from feedline.pipes.pipe import Pipe, source
 
 _BLOCKS_TOGETHER = 4
+_SEEDS = range(1 << 40)
 
 
 class BlockRows(Pipe):
@@ -23,8 +27,8 @@ class BlockRows(Pipe):
         read: Callable[[Any], Iterable[Any]],
         indexed: Node | None = None,
     ) -> None:
-        self._blocks, self._read = source(list(blocks)), read
-        super().__init__(self._blocks.flat_map(read)._node if indexed is None else indexed)
+        self._blocks, self._read = source(list(blocks)), _UpToDamage(read)
+        super().__init__(self._blocks.flat_map(self._read)._node if indexed is None else indexed)
 
     def shuffle(
         self,
@@ -39,26 +43,38 @@ class BlockRows(Pipe):
             return super().shuffle(buffer_size, seed, reshuffle, unbatch_level=unbatch_level)
         size = arguments.integer("shuffle: buffer_size", buffer_size, 1)
         groups = self._blocks.shuffle(seed=seed, reshuffle=reshuffle).batch(_BLOCKS_TOGETHER)
-        seeded = groups.random_map(_with_seed) if reshuffle else groups.map(_with_no_seed)
-        return Pipe(_ShuffledRows(seeded._node, _Shuffler(self._read, size, seed or 0)))
+        seeded = with_seeds(groups, seed, reshuffle)
+        return Pipe(_ShuffledRows(seeded._node, _Shuffler(self._read, size)))
 
 
-def _with_seed(blocks: list[Any], rng: np.random.Generator) -> tuple[list[Any], int]:
-    return blocks, int(rng.integers(1 << 63))
+def with_seeds(groups: Pipe, seed: int | None = None, reshuffle: bool = True) -> Pipe:
+    """Pairs of a group and a seed for its rows, which depends on just what a shuffle does."""
+    return groups.zip(source(_SEEDS).shuffle(seed=seed, reshuffle=reshuffle))
 
 
-def _with_no_seed(blocks: list[Any]) -> tuple[list[Any], int]:
-    return blocks, 0
+class _UpToDamage:
+    """A damaged block must not end those that are read beside it."""
+
+    def __init__(self, read: Callable[[Any], Iterable[Any]]) -> None:
+        self.__name__ = function_name(read)
+        self._read = read
+
+    def __call__(self, block: Any) -> Iterator[Any]:
+        try:
+            yield from self._read(block)
+        except DataError as error:
+            error.args = (f"{error} The rest of this block is lost with it.",)
+            yield BadRow(error)
 
 
 class _Shuffler:
-    def __init__(self, read: Callable[[Any], Iterable[Any]], size: int, seed: int) -> None:
+    def __init__(self, read: Callable[[Any], Iterable[Any]], size: int) -> None:
         self.__name__ = "shuffled"
-        self._read, self.size, self._seed = read, size, seed % (1 << 64)
+        self._read, self.size = read, size
 
     def __call__(self, group: tuple[list[Any], int]) -> Iterator[Any]:
-        blocks, draw = group
-        rng = np.random.default_rng([draw, self._seed])
+        blocks, seed = group
+        rng = np.random.default_rng(seed)
         rows = _in_turn([iter(self._read(block)) for block in blocks])
         while window := list(islice(rows, self.size)):
             rng.shuffle(window)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
+from feedline.datasets.blocks import with_seeds
 from feedline.errors import ArgumentError, DataError
 from feedline.pipes.elements import FlatMap
 from feedline.pipes.node import Node
@@ -62,11 +63,11 @@ class ChunkDataset(Pipe):
         if preprocessing_policy is not None:
             arguments.function("ChunkDataset: preprocessing_policy", preprocessing_policy)
 
-        chunks = source(np.arange(count))
+        chunks = source(range(count))
         groups = (chunks.shuffle() if shuffle_chunks else chunks).batch(together)
         # The reading belongs in the expansion, whose input is made again for each of its parts.
         read = _ReadGroup(reader, preprocessing_policy, bool(shuffle_examples))
-        examples = _Examples(groups.random_map(_with_seed)._node, read, cache_size, preloaders)
+        examples = _Examples(with_seeds(groups)._node, read, cache_size, preloaders)
         super().__init__(Pipe(examples).batch(batch_size, drop_last)._node)
 
 
@@ -78,10 +79,6 @@ def _chunk_count(reader: ChunkReader) -> int:
             f"chunk_count(), not {reprlib.repr(reader)}. Pass an instance of a ChunkReader."
         )
     return arguments.integer("ChunkDataset: reader.chunk_count()", reader.chunk_count())
-
-
-def _with_seed(chunks: list[int], rng: np.random.Generator) -> tuple[list[int], int]:
-    return list(map(int, chunks)), int(rng.integers(1 << 63))
 
 
 class _ReadGroup:

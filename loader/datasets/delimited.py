@@ -1,6 +1,7 @@
 """`CSV`."""
 
 import csv
+import enum
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from feedline.datasets.arrow_rows import chosen
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.text import Block, Record, fault
 from feedline.errors import ArgumentError
+from feedline.pipes.failure import BadRow
 
 # Leading zeros mark a code, and long integers an identifier: both stay text.
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,17})")
@@ -19,6 +21,18 @@ _FLOAT = re.compile(
     r"(?![-+]?(?:0[0-9]|[0-9]+$))[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf)",
     re.IGNORECASE,
 )
+
+_LARGEST_EXACT_FLOAT = 1 << 53
+
+
+class _Cell(enum.Enum):
+    EMPTY, INTEGER, LONG_INTEGER, FLOAT, CODE, TEXT = range(6)
+
+
+_INTEGERS = {_Cell.INTEGER, _Cell.LONG_INTEGER}
+_NUMBERS = {*_INTEGERS, _Cell.FLOAT}
+# The path, line and text of a column's first cell of each kind.
+_Seen = dict[_Cell, tuple[str, int, str]]
 
 
 class CSV(BlockRows):
@@ -57,17 +71,18 @@ class _Reader:
         self._first_lines: dict[str, int] = {}
         self._types: dict[str, tuple[int, type]] = {}
 
-    def __call__(self, block: Block) -> Iterator[dict[str, Any]]:
+    def __call__(self, block: Block) -> Iterator[dict[str, Any] | BadRow]:
         for record, cells in self._rows(block, self._first_lines[block.path]):
             row = {}
-            for name, (place, kind) in self._types.items():
-                cell = cells[place]
-                try:
+            try:
+                for name, (place, kind) in self._types.items():
+                    cell = cells[place]
                     row[name] = cell if kind is str else kind(cell.strip() or "nan")
-                except ValueError as error:
-                    problem = f"{name!r} is {reprlib.repr(cell)}, no {kind.__name__}. Check types=."
-                    raise fault(block.path, record.line, problem) from error
-            yield row
+            except ValueError:
+                problem = f"{name!r} is {reprlib.repr(cell)}, no {kind.__name__}. Check types=."
+                yield BadRow(fault(block.path, record.line, problem))
+            else:
+                yield row
 
     def _rows(self, block: Block, first_line: int) -> Iterator[tuple[Record, list[str]]]:
         taken: list[Record] = []
@@ -93,7 +108,7 @@ class _Reader:
     ) -> list[Block]:
         """Check every row, settle the types, and cut the files into blocks."""
         has_header, blocks = not self._names, []
-        seen: dict[int, dict[type, tuple[str, int, str]]] = {}
+        seen: dict[int, _Seen] = {}
         for path in paths:
             rows = self._rows(Block(path), self._skip + 1)
             self._first_lines[path] = self._skip + 1
@@ -119,7 +134,7 @@ class _Reader:
             problem = f"the header has no comma. Pass delimiter={others[0]!r}."
         elif len(set(names)) < len(names) or "" in names[1:]:
             problem = "empty or repeated names. Pass skip_rows= for a title, or names= as well."
-        elif all(_kind(name) in (int, float) for name in names):
+        elif all(_kind(name) in _NUMBERS for name in names):
             problem = "the header is all numbers. Pass names=, with skip_rows=1 if it is a header."
         elif self._names not in ([], names):
             problem = f"the header is {names}, not {self._names}. Read the files apart."
@@ -132,7 +147,7 @@ class _Reader:
         self,
         path: str,
         rows: Iterator[tuple[Record, list[str]]],
-        seen: dict[int, dict[type, tuple[str, int, str]]],
+        seen: dict[int, _Seen],
     ) -> Iterator[Record]:
         for record, cells in rows:
             if len(cells) != len(self._names):
@@ -145,21 +160,22 @@ class _Reader:
             yield record
 
 
-def _kind(cell: str) -> type:
-    """`bytes` stands for digits that are a code, and `object` for an empty cell."""
+def _kind(cell: str) -> _Cell:
     if _INTEGER.fullmatch(cell):
-        return int
+        return _Cell.LONG_INTEGER if abs(int(cell)) > _LARGEST_EXACT_FLOAT else _Cell.INTEGER
     if _FLOAT.fullmatch(cell):
-        return float
-    return bytes if cell.isdigit() else str if cell else object
+        return _Cell.FLOAT
+    return _Cell.CODE if cell.isdigit() else _Cell.TEXT if cell else _Cell.EMPTY
 
 
-def _settled(name: str, kinds: dict[type, tuple[str, int, str]]) -> type:
-    numbers = int in kinds or float in kinds
-    if numbers and str in kinds:
-        path, line, cell = kinds[str]
+def _settled(name: str, kinds: _Seen) -> type:
+    if _NUMBERS.isdisjoint(kinds):
+        return str
+    if _Cell.TEXT in kinds:
+        path, line, cell = kinds[_Cell.TEXT]
         problem = f"{name!r} has numbers, and {reprlib.repr(cell)}. Correct it, or pass "
         raise fault(path, line, problem + f"types={{{name!r}: str}}.")
-    if not numbers or bytes in kinds:
-        return str
-    return int if len(kinds) == 1 and int in kinds else float
+    if _INTEGERS.issuperset(kinds):
+        return int
+    has_identifiers = _Cell.LONG_INTEGER in kinds and _Cell.FLOAT not in kinds
+    return str if has_identifiers or _Cell.CODE in kinds else float

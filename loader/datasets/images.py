@@ -12,8 +12,9 @@ from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.pipes.compact import CompactList
 from feedline.pipes.dataset import Dataset
+from feedline.vision.images import EXTENSIONS
 
-_EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+_EXTENSIONS = tuple(f".{name}" for name in EXTENSIONS)
 
 
 class _ImageFiles(Dataset):

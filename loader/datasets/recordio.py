@@ -17,9 +17,9 @@ class RecordIO(Dataset):
     The .idx file of the same name, or `index`, saves a scan of the file.
     """
 
-    def __init__(self, path: files.Paths, index: files.Path | None = None) -> None:
+    def __init__(self, paths: files.Paths, index: files.Path | None = None) -> None:
         owner = type(self).__name__
-        self._paths = files.expand(owner, path)
+        self._paths = files.expand(owner, paths)
         if index is not None and len(self._paths) > 1:
             raise ArgumentError(
                 f"{owner}: index goes with one file. Put each .idx beside its .rec."

@@ -1,5 +1,6 @@
 """Tar files in WebDataset's convention: adjacent members with one key are one sample."""
 
+import lzma
 import posixpath
 import tarfile
 import zlib
@@ -64,9 +65,8 @@ class _Header(tarfile.TarInfo):
 
 def _members(shard: str, with_content: bool) -> Iterator[_Member]:
     shown = files.shown(shard)
-    mode: Any = "r|*" if with_content else "r:"
     try:
-        with files.opened(shard) as file, tarfile.open(None, mode, file, tarinfo=_Header) as tar:
+        with files.opened(shard) as file, tarfile.open(fileobj=file, tarinfo=_Header) as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]
                 if member.isdir() or posixpath.basename(member.name).startswith("."):
@@ -81,7 +81,14 @@ def _members(shard: str, with_content: bool) -> Iterator[_Member]:
                 stream = tar.extractfile(member) if with_content else None
                 content = stream.read() if stream else None
                 yield _Member(*_split(member.name), member.offset_data, member.size, content)
-    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+            # A compressed file's checksum is checked only at its end.
+            while rest := tar.fileobj.read(1 << 20):
+                if rest.strip(b"\0"):
+                    raise DataError(
+                        f"{shown} goes on after its end, as files joined with `cat` do. Join them "
+                        "with `tar --concatenate`."
+                    )
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError) as error:
         raise DataError(f"{shown} is no whole tar file ({error}). Copy it again.") from error
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from feedline.datasets import files
 from feedline.datasets.blocks import BlockRows
 from feedline.errors import ArgumentError, DataError
+from feedline.pipes.failure import BadRow
 from feedline.pipes.sources import Source
 
 LONGEST_LINE = 1 << 26
@@ -115,7 +116,7 @@ class LineFormat:
             try:
                 yield self._parse(record.text.rstrip("\r\n"))
             except ValueError as error:
-                raise fault(block.path, record.line, error) from error
+                yield BadRow(fault(block.path, record.line, error))
 
 
 class _LineIndex:
@@ -133,6 +134,8 @@ class _LineIndex:
 
     def __getitem__(self, index: int) -> Any:
         (sample,) = self._reader(self._block(index))
+        if isinstance(sample, BadRow):
+            raise sample.error
         return sample
 
     def _block(self, index: int) -> Block:

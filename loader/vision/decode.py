@@ -9,7 +9,7 @@ from feedline import arguments, extras
 from feedline.errors import DataError
 from feedline.transforms.base import TensorTransform
 from feedline.vision import jpeg
-from feedline.vision.images import Image, opencv
+from feedline.vision.images import Image, converted, opencv
 
 # Above a 150-megapixel photograph, and below what Pillow takes for a decompression bomb.
 MOST_PIXELS = 175_000_000
@@ -80,11 +80,7 @@ class Decode(TensorTransform):
             raise DataError(f"the image can't be decoded: {error}. Replace or remove it.") from None
         if self._turns_upright:
             image = extras.require("PIL.ImageOps", "vision").exif_transpose(image)
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits instead of scaling them
-            image = pillow.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        elif image.mode == "P":
-            image = image.convert("RGBA")
-        return np.array(image.convert("RGB"))
+        return np.array(converted(image, "RGB"))
 
 
 def _opencv_header(data: bytes) -> jpeg.Header | None:

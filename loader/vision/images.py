@@ -14,6 +14,8 @@ from feedline.errors import ArgumentError
 Image = NDArray[Any]
 Size = int | tuple[int, int] | list[int]
 
+EXTENSIONS = "jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm"
+
 
 @functools.cache
 def opencv() -> Any:
@@ -35,6 +37,16 @@ def as_image(value: Any) -> Image:
         )
     image: Image = value
     return image
+
+
+def converted(image: Any, mode: str) -> Any:
+    """A Pillow image in one of the modes with 8 bits."""
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits instead of scaling them
+        pixels = (np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)
+        image = extras.require("PIL.Image", "vision").fromarray(pixels)
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image.convert(mode)
 
 
 def shaped_like(result: Image, image: Image) -> Image:
