@@ -38,4 +38,4 @@ def main() -> None:
     """Load training data in worker processes."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # An exit by exception stops child processes and removes sockets on its way out.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

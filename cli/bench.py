@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from feedline.cli.pipe_argument import load_pipe
-from feedline.cli.status import table
+from feedline.cli.reports import table
 from feedline.cli.trace import trace_events
 from feedline.client.loader import Loader
 from feedline.client.meter import Meter
@@ -68,7 +68,10 @@ def bench(pipe: str, workers: tuple[int, ...], seconds: float, trace: IO[str] | 
     Console().print(table("", ("Workers", "Samples/s", "First batch"), rows))
     click.echo(f"\nWith workers={advised.workers}:\n{advised.stats}\n")
     click.echo(_diagnosis(advised.stats))
-    click.echo(f"Use workers={advised.workers}: no count tried was over {_GAIN - 1:.0%} faster.")
+    if advised is trials[-1]:
+        click.echo(f"Use workers={advised.workers}, or try more: it is the highest count tried.")
+    else:
+        click.echo(f"Use workers={advised.workers}: no count was over {_GAIN - 1:.0%} faster.")
     if trace:
         json.dump({"traceEvents": trace_events(advised.meter.timeline or [], advised.names)}, trace)
 

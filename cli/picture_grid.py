@@ -1,6 +1,7 @@
 """Drawing samples' images side by side, with captions."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +14,12 @@ Pixels = NDArray[Any]
 
 _CELL, _CAPTION, _GAP = 192, 20, 6
 _SMALLEST_SIDE = 5
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"RIFF", b"GIF8")
+_SIGNATURES = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8", re.DOTALL)
 
 
 def as_picture(value: Any) -> Pixels | None:
     """The value as (height, width, channels), if it looks like an image."""
-    if isinstance(value, bytes) and value.startswith(_SIGNATURES):
+    if isinstance(value, bytes) and _SIGNATURES.match(value):
         return vision.Decode(min_size=_CELL)(value)
     if not hasattr(value, "shape") and not hasattr(value, "__array_interface__"):
         return None

@@ -5,7 +5,7 @@ import socket
 import click
 
 from feedline.cli import options
-from feedline.cli.status import fetch_report
+from feedline.cli.reports import fetch_report
 from feedline.protocol import messages, sockets
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError

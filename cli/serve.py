@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import signal
 
 import click
 
@@ -37,6 +38,7 @@ _log = logging.getLogger("feedline")
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here, over HTTP.")
 def serve(bind: tuple[str, ...], key: str | None, workers: int, metrics: str | None) -> None:
     """Run a coordinator and local workers, until interrupted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     endpoints = [addresses.resolve(address, key) for address in bind]
     for endpoint in endpoints:
         addresses.claim(endpoint)

@@ -1,16 +1,13 @@
 """`feedline status`: what a service is doing."""
 
 import json
-from typing import Any
 
 import click
 from rich import filesize
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from feedline.cli import options
-from feedline.protocol import messages, sockets
+from feedline.cli.reports import fetch_report, table
 from feedline.protocol.addresses import Endpoint
 
 
@@ -43,17 +40,3 @@ def status(endpoint: Endpoint, as_json: bool) -> None:
         table("No jobs.", ("Job", "Workers", "Tasks", "Sent", "Retries", "Pipe"), jobs),
         sep="\n",
     )
-
-
-def fetch_report(endpoint: Endpoint) -> dict[str, Any]:
-    answer = sockets.ask(endpoint, messages.AskStatus())
-    assert isinstance(answer, messages.Status)
-    return answer.report
-
-
-def table(if_empty: str, headings: tuple[str, ...], rows: list[Any]) -> Table | str:
-    filled = Table(*headings, box=None, pad_edge=False)
-    for row in rows:
-        # Names come from users' code, and must not steer the terminal.
-        filled.add_row(*(Text(repr(str(cell))[1:-1]) for cell in row))
-    return filled if rows else if_empty

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from feedline.cli import options
-from feedline.cli.status import fetch_report, table
+from feedline.cli.reports import fetch_report, table
 from feedline.protocol.addresses import Endpoint
 
 _POOL_HEADINGS = "Pool on", "PID", "Processes", "CPU", "Memory"

@@ -7,7 +7,8 @@ import torch
 from accelerate import data_loader, utils
 
 from feedline.client import outputs
-from feedline.client.loader import BatchInfo, Loader
+from feedline.client.loader import Loader
+from feedline.client.records import BatchInfo
 from feedline.errors import ArgumentError
 from feedline.torch import DataLoader, sampling
 

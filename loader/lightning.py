@@ -22,7 +22,7 @@ class Resume(Callback):  # type: ignore[misc]
     def __init__(self, loader: "Loader | DataLoader[Any]") -> None:
         self._loader = loader
         if isinstance(loader, Loader):
-            loader.sampler.is_looked_after = True
+            loader.sampler._is_looked_after = True
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         loader, state = self._loader, None

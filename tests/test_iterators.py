@@ -162,3 +162,14 @@ def test_bad_arguments_are_named(mnist):
         NDArrayIter(np.arange(3), last_batch_handle="keep")
     with pytest.raises(fl.ArgumentError, match="several arrays"):
         NDArrayIter([1, 2, 3])
+
+
+def test_resets_take_effect_at_once():
+    iterator = NDArrayIter(np.arange(8), batch_size=4)
+    iterator.next()
+    within = iterator.state_dict()
+    iterator.reset()
+    assert (iterator.state_dict()["epoch"], iterator.state_dict()["samples"]) == (1, 0)
+    iterator.load_state_dict(within)
+    iterator.hard_reset()
+    assert next(iterator).index.tolist() == [0, 1, 2, 3]

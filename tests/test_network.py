@@ -11,7 +11,7 @@ from real_processes import FEEDLINE, running, wait_until
 from support import noisy, reference, stream_with
 
 import feedline as fl
-from feedline.cli.status import fetch_report
+from feedline.cli.reports import fetch_report
 from feedline.protocol import addresses
 
 

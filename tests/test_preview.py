@@ -16,6 +16,7 @@ colours = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0)]
 raw = fl.source([(np.full((20, 20, 3), colour, np.uint8), n) for n, colour in enumerate(colours)])
 listed = raw.batch(3)
 rows = fl.source([{"text": "[bold]a[/b]", "n": n} for n in range(3)]).batch(2).collate()
+sounds = fl.source([b"RIFF1234WAVE"])
 number = 5
 
 def normalized():
@@ -43,6 +44,7 @@ def test_draws_each_image_in_its_colours_with_a_label(preview, tmp_path, name):
 def test_prints_other_data_as_a_table(preview, tmp_path):
     lines = preview("mine:rows").stdout.splitlines()
     assert [line.split() for line in lines[::3]] == [["text", "n"], ["'[bold]a[/b]'", "2"]]
+    assert "WAVE" in preview("mine:sounds").stdout
     assert not (tmp_path / "grid.png").exists()
 
 

@@ -23,7 +23,7 @@ from real_processes import (
 from support import noisy, reference, stream_with
 
 import feedline as fl
-from feedline.cli.status import fetch_report
+from feedline.cli.reports import fetch_report
 from feedline.client import services
 from feedline.protocol import addresses, sockets
 from feedline.workers.processes import STOPPED_SECONDS

@@ -12,7 +12,7 @@ from real_processes import FEEDLINE
 import feedline as fl
 
 MODULE = """
-import time
+import os, time
 import feedline as fl
 
 def quick(n):
@@ -24,6 +24,7 @@ def planted(n):
 
 pipe = fl.source(range(64)).map(quick).map(planted).map(quick).batch(4).collate()
 empty = fl.source([])
+ended = pipe.map(lambda batch: os.kill(os.getpid(), 15))
 """
 
 
@@ -88,3 +89,7 @@ def test_bench_of_an_empty_pipe_says_so(command):
 
 def test_explain_prints_the_plan(command):
     assert re.match(r"1\. workers.*map\(planted\).*the split", command("explain mine:pipe").stdout)
+
+
+def test_sigterm_within_a_sample_is_neither_success_nor_a_bad_sample(command):
+    assert command("bench mine:ended --workers 0").returncode == 143

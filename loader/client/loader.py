@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from types import ModuleType
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, Self, get_args
 
 from feedline import arguments
 from feedline.client import outputs, ranks, state
@@ -18,27 +18,18 @@ from feedline.client.lane import Executor
 from feedline.client.launch import Cluster, Placement, launch
 from feedline.client.lightning_sampler import LightningSampler
 from feedline.client.meter import Meter
+from feedline.client.records import BadSample, BatchInfo
 from feedline.client.session import Session
 from feedline.client.state import Cursor
 from feedline.client.stats import Stats, summarize
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.pipes.failure import Failure
-from feedline.pipes.keys import Indices
 from feedline.pipes.node import ENDLESS
 from feedline.pipes.pipe import Pipe, nodes_of
 from feedline.pipes.run import OnError, Settings
 from feedline.plan.order import LEFT_OUT
 from feedline.plan.plan import Plan
 from feedline.plan.spans import Place
-
-
-class BatchInfo(NamedTuple):
-    """`index` holds the source index of each row; the last `padding` rows are filler."""
-
-    epoch: int
-    step: int
-    index: Indices  # type: ignore[assignment]
-    padding: int
 
 
 class Loader:
@@ -94,7 +85,8 @@ class Loader:
         self.info: BatchInfo | None = None
         self.sampler = LightningSampler(self)
         self._fills_ranks_in_turn = False
-        self.errors: list[Failure] = []
+        self.errors: list[BadSample] = []
+        self._tolerated: list[Failure] = []
         # Always replaced whole, so that a signal handler never sees half a change.
         self._cursor = self._cursor_before = Cursor()
         # The epoch that an iterator has begun, the one prefetched after it, and a wish for another.
@@ -236,15 +228,17 @@ class Loader:
             ahead.close()
             ahead = None
         self._current = ahead or self._open(epoch, place)
-        self.errors = []
+        self.errors, self._tolerated = [], []
         return self._current
 
     def _open(self, epoch: int, place: Place) -> Epoch:
         return Epoch(self._plan, self._executor, epoch, place, next(self._urgencies))
 
     def _end_epoch(self) -> None:
-        self._cursor = Cursor(self._cursor.epoch + 1 if self._chosen is None else self._chosen)
-        self._chosen = None
+        self._go_to_epoch(self._cursor.epoch + 1 if self._chosen is None else self._chosen)
+
+    def _go_to_epoch(self, epoch: int) -> None:
+        self._cursor, self._chosen = Cursor(epoch), None
         self._drop_current()
 
     def _drop_current(self) -> None:
@@ -274,10 +268,11 @@ class Loader:
         raise StopIteration
 
     def _tolerate(self, failures: tuple[Failure, ...]) -> None:
-        self.errors += failures
-        if len(self.errors) > self._max_errors:
-            raise self.errors[0].error(
-                f"It is the first of {len(self.errors)} bad samples in this epoch, which is more "
+        self._tolerated += failures
+        self.errors += [BadSample(f.index, f.stage, f.message, f.where) for f in failures]
+        if (count := len(self._tolerated)) > self._max_errors:
+            raise self._tolerated[0].error(
+                f"It is the first of {count} bad samples in this epoch, which is more "
                 f"than max_errors={self._max_errors}. See loader.errors, or raise the limit."
             )
 

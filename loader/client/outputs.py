@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from feedline import arguments, extras
 from feedline.batchify import containers
 from feedline.batchify.containers import Kind
+from feedline.batchify.tensors import is_tensor
 from feedline.errors import ArgumentError, FeedlineError
-from feedline.pipes.values import is_tensor
 
 Output = Literal["numpy", "torch", "jax"]
 

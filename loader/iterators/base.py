@@ -79,15 +79,15 @@ class DataIter:
 
     def before_first(self) -> None:
         """Go to the start of the next epoch, unless nothing was asked of this one."""
-        if self._value is not None and self._loader.info:
-            self._loader.set_epoch(self._loader.info.epoch + 1)
+        if self._value is not None:
+            self._loader._end_epoch()
         self._rewind()
 
     reset = before_first
 
     def hard_reset(self) -> None:
         """Go to the start of the first epoch, which forgets samples that were rolled over."""
-        self._loader.set_epoch(0)
+        self._loader._go_to_epoch(0)
         self._rewind()
 
     def next(self) -> bool:

@@ -27,6 +27,7 @@ class ImageRecordIter(DataIter):
         path_imgrec: str | os.PathLike[str],
         data_shape: Sequence[int],
         batch_size: int,
+        *,
         path_imgidx: str | os.PathLike[str] | None = None,
         label_width: int = 1,
         shuffle: bool = False,

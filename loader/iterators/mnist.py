@@ -24,6 +24,7 @@ class MNISTIter(DataIter):
         image: str | os.PathLike[str] = "train-images-idx3-ubyte",
         label: str | os.PathLike[str] = "train-labels-idx1-ubyte",
         batch_size: int = 128,
+        *,
         shuffle: bool = True,
         flat: bool = False,
         seed: int = 0,

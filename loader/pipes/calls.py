@@ -4,7 +4,9 @@ It seeds the global generators, leaves a trail that names the sample if the proc
 turns exceptions into failures. It also times each operation.
 """
 
+import signal
 import time
+import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -82,14 +84,24 @@ def call_whole(run: Run, node: Node, function: Callable[[], T | None], keys: Key
     def attempt(seed_each: bool) -> T | None:
         try:
             return None if seed_each else function()
-        except USER_ERRORS:  # the calls one by one will say which sample is to blame
+        except USER_ERRORS as error:  # the calls one by one will say which sample is to blame
+            _raise_if_signalled(error)
             return None
 
     with slots.writing_to(run.writer_for(node)):
         return seeded(run, node, keys, attempt, whole=True)
 
 
+def _raise_if_signalled(error: BaseException) -> None:
+    """With no workers, a trainer's signal handler may exit in the middle of any sample."""
+    if isinstance(error, SystemExit):
+        handlers = [getattr(signal.getsignal(number), "__code__", 0) for number in signal.Signals]
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise error
+
+
 def failure(error: BaseException, node: Node, origin: int | BatchOrigin) -> Failure:
+    _raise_if_signalled(error)
     row = error.row if isinstance(error, BatchError) else None
     if row is not None and isinstance(origin, BatchOrigin) and row < len(origin.members):
         origin = origin.members[row]

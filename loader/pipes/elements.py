@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline import arguments
 from feedline.batchify.deferred import deferred, evaluated
+from feedline.batchify.tensors import is_tensor
 from feedline.errors import ArgumentError
 from feedline.pipes.batch import Batch
 from feedline.pipes.calls import call_each
@@ -18,7 +19,7 @@ from feedline.pipes.maps import Columns, function_name
 from feedline.pipes.node import Kind, Node
 from feedline.pipes.rows import BatchOrigin, Rows, source_indices
 from feedline.pipes.run import Run
-from feedline.pipes.values import is_tensor, map_columns, unstack
+from feedline.pipes.values import map_columns, unstack
 
 
 class ElementOp(Node):

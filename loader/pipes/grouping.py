@@ -170,27 +170,29 @@ class Windows(Grouping):
 
 
 class Reducer(NamedTuple):
-    """Folds the elements of one key: `init(key)`, `reduce(state, element)`, `finalize(state)`.
+    """Folds one key's elements: `init_func(key)`, `reduce_func(state, element)`, and at the end
+    `finalize_func(state)`.
 
-    With `merge(earlier, later)`, which joins two states, workers reduce ranges side by side.
+    With `merge_func(earlier, later)`, which joins two states, workers reduce ranges side by side.
     """
 
-    init: Callable[[Any], Any]
-    reduce: Callable[[Any, Any], Any]
-    finalize: Callable[[Any], Any]
-    merge: Callable[[Any, Any], Any] | None = None
+    init_func: Callable[[Any], Any]
+    reduce_func: Callable[[Any, Any], Any]
+    finalize_func: Callable[[Any], Any]
+    merge_func: Callable[[Any, Any], Any] | None = None
 
 
 def reduced(reducer: Reducer, pairs: Any) -> dict[Any, Any]:
     """The state of each key after these pairs of a key and an element."""
     states: dict[Any, Any] = {}
     for key, value in pairs:
-        states[key] = reducer.reduce(states[key] if key in states else reducer.init(key), value)
+        state = states[key] if key in states else reducer.init_func(key)
+        states[key] = reducer.reduce_func(state, value)
     return states
 
 
 class Reduce(Replayed):
-    """Its input is pairs, or with `merge` the states that workers made of ranges."""
+    """Its input is pairs, or with `merge_func` the states that workers made of ranges."""
 
     name = "group_by_reducer"
 
@@ -206,12 +208,12 @@ class Reduce(Replayed):
 
     def values(self, read: Values) -> Iterator[Any]:
         reducer: Reducer = self.user_code[0]
-        if reducer.merge is None:
+        if reducer.merge_func is None:
             states = reduced(reducer, read(self.input))
         else:
             states = {}
             for part in read(self.input):
                 for key, state in part.items():
-                    states[key] = reducer.merge(states[key], state) if key in states else state
+                    states[key] = reducer.merge_func(states[key], state) if key in states else state
         for key in _ascending(self.name, states):
-            yield reducer.finalize(states.pop(key))
+            yield reducer.finalize_func(states.pop(key))

@@ -168,9 +168,9 @@ class Pipe:
         )
         return Pipe(node)
 
-    def group_by_reducer(self, key_fn: Callable[[Any], Any], reducer: grouping.Reducer) -> "Pipe":
+    def group_by_reducer(self, key_func: Callable[[Any], Any], reducer: grouping.Reducer) -> "Pipe":
         """One result for each key, in ascending order of keys, after all input has been read."""
-        return Pipe(windowing.group_by_reducer(self._node, key_fn, reducer))
+        return Pipe(windowing.group_by_reducer(self._node, key_func, reducer))
 
     def group_by_window(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.deferred import Deferred
+from feedline.batchify.tensors import is_tensor
 from feedline.errors import ArgumentError
 from feedline.pipes.calls import call_each, call_whole
 from feedline.pipes.compact import compacted
@@ -14,7 +15,7 @@ from feedline.pipes.keys import Indices, position_keys
 from feedline.pipes.node import Kind, Node
 from feedline.pipes.rows import Rows
 from feedline.pipes.run import Run
-from feedline.pipes.values import is_tensor, map_columns, own, unstack
+from feedline.pipes.values import map_columns, own, unstack
 
 
 class Stacked(ABC):

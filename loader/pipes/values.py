@@ -8,15 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from feedline.batchify.tensors import is_tensor
 from feedline.pipes.failure import Failure
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _SMALL_OBJECT_BYTES = 8
-
-
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def like(container: Any, fields: Iterable[Any]) -> Any:

@@ -27,12 +27,12 @@ def group_by_reducer(source: Node, key_function: Any, reducer: Reducer) -> Node:
     if not isinstance(reducer, Reducer):
         raise ArgumentError("group_by_reducer: pass a feedline.Reducer(init, reduce, finalize).")
     for name, function in reducer._asdict().items():
-        if name != "merge" or function is not None:
+        if name != "merge_func" or function is not None:
             arguments.function(f"Reducer: {name}", function)
     pairs: Node = Annotate(
-        source, "group_by_reducer", Key("group_by_reducer: key_fn", key_function)
+        source, "group_by_reducer", Key("group_by_reducer: key_func", key_function)
     )
-    if reducer.merge:
+    if reducer.merge_func:
         pairs = _ReduceRanges(Batch(pairs, _REDUCED_RANGE, "keep"), reducer)
     return Reduce(pairs, reducer)
 
