@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import mnist
-from benchmarks.workload import Setup
+from benchmarks.peers.epochs import stacked
+from benchmarks.workload import Batch, Setup
 
 Sample = tuple[NDArray[np.float32], int]
 
@@ -89,6 +90,13 @@ def is_bright(sample: Sample) -> bool:
     return bool(sample[0].sum() > -100)
 
 
+class BrightImages(SmallImages):
+    """For peers that call Python once for many samples."""
+
+    def read_many(self, indices: NDArray[np.int64]) -> Batch:
+        return stacked(list(filter(is_bright, map(self.__getitem__, indices.tolist()))))
+
+
 class Sentences:
     """Token sequences, cut from one array. Most are short, as in real text."""
 
@@ -103,3 +111,6 @@ class Sentences:
 
     def __getitem__(self, index: int) -> NDArray[np.int64]:
         return self.tokens[self.starts[index] : self.starts[index + 1]]
+
+    def read_many(self, indices: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        return list(map(self.__getitem__, indices.tolist()))

@@ -1,6 +1,7 @@
 """A job with its code and data, as frames for the wire and as a file for the job's process."""
 
 import contextlib
+import fcntl
 import io
 import mmap
 import os
@@ -115,20 +116,26 @@ def pack(job: object, modules: bytes = b"") -> Bundle:
     return Bundle([header, file.getbuffer(), *(b.raw() for b in buffers)], Codec(classes))
 
 
-def store(frames: Sequence[Frame]) -> int:
-    """The descriptor of a file in memory that holds the frames."""
-    descriptor = system.anonymous_file("feedline-job")
-    with open(descriptor, "wb", closefd=False) as file:
+def locked_file() -> io.FileIO:
+    """A file in memory, for which `load` waits until `store` has filled it."""
+    file = io.FileIO(system.anonymous_file("feedline-job"), "r+")
+    fcntl.lockf(file, fcntl.LOCK_EX)
+    return file
+
+
+def store(frames: Sequence[Frame], locked: io.FileIO) -> None:
+    with open(locked.fileno(), "wb", closefd=False) as file:
         for frame in frames:
             file.write(_LENGTH.pack(memoryview(frame).nbytes))
             file.seek(aligned(file.tell()))
             file.write(frame)
         file.truncate()
-    return descriptor
+    fcntl.lockf(locked, fcntl.LOCK_UN)
 
 
 def load(descriptor: int) -> tuple[Job, Codec]:
     """Take on the client's import path and folder, and rebuild its job over the file's memory."""
+    fcntl.lockf(descriptor, fcntl.LOCK_SH)
     memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
     frames, end = [], 0
     while end < len(memory):

@@ -39,7 +39,7 @@ _HEALTHY_SECONDS = 600
 # Ctrl-C and a scheduler's SIGTERM are for the parent, which may still want batches.
 # They get a handler that does nothing, since programs that user code runs would inherit SIG_IGN.
 _BOOT = (
-    "import json, signal, sys;"
+    "import gc; gc.disable(); import json, signal, sys;"
     "[(signal.signal(number, lambda *_: None), signal.siginterrupt(number, False))"
     " for number in (signal.SIGINT, signal.SIGTERM)];"
     "sys.path[:], *call = json.loads(sys.argv.pop());"
@@ -208,7 +208,14 @@ def exit_reason(code: int) -> str:
 
 
 def run_child(parent: int, module: str, function: str, arguments: Sequence[Any]) -> None:
-    _run_tied(parent, lambda: getattr(importlib.import_module(module), function)(*arguments))
+    def work() -> None:
+        imported = importlib.import_module(module)
+        # The collector was off, since it adds a tenth to the time of imports and frees nothing.
+        gc.freeze()
+        gc.enable()
+        getattr(imported, function)(*arguments)
+
+    _run_tied(parent, work)
 
 
 def _run_tied(parent: int, work: Callable[[], None]) -> None:

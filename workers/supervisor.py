@@ -40,11 +40,16 @@ class JobProcess(Child):
     def __init__(
         self, endpoint: Endpoint, name: str, frames: Sequence[Frame], headcount: Headcount
     ) -> None:
-        self._file = io.FileIO(bundle.store(frames))
+        self._file = bundle.locked_file()
         self._headcount = headcount
         self._meter = UsageMeter()
         files = self._file.fileno(), headcount.descriptor
         super().__init__("job process", supervise, endpoint, name, *files, descriptors=files)
+        try:
+            bundle.store(frames, self._file)  # while the interpreter starts
+        except BaseException:
+            self.stop()
+            raise
 
     def usage(self) -> tuple[float, int]:
         return self._meter.read(self._process.pid)

@@ -71,6 +71,32 @@ def open_arrays(batch_size: int, setup: Setup) -> OpenLoader:
     return _opened(batches, len(images), batch_size)
 
 
+def open_buckets(
+    make_dataset: Any, boundaries: list[int], batch_sizes: list[int], setup: Setup
+) -> OpenLoader:
+    """Groups indices, which is many times faster than `bucket_by_sequence_length` on the rows.
+
+    It has no count of batches to cut a stream by, so each epoch is a new iterator.
+    """
+    tf, sentences = _tensorflow(), make_dataset(setup)
+    tokens, starts = tf.constant(sentences.tokens), tf.constant(sentences.starts)
+    lengths = np.diff(sentences.starts)
+    buckets = tf.constant(np.searchsorted(boundaries, lengths, "right"))
+
+    def read(indices: Any) -> Any:
+        sizes, places = tf.gather(lengths, indices), tf.gather(starts, indices)[:, None]
+        is_filled = tf.sequence_mask(sizes, dtype=tf.int64)
+        places += tf.range(tf.reduce_max(sizes)) * is_filled
+        return tf.gather(tokens, places) * is_filled, sizes
+
+    groups = _indices(len(sentences), setup).group_by_window(
+        partial(tf.gather, buckets),
+        lambda _, window: window.batch(max(batch_sizes)),
+        window_size_func=partial(tf.gather, np.array(batch_sizes)),
+    )
+    return contextlib.nullcontext(groups.map(read, WORKERS).prefetch(tf.data.AUTOTUNE))
+
+
 def open_photos(
     make_dataset: Callable[[Setup], Any], batch_size: int, setup: Setup, cached: bool = False
 ) -> OpenLoader:

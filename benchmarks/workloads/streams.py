@@ -1,7 +1,15 @@
-"""Workloads that lose random access. torch runs them as iterable data sets, sharded by worker."""
+"""Workloads that lose random access.
+
+torch runs them as iterable data sets, sharded by worker. The other peers read many samples at a
+time, which the trainer regroups; only tf.data has buckets of its own.
+"""
 
 import bisect
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,9 +17,10 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
 import feedline as fl
-from benchmarks.contenders import FEEDLINE, feedline_loader, torch_loader
-from benchmarks.user_datasets import Sentences, SmallImages, is_bright
-from benchmarks.workload import WORKERS, Contender, OpenLoader, Setup, Workload
+from benchmarks.contenders import FEEDLINE, Over, feedline_loader, torch_loader
+from benchmarks.peers import tf_data
+from benchmarks.user_datasets import BrightImages, Sentences, SmallImages, is_bright
+from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Workload
 from feedline.batchify import Pad
 
 IMAGE_BATCH = 256
@@ -36,8 +45,41 @@ class Sharded(IterableDataset):
         if self.shuffle:
             np.random.default_rng(self.epoch).shuffle(order)
         worker = get_worker_info()
-        share = order[worker.id :: worker.num_workers].tolist()
+        share = (order[worker.id :: worker.num_workers] if worker else order).tolist()
         return self.process(map(self.samples.__getitem__, share))
+
+
+Regroup = Callable[[Iterable[Any]], Iterator[Batch]]
+
+
+@dataclass
+class _Regrouped:
+    loader: Iterable[Any]
+    regroup: Regroup
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.regroup(self.loader)
+
+
+@contextlib.contextmanager
+def _open_regrouped(peer: Contender, regroup: Regroup, setup: Setup) -> Iterator[_Regrouped]:
+    with peer.open(setup) as loader:
+        yield _Regrouped(loader, regroup)
+
+
+def _regrouped(peer: Contender, regroup: Regroup) -> Contender:
+    return replace(peer, open=partial(_open_regrouped, peer, regroup))
+
+
+def _full_batches(short_batches: Iterable[Batch]) -> Iterator[Batch]:
+    rest: Batch = ()
+    for batch in short_batches:
+        rest = list(map(np.concatenate, zip(rest, batch, strict=True))) if rest else batch
+        while len(rest[0]) >= IMAGE_BATCH:
+            yield [field[:IMAGE_BATCH] for field in rest]
+            rest = [field[IMAGE_BATCH:] for field in rest]
+    if len(rest[0]):
+        yield rest
 
 
 def _source(samples: Any, setup: Setup) -> fl.Pipe:
@@ -48,9 +90,9 @@ def open_feedline_filtered(setup: Setup) -> OpenLoader:
     return feedline_loader(_source(SmallImages(setup), setup).filter(is_bright), IMAGE_BATCH)
 
 
-def open_torch_filtered(setup: Setup) -> OpenLoader:
+def open_torch_filtered(workers: int, setup: Setup) -> OpenLoader:
     images = Sharded(SmallImages(setup), setup.shuffle, lambda samples: filter(is_bright, samples))
-    return torch_loader(images, WORKERS, batch_size=IMAGE_BATCH)
+    return torch_loader(images, workers, batch_size=IMAGE_BATCH)
 
 
 def open_feedline_tokens(setup: Setup) -> OpenLoader:
@@ -76,21 +118,32 @@ def _padded(sentences: list[NDArray[Any]]) -> tuple[NDArray[Any], NDArray[Any]]:
     return tokens, lengths
 
 
-def open_torch_tokens(setup: Setup) -> OpenLoader:
-    batches = Sharded(Sentences(setup), setup.shuffle, lambda s: map(_padded, _buckets(s)))
-    return torch_loader(batches, WORKERS, batch_size=None)
+def _padded_buckets(sentences: Iterable[NDArray[Any]]) -> Iterator[Batch]:
+    return map(_padded, _buckets(sentences))
 
 
-def open_torch_tokens_as_arrays(setup: Setup) -> OpenLoader:
-    batches = Sharded(Sentences(setup), setup.shuffle, lambda s: map(_padded, _buckets(s)))
-    return torch_loader(batches, WORKERS, batch_size=None, collate_fn=tuple)
+def _buckets_of_chunks(chunks: Iterable[Any]) -> Iterator[Batch]:
+    return _padded_buckets(chain.from_iterable(chunks))
 
+
+def open_torch_tokens(workers: int, collate_fn: Any, setup: Setup) -> OpenLoader:
+    batches = Sharded(Sentences(setup), setup.shuffle, _padded_buckets)
+    return torch_loader(batches, workers, batch_size=None, collate_fn=collate_fn)
+
+
+_bright, _sentences = Over(BrightImages, 2 * IMAGE_BATCH), Over(Sentences, 1024)
 
 FILTERED = Workload(
     "filtered",
     "Fashion-MNIST through a per-sample __getitem__, filtered by brightness, batch 256",
     feedline=Contender(FEEDLINE, open_feedline_filtered),
-    peers=(Contender(f"torch, {WORKERS} workers", open_torch_filtered, 1.5),),
+    peers=(
+        Contender(f"torch, {WORKERS} workers", partial(open_torch_filtered, WORKERS), 1.5),
+        Contender("torch, 0 workers", partial(open_torch_filtered, 0)),
+        _regrouped(_bright.grain(processes=WORKERS), _full_batches),
+        _regrouped(_bright.spdl(threads=1), _full_batches),
+        _regrouped(_bright.tf_data(threads=1), _full_batches),
+    ),
     same_batches=False,
 )
 TOKENS = Workload(
@@ -98,8 +151,12 @@ TOKENS = Workload(
     "sequences of 1 to 512 tokens, bucketed by length and padded",
     feedline=Contender(FEEDLINE, open_feedline_tokens),
     peers=(
-        Contender(f"torch, {WORKERS} workers", open_torch_tokens, 1.5),
-        Contender(f"torch, {WORKERS} workers, no tensors", open_torch_tokens_as_arrays),
+        Contender(f"torch, {WORKERS} workers", partial(open_torch_tokens, WORKERS, None), 1.5),
+        Contender(f"torch, {WORKERS} workers, NumPy", partial(open_torch_tokens, WORKERS, tuple)),
+        Contender("torch, 0 workers, NumPy", partial(open_torch_tokens, 0, tuple)),
+        _regrouped(_sentences.grain(), _buckets_of_chunks),
+        _regrouped(_sentences.spdl(threads=1), _buckets_of_chunks),
+        Contender("tf.data", partial(tf_data.open_buckets, Sentences, BOUNDARIES, BATCH_SIZES)),
     ),
     same_batches=False,
 )
