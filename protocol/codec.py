@@ -9,6 +9,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise, repeat
 from operator import attrgetter
 from typing import Any
@@ -54,6 +55,9 @@ class Codec:
         self.classes = list(classes)
         self._numbers = {id(kind): number for number, kind in enumerate(classes)}
         self._in_one_process = in_one_process
+        # Nearly every message names a named tuple's class, which costs more than the rest of it.
+        self.pickled_class = lru_cache(cloudpickle.dumps)
+        self.unpickled_class = lru_cache(pickle.loads)
 
     @classmethod
     def for_forks(cls) -> "Codec":
@@ -158,7 +162,7 @@ class _Encoder:
 
     def _tuple_number(self, kind: type) -> int:
         if kind not in self._tuple_numbers:
-            self.tuple_types.append(self.tree(kind))
+            self.tuple_types.append(self._outside_pickle(kind) or self._codec.pickled_class(kind))
             self._tuple_numbers[kind] = len(self.tuple_types)
         return self._tuple_numbers[kind]
 
@@ -223,7 +227,11 @@ class _Decoder:
     def __init__(self, codec: Codec, payload: PayloadReader, tuple_types: list[Any]) -> None:
         self._codec = codec
         self._payload = payload
-        self._tuple_types = [tuple, *map(self.value, tuple_types)]
+        self._tuple_types: list[Any] = [tuple]
+        for kind in tuple_types:
+            self._tuple_types.append(
+                codec.unpickled_class(kind) if type(kind) is bytes else self.value(kind)
+            )
 
     def value(self, tree: Any) -> Any:
         return _BUILDERS[tree[0]](self, *tree[1:]) if type(tree) is list else tree

@@ -20,6 +20,8 @@ from feedline.plan.spans import Place, Span, first_lap, spans
 
 # Asking for more may mean reading the input, so it is spread over several steps.
 _REQUESTS_AT_ONCE = 2
+# While the trainer waits for one slow batch, the other workers may finish this many rounds of tasks.
+_LAST_ROUNDS = 4
 
 
 class Epoch:
@@ -57,7 +59,8 @@ class Epoch:
         """Whether the workers are about to run out of work."""
         if self._plan.stream:
             return self._feed.is_nearly_done
-        return self._unasked is None and self._lane.wants_more
+        lane = self._lane
+        return self._unasked is None and lane.outstanding <= _LAST_ROUNDS * lane.lead
 
     def next(self) -> tuple[Step, Place] | None:
         """The next step and the place after it."""

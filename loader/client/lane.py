@@ -20,8 +20,13 @@ class Lane(ABC):
         return self.asked - self.position
 
     @property
+    def lead(self) -> int:
+        """The positions that keep every worker busy."""
+        return self.task_size * (self.tasks - 1)
+
+    @property
     def wants_more(self) -> bool:
-        return self.outstanding <= self.task_size * (self.tasks - 1)
+        return self.outstanding <= self.lead
 
     def ask(self, order: Order, count: int, given: Any = None) -> None:
         """Add `count` positions to the end of the lane. `given` is sent along to the workers."""

@@ -11,7 +11,7 @@ from feedline.protocol.messages import FatalCall, Frame, Request, WorkerExited
 
 # What may be under way or waiting for the client. Every worker may have two parts, however large.
 BUDGET_BYTES = 96 << 20
-FEWEST_PARTS_A_WORKER, MOST_PARTS_A_WORKER = 2, 8
+FEWEST_PARTS_A_WORKER, MOST_PARTS_A_WORKER = 2, 16
 # The parts that the client needs next get credit even if later ones have used it all.
 RESERVED_PARTS = 2
 # Once may be chance, such as a kill from outside or a stalled disk.

@@ -3,6 +3,7 @@
 Saved states stay valid only while these functions give the same values.
 """
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,7 @@ _FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _MASK = (1 << 64) - 1
 
 
+@functools.lru_cache(typed=True)
 def name_key(*parts: int | str) -> int:
     """The key of a sequence of words and numbers of any size."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")

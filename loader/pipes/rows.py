@@ -1,7 +1,7 @@
 """Several elements at once, as they pass from one operation to the next."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -80,7 +80,7 @@ class Rows:
         return Rows(self.keys, self.origins, columns=columns, places=self.places)
 
     def with_keys(self, keys: Keys) -> "Rows":
-        return replace(self, keys=keys)
+        return Rows(keys, self.origins, self.listed, self.columns, self.batches, self.places)
 
     def copied(self) -> "Rows":
         """These elements, safe to change."""
