@@ -1,6 +1,7 @@
 """How far Feedline scales: `python -m benchmarks.scale`."""
 
 import contextlib
+import multiprocessing
 import resource
 import tempfile
 import time
@@ -36,6 +37,20 @@ def sleepers(workers: int, delay: float) -> float:
         steps, began = workers * round(SECONDS / 8 / delay), time.perf_counter()
         samples = sum(len(next(batches)) for _ in range(steps))
         return samples / (time.perf_counter() - began)
+
+
+def _sleep_alone(delay: float) -> float:
+    time.sleep(1)  # until all have started
+    count, began = round(SECONDS / delay), time.perf_counter()
+    for _ in range(count):
+        time.sleep(delay)
+    return count / (time.perf_counter() - began)
+
+
+def bare_sleepers(processes: int, delay: float) -> float:
+    """The same without a loader: a machine wakes many sleepers less promptly than one."""
+    with multiprocessing.get_context("fork").Pool(processes) as pool:
+        return sum(pool.map(_sleep_alone, [delay] * processes, 1))
 
 
 def simulated(workers: int, result_bytes: int = 0) -> tuple[float, float]:
@@ -124,6 +139,8 @@ def main() -> None:
         for workers, speed in speeds.items():
             share = speed / speeds[1] / workers
             click.echo(f"{workers:6}: {speed:8,.0f} samples/s, {share:.1%} of linear")
+        share = bare_sleepers(64, delay) / bare_sleepers(1, delay) / 64
+        click.echo(f"    64 processes that do nothing but sleep: {share:.1%} of linear")
     click.echo("One coordinator with simulated workers")
     for workers in (10, 100, 1000):
         rate, cost = simulated(workers)

@@ -102,6 +102,24 @@ def test_a_client_that_takes_nothing_stops_the_work_at_the_byte_budget():
     assert len(bench.work_until_idle([0, 1], size=size)) == 1
 
 
+def test_the_next_epoch_gets_one_part_and_what_this_one_leaves_of_the_budget():
+    bench, size = Bench(), BUDGET_BYTES // 6
+    bench.ask(6, priority=1)
+    bench.ask(10**9, lane=1, priority=2)
+    lanes = [task.lane for task in bench.work_until_idle([0, 1], size=size)]
+    assert (lanes.count(0), lanes.count(1)) == (6, 1)
+    for _ in range(6):
+        bench.send(CLIENT, m.Taken(0, ()))
+    assert len(bench.work_until_idle([0, 1], size=size)) == 5
+
+
+def test_small_parts_count_as_large_ones_whose_slots_they_take():
+    bench = Bench(workers=1)
+    bench.ask(10**9)
+    bench.answer(0, size=BUDGET_BYTES // 5)
+    assert len(bench.work_until_idle([0], size=1)) == 5
+
+
 def test_prefetch_limits_the_positions_ahead():
     bench = Bench(workers=4)
     bench.ask(100, prefetch=3)

@@ -5,7 +5,7 @@ TASK_SECONDS = 0.02
 TASK_BYTES = 32 << 20
 LARGEST_TASK = 4096
 _GROWTH = 4
-_MEMORY = 0.7
+_MEMORY, _MEMORY_OF_LARGEST = 0.7, 0.998
 
 
 class Cost:
@@ -15,6 +15,7 @@ class Cost:
         self.task_size = 1
         self.seconds_each: float | None = None
         self.bytes_each = float(TASK_BYTES)
+        self.largest_bytes = 0.0
         self._positions = self._seconds = self._bytes = 0.0
 
     def record(self, positions: int, seconds: float, size: int) -> None:
@@ -22,6 +23,7 @@ class Cost:
         self._positions = self._positions * _MEMORY + max(positions, 1)
         self._seconds = self._seconds * _MEMORY + seconds
         self._bytes = self._bytes * _MEMORY + size
+        self.largest_bytes = max(self.largest_bytes * _MEMORY_OF_LARGEST, size)
         self.seconds_each = self._seconds / self._positions
         self.bytes_each = self._bytes / self._positions
         limit = min(

@@ -57,7 +57,11 @@ class Job:
 
     def request(self, request: messages.Request, frames: Sequence[Frame]) -> None:
         if request.lane not in self.lanes:
-            lanes = [*self.lanes.values(), Lane(request, self._costs[request.stage])]
+            new = Lane(request, self._costs[request.stage])
+            for lane in self.lanes.values():
+                if lane.cost is new.cost and lane.priority < new.priority:
+                    new.follows = lane
+            lanes = [*self.lanes.values(), new]
             self.lanes = {lane.number: lane for lane in sorted(lanes, key=attrgetter("priority"))}
         piece = Piece(request.start, request.skip, request.stop, request, frames)
         self.lanes[request.lane].add(piece)
@@ -70,7 +74,7 @@ class Job:
 
     def close_lane(self, number: int) -> None:
         if lane := self.lanes.pop(number, None):
-            lane.is_closed = True
+            lane.is_closed, lane.follows = True, None
             for holder in {piece.holder for piece in lane.pending if piece.holder}:
                 self._send(holder, messages.CloseLane(number), ())
 

@@ -11,7 +11,9 @@ from feedline.protocol.messages import FatalCall, Frame, Request, WorkerExited
 
 # What may be under way or waiting for the client. Every worker may have two parts, however large.
 BUDGET_BYTES = 96 << 20
-FEWEST_PARTS_A_WORKER, MOST_PARTS_A_WORKER = 2, 16
+FEWEST_PARTS_A_WORKER, MOST_PARTS_A_WORKER = 2, 8
+# Credit returns in order, so without these a worker that is a little ahead would stand idle.
+SPARE_PARTS = 2
 # The parts that the client needs next get credit even if later ones have used it all.
 RESERVED_PARTS = 2
 # Once may be chance, such as a kill from outside or a stalled disk.
@@ -43,6 +45,8 @@ class Lane:
         self.fatal: list[FatalCall] = []
         self.is_closed = False
         self.charged_bytes = 0
+        # The same stage's lane of the epoch before, whose parts count against this one's budget.
+        self.follows: Lane | None = None
         self._prefetch = request.prefetch
         # The beginnings of the parts that are being made or wait for the client, in order.
         self._parts: list[tuple[int, int]] = []
@@ -61,13 +65,19 @@ class Lane:
         return max(min(self.cost.task_size, room // (FEWEST_PARTS_A_WORKER * workers)), 1)
 
     def has_credit(self, piece: Piece, workers: int) -> bool:
-        earlier, parts = bisect.bisect(self._parts, _order(piece)), len(self._parts)
+        earlier = bisect.bisect(self._parts, _order(piece))
         if self._prefetch:
             ahead = self._positions_ahead + self._positions_in_client
             return not earlier or ahead + self.task_size(workers) <= self._prefetch
-        if earlier < RESERVED_PARTS or parts < FEWEST_PARTS_A_WORKER * workers:
+        parts, size, reserved = len(self._parts), self.charged_bytes, RESERVED_PARTS
+        if self.follows and not self.follows.is_closed:
+            parts, size = parts + len(self.follows._parts), size + self.follows.charged_bytes
+            reserved = 1
+        if earlier < reserved or parts < FEWEST_PARTS_A_WORKER * workers + SPARE_PARTS:
             return True
-        return parts < MOST_PARTS_A_WORKER * workers and self.charged_bytes < BUDGET_BYTES
+        # Slots never shrink, so in time each is as large as the largest part.
+        size = max(size, int(parts * self.cost.largest_bytes))
+        return parts < MOST_PARTS_A_WORKER * workers and size < BUDGET_BYTES
 
     def cut(self, index: int, workers: int) -> Piece:
         """Take a task's worth from a pending piece, and charge the lane for it."""
