@@ -20,7 +20,7 @@ from feedline.plan.spans import Place, Span, first_lap, spans
 
 # Asking for more may mean reading the input, so it is spread over several steps.
 _REQUESTS_AT_ONCE = 2
-# While the trainer waits for one slow batch, the other workers may finish this many rounds of tasks.
+# While the trainer waits for one slow batch, other workers may finish this many rounds of tasks.
 _LAST_ROUNDS = 4
 
 
