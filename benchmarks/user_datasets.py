@@ -114,3 +114,11 @@ class Sentences:
 
     def read_many(self, indices: NDArray[np.int64]) -> list[NDArray[np.int64]]:
         return list(map(self.__getitem__, indices.tolist()))
+
+
+class JoinedSentences(Sentences):
+    """For peers with processes, which are slow to send many small arrays."""
+
+    def read_many(self, indices: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        sentences = super().read_many(indices)
+        return [np.concatenate(sentences), np.cumsum([0, *map(len, sentences)])]

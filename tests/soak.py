@@ -118,7 +118,7 @@ def main(seconds, gap, seed):
             while time.monotonic() < deadline or len(readings) < 4:
                 for ours, theirs in zip(loader, reference, strict=True):
                     if frozen((ours, loader.info)) != frozen((theirs, reference.info)):
-                        raise click.ClickException(f"The streams differ at {reference.info[:2]}.")
+                        raise click.ClickException(f"The streams differ at {reference.info}.")
                     batches += 1
         finally:
             over.set()

@@ -1,3 +1,7 @@
+import signal
+import sys
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -99,3 +103,18 @@ def test_more_than_max_errors_raises(on_error):
 def test_nothing_but_bad_samples_raises(on_error):
     with pytest.raises(fl.SampleError, match="can't mend"):
         list(loader_of(failing_on(0, 1, length=2).batch(2), on_error))
+
+
+class Leave:
+    def __call__(self, *_):
+        sys.exit(7)
+
+
+@pytest.mark.parametrize("handler", [Leave(), Leave().__call__, partial(lambda *_: sys.exit(7), 0)])
+def test_a_signal_handlers_exit_is_no_bad_sample(handler):
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(SystemExit, match="7"):
+            list(loader_of(fl.source([signal.SIGUSR1]).map(signal.raise_signal), "skip"))
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)

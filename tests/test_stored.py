@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline import vision
+from feedline import datasets, vision
+from feedline.datasets.blocks import BlockRows
 
-STORED = json.loads((Path(__file__).parent / "stored" / "format-1.json").read_text())
+FOLDER = Path(__file__).parent / "stored"
+STORED = json.loads((FOLDER / "format-1.json").read_text())
+STORED["loaders"] |= json.loads((FOLDER / "format-1-blocks.json").read_text())
 SEED = 2024
 
 
@@ -20,6 +23,14 @@ def drawn(n, rng):
 
 def drawn_globally(n):
     return [n, random.getrandbits(20), int(np.random.randint(10**6))]
+
+
+class Chunks(datasets.ChunkReader):
+    def chunk_count(self):
+        return 6
+
+    def read_chunk(self, index):
+        return range(10 * index, 10 * index + 10)
 
 
 def pipes():
@@ -51,6 +62,8 @@ def pipes():
         .pack(3)
         .map(lambda row: row["tokens"].tolist())
         .batch(2),
+        "chunks": datasets.ChunkDataset(Chunks(), 4, cross_chunk_shuffle_count=2),
+        "blocks": BlockRows(range(6), Chunks().read_chunk).shuffle(16).batch(4),
         "augmented": fl.source([picture] * 60)
         .map(vision.RandomCrop(2))
         .map(vision.RandomHorizontalFlip())

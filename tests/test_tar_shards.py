@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+from pathlib import Path
 
 import pytest
 from support import epoch_of
@@ -84,3 +85,17 @@ def test_a_wrong_checksum_is_reported_and_costs_no_other_shard(tmp_path, mode):
     assert {sample["__key__"] for sample in loader} == set(map(str, range(100)))
     (error,) = loader.errors
     assert "bad.tar is no whole tar file (CRC" in error.message
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"x")])
+def test_harm_before_the_place_of_a_resume_is_reported(tmp_path, mode, shuffles, harm):
+    shard(tmp_path / "b.tar", mode, ["b.x"])
+    path = shard(tmp_path / "a.tar", "w:gz", [f"{n}.x" for n in range(200)])
+    samples = TarShards(tmp_path / "*.tar")
+    loader = fl.Loader((samples.shuffle() if shuffles else samples).batch(100), workers=0)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    harm(path)
+    with pytest.raises(fl.SampleError, match=r"a\.tar"):
+        list(loader)

@@ -26,6 +26,7 @@ from feedline.workers.job import Job
 
 _PYTHON = "{}.{}".format(*sys.version_info)
 _LENGTH = struct.Struct("<Q")
+_WHOLE = b"whole"
 
 
 class Bundle(NamedTuple):
@@ -125,19 +126,23 @@ def locked_file() -> io.FileIO:
 
 def store(frames: Sequence[Frame], locked: io.FileIO) -> None:
     with open(locked.fileno(), "wb", closefd=False) as file:
+        file.seek(len(_WHOLE))
         for frame in frames:
             file.write(_LENGTH.pack(memoryview(frame).nbytes))
             file.seek(aligned(file.tell()))
             file.write(frame)
         file.truncate()
+    os.pwrite(locked.fileno(), _WHOLE, 0)
     fcntl.lockf(locked, fcntl.LOCK_UN)
 
 
 def load(descriptor: int) -> tuple[Job, Codec]:
     """Take on the client's import path and folder, and rebuild its job over the file's memory."""
     fcntl.lockf(descriptor, fcntl.LOCK_SH)
+    if os.pread(descriptor, len(_WHOLE), 0) != _WHOLE:
+        sys.exit()  # the parent died while it wrote, which is no fault of the job's
     memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
-    frames, end = [], 0
+    frames, end = [], len(_WHOLE)
     while end < len(memory):
         start = aligned(end + _LENGTH.size)
         end = start + _LENGTH.unpack_from(memory, end)[0]

@@ -89,7 +89,8 @@ def open_buckets(
         places += tf.range(tf.reduce_max(sizes)) * is_filled
         return tf.gather(tokens, places) * is_filled, sizes
 
-    groups = _indices(len(sentences), setup).group_by_window(
+    indices = _index_batches(len(sentences), len(sentences), setup).unbatch()
+    groups = indices.group_by_window(
         partial(tf.gather, buckets),
         lambda _, window: window.batch(max(batch_sizes)),
         window_size_func=partial(tf.gather, np.array(batch_sizes)),

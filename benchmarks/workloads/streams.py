@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,20 @@ from torch.utils.data import IterableDataset, get_worker_info
 import feedline as fl
 from benchmarks.contenders import FEEDLINE, Over, feedline_loader, torch_loader
 from benchmarks.peers import tf_data
-from benchmarks.user_datasets import BrightImages, Sentences, SmallImages, is_bright
+from benchmarks.user_datasets import (
+    BrightImages,
+    JoinedSentences,
+    Sentences,
+    SmallImages,
+    is_bright,
+)
 from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Workload
 from feedline.batchify import Pad
 
 IMAGE_BATCH = 256
 BOUNDARIES = [32, 64, 128, 256]
 BATCH_SIZES = [256, 128, 64, 32, 16]
+_CHUNK = 1024
 
 
 class Sharded(IterableDataset):
@@ -126,12 +133,18 @@ def _buckets_of_chunks(chunks: Iterable[Any]) -> Iterator[Batch]:
     return _padded_buckets(chain.from_iterable(chunks))
 
 
+def _buckets_of_joined(chunks: Iterable[Any]) -> Iterator[Batch]:
+    return _padded_buckets(
+        tokens[start:stop] for tokens, starts in chunks for start, stop in pairwise(starts.tolist())
+    )
+
+
 def open_torch_tokens(workers: int, collate_fn: Any, setup: Setup) -> OpenLoader:
     batches = Sharded(Sentences(setup), setup.shuffle, _padded_buckets)
     return torch_loader(batches, workers, batch_size=None, collate_fn=collate_fn)
 
 
-_bright, _sentences = Over(BrightImages, 2 * IMAGE_BATCH), Over(Sentences, 1024)
+_bright = Over(BrightImages, 2 * IMAGE_BATCH)
 
 FILTERED = Workload(
     "filtered",
@@ -154,8 +167,8 @@ TOKENS = Workload(
         Contender(f"torch, {WORKERS} workers", partial(open_torch_tokens, WORKERS, None), 1.5),
         Contender(f"torch, {WORKERS} workers, NumPy", partial(open_torch_tokens, WORKERS, tuple)),
         Contender("torch, 0 workers, NumPy", partial(open_torch_tokens, 0, tuple)),
-        _regrouped(_sentences.grain(), _buckets_of_chunks),
-        _regrouped(_sentences.spdl(threads=1), _buckets_of_chunks),
+        _regrouped(Over(JoinedSentences, _CHUNK).grain(processes=WORKERS), _buckets_of_joined),
+        _regrouped(Over(Sentences, _CHUNK).spdl(threads=1), _buckets_of_chunks),
         Contender("tf.data", partial(tf_data.open_buckets, Sentences, BOUNDARIES, BATCH_SIZES)),
     ),
     same_batches=False,

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
+from feedline.datasets.files import UnreachableError
 from feedline.errors import DataError
 from feedline.pipes.elements import FlatMap
-from feedline.pipes.failure import BadRow
-from feedline.pipes.maps import function_name
 from feedline.pipes.node import Node
 from feedline.pipes.pipe import Pipe, source
 
@@ -27,8 +26,8 @@ class BlockRows(Pipe):
         read: Callable[[Any], Iterable[Any]],
         indexed: Node | None = None,
     ) -> None:
-        self._blocks, self._read = source(list(blocks)), _UpToDamage(read)
-        super().__init__(self._blocks.flat_map(self._read)._node if indexed is None else indexed)
+        self._blocks, self._read = source(list(blocks)), read
+        super().__init__(self._blocks.flat_map(read)._node if indexed is None else indexed)
 
     def shuffle(
         self,
@@ -52,21 +51,6 @@ def with_seeds(groups: Pipe, seed: int | None = None, reshuffle: bool = True) ->
     return groups.zip(source(_SEEDS).shuffle(seed=seed, reshuffle=reshuffle))
 
 
-class _UpToDamage:
-    """A damaged block must not end those that are read beside it."""
-
-    def __init__(self, read: Callable[[Any], Iterable[Any]]) -> None:
-        self.__name__ = function_name(read)
-        self._read = read
-
-    def __call__(self, block: Any) -> Iterator[Any]:
-        try:
-            yield from self._read(block)
-        except DataError as error:
-            error.args = (f"{error} The rest of this block is lost with it.",)
-            yield BadRow(error)
-
-
 class _Shuffler:
     def __init__(self, read: Callable[[Any], Iterable[Any]], size: int) -> None:
         self.__name__ = "shuffled"
@@ -74,11 +58,21 @@ class _Shuffler:
 
     def __call__(self, group: tuple[list[Any], int]) -> Iterator[Any]:
         blocks, seed = group
-        rng = np.random.default_rng(seed)
-        rows = _in_turn([iter(self._read(block)) for block in blocks])
+        rng, damage = np.random.default_rng(seed), list[DataError]()
+        rows = _in_turn([self._up_to_damage(block, damage) for block in blocks])
         while window := list(islice(rows, self.size)):
             rng.shuffle(window)
             yield from window
+        if damage:  # only now, so that it costs the other blocks nothing
+            raise DataError(" ".join(map(str, damage))) from damage[0]
+
+    def _up_to_damage(self, block: Any, damage: list[DataError]) -> Iterator[Any]:
+        try:
+            yield from self._read(block)
+        except UnreachableError:  # the next read may succeed, and would give another order
+            raise
+        except DataError as error:
+            damage.append(error)
 
 
 def _in_turn(readers: list[Iterator[Any]]) -> Iterator[Any]:

@@ -21,6 +21,10 @@ _RETRY_PAUSES = (0.1, 0.5, 2, 5)
 _REMOTE_BUFFER_BYTES = 4 << 20
 
 
+class UnreachableError(DataError):
+    """A file can't be had at the moment, whatever is in it."""
+
+
 def is_url(path: str) -> bool:
     return "://" in path
 
@@ -101,7 +105,7 @@ def retried(path: str, action: Callable[[], T]) -> T:
             )
             if pause is None or is_final:
                 reason = getattr(error, "strerror", None) or type(error).__name__
-                raise DataError(
+                raise UnreachableError(
                     f"{shown(path)} can't be read ({reason}). Check the path."
                 ) from error
             time.sleep(pause)

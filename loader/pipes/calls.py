@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from feedline.errors import BatchError
@@ -92,10 +93,16 @@ def call_whole(run: Run, node: Node, function: Callable[[], T | None], keys: Key
         return seeded(run, node, keys, attempt, whole=True)
 
 
+def _code_of(handler: Any) -> Any:
+    function = handler.func if isinstance(handler, partial) else handler
+    method = type(function).__call__
+    return getattr(function, "__code__", None) or getattr(method, "__code__", None)
+
+
 def _raise_if_signalled(error: BaseException) -> None:
     """With no workers, a trainer's signal handler may exit in the middle of any sample."""
     if isinstance(error, SystemExit):
-        handlers = [getattr(signal.getsignal(number), "__code__", 0) for number in signal.Signals]
+        handlers = [_code_of(signal.getsignal(number)) for number in signal.Signals]
         if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise error
 

@@ -25,7 +25,7 @@ _REDUCED_RANGE = 1024
 
 def group_by_reducer(source: Node, key_function: Any, reducer: Reducer) -> Node:
     if not isinstance(reducer, Reducer):
-        raise ArgumentError("group_by_reducer: pass a feedline.Reducer(init, reduce, finalize).")
+        raise ArgumentError("group_by_reducer: pass a feedline.Reducer of three functions.")
     for name, function in reducer._asdict().items():
         if name != "merge_func" or function is not None:
             arguments.function(f"Reducer: {name}", function)
