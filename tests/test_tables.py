@@ -36,6 +36,7 @@ def test_csv_as_people_save_it(saved, monkeypatch):
         (b"a;b\n1;2\n", "line 1.*delimiter"),
         (b"Title\na,b\n1,2\n", "line 2.*skip_rows"),
         (b"a,b\n\xe9,2\n", "line 2.*encoding"),
+        (b"a,b,\n1,2,\n", "line 1.*ends with a separator"),
         (b"a\n1\nx\n", "line 3.*types"),
     ],
 )

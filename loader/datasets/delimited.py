@@ -132,6 +132,8 @@ class _Reader:
             problem = "there is no header. Leave the file out, or check skip_rows=."
         elif self._delimiter is None and len(names) == 1 and others:
             problem = f"the header has no comma. Pass delimiter={others[0]!r}."
+        elif len(names) > 2 and all(names[:-1]) and not names[-1]:
+            problem = "the header ends with a separator. Remove it, or pass names= and skip_rows=1."
         elif len(set(names)) < len(names) or "" in names[1:]:
             problem = "empty or repeated names. Pass skip_rows= for a title, or names= as well."
         elif all(_kind(name) in _NUMBERS for name in names):
