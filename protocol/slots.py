@@ -94,24 +94,27 @@ class SlotWriter:
         self._arena = arena
         self._slot = slot
         self._memory: Bytes = np.empty(0, np.uint8)
-        # By id, the address of each mapping that arrays were made in as the slot grew.
-        self._mapped: dict[int, tuple[int, Bytes]] = {}
+        # By address, each mapping that arrays were made in as the slot grew.
+        self._mapped: dict[int, Bytes] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         offset = self.size
         self.size = aligned(offset + math.prod(shape) * dtype.itemsize)
         if self.size > len(self._memory):
             self._memory = self._arena.view(self._slot, _mapping_length(self.size))
-            self._mapped[id(self._memory)] = _address(self._memory), self._memory
+            self._mapped[_address(self._memory)] = self._memory
         return np.ndarray(shape, dtype, self._memory, offset)
 
     def place(self, array: NDArray[Any]) -> int:
         """The array's offset in the slot. It is copied there unless it lies there."""
-        if id(array.base) not in self._mapped or not array.flags.c_contiguous:
-            copy = self.empty(array.shape, array.dtype)
-            copy[...] = array
-            array = copy
-        return _address(array) - self._mapped[id(array.base)][0]
+        # By address, since an array that has been through a tensor no longer knows its base.
+        address = _address(array)
+        for start, memory in self._mapped.items():
+            if 0 <= address - start < min(len(memory), self.size) and array.flags.c_contiguous:
+                return address - start
+        offset = self.size
+        self.empty(array.shape, array.dtype)[...] = array
+        return offset
 
 
 _writer: ContextVar[SlotWriter | None] = ContextVar("slot_writer", default=None)

@@ -138,6 +138,7 @@ def test_arrays_made_in_a_slot_are_not_copied_even_after_it_grows():
     early[:] = numbers(early.shape)
     writer.empty((100 << 20,), np.dtype("u1"))
     views, size = (early, early[50:], early.reshape(-1).view("u1")), writer.size
+    views += (torch.from_numpy(early),)
     results = round_trip(views, writer, arena)
     assert frozen(results) == frozen(views)
     assert writer.size == size
