@@ -95,3 +95,8 @@ def test_importing_loads_no_extra(module):
 def test_every_package_is_listed_for_installation():
     packages = {package_of(file) for layer in LAYERS for file in source_files(layer)}
     assert packages == set(SETUPTOOLS["packages"])
+
+
+def test_it_imports_where_python_was_built_without_lzma():
+    program = "import sys; sys.modules['_lzma'] = None; import feedline"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

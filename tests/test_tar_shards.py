@@ -99,3 +99,11 @@ def test_harm_before_the_place_of_a_resume_is_reported(tmp_path, mode, shuffles,
     harm(path)
     with pytest.raises(fl.SampleError, match=r"a\.tar"):
         list(loader)
+
+
+def test_damaged_xz_is_reported(tmp_path, mode):
+    shard(tmp_path / "a.tar", mode, ["a.x"])
+    path = shard(tmp_path / "s.tar", "w:xz", [f"{n}.x" for n in range(100)])
+    path.write_bytes(path.read_bytes()[:-20] + bytes(20))
+    with pytest.raises(fl.FeedlineError, match=r"s\.tar is no whole tar file"):
+        list(TarShards(tmp_path / "*.tar"))

@@ -1,9 +1,7 @@
 """Tar files in WebDataset's convention: adjacent members with one key are one sample."""
 
-import lzma
 import posixpath
 import tarfile
-import zlib
 from array import array
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,7 +11,7 @@ import numpy as np
 
 from feedline.datasets import files
 from feedline.datasets.blocks import BlockRows
-from feedline.errors import DataError
+from feedline.errors import DataError, FeedlineError
 from feedline.pipes.compact import CompactList
 from feedline.pipes.sources import Source
 
@@ -88,7 +86,9 @@ def _members(shard: str, with_content: bool) -> Iterator[_Member]:
                         f"{shown} goes on after its end, as files joined with `cat` do. Join them "
                         "with `tar --concatenate`."
                     )
-    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+    except (FeedlineError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has its own types, and some builds lack lzma
         raise DataError(f"{shown} is no whole tar file ({error}). Copy it again.") from error
 
 
