@@ -20,7 +20,7 @@ dtype_of = attrgetter("dtype")
 ndim_of = attrgetter("ndim")
 
 NUMBER_KINDS = "biufc"
-_LARGEST_EXACT_IN_FLOAT64 = 1 << 53
+LARGEST_EXACT_IN_FLOAT64 = 1 << 53
 
 
 def as_arrays(values: Sequence[Any], field: str) -> Sequence[Array]:
@@ -81,6 +81,6 @@ def _keeping_integers(promoted: np.dtype[Any], arrays: Sequence[Array]) -> np.dt
         for candidate in (np.int64, np.uint64):
             if np.iinfo(candidate).min <= low and high <= np.iinfo(candidate).max:
                 return np.dtype(candidate)
-    elif max(-low, high) <= _LARGEST_EXACT_IN_FLOAT64:
+    elif max(-low, high) <= LARGEST_EXACT_IN_FLOAT64:
         return promoted
     return np.dtype(object)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline import arguments
+from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64
 from feedline.datasets import files, text
 from feedline.datasets.arrow_rows import chosen
 from feedline.datasets.blocks import BlockRows
@@ -22,10 +23,8 @@ _FLOAT = re.compile(
     re.IGNORECASE,
 )
 
-_LARGEST_EXACT_FLOAT = 1 << 53
 
-
-class _Cell(enum.Enum):
+class _Cell(enum.IntEnum):  # hashed for every cell, which a plain Enum does in Python
     EMPTY, INTEGER, LONG_INTEGER, FLOAT, CODE, TEXT = range(6)
 
 
@@ -164,7 +163,8 @@ class _Reader:
 
 def _kind(cell: str) -> _Cell:
     if _INTEGER.fullmatch(cell):
-        return _Cell.LONG_INTEGER if abs(int(cell)) > _LARGEST_EXACT_FLOAT else _Cell.INTEGER
+        is_long = len(cell) > 15 and abs(int(cell)) > LARGEST_EXACT_IN_FLOAT64
+        return _Cell.LONG_INTEGER if is_long else _Cell.INTEGER
     if _FLOAT.fullmatch(cell):
         return _Cell.FLOAT
     return _Cell.CODE if cell.isdigit() else _Cell.TEXT if cell else _Cell.EMPTY
