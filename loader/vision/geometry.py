@@ -119,7 +119,9 @@ class RandomResizedCrop(RandomTransform):
         image = image if type(image) is Undecoded else as_image(image)
         top, left, height, width = self._box(image.shape[0], image.shape[1], rng)
         image = image.top(top + height) if type(image) is Undecoded else image
-        return self._resample(image[top : top + height, left : left + width], *self._size)
+        crop = image[top : top + height, left : left + width]
+        # A cache lends its images read-only. They are cold, and a copy fetches a crop fastest.
+        return self._resample(crop if crop.flags.writeable else crop.copy(), *self._size)
 
     def _box(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         (least, most), (narrowest, widest) = self._scale, self._ratio

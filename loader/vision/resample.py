@@ -24,8 +24,7 @@ class Resampler:
         self._antialias = antialias is not False and "nearest" not in name
 
     def __call__(self, image: Image, height: int, width: int) -> Image:
-        # A cache lends its images read-only. They are cold, and a copy fetches them fastest.
-        cv2, source = opencv(), image if image.flags.writeable else image.copy()
+        cv2, source = opencv(), image
         if self._antialias:
             source = _smoothed(source, height, width, is_cubic="CUBIC" in self._filter)
         if self._filter == "INTER_LINEAR" and max(*source.shape, height, width) <= _LONGEST_WARP:
