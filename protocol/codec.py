@@ -55,7 +55,7 @@ class Codec:
         self.classes = list(classes)
         self._numbers = {id(kind): number for number, kind in enumerate(classes)}
         self._in_one_process = in_one_process
-        # Nearly every message names a named tuple's class, which costs more than the rest of it.
+        # Nearly every message holds a named tuple, whose class is slow to pickle.
         self.pickled_class = lru_cache(cloudpickle.dumps)
         self.unpickled_class = lru_cache(pickle.loads)
 
