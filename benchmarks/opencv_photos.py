@@ -36,11 +36,12 @@ class OpenCVPhotos:
             self._write(index, row)
         return batch, np.array([self.files[index][1] for index in indices])
 
-    def _write(self, index: int, tensor: Any) -> Any:
+    def augmented(self, index: int) -> Any:
         image = resized_crop(self._decoded(self.files[index][0]), self.is_random)
-        if random.random() < self.flip:
-            image = cv2.flip(image, 1)
-        for plane, channel in zip(tensor, cv2.split(image), strict=True):
+        return cv2.flip(image, 1) if random.random() < self.flip else image
+
+    def _write(self, index: int, tensor: Any) -> Any:
+        for plane, channel in zip(tensor, cv2.split(self.augmented(index)), strict=True):
             plane[...] = channel
         tensor *= self.scale
         tensor -= self.shift

@@ -16,12 +16,12 @@ CLASSES = 8
 
 
 @contextmanager
-def class_folders(source: Path | None) -> Iterator[Path]:
+def class_folders(source: Path | None, files: int = FILES) -> Iterator[Path]:
     """Links to the JPEGs under `source`, repeated as needed, or to generated ones."""
     with tempfile.TemporaryDirectory(prefix="feedline-photos-") as scratch:
         originals = _jpegs_in(source) if source else list(_generated(Path(scratch)))
         root = Path(scratch, "classes")
-        for number, original in zip(range(FILES), cycle(originals), strict=False):
+        for number, original in zip(range(files), cycle(originals), strict=False):
             link = root / f"class{number % CLASSES}" / f"{number:04}.jpg"
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(original.absolute())

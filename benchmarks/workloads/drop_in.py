@@ -3,9 +3,10 @@
 from typing import Any
 
 from benchmarks.contenders import Over
+from benchmarks.photo_recipe import TOLERANCE
 from benchmarks.workload import Workload
 from benchmarks.workloads.per_sample import large, python, small
-from benchmarks.workloads.photos import TOLERANCE, with_torchvision
+from benchmarks.workloads.photos import with_torchvision
 
 
 def _workload(name: str, over: Over, target: float, **options: Any) -> Workload:

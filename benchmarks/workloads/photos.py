@@ -2,46 +2,18 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import torchvision
-from torchvision import transforms as tv
-
-import feedline as fl
 from benchmarks.contenders import FEEDLINE, Over, feedline_loader
-from benchmarks.opencv_photos import MEAN, SIZE, STDDEV, OpenCVPhotos
+from benchmarks.opencv_photos import OpenCVPhotos
 from benchmarks.peers import tf_data
+from benchmarks.photo_recipe import TOLERANCE, cropped_photos, normalized, torchvision_dataset
 from benchmarks.workload import WORKERS, Contender, OpenLoader, Setup, Workload
-from feedline import datasets, transforms, vision
 
 BATCH_SIZE = 64
-# Two grey levels, after normalization.
-TOLERANCE = 2 / 255 / min(STDDEV)
-
-
-def augmentation(setup: Setup) -> tuple[dict[str, Any], float]:
-    """The crop's options and the flip's probability. Both are fixed to check the data."""
-    return ({}, 0.5) if setup.shuffle else ({"scale": (9, 9), "ratio": (1, 1)}, 1)
-
-
-def cropped_photos(setup: Setup, cached: bool = False) -> fl.Pipe:
-    crop, flip = augmentation(setup)
-    pipe = datasets.ImageFolder(setup.photo_folder).map(vision.Decode())
-    pipe = pipe.cache() if cached else pipe
-    pipe = pipe.shuffle() if setup.shuffle else pipe
-    return pipe.map(vision.RandomResizedCrop(SIZE, **crop)).map(vision.RandomHorizontalFlip(flip))
 
 
 def open_feedline(setup: Setup, cached: bool = False) -> OpenLoader:
-    pipe = cropped_photos(setup, cached).map(vision.ToTensor())
-    return feedline_loader(pipe.map(transforms.Normalize(MEAN, STDDEV)), BATCH_SIZE)
-
-
-def torchvision_dataset(setup: Setup) -> Any:
-    crop, flip = augmentation(setup)
-    steps = [tv.RandomResizedCrop(SIZE, **crop), tv.RandomHorizontalFlip(flip), tv.ToTensor()]
-    recipe = tv.Compose([*steps, tv.Normalize(MEAN, STDDEV)])
-    return torchvision.datasets.ImageFolder(setup.photo_folder, recipe)
+    return feedline_loader(normalized(cropped_photos(setup, cached)), BATCH_SIZE)
 
 
 with_torchvision = Over(torchvision_dataset, BATCH_SIZE)

@@ -15,9 +15,9 @@ import numpy as np
 import zmq
 
 import feedline as fl
+from benchmarks.photo_recipe import cropped_photos
 from benchmarks.user_datasets import LargeImages
 from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Workload
-from benchmarks.workloads.photos import cropped_photos
 from feedline.protocol import keys
 
 BATCH_SIZE = 64
