@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import datasets
-from feedline.cli.demo_data import write_demo_data
 
 MEAN, STDDEV = 0.2860, 0.3530
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -21,6 +20,9 @@ def default_folder() -> Iterator[Path]:
     if DEBIAN_FOLDER.is_dir():
         yield DEBIAN_FOLDER
         return
+    # Not at the top: workers import this module, and would load the whole command line with it.
+    from feedline.cli.demo_data import write_demo_data
+
     with tempfile.TemporaryDirectory(prefix="feedline-generated-mnist-") as folder:
         write_demo_data(Path(folder), train_count=60_000)
         yield Path(folder)

@@ -21,7 +21,7 @@ from feedline.coordinator.server import serve_one_loader
 from feedline.protocol import addresses, keys, messages
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.sockets import Link
-from feedline.workers.processes import BareChild
+from feedline.workers.processes import Child
 
 SECONDS = 3
 
@@ -63,7 +63,7 @@ def simulated(workers: int, result_bytes: int = 0) -> tuple[float, float]:
         keys.write_key(key_file := Path(folder, "key"))
         local, key = addresses.endpoint_at(Path(folder, "socket")), keys.read_key(key_file)
         tcp = Endpoint("tcp://127.0.0.1:0", str(key_file))
-        stack.callback(BareChild("coordinator", serve_one_loader, folder, local, tcp).stop)
+        stack.callback(Child("coordinator", serve_one_loader, folder, local, tcp).stop)
         (coordinator,) = psutil.Process().children()
         while not (listeners := coordinator.net_connections("tcp")):
             time.sleep(0.05)

@@ -4,25 +4,66 @@ The public interface is the `__all__` of this module, of the modules that it nam
 `feedline.accelerate`, `.decoding`, `.lightning`, `.ray`, `.torch` and `.transformers`.
 """
 
-from feedline import audio, batchify, datasets, iterators, registry, transforms, video, vision
-from feedline.client.loader import Loader
-from feedline.client.merging import merge_states
-from feedline.errors import (
-    ArgumentError,
-    BatchError,
-    DataError,
-    FeedlineError,
-    FeedlineWarning,
-    SampleError,
-    StateError,
-)
-from feedline.example import Example
-from feedline.graph.origins import Origin
-from feedline.graph.user_context import context, per_worker
-from feedline.ops.grouping import Reducer
-from feedline.pipes.dataset import Dataset
-from feedline.pipes.pipe import Pipe, functional_datapipe, mix, source
-from feedline.protocol.errors import ServiceError
+from typing import TYPE_CHECKING
+
+from feedline import lazy
+
+if TYPE_CHECKING:
+    from feedline import audio, batchify, datasets, iterators, registry, transforms, video, vision
+    from feedline.client.loader import Loader
+    from feedline.client.merging import merge_states
+    from feedline.errors import (
+        ArgumentError,
+        BatchError,
+        DataError,
+        FeedlineError,
+        FeedlineWarning,
+        SampleError,
+        StateError,
+    )
+    from feedline.example import Example
+    from feedline.graph.origins import Origin
+    from feedline.graph.user_context import context, per_worker
+    from feedline.ops.grouping import Reducer
+    from feedline.pipes.dataset import Dataset
+    from feedline.pipes.pipe import Pipe, functional_datapipe, mix, source
+    from feedline.protocol.errors import ServiceError
+else:
+    __getattr__, __dir__ = lazy.exports(
+        __name__,
+        {
+            "client.loader": ["Loader"],
+            "client.merging": ["merge_states"],
+            "errors": [
+                "ArgumentError",
+                "BatchError",
+                "DataError",
+                "FeedlineError",
+                "FeedlineWarning",
+                "SampleError",
+                "StateError",
+            ],
+            "example": ["Example"],
+            "graph.origins": ["Origin"],
+            "graph.user_context": ["context", "per_worker"],
+            "ops.grouping": ["Reducer"],
+            "pipes.dataset": ["Dataset"],
+            "pipes.pipe": ["Pipe", "functional_datapipe", "mix", "source"],
+            "protocol.errors": ["ServiceError"],
+        },
+        modules=[
+            "audio",
+            "batchify",
+            "datasets",
+            "decoding",
+            "errors",
+            "iterators",
+            "registry",
+            "transforms",
+            "video",
+            "vision",
+        ],
+    )
 
 __all__ = [
     "ArgumentError",

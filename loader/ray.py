@@ -12,7 +12,7 @@ from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
 from feedline.service.services import OwnCoordinator
-from feedline.workers.processes import BareChild
+from feedline.workers.processes import Child
 from feedline.workers.ray_actor import PoolActor
 
 __all__ = ["Cluster"]
@@ -54,7 +54,7 @@ class _RayService(OwnCoordinator):
         self.bundle = bundle
         # Each with its number of workers, and the call that shows whether it started.
         self._actors: list[tuple[Any, int, Any]] = []
-        super().__init__(BareChild)
+        super().__init__(Child)
 
     def _outer_endpoints(self, folder: str) -> list[Endpoint]:
         host, key = self._ray.util.get_node_ip_address(), Path(folder, "key")

@@ -100,7 +100,7 @@ class Link(_Socket):
             self._socket.curve_serverkey = key.server_public
             self._socket.curve_publickey = key.peer_public
             self._socket.curve_secretkey = key.peer_secret
-        self._socket.reconnect_ivl, self._socket.reconnect_ivl_max = 5, 500 if key else 100
+        self._socket.reconnect_ivl, self._socket.reconnect_ivl_max = 5, 500 if key else 25
         self._socket.connect_timeout = 2000
         self._socket.connect(endpoint.url)
 

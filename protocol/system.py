@@ -10,8 +10,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
-
 _LINUX = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -68,6 +66,8 @@ def keep_freed_memory() -> None:
 
 def free_memory() -> int:
     """The bytes that this process can still have, within its container's limit."""
+    import psutil  # only here, since it is a twentieth of a job's start
+
     free: int = psutil.virtual_memory().available
     for file in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):  # no such cgroup version, or "max"
@@ -81,6 +81,8 @@ def mappable_bytes() -> int:
     if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
         most = limit
     if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        import psutil
+
         # A mapping counts in full however little of it is used, and the program needs room too.
         most = min(most, max(limit - psutil.Process().memory_info().vms, 0) // 4)
     return most

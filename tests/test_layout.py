@@ -2,9 +2,11 @@
 
 import ast
 import graphlib
+import pkgutil
 import subprocess
 import sys
 import tomllib
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -18,7 +20,7 @@ PACKAGE_OF_FOLDER = {folder: package for package, folder in SETUPTOOLS["package-
 LAYERS = ["cli", "loader", "workers", "protocol"]
 # The folders and modules of loader/, lowest first. Each may import itself and those before it.
 LOADER_LAYERS = [
-    *["errors", "arguments", "extras", "signatures", "example", "decompression"],
+    *["lazy", "errors", "arguments", "extras", "signatures", "example", "decompression"],
     *["batchify", "transforms", "audio", "vision", "video"],
     *["graph", "ops", "decoding", "frames", "plan", "stream", "coordinator", "service"],
     *["pipes", "client"],
@@ -27,6 +29,7 @@ LOADER_LAYERS = [
 ]
 EXTRAS = {"torch", "pandas", "pyarrow", "cv2", "PIL", "fsspec", "scipy", "ray"}
 EXTRAS |= {"av", "soundfile", "soxr", "torchvision"}
+IMPORT_ALL = "from feedline import *; from feedline.datasets import *"
 
 
 def source_files(folder):
@@ -155,12 +158,44 @@ def test_the_coordinator_knows_only_the_protocol():
     assert parts == {"coordinator", "protocol"}
 
 
-@pytest.mark.parametrize("module", ["feedline", "feedline.cli"])
-def test_importing_loads_no_extra(module):
-    script = f"import sys, {module}; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert module in loaded
-    assert EXTRAS.intersection(loaded) == set()
+def loaded_by(program):
+    script = f"{program}; import sys; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_importing_loads_no_extra():
+    loaded = loaded_by(f"{IMPORT_ALL}; import feedline.cli")
+    assert {"feedline.datasets.parquet", "feedline.video.clip", "feedline.cli"} <= loaded
+    assert EXTRAS & loaded == set()
+
+
+def test_a_coordinator_loads_no_numpy():
+    assert "numpy" not in loaded_by("import feedline.workers.lifetime, feedline.coordinator.server")
+
+
+def test_a_job_loads_neither_the_client_nor_other_data_sets():
+    loaded = loaded_by(
+        "import feedline.workers.supervisor, feedline.service.sequencer, feedline.datasets.mnist"
+    )
+    unneeded = {"feedline.client", "feedline.coordinator", "feedline.datasets.parquet", "psutil"}
+    assert unneeded & loaded == set()
+
+
+@pytest.mark.parametrize("file", ["loader/__init__.py", "loader/datasets/__init__.py"])
+def test_type_checkers_see_the_names_that_are_imported_at_first_use(file):
+    package = import_module(package_of(ROOT / file))
+    source = (ROOT / file).read_bytes()
+    seen = set(imported_names(source, package.__name__))
+    seen -= set(imported_names(source, package.__name__, nodes_that_run))
+    assert {name.rpartition(".")[2] for name in seen} == set(package.__all__) <= set(dir(package))
+    for name in seen:
+        assert getattr(package, name.rpartition(".")[2]) is pkgutil.resolve_name(name)
+    with pytest.raises(AttributeError, match="no attribute 'Missing'"):
+        _ = package.Missing
+
+
+def test_decoding_and_errors_need_no_import_of_their_own():
+    assert "feedline.decoding" in loaded_by("import feedline as fl; fl.errors, fl.decoding")
 
 
 def test_every_package_is_listed_for_installation():
@@ -169,5 +204,5 @@ def test_every_package_is_listed_for_installation():
 
 
 def test_it_imports_where_python_was_built_without_lzma():
-    program = "import sys; sys.modules['_lzma'] = None; import feedline"
+    program = f"import sys; sys.modules['_lzma'] = None; {IMPORT_ALL}"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

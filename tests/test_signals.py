@@ -26,7 +26,7 @@ import feedline as fl
 from feedline.cli.reports import fetch_report
 from feedline.protocol import addresses, sockets
 from feedline.service import services
-from feedline.workers.processes import STOPPED_SECONDS
+from feedline.workers.lifetime import STOPPED_SECONDS
 
 PRELUDE = """
 import json, signal, sys, time

@@ -11,9 +11,9 @@ from feedline.protocol import addresses, messages, sockets
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.sockets import Link, LinkLost
+from feedline.workers.job_process import JobProcess
+from feedline.workers.lifetime import WAKE
 from feedline.workers.pool_size import DRAIN, PoolSize
-from feedline.workers.processes import WAKE
-from feedline.workers.supervisor import JobProcess
 
 _log = logging.getLogger("feedline")
 _CHECK_SECONDS = 0.25

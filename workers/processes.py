@@ -1,8 +1,7 @@
-"""Starting Feedline's own processes, and tying their lives to their parent's."""
+"""Starting, reviving and stopping Feedline's own processes."""
 
 import contextlib
 import gc
-import importlib
 import json
 import os
 import signal
@@ -17,26 +16,9 @@ import psutil
 
 from feedline.protocol.errors import ServiceError
 from feedline.workers import forks, import_path
+from feedline.workers.lifetime import ONE_THREAD, STOPPED_SECONDS, WAKE, exit_reason, run_tied
 
-ONE_THREAD = dict.fromkeys(
-    (
-        "OMP_NUM_THREADS",
-        "OPENBLAS_NUM_THREADS",
-        "MKL_NUM_THREADS",
-        "NUMEXPR_NUM_THREADS",
-        "OPENCV_FOR_THREADS_NUM",
-        "RAYON_NUM_THREADS",
-    ),
-    "1",
-)
-
-# A process that stays stopped for this long is replaced.
-STOPPED_SECONDS = 5
-# The signal that interrupts a supervisor's or worker's wait. This one is ignored by default, so it
-# is harmless to a process that hasn't set its handler yet.
-WAKE = signal.SIGURG
 _EXIT_CHECK_SECONDS = 0.001
-_PARENT_CHECK_SECONDS = 0.25
 _MOST_RESTARTS = 3
 # Deaths further apart than this are not "in a row".
 _HEALTHY_SECONDS = 600
@@ -47,12 +29,8 @@ _BOOT = (
     "[(signal.signal(number, lambda *_: None), signal.siginterrupt(number, False))"
     " for number in (signal.SIGINT, signal.SIGTERM)];"
     "sys.path[:], *call = json.loads(sys.argv.pop());"
+    "from feedline.workers.lifetime import run_child; run_child(*call)"
 )
-_WITHOUT_PACKAGE_INIT = (
-    "from importlib import util;"
-    "sys.modules['feedline'] = util.module_from_spec(util.find_spec('feedline'));"
-)
-_RUN = f"import {__name__} as processes; processes.run_child(*call)"
 
 
 class Process(Protocol):
@@ -69,8 +47,6 @@ class Process(Protocol):
 class Child:
     """A fresh interpreter that calls `function(*arguments)`, and ends when this process does."""
 
-    _program = _BOOT + _RUN
-
     def __init__(self, name: str, function: Callable[..., None], *arguments: Any) -> None:
         self._name = name
         self._function = function
@@ -86,7 +62,7 @@ class Child:
         function = self._function.__module__, self._function.__name__
         call = json.dumps([import_path.folders(), os.getpid(), *function, arguments], default=str)
         return subprocess.Popen(
-            [sys.executable, "-P", "-c", self._program, self._name, call],
+            [sys.executable, "-P", "-c", _BOOT, self._name, call],
             stdin=subprocess.DEVNULL,
             env=os.environ | ONE_THREAD,
             pass_fds=descriptors,
@@ -159,12 +135,6 @@ class Child:
         self._stopped_at = None
 
 
-class BareChild(Child):
-    """A child that runs no user code. To start faster, it skips `import feedline` and NumPy."""
-
-    _program = _BOOT + _WITHOUT_PACKAGE_INIT + _RUN
-
-
 class ForkedChild(Child):
     """A fork of this process instead, so its arguments needn't be picklable."""
 
@@ -185,7 +155,7 @@ class ForkedChild(Child):
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
-        _run_tied(parent, partial(self._function, *self._arguments))
+        run_tied(parent, partial(self._function, *self._arguments))
         return 1
 
 
@@ -207,43 +177,3 @@ class _Fork:
 
     def wait(self) -> int | None:
         return self.poll(0)
-
-
-def heed_signals() -> None:
-    """Let SIGINT and SIGTERM end this process again."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
-
-
-def exit_reason(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
-
-
-def run_child(parent: int, module: str, function: str, arguments: Sequence[Any]) -> None:
-    def work() -> None:
-        imported = importlib.import_module(module)
-        # The collector was off, since it adds a tenth to the time of imports and frees nothing.
-        gc.freeze()
-        gc.enable()
-        getattr(imported, function)(*arguments)
-
-    _run_tied(parent, work)
-
-
-def _run_tied(parent: int, work: Callable[[], None]) -> None:
-    # A timer checks that the parent lives. PR_SET_PDEATHSIG would fire as soon as the *thread* that
-    # started this process ends.
-    def check_parent(*_: object) -> None:
-        if os.getppid() != parent:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            sys.exit()
-
-    signal.signal(signal.SIGALRM, check_parent)
-    signal.siginterrupt(signal.SIGALRM, False)
-    signal.setitimer(signal.ITIMER_REAL, _PARENT_CHECK_SECONDS, _PARENT_CHECK_SECONDS)
-    with contextlib.suppress(SystemExit):
-        work()
-    os.killpg(0, signal.SIGKILL)

@@ -9,7 +9,6 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Sequence
 from functools import partial
 from typing import NoReturn, Protocol, runtime_checkable
 
@@ -18,14 +17,12 @@ from threadpoolctl import threadpool_limits
 from feedline.protocol import messages, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
-from feedline.protocol.messages import SEQUENCER, Frame
+from feedline.protocol.messages import SEQUENCER
 from feedline.protocol.sockets import Link
-from feedline.workers import bundle, forks
-from feedline.workers.inheritance import Inheritance
+from feedline.workers import bundle, bundle_file, forks
 from feedline.workers.job import KEY, LANE, LEAVE, SITE, Job
+from feedline.workers.lifetime import ONE_THREAD, WAKE, heed_signals
 from feedline.workers.pool_size import CLOSE, DRAIN, PoolSize
-from feedline.workers.processes import ONE_THREAD, WAKE, Child, ForkedChild, Process, heed_signals
-from feedline.workers.usage import UsageMeter
 from feedline.workers.watch import WatchedWorker
 from feedline.workers.worker import Worker
 
@@ -34,9 +31,6 @@ _REPEAT_SECONDS = 0.2
 # Keeps workers that die as they start from filling a core with forks.
 _FORK_PAUSE_SECONDS = 0.01
 _CLOSING_TICK_SECONDS = 0.01
-# What torch allows a worker for its exit.
-_EXIT_SECONDS = 5
-_SEND_SECONDS = 60
 
 
 @runtime_checkable
@@ -47,88 +41,12 @@ class SequencedJob(Protocol):
         """Serve the job's clients until this process is killed."""
 
 
-class JobProcess(Child):
-    """The parent's handle on a job process that is a fresh interpreter and unpickles the job."""
-
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        name: str,
-        frames: Sequence[Frame],
-        pool_size: PoolSize,
-        shared: Inheritance | None = None,
-    ) -> None:
-        """`shared` is given where the job is this process's own."""
-        self._file = bundle.locked_file() if bundle.fits_in_file(frames) else None
-        self._frames = () if self._file else frames
-        self._pool_size = pool_size
-        self._shared = shared
-        self._meter = UsageMeter()
-        super().__init__("job process", supervise, endpoint, name)
-        try:
-            if self._file:
-                bundle.store(frames, self._file)  # while the interpreter starts
-        except BaseException:
-            self.stop()
-            raise
-
-    def _start(self) -> Process:
-        if self._file:
-            return self._start_reading(self._file.fileno())
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs:
-                process = self._start_reading(theirs.fileno())
-            ours.settimeout(_SEND_SECONDS)
-            with contextlib.suppress(OSError):  # it has died or stopped, which `revive` will find
-                bundle.send(self._frames, ours)
-        return process
-
-    def _start_reading(self, descriptor: int) -> Process:
-        files = descriptor, self._pool_size.descriptor
-        inherited = self._shared.descriptors if self._shared else []
-        return self._spawn((*self._arguments, *files), (*files, *inherited))
-
-    def usage(self) -> tuple[float, int]:
-        return self._meter.read(self._process.pid)
-
-    def stop(self) -> None:
-        try:
-            if self._shared:
-                _let_workers_exit(self, self._pool_size)
-        finally:
-            super().stop()
-            if self._file:
-                self._file.close()
-
-
-class ForkedJobProcess(ForkedChild):
-    """The trainer's handle on a job process that is its fork, and so needs no pickling."""
-
-    def __init__(
-        self, endpoint: Endpoint, name: str, job: Job, codec: Codec, pool_size: PoolSize
-    ) -> None:
-        self._pool_size = pool_size
-        super().__init__("job process", run_workers, endpoint, name, job, codec, pool_size)
-
-    def stop(self) -> None:
-        try:
-            _let_workers_exit(self, self._pool_size)
-        finally:
-            super().stop()
-
-
-def _let_workers_exit(process: Child, pool_size: PoolSize) -> None:
-    # First, so that a supervisor that has noted nothing yet will fork no worker.
-    pool_size.set(CLOSE)
-    if pool_size.has_cleanup:
-        process.wake_and_wait(_EXIT_SECONDS)
-
-
 def supervise(endpoint: Endpoint, name: str, descriptor: int, pool_size: int) -> None:
     endpoint = Endpoint(*endpoint)
     try:
-        job, codec = bundle.load(descriptor)
+        if (frames := bundle_file.read(descriptor)) is None:
+            return  # the parent died while it wrote, which is no fault of the job's
+        job, codec = bundle.load(frames)
     except Exception:
         _report_failure(endpoint, name, traceback.format_exc())
     run_workers(endpoint, name, job, codec, PoolSize(pool_size))

@@ -9,7 +9,7 @@ from multiprocessing.popen_fork import Popen
 from feedline.protocol import system
 from feedline.protocol.messages import NOWHERE
 from feedline.workers.job import CALLS, KEY, LEAVE, SITE, new_call_marker
-from feedline.workers.processes import STOPPED_SECONDS, exit_reason
+from feedline.workers.lifetime import STOPPED_SECONDS, exit_reason
 
 # Within the 30 s that Kubernetes and Slurm leave between SIGTERM and SIGKILL.
 _DRAIN_SECONDS = 25

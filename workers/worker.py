@@ -21,8 +21,8 @@ from feedline.protocol.sockets import Link, LinkLost, check_sizes
 from feedline.protocol.timing import Timing
 from feedline.workers import forks
 from feedline.workers.job import LANE, LEAVE, Job, TaskResources
+from feedline.workers.lifetime import WAKE
 from feedline.workers.pool_size import CLOSE, PoolSize
-from feedline.workers.processes import WAKE
 from feedline.workers.relayed_warnings import RelayedWarnings
 
 _CHECK_SECONDS = 0.25

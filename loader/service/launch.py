@@ -18,8 +18,8 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame, OpenJob
 from feedline.service import fingerprints
 from feedline.service.sequencer import SequencedPipeJob, SharedSequencedJob
-from feedline.service.services import EmbeddedService, RunningService, Service
-from feedline.service.session import Session
+from feedline.service.services import EmbeddedService, RunningService
+from feedline.service.session import Service, Session
 from feedline.service.shared import SharedService, launcher_run
 from feedline.stream.lane import Executor
 from feedline.stream.local import LocalExecutor
@@ -27,8 +27,8 @@ from feedline.stream.meter import Meter
 from feedline.workers import bundle, own_modules, unpicklable
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.job import Job
-from feedline.workers.processes import BareChild, ForkedChild
-from feedline.workers.supervisor import ForkedJobProcess, JobProcess
+from feedline.workers.job_process import ForkedJobProcess, JobProcess
+from feedline.workers.processes import Child, ForkedChild
 
 # Beyond this a default costs more memory than most pipes win in speed.
 _MOST_DEFAULT_WORKERS = 32
@@ -162,7 +162,7 @@ def start(
             service = SharedService(opening.share, workers, frames)
         else:
             service = EmbeddedService(
-                lambda at, count: JobProcess(at, name, frames, count, shared), BareChild, workers
+                lambda at, count: JobProcess(at, name, frames, count, shared), Child, workers
             )
     try:
         return Session(opening, codec, service)

@@ -8,7 +8,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from feedline.coordinator.job import PATIENCE_SECONDS
 from feedline.coordinator.server import serve_one_loader
@@ -23,26 +22,6 @@ _log = logging.getLogger("feedline")
 _NOTICE_SECONDS = 2
 _RETRY_SECONDS = 0.1
 _SOCKET_PATH_TAIL = len("/feedline-12345678/socket")
-
-
-class Service(Protocol):
-    """The coordinator and workers that a session uses, whoever started them."""
-
-    endpoint: Endpoint
-    # What the coordinator passes to its pools.
-    bundle: Sequence[Frame]
-
-    def after_silence(self, seconds: float, is_connected: bool) -> None:
-        """Called when no answer has come for `seconds`, to restart any process that has died.
-
-        Raises ServiceError if waiting is of no use.
-        """
-
-    def after_answer(self) -> None: ...
-
-    def scale(self, workers: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class OwnCoordinator(ABC):

@@ -12,10 +12,11 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 from feedline.errors import ArgumentError, FeedlineError, FeedlineWarning
 from feedline.protocol import messages
+from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import NO_SLOT, Frame
@@ -24,7 +25,6 @@ from feedline.protocol.sockets import Link, LinkLost, check_sizes
 from feedline.protocol.timing import Timing
 from feedline.service import fingerprints
 from feedline.service.held_slots import HeldSlots
-from feedline.service.services import Service
 from feedline.stream.lane import Lane, LaneOptions
 from feedline.stream.meter import Meter
 
@@ -34,6 +34,26 @@ _SILENCE_SECONDS = 0.25
 _COLLECT_SECONDS = 0.001
 _MOST_LABELS = 200
 CLOSED = "This loader is closed. Make a new one, and load its state there."
+
+
+class Service(Protocol):
+    """The coordinator and workers that a session uses, whoever started them."""
+
+    endpoint: Endpoint
+    # What the coordinator passes to its pools.
+    bundle: Sequence[Frame]
+
+    def after_silence(self, seconds: float, is_connected: bool) -> None:
+        """Called when no answer has come for `seconds`, to restart any process that has died.
+
+        Raises ServiceError if waiting is of no use.
+        """
+
+    def after_answer(self) -> None: ...
+
+    def scale(self, workers: int) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Session:

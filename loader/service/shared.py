@@ -21,7 +21,8 @@ from feedline.protocol import addresses, messages, sockets
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
 from feedline.service.shared_server import holding, serve_shared
-from feedline.workers.processes import STOPPED_SECONDS, BareChild
+from feedline.workers.lifetime import STOPPED_SECONDS
+from feedline.workers.processes import Child
 
 _log = logging.getLogger("feedline")
 _MOST_STARTS = 8
@@ -46,7 +47,7 @@ class SharedService:
         self.bundle = bundle
         self._workers = workers
         self._lock = Path(f"{self.endpoint.path}.lock")
-        self._child: BareChild | None = None
+        self._child: Child | None = None
         self._starts = 0
         self._stopped_seconds = 0.0
         self.after_silence(0, False)
@@ -95,9 +96,7 @@ class SharedService:
         if self._child:
             self._child.stop()
         addresses.prepare(self.endpoint)
-        self._child = BareChild(
-            "coordinator", serve_shared, self.endpoint, self._lock, self._workers
-        )
+        self._child = Child("coordinator", serve_shared, self.endpoint, self._lock, self._workers)
 
     def _holder(self) -> int | None:
         """The process that holds the service's lock. Asking doesn't take it."""

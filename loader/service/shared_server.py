@@ -12,7 +12,8 @@ from pathlib import Path
 from feedline.coordinator.server import Server
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
-from feedline.workers.processes import WAKE, BareChild
+from feedline.workers.lifetime import WAKE
+from feedline.workers.processes import Child
 
 _log = logging.getLogger("feedline")
 _EXIT_SECONDS = 1
@@ -41,7 +42,7 @@ def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
             stack.enter_context(holding(Path(lock)))
         except (BlockingIOError, PermissionError, FileNotFoundError):
             return
-        pool = BareChild("pool", _run_pool, endpoint, workers)
+        pool = Child("pool", _run_pool, endpoint, workers)
         stack.callback(pool.stop)
         stack.callback(pool.wake_and_wait, _EXIT_SECONDS)
         server = stack.enter_context(contextlib.closing(Server([Endpoint(*endpoint)])))

@@ -1,0 +1,98 @@
+"""A job's process, as its parent sees it."""
+
+import contextlib
+import socket
+from collections.abc import Sequence
+
+from feedline.protocol.addresses import Endpoint
+from feedline.protocol.codec import Codec
+from feedline.protocol.messages import Frame
+from feedline.workers import bundle_file
+from feedline.workers.inheritance import Inheritance
+from feedline.workers.job import Job
+from feedline.workers.pool_size import CLOSE, PoolSize
+from feedline.workers.processes import Child, ForkedChild, Process
+from feedline.workers.supervisor import run_workers, supervise
+from feedline.workers.usage import UsageMeter
+
+# What torch allows a worker for its exit.
+_EXIT_SECONDS = 5
+_SEND_SECONDS = 60
+
+
+class JobProcess(Child):
+    """The parent's handle on a job process that is a fresh interpreter and unpickles the job."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        name: str,
+        frames: Sequence[Frame],
+        pool_size: PoolSize,
+        shared: Inheritance | None = None,
+    ) -> None:
+        """`shared` is given where the job is this process's own."""
+        self._file = bundle_file.locked_file() if bundle_file.fits_in_file(frames) else None
+        self._frames = () if self._file else frames
+        self._pool_size = pool_size
+        self._shared = shared
+        self._meter = UsageMeter()
+        super().__init__("job process", supervise, endpoint, name)
+        try:
+            if self._file:
+                bundle_file.store(frames, self._file)  # while the interpreter starts
+        except BaseException:
+            self.stop()
+            raise
+
+    def _start(self) -> Process:
+        if self._file:
+            return self._start_reading(self._file.fileno())
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                process = self._start_reading(theirs.fileno())
+            ours.settimeout(_SEND_SECONDS)
+            with contextlib.suppress(OSError):  # it has died or stopped, which `revive` will find
+                bundle_file.send(self._frames, ours)
+        return process
+
+    def _start_reading(self, descriptor: int) -> Process:
+        files = descriptor, self._pool_size.descriptor
+        inherited = self._shared.descriptors if self._shared else []
+        return self._spawn((*self._arguments, *files), (*files, *inherited))
+
+    def usage(self) -> tuple[float, int]:
+        return self._meter.read(self._process.pid)
+
+    def stop(self) -> None:
+        try:
+            if self._shared:
+                _let_workers_exit(self, self._pool_size)
+        finally:
+            super().stop()
+            if self._file:
+                self._file.close()
+
+
+class ForkedJobProcess(ForkedChild):
+    """The trainer's handle on a job process that is its fork, and so needs no pickling."""
+
+    def __init__(
+        self, endpoint: Endpoint, name: str, job: Job, codec: Codec, pool_size: PoolSize
+    ) -> None:
+        self._pool_size = pool_size
+        super().__init__("job process", run_workers, endpoint, name, job, codec, pool_size)
+
+    def stop(self) -> None:
+        try:
+            _let_workers_exit(self, self._pool_size)
+        finally:
+            super().stop()
+
+
+def _let_workers_exit(process: Child, pool_size: PoolSize) -> None:
+    # First, so that a supervisor that has noted nothing yet will fork no worker.
+    pool_size.set(CLOSE)
+    if pool_size.has_cleanup:
+        process.wake_and_wait(_EXIT_SECONDS)
