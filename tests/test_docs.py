@@ -15,9 +15,13 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def case(page):
     is_slow = any("torchvision" in example for example in examples(page))
-    return pytest.param(page, marks=pytest.mark.slow if is_slow else (), id=page.name)
+    return pytest.param(page, marks=pytest.mark.slow if is_slow else (), id=name_of(page))
 
 
 @pytest.mark.parametrize("page", list(map(case, filter(examples, PAGES))))
@@ -28,7 +32,7 @@ def test_examples_run(page, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
         target = page.parent / file if file else page
