@@ -43,7 +43,7 @@ def _mapping_length(size: int) -> int:
     return max(_SMALLEST_MAPPING, 1 << (size - 1).bit_length())
 
 
-def _address(array: NDArray[Any]) -> int:
+def address_of(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
@@ -55,33 +55,45 @@ class _ArenaFile:
         weakref.finalize(self, os.close, descriptor).atexit = False
 
 
-class _SlotMapping(mmap.mmap):
+class SlotMapping(mmap.mmap):
     """One slot, mapped into this process."""
 
     # It may outlive its arena, and still be made private.
     file: _ArenaFile
+    arena: "weakref.ref[Arena]"
     offset: int
     is_private = False
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the slot's next part will be read through this mapping."""
+        arena, slot = self.arena(), self.offset // _SLOT_STRIDE
+        return arena is not None and arena._mappings.get(slot) is self and not self.is_private
+
+
+def mapping_of(view: Bytes) -> SlotMapping:
+    mapping: Any = view
+    while not isinstance(mapping, SlotMapping):
+        mapping = mapping.obj if isinstance(mapping, memoryview) else mapping.base
+    return mapping
 
 
 def make_private(memory: Bytes) -> None:
     """Turn an `Arena.view` into a copy at the same address, which no other process can touch."""
-    mapping: Any = memory
-    while not isinstance(mapping, _SlotMapping):
-        mapping = mapping.obj if isinstance(mapping, memoryview) else mapping.base
+    mapping = mapping_of(memory)
     mapping.is_private = True
     # The kernel does the copying, so that no write of another thread is lost meanwhile.
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
     address = libc.mmap(
-        ctypes.c_void_p(_address(memory)),
+        ctypes.c_void_p(address_of(memory)),
         ctypes.c_size_t(len(memory)),
         mmap.PROT_READ | mmap.PROT_WRITE,
         mmap.MAP_PRIVATE | _MAP_FIXED,
         mapping.file.descriptor,
         ctypes.c_int64(mapping.offset),
     )
-    if address != _address(memory):
+    if address != address_of(memory):
         raise OSError(ctypes.get_errno(), "A batch can't be copied out of shared memory")
     # Until a page is written to, it still shows what others write to the file.
     try:
@@ -98,7 +110,7 @@ class Arena:
         # Whether user code in this process has kept an array that lay in a slot.
         self.was_kept = False
         self._file = _ArenaFile(descriptor)
-        self._mappings: dict[int, _SlotMapping] = {}
+        self._mappings: dict[int, SlotMapping] = {}
 
     @classmethod
     def create(cls) -> "Arena":
@@ -127,8 +139,8 @@ class Arena:
         mapping = self._mappings.pop(slot, None)
         if mapping is None or mapping.is_private or len(mapping) < size:
             offset = slot * _SLOT_STRIDE
-            mapping = _SlotMapping(self._file.descriptor, _mapping_length(size), offset=offset)
-            mapping.file, mapping.offset = self._file, offset
+            mapping = SlotMapping(self._file.descriptor, _mapping_length(size), offset=offset)
+            mapping.file, mapping.arena, mapping.offset = self._file, weakref.ref(self), offset
         self._mappings[slot] = mapping
         if len(self._mappings) > _MOST_MAPPINGS:
             del self._mappings[next(iter(self._mappings))]
@@ -160,13 +172,13 @@ class SlotWriter:
         self.size = aligned(offset + math.prod(shape) * dtype.itemsize)
         if self.size > len(self._memory):
             self._memory = self._arena.view(self._slot, _mapping_length(self.size))
-            self._mapped[_address(self._memory)] = self._memory
+            self._mapped[address_of(self._memory)] = self._memory
         return np.ndarray(shape, dtype, self._memory, offset)
 
     def place(self, array: NDArray[Any]) -> int:
         """The array's offset in the slot. It is copied there unless it lies there."""
         # By address, since an array that has been through a tensor no longer knows its base.
-        address = _address(array)
+        address = address_of(array)
         for start, memory in self._mapped.items():
             if 0 <= address - start < min(len(memory), self.size) and array.flags.c_contiguous:
                 return address - start

@@ -70,3 +70,7 @@ def torchrun(ranks):
 def workers_of(before):
     """The workers of the loaders that this process has started since `before = descendants()`."""
     return [process for process in descendants() - before if process.ppid() != os.getpid()]
+
+
+def kill_coordinator(loader):
+    loader._executor.service._children[0]._process.kill()

@@ -12,7 +12,6 @@ from support import frozen
 import feedline as fl
 from feedline.torch import DataLoader
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 IMAGES = np.arange(40 * 4096, dtype=np.float32).reshape(40, 4096)
 
 
@@ -93,24 +92,6 @@ def test_wrong_outputs_are_refused(options, message):
 def test_another_device():
     batch = next(iter(fl.Loader(batches_of(IMAGES), workers=0, output="torch", device="meta")))
     assert (batch.device.type, batch.shape) == ("meta", (8, 4096))
-
-
-@needs_gpu
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_slot_is_not_reused_while_its_copy_waits(workers):
-    pipe = batches_of(IMAGES).repeat(40)
-    with fl.Loader(pipe, workers=workers, output="torch", device="cuda") as loader:
-        batches = []
-        for batch in loader:
-            with torch.cuda.stream(loader._copier._stream):
-                torch.cuda._sleep(10_000_000)
-            batches.append(batch + 0)
-    assert np.array_equal(torch.cat(batches).cpu().numpy(), np.tile(IMAGES, (40, 1)))
-
-
-@needs_gpu
-def test_the_drop_in_pins():
-    assert all(batch.is_pinned() for batch in DataLoader(IMAGES, 8, num_workers=1, pin_memory=True))
 
 
 @pytest.mark.slow

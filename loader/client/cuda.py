@@ -1,57 +1,57 @@
-"""Copying batches to a GPU straight from their slots, beside the training step's kernels."""
+"""The calls to CUDA that a `Copier` needs."""
 
-from collections import deque
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from feedline import extras
-from feedline.client.outputs import map_arrays
-from feedline.protocol.slots import Bytes
-
-_PIN_STEP = 2 << 20
 
 
-class CudaCopier:
+class Cuda:
+    """One GPU, with a side stream on which copies run beside the training step's kernels."""
+
     def __init__(self, device: Any) -> None:
         self._torch = extras.require("torch", "torch")
         self._stream = self._torch.cuda.Stream(device)
-        # Holding a batch until its copy has finished keeps its slot from being reused.
-        self._under_way: deque[tuple[Any, Any]] = deque()
-        # By address: the bytes that are pinned, and the mapping, which must outlive that.
-        self._pinned: dict[int, tuple[int, Any]] = {}
+        self.device = self._stream.device
 
-    def pin(self, memory: Bytes) -> None:
-        """Pin a slot, once. If that fails the copy is slower, but still right."""
-        address, mapping = memory.ctypes.data, memory.base
-        if self._pinned.get(address, (0,))[0] >= len(memory):
-            return
-        runtime, size = self._torch.cuda.cudart(), -(-len(memory) // _PIN_STEP) * _PIN_STEP
-        with self._torch.cuda.device(self._stream.device):
-            if self._pinned.pop(address, None):
-                runtime.cudaHostUnregister(address)
-            if int(runtime.cudaHostRegister(address, size, 0)) == 0:
-                self._pinned[address] = size, mapping
+    def register(self, address: int, size: int) -> str | None:
+        # A failure stays as its thread's last error, which torch raises after its next kernel and
+        # offers no way to clear. So the call gets a thread of its own.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._register, address, size).result()
 
-    def __call__(self, batch: Any) -> Any:
-        while self._under_way and self._under_way[0][0].query():
-            self._under_way.popleft()
-        cuda, device = self._torch.cuda, self._stream.device
-        consumer = cuda.current_stream(device)
+    def _register(self, address: int, size: int) -> str | None:
+        self._torch.cuda.set_device(self.device)
+        runtime = self._torch.cuda.cudart()
+        code = runtime.cudaHostRegister(address, size, 0)
+        return str(runtime.cudaGetErrorString(code)) if int(code) else None
 
-        def copied(tensor: Any) -> Any:
-            copy = tensor.to(device, non_blocking=True)
-            copy.record_stream(consumer)
-            return copy
-
-        with cuda.stream(self._stream):
-            on_device = map_arrays(copied, batch)
-        finished = self._stream.record_event()
-        consumer.wait_event(finished)
-        self._under_way.append((finished, batch))
-        return on_device
-
-    def close(self) -> None:
-        self._stream.synchronize()
-        self._under_way.clear()
-        for address in self._pinned:
+    def unregister(self, address: int) -> None:
+        with self._torch.cuda.device(self.device):
             self._torch.cuda.cudart().cudaHostUnregister(address)
-        self._pinned.clear()
+
+    def staged(self, tensor: Any) -> Any:
+        # Torch's allocator reuses the memory once the copies from it have finished.
+        return self._torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+    @contextlib.contextmanager
+    def side_stream(self) -> Iterator[None]:
+        with self._torch.cuda.stream(self._stream):
+            yield
+
+    def start_copy(self, tensor: Any) -> Any:
+        return tensor.to(self.device, non_blocking=True)
+
+    def record_event(self) -> Any:
+        return self._stream.record_event()
+
+    def hand_over(self, copies: list[Any], event: Any) -> None:
+        stream = self._torch.cuda.current_stream(self.device)
+        stream.wait_event(event)
+        for copy in copies:
+            copy.record_stream(stream)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()

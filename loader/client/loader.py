@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self, get_args
 from feedline import arguments
 from feedline.client import checkpoint, outputs, ranks
 from feedline.client.control import PipeControl
-from feedline.client.cuda import CudaCopier
 from feedline.client.cursor import Cursor
+from feedline.client.hand_over import HandOver, OnDevice
 from feedline.client.lightning_sampler import WithSampler
 from feedline.client.mix_meter import MixMeter
 from feedline.client.records import BadSample, BatchInfo
@@ -60,6 +60,7 @@ class Loader(WithSampler):
     samples an epoch. A call that takes a worker over `timeout` seconds is a bad sample too.
     `start_method="fork"` forks the workers from this process, for a pipe that
     can't be pickled. `output` is "numpy", "torch" or "jax", and `device` where those arrays go.
+    `on_device(batch, generator)` changes each batch there, with a keyed `torch.Generator`.
     Loaders with the same `share` name use one pool, and do the work that they have in common once;
     `share=True` names the ranks of one launcher's run.
     `with_info` yields `(batch, info)`, since `loader.info` moves on when a framework reads ahead.
@@ -85,6 +86,7 @@ class Loader(WithSampler):
         timeout: float | None = None,
         output: outputs.Output = "numpy",
         device: Any = None,
+        on_device: OnDevice | None = None,
         with_info: bool = False,
         start_method: str | None = None,
         modules: Sequence[str | ModuleType] = (),
@@ -108,9 +110,7 @@ class Loader(WithSampler):
         self._max_errors = arguments.integer("Loader: max_errors", max_errors)
         self._timeout = None if timeout is None else arguments.seconds("Loader: timeout", timeout)
         self._group = group
-        self._convert = outputs.converter(output, device)
-        self._device = outputs.torch_device(device) if output == "torch" else None
-        self._copier: CudaCopier | None = None
+        self._hand_over = HandOver(output, device, on_device)
         self._with_info = arguments.choice("Loader: with_info", with_info, (False, True))
 
         self.info: BatchInfo | None = None
@@ -160,17 +160,20 @@ class Loader(WithSampler):
     def _executor(self) -> Executor:
         self._meter.started_at = time.perf_counter()
         executor = launch(
-            self._plan, self._runtime, self._placement, self._meter, self._require_open
+            self._plan,
+            self._runtime,
+            self._placement,
+            self._meter,
+            self._require_open,
+            self._hand_over.looks_ahead,
         )
         self._meter.blocked += time.perf_counter() - self._meter.started_at
         closing = contextlib.ExitStack()
         closing.callback(self._runtime.stores.clear)
         closing.callback(executor.close)
+        closing.callback(self._hand_over.close)
         self._stop_executor = weakref.finalize(self, closing.close)
-        if self._device and self._device.type == "cuda":
-            self._copier = closing.enter_context(contextlib.closing(CudaCopier(self._device)))
-            if isinstance(executor, Session):
-                executor.pin = self._copier.pin
+        self._hand_over.open()
         if self._is_closed:  # by another thread, while it started
             self.close()
         return executor
@@ -341,6 +344,7 @@ class Loader(WithSampler):
         if epoch := self._skip.moved if self._skip else self._current:
             epoch.close()
         self._current = self._skip = None
+        self._hand_over.drop_ahead()
 
     def _skip_streamed(self, epoch: Epoch, steps: int) -> None:
         for _ in range(steps):
@@ -374,9 +378,10 @@ class Loader(WithSampler):
             if value is not LEFT_OUT:
                 if not self._ahead and epoch.is_nearly_done:
                     self._ahead = self._open(Cursor(epoch.number + 1))
-                value = self._convert(value) if self._convert else value
-                value = self._copier(value) if self._copier else value
                 steps = self._cursor.steps
+                value = self._hand_over.take(value, self._plan.settings, epoch.number, steps)
+                if self._hand_over.looks_ahead and (following := epoch.peek()):
+                    self._hand_over.start_ahead(following.value)
                 self.info = info = BatchInfo(epoch.number, steps, index, padding)
                 info._codes, info._origins = self._plan.graph.codes, origins
                 self._move_on(1, position)

@@ -15,18 +15,28 @@ from feedline.errors import ArgumentError, FeedlineError
 Output = Literal["numpy", "torch", "jax"]
 
 
-def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `function` applied to each tensor and numeric array in its containers."""
+def map_arrays(
+    function: Callable[[Any], Any], value: Any, on_object: Callable[[Any], None] | None = None
+) -> Any:
+    """`value` with `function` applied to each tensor and numeric array in its containers.
+
+    `on_object` is told of each object that is neither, nor a number, and so stays as it is.
+    """
     if isinstance(value, np.ndarray):
-        is_numeric = value.dtype.kind in "biufc" or value.dtype.name == "bfloat16"
-        return function(value) if is_numeric else value
-    if is_tensor(value):
+        if value.dtype.kind in "biufc" or value.dtype.name == "bfloat16":
+            return function(value)
+        kind = Kind.OPAQUE if value.dtype.hasobject else Kind.NUMERIC
+    elif is_tensor(value):
         return function(value)
-    kind = containers.kind_of(value.__class__)
+    else:
+        kind = containers.kind_of(value.__class__)
+    if kind is Kind.OPAQUE and on_object:
+        on_object(value)
     if kind in (Kind.NUMERIC, Kind.OPAQUE):
         return value
     fields = containers.split([value], {type(value)}, kind, "batch").items()
-    return containers.rebuild(value, {key: map_arrays(function, one[0]) for key, one in fields})
+    mapped = {key: map_arrays(function, one[0], on_object) for key, one in fields}
+    return containers.rebuild(value, mapped)
 
 
 def converter(output: Output, device: Any) -> Callable[[Any], Any] | None:
@@ -54,6 +64,12 @@ def torch_device(device: Any) -> Any:
     if target.type == "cuda" and not torch.cuda.is_available():
         raise ArgumentError(f"Loader: device is {device!r}, but torch finds no GPU. Leave it out.")
     return target
+
+
+def jax_platform(device: Any) -> str:
+    jax = extras.require("jax", "jax")
+    device = _jax_device(device, jax)  # or a sharding, or None
+    return str(device.platform if isinstance(device, jax.Device) else jax.default_backend())
 
 
 def _jax_device(device: Any, jax: Any) -> Any:

@@ -154,15 +154,18 @@ class Plan:
         """Whether a rank also gets the next rank's list, in case all members of its own fail."""
         return self.deals_lists and self.world_size > 1 and self.settings.on_error != "raise"
 
-    def needs_sequencer(self, is_shared: bool) -> bool:
+    def needs_sequencer(self, is_shared: bool, feeds_gpu: bool = False) -> bool:
         """Whether a process of the job follows the stream, instead of the trainer.
 
-        Where the trainer would only cut its own elements into batches, that would gain nothing.
+        Where the trainer would only cut its own elements into batches, that would gain nothing,
+        unless a GPU would wait meanwhile.
         """
         nodes = Graph(self.stream).nodes if self.stream else []
         if not nodes or any(node.runs_in_trainer for node in nodes):
             return False
-        return is_shared or self.world_size > 1 or any(node.runs_in_order for node in nodes)
+        if is_shared or feeds_gpu or self.world_size > 1:
+            return True
+        return any(node.runs_in_order for node in nodes)
 
     @cached_property
     def encoded_settings(self) -> bytes:

@@ -4,11 +4,10 @@ import os
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable
 
 from feedline.errors import FeedlineWarning
 from feedline.protocol.payload import aligned_copy
-from feedline.protocol.slots import Arena, Bytes, make_private
+from feedline.protocol.slots import Arena, Bytes, address_of, make_private
 
 # A user who holds more slots than this is collecting batches, so further ones are copied to
 # ordinary memory.
@@ -31,6 +30,14 @@ def _copy_before_fork() -> None:
 os.register_at_fork(before=_copy_before_fork)
 
 
+def view_holding(address: int) -> Bytes | None:
+    """The part in a slot that this address lies in."""
+    for view in _shared.valuerefs():
+        if (memory := view()) is not None and 0 <= address - address_of(memory) < len(memory):
+            return memory
+    return None
+
+
 class HeldSlots:
     """Reads results from a job's slots, and collects the slots that workers may use again."""
 
@@ -46,13 +53,10 @@ class HeldSlots:
         # Finalizers run on any thread and at any moment, so they only append here.
         self._freed: deque[int] = deque()
 
-    def read(self, slot: int, size: int, pin: Callable[[Bytes], None] | None) -> Bytes:
+    def read(self, slot: int, size: int) -> Bytes:
         assert self._arena
         memory = self._arena.view(slot, size)
-        if pin:
-            pin(memory)
-        else:  # a GPU would go on reading the pinned pages instead of their copy
-            _shared[id(memory)] = memory
+        _shared[id(memory)] = memory
         weakref.finalize(memory, self._freed.append, slot).atexit = False
         self._held += 1
         return memory if self._held - len(self._freed) <= _MOST_HELD else aligned_copy(memory)

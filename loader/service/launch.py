@@ -97,6 +97,7 @@ def launch(
     placement: Placement,
     meter: Meter,
     require_open: Callable[[], None],
+    feeds_gpu: bool,
 ) -> Executor:
     """`runtime` is this process's own, which forked workers inherit."""
     runtime.open_stores()
@@ -106,7 +107,7 @@ def launch(
     if placement.share and (placement.share is not True or launcher_run()):
         opening = _shared_job(plan, placement.share)
     opening = opening._replace(rank=settings.rank, world_size=settings.world_size)
-    kind, has_sequencer = PipeJob, plan.needs_sequencer(bool(opening.share))
+    kind, has_sequencer = PipeJob, plan.needs_sequencer(bool(opening.share), feeds_gpu)
     if has_sequencer:
         kind = SharedSequencedJob if opening.share else SequencedPipeJob
     job, parts = (

@@ -10,7 +10,7 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, Protocol
 
@@ -20,7 +20,6 @@ from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import NO_SLOT, Frame
-from feedline.protocol.slots import Bytes
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
 from feedline.protocol.timing import Timing
 from feedline.service import fingerprints
@@ -63,7 +62,6 @@ class Session:
         self.codec = codec
         self.meter = Meter()
         self.has_sequencer = False
-        self.pin: Callable[[Bytes], None] | None = None
         self.lanes: dict[int, _RemoteLane] = {}
         self._labels = opening.graph
         self._opening = opening._replace(
@@ -277,6 +275,11 @@ class _RemoteLane(Lane):
     def has_part(self) -> bool:
         return (self.position, self.skip) in self.arrived
 
+    def poll(self) -> bool:
+        if not self.has_part:
+            self._session.collect()
+        return self.has_part
+
     def wait(self, deadline: float | None = None) -> None:
         if not self.has_part and not self.is_lost:
             self._session.wait(self._template, deadline)
@@ -297,10 +300,7 @@ class _RemoteLane(Lane):
             self.tasks = max(prefetch // self.task_size, 1)
         while self._requests and self.position >= self._requests[0][0].stop:
             self._requests.popleft()
-        memory = None
-        if part.slot != NO_SLOT:
-            pin = None if self._template.has_elements else session.pin
-            memory = session.slots.read(part.slot, part.slot_bytes, pin)
+        memory = None if part.slot == NO_SLOT else session.slots.read(part.slot, part.slot_bytes)
         session.report_taken(self._template)
         outputs, meter = session.codec.decode(frames, memory), session.meter
         meter.add_task(timing := Timing.from_bytes(part.timing))

@@ -35,15 +35,32 @@ class Epoch(ABC):
         self._ending = Ending()
         # Its steps before the last stage, while the next of them is also the next to hand out.
         self.unread: RankSteps | None = None
+        self._error: Exception | None = None
 
     @property
     @abstractmethod
     def is_nearly_done(self) -> bool:
         """Whether the workers are about to run out of work."""
 
-    @abstractmethod
     def next(self) -> tuple[Step, EpochPosition] | None:
         """The next step and the position after it."""
+        if self._error:
+            raise self._error
+        return self._next()
+
+    def peek(self) -> Step | None:
+        """The next step if it has arrived. It stays the next, and `next` raises any error."""
+        try:
+            return self._peek()
+        except Exception as error:
+            self._error, self.unread = error, None
+            return None
+
+    @abstractmethod
+    def _next(self) -> tuple[Step, EpochPosition] | None: ...
+
+    @abstractmethod
+    def _peek(self) -> Step | None: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -83,18 +100,28 @@ class _LaneEpoch(Epoch):
         self._lane = lane
         self._ready: deque[Step] = deque()
 
-    def next(self) -> tuple[Step, EpochPosition] | None:
+    def _next(self) -> tuple[Step, EpochPosition] | None:
         while not self._ready:
             pending = self._ask()
             if pending and not self._lane.has_part:
                 # On any news the lane is topped up again, so that no worker stands idle meanwhile.
                 (self._lane.wait if self._lane.outstanding else pending.wait)(None)
             elif self._lane.outstanding:
-                steps = self._lane.receive()
-                self._ready += steps.unstacked() if isinstance(steps, StackedSteps) else steps
+                self._receive()
             else:
                 return self._after_last_step()
         return self._with_position(self._ready.popleft())
+
+    def _peek(self) -> Step | None:
+        if not self._ready:
+            self._ask()
+            if self._lane.poll():
+                self._receive()
+        return self._ready[0] if self._ready else None
+
+    def _receive(self) -> None:
+        steps = self._lane.receive()
+        self._ready += steps.unstacked() if isinstance(steps, StackedSteps) else steps
 
     def close(self) -> None:
         self._lane.close()
@@ -203,7 +230,7 @@ def _weigh_input(given: StepInput) -> int:
 class _SequencedEpoch(Epoch):
     """If only built-in collation follows the split, the sequencer does that too."""
 
-    def __init__(self, number: int, position: EpochPosition, steps: RankSteps) -> None:
+    def __init__(self, number: int, position: EpochPosition, steps: SequencedSteps) -> None:
         super().__init__(number, position)
         self.unread = self._steps = steps
         self._has_ended = False
@@ -212,7 +239,11 @@ class _SequencedEpoch(Epoch):
     def is_nearly_done(self) -> bool:
         return self._steps.is_nearly_done
 
-    def next(self) -> tuple[Step, EpochPosition] | None:
+    def _peek(self) -> Step | None:
+        found = self._steps.peek()
+        return found and Step._make(found.content)
+
+    def _next(self) -> tuple[Step, EpochPosition] | None:
         while not self._has_ended:
             if isinstance(found := self._steps.poll(), RankStep):
                 return self._handed_out(Step._make(found.content), found)

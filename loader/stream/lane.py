@@ -55,6 +55,10 @@ class Lane(ABC):
     def has_part(self) -> bool:
         """Whether `receive` would return at once."""
 
+    def poll(self) -> bool:
+        """`has_part`, after taking in what has arrived. It neither waits nor does a task."""
+        return self.has_part
+
     @abstractmethod
     def wait(self, deadline: float | None = None) -> None:
         """Let the work advance: do a task in this process, or wait briefly for any lane's result.

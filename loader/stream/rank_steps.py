@@ -74,6 +74,17 @@ class SequencedSteps:
         self._open_lane()
 
     def poll(self) -> RankStep | Pending | Ending:
+        return self._fill() or self._ready.popleft()
+
+    def peek(self) -> RankStep | None:
+        """The next step if it has arrived. It stays the next."""
+        if not self._ready:
+            self._lane.poll()
+            self._fill()
+        return self._ready[0] if self._ready else None
+
+    def _fill(self) -> Pending | Ending | None:
+        """Returns why there is no step, if there is none."""
         while not self._ready:
             if self._ending:
                 return self._ending
@@ -85,7 +96,7 @@ class SequencedSteps:
             if not self._lane.has_part:
                 return Pending(self._lane.wait)
             self._receive()
-        return self._ready.popleft()
+        return None
 
     def close(self) -> None:
         self._lane.close()

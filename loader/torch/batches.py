@@ -3,6 +3,7 @@
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from itertools import chain, islice
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from feedline.plan.tasks import TaskSpec
 from feedline.service.session import Session
 from feedline.stream.lane import Lane, LaneOptions
 from feedline.torch.job import ITERABLE_STAGE, MAP_STAGE, TorchJob
+from feedline.torch.pinning import PinningThread
 from feedline.torch.replicas import Replica
 from feedline.torch.state import Position
 from feedline.workers.job import TaskResources
@@ -48,12 +50,42 @@ class _FromWorkers:
 
     def next(self, timeout: float | None) -> Any:
         while not self._ready and self.lane.outstanding:
-            self._ready += self.lane.receive(timeout)
+            self._receive(timeout)
         return self._ready.popleft() if self._ready else END
+
+    def _receive(self, timeout: float | None) -> None:
+        self._ready += self.lane.receive(timeout)
 
     def close(self) -> None:
         self._ready.clear()  # they keep shared memory, and its descriptors
         self.lane.close()
+
+
+class _PinnedFromWorkers(_FromWorkers):
+    """Has a thread pin the next batch, if it has arrived, while the trainer uses this one."""
+
+    def __init__(self, lane: Lane, pinning: PinningThread) -> None:
+        super().__init__(lane)
+        self._pinning = pinning
+
+    def next(self, timeout: float | None) -> Any:
+        pinned = super().next(timeout)
+        if pinned is END:
+            return END
+        try:
+            if not self._ready and self.lane.poll():
+                self._receive(None)
+        except Exception as error:  # it belongs to the next batch
+            self._ready.append(failed := Future[Any]())
+            failed.set_exception(error)
+        return pinned.result()
+
+    def _receive(self, timeout: float | None) -> None:
+        self._ready += map(self._pinning.start, self.lane.receive(timeout))
+
+
+def _from_workers(lane: Lane, pinning: PinningThread | None) -> _FromWorkers:
+    return _PinnedFromWorkers(lane, pinning) if pinning else _FromWorkers(lane)
 
 
 class _InProcess:
@@ -86,6 +118,7 @@ class IndexedBatches:
         self,
         job: TorchJob,
         session: Session | None,
+        pinning: PinningThread | None,
         key: int,
         indices: Iterator[Any],
         ahead: int | None,
@@ -93,7 +126,7 @@ class IndexedBatches:
         self.done = self._digest = 0
         self._job = job
         self._reader = (
-            _FromWorkers(session.open_lane(MAP_STAGE, LaneOptions())) if session else None
+            _from_workers(session.open_lane(MAP_STAGE, LaneOptions()), pinning) if session else None
         )
         self._key = key
         self._indices: Iterator[Any] | None = indices
@@ -155,7 +188,10 @@ class IndexedBatches:
 class ReplicaBatches:
     """The batches of an iterable data set: one from each replica in turn, until all have ended."""
 
-    def __init__(self, job: TorchJob, session: Session | None, first: Replica) -> None:
+    def __init__(
+        self, job: TorchJob, session: Session | None, pinning: PinningThread | None, first: Replica
+    ) -> None:
+        self._pinning = pinning
         self._job = job
         self._session = session
         self._first = first
@@ -204,4 +240,4 @@ class ReplicaBatches:
         # The lane has one position, whose outputs are all of the replica's batches.
         lane.skip = done
         lane.ask(TaskSpec(epoch=0, pass_key=0, first=0), 1, tuple(replica))
-        return _FromWorkers(lane)
+        return _from_workers(lane, self._pinning)

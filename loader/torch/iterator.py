@@ -6,12 +6,11 @@ from typing import Any, Self
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils import data
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.client.ranks import running_distributed
 from feedline.errors import FeedlineWarning, SampleError, StateError
 from feedline.graph.random_keys import name_key
-from feedline.torch import sampling
+from feedline.torch import pinning, sampling
 from feedline.torch.batches import END, Batches, IndexedBatches, ReplicaBatches
 from feedline.torch.replicas import Replica
 from feedline.torch.state import (
@@ -35,10 +34,6 @@ _SELF_CONTAINED = {
 }
 
 
-def _can_pin() -> bool:
-    return bool(torch.accelerator.is_available()) and not torch.backends.mps.is_available()
-
-
 class EpochIterator:
     """The batches of one epoch: a new one, or the rest of the one in a loaded state."""
 
@@ -52,7 +47,8 @@ class EpochIterator:
         self._promised: int | None = loader._IterableDataset_len_called
         self._workers: Workers | None = None
         self._batches: Batches | None = None
-        self._pins = loader.pin_memory and _can_pin()
+        self._pins = loader.pin_memory and pinning.can_pin()
+        self._pinning: pinning.PinningThread | None = None
         if loader.pin_memory and not self._pins:
             warnings.warn(
                 "pin_memory has no effect without an accelerator, or on MPS.",
@@ -114,12 +110,15 @@ class EpochIterator:
             )
         if self._promised is not None and batches.done > self._promised:
             self._warn_of_length(batches.done)
-        return pin_memory(batch) if self._pins else batch
+        # Without workers a batch is made on demand, so there is nothing to overlap.
+        return pinning.pinned(batch) if self._pins and not self._pinning else batch
 
     def close(self) -> None:
         self._is_finished = True
         if self._batches:
             self._batches.close()
+        if self._pinning:
+            self._pinning.close()
         if self._workers and not self._loader.persistent_workers:
             self._workers.close()
 
@@ -238,6 +237,8 @@ class EpochIterator:
 
     def _open(self, workers: Workers, at_iter: AtIter, draw_key: DrawKey) -> Batches:
         loader = self._loader
+        if self._pins and workers.session:
+            self._pinning = pinning.PinningThread()
         if self._is_iterable:
             replicas = at_iter.workers
             if replicas and not workers.session:
@@ -246,7 +247,7 @@ class EpochIterator:
                 )
             is_alone = replicas == loader.num_workers and not loader.address
             first = Replica(0, replicas, at_iter.base_seed, self._shared_seed, is_alone)
-            return ReplicaBatches(workers.job, workers.session, first)
+            return ReplicaBatches(workers.job, workers.session, self._pinning, first)
         # A sampler that shares a generator with other code must be read just as far ahead as torch
         # would read it, or both would get other numbers.
         is_self_contained = _SELF_CONTAINED.issuperset(map(type, sampling.samplers_of(loader)))
@@ -255,7 +256,9 @@ class EpochIterator:
         )
         ahead = None if may_read_far else (loader.prefetch_factor or 2) * max(loader.num_workers, 1)
         key = name_key(*draw_key, workers.job.setup.rank)
-        return IndexedBatches(workers.job, workers.session, key, self._indices, ahead)
+        return IndexedBatches(
+            workers.job, workers.session, self._pinning, key, self._indices, ahead
+        )
 
 
 class WorkerCrashError(SampleError, RuntimeError):

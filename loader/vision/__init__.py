@@ -11,6 +11,7 @@ from feedline.vision.geometry import (
     Resize,
 )
 from feedline.vision.mixing import CutMix, MixUp
+from feedline.vision.on_device import NormalizeOnDevice
 from feedline.vision.tensor import ToTensor
 from feedline.vision.torchvision import Torchvision
 
@@ -21,6 +22,7 @@ __all__ = [
     "CutMix",
     "Decode",
     "MixUp",
+    "NormalizeOnDevice",
     "RandomCrop",
     "RandomHorizontalFlip",
     "RandomResizedCrop",

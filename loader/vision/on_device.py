@@ -1,0 +1,74 @@
+"""Normalizing on the training device, so that images travel as bytes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from feedline import extras
+from feedline.batchify import containers
+from feedline.batchify.containers import Kind
+from feedline.batchify.tensors import is_tensor
+from feedline.errors import ArgumentError
+from feedline.transforms.normalize import Normalize
+
+
+class NormalizeOnDevice:
+    """For `Loader(on_device=...)`: does the work of `ToTensor` and `Normalize` on a whole batch.
+
+    It takes uint8 NHWC images, or a batch whose first field they are, and gives NCHW in
+    channels-last memory. It computes in float32 and then rounds to `dtype`, a torch dtype.
+    """
+
+    def __init__(self, mean: ArrayLike, stddev: ArrayLike, dtype: Any = None) -> None:
+        torch = extras.require("torch", "torch")
+        checked = Normalize(mean, stddev)
+        self.mean, self.stddev = checked.mean, checked.stddev
+        self.dtype = torch.float32 if dtype is None else dtype
+        if not isinstance(self.dtype, torch.dtype) or not self.dtype.is_floating_point:
+            raise ArgumentError(
+                f"NormalizeOnDevice: dtype must be one of torch's floats, such as torch.bfloat16, "
+                f"not {dtype!r}."
+            )
+        # By device, since a copy from the host for each batch would wait for the GPU.
+        self._operands: dict[Any, tuple[Any, Any]] = {}
+
+    def __call__(self, batch: Any, generator: Any = None) -> Any:
+        kind = containers.kind_of(type(batch))
+        if kind in (Kind.NUMERIC, Kind.OPAQUE) or not batch:
+            return self._normalized(batch)
+        columns = containers.split([batch], {type(batch)}, kind, "batch")
+        fields = {key: values[0] for key, values in columns.items()}
+        # As with the other transforms, a mapping's "data" is its data.
+        key = "data" if isinstance(batch, Mapping) and "data" in fields else next(iter(fields))
+        return containers.rebuild(batch, fields | {key: self._normalized(fields[key])})
+
+    def __repr__(self) -> str:
+        return f"NormalizeOnDevice({self.mean.tolist()}, {self.stddev.tolist()})"
+
+    def _normalized(self, images: Any) -> Any:
+        torch = extras.require("torch", "torch")
+        self._check(images, torch)
+        if images.device not in self._operands:
+            shift, scale = -self.mean / self.stddev, 1 / (255 * self.stddev)
+            self._operands[images.device] = (
+                torch.tensor(shift, dtype=torch.float32, device=images.device),
+                torch.tensor(scale, dtype=torch.float32, device=images.device),
+            )
+        shift, scale = self._operands[images.device]
+        result = torch.empty(images.shape, dtype=self.dtype, device=images.device)
+        return torch.addcmul(shift, images, scale, out=result).permute(0, 3, 1, 2)
+
+    def _check(self, images: Any, torch: Any) -> None:
+        found = f"a {type(images).__name__}"
+        if is_tensor(images):
+            channels = max(self.mean.size, self.stddev.size)
+            is_images = images.dtype == torch.uint8 and images.ndim == 4
+            if is_images and (channels == images.shape[3] or channels == 1 <= images.shape[3] <= 4):
+                return
+            found = f"{images.dtype} of shape {tuple(images.shape)}"
+        raise ArgumentError(
+            f"{self!r} needs uint8 images of shape (N, H, W, C), with a mean for each channel, as "
+            f"the batch or its first field, but got {found}. End the pipe with batch and collate, "
+            "and leave ToTensor and Normalize out of it."
+        )
