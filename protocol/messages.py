@@ -4,9 +4,8 @@ On the wire a message is one msgpack array: the version, the message's name, the
 Frames after it, which hold jobs and samples, are passed on by the coordinator unopened.
 """
 
-import operator
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import msgpack
@@ -347,22 +346,31 @@ Message = (
 
 
 def _checker(annotation: Any) -> Callable[[Any], bool]:
+    """Whether a value has exactly this type."""
     kind, members = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if kind is not tuple:
         return lambda value: type(value) is kind
-    if members[-1] is ...:
-        fits = _checker(members[0])
-        return lambda value: type(value) is tuple and all(map(fits, value))
-    checks = list(map(_checker, members))
-    return lambda value: (
-        type(value) is tuple
-        and len(value) == len(checks)
-        and all(map(operator.call, checks, value))
-    )
+    if members[-1] is not ...:
+        return _fields_checker(members)
+    fits = _checker(members[0])
+    return lambda value: type(value) is tuple and all(map(fits, value))
 
 
-_KINDS: dict[str, tuple[Any, list[Callable[[Any], bool]]]] = {
-    kind.__name__: (kind, list(map(_checker, kind.__annotations__.values())))
+def _fields_checker(annotations: Collection[Any]) -> Callable[[Any], bool]:
+    """Whether a value is a tuple of these types. Only the tuples within it cost a call each."""
+    kinds = [typing.get_origin(each) or each for each in annotations]
+    inner = [(n, _checker(each)) for n, each in enumerate(annotations) if kinds[n] is tuple]
+
+    def check(value: Any) -> bool:
+        if type(value) is not tuple or list(map(type, value)) != kinds:
+            return False
+        return not inner or all(fits(value[number]) for number, fits in inner)
+
+    return check
+
+
+_KINDS: dict[str, tuple[Any, Callable[[Any], bool]]] = {
+    kind.__name__: (kind, _fields_checker(kind.__annotations__.values()))
     for kind in typing.get_args(Message)
 }
 
@@ -377,8 +385,9 @@ def decode(data: Frame) -> Message:
         raise ProtocolError(f"A message of {len(data):,} bytes is over {LONGEST_MESSAGE:,}.")
     try:
         # Room for a list is made before its items are read.
-        limits = {"max_array_len": LONGEST_LIST, "max_map_len": LONGEST_LIST}
-        version, name, *fields = msgpack.unpackb(data, use_list=False, **limits)
+        version, name, *fields = msgpack.unpackb(
+            data, use_list=False, max_array_len=LONGEST_LIST, max_map_len=LONGEST_LIST
+        )
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise ProtocolError(f"The peer sent something that is no message: {error}") from None
     if version != VERSION:
@@ -388,8 +397,8 @@ def decode(data: Frame) -> Message:
         )
     if type(name) is not str or name not in _KINDS:
         raise ProtocolError(f"The peer sent the unknown message {name!r:.40}.")
-    kind, checks = _KINDS[name]
-    if len(fields) != len(checks) or not all(map(operator.call, checks, fields)):
+    kind, fits = _KINDS[name]
+    if not fits(tuple(fields)):
         raise ProtocolError(f"The peer sent a {name} message with the wrong fields.")
-    message: Message = kind._make(fields)
+    message: Message = tuple.__new__(kind, fields)
     return message

@@ -7,15 +7,17 @@ from feedline.protocol.messages import ELEMENT_PART_BYTES
 # What may be under way or waiting for the client. Every worker may have two parts, however large.
 BUDGET_BYTES = 96 << 20
 FEWEST_PARTS_A_WORKER, MOST_PARTS_A_WORKER = 2, 8
-# Credit returns in order, so without these a worker that is a little ahead would stand idle.
-SPARE_PARTS = 2
+# Credit returns in order, so without these a worker that is a little ahead would stand idle. The
+# more workers there are, the further behind the slowest one is.
+_FEWEST_SPARE_PARTS, _WORKERS_A_SPARE_PART = 2, 2
 # Up to this many lanes of elements have a budget each: four stages, for two epochs.
 _MOST_SEPARATE_LANES = 8
 _SMALLEST_PART_BYTES = 64 << 10
 
 
 def fewest_parts(workers: int) -> int:
-    return FEWEST_PARTS_A_WORKER * workers + SPARE_PARTS
+    spare = max(workers // _WORKERS_A_SPARE_PART, _FEWEST_SPARE_PARTS)
+    return FEWEST_PARTS_A_WORKER * workers + spare
 
 
 class SharedBudget:
