@@ -5,7 +5,7 @@ Frames after it, which hold jobs and samples, are passed on by the coordinator u
 """
 
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -343,6 +343,8 @@ Message = (
     | Probe
     | Refused
 )
+# Sends a message with its frames to the peer with this identity.
+Sender = Callable[[bytes, Message, Sequence[Frame]], None]
 
 
 def _checker(annotation: Any) -> Callable[[Any], bool]:

@@ -68,7 +68,8 @@ def run(world):
             lanes.remove(pair)
     client.link.close()
     world.settle()
-    assert not any(job.lanes for job in world.coordinator.jobs.values()), "work is left behind"
+    jobs = world.coordinator.jobs.values()
+    assert not any(job.dispatcher.lanes for job in jobs), "work is left behind"
 
 
 @pytest.fixture(autouse=True)
@@ -136,7 +137,8 @@ def run_pipe(pipe, world, monkeypatch, **options):
                 step += 1
             assert list(found) == []
     world.settle()
-    assert not any(job.lanes for job in world.coordinator.jobs.values()), "work is left behind"
+    jobs = world.coordinator.jobs.values()
+    assert not any(job.dispatcher.lanes for job in jobs), "work is left behind"
     return jumps
 
 

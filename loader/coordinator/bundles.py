@@ -2,9 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from feedline.coordinator.sequencers import Sender
 from feedline.protocol import messages
-from feedline.protocol.messages import Frame
+from feedline.protocol.messages import Frame, Sender
 
 _FIRST_WAIT_SECONDS = 2.0
 

@@ -127,7 +127,7 @@ class Coordinator:
             case messages.Result() if not client.opening:
                 job.result(client.peer, message, frames)
             case messages.Waiting(lane):
-                job.waiting(client.lane_number(lane))
+                job.dispatcher.waiting(client.lane_number(lane))
             case messages.CloseLane(lane):
                 job.close_lane(client.lane_number(lane))
             case messages.Progress():
@@ -138,7 +138,7 @@ class Coordinator:
                 self._send(client.peer, message)
             case messages.Leaving():
                 return self._lose(client.peer)
-        return job.dispatch()
+        return job.dispatcher.dispatch()
 
     def _open_job(self, peer: bytes, opening: messages.OpenJob, bundle: Sequence[Frame]) -> None:
         for job in self.jobs.values() if opening.share else ():
@@ -186,7 +186,7 @@ class Coordinator:
         return self.jobs[name]
 
     def _carry_on(self, job: JobState) -> None:
-        job.dispatch()
+        job.dispatcher.dispatch()
         if not job.workers and not job.clients:
             del self.jobs[job.name]
 

@@ -1,18 +1,15 @@
-"""Handing one job's ranges to its workers, and their results to its clients."""
+"""Who belongs to one job, and what happens when they come, go, die or fall silent."""
 
-from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from feedline.coordinator.client import ClientState, LaneGroup
-from feedline.coordinator.cost import Cost
-from feedline.coordinator.lane import LaneState, WorkRange
-from feedline.coordinator.recent_steps import RecentSteps
-from feedline.coordinator.sequencers import Sender, Sequencers
-from feedline.coordinator.worker_table import Assignment, WorkerRecord, WorkerTable
+from feedline.coordinator.client import ClientState
+from feedline.coordinator.dispatcher import Dispatcher
+from feedline.coordinator.sequencers import Sequencers
+from feedline.coordinator.worker_table import WorkerRecord, WorkerTable
 from feedline.protocol import messages
-from feedline.protocol.messages import NO_SLOT, NOWHERE, SEQUENCER, Frame, Message
+from feedline.protocol.messages import NOWHERE, SEQUENCER, Frame, Message, Sender
 
 _MOST_DEATHS_A_WORKER = 8
 PATIENCE_SECONDS = 60
@@ -35,25 +32,17 @@ class JobState:
         self.clients: dict[bytes, ClientState] = {}
         self._worker_table = WorkerTable()
         self.workers = self._worker_table.connected
+        self.dispatcher = Dispatcher(send, self._worker_table)
         self.sequencers = Sequencers(send)
-        # By the number of each lane that workers serve, its group.
-        self.lanes: dict[int, LaneGroup] = {}
         self._send = send
         self._jobs_by_peer = jobs_by_peer
-        self._task_numbers, self._client_numbers = count(), count()
+        self._client_numbers = count()
         self.clock = 0.0
-        self._costs: dict[int, Cost] = {}
-        # The groups that may have work to give out, in the order of their turns.
-        self._turns: OrderedDict[LaneGroup, None] = OrderedDict()
-        # How many groups there are, by whether they are a loader's.
-        self._groups: Counter[bool] = Counter()
-        # For each stream, how many lanes each client has open on it.
-        self._readers: dict[int, Counter[ClientState]] = {}
-        self._recent = RecentSteps()
         self._failure: str | None = None
         self._deaths_in_a_row = self._sequencer_deaths = 0
         self._seconds_without_workers = 0.0
-        self._tasks_done = self._bytes_sent = self._retries = 0
+        self._retries = 0
+        # By pool, the bytes that its caches hold and those that they may.
         self._caches: dict[int, tuple[int, int]] = {}
 
     def add_loader(self, peer: bytes, opening: messages.OpenJob) -> None:
@@ -68,7 +57,7 @@ class JobState:
         client.heard_at = self.clock
         return client
 
-    def lose_client(self, peer: bytes) -> None:
+    def _lose_client(self, peer: bytes) -> None:
         client = self.clients.pop(peer)
         del self._jobs_by_peer[peer]
         self._close_lanes_of(client)
@@ -85,7 +74,7 @@ class JobState:
         for number in numbers:
             self.close_lane(number)
 
-    def tell_loaders(self, message: Message) -> None:
+    def _tell_loaders(self, message: Message) -> None:
         for peer in self.loaders:
             self._send(peer, message, ())
 
@@ -93,64 +82,25 @@ class JobState:
         self._failure = reason
         for client in self.clients.values():
             self._close_lanes_of(client)
-        self.tell_loaders(messages.JobFailed(self.name, reason))
+        self._tell_loaders(messages.JobFailed(self.name, reason))
 
     def request(
         self, client: ClientState, request: messages.Request, frames: Sequence[Frame]
     ) -> None:
-        if request.to_sequencer:
-            return self.sequencers.request(client, request, frames)
-        if (number := client.lane_number(request.lane)) not in self.lanes:
-            if request.group not in client.groups:
-                client.groups[request.group] = LaneGroup(client)
-                self._groups[bool(client.opening)] += 1
-            self.lanes[number] = group = client.groups[request.group]
-            cost = Cost(request.sources, request.has_elements)
-            group.open(number, request, self._costs.setdefault(request.stage, cost))
-            if request.stream:
-                self._readers.setdefault(request.stream, Counter())[client] += 1
-        lane = self.lanes[number].lanes[number]
-        lane.add(WorkRange(request.start, request.skip, request.stop, request, frames))
-        return self._wake(number)
-
-    def waiting(self, number: int) -> None:
-        if group := self.lanes.get(number):
-            group.budget.awaited_lane = number
-            self._wake(number)
+        server = self.sequencers if request.to_sequencer else self.dispatcher
+        server.request(client, request, frames)
 
     def taken(self, client: ClientState, message: messages.Taken) -> None:
         for slot in message.slots:
             client.slots.release(slot)
-        if group := self.lanes.get(number := client.lane_number(message.lane)):
-            group.lanes[number].taken(self._workers_for(group))
-            self._wake(number)
-        else:
-            self.sequencers.taken(number)
+        number = client.lane_number(message.lane)
+        self._server_of(number).taken(number)
 
     def close_lane(self, number: int) -> None:
-        if not (group := self.lanes.pop(number, None)):
-            return self.sequencers.close_lane(number)
-        lane, client = group.close(number), group.client
-        for holder in {work.holder for work in lane.pending if work.holder}:
-            self._send(holder, messages.CloseLane(number), ())
-        if stream := lane.request.stream:
-            self._readers[stream] -= Counter([client])
-            if not self._readers[stream]:
-                del self._readers[stream]
-        self._turns[group] = None
-        if not group.lanes:
-            del client.groups[lane.request.group], self._turns[group]
-            self._groups[bool(client.opening)] -= 1
-        return None
+        self._server_of(number).close_lane(number)
 
-    def _wake(self, number: int) -> None:
-        group = self.lanes[number]
-        group.runnable[number] = group.lanes[number]
-        self._turns[group] = None
-
-    def _workers_for(self, group: LaneGroup) -> int:
-        """The group's part of the workers, by which its credit is measured."""
-        return max(-(-len(self.workers) // max(self._groups[bool(group.client.opening)], 1)), 1)
+    def _server_of(self, lane: int) -> Dispatcher | Sequencers:
+        return self.dispatcher if lane in self.dispatcher.lanes else self.sequencers
 
     def add_worker(self, peer: bytes, ready: messages.WorkerReady) -> None:
         if not self._vacate((ready.pool, ready.number), ready.at):
@@ -160,56 +110,15 @@ class JobState:
             self._add_client(peer, ready.arena, None)
             self.sequencers.add(peer, ready)
         else:
-            self._worker_table.add(WorkerRecord(peer, ready, self.clock))
             self._jobs_by_peer[peer] = self
-            for number in self.lanes:  # credit grows with the workers
-                self._wake(number)
+            self.dispatcher.add_worker(WorkerRecord(peer, ready, self.clock))
 
     def result(self, peer: bytes, result: messages.Result, frames: Sequence[Frame]) -> None:
         if peer in self.sequencers.connected:
             self._sequencer_deaths *= not self.sequencers.result(peer, result, frames)
-            return
-        worker = self.workers[peer]
-        if not worker.tasks or worker.tasks[0].number != result.task:
-            return
-        lane, work, slot, _, group, made, is_copy = worker.tasks.popleft()
-        worker.heard_at = self.clock
-        self._worker_table.refile(worker)
-        self._deaths_in_a_row = 0
-        self._caches[worker.ready.pool] = result.cached, result.cache_room
-        size = result.slot_bytes + sum(map(len, frames))
-        if made:
-            self._recent.finish(made, result.position - work.start, size)
-        if result.slot_bytes and not lane.is_closed:
-            group.client.slots.pass_to_client(slot, peer)
-        else:
-            group.client.slots.free(slot, peer)
-            slot = NO_SLOT
-        if lane.is_closed:
-            if result.skip:
-                self._send(peer, messages.CloseLane(lane.number), ())
-            return
-        if not is_copy:
-            lane.cost.record(0 if work.skip else result.position - work.start, result.seconds, size)
-        lane.answered(work, result.position, result.skip, size, peer)
-        self._tasks_done += 1
-        self._bytes_sent += size
-        self._wake(lane.number)
-        workers = self._workers_for(group)
-        part = messages.Part(
-            lane=lane.request.lane,
-            start=work.start,
-            skip=work.skip,
-            position=result.position,
-            next_skip=result.skip,
-            slot=slot,
-            slot_bytes=result.slot_bytes,
-            task_size=lane.task_size(workers),
-            tasks=lane.requests_ahead(workers),
-            timing=result.timing,
-            request_bytes=min(lane.part_bytes(workers), messages.ELEMENT_PART_BYTES),
-        )
-        self._send(group.client.peer, part, frames)
+        elif self.dispatcher.result(peer, result, frames):
+            self.workers[peer].heard_at, self._deaths_in_a_row = self.clock, 0
+            self._caches[self.workers[peer].ready.pool] = result.cached, result.cache_room
 
     def let_go(self, peer: bytes) -> None:
         self.workers[peer].is_leaving = True
@@ -222,24 +131,14 @@ class JobState:
     def lose(self, peer: bytes) -> None:
         """A worker's tasks go to others. Its slots stay out of use until it is known to be gone."""
         if peer in self.clients:
-            return self.lose_client(peer)
-        worker = self._worker_table.remove(peer)
+            self._lose_client(peer)
+            return
         del self._jobs_by_peer[peer]
-        self._recent.forget(peer)
         for client in self.clients.values():
             client.slots.forget(peer)
-        self._deaths_in_a_row += bool(worker.tasks)
-        self._retries += len(worker.tasks)
-        for lane, work, *_ in worker.tasks:
-            lane.put_back(work)
-        worker.slots = tuple((task.group.client.slots, task.slot) for task in worker.tasks)
-        worker.tasks.clear()
-        for number, group in self.lanes.items():
-            self._wake(number)
-            for work in group.lanes[number].pending:
-                if work.holder == peer:
-                    work.holder = None
-        return None
+        tasks = self.dispatcher.remove_worker(peer)
+        self._deaths_in_a_row += bool(tasks)
+        self._retries += tasks
 
     def _vacate(self, seat: tuple[int, int], at: int) -> bool:
         """The worker that had this pool and number before time `at` has ended: free its slots.
@@ -266,8 +165,8 @@ class JobState:
         self._vacate((death.pool, death.number), death.at)
         kind = "Sequencer" if death.number == SEQUENCER else "Worker"
         ended = f"{kind} {death.pid} on {death.host} {death.reason}"
-        self.tell_loaders(messages.Notice(f"{ended}. Another takes its place."))
-        group = self.lanes.get(death.lane) if death.site != NOWHERE else None
+        self._tell_loaders(messages.Notice(f"{ended}. Another takes its place."))
+        group = self.dispatcher.lanes.get(death.lane) if death.site != NOWHERE else None
         if group and group.lanes[death.lane].blame(death):
             self._deaths_in_a_row = 0
         self._sequencer_deaths += death.number == SEQUENCER
@@ -293,7 +192,7 @@ class JobState:
             if worker and is_connected and self.clock - worker.heard_at >= SILENT_SECONDS:
                 if worker.tasks:
                     news = f"Worker {worker.ready.pid} on {pool.host} and its pool are silent."
-                    self.tell_loaders(messages.Notice(f"{news} Its work goes to others."))
+                    self._tell_loaders(messages.Notice(f"{news} Its work goes to others."))
                 self.dismiss(worker.peer)
         for peer, ready in list(self.sequencers.connected.items()):
             if (
@@ -301,13 +200,11 @@ class JobState:
                 and self.clock - self.clients[peer].heard_at >= SILENT_SECONDS
             ):
                 self.dismiss(peer)
-        self.dispatch()
+        self.dispatcher.dispatch()
 
     def pass_time(self, seconds: float) -> None:
         self.clock += seconds
-        lacks_workers = not self.workers and any(
-            group.lanes[number].pending for number, group in self.lanes.items()
-        )
+        lacks_workers = not self.workers and self.dispatcher.has_pending_work
         if not lacks_workers and (self.sequencers.connected or not self.sequencers.lanes):
             return
         self._seconds_without_workers += seconds
@@ -317,75 +214,6 @@ class JobState:
                 f"No worker has taken up the job for {PATIENCE_SECONDS} s. Start some with "
                 "`feedline worker`, and see `feedline status`."
             )
-
-    def dispatch(self) -> None:
-        """Give out all the work for which there is credit and a free worker, a group at a time."""
-        passed_over = []
-        while self._turns and self._worker_table.has_room:
-            group, _ = self._turns.popitem(last=False)
-            if self._give_task(group):
-                self._turns[group] = None
-            elif group.runnable:  # its work waits for a certain worker, or for the budget
-                passed_over.append(group)
-        for group in passed_over:
-            self._turns[group] = None
-            self._turns.move_to_end(group, last=False)
-
-    def _give_task(self, group: LaneGroup) -> bool:
-        """Copies of other clients' steps cost next to nothing, so they don't use up the turn."""
-        while self._give_copy(group):
-            pass
-        if self._worker_table.has_room:
-            for lane, index in group.work_with_credit(self._workers_for(group)):
-                if worker := self._worker_table.free_for(lane.pending[index]):
-                    self._assign(worker, group, lane, index)
-                    return True
-        return bool(group.runnable) and not self._worker_table.has_room
-
-    def _give_copy(self, group: LaneGroup) -> bool:
-        if len(self.loaders) < 2 or not any(map(self._is_read_twice, group.stream_lanes.values())):
-            return False
-        for lane, index in group.work_with_credit(self._workers_for(group)):
-            made = self._recent.find(lane.request, lane.pending[index].start)
-            if made and not self.workers[made.worker].is_leaving:
-                stop = made.stop - lane.request.first_step
-                self._assign(self.workers[made.worker], group, lane, index, stop)
-                return True
-        return False
-
-    def _is_read_twice(self, lane: LaneState) -> bool:
-        return len(self._readers.get(lane.request.stream, ())) > 1
-
-    def _assign(
-        self,
-        worker: WorkerRecord,
-        group: LaneGroup,
-        lane: LaneState,
-        index: int,
-        copy_until: int | None = None,
-    ) -> None:
-        workers, is_wanted_again = self._workers_for(group), self._is_read_twice(lane)
-        work, made = lane.cut(index, workers, copy_until), None
-        if is_wanted_again and not copy_until:
-            made = self._recent.add(lane.request, work.start, work.stop, worker.peer)
-        slot, number = group.client.slots.lend(worker.peer), next(self._task_numbers)
-        worker.tasks.append(Assignment(lane, work, slot, number, group, made, bool(copy_until)))
-        self._worker_table.refile(worker)
-        task = messages.Task(
-            lane=lane.number,
-            stage=lane.stage,
-            start=work.start,
-            stop=work.stop,
-            skip=work.skip,
-            spec=work.request.spec,
-            arena=group.client.arena,
-            slot=slot,
-            fatal=tuple(lane.fatal),
-            number=number,
-            part_bytes=lane.part_bytes(workers),
-            is_wanted_again=is_wanted_again,
-        )
-        self._send(worker.peer, task, work.frames)
 
     @property
     def shown_name(self) -> str:
@@ -405,7 +233,7 @@ class JobState:
             "clients": [client.report() for client in self.loaders.values()],
             "cached": sum(self._caches[pool][0] for pool in pools),
             "cache_room": sum(self._caches[pool][1] for pool in pools),
-            "tasks": self._tasks_done,
-            "bytes": self._bytes_sent,
+            "tasks": self.dispatcher.tasks_done,
+            "bytes": self.dispatcher.bytes_sent,
             "retries": self._retries,
         }

@@ -1,16 +1,14 @@
 """Passing a job's lanes of steps to its sequencers, and their parts back."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
 from feedline.coordinator.client import ClientState
 from feedline.coordinator.slot_table import SlotTable
 from feedline.protocol import messages
-from feedline.protocol.messages import NO_SLOT, SEQUENCER_PARTS, Frame, Message
-
-Sender = Callable[[bytes, Message, Sequence[Frame]], None]
+from feedline.protocol.messages import SEQUENCER_PARTS, Frame, Sender
 
 # With only this many, counting the one that is being made, the client is about to run out.
 _FEW_PARTS = 2
@@ -101,13 +99,9 @@ class Sequencers:
         """Whether it brought a client steps. A lane's first part only says that it is open."""
         if not (task := self._tasks.pop((peer, result.task), None)):
             return False
-        (lane, slot), slots = task, task[0].client.slots
+        lane, slot = task
         is_open = self.lanes.get(lane.number) is lane
-        if result.slot_bytes and is_open:
-            slots.pass_to_client(slot, peer)
-        else:
-            slots.free(slot, peer)
-            slot = NO_SLOT
+        slot = lane.client.slots.settle(slot, peer, bool(result.slot_bytes) and is_open)
         if not is_open:
             return False
         start, lane.position, lane.has_task = lane.position, result.position, False

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from feedline.protocol.messages import NO_SLOT
+
 # Beyond this, a worker's free slots go to whoever needs one.
 _MOST_KEPT_A_WORKER = 2
 
@@ -32,8 +34,13 @@ class SlotTable:
         is_kept = worker in self._writers and len(self._free[worker]) < _MOST_KEPT_A_WORKER
         (self._free[worker] if is_kept else self._spare).append(slot)
 
-    def pass_to_client(self, slot: int, worker: bytes) -> None:
+    def settle(self, slot: int, worker: bytes, is_for_client: bool) -> int:
+        """The worker has answered. Returns the slot that the client is to read, or `NO_SLOT`."""
+        if not is_for_client:
+            self.free(slot, worker)
+            return NO_SLOT
         self._with_client[slot] = worker
+        return slot
 
     def release(self, slot: int) -> None:
         if slot in self._with_client:

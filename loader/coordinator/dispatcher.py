@@ -1,0 +1,214 @@
+"""Handing one job's ranges to its workers, and their results to its clients."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from itertools import count
+
+from feedline.coordinator.client import ClientState, LaneGroup
+from feedline.coordinator.cost import Cost
+from feedline.coordinator.lane import LaneState, WorkRange
+from feedline.coordinator.recent_steps import RecentSteps
+from feedline.coordinator.worker_table import Assignment, WorkerRecord, WorkerTable
+from feedline.protocol import messages
+from feedline.protocol.messages import Frame, Sender
+
+
+class Dispatcher:
+    """The lanes that a job's workers serve, and who does which of their tasks."""
+
+    def __init__(self, send: Sender, workers: WorkerTable) -> None:
+        # By the number of each lane, its group.
+        self.lanes: dict[int, LaneGroup] = {}
+        self.tasks_done = self.bytes_sent = 0
+        self._send = send
+        self._workers = workers
+        self._task_numbers = count()
+        self._costs: dict[int, Cost] = {}
+        # The groups that may have work to give out, in the order of their turns.
+        self._turns: OrderedDict[LaneGroup, None] = OrderedDict()
+        # How many groups there are, by whether they are a loader's.
+        self._groups: Counter[bool] = Counter()
+        # For each stream, how many lanes each client has open on it.
+        self._readers: dict[int, Counter[ClientState]] = {}
+        self._recent = RecentSteps()
+
+    @property
+    def has_pending_work(self) -> bool:
+        return any(group.lanes[number].pending for number, group in self.lanes.items())
+
+    def request(
+        self, client: ClientState, request: messages.Request, frames: Sequence[Frame]
+    ) -> None:
+        if (number := client.lane_number(request.lane)) not in self.lanes:
+            if request.group not in client.groups:
+                client.groups[request.group] = LaneGroup(client)
+                self._groups[bool(client.opening)] += 1
+            self.lanes[number] = group = client.groups[request.group]
+            cost = Cost(request.sources, request.has_elements)
+            group.open(number, request, self._costs.setdefault(request.stage, cost))
+            if request.stream:
+                self._readers.setdefault(request.stream, Counter())[client] += 1
+        lane = self.lanes[number].lanes[number]
+        lane.add(WorkRange(request.start, request.skip, request.stop, request, frames))
+        self._wake(number)
+
+    def waiting(self, number: int) -> None:
+        if group := self.lanes.get(number):
+            group.budget.awaited_lane = number
+            self._wake(number)
+
+    def taken(self, number: int) -> None:
+        group = self.lanes[number]
+        group.lanes[number].taken(self._workers_for(group))
+        self._wake(number)
+
+    def close_lane(self, number: int) -> None:
+        group = self.lanes.pop(number)
+        lane, client = group.close(number), group.client
+        for holder in {work.holder for work in lane.pending if work.holder}:
+            self._send(holder, messages.CloseLane(number), ())
+        if stream := lane.request.stream:
+            self._readers[stream] -= Counter([client])
+            if not self._readers[stream]:
+                del self._readers[stream]
+        self._turns[group] = None
+        if not group.lanes:
+            del client.groups[lane.request.group], self._turns[group]
+            self._groups[bool(client.opening)] -= 1
+
+    def _wake(self, number: int) -> None:
+        group = self.lanes[number]
+        group.runnable[number] = group.lanes[number]
+        self._turns[group] = None
+
+    def _workers_for(self, group: LaneGroup) -> int:
+        """The group's part of the workers, by which its credit is measured."""
+        groups = max(self._groups[bool(group.client.opening)], 1)
+        return max(-(-len(self._workers.connected) // groups), 1)
+
+    def add_worker(self, worker: WorkerRecord) -> None:
+        self._workers.add(worker)
+        for number in self.lanes:  # credit grows with the workers
+            self._wake(number)
+
+    def remove_worker(self, peer: bytes) -> int:
+        """Returns how many tasks go to others. Their slots stay lent until its seat is vacated."""
+        worker = self._workers.remove(peer)
+        self._recent.forget(peer)
+        for lane, work, *_ in worker.tasks:
+            lane.put_back(work)
+        worker.slots = tuple((task.group.client.slots, task.slot) for task in worker.tasks)
+        worker.tasks.clear()
+        for number, group in self.lanes.items():
+            self._wake(number)
+            for work in group.lanes[number].pending:
+                if work.holder == peer:
+                    work.holder = None
+        return len(worker.slots)
+
+    def result(self, peer: bytes, result: messages.Result, frames: Sequence[Frame]) -> bool:
+        """Whether it answers the worker's oldest task. Any other is ignored."""
+        worker = self._workers.connected[peer]
+        if not worker.tasks or worker.tasks[0].number != result.task:
+            return False
+        lane, work, slot, _, group, made, is_copy = worker.tasks.popleft()
+        self._workers.refile(worker)
+        size = result.slot_bytes + sum(map(len, frames))
+        if made:
+            self._recent.finish(made, result.position - work.start, size)
+        slot = group.client.slots.settle(slot, peer, bool(result.slot_bytes) and not lane.is_closed)
+        if lane.is_closed:
+            if result.skip:
+                self._send(peer, messages.CloseLane(lane.number), ())
+            return True
+        if not is_copy:
+            lane.cost.record(0 if work.skip else result.position - work.start, result.seconds, size)
+        lane.answered(work, result.position, result.skip, size, peer)
+        self.tasks_done += 1
+        self.bytes_sent += size
+        self._wake(lane.number)
+        workers = self._workers_for(group)
+        part = messages.Part(
+            lane=lane.request.lane,
+            start=work.start,
+            skip=work.skip,
+            position=result.position,
+            next_skip=result.skip,
+            slot=slot,
+            slot_bytes=result.slot_bytes,
+            task_size=lane.task_size(workers),
+            tasks=lane.requests_ahead(workers),
+            timing=result.timing,
+            request_bytes=min(lane.part_bytes(workers), messages.ELEMENT_PART_BYTES),
+        )
+        self._send(group.client.peer, part, frames)
+        return True
+
+    def dispatch(self) -> None:
+        """Give out all the work for which there is credit and a free worker, a group at a time."""
+        passed_over = []
+        while self._turns and self._workers.has_room:
+            group, _ = self._turns.popitem(last=False)
+            if self._give_task(group):
+                self._turns[group] = None
+            elif group.runnable:  # its work waits for a certain worker, or for the budget
+                passed_over.append(group)
+        for group in passed_over:
+            self._turns[group] = None
+            self._turns.move_to_end(group, last=False)
+
+    def _give_task(self, group: LaneGroup) -> bool:
+        """Copies of other clients' steps cost next to nothing, so they don't use up the turn."""
+        while self._give_copy(group):
+            pass
+        if self._workers.has_room:
+            for lane, index in group.work_with_credit(self._workers_for(group)):
+                if worker := self._workers.free_for(lane.pending[index]):
+                    self._assign(worker, group, lane, index)
+                    return True
+        return bool(group.runnable) and not self._workers.has_room
+
+    def _give_copy(self, group: LaneGroup) -> bool:
+        if not any(map(self._is_read_twice, group.stream_lanes.values())):
+            return False
+        for lane, index in group.work_with_credit(self._workers_for(group)):
+            made = self._recent.find(lane.request, lane.pending[index].start)
+            if made and not self._workers.connected[made.worker].is_leaving:
+                stop = made.stop - lane.request.first_step
+                self._assign(self._workers.connected[made.worker], group, lane, index, stop)
+                return True
+        return False
+
+    def _is_read_twice(self, lane: LaneState) -> bool:
+        return len(self._readers.get(lane.request.stream, ())) > 1
+
+    def _assign(
+        self,
+        worker: WorkerRecord,
+        group: LaneGroup,
+        lane: LaneState,
+        index: int,
+        copy_until: int | None = None,
+    ) -> None:
+        workers, is_wanted_again = self._workers_for(group), self._is_read_twice(lane)
+        work, made = lane.cut(index, workers, copy_until), None
+        if is_wanted_again and not copy_until:
+            made = self._recent.add(lane.request, work.start, work.stop, worker.peer)
+        slot, number = group.client.slots.lend(worker.peer), next(self._task_numbers)
+        worker.tasks.append(Assignment(lane, work, slot, number, group, made, bool(copy_until)))
+        self._workers.refile(worker)
+        task = messages.Task(
+            lane=lane.number,
+            stage=lane.stage,
+            start=work.start,
+            stop=work.stop,
+            skip=work.skip,
+            spec=work.request.spec,
+            arena=group.client.arena,
+            slot=slot,
+            fatal=tuple(lane.fatal),
+            number=number,
+            part_bytes=lane.part_bytes(workers),
+            is_wanted_again=is_wanted_again,
+        )
+        self._send(worker.peer, task, work.frames)
