@@ -14,7 +14,6 @@ from feedline.datasets.arrow_ipc import Span
 from feedline.datasets.arrow_layout import Batch, Layout, Part, next_header, survey
 from feedline.datasets.arrow_rows import (
     Row,
-    chosen,
     each_row,
     naming_damage,
     report_damage,
@@ -23,6 +22,7 @@ from feedline.datasets.arrow_rows import (
 )
 from feedline.datasets.arrow_schemas import Schemas, column_names, common_types, conformed, distinct
 from feedline.datasets.blocks import BlockRows
+from feedline.datasets.columns import checked_columns, chosen
 from feedline.datasets.recent import Recent
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
@@ -42,6 +42,7 @@ class Arrow(BlockRows):
     """
 
     def __init__(self, paths: files.Paths, columns: Sequence[str] | None = None) -> None:
+        columns = checked_columns("Arrow", columns)
         layouts = files.each(partial(survey, Schemas()), _found(paths))
         readable = distinct((x.part.path, x.schema) for x in layouts if x.schema is not None)
         damage = [batch.damage for x in layouts for batch in x.batches or () if batch.damage]

@@ -1,7 +1,7 @@
 """Arrow's record batches as dicts that collate well."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise, repeat
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline import extras
 from feedline.batchify.lists import as_values
-from feedline.errors import ArgumentError, DataError, FeedlineError, FeedlineWarning
+from feedline.errors import DataError, FeedlineError, FeedlineWarning
 from feedline.graph.failure import BadRow
 from feedline.protocol.value_list import ValueList
 from feedline.storage import files
@@ -23,14 +23,6 @@ _MOST_ROWS, _MOST_BYTES = 1024, 1 << 20
 
 def arrow(module: str = "") -> Any:
     return extras.require(f"pyarrow.{module}".rstrip("."), "tables")
-
-
-def chosen(path: str, names: Sequence[str], columns: Sequence[str] | None) -> list[str]:
-    if isinstance(columns, str) or (columns is not None and not len(columns)):
-        raise ArgumentError(f"columns must be a list of one or more names, not {columns!r}.")
-    if missing := [name for name in columns or () if name not in names]:
-        raise DataError(f"{files.shown(path)} has {list(names)}, not {missing}. Check columns=.")
-    return list(names if columns is None else columns)
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from typing import Any
 
 from feedline import arguments
 from feedline.datasets import csv_types, scans, text
-from feedline.datasets.arrow_rows import chosen
 from feedline.datasets.blocks import BlockRows
+from feedline.datasets.columns import checked_columns, chosen
 from feedline.datasets.csv_rows import Layout
 from feedline.datasets.scans import Facts
 from feedline.datasets.text import Block, Record
@@ -58,7 +58,7 @@ class CSV(BlockRows):
         arguments.choice("CSV: scan", scan, (True, False))
         skip = arguments.integer("CSV: skip_rows", skip_rows)
         layout = Layout(delimiter, quote, text.codec("CSV", encoding), skip, list(names or ()))
-        columns = None if columns is None else chosen("", columns, columns)
+        columns = checked_columns("CSV", columns)
         reader = _Reader(layout, columns, dict(types or {}), sorted(w.strip() for w in missing))
         found = files.expand("CSV", paths)
         super().__init__(reader.scan(found) if scan else reader.glance(found), reader)

@@ -12,7 +12,7 @@ from feedline import arguments
 from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64
 from feedline.batchify.lists import as_values
 from feedline.datasets import text
-from feedline.datasets.arrow_rows import chosen
+from feedline.datasets.columns import checked_columns, chosen
 from feedline.datasets.line_rows import LineFormat, LineRows
 from feedline.datasets.scans import Facts
 from feedline.datasets.text import Record
@@ -46,7 +46,7 @@ class JSONLines(LineRows):
         scan: bool = True,
     ) -> None:
         arguments.choice("JSONLines: scan", scan, (True, False))
-        names = None if columns is None else chosen("", columns, columns)
+        names = checked_columns("JSONLines", columns)
         super().__init__(files.expand("JSONLines", paths), _Format(encoding, names), scan)
 
 

@@ -18,8 +18,9 @@ import numpy as np
 from feedline import decompression, extras
 from feedline.datasets import mds_samples
 from feedline.datasets.blocks import BlockRows
+from feedline.datasets.columns import checked_columns, chosen
 from feedline.datasets.mds_samples import Layout
-from feedline.datasets.record_index import RecordIndex, column_names, reading
+from feedline.datasets.record_index import RecordIndex
 from feedline.errors import DataError
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
@@ -42,7 +43,7 @@ class MDS(BlockRows):
     """
 
     def __init__(self, path: files.Path, columns: Sequence[str] | None = None) -> None:
-        shards = _read_index(files.located("MDS", path), column_names("MDS", columns))
+        shards = _read_index(files.located("MDS", path), checked_columns("MDS", columns))
         if any(shard.compression in _UNPACKED_WHOLE for shard in shards):
             extras.require("pyarrow", "tables")  # now, or each shard would be a bad sample
         is_plain = not any(shard.compression for shard in shards)
@@ -97,10 +98,8 @@ def _read_index(path: str, columns: list[str] | None) -> list[_Shard]:
     ) -> Layout:
         if not len(names) == len(encodings) == len(sizes):
             raise ValueError("a shard's lists of columns differ in length")
-        if missing := [name for name in columns or () if name not in names]:
-            raise DataError(f"{shown} has {list(names)}, not {missing}. Check columns=.")
         wanted = []
-        for name in columns or names:
+        for name in chosen(index_path, names, columns):
             encoding = encodings[number := names.index(name)]
             if (decode := mds_samples.decoding(encoding)) is None and not columns:
                 kind = "a pickle, which can run code" if encoding == "pkl" else "not known"
@@ -148,8 +147,10 @@ def _count(value: Any) -> int:
 
 
 class MDSSamples(RecordIndex):
+    unit = "sample"
+
     def __init__(self, shards: list[_Shard]) -> None:
-        super().__init__([shard.samples for shard in shards])
+        super().__init__([shard.path for shard in shards], [shard.samples for shard in shards])
         self._shards = shards
         self._pages: dict[tuple[int, int], memoryview] = {}
         self._kept_bytes = 0
@@ -194,13 +195,6 @@ class MDSSamples(RecordIndex):
             self._pages[key] = pages[key] = _words(data)
         return pages
 
-    def _file_and_row(self, index: int) -> tuple[str, int]:
-        ((number, row),) = self._places([index])
-        return files.shown(self._shards[number].path), row
-
-    def _locate(self, index: int) -> str:
-        return "{}, sample {:,}".format(*self._file_and_row(index))
-
 
 def _words(data: bytes) -> memoryview:
     return np.frombuffer(data, "<u4", len(data) // 4).astype(np.uint32, copy=False).data
@@ -221,7 +215,7 @@ class _Reader:
             unpacked = shard.path.removesuffix(f".{shard.compression}")
             if os.path.exists(unpacked):
                 shard = shard._replace(path=unpacked, compression="")
-        with reading(shard.path) as raw:
+        with files.reading(shard.path) as raw:
             try:
                 file = _unpacked(shard, raw)
                 shard.check_count(0, file.read(4))

@@ -12,7 +12,6 @@ from feedline.datasets.arrow_rows import (
     Row,
     arrow,
     changed,
-    chosen,
     each_row,
     naming_damage,
     report_damage,
@@ -21,6 +20,7 @@ from feedline.datasets.arrow_rows import (
 )
 from feedline.datasets.arrow_schemas import Schemas, column_names, common_types, conformed, distinct
 from feedline.datasets.blocks import BlockRows
+from feedline.datasets.columns import checked_columns, chosen
 from feedline.datasets.parquet_ranges import Ranges, RowGroupFile, all_fit
 from feedline.datasets.partitions import Partition, partition_type, partitions_of
 from feedline.datasets.recent import Recent
@@ -53,6 +53,7 @@ class Parquet(BlockRows):
         partitions: bool | None = None,
     ) -> None:
         arguments.choice("Parquet: partitions", partitions, (None, True, False))
+        columns = checked_columns("Parquet", columns)
         matches = files.matched("Parquet", paths)
         found = [path for path, _ in matches]
         parts, sizes, schemas = zip(*files.each(partial(_survey, Schemas()), found), strict=True)

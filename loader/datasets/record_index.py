@@ -4,44 +4,25 @@ import hashlib
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
 from feedline.datasets import scans
-from feedline.errors import ArgumentError, DataError, UnreachableError
+from feedline.errors import DataError
 from feedline.storage import disk_cache, files
 from feedline.storage.byte_ranges import read_exactly
-
-
-def column_names(owner: str, columns: Sequence[str] | None) -> list[str] | None:
-    if columns is None:
-        return None
-    if isinstance(columns, str) or not len(columns):
-        raise ArgumentError(
-            f"{owner}: columns must be a list of one or more names, not {columns!r}."
-        )
-    return list(columns)
-
-
-@contextmanager
-def reading(path: str) -> Iterator[BinaryIO]:
-    """The open file. If the disk fails meanwhile, the error names it."""
-    try:
-        with files.opened(path) as file:
-            yield file
-    except OSError as error:
-        problem = f"can't be read ({error}). Check its disk."
-        raise UnreachableError(f"{files.shown(path)} {problem}") from error
 
 
 class RecordIndex(ABC):
     """Numbers the records of files in turn, and reads a batch of them at once."""
 
-    def __init__(self, counts: Sequence[int]) -> None:
-        self._firsts = np.cumsum([0, *counts])
+    # What messages call a record.
+    unit = "record"
+
+    def __init__(self, paths: list[str], counts: Sequence[int]) -> None:
+        self._paths, self._firsts = paths, np.cumsum([0, *counts])
 
     @abstractmethod
     def __getitems__(self, indices: list[int]) -> list[Any]: ...
@@ -56,6 +37,14 @@ class RecordIndex(ABC):
         """For each record, its file's number and its own within that file."""
         numbers = self._firsts.searchsorted(indices, "right") - 1
         return list(zip(numbers.tolist(), (indices - self._firsts[numbers]).tolist(), strict=True))
+
+    def _file_and_row(self, index: int) -> tuple[str, int]:
+        ((number, row),) = self._places([index])
+        return files.shown(self._paths[number]), row
+
+    def _locate(self, index: int) -> str:
+        path, row = self._file_and_row(index)
+        return f"{path}, {self.unit} {row:,}"
 
 
 class Scan(NamedTuple):
@@ -99,8 +88,8 @@ class ScannedIndex(RecordIndex):
 
     def __init__(self, paths: list[str], found: list[Scan]) -> None:
         extents = [scan.extents + bytes(16 * bool(scan.damage)) for scan in found]
-        super().__init__([len(pairs) // 16 for pairs in extents])
-        self._paths, self._damage = paths, [scan.damage for scan in found]
+        super().__init__(paths, [len(pairs) // 16 for pairs in extents])
+        self._damage = [scan.damage for scan in found]
         self._extents = np.frombuffer(b"".join(extents), np.int64).reshape(-1, 2)
 
     @abstractmethod
@@ -117,10 +106,6 @@ class ScannedIndex(RecordIndex):
             ranges.append((self._paths[number], start, stop))
         found = zip(ranges, read_exactly(ranges), strict=True)
         return [self._parse(path, start, data) for (path, start, _), data in found]
-
-    def _file_and_row(self, index: int) -> tuple[str, int]:
-        ((number, row),) = self._places([index])
-        return files.shown(self._paths[number]), row
 
     def _locate(self, index: int) -> str:
         ((number, _),), (start, stop) = self._places([index]), self._extents[index].tolist()

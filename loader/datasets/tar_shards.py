@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from feedline import decompression
 from feedline.datasets import tar_format
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.record_index import RestIsLost, ScannedIndex, reading, scanned
+from feedline.datasets.record_index import RestIsLost, ScannedIndex, scanned
 from feedline.datasets.tar_format import Damage, Unsupported
 from feedline.errors import DataError
 from feedline.ops.sources import Source
@@ -107,7 +107,7 @@ def _fault(shard: str, error: DataError) -> DataError:
 
 
 def read_shard(shard: str) -> Iterator[dict[str, Any]]:
-    with reading(shard) as file:
+    with files.reading(shard) as file:
         beginning = file.read(tar_format.BLOCK)
         file.seek(0)
         # By content, since names such as .tgz are many, and often wrong.
@@ -120,7 +120,7 @@ def read_shard(shard: str) -> Iterator[dict[str, Any]]:
 
 
 def _extents(shard: str) -> Iterator[tuple[int, int]]:
-    with reading(shard) as file:
+    with files.reading(shard) as file:
         try:
             for _, start, stop in _samples(file, False):
                 yield start, stop

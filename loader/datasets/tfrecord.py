@@ -15,14 +15,8 @@ import numpy as np
 from feedline import decompression
 from feedline.datasets import tf_example
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.record_index import (
-    RestIsLost,
-    Scan,
-    ScannedIndex,
-    column_names,
-    reading,
-    scanned,
-)
+from feedline.datasets.columns import checked_columns
+from feedline.datasets.record_index import RestIsLost, Scan, ScannedIndex, scanned
 from feedline.errors import DataError, FeedlineWarning
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
@@ -43,7 +37,7 @@ class TFRecord(BlockRows):
     """
 
     def __init__(self, paths: files.Paths, columns: Sequence[str] | None = None) -> None:
-        reader = _Reader(column_names("TFRecord", columns))
+        reader = _Reader(checked_columns("TFRecord", columns))
         found = files.expand("TFRecord", paths)
         # A pattern such as "train.*" matches these too.
         indexes = {index for path in found for index in _index_paths(path)}
@@ -98,7 +92,7 @@ class _Reader:
         self._columns = columns
 
     def __call__(self, path: str) -> Iterator[Any]:
-        with reading(path) as raw:
+        with files.reading(path) as raw:
             packed, offset = _compression(raw), 0
             file = packed.opened(raw) if packed else raw
             try:
@@ -163,13 +157,13 @@ def _scans(paths: list[str]) -> list[Scan] | None:
 
 
 def _is_plain(path: str) -> bool:
-    with reading(path) as file:
+    with files.reading(path) as file:
         return _compression(file) is None
 
 
 def _extents(path: str) -> Iterator[tuple[int, int]]:
     offset, size = 0, files.size_of(path)
-    with reading(path) as file:
+    with files.reading(path) as file:
         while file.seek(offset) < size:
             stop = offset + _length(path, offset, file.read(_HEADER.size)) + _FRAME_BYTES
             if stop > size:

@@ -128,22 +128,12 @@ def _check_lengths(data: list[TokenFile], length: int) -> None:
 
 
 class _TokenIndex(RecordIndex):
-    unit: str
-
     def __init__(self, data: list[TokenFile], counts: Sequence[int]) -> None:
-        super().__init__(counts)
+        super().__init__([file.path for file in data], counts)
         self._files = data
         widest = np.result_type(*{file.dtype for file in data})
         # uint64 with a signed type would give floats.
         self._dtype = widest if widest.kind in "iu" else np.dtype(np.int64)
-
-    def _file_and_row(self, index: int) -> tuple[str, int]:
-        ((number, row),) = self._places([index])
-        return files.shown(self._files[number].path), row
-
-    def _locate(self, index: int) -> str:
-        path, row = self._file_and_row(index)
-        return f"{path}, {self.unit} {row:,}"
 
 
 class TokenWindows(Stacked, _TokenIndex):

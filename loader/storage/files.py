@@ -2,8 +2,11 @@
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
+from feedline.errors import UnreachableError
 from feedline.storage import patterns, remote_ranges, remote_stream, versions
 from feedline.storage.patterns import Path as Path
 from feedline.storage.patterns import Paths as Paths
@@ -54,3 +57,14 @@ def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
 def opened(path: str) -> BinaryIO:
     """A buffered, seekable file. A remote one reads ahead, and outlasts a dropped connection."""
     return remote_stream.opened(path) if is_url(path) else retried(path, lambda: open(path, "rb"))
+
+
+@contextmanager
+def reading(path: str) -> Iterator[BinaryIO]:
+    """The open file. If the disk fails meanwhile, the error names it."""
+    try:
+        with opened(path) as file:
+            yield file
+    except OSError as error:
+        problem = f"can't be read ({error}). Check its disk."
+        raise UnreachableError(f"{shown(path)} {problem}") from error
