@@ -1,25 +1,17 @@
-"""`MDS`, the format of Mosaic Streaming.
-
-A shard is its count of samples, their offsets and that of its end, all of 32 bits, a copy of its
-settings, and the samples. index.json lists the shards.
-"""
+"""`MDS`, the format of Mosaic Streaming."""
 
 import io
-import json
 import os
-import posixpath
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import pairwise
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from feedline import decompression, extras
-from feedline.datasets import mds_samples
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.columns import checked_columns, chosen
-from feedline.datasets.mds_samples import Layout
+from feedline.datasets.columns import checked_columns
+from feedline.datasets.mds_index import UNPACKED_WHOLE, Shard, read_index
 from feedline.datasets.record_index import RecordIndex
 from feedline.errors import DataError
 from feedline.graph.failure import BadRow
@@ -27,11 +19,7 @@ from feedline.ops.sources import Source
 from feedline.storage import files
 from feedline.storage.byte_ranges import read_ranges
 
-LARGEST_SAMPLE = 1 << 30
-# For the compressions whose shards are unpacked in one piece.
 LARGEST_WHOLE_SHARD = 1 << 30
-_UNPACKED_WHOLE = ("br", "snappy")
-_LARGEST_SHARD = (1 << 32) - 1
 # Offsets are read in pages, of which each process keeps some.
 _PAGE_SAMPLES, _KEPT_BYTES = 4096, 16 << 20
 
@@ -43,113 +31,18 @@ class MDS(BlockRows):
     """
 
     def __init__(self, path: files.Path, columns: Sequence[str] | None = None) -> None:
-        shards = _read_index(files.located("MDS", path), checked_columns("MDS", columns))
-        if any(shard.compression in _UNPACKED_WHOLE for shard in shards):
+        shards = read_index(files.located("MDS", path), checked_columns("MDS", columns))
+        if any(shard.compression in UNPACKED_WHOLE for shard in shards):
             extras.require("pyarrow", "tables")  # now, or each shard would be a bad sample
         is_plain = not any(shard.compression for shard in shards)
         indexed = Source(MDSSamples(shards)) if is_plain else None
         super().__init__(range(len(shards)), _Reader(shards), indexed)
 
 
-class _Shard(NamedTuple):
-    path: str
-    compression: str
-    samples: int
-    size: int  # unpacked
-    layout: Layout
-
-    @property
-    def head(self) -> int:
-        """The size of the count and the offsets."""
-        return 4 * (self.samples + 2)
-
-    def fault(self, row: int, problem: object) -> DataError:
-        return DataError(f"{files.shown(self.path)}, sample {row:,}: {problem}")
-
-    def damaged(self, row: int, reason: object) -> DataError:
-        return self.fault(row, f"{reason}. Copy the shard again, with its own index.json.")
-
-    def check_count(self, row: int, count: bytes) -> None:
-        if count != self.samples.to_bytes(4, "little"):
-            raise self.damaged(row, f"the shard doesn't begin with its count of {self.samples:,}")
-
-    def check_bounds(self, row: int, start: int, stop: int) -> None:
-        if not self.head <= start <= stop <= self.size:
-            raise self.damaged(row, f"its offsets, {start:,} and {stop:,}, don't fit the shard")
-        if stop - start > LARGEST_SAMPLE:
-            raise self.fault(row, f"{stop - start:,} bytes are over the limit of 1 GiB. Split it.")
-
-    def sample(self, row: int, data: bytes) -> dict[str, Any]:
-        try:
-            return self.layout(data)
-        except ValueError as error:
-            raise self.damaged(row, f"it is damaged ({error})") from None
-
-
-def _read_index(path: str, columns: list[str] | None) -> list[_Shard]:
-    name, mark, query = path.partition("?") if files.is_url(path) else (path, "", "")
-    folder = name.removesuffix("/index.json").rstrip("/")
-    shown = files.shown(index_path := f"{folder}/index.json{mark}{query}")
-    text = files.read(index_path)
-
-    @cache
-    def layout(
-        names: tuple[str, ...], encodings: tuple[str, ...], sizes: tuple[Any, ...]
-    ) -> Layout:
-        if not len(names) == len(encodings) == len(sizes):
-            raise ValueError("a shard's lists of columns differ in length")
-        wanted = []
-        for name in chosen(index_path, names, columns):
-            encoding = encodings[number := names.index(name)]
-            if (decode := mds_samples.decoding(encoding)) is None and not columns:
-                kind = "a pickle, which can run code" if encoding == "pkl" else "not known"
-                raise DataError(
-                    f"{shown}: the encoding of {name!r}, {encoding}, is {kind}. Leave the column "
-                    "out with columns=, or name it there to get its bytes."
-                )
-            wanted.append((name, number, decode or bytes))
-        return Layout([None if size is None else _count(size) for size in sizes], wanted)
-
-    def shard(entry: dict[str, Any]) -> _Shard:
-        if entry["format"] != "mds":
-            raise DataError(f"{shown} lists {entry['format']} shards. Write them with MDSWriter.")
-        compression = (entry.get("compression") or "").partition(":")[0]
-        is_known = compression in _UNPACKED_WHOLE or decompression.by_suffix(f".{compression}")
-        if compression and not is_known:
-            raise DataError(f"{shown}: the compression {compression!r} is not known. Use zstd.")
-        basename = posixpath.normpath(entry["zip_data" if compression else "raw_data"]["basename"])
-        if basename.split("/")[0] in ("", "..") or "://" in basename or "::" in basename:
-            raise DataError(f"{shown}: {basename} lies outside its folder. Move the shard into it.")
-        samples, size = _count(entry["samples"]), _count(entry["raw_data"]["bytes"])
-        own = layout(*(tuple(entry[f"column_{key}"]) for key in ("names", "encodings", "sizes")))
-        found = _Shard(f"{folder}/{basename}{mark}{query}", compression, samples, size, own)
-        if found.head > size:
-            raise ValueError(f"{samples:,} samples don't fit in {size:,} bytes")
-        return found
-
-    try:
-        index = json.loads(text)
-        if index["version"] != 2:
-            raise ValueError(f"its version is {index['version']!r}, not 2")
-        return list(map(shard, index["shards"]))
-    except DataError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise DataError(
-            f"{shown} is no index of MDS shards ({type(error).__name__}: {error}). Copy it again."
-        ) from error
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value <= _LARGEST_SHARD:
-        raise ValueError(f"{value!r} is no count from 0 to the limit of {_LARGEST_SHARD:,}")
-    return value
-
-
 class MDSSamples(RecordIndex):
     unit = "sample"
 
-    def __init__(self, shards: list[_Shard]) -> None:
+    def __init__(self, shards: list[Shard]) -> None:
         super().__init__([shard.path for shard in shards], [shard.samples for shard in shards])
         self._shards = shards
         self._pages: dict[tuple[int, int], memoryview] = {}
@@ -201,7 +94,7 @@ def _words(data: bytes) -> memoryview:
 
 
 class _Reader:
-    def __init__(self, shards: list[_Shard]) -> None:
+    def __init__(self, shards: list[Shard]) -> None:
         self.__name__ = "MDS"
         self._shards = shards
 
@@ -235,14 +128,14 @@ class _Reader:
                 raise shard.fault(row, error) from None
 
 
-def _read_all(shard: _Shard, row: int, file: BinaryIO, size: int) -> bytes:
+def _read_all(shard: Shard, row: int, file: BinaryIO, size: int) -> bytes:
     if len(data := decompression.read_up_to(file, size)) < size:
         raise shard.damaged(row, "the shard ends too soon")
     return data
 
 
-def _unpacked(shard: _Shard, file: BinaryIO) -> BinaryIO:
-    if shard.compression not in _UNPACKED_WHOLE:
+def _unpacked(shard: Shard, file: BinaryIO) -> BinaryIO:
+    if shard.compression not in UNPACKED_WHOLE:
         packed = decompression.by_suffix(f".{shard.compression}")
         return packed.opened(file) if packed else file
     if shard.size > LARGEST_WHOLE_SHARD:
