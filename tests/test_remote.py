@@ -69,6 +69,14 @@ def test_a_missing_file_is_named_without_its_signature(web):
     assert "secret" not in str(caught.value)
 
 
+def test_a_record_file_finds_its_index_with_the_same_signature(empty_web):
+    with datasets.RecordIOWriter(empty_web.folder / "a.rec") as writer:
+        writer.write(b"first")
+    empty_web.before = lambda method, path: None if path.endswith("?token=x.y") else 403
+    assert list(datasets.RecordIO(f"{empty_web.url}/a.rec?token=x.y")) == [b"first"]
+    assert ("GET", "/a.idx?token=x.y") in empty_web.requests
+
+
 @pytest.fixture
 def empty_web(tmp_path):
     with serving_folder(tmp_path / "served") as web:

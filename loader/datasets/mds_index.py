@@ -58,9 +58,9 @@ class Shard(NamedTuple):
 
 
 def read_index(path: str, columns: list[str] | None) -> list[Shard]:
-    name, mark, query = path.partition("?") if files.is_url(path) else (path, "", "")
+    name, query = files.split_query(path)
     folder = name.removesuffix("/index.json").rstrip("/")
-    shown = files.shown(index_path := f"{folder}/index.json{mark}{query}")
+    shown = files.shown(index_path := f"{folder}/index.json{query}")
     text = files.read(index_path)
 
     @cache
@@ -93,7 +93,7 @@ def read_index(path: str, columns: list[str] | None) -> list[Shard]:
             raise DataError(f"{shown}: {basename} lies outside its folder. Move the shard into it.")
         samples, size = _count(entry["samples"]), _count(entry["raw_data"]["bytes"])
         own = layout(*(tuple(entry[f"column_{key}"]) for key in ("names", "encodings", "sizes")))
-        found = Shard(f"{folder}/{basename}{mark}{query}", compression, samples, size, own)
+        found = Shard(f"{folder}/{basename}{query}", compression, samples, size, own)
         if found.head > size:
             raise ValueError(f"{samples:,} samples don't fit in {size:,} bytes")
         return found

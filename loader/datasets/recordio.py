@@ -63,7 +63,8 @@ class ImageRecord(RecordIO):
 
 
 def _bounds(path: str, index: str | None) -> Any:
-    beside = f"{posixpath.splitext(path)[0]}.idx"
+    name, query = files.split_query(path)
+    beside = f"{posixpath.splitext(name)[0]}.idx{query}"
     if index or (beside != path and files.exists(beside)):
         return recordio_format.read_index(index or beside, path)
     key = f"RecordIO bounds of {files.version(path)} of {path}"

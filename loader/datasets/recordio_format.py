@@ -97,10 +97,10 @@ def unpack_image(payload: bytes) -> tuple[bytes, Any]:
     start = _IMAGE_HEADER.size + 4 * count
     if start > len(payload):
         raise DataError("the record is too short for an image's header. Read it with RecordIO.")
+    if not count:
+        return payload[start:], np.float32(label)
     labels = np.frombuffer(payload, "<f4", count, _IMAGE_HEADER.size)
-    return payload[start:], labels.copy() if count > 1 else labels[0] if count else np.float32(
-        label
-    )
+    return payload[start:], labels.copy() if count > 1 else labels[0]
 
 
 class RecordIOWriter:

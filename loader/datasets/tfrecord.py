@@ -173,9 +173,9 @@ def _extents(path: str) -> Iterator[tuple[int, int]]:
 
 
 def _index_paths(path: str) -> list[str]:
-    name, mark, query = path.partition("?") if files.is_url(path) else (path, "", "")
+    name, query = files.split_query(path)
     stem = re.sub(r"\.tfrecords?$", "", name)
-    return [f"{index}{mark}{query}" for index in (f"{name}.idx", f"{stem}.idx", f"{stem}.index")]
+    return [f"{index}{query}" for index in (f"{name}.idx", f"{stem}.idx", f"{stem}.index")]
 
 
 def _read_index(path: str, naming: int) -> Scan | None:

@@ -67,8 +67,8 @@ def _integer_type(dtype: Any) -> np.dtype[Any] | None:
 
 def _with_suffix(path: str, old: str, new: str) -> str | None:
     """`path` with another ending, if it has that one."""
-    name, mark, query = path.partition("?") if files.is_url(path) else (path, "", "")
-    return f"{name.removesuffix(old)}{new}{mark}{query}" if name.endswith(old) else None
+    name, query = files.split_query(path)
+    return f"{name.removesuffix(old)}{new}{query}" if name.endswith(old) else None
 
 
 def _data_paths(paths: files.Paths) -> list[str]:

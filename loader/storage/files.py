@@ -19,6 +19,7 @@ from feedline.storage.threads import gathered as gathered
 from feedline.storage.urls import is_url as is_url
 from feedline.storage.urls import retried as retried
 from feedline.storage.urls import shown as shown
+from feedline.storage.urls import split_query as split_query
 
 
 def exists(path: str) -> bool:

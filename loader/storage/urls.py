@@ -43,13 +43,18 @@ def is_http(path: str) -> bool:
     return path.partition("://")[0].lower().endswith(("http", "https"))
 
 
+def split_query(path: str) -> tuple[str, str]:
+    """A file's name, and any query after it, such as a signature, which its neighbours need too."""
+    if not is_url(path):
+        return path, ""
+    # Elsewhere than in HTTP, a question mark may be part of a name or a pattern.
+    query = re.search(r"\?" if is_http(path) else r"\?[\w-]+=", path)
+    return (path[: query.start()], path[query.start() :]) if query else (path, "")
+
+
 def shown(path: str) -> str:
     """The path as messages show it: without a URL's password and signature."""
-    if not is_url(path):
-        return path
-    # Elsewhere than in HTTP, a question mark may be part of a name or a pattern.
-    query = r"\?.*" if is_http(path) else r"\?[\w-]+=.*"
-    return re.sub(query, "", re.sub(r"//[^/@]*@", "//", path))
+    return split_query(re.sub(r"//[^/@]*@", "//", path))[0] if is_url(path) else path
 
 
 def _filesystem(url: str) -> tuple[Any, str]:
