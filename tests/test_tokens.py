@@ -6,13 +6,14 @@ import random
 import shutil
 import struct
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 from write_with_peers import FOLDER, sequences_of_document
 
 import feedline as fl
-from feedline.datasets import Tokens
+from feedline.datasets import Npy, Tokens
 from feedline.datasets.megatron_format import write_megatron
 from feedline.datasets.tokens import TokenWindows
 
@@ -153,10 +154,19 @@ def test_bad_arguments_are_named(options):
         Tokens(WRITTEN / "whole", **options)
 
 
+@pytest.mark.parametrize("source", [Npy, partial(Tokens, length=1)])
+def test_a_npy_header_that_python_cannot_evaluate_is_named(tmp_path, source):
+    (tmp_path / "a.npy").write_bytes(b"\x93NUMPY\x01\x00\x08\x00{[]: 1}\n")
+    with pytest.raises(fl.DataError, match=r"a\.npy .*unhashable"):
+        source(tmp_path / "a.npy")
+
+
 def test_a_file_too_short_for_a_window_gets_a_warning(tmp_path):
     for name, count in (("a", 4), ("b", 3), ("c", 4)):
         write_npy(tmp_path / name, [ord(name)] * count)
-    with pytest.warns(UserWarning, match=r"1 of 3 files give no window of 4: .*b has only 3"):
+    with pytest.warns(
+        fl.FeedlineWarning, match=r"1 of 3 files give no window of 4: .*b has only 3"
+    ):
         assert lists(Tokens(tmp_path / "*", 4)) == [[97] * 4, [99] * 4]
 
 

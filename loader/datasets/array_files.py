@@ -2,11 +2,11 @@
 
 import io
 import math
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
+from feedline.datasets import npy_format
 from feedline.datasets.idx_format import read_idx
 from feedline.errors import DataError
 from feedline.ops.sources import Source, source_node
@@ -31,7 +31,7 @@ class Npy(Pipe):
             array = (
                 _downloaded(path) if files.is_url(path) else np.lib.format.open_memmap(path, "r")
             )
-        except (OSError, ValueError, SyntaxError, TokenError, OverflowError) as error:
+        except (OSError, *npy_format.HEADER_ERRORS) as error:
             raise DataError(
                 f"{files.shown(path)} can't be read as one array: {error}. It must be a whole file "
                 "from numpy.save, with no Python objects in it."
@@ -40,11 +40,8 @@ class Npy(Pipe):
 
 
 def _downloaded(url: str) -> Any:
-    content, formats = files.read(url), np.lib.format
-    file = io.BytesIO(content)
-    is_first = formats.read_magic(file) == (1, 0)
-    read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(file)
+    file = io.BytesIO(content := files.read(url))
+    shape, is_fortran, dtype = npy_format.read_header(file)
     # Unlike `numpy.load`, this doesn't allocate whatever size a damaged header claims.
     flat = np.frombuffer(content, dtype, math.prod(shape), file.tell())
     return flat.reshape(shape, order="F" if is_fortran else "C")

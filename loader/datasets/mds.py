@@ -19,6 +19,7 @@ from feedline.ops.sources import Source
 from feedline.storage import files
 from feedline.storage.byte_ranges import read_ranges
 
+# For the compressions whose shards are unpacked in one piece.
 LARGEST_WHOLE_SHARD = 1 << 30
 # Offsets are read in pages, of which each process keeps some.
 _PAGE_SAMPLES, _KEPT_BYTES = 4096, 16 << 20

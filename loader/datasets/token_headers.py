@@ -2,12 +2,12 @@
 
 import io
 import struct
-from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline import decompression
+from feedline.datasets import npy_format
 from feedline.errors import DataError
 from feedline.storage import files
 
@@ -60,14 +60,12 @@ def token_file(path: str, dtype: np.dtype[Any] | None) -> TokenFile:
 
 
 def _npy(path: str, head: bytes) -> TokenFile | None:
-    shown, file, formats = files.shown(path), io.BytesIO(head), np.lib.format
-    if not head.startswith(formats.MAGIC_PREFIX):
+    shown, file = files.shown(path), io.BytesIO(head)
+    if not head.startswith(np.lib.format.MAGIC_PREFIX):
         return None
     try:
-        is_first = formats.read_magic(file) == (1, 0)
-        read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
-        shape, _, dtype = read_header(file)
-    except (ValueError, TypeError, SyntaxError, TokenError) as error:
+        shape, _, dtype = npy_format.read_header(file)
+    except npy_format.HEADER_ERRORS as error:
         raise DataError(f"{shown} has a damaged header ({error}). Copy it again.") from error
     if len(shape) != 1 or dtype.kind not in "iu":
         raise DataError(

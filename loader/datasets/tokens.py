@@ -19,7 +19,7 @@ from feedline.datasets import megatron_format
 from feedline.datasets.megatron_format import Index
 from feedline.datasets.record_index import RecordIndex
 from feedline.datasets.token_headers import TokenFile, token_file
-from feedline.errors import ArgumentError, DataError
+from feedline.errors import ArgumentError, DataError, FeedlineWarning
 from feedline.graph.random_keys import Indices
 from feedline.ops.sources import Source, Stacked
 from feedline.pipes.pipe import Pipe
@@ -124,7 +124,7 @@ def _check_lengths(data: list[TokenFile], length: int) -> None:
     if len(short) == len(data):
         raise DataError(f"Tokens: no file has a window of {length:,}: {problem}. {remedy}")
     lost = f"{len(short):,} of {len(data):,} files give no window of {length:,}"
-    warnings.warn(f"Tokens: {lost}: {problem}. {remedy}", stacklevel=3)
+    warnings.warn(f"Tokens: {lost}: {problem}. {remedy}", FeedlineWarning, stacklevel=3)
 
 
 class _TokenIndex(RecordIndex):
