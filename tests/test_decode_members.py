@@ -40,7 +40,7 @@ def test_what_no_handler_takes_stays_packed_and_empty_content_stays_bytes():
 
 
 def test_the_unpacked_size_has_a_limit(monkeypatch):
-    monkeypatch.setattr(decoding, "LARGEST_UNPACKED", 1000)
+    monkeypatch.setattr("feedline.ops.decode.LARGEST_UNPACKED", 1000)
     assert decoded({"txt.gz": gzip.compress(b"x" * 1000)}) == {"txt.gz": "x" * 1000}
     with pytest.raises(fl.SampleError, match=r"sample\.txt\.gz .* over the limit"):
         decoded({"txt.gz": gzip.compress(b"x" * 1001)})

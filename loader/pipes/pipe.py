@@ -26,6 +26,7 @@ from feedline.ops import (
     cache,
     combining,
     custom,
+    decode,
     documents,
     elements,
     grouping,
@@ -279,7 +280,7 @@ class Pipe:
 
     def decode(
         self,
-        *handlers: decoding.Handler | Transform | Mapping[str, Callable[[bytes], Any]],
+        *handlers: decode.Handler | Transform | Mapping[str, Callable[[bytes], Any]],
         key_fn: Callable[[Any], Any] = decoding.extension,
         allow_pickle: bool = False,
     ) -> "Pipe":
@@ -290,8 +291,8 @@ class Pipe:
         Without any, text, integers, JSON, .npy and images are decoded. Pickles, which can run
         code, are loaded only with `allow_pickle`.
         """
-        decoder = decoding.Decoder(handlers, key_fn, allow_pickle)
-        node = decoding.RandomDecodeMap if decoder.draws else decoding.DecodeMap
+        decoder = decode.Decoder(decoding.chosen_handlers(handlers, allow_pickle), key_fn)
+        node = decode.RandomDecodeMap if decoder.draws else decode.DecodeMap
         return Pipe(node(self._node, decoder))
 
     routed_decode = decode
