@@ -11,6 +11,7 @@ from feedline.audio import framing
 from feedline.errors import DataError
 from feedline.extras import require
 from feedline.transforms.base import TensorTransform
+from feedline.transforms.encoded import encoded_bytes
 
 Sound = NDArray[np.float32]
 
@@ -40,13 +41,7 @@ class Decode(TensorTransform):
             require("soxr", "audio")
 
     def __call__(self, data: Any, /) -> Sound:
-        is_byte_array = isinstance(data, np.ndarray) and data.ndim == data.itemsize == 1
-        if not (is_byte_array or isinstance(data, bytes | bytearray | memoryview)):
-            raise TypeError(
-                f"it needs a sound file's bytes, not a {type(data).__name__}. Read the file "
-                "first, or name the field with input_col."
-            )
-        sound, rate = self._read(bytes(data))
+        sound, rate = self._read(encoded_bytes(data, "a sound"))
         if self._mono:
             sound = _averaged(sound)
         if self._rate not in (None, rate):

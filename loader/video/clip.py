@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from feedline import arguments
 from feedline.errors import DataError
 from feedline.transforms.base import RandomTransform
+from feedline.transforms.encoded import encoded_bytes
 from feedline.video.container import MOST_PIXELS, bad_file, packets_of, pyav, video_stream
 from feedline.video.frames import Choice, Unpredictable, from_key_frame, from_start
 
@@ -34,13 +35,8 @@ class Clip(RandomTransform):
         pyav()
 
     def _draw(self, data: Any, rng: np.random.Generator) -> NDArray[np.uint8]:
-        is_byte_array = isinstance(data, np.ndarray) and data.ndim == data.itemsize == 1
-        if not is_byte_array and not isinstance(data, bytes | bytearray | memoryview):
-            raise TypeError(
-                f"it needs a video file's bytes, not a {type(data).__name__}. Read the file "
-                "first, or name the field with input_col."
-            )
-        data, choose = bytes(data), partial(self._numbers, rng.random() if self._random else None)
+        data = encoded_bytes(data, "a video")
+        choose = partial(self._numbers, rng.random() if self._random else None)
         for find in from_key_frame, partial(from_key_frame, open_gop=True):
             with contextlib.suppress(Unpredictable):
                 return self._read(data, find, choose)

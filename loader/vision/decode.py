@@ -7,6 +7,7 @@ import numpy as np
 from feedline import arguments, extras
 from feedline.errors import ArgumentError, DataError
 from feedline.transforms.base import TensorTransform
+from feedline.transforms.encoded import encoded_bytes
 from feedline.vision import jpeg
 from feedline.vision.image_file import ImageFile, check_size
 from feedline.vision.images import Image, opencv
@@ -37,13 +38,7 @@ class Decode(TensorTransform):
         opencv()
 
     def __call__(self, data: Any, /) -> Image:
-        is_byte_array = isinstance(data, np.ndarray) and data.ndim == data.itemsize == 1
-        if not is_byte_array and not isinstance(data, bytes | bytearray | memoryview):
-            raise TypeError(
-                f"it needs an image file's bytes, not a {type(data).__name__}. Read the file "
-                "first, or name the field with input_col."
-            )
-        data = bytes(data)
+        data = encoded_bytes(data, "an image")
         if not data:
             raise DataError("the image file is empty. Replace or remove it.")
         header = _opencv_header(data) if self._mode == "RGB" else None
