@@ -10,8 +10,8 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from feedline.cli.pipe_argument import load_pipe, own_loader
-from feedline.cli.reports import table
+from feedline.cli.pipe_argument import PIPE_HELP, load_pipe, own_loader
+from feedline.cli.tables import table
 from feedline.cli.trace import trace_events
 from feedline.client.loader import Loader
 from feedline.client.stats import Stats, operation_names
@@ -36,7 +36,7 @@ class Trial(NamedTuple):
     names: list[str]
 
 
-@click.command(context_settings={"show_default": True})
+@click.command(context_settings={"show_default": True}, epilog=PIPE_HELP)
 @click.argument("pipe")
 @click.option(
     "--workers",
@@ -53,10 +53,7 @@ class Trial(NamedTuple):
     help="Write the advised count's timeline here, for Perfetto.",
 )
 def bench(pipe: str, workers: tuple[int, ...], seconds: float, trace: IO[str] | None) -> None:
-    """Time PIPE, and name its slowest operation.
-
-    PIPE is a pipe or a Loader, given as module:name or file.py:name.
-    """
+    """Time PIPE, and name its slowest operation."""
     loaded, trials = load_pipe(pipe), list[Trial]()
     console = Console(stderr=True)
     with Progress(console=console, transient=True, refresh_per_second=_REDRAWS_A_SECOND) as bar:

@@ -1,4 +1,4 @@
-"""`feedline demo`: train a small classifier on batches from the embedded service."""
+"""`feedline demo`: train a small classifier on batches from a loader's workers."""
 
 import tempfile
 import time
@@ -31,7 +31,7 @@ MEAN, STDDEV = 0.286, 0.353
     "generates a small data set.",
 )
 def demo(data: Path | None) -> None:
-    """Train a small classifier through the embedded service."""
+    """Train a small classifier, with no download."""
     if data is not None:
         _train_and_test(data, f"images from {click.format_filename(data)}")
         return

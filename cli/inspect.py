@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 import click
 
-from feedline.cli.pipe_argument import given, load_pipe, own_loader
+from feedline.cli.pipe_argument import PIPE_HELP, given, load_pipe, own_loader
+from feedline.cli.tables import plain
 from feedline.client import checkpoint
 from feedline.client.loader import Loader
 from feedline.client.records import BatchInfo
@@ -19,8 +20,8 @@ from feedline.graph.node import ENDLESS
 _NATURAL = click.IntRange(0)
 
 
-@click.command()
-@click.argument("pipe", metavar="MODULE:PIPE")
+@click.command(epilog=PIPE_HELP)
+@click.argument("pipe")
 @click.option("--step", type=_NATURAL, required=True, help="As in info.step: from 0 in its epoch.")
 @click.option(
     "--state",
@@ -74,7 +75,7 @@ def inspect(
         _print_table([("row", "input", "index", "file"), *_samples(loader.info)])
         for bad in loader.errors[earlier_errors:]:
             where = f" ({bad.where})" if bad.where else ""
-            click.echo(_plain(f"{bad.stage} failed on sample {bad.index}{where}: {bad.message}"))
+            click.echo(plain(f"{bad.stage} failed on sample {bad.index}{where}: {bad.message}"))
 
 
 def _read(path: Path) -> Any:
@@ -82,7 +83,7 @@ def _read(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise click.ClickException(
-            f"Can't read {_plain(str(path))} as JSON: {error}. Write the loader's state_dict() to "
+            f"Can't read {plain(str(path))} as JSON: {error}. Write the loader's state_dict() to "
             "a file of its own with json.dump."
         ) from None
 
@@ -129,12 +130,7 @@ def _samples(info: BatchInfo) -> Iterator[tuple[str, str, str, str]]:
         if not origins:
             yield label, "-", "-", "(can't be traced)"
         for name, path, index in origins:
-            yield label, _plain(name or "-"), str(index), _plain(path or "-")
-
-
-def _plain(text: str) -> str:
-    """With escapes for what would move the cursor or break the line."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+            yield label, plain(name or "-"), str(index), plain(path or "-")
 
 
 def _print_table(lines: list[tuple[str, str, str, str]]) -> None:

@@ -14,6 +14,8 @@ from feedline.client.loader import Loader
 from feedline.errors import ArgumentError
 from feedline.pipes.pipe import Pipe
 
+PIPE_HELP = "PIPE is module:name or file.py:name, of a pipe, a Loader or a function giving either."
+
 
 def load_pipe(reference: str) -> Pipe | Loader:
     """The pipe or loader of that name, or what the function of that name returns."""

@@ -1,7 +1,5 @@
 """`feedline preview`: see what a pipe gives."""
 
-import math
-import reprlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice, takewhile
@@ -10,15 +8,13 @@ from typing import Any, cast
 
 import click
 import numpy as np
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from feedline.cli import media_fields, sample_pictures
 from feedline.cli.batch_rows import Sample, fields_of, rows_of
 from feedline.cli.media_fields import MASK_WORDS, Array, is_named
 from feedline.cli.picture_grid import draw_grid
-from feedline.cli.pipe_argument import given, load_pipe, own_loader
+from feedline.cli.pipe_argument import PIPE_HELP, given, load_pipe, own_loader
+from feedline.cli.sample_text import caption, label, print_table
 from feedline.client.loader import Loader
 from feedline.graph.graph import Graph
 from feedline.ops.maps import Call, Collate
@@ -28,8 +24,8 @@ from feedline.transforms import Normalize
 Drawn = tuple[list[Any], list[Sample]]
 
 
-@click.command()
-@click.argument("pipe", metavar="MODULE:PIPE")
+@click.command(epilog=PIPE_HELP)
+@click.argument("pipe")
 @click.option(
     "-o",
     "--output",
@@ -41,14 +37,14 @@ Drawn = tuple[list[Any], list[Sample]]
 @click.option("--count", type=click.IntRange(1, 1024), default=16, show_default=True)
 @click.option("--seed", type=int, default=0, show_default=True)
 def preview(pipe: str, output: Path, count: int, seed: int) -> None:
-    """Draw the first images, clips or sounds of a pipe or a Loader, or print a table of samples."""
+    """Draw the first images, clips or sounds of PIPE, or print a table of samples."""
     with own_loader(load_pipe(pipe), workers=0, **given(seed=seed)) as loader:
         samples, graph = list(islice(_samples(loader), count)), loader._plan.graph
     if bad := loader.errors:
         click.echo(f"Bad samples were skipped or replaced: {len(bad)}.", err=True)
     if not samples:
         raise click.ClickException(f"{pipe} is empty.")
-    name_of = partial(_caption, classes=_class_names(graph))
+    name_of = partial(label, classes=_class_names(graph))
     if drawn := _clips(samples, graph):
         noun = "clips"
     elif drawn := _images(samples, graph, name_of):
@@ -56,10 +52,10 @@ def preview(pipe: str, output: Path, count: int, seed: int) -> None:
     elif drawn := _sounds(samples, graph):
         noun = "sounds"
     else:
-        _print_table(samples)
+        print_table(samples)
         return
     pictures, others = drawn
-    captions = [_captions(fields, name_of) for fields in others]
+    captions = [caption(fields, name_of) for fields in others]
     try:
         draw_grid(pictures, captions).save(output)
     except (OSError, ValueError) as error:
@@ -159,41 +155,3 @@ def _class_names(graph: Graph) -> list[Any]:
         holder.classes for holder in holders if isinstance(getattr(holder, "classes", 0), list)
     ]
     return named[0] if len(named) == 1 and all(type(name) is str for name in named[0]) else []
-
-
-def _captions(fields: Sample, name_of: Callable[[Any], str]) -> str:
-    """Text speaks for itself. Among several fields, the others go with their names."""
-    parts = []
-    for name, value in fields.items():
-        is_bare = isinstance(value, str) or len(fields) == 1 or not is_named(name, "[a-z]")
-        parts.append(name_of(value) if is_bare else f"{name}: {name_of(value)}")
-    return ", ".join(parts)
-
-
-def _caption(value: Any, classes: list[Any]) -> str:
-    is_label = isinstance(value, int | np.integer) and 0 <= value < len(classes)
-    if is_label:
-        return str(classes[value])
-    if len(shape := getattr(value, "shape", ())) > 1 and math.prod(shape) > 10:
-        return f"{value.dtype}{list(shape)}"
-    return str(value) if isinstance(value, str) else _described(value)
-
-
-def _described(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return np.array2string(value.ravel(), 200, 2, True, threshold=10) + (
-            f" {value.dtype}{list(value.shape)}" if value.size > 10 or value.ndim > 1 else ""
-        )
-    if isinstance(value, str):
-        return repr(value[:80]) + "…" * (len(value) > 80)
-    return str(value) if isinstance(value, np.generic) else reprlib.repr(value)
-
-
-def _print_table(samples: list[Sample]) -> None:
-    names = list(dict.fromkeys(name for sample in samples for name in sample))
-    table = Table(box=None, pad_edge=False)
-    for name in names:
-        table.add_column(Text(name), overflow="fold")
-    for sample in samples:
-        table.add_row(*(Text(_described(sample[name]) if name in sample else "") for name in names))
-    Console().print(table)

@@ -1,12 +1,12 @@
-"""What several commands share: asking a service for its report, and tables."""
+"""A service's report: asking for it, and the parts that `status` and `top` both show."""
 
 import contextlib
 from typing import Any
 
 from rich import filesize
 from rich.table import Table
-from rich.text import Text
 
+from feedline.cli.tables import table
 from feedline.protocol import addresses, messages, sockets
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
@@ -53,11 +53,3 @@ def clients_table(report: dict[str, Any]) -> Table | str:
         for client in sorted(job["clients"], key=lambda client: (client["rank"], client["pid"]))
     ]
     return table("No clients.", _CLIENT_HEADINGS, rows)
-
-
-def table(if_empty: str, headings: tuple[str, ...], rows: list[Any]) -> Table | str:
-    filled = Table(*headings, box=None, pad_edge=False)
-    for row in rows:
-        # Names come from users' code, and must not steer the terminal.
-        filled.add_row(*(Text(repr(str(cell))[1:-1]) for cell in row))
-    return filled if rows else if_empty

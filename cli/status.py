@@ -7,7 +7,8 @@ from rich import filesize
 from rich.console import Console
 
 from feedline.cli import options
-from feedline.cli.reports import cache_fill, clients_table, fetch_all, table
+from feedline.cli.reports import cache_fill, clients_table, fetch_all
+from feedline.cli.tables import table
 from feedline.protocol.addresses import Endpoint
 
 

@@ -2,16 +2,18 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import click
 from rich import filesize
-from rich.console import Group
+from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
 from feedline.cli import options
-from feedline.cli.reports import cache_fill, clients_table, fetch_all, table
+from feedline.cli.reports import cache_fill, clients_table, fetch_all
+from feedline.cli.tables import table
 from feedline.protocol.addresses import Endpoint
 
 _POOL_HEADINGS = "Pool on", "PID", "Processes", "CPU", "Memory"
@@ -23,18 +25,25 @@ _JOB_HEADINGS = "Job", "Workers", "Tasks/s", "Data/s", "CPU", "Memory", "Retries
 @click.option("--once", is_flag=True, help="Print one view, of the next second, and exit.")
 def top(endpoint: Endpoint, once: bool) -> None:
     """Watch a service's jobs, clients and pools: rates, CPU, memory and retries."""
-    with Live(auto_refresh=False) as live, contextlib.suppress(KeyboardInterrupt):
-        before, then = fetch_all(endpoint), time.monotonic()
-        while True:
-            time.sleep(1)
-            report, now = fetch_all(endpoint), time.monotonic()
-            title = Text(f"Service at {endpoint}\n")
-            jobs = _jobs(report, before, now - then)
-            live.update(Group(title, _pools(report), "", jobs, "", clients_table(report)))
-            live.refresh()
-            before, then = report, now
-            if once:
-                return
+    views = _views(endpoint)
+    with contextlib.suppress(KeyboardInterrupt):
+        if once:
+            Console().print(next(views))
+            return
+        with Live(auto_refresh=False) as live:
+            for view in views:
+                live.update(view, refresh=True)
+
+
+def _views(endpoint: Endpoint) -> Iterator[Group]:
+    """One each second."""
+    before, then = fetch_all(endpoint), time.monotonic()
+    while True:
+        time.sleep(1)
+        report, now = fetch_all(endpoint), time.monotonic()
+        title, jobs = Text(f"Service at {endpoint}\n"), _jobs(report, before, now - then)
+        yield Group(title, _pools(report), "", jobs, "", clients_table(report))
+        before, then = report, now
 
 
 def _load(usages: list[dict[str, Any]]) -> tuple[str, str]:
