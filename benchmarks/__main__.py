@@ -1,14 +1,12 @@
 """The command line of the benchmark."""
 
-import platform
 from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
 import click
-from rich.console import Console
 
-from benchmarks import mnist, photos
+from benchmarks import command_line, mnist, photos
 from benchmarks.agreement import Disagreement
 from benchmarks.chart import draw_chart
 from benchmarks.formats.suite import NAMES as FORMATS
@@ -24,7 +22,6 @@ from benchmarks.runner import run_workload
 from benchmarks.workload import Setup
 from benchmarks.workloads import WORKLOADS
 from feedline.protocol.errors import FeedlineError
-from feedline.protocol.system import usable_cpus
 
 _LANGUAGE = PACKING, PRETRAIN_PEERS, TOKEN_FILE, LATE_RESUME
 BENCHMARKS = RANKS | {benchmark.name: benchmark for benchmark in _LANGUAGE}
@@ -37,15 +34,9 @@ BENCHMARKS = RANKS | {benchmark.name: benchmark for benchmark in _LANGUAGE}
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help=f"Fashion-MNIST's folder. By default {mnist.DEBIAN_FOLDER}, or else generated images.",
 )
-@click.option(
-    "--images",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A folder of JPEG photographs, at any depth. By default generated ones.",
-)
-@click.option("--rounds", type=click.IntRange(min=1), default=3, help="Turns for each loader.")
-@click.option(
-    "--seconds", type=click.FloatRange(min=0), default=1.5, help="The least time for one turn."
-)
+@command_line.images
+@command_line.rounds
+@command_line.seconds
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw an SVG here.")
 def main(
     names: tuple[str, ...],
@@ -56,11 +47,11 @@ def main(
     chart: Path | None,
 ) -> None:
     """Time Feedline and its peers on the named workloads, or on all of them."""
-    console = Console(markup=False, emoji=False, highlight=False, width=120)
+    console = command_line.plain_console()
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("numpy", "torch", "grain", "spdl", "tensorflow-cpu")
     )
-    console.print(f"{usable_cpus()} CPUs, Python {platform.python_version()}, {libraries}")
+    console.print(f"{command_line.machine()}, {libraries}")
     names, results = names or (*WORKLOADS, *FORMATS, *BENCHMARKS), {}
     with (
         nullcontext(data) if data else mnist.default_folder() as folder,
