@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import random
 from collections.abc import Mapping
 
@@ -32,6 +33,11 @@ def frozen(value):
 def epoch_of(loader):
     """The rest of an epoch: each batch, frozen, with what `info` said of it."""
     return [(frozen(batch), frozen(loader.info)) for batch in loader]
+
+
+def through_json(loader):
+    """Its state, as a checkpoint would bring it back."""
+    return json.loads(json.dumps(loader.state_dict()))
 
 
 def noisy(count=240):

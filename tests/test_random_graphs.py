@@ -9,7 +9,7 @@ import pytest
 from marks import one_quick
 from random_graphs import OPERATIONS, Builder, counting, outline
 from sharing import clients, history, in_turn, ranks, unshared
-from support import epoch_of
+from support import epoch_of, through_json
 
 import feedline as fl
 from feedline.coordinator.budget import BUDGET_BYTES
@@ -48,10 +48,6 @@ def samples_of(loaders, is_batched, steps=None):
             if not loader.info.padding:
                 samples += value if is_batched else [value]
     return samples
-
-
-def through_json(loader):
-    return json.loads(json.dumps(loader.state_dict()))
 
 
 def test_the_graphs_use_every_operation():

@@ -9,6 +9,7 @@ import pytest
 from marks import one_quick
 from random_graphs import OPERATIONS, Builder, Case, Counted
 from sharing import clients, ranks
+from support import through_json
 
 import feedline as fl
 from feedline.graph.graph import Graph
@@ -20,10 +21,6 @@ FIRST = {"code": 1, "web": 3}
 SECOND = {"art": 2, "code": 3, "web": 1}
 THIRD = {"art": 1, "code": 0, "math": 2, "web": 1, "zines": 1}
 BASES = {name: 10_000 * n for n, name in enumerate(THIRD, 1)}
-
-
-def through_json(loader):
-    return json.loads(json.dumps(loader.state_dict()))
 
 
 def corpus(name, streamed=False):
