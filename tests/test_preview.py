@@ -17,6 +17,7 @@ raw = fl.source([(np.full((20, 20, 3), colour, np.uint8), n) for n, colour in en
 listed = raw.batch(3)
 rows = fl.source([{"text": "[bold]a[/b]", "n": n} for n in range(3)]).batch(2).collate()
 sounds = fl.source([b"RIFF1234WAVE"])
+steering = fl.source([{"a\\x1b]0;title": 1}])
 number = 5
 
 def normalized():
@@ -46,6 +47,11 @@ def test_prints_other_data_as_a_table(preview, tmp_path):
     assert [line.split() for line in lines[::3]] == [["text", "n"], ["'[bold]a[/b]'", "2"]]
     assert "WAVE" in preview("mine:sounds").stdout
     assert not (tmp_path / "grid.png").exists()
+
+
+@pytest.mark.slow
+def test_a_field_name_cannot_steer_the_terminal(preview):
+    assert preview("mine:steering").stdout.split() == [r"a\x1b]0;title", "1"]
 
 
 @pytest.mark.parametrize(

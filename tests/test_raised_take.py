@@ -1,10 +1,10 @@
 """A state loads after the count of the pipe's final `take` was raised."""
 
-import json
 from itertools import islice
 
 import pytest
 from sharing import ranks
+from support import through_json
 
 import feedline as fl
 
@@ -46,7 +46,7 @@ def test_the_run_goes_on_from_where_it_stood(name, streamed, when):
     old, new = loaders(short), loaders(long)
     last = sum(1 for _ in loaders(short)[0])
     done = samples(old, {"early": 2, "in the last step": last}.get(when))
-    states = [json.loads(json.dumps(loader.state_dict())) for loader in old]
+    states = [through_json(loader) for loader in old]
     if name != "ranks":
         states = [fl.merge_states(states)] * 2
     if when == "saved again":

@@ -6,6 +6,7 @@ from itertools import count, islice
 import numpy as np
 import pytest
 from scripts import run_script
+from support import through_json
 
 import feedline as fl
 from feedline.coordinator.budget import BUDGET_BYTES
@@ -146,7 +147,7 @@ def test_a_chain_of_a_thousand_operations_runs_and_resumes(link, is_streamed):
     pipe = chained(1000, link, is_streamed)
     with fl.Loader(pipe, workers=2) as loader:
         first = next(iter(loader))
-        loader.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+        loader.load_state_dict(through_json(loader))
         samples = first + [sample for batch in loader for sample in batch]
     assert samples == ([1000, 1001, 1002, 1003] if link == "map" else [0, 1, 2, 3] + [7] * 1000)
 

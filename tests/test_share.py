@@ -295,6 +295,7 @@ def test_status_and_top_show_the_name_the_clients_and_the_cache(has_service, mon
     ]
     assert job["clients"][0]["waited"] > 0 and 0 < job["cached"] < job["cache_room"] == 10**6
     for text in texts:
+        assert text.endswith("\n")
         assert r"[red]../a\x1b[2J" in text and "\x1b[2J" not in text and "of 1.0 MB" in text
         (row,) = [line.split() for line in text.splitlines() if " 1 of 2 " in line]
         assert row[-5:-2] == [str(os.getpid()), "4", "5"] and row[-1] == "s"
