@@ -1,6 +1,7 @@
 """ImageNet's training recipe: `python examples/images.py [FOLDER]`.
 
-FOLDER holds a folder of images for each class. Without it, a few images are generated.
+FOLDER holds a folder of images for each class. Without it, a few images are generated. It needs
+the extras `vision` and `torch`.
 """
 
 import sys
@@ -8,10 +9,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 import feedline as fl
-from feedline import datasets, transforms, vision
+from feedline import datasets, vision
+
+MEAN, STDDEV = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def training_pipe(folder: Path) -> fl.Pipe:
@@ -22,10 +26,8 @@ def training_pipe(folder: Path) -> fl.Pipe:
         .shuffle()
         .map(vision.RandomResizedCrop(224))
         .map(vision.RandomHorizontalFlip())
-        .map(vision.ToTensor())
-        .map(transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
         .batch(16)
-        .collate()
+        .collate()  # as uint8, a quarter of the size of floats
     )
 
 
@@ -41,7 +43,14 @@ def write_images(folder: Path) -> Path:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(sys.argv[1]) if sys.argv[1:] else write_images(Path(scratch))
-        with fl.Loader(training_pipe(folder), seed=0, on_error="skip") as loader:
+        with fl.Loader(
+            training_pipe(folder),
+            seed=0,
+            on_error="skip",
+            output="torch",
+            device="cuda" if torch.cuda.is_available() else "cpu",
+            on_device=vision.NormalizeOnDevice(MEAN, STDDEV),
+        ) as loader:
             for epoch in range(2):
                 count = sum(len(labels) for images, labels in loader)
                 print(f"Epoch {epoch}: {count} images, {len(loader.errors)} skipped")

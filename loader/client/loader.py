@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from types import ModuleType
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, Self, get_args
 
 from feedline import arguments
 from feedline.client import checkpoint, outputs, ranks
@@ -18,7 +18,9 @@ from feedline.client.cursor import Cursor
 from feedline.client.hand_over import HandOver, OnDevice
 from feedline.client.lightning_sampler import WithSampler
 from feedline.client.mix_meter import MixMeter
+from feedline.client.open_epochs import OpenEpochs
 from feedline.client.records import BadSample, BatchInfo
+from feedline.client.remedies import sample_error
 from feedline.client.stats import Stats, summarize
 from feedline.errors import ArgumentError, FeedlineError, FeedlineWarning
 from feedline.graph.contexts import OnError, Runtime, Settings, ShortStep
@@ -40,13 +42,6 @@ from feedline.stream.meter import Meter
 from feedline.stream.whole_steps import Ending
 
 _REPORT_SECONDS = 1
-
-
-class _Skip(NamedTuple):
-    """The epoch that an iterator was reading, and one that is open at the cursor, if any."""
-
-    iterated: Epoch | None
-    moved: Epoch | None
 
 
 class Loader(WithSampler):
@@ -119,11 +114,7 @@ class Loader(WithSampler):
         self._tolerated: list[Failure] = []
         # Always replaced whole, so that a signal handler never sees half a change.
         self._cursor = self._cursor_before = Cursor()
-        # The epoch that an iterator has begun, and the one that is prefetched after it.
-        self._current: Epoch | None = None
-        self._ahead: Epoch | None = None
-        # Set by `skip` until the next batch, which goes on from the cursor for any iterator.
-        self._skip: _Skip | None = None
+        self._epochs = OpenEpochs()
         # What `set_epoch` was given while an epoch was being read.
         self._chosen: int | None = None
         self._urgencies = count()
@@ -196,7 +187,7 @@ class Loader(WithSampler):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. Choosing the one that a loaded state is in keeps its position."""
         epoch = arguments.integer("set_epoch: epoch", epoch)
-        if self._current:
+        if self._epochs.current:
             self._chosen = epoch
         elif epoch != self._cursor.epoch:
             self._go_to_epoch(epoch)
@@ -213,22 +204,17 @@ class Loader(WithSampler):
             return 0
         if self._chosen is not None:
             self._end_epoch()
-        if not (self._skip or self._current):
+        if not self._epochs.has_begun:
             self.errors, self._tolerated = [], []
-        iterated, epoch = self._skip or (self._current, self._current)
-        # The next epoch's lanes would be served before any that are opened now.
-        for stale in filter(None, [self._ahead, None if epoch and epoch.unread else epoch]):
-            stale.close()
-        self._current = self._ahead = None
-        self._skip, start = _Skip(iterated, None), self._cursor
+        epoch, start = self._epochs.begin_skip(), self._cursor
         if self._plan.stream or self._plan.shards:
-            epoch = epoch if epoch and epoch.unread else self._open(start)
+            epoch = epoch or self._open(start)
             try:
                 self._skip_streamed(epoch, steps)
             except BaseException:
                 epoch.close()
                 raise
-            self._skip = _Skip(iterated, epoch)
+            self._epochs.end_skip(epoch)
         else:
             plan = self._plan.with_remixes(start.remixes)
             position, done = advanced(plan, start.epoch, start.position, steps)
@@ -278,11 +264,10 @@ class Loader(WithSampler):
     def close(self) -> None:
         """Stop the loader's processes. Its batches and `state_dict` stay usable."""
         self._is_closed = True
-        epochs = self._current, self._ahead, self._skip and self._skip.moved
-        self._current = self._ahead = self._skip = None
+        epochs = self._epochs.take_all()
         if self._stop_executor:
             self._stop_executor()
-            for epoch in filter(None, epochs):
+            for epoch in epochs:
                 with contextlib.suppress(ValueError):  # its generators run in another thread
                     epoch.close()
 
@@ -304,19 +289,13 @@ class Loader(WithSampler):
 
     def _begin(self) -> Epoch:
         self._require_open()
-        if self._skip:
-            self._current, self._skip = self._skip.moved or self._open(self._cursor), None
-            return self._current
-        if self._current:
+        is_new = not self._epochs.is_after_skip
+        if self._epochs.current:
             self._end_epoch()
-        cursor = self._cursor
-        ahead, self._ahead = self._ahead, None
-        if ahead and (ahead.number, EpochPosition()) != (cursor.epoch, cursor.position):
-            ahead.close()
-            ahead = None
-        self._current = ahead or self._open(cursor)
-        self.errors, self._tolerated = [], []
-        return self._current
+        epoch = self._epochs.begin(self._cursor, self._open)
+        if is_new:
+            self.errors, self._tolerated = [], []
+        return epoch
 
     def _open(self, cursor: Cursor) -> Epoch:
         epoch, steps, position, remixes, *_ = cursor
@@ -329,7 +308,11 @@ class Loader(WithSampler):
         self._go_to_epoch(cursor.epoch + 1 if self._chosen is None else self._chosen, ended)
 
     def _go_to_epoch(self, epoch: int, ended: Cursor | None = None) -> None:
-        if self._cursor.is_at_raised_take and not self._current and epoch > self._cursor.epoch:
+        if (
+            self._cursor.is_at_raised_take
+            and not self._epochs.current
+            and epoch > self._cursor.epoch
+        ):
             warnings.warn(
                 f"The final take was raised, but epoch {epoch} was chosen. It starts afresh, and "
                 f"epoch {self._cursor.epoch} doesn't go on. To go on, choose that epoch; under "
@@ -341,9 +324,7 @@ class Loader(WithSampler):
         self._drop_current()
 
     def _drop_current(self) -> None:
-        if epoch := self._skip.moved if self._skip else self._current:
-            epoch.close()
-        self._current = self._skip = None
+        self._epochs.drop_current()
         self._hand_over.drop_ahead()
 
     def _skip_streamed(self, epoch: Epoch, steps: int) -> None:
@@ -356,14 +337,13 @@ class Loader(WithSampler):
             if not isinstance(found, Ending):
                 self._move_on(1, found.position)
             elif isinstance(found.error, Failure):
-                raise found.error.error(self._plan.graph.codes, self._remedy(found.error))
+                raise sample_error(found.error, self._plan)
             elif found.error:
                 raise found.error
 
     def _move_on(self, steps: int, position: EpochPosition) -> None:
         cursor = self._cursor
-        fields = cursor.epoch, cursor.steps + steps, position, cursor.remixes, None, False
-        self._cursor = tuple.__new__(Cursor, fields)  # the constructor takes twice as long
+        self._cursor = Cursor(cursor.epoch, cursor.steps + steps, position, cursor.remixes)
         if self._plan.graph.counted:
             self._mix_meter.note(self._cursor)
 
@@ -374,10 +354,10 @@ class Loader(WithSampler):
             if tolerated:
                 self._tolerate(tolerated)
             if type(value) is Failure:
-                raise value.error(self._plan.graph.codes, self._remedy(value))
+                raise sample_error(value, self._plan)
             if value is not LEFT_OUT:
-                if not self._ahead and epoch.is_nearly_done:
-                    self._ahead = self._open(Cursor(epoch.number + 1))
+                if not self._epochs.prefetched and epoch.is_nearly_done:
+                    self._epochs.prefetched = self._open(Cursor(epoch.number + 1))
                 steps = self._cursor.steps
                 value = self._hand_over.take(value, self._plan.settings, epoch.number, steps)
                 if self._hand_over.looks_ahead and (following := epoch.peek()):
@@ -411,21 +391,6 @@ class Loader(WithSampler):
                 f"than max_errors={self._max_errors}. See loader.errors, or raise the limit.",
             )
 
-    def _remedy(self, failure: Failure) -> str:
-        replay = (
-            "To replay it in this process, load loader.state_dict() into a Loader of the same "
-            "pipe and seed with workers=0, and take one batch."
-        )
-        if self._on_error == "raise":
-            return f'{replay} To go on past bad samples, pass on_error="skip" or "replace".'
-        if self._plan.settings.world_size > 1 and failure.can_skip and not failure.is_in_data:
-            return (
-                f"on_error={self._on_error!r} doesn't apply: the failure may not happen on other "
-                "ranks, which would then get other steps. Mend its cause and resume, or catch it "
-                f"in your function. {replay}"
-            )
-        return f"on_error={self._on_error!r} can't mend this and keep the ranks' steps. {replay}"
-
 
 class _LoaderControl(PipeControl):
     """A `Loader` as adapters see it."""
@@ -456,7 +421,8 @@ class _LoaderControl(PipeControl):
 
     @property
     def open_epoch(self) -> int | None:
-        return self._loader._current.number if self._loader._current else None
+        current = self._loader._epochs.current
+        return current.number if current else None
 
     @property
     def chosen_epoch(self) -> int | None:
@@ -488,10 +454,10 @@ class _Batches:
         if self._is_finished:
             raise StopIteration
         began = time.perf_counter()
-        if (skip := self._loader._skip) and skip.iterated is self._epoch and not self._has_failed:
+        if self._loader._epochs.was_skipped_in(self._epoch) and not self._has_failed:
             self._epoch = None
         self._epoch = self._epoch or self._loader._begin()
-        if self._has_failed or self._epoch is not self._loader._current:
+        if self._has_failed or self._epoch is not self._loader._epochs.current:
             cause = (
                 "an error" if self._has_failed else "a later iterator, a loaded state or close()"
             )

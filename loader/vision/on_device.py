@@ -34,7 +34,7 @@ class NormalizeOnDevice:
         self._operands: dict[Any, tuple[Any, Any]] = {}
 
     def __call__(self, batch: Any, generator: Any = None) -> Any:
-        kind = containers.kind_of(type(batch))
+        kind = containers.kind_of(batch.__class__)
         if kind in (Kind.NUMERIC, Kind.OPAQUE) or not batch:
             return self._normalized(batch)
         columns = containers.split([batch], {type(batch)}, kind, "batch")
