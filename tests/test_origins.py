@@ -142,6 +142,12 @@ def formats(tmp_path_factory):
     return with_every_format(tmp_path_factory.mktemp("formats"))
 
 
+@pytest.mark.parametrize("name", sorted(SOURCES.keys() - {"IDX", "Npy"}))  # which are plain arrays
+def test_a_sources_stage_has_the_name_of_its_format(formats, name):
+    pipe = source_at(formats, name)
+    assert f"({type(pipe).__name__}) > take" in repr(pipe.take(1))
+
+
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_format_numbers_each_files_rows(formats, name):
     pipe, by_file = source_at(formats, name), {}

@@ -55,7 +55,7 @@ class Arrow(BlockRows):
         fields = [by_schema.get(id(layout.schema), []) for layout in layouts]
         reader = _Blocks([layout.part for layout in layouts], fields, types)
         if all(layout.is_mappable for layout in layouts):
-            super().__init__([], reader, Source(ArrowIndex(layouts, fields, types)))
+            super().__init__([], reader, Source(ArrowIndex(layouts, fields, types), "Arrow"))
         else:
             blocks = [block for pair in enumerate(layouts) for block in _blocks(*pair)]
             super().__init__(blocks, reader)

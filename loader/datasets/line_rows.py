@@ -132,7 +132,7 @@ class LineRows(BlockRows):
         )
         reader.settle(paths[0])
         if is_indexed:
-            super().__init__([], reader, Source(_LineIndex(paths, found, reader)))
+            super().__init__([], reader, Source(_LineIndex(paths, found, reader), reader.__name__))
         else:
             super().__init__(list(scans.blocks_of(paths, found, reader.encoding)), reader)
 

@@ -36,7 +36,7 @@ class MDS(BlockRows):
         if any(shard.compression in UNPACKED_WHOLE for shard in shards):
             extras.require("pyarrow", "tables")  # now, or each shard would be a bad sample
         is_plain = not any(shard.compression for shard in shards)
-        indexed = Source(MDSSamples(shards)) if is_plain else None
+        indexed = Source(MDSSamples(shards), "MDS") if is_plain else None
         super().__init__(range(len(shards)), _Reader(shards), indexed)
 
 

@@ -33,7 +33,7 @@ class TarShards(BlockRows):
             files.read(shard, _MAGIC_OFFSET, 5) == _PLAIN_MAGIC for shard in shards
         )
         index = _Index(shards, scanned("TarShards", shards, _extents)) if is_plain else None
-        super().__init__(shards, _Reader(), None if index is None else Source(index))
+        super().__init__(shards, _Reader(), None if index is None else Source(index, "TarShards"))
 
 
 class _Reader:

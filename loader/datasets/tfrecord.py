@@ -43,7 +43,7 @@ class TFRecord(BlockRows):
         indexes = {index for path in found for index in _index_paths(path)}
         found = [path for path in found if path not in indexes]
         scans = _scans(found)
-        indexed = None if scans is None else Source(TFRecords(found, scans, reader))
+        indexed = None if scans is None else Source(TFRecords(found, scans, reader), "TFRecord")
         super().__init__(found, reader, indexed)
 
 

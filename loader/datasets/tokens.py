@@ -49,11 +49,12 @@ class Tokens(Pipe):
             raise ArgumentError(f"Tokens: overlap={overlap} needs a length that is greater.")
         found = files.each(partial(_opened, _integer_type(dtype)), _data_paths(paths))
         if length is None:
-            super().__init__(Source(TokenDocuments(list(map(_with_documents, found)))))
+            samples: _TokenIndex = TokenDocuments(list(map(_with_documents, found)))
         else:
             data = [each.data if isinstance(each, Index) else each for each in found]
             _check_lengths(data, length)
-            super().__init__(Source(TokenWindows(data, length, length - overlap)))
+            samples = TokenWindows(data, length, length - overlap)
+        super().__init__(Source(samples, "Tokens"))
 
 
 def _integer_type(dtype: Any) -> np.dtype[Any] | None:

@@ -83,9 +83,9 @@ class Source(Node):
     # The one file that holds all of the data, as messages show it.
     path: str | None = None
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, shown_as: str = "") -> None:
         super().__init__()
-        self._data = data
+        self._data, self._shown_as = data, shown_as or type(data).__name__
         self._length = self.index_limit = len(data)
         # A subclass that overrides `__getitem__` is user code, whatever it inherits.
         reader = type(data).__getitem__
@@ -98,7 +98,7 @@ class Source(Node):
     @property
     def label(self) -> str:
         is_wrapper = isinstance(self._data, _Arrays | Sequences)
-        return "source" if is_wrapper else f"source({type(self._data).__name__})"
+        return "source" if is_wrapper else f"source({self._shown_as})"
 
     def order_arguments(self) -> dict[str, Any]:
         return {"length": self._length}
