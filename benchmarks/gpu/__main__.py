@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import psutil
 
-from benchmarks import photos
+from benchmarks import command_line, photos
 from benchmarks.gpu.options import SIZES, Options
 from benchmarks.gpu.scaling import run_scaling
 from benchmarks.gpu.workloads import WORKLOADS
@@ -46,11 +46,7 @@ _CONTENDERS = "feedline-cached", "feedline", "torch", "torch-tuned", "spdl"
     help="A count for scaling; it may be repeated. Training takes the highest. By default 1, 2, 4 "
     "and so on, up to all CPUs but one.",
 )
-@click.option(
-    "--images",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A folder of JPEG photographs, at any depth. By default generated ones.",
-)
+@command_line.images
 @click.option("--rounds", type=click.IntRange(min=1), default=1, help="Measurements of each.")
 @click.option(
     "--seconds",
