@@ -2,6 +2,7 @@
 
 import csv
 import decimal
+import gc
 import io
 
 import numpy as np
@@ -40,6 +41,10 @@ def test_pillows_settings_hold_where_a_worker_imports_it_late(monkeypatch, servi
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
     assert in_a_worker(read) == in_a_worker(read, address=service) == read()
+
+
+def test_the_collector_is_as_usual_after_a_job_has_loaded():
+    assert in_a_worker(lambda: (gc.isenabled(), gc.get_threshold())) == (True, gc.get_threshold())
 
 
 def test_numpys_error_handling():

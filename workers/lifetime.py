@@ -6,7 +6,7 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 ONE_THREAD = dict.fromkeys(
@@ -27,6 +27,7 @@ STOPPED_SECONDS = 5
 # is harmless to a process that hasn't set its handler yet.
 WAKE = signal.SIGURG
 _PARENT_CHECK_SECONDS = 0.25
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def heed_signals() -> None:
@@ -42,12 +43,21 @@ def exit_reason(code: int) -> str:
     return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
+@contextlib.contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """For imports and unpickling, which the collector slows by a tenth and which free little."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    yield
+    gc.freeze()
+    if gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:  # or else a user's module has chosen
+        gc.set_threshold(*usual)
+
+
 def run_child(parent: int, module: str, function: str, arguments: Sequence[Any]) -> None:
     def work() -> None:
-        imported = importlib.import_module(module)
-        # The collector was off, since it adds a tenth to the time of imports and frees nothing.
-        gc.freeze()
-        gc.enable()
+        with seldom_collecting():
+            imported = importlib.import_module(module)
         getattr(imported, function)(*arguments)
 
     run_tied(parent, work)

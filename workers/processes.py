@@ -25,7 +25,7 @@ _HEALTHY_SECONDS = 600
 # Ctrl-C and a scheduler's SIGTERM are for the parent, which may still want batches.
 # They get a handler that does nothing, since programs that user code runs would inherit SIG_IGN.
 _BOOT = (
-    "import gc; gc.disable(); import json, signal, sys;"
+    "import json, signal, sys;"
     "[(signal.signal(number, lambda *_: None), signal.siginterrupt(number, False))"
     " for number in (signal.SIGINT, signal.SIGTERM)];"
     "sys.path[:], *call = json.loads(sys.argv.pop());"

@@ -21,7 +21,7 @@ from feedline.protocol.messages import SEQUENCER
 from feedline.protocol.sockets import Link
 from feedline.workers import bundle, bundle_file, forks
 from feedline.workers.job import KEY, LANE, LEAVE, SITE, Job
-from feedline.workers.lifetime import ONE_THREAD, WAKE, heed_signals
+from feedline.workers.lifetime import ONE_THREAD, WAKE, heed_signals, seldom_collecting
 from feedline.workers.pool_size import CLOSE, DRAIN, PoolSize
 from feedline.workers.watch import WatchedWorker
 from feedline.workers.worker import Worker
@@ -46,7 +46,8 @@ def supervise(endpoint: Endpoint, name: str, descriptor: int, pool_size: int) ->
     try:
         if (frames := bundle_file.read(descriptor)) is None:
             return  # the parent died while it wrote, which is no fault of the job's
-        job, codec = bundle.load(frames)
+        with seldom_collecting():
+            job, codec = bundle.load(frames)
     except Exception:
         _report_failure(endpoint, name, traceback.format_exc())
     run_workers(endpoint, name, job, codec, PoolSize(pool_size))
@@ -140,14 +141,17 @@ class _Supervisor:
         return process.enter(sentinel) if os.getppid() == parent else 1
 
     def _work(self, watched: WatchedWorker) -> None:
+        ready = messages.WorkerReady(*self._identity(os.getpid(), watched.number))
         if watched.number == SEQUENCER:
             assert isinstance(self._job, SequencedJob)
-            who = self._name, socket.gethostname(), os.getpid(), self._pool_size.pool, SEQUENCER
-            ready = messages.WorkerReady(*who, time.monotonic_ns())
             return self._job.run_sequencer(self._endpoint, ready, self._codec)
-        seat = self._pool_size, watched.number
-        worker = Worker(self._name, self._job, self._codec, *seat, watched.call_marker)
+        worker = Worker(ready, self._job, self._codec, self._pool_size, watched.call_marker)
         return worker.serve(self._endpoint)
+
+    def _identity(self, pid: int, number: int) -> tuple[str, str, int, int, int, int]:
+        """The fields with which `WorkerReady` and `WorkerExited` begin."""
+        host, pool = socket.gethostname(), self._pool_size.pool
+        return self._name, host, pid, pool, number, time.monotonic_ns()
 
     def _bury(self, worker: WatchedWorker) -> None:
         del self._workers[worker.number]
@@ -155,10 +159,10 @@ class _Supervisor:
             was_ended = worker.number == SEQUENCER and worker.call_marker[LEAVE]
             if not worker.reason or was_ended or self._pool_size.get() == CLOSE:
                 return
-            who = self._name, socket.gethostname(), worker.pid, self._pool_size.pool, worker.number
+            who = self._identity(worker.pid, worker.number)
             call = worker.call_marker[LANE], worker.call_marker[SITE], worker.call_marker[KEY]
             news = messages.WorkerExited(
-                *who, time.monotonic_ns(), worker.reason, *call, worker.is_stuck, worker.stack()
+                *who, worker.reason, *call, worker.is_stuck, worker.stack()
             )
         # A link for one message, so that this process has no threads when it forks.
         link = Link(self._endpoint)

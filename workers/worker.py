@@ -1,9 +1,7 @@
 """The loop of one worker process."""
 
 import contextlib
-import os
 import signal
-import socket
 import sys
 import time
 import traceback
@@ -39,20 +37,18 @@ class Worker:
 
     def __init__(
         self,
-        name: str,
+        ready: messages.WorkerReady,
         job: Job,
         codec: Codec,
         pool_size: PoolSize,
-        number: int,
         call_marker: "memoryview[int]",
     ) -> None:
-        self._name = name
+        self._ready = ready
         self._job = job
         self._codec = codec
         self._pool_size = pool_size
-        self._number = number
         self._call_marker = call_marker
-        self._label = f"worker {os.getpid()} on {socket.gethostname()}"
+        self._label = f"worker {ready.pid} on {ready.host}"
         self._warnings = RelayedWarnings()
         self._arenas = ClientArenas()
         self._lanes: set[int] = set()
@@ -100,12 +96,11 @@ class Worker:
                     time.sleep(0 if link.was_admitted else _CHECK_SECONDS)
 
     def _work(self, link: Link) -> None:
-        who = self._name, socket.gethostname(), os.getpid(), self._pool_size.pool, self._number
         # A new coordinator gives the lanes' numbers to other lanes.
         self._is_busy = True
         self._forget_lanes()
         self._is_busy, self._arenas = False, ClientArenas()
-        link.send(messages.WorkerReady(*who, time.monotonic_ns()))
+        link.send(self._ready._replace(at=time.monotonic_ns()))
         is_leaving = False
         while True:
             if self._call_marker[LEAVE] and not is_leaving:
@@ -136,7 +131,8 @@ class Worker:
         self, task: messages.Task, frames: Sequence[Frame]
     ) -> tuple[messages.Message, list[Frame]]:
         writer = self._arenas.writer(task.arena, task.slot)
-        resources = TaskResources(self._call_marker, task.fatal, writer, self._codec, self._number)
+        number = self._ready.number
+        resources = TaskResources(self._call_marker, task.fatal, writer, self._codec, number)
         self._lanes.add(task.lane)
         self._call_marker[LANE], began = task.lane, time.perf_counter()
         try:
@@ -144,8 +140,8 @@ class Worker:
             check_sizes(outputs)
             outputs = detached(outputs, writer)
         except Exception:
-            reason = f"A worker on {socket.gethostname()} failed:\n{traceback.format_exc()}"
-            return messages.JobFailed(self._name, reason), []
+            reason = f"A worker on {self._ready.host} failed:\n{traceback.format_exc()}"
+            return messages.JobFailed(self._ready.job, reason), []
         seconds = time.perf_counter() - began
         began, warned = time.time() - seconds, self._warnings.collect()
         timing = Timing(self._label, began, seconds, resources.seconds, warned)

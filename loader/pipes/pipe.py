@@ -46,7 +46,6 @@ from feedline.ops import (
 from feedline.pipes import hugging_face
 from feedline.plan.explain import explain
 from feedline.plan.plan import Plan
-from feedline.stream import in_process
 from feedline.transforms import Transform
 
 Class = TypeVar("Class", bound=type)
@@ -73,6 +72,9 @@ class Pipe:
         return f"<Pipe {' > '.join(node.label for node in Graph(self._node).nodes)}>"
 
     def __iter__(self) -> Iterator[Any]:
+        # Not at the top: workers import `Pipe` with a data set, and have no use for the stream.
+        from feedline.stream import in_process
+
         return in_process.elements(self._node)
 
     def __len__(self) -> int:
@@ -94,6 +96,8 @@ class Pipe:
         size, position = self._size() or 0, operator.index(index)
         if not (0 if size == ENDLESS else -size) <= position < size:
             raise IndexError(f"Index {position} is outside this pipe.")
+        from feedline.stream import in_process
+
         return in_process.element(self._node, position % size)
 
     def _size(self) -> int | None:
