@@ -22,7 +22,7 @@ _IPC = "ipc://"
 _TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|[\w.*-]+):(\d{1,5})")
 CONNECT_SECONDS = 2
 _SHARED = "share-"
-_SHARED_PATH_TAIL = len("/feedline-4294967295-99/share-0123456789abcdef")
+_LONGEST_SHARED_PATH = "feedline-4294967295-99/share-0123456789abcdef"
 
 
 class Endpoint(NamedTuple):
@@ -86,9 +86,14 @@ def shared_endpoints() -> list[Endpoint]:
     return list(filter(is_listening, endpoints))
 
 
+def temporary_folder(inner: str) -> Path:
+    """The user's, unless a socket's path would be too long at `inner` within it."""
+    usual = Path(tempfile.gettempdir())
+    return usual if len(bytes(usual / inner)) <= LONGEST_PATH else Path("/tmp")
+
+
 def _user_folder() -> Path:
-    fits = len(os.fsencode(tempfile.gettempdir())) + _SHARED_PATH_TAIL <= LONGEST_PATH
-    return Path(tempfile.gettempdir() if fits else "/tmp", f"feedline-{os.getuid()}")
+    return temporary_folder(_LONGEST_SHARED_PATH) / f"feedline-{os.getuid()}"
 
 
 def _is_private(folder: Path) -> bool:

@@ -8,7 +8,7 @@ import struct
 import types
 import typing
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _LRU_CACHE = type(functools.cache(int))
@@ -69,6 +69,14 @@ def complete_class(kind: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
 def complete_code(code: types.CodeType, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
     """Keep the name of its file, which cloudpickle 3.1.3 drops and tracebacks need."""
     return _code, (*reduced, code.co_filename)
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """The code, and that of all the functions and classes defined within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
 
 
 def _code(make: Callable[..., types.CodeType], arguments: Any, filename: str) -> types.CodeType:

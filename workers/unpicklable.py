@@ -1,10 +1,10 @@
 """Finding the object that keeps a job from being pickled, and naming it as its user would."""
 
-import inspect
 import types
 from collections.abc import Iterator
 from typing import Any
 
+from feedline.workers.by_value import nested_code
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.pickling import Pickler
 
@@ -57,7 +57,8 @@ def _path_to_last(seen: list[Any]) -> str:
 def _contents(holder: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(holder, types.FunctionType):
         code = holder.__code__
-        yield from ((name, holder.__globals__.get(name)) for name in _names_in(code))
+        names = (name for each in nested_code(code) for name in each.co_names)
+        yield from ((name, holder.__globals__.get(name)) for name in names)
         for name, cell in zip(code.co_freevars, holder.__closure__ or (), strict=True):
             if cell != types.CellType():
                 yield name, cell.cell_contents
@@ -66,12 +67,6 @@ def _contents(holder: Any) -> Iterator[tuple[str, Any]]:
             yield from object.__getattribute__(holder, "__dict__").items()
         except AttributeError:
             return
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names_in(inner)
 
 
 def _holds(item: Any, held: Any) -> bool:

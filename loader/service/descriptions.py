@@ -13,7 +13,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import count
 from typing import Any
 
@@ -24,6 +24,7 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.ops.compact import CompactList
 from feedline.ops.sources import Sequences
+from feedline.workers.by_value import nested_code
 
 # A value as text, or its parts by name.
 Description = str | dict[str, "Description"]
@@ -76,13 +77,6 @@ def _is_compared(definition: Any, value: Any) -> bool:
     """
     is_constant = isinstance(value, (*_SCALARS, tuple, os.PathLike, type, types.FunctionType))
     return is_constant or _name(definition).startswith("__main__.")
-
-
-def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested_code(constant)
 
 
 def _describe_array(array: Any) -> str:
@@ -268,7 +262,7 @@ class Describer:
                 "name": _name(function),
                 **self._parts(captured.items() if is_local else (), depth),
             }
-        codes = list(_nested_code(function.__code__))
+        codes = list(nested_code(function.__code__))
         constants = [
             c for code in codes for c in code.co_consts if not isinstance(c, types.CodeType)
         ]

@@ -21,7 +21,6 @@ from feedline.workers.processes import Child
 _log = logging.getLogger("feedline")
 _NOTICE_SECONDS = 2
 _RETRY_SECONDS = 0.1
-_SOCKET_PATH_TAIL = len("/feedline-12345678/socket")
 
 
 class OwnCoordinator(ABC):
@@ -34,8 +33,8 @@ class OwnCoordinator(ABC):
         self._stack = contextlib.ExitStack()
         self._children: list[Child] = []
         try:
-            fits = len(tempfile.gettempdir().encode()) + _SOCKET_PATH_TAIL <= addresses.LONGEST_PATH
-            folder = tempfile.mkdtemp(prefix="feedline-", dir=None if fits else "/tmp")
+            parent = addresses.temporary_folder("feedline-12345678/socket")
+            folder = tempfile.mkdtemp(prefix="feedline-", dir=parent)
             self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self.endpoint = addresses.endpoint_at(Path(folder, "socket"))
             endpoints = self.endpoint, *self._outer_endpoints(folder)
