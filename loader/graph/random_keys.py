@@ -6,6 +6,7 @@ Saved states stay valid only while these functions give the same values.
 import functools
 import hashlib
 from collections.abc import Iterator
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ Indices = NDArray[np.int64]
 _STEP = 0x9E3779B97F4A7C15
 _FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _MASK = (1 << 64) - 1
+_BLOCK = 256
 
 
 @functools.lru_cache(typed=True)
@@ -45,6 +47,12 @@ def derive_each(key: int, numbers: Keys | Indices) -> Keys:
     values *= np.uint64(_SECOND)
     values ^= values >> np.uint64(31)
     return values
+
+
+def derived(key: int, first: int) -> Iterator[int]:
+    """`derive` for every number from `first` on."""
+    blocks = (np.arange(start, start + _BLOCK) for start in count(first, _BLOCK))
+    return chain.from_iterable(derive_each(key, block).tolist() for block in blocks)
 
 
 def position_keys(index: Indices, pass_key: int) -> Keys:

@@ -5,7 +5,7 @@ decides: the loader waits when the trainer needs the element, and not when it on
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -28,6 +28,13 @@ class Item(NamedTuple):
     address: Address
 
 
+# The fields of an `Item`, and perhaps those of its `StageAddress`, as plain tuples. Named tuples
+# cost more to make than most operations do with an element.
+Entry = tuple[Any, int, OriginCode, Any]
+# Consecutive elements of a reader, which counts each as given once it is taken from the run.
+Run = Iterable[Entry]
+
+
 class Pending(NamedTuple):
     """A reader's answer when its next element hasn't been made yet.
 
@@ -38,12 +45,12 @@ class Pending(NamedTuple):
     wait: Callable[[float | None], None]
 
 
-def as_rows(items: Sequence[Item]) -> Rows:
+def as_rows(items: Sequence[Entry]) -> Rows:
     values, keys, origins, _ = zip(*items, strict=True) if items else ((), (), (), ())
     return Rows(np.array(keys, np.uint64), as_origins(origins), list(values))
 
 
-def copied(item: Item) -> Item:
+def copied(item: Entry) -> Item:
     """A copy to hold for long. An element as it arrives keeps its task's whole result in memory."""
     return tuple.__new__(Item, (safe_copy(item[0]), item[1], item[2], item[3]))
 
@@ -54,6 +61,11 @@ class Reader(ABC):
     @abstractmethod
     def poll(self) -> Item | Pending | None:
         """The next element, `Pending` if it isn't ready, or None on every call after the last."""
+
+    def poll_run(self) -> Run | Pending | None:
+        """Like `poll`, for the elements that are ready. Take at least the first."""
+        found = self.poll()
+        return (found,) if type(found) is Item else found  # type: ignore[return-value]
 
     def poll_rows(self, most: int) -> Rows | Pending | None:
         """Like `poll`, for as many elements as are ready, up to `most`."""

@@ -1,13 +1,16 @@
 """Operations that run in one place, in order, and how all of them resume."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from feedline.graph.node import Node, OpKind
-from feedline.graph.origin_codes import OriginCode
+from feedline.graph.origin_codes import OriginCode, as_origins
 from feedline.graph.progress import Progress
-from feedline.graph.reader import Item, Pending, Reader, ReaderFactory
+from feedline.graph.random_keys import Keys
+from feedline.graph.reader import Entry, Item, Pending, Reader, ReaderFactory, as_rows
+from feedline.graph.rows import Rows
 from feedline.graph.snapshot import (
     Address,
     AssembledAddress,
@@ -16,13 +19,39 @@ from feedline.graph.snapshot import (
     InputSnapshot,
     SequenceSnapshot,
     Snapshot,
+    StageAddress,
 )
 
 _KEY_MASK = (1 << 64) - 1
-_address_of = itemgetter(Item._fields.index("address"))
 
-# What `SequenceOp.stream` returns.
-Stream = Generator[Item | Reader, Item | None, None]
+
+
+class Assembly(NamedTuple):
+    """An output that stands for `state.assembled(members, detail)`, and is made when it is taken.
+
+    The split takes many at once, through `SequenceOp.assemble_rows`, and needs no addresses.
+    """
+
+    members: Sequence[Entry]
+    detail: int = 0
+
+
+class InRuns:
+    """`run = yield InRuns(reader)` takes in the elements that are ready, or None at the end."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.poll = reader.poll_run
+
+
+# What `SequenceOp.stream` returns. It is sent an `Item`, a `Run` or None.
+Stream = Generator[Item | Assembly | Reader | InRuns, Any, None]
+
+
+def _addresses(entries: Iterable[Entry]) -> list[Address]:
+    return [
+        tuple.__new__(StageAddress, address) if type(address) is tuple else address
+        for _, _, _, address in entries
+    ]
 
 
 class SequenceOp(Node):
@@ -39,12 +68,22 @@ class SequenceOp(Node):
 
         A resume calls it anew, so whenever it puts an element out, `state` must hold all that it
         needs to go on: numbers in `state.counters`, and elements through `state.holds`.
+
+        Its outputs are either all items or all `Assembly`.
         """
         raise NotImplementedError(f"{self.name} needs random access")
 
-    def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, OriginCode]:
-        """The value and origin of an element from `state.assembled`. A resume calls it again."""
+    def assemble(self, members: Sequence[Any], detail: int) -> tuple[Any, OriginCode]:
+        """The value and origin of an element from `state.assembled`. A resume calls it again.
+
+        The members are items, or entries if the operation took them from runs.
+        """
         raise NotImplementedError(f"{self.name} only passes elements on")
+
+    def assemble_rows(self, keys: Keys, assemblies: Sequence[Assembly]) -> Rows:
+        """What `assemble` makes of each, for an operation that has a quicker way to make many."""
+        made = [self.assemble(members, detail) for members, detail in assemblies]
+        return Rows(keys, as_origins([origin for _, origin in made]), [value for value, _ in made])
 
     def reads(self, number: int) -> Node:
         """The node behind `state.input(number)`."""
@@ -92,7 +131,7 @@ class SequenceState(Reader):
         self.count = snapshot.outputs
         self.counters = dict(snapshot.counters)
         self._saved_addresses = snapshot.held
-        self._list_held: Callable[[], Iterable[Item]] = tuple
+        self._list_held: Callable[[], Iterable[Entry]] = tuple
         # That of the operation itself, if it is a named mix, and that of its closed inputs.
         self.own_progress: tuple[Progress, ...] = ()
         self._closed_progress: tuple[Progress, ...] = ()
@@ -102,7 +141,7 @@ class SequenceState(Reader):
             for number, key, saved in snapshot.inputs
         }
         self._stream = node.stream(self)
-        self._awaited: Reader | None = None
+        self._awaited: Reader | InRuns | None = None
 
     def input(self, number: int = 0, pass_key: int | None = None) -> Reader:
         """The reader of an input. Asking for another pass key begins a new pass over it."""
@@ -124,21 +163,23 @@ class SequenceState(Reader):
         addresses, self._saved_addresses = self._saved_addresses, ()
         return self.readers.recompute(addresses)
 
-    def holds(self, list_items: Callable[[], Iterable[Item]]) -> None:
+    def holds(self, list_items: Callable[[], Iterable[Entry]]) -> None:
         """Say how to list the elements that the operation needs in order to go on."""
         self._list_held = list_items
 
-    def forwarded(self, item: Item) -> Item:
+    def forwarded(self, item: Entry) -> Item:
         """The next output: this element, with a key of its own for later draws."""
         value, _, origin, member = item
-        if type(member) is ForwardedAddress:  # or an address would grow with each operation
+        if type(member) is tuple:
+            member = tuple.__new__(StageAddress, member)
+        elif type(member) is ForwardedAddress:  # or an address would grow with each operation
             member = member.member
         key = (self.pass_key + self.count) & _KEY_MASK
         # `tuple.__new__` skips the named tuple's constructor, which takes twice as long.
         address = tuple.__new__(ForwardedAddress, (self._number, key, member))
         return tuple.__new__(Item, (value, key, origin, address))
 
-    def assembled(self, members: Sequence[Item], detail: int = 0) -> Item:
+    def assembled(self, members: Sequence[Entry], detail: int = 0) -> Item:
         """The next output: what the operation's `assemble` makes of these.
 
         `detail` is saved and passed to `assemble`, such as an offset into the first member. It must
@@ -146,27 +187,49 @@ class SequenceState(Reader):
         """
         value, origin = self._node.assemble(members, detail)
         key = (self.pass_key + self.count) & _KEY_MASK
-        fields = self._number, key, detail, tuple(map(_address_of, members))
+        fields = self._number, key, detail, tuple(_addresses(members))
         return tuple.__new__(Item, (value, key, origin, tuple.__new__(AssembledAddress, fields)))
 
     def poll(self) -> Item | Pending | None:
+        if type(found := self._next_output()) is Assembly:
+            found = self.assembled(*found)
+        if type(found) is Item:
+            self.count += 1
+        return found  # type: ignore[no-any-return]
+
+    def poll_rows(self, most: int) -> Rows | Pending | None:
+        outputs: list[Any] = []
+        while len(outputs) < most and (found := self._next_output()):
+            if type(found) is Pending:
+                break
+            outputs.append(found)
+            self.count += 1
+        if not outputs:
+            return found  # type: ignore[no-any-return]
+        if type(outputs[0]) is Item:
+            return as_rows(outputs)
+        end = self.pass_key + self.count
+        keys = [key & _KEY_MASK for key in range(end - len(outputs), end)]
+        return self._node.assemble_rows(np.array(keys, np.uint64), outputs)
+
+    def _next_output(self) -> Any:
+        """An `Item` or an `Assembly`, `Pending`, or None at the end."""
         if self._has_ended:
             return None
-        reader: Any = self._awaited
+        found: Any = self._awaited
         while True:
-            arrival: Any = reader and reader.poll()
+            arrival: Any = found and found.poll()
             if type(arrival) is Pending:
-                self._awaited = reader
+                self._awaited = found
                 return arrival
             try:
-                reader = self._stream.send(arrival)
+                found = self._stream.send(arrival)
             except StopIteration:
                 self.close()
                 return None
-            if type(reader) is Item:
+            if type(found) is Item or type(found) is Assembly:
                 self._awaited = None
-                self.count += 1
-                return reader
+                return found
 
     def progress(self) -> tuple[Progress, ...]:
         progress = self.own_progress + self._closed_progress
@@ -178,7 +241,7 @@ class SequenceState(Reader):
     def snapshot(self) -> Snapshot:
         if self._has_ended:
             return EndSnapshot()
-        held: Sequence[Address] = self._saved_addresses or list(map(_address_of, self._list_held()))
+        held: Sequence[Address] = self._saved_addresses or _addresses(self._list_held())
         inputs = [
             InputSnapshot(number, key, reader.snapshot())
             for number, (key, reader) in sorted(self._inputs.items())

@@ -7,7 +7,7 @@ from typing import Any
 from feedline.batchify.arrays import Array
 from feedline.graph.node import Node
 from feedline.graph.reader import Item, copied
-from feedline.graph.sequence import SequenceState, Stream
+from feedline.graph.sequence import Assembly, SequenceState, Stream
 from feedline.ops.bins import fill_rows
 from feedline.ops.documents import ByField, length_of
 from feedline.ops.packing import Pack
@@ -84,12 +84,12 @@ class BestFit(Pack):
         for number in range(state.counters.get("cut", 0), len(full_rows)):
             document, start = full_rows[number]
             state.counters["cut"] = number + 1
-            yield state.assembled([document], start)
+            yield Assembly([document], start)
         state.counters["cut"] = 0
         start = length_of(row[0].value) - leaving[0][0]
         for _ in row:
             leaving.popleft()
-        yield state.assembled(row, start)
+        yield Assembly(row, start)
 
     def pieces(self, arrays: list[Array], used: int) -> list[Array]:
         length = self._length

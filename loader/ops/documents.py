@@ -3,15 +3,19 @@
 import numbers
 import reprlib
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from feedline import arguments
-from feedline.batchify.arrays import NUMBER_KINDS, Array, holds
+from feedline.batchify.arrays import NUMBER_KINDS, Array, dtype_of, holds, ndim_of
 from feedline.errors import ArgumentError
+from feedline.graph.calls import call_whole
+from feedline.graph.contexts import TaskContext
 from feedline.graph.node import Node
+from feedline.graph.rows import Rows
 from feedline.ops.maps import Annotate
 
 Document = Array | dict[str, Array]
@@ -53,6 +57,26 @@ class Documents(Annotate):
     @property
     def label(self) -> str:
         return "pack"
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        values = rows.values
+        if values and (ended := call_whole(context, self, partial(self._all, values), rows.keys)):
+            return rows.with_values(ended)
+        return super().apply(context, rows)
+
+    def _all(self, arrays: list[Any]) -> list[Array] | None:
+        """Vectors of one dtype pass or fail together, and are ended in one copy."""
+        if set(map(type, arrays)) != {np.ndarray} or set(map(ndim_of, arrays)) != {1}:
+            return None
+        if len(set(map(dtype_of, arrays))) > 1 or arrays[0].dtype.kind not in "iu":
+            return None
+        if not len(end := self.annotated(arrays[0][:0])):
+            return arrays
+        pieces = [end] * (2 * len(arrays))
+        pieces[::2] = arrays
+        joined = np.concatenate(pieces)
+        starts = accumulate([len(array) + 1 for array in arrays], initial=0)
+        return [joined[start:stop] for start, stop in pairwise(starts)]
 
     def annotated(self, value: Any) -> Document:
         tokens: Array = value

@@ -11,12 +11,12 @@ from feedline import arguments
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.node import Node, function_name
 from feedline.graph.origin_codes import BatchOrigin, as_origins
-from feedline.graph.reader import Item, copied
-from feedline.graph.sequence import SequenceOp, SequenceState, Stream
+from feedline.graph.reader import Entry, copied
+from feedline.graph.sequence import Assembly, InRuns, SequenceOp, SequenceState, Stream
 from feedline.graph.values import weigh
 from feedline.ops.replayed import Replayed, Values
 
-Groups = dict[Any, list[Item]]
+Groups = dict[Any, list[Entry]]
 
 _BYTES_BETWEEN_COPIES, _ITEM_BYTES = 4 << 20, 500
 
@@ -74,7 +74,7 @@ class Grouping(SequenceOp):
         return groups
 
     @staticmethod
-    def copy_held(groups: Groups, latest: Item) -> int:
+    def copy_held(groups: Groups, latest: Entry) -> int:
         """Returns after how many more inputs to call it again.
 
         An element keeps its whole part in memory until it is copied. Most leave again too soon for
@@ -82,16 +82,16 @@ class Grouping(SequenceOp):
         """
         for group in groups.values():
             group[:] = map(copied, group)
-        few_parts = _BYTES_BETWEEN_COPIES // (weigh(latest.value) + _ITEM_BYTES)
+        few_parts = _BYTES_BETWEEN_COPIES // (weigh(latest[0]) + _ITEM_BYTES)
         return max(few_parts, sum(map(len, groups.values())), 1)
 
-    def key_of(self, member: Item) -> Any:
-        return member.value[0]
+    def key_of(self, annotation: Any) -> Any:
+        return annotation
 
-    def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, BatchOrigin]:
-        group = [member.value[1] for member in members]
-        origin = BatchOrigin(as_origins([member.origin for member in members]))
-        return (self.key_of(members[0]), group) if self._keep_key else group, origin
+    def assemble(self, members: Sequence[Entry], detail: int) -> tuple[Any, BatchOrigin]:
+        group = [member[0][1] for member in members]
+        origin = BatchOrigin(as_origins([member[2] for member in members]))
+        return (self.key_of(members[0][0][0]), group) if self._keep_key else group, origin
 
 
 class GroupBy(Grouping):
@@ -159,34 +159,45 @@ def _first(pair: tuple[int, Any]) -> int:
 
 
 class Windows(Grouping):
-    """Puts out each key's elements whenever they fill its window. A key comes with its size."""
+    """Puts out each key's elements whenever they fill its window.
+
+    The keys are indices into `sizes`, or without those, pairs of a key and its window's size.
+    """
 
     def __init__(
-        self, source: Node, name: str, keep_key: bool, drop_rest: bool, arguments: dict[str, Any]
+        self,
+        source: Node,
+        name: str,
+        sizes: list[int] | None,
+        drop_rest: bool,
+        arguments: dict[str, Any],
     ) -> None:
-        super().__init__(source, keep_key)
+        super().__init__(source, keep_key=sizes is None)
         self.name = name
+        self._sizes = sizes
         self._drop_rest = drop_rest
         self._arguments = arguments
 
     def order_arguments(self) -> dict[str, Any]:
         return self._arguments
 
-    def key_of(self, member: Item) -> Any:
-        return member.value[0][0]
+    def key_of(self, annotation: Any) -> Any:
+        return annotation[0]
 
     def stream(self, state: SequenceState) -> Stream:
-        groups, source, until_copy = self.groups(state), state.input(), 1
-        while item := (yield source):
-            until_copy = until_copy - 1 or self.copy_held(groups, item)
-            key = item.value[0]
-            if (group := groups.get(key)) is None:
-                group = groups[key] = []
-            group.append(item)
-            if len(group) == key[1]:
-                yield state.assembled(groups.pop(key))
+        groups, source, until_copy = self.groups(state), InRuns(state.input()), 1
+        sizes = self._sizes
+        while run := (yield source):
+            for entry in run:
+                until_copy = until_copy - 1 or self.copy_held(groups, entry)
+                key = entry[0][0]
+                if (group := groups.get(key)) is None:
+                    group = groups[key] = []
+                group.append(entry)
+                if len(group) == (sizes[key] if sizes else key[1]):
+                    yield Assembly(groups.pop(key))
         for key in () if self._drop_rest else _ascending(self.name, groups):
-            yield state.assembled(groups.pop(key))
+            yield Assembly(groups.pop(key))
 
 
 class Reducer(NamedTuple):

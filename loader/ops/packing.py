@@ -1,22 +1,22 @@
 """`pack`: joining documents and cutting them into rows of one length."""
 
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batchify.arrays import Array
+from feedline.batchify.arrays import Array, dtype_of
 from feedline.errors import FeedlineError
 from feedline.graph.node import Node
-from feedline.graph.origin_codes import OriginCode
-from feedline.graph.reader import Item
-from feedline.graph.sequence import SequenceOp, SequenceState, Stream
+from feedline.graph.origin_codes import OriginCode, as_origins
+from feedline.graph.random_keys import Keys
+from feedline.graph.reader import Entry
+from feedline.graph.rows import Rows
+from feedline.graph.sequence import Assembly, InRuns, SequenceOp, SequenceState, Stream
 from feedline.ops.documents import (
-    ADDED_FIELDS,
     TOKENS,
     ByField,
     Document,
@@ -25,7 +25,8 @@ from feedline.ops.documents import (
     of_field,
 )
 
-_FEW_PIECES = 6
+# From this average size on, copying each piece's positions is quicker than computing them.
+_LONG_PIECE = 100
 
 
 @lru_cache(maxsize=16)
@@ -33,16 +34,19 @@ def _numbers(count: int) -> NDArray[np.int32]:
     return np.arange(count, dtype=np.int32)
 
 
-def _segments(sizes: list[int], numbers: Array) -> tuple[Array, Array]:
-    """Each token's segment and position, in the way that is quickest for so many pieces."""
-    if len(sizes) == 1:
-        return numbers[1:2].repeat(sizes[0]), numbers[: sizes[0]].copy()
-    lengths = np.array(sizes)
-    segment_ids = numbers[1 : len(sizes) + 1].repeat(lengths)
-    if len(sizes) <= _FEW_PIECES:
-        return segment_ids, np.concatenate([numbers[:size] for size in sizes])
-    starts = np.array([0, *accumulate(sizes[:-1])], np.int32)
-    return segment_ids, numbers[: len(segment_ids)] - starts.repeat(lengths)
+def _segments(numbers: list[int], sizes: list[int], length: int) -> tuple[Array, Array]:
+    """Each token's segment and position, given each piece's number in its row. Padding is 0."""
+    counts = np.array(sizes)
+    segment_ids = np.array(numbers, np.int32).repeat(counts)
+    if len(segment_ids) >= _LONG_PIECE * len(sizes):
+        ramp = _numbers(length)
+        positions = np.concatenate([ramp[:size] for size in sizes])
+    else:
+        starts = (counts.cumsum() - counts).astype(np.int32)
+        positions = np.arange(len(segment_ids), dtype=np.int32) - starts.repeat(counts)
+    if 0 in numbers:
+        positions[segment_ids == 0] = 0
+    return segment_ids, positions
 
 
 class Pack(SequenceOp):
@@ -65,27 +69,31 @@ class Pack(SequenceOp):
         return {"length": self._length, "eos": self._eos is not None, **last}
 
     def stream(self, state: SequenceState) -> Stream:
-        documents, source = deque(state.restored()), state.input()
+        documents: list[Entry] = [*state.restored()]
+        arrivals: Iterator[Entry] = iter(())
+        source = InRuns(state.input())
         state.holds(lambda: documents)
         # The tokens at the start of the first document that earlier rows took.
         used = state.counters.get("used", 0)
-        available = sum(length_of(document.value) for document in documents) - used
-        size = length_of(documents[-1].value) if documents else 0
+        available = sum(length_of(document[0]) for document in documents) - used
+        size = length_of(documents[-1][0]) if documents else 0
         length = self._length
         while True:
-            while available < length and (document := (yield source)):
-                value = document.value
-                if size := length_of(value) if type(value) is dict else len(value):
-                    documents.append(document)
-                    available += size
-            if available < length and not (available and self._pads_last):
-                return
-            row = state.assembled(documents, used)
+            while available < length:
+                if document := next(arrivals, None):
+                    value = document[0]
+                    if size := length_of(value) if type(value) is dict else len(value):
+                        documents.append(document)
+                        available += size
+                elif run := (yield source):
+                    arrivals = iter(run)
+                elif available and self._pads_last:
+                    break
+                else:
+                    return
+            row = Assembly(documents, used)
             available = available - length if available > length else 0
-            last = documents.pop()
-            documents.clear()
-            if available:
-                documents.append(last)
+            documents = documents[-1:] if available else []
             state.counters["used"] = used = size - available if available else 0
             yield row
 
@@ -95,22 +103,42 @@ class Pack(SequenceOp):
         arrays[-1] = arrays[-1][: self._length - sum(map(len, arrays[:-1]))]
         return arrays
 
-    def assemble(self, members: Sequence[Item], used: int) -> tuple[Any, OriginCode]:
-        row = {}
-        for field, arrays in _by_field([member.value for member in members]).items():
-            pieces = self.pieces(arrays, used)
-            row[field] = np.concatenate(pieces)
-        sizes = list(map(len, pieces))
-        filled = sum(sizes)
-        row["segment_ids"], row["positions"] = _segments(sizes, _numbers(self._length + 1))
-        if filled < self._length:
-            self._fill(row, self._length - filled)
-        return row, [member.origin for member in members]
+    def assemble(self, members: Sequence[Entry], used: int) -> tuple[Any, OriginCode]:
+        return self._end_to_end([(members, used)]), [member[2] for member in members]
 
-    def _fill(self, row: dict[str, Array], count: int) -> None:
-        for field, array in row.items():
-            value = 0 if field in ADDED_FIELDS else of_field(self._pad, field)
-            row[field] = np.concatenate([array, np.full(count, value, array.dtype)])
+    def assemble_rows(self, keys: Keys, assemblies: Sequence[Assembly]) -> Rows:
+        if not _are_alike([member[0] for members, _ in assemblies for member in members]):
+            return super().assemble_rows(keys, assemblies)
+        fields = self._end_to_end(assemblies).items()
+        origins = as_origins([[member[2] for member in members] for members, _ in assemblies])
+        return Rows(keys, origins, columns={name: a.reshape(-1, self._length) for name, a in fields})
+
+    def _end_to_end(self, rows: Sequence[tuple[Sequence[Entry], int]]) -> dict[str, Array]:
+        """Each field of these rows as one flat array."""
+        fields: defaultdict[str, list[Array]] = defaultdict(list)
+        numbers, sizes = list[int](), list[int]()
+        for members, used in rows:
+            for field, arrays in _by_field([member[0] for member in members]).items():
+                pieces = self.pieces(arrays, used)
+                if room := self._length - sum(map(len, pieces)):
+                    dtype = np.result_type(*set(map(dtype_of, pieces)))
+                    pieces.append(np.full(room, of_field(self._pad, field), dtype))
+                fields[field] += pieces
+            sizes += map(len, pieces)
+            numbers += range(1, len(members) + 1)
+            if room:
+                numbers.append(0)
+        joined = {field: np.concatenate(pieces) for field, pieces in fields.items()}
+        joined["segment_ids"], joined["positions"] = _segments(numbers, sizes, self._length)
+        return joined
+
+
+def _are_alike(documents: list[Any]) -> bool:
+    """Whether they have the same fields and dtypes, so that joining them changes none."""
+    if dict not in (kinds := set(map(type, documents))):
+        return len(set(map(dtype_of, documents))) == 1
+    forms = ((*each, *map(dtype_of, each.values())) for each in documents)
+    return len(kinds) == 1 and len(set(forms)) == 1
 
 
 def _by_field(documents: list[Any]) -> dict[str, list[Array]]:

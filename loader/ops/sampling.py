@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import Node, OpKind
-from feedline.graph.random_keys import Indices, derive, name_key, position_keys, uniform
+from feedline.graph.random_keys import Indices, derive, derived, name_key, position_keys, uniform
 from feedline.graph.reader import copied
 from feedline.graph.rows import Rows
-from feedline.graph.sequence import IndexOp, SequenceState, Stream
+from feedline.graph.sequence import IndexOp, InRuns, SequenceState, Stream
 from feedline.ops.permutation import permute
 
 
@@ -70,12 +70,16 @@ class Shuffle(Reorder):
         key = self._key(state.readers.epoch, state.pass_key)
         while len(buffer) < self._buffer_size and (arrival := (yield source)):
             buffer.append(copied(arrival))
+        draws, runs = derived(key, state.count), InRuns(source)
+        while buffer and (run := (yield runs)):
+            for arrival in run:
+                index = next(draws) % len(buffer)
+                chosen, buffer[index] = buffer[index], copied(arrival)
+                yield state.forwarded(chosen)
         while buffer:
-            arrival = yield source
-            index = derive(key, state.count) % len(buffer)
-            chosen, buffer[index] = buffer[index], copied(arrival) if arrival else buffer[-1]
-            if arrival is None:
-                buffer.pop()
+            index = next(draws) % len(buffer)
+            chosen, buffer[index] = buffer[index], buffer[-1]
+            buffer.pop()
             yield state.forwarded(chosen)
 
 

@@ -1,6 +1,6 @@
 """The operations that are built from grouping, keys and maps."""
 
-import bisect
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -90,20 +90,18 @@ def group_by_window(
     if size is None:
         arguments.function(f"{name}: window_size_func", size_function)
     pairs = Annotate(source, name, _KeyAndSize(key_function, size, size_function))
-    return FlatMap(Windows(pairs, name, True, False, {"window_size": size}), _Spread(reduce))
+    return FlatMap(Windows(pairs, name, None, False, {"window_size": size}), _Spread(reduce))
 
 
-class _Bucket:
-    """For `bucket_by_length`: gives the number of an element's bucket, and its batch size."""
+class _Bucket(Annotate):
+    """For `bucket_by_length`: pairs each element with the number of its bucket."""
 
-    def __init__(self, length: Any, boundaries: list[int], sizes: list[int]) -> None:
-        self.__name__ = function_name(length)
-        self._length = arguments.function("bucket_by_length: element_length_func", length)
+    def __init__(self, source: Node, name: str, length: Any, boundaries: list[int]) -> None:
+        super().__init__(source, name, arguments.function(f"{name}: element_length_func", length))
         self._boundaries = boundaries
-        self._keys = list(enumerate(sizes))
 
-    def __call__(self, value: Any) -> tuple[int, int]:
-        return self._keys[bisect.bisect(self._boundaries, self._length(value))]
+    def annotated(self, value: Any) -> tuple[int, Any]:
+        return bisect(self._boundaries, self.function(value)), value
 
 
 def bucket_by_length(
@@ -119,6 +117,6 @@ def bucket_by_length(
     sizes = [arguments.integer(f"{name}: each batch size", size, 1) for size in sizes]
     if any(low >= high for low, high in pairwise(boundaries)):
         raise ArgumentError(f"{name}: the boundaries must ascend, unlike {boundaries}.")
-    pairs = Annotate(source, name, _Bucket(length, boundaries, sizes))
+    pairs = _Bucket(source, name, length, boundaries)
     order = {"boundaries": boundaries, "batch_sizes": sizes, "drop_remainder": drop_rest}
-    return Windows(pairs, name, False, drop_rest, order)
+    return Windows(pairs, name, sizes, drop_rest, order)

@@ -4,13 +4,14 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import repeat
+from operator import length_hint
 from typing import Any, NamedTuple
 
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
 from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices
-from feedline.graph.reader import Item, Pending, Reader, as_rows
+from feedline.graph.reader import Entry, Item, Pending, Reader, Run, as_rows
 from feedline.graph.rows import Rows
 from feedline.graph.snapshot import Address, Snapshot, StageAddress, StageSnapshot
 from feedline.graph.values import weigh
@@ -39,7 +40,7 @@ class StagePass(NamedTuple):
 
 
 class StageReader(Reader):
-    """Hands out the parts of a lane element by element, and knows how far it has got."""
+    """Hands out the parts of a lane by element or in runs, and knows how far it has got."""
 
     def __init__(self, stage_pass: StagePass) -> None:
         self._pass = stage_pass
@@ -48,8 +49,10 @@ class StageReader(Reader):
         self._seen_failures: set[tuple[str, tuple[int, ...]]] = set()
         # The lane's next position and ordinal, as of the last element taken before `_rows`.
         self._next = 0, stage_pass.skip
-        self._rows, self._left = _NO_ROWS, 0
-        self._items: Iterator[Item] | None = None
+        self._rows = _NO_ROWS
+        # The run of `_rows`, and an iterator within it that shows how many are left.
+        self._run: Iterator[Entry] | None = None
+        self._countdown: Iterator[int] = iter(())
         # What follows `_rows` in their part: runs of good elements, and the failures between.
         self._rest: deque[Rows | Failure] = deque()
         self._is_closed = self._has_ended = False
@@ -62,23 +65,32 @@ class StageReader(Reader):
     def _inputs_at(self, positions: Indices) -> list[Any]:
         """What addresses call the inputs at these lane positions: an index, or another address."""
 
+    @property
+    def _left(self) -> int:
+        return length_hint(self._countdown)
+
     def poll(self) -> Item | Pending | None:
-        if self._items is None:
-            if not self._left and ((pending := self._load()) or not self._left):
-                return pending
-            self._items = self._as_items()
-        item = next(self._items)
-        self._left -= 1
-        if not self._left:
+        if self._run is None or not length_hint(self._countdown):
+            found = self.poll_run()
+            if self._run is None:
+                return found  # type: ignore[return-value]
+        value, key, origin, address = next(self._run)
+        if not length_hint(self._countdown):
             self._drop_rows()
-        return item
+        return tuple.__new__(Item, (value, key, origin, tuple.__new__(StageAddress, address)))
+
+    def poll_run(self) -> Run | Pending | None:
+        if not self._left and ((pending := self._load()) or not self._left):
+            return pending
+        self._run = self._run or self._entries()
+        return self._run
 
     def poll_rows(self, most: int) -> Rows | Pending | None:
         if not self._left and ((pending := self._load()) or not self._left):
             return pending
-        start, self._items = len(self._rows) - self._left, None
+        start = len(self._rows) - self._left
         rows = self._rows.cut(start, start + most)
-        self._left -= len(rows)
+        self._run, self._countdown = None, iter(range(self._left - len(rows)))
         if not self._left:
             self._drop_rows()
         return rows
@@ -104,26 +116,26 @@ class StageReader(Reader):
 
     def _drop_rows(self) -> None:
         self._next = self._next_position()
-        self._rows, self._left, self._items = _NO_ROWS, 0, None
+        self._rows, self._run, self._countdown = _NO_ROWS, None, iter(())
 
-    def _as_items(self) -> Iterator[Item]:
+    def _entries(self) -> Iterator[Entry]:
         """Made one at a time: thousands at once would set off the trainer's garbage collector."""
         rows = self._rows.cut(len(self._rows) - self._left, len(self._rows))
         assert rows.positions is not None
-        inputs, ordinals = self._inputs_at(rows.positions[:, 0]), rows.positions[:, 1].tolist()
-        parts = zip(repeat(self._pass.node), repeat(self._pass.spec.pass_key), inputs, ordinals)
-        addresses = map(tuple.__new__, repeat(StageAddress), parts)
-        fields = zip(rows.values, rows.keys.tolist(), rows.origins.tolist(), addresses, strict=True)
-        return map(tuple.__new__, repeat(Item), fields)
+        inputs = self._inputs_at(rows.positions[:, 0])
+        ordinals = self._countdown = iter(rows.positions[:, 1].tolist())
+        addresses = zip(repeat(self._pass.node), repeat(self._pass.spec.pass_key), inputs, ordinals)
+        return zip(rows.values, rows.keys.tolist(), rows.origins.tolist(), addresses, strict=True)
 
     def _load(self) -> Pending | None:
         """Move on to the next run of good elements, if there is one."""
+        self._drop_rows()
         while not self._left and not self._is_closed:
             if self._rest:
                 if isinstance(found := self._rest.popleft(), Failure):
                     self._pass.tolerate(found)
                 else:
-                    self._rows, self._left = found, len(found)
+                    self._rows, self._countdown = found, iter(range(len(found)))
                 continue
             pending = self._ask()
             if self._lane.has_part:
@@ -169,7 +181,7 @@ class RangeReader(StageReader):
             self._unasked = 0
 
     def _inputs_at(self, positions: Indices) -> list[Any]:
-        return list((self._pass.spec.first + positions).tolist())
+        return (self._pass.spec.first + positions).tolist()  # type: ignore[no-any-return]
 
     def snapshot(self) -> Snapshot:
         position, skip = self._next_position()
@@ -214,7 +226,8 @@ class ElementReader(StageReader):
         self._lane.ask(self._pass.spec, len(items), inputs, is_heavy)
 
     def _ask(self) -> Pending | None:
-        self._reached = self.progress()
+        if self._pass.counted:
+            self._reached = self.progress()
         while self._oldest < self._lane.position:
             del self._addresses[self._oldest]
             self._oldest += 1
