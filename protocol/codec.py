@@ -6,12 +6,13 @@ have no tag are pickled, so decode only what a trusted peer sent.
 """
 
 import io
+import math
 import pickle
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise, repeat
-from operator import attrgetter
+from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
 import cloudpickle
@@ -50,7 +51,7 @@ _PLAIN = frozenset({type(None), bool, float, str, bytes})
 _SMALLEST_INT, _LARGEST_INT = -(1 << 63), (1 << 64) - 1
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bhilBHILefdFD")
 _LONG_LIST = 4
-_dtype_of, _ndim_of, _nbytes_of = map(attrgetter, ("dtype", "ndim", "nbytes"))
+_dtype_of = attrgetter("dtype")
 _is_contiguous = attrgetter("flags.c_contiguous")
 
 
@@ -230,23 +231,24 @@ class _Encoder:
             columns = zip(*map(dict.values, items), strict=True)
             return [_DICTS, list(first), *map(self._list, map(list, columns))]
         if _is_tuple_type(kind) and first and len(set(map(len, items))) == 1:
-            columns = zip(*items, strict=True)
-            return [_TUPLES, self._tuple_number(kind), *map(self._list, map(list, columns))]
+            columns = [list(map(itemgetter(field), items)) for field in range(len(first))]
+            return [_TUPLES, self._tuple_number(kind), *map(self._list, columns)]
         return None
 
     def _vectors(self, arrays: list[NDArray[Any]]) -> list[Any] | None:
         """Mostly small arrays that differ only in length, joined into one."""
-        dtype = arrays[0].dtype
-        if sum(map(_nbytes_of, arrays)) >= SMALL_BYTES * len(arrays):
+        dtype, inner = arrays[0].dtype, arrays[0].shape[1:]
+        try:
+            lengths = list(map(len, arrays))
+        except TypeError:  # one has no axis
             return None
-        if not all(map(_ndim_of, arrays)):
+        if (rows := sum(lengths)) * math.prod(inner) * dtype.itemsize >= SMALL_BYTES * len(arrays):
             return None
-        if not _is_plain_dtype(dtype) or len(set(map(_dtype_of, arrays))) > 1:
+        if not _is_plain_dtype(dtype) or countOf(map(_dtype_of, arrays), dtype) < len(arrays):
             return None
-        if not all(map(_is_contiguous, arrays)) and any(map(_axes_in_memory, arrays)):
+        if inner and not all(map(_is_contiguous, arrays)) and any(map(_axes_in_memory, arrays)):
             return None
-        lengths = list(map(len, arrays))
-        joined = self.payload.empty((sum(lengths), *arrays[0].shape[1:]), dtype)
+        joined = self.payload.empty((rows, *inner), dtype)
         try:
             np.concatenate(arrays, out=joined)
         except ValueError:
@@ -310,7 +312,7 @@ class _Decoder:
 
     def _tuples(self, number: int, *columns: Any) -> list[Any]:
         rows = zip(*map(self._items, columns), strict=True)
-        return list(map(tuple.__new__, repeat(self._tuple_types[number]), rows))
+        return list(map(tuple.__new__, repeat(self._tuple_types[number]), rows) if number else rows)
 
     def _dicts(self, keys: list[str], *columns: Any) -> list[dict[str, Any]]:
         rows = zip(*map(self._items, columns), strict=True)

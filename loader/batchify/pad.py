@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import reprlib
 from collections.abc import Sequence
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from feedline import arguments
 from feedline.batchify import tensors
-from feedline.batchify.arrays import NUMBER_KINDS, Array, as_arrays, common_dtype, holds, ndim_of
+from feedline.batchify.arrays import NUMBER_KINDS, Array, as_arrays, common_dtype, dtype_of, holds, ndim_of
 from feedline.batchify.base import FieldBatchify
 from feedline.batchify.mismatch import mismatch
 from feedline.errors import ArgumentError, BatchError
@@ -20,6 +21,8 @@ from feedline.protocol.value_list import ValueList
 
 # Up to this length, one assignment through a mask is faster than one for each row.
 _SHORT_ROW = 256
+# Row n begins with n times True. Looking masks up is quicker than computing them.
+_MASKS = np.tri(_SHORT_ROW + 1, _SHORT_ROW, -1, np.bool_)
 
 
 class Pad(FieldBatchify):
@@ -59,13 +62,15 @@ class Pad(FieldBatchify):
             )
 
     def combine(self, values: Sequence[Any], field: str) -> Any:
-        given = values
-        if ValueList in map(type, values):
-            with slots.writing_to(None):
-                values = [self._evened(value, field) for value in values]
-        arrays = _of_one_rank(as_arrays(values, field), field)
+        given = arrays = values
+        if (types := set(map(type, values))) != {np.ndarray}:
+            if ValueList in types:
+                with slots.writing_to(None):
+                    values = [self._evened(value, field) for value in values]
+            arrays = as_arrays(values, field)
+        arrays = _of_one_rank(arrays, field)
         dtype = self._result_dtype(arrays, field)
-        lengths = list(map(len, arrays))
+        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
         axes = self._padded_axes(arrays, field)
         if arrays[0].ndim == 1:
             batch = self._pad_vectors(arrays, lengths, dtype)
@@ -75,8 +80,7 @@ class Pad(FieldBatchify):
             batch = tensors.loaded_torch().from_numpy(batch).to(values[0].dtype)
         results = [batch]
         if self.return_lengths:
-            results.append(slots.empty((len(lengths),), np.int64))
-            results[-1][:] = lengths
+            results.append(lengths)
         if self.return_mask:
             mask = slots.empty((len(arrays), *(batch.shape[1 + axis] for axis in axes)), np.bool_)
             mask.fill(False)
@@ -144,8 +148,9 @@ class Pad(FieldBatchify):
 
     def _result_dtype(self, arrays: Sequence[Array], field: str) -> np.dtype[Any]:
         # An empty list is float64 to NumPy, which must not turn a batch of tokens into floats.
-        filled = [array for array in arrays if array.size]
-        own = common_dtype(filled or arrays, field)
+        is_mixed = countOf(map(dtype_of, arrays), arrays[0].dtype) < len(arrays)
+        deciding = [array for array in arrays if array.size] if is_mixed else arrays[:1]
+        own = common_dtype(deciding or arrays, field)
         if self.dtype is not None:
             if self.dtype.kind in "biu" and not np.can_cast(own, self.dtype):
                 _check_unchanged(arrays, self.dtype, field)
@@ -161,17 +166,17 @@ class Pad(FieldBatchify):
         return size if self.round_to is None else -(-size // self.round_to) * self.round_to
 
     def _pad_vectors(
-        self, arrays: Sequence[Array], lengths: list[int], dtype: np.dtype[Any]
+        self, arrays: Sequence[Array], lengths: Array, dtype: np.dtype[Any]
     ) -> Array:
-        batch = slots.empty((len(arrays), self._rounded(max(lengths))), dtype)
+        batch = slots.empty((len(arrays), self._rounded(int(lengths.max()))), dtype)
         # For short rows one fill of everything is cheaper than a second assignment a row.
         batch.fill(self.val)
         if batch.shape[1] <= _SHORT_ROW:
-            filled = np.arange(batch.shape[1]) < np.array(lengths)[:, None]
+            filled = _MASKS[lengths, : batch.shape[1]]
             batch[filled] = np.concatenate(arrays, dtype=dtype, casting="unsafe")
             return batch
         for row, array in enumerate(arrays):
-            batch[row, : lengths[row]] = array
+            batch[row, : len(array)] = array
         return batch
 
     def _pad_axes(

@@ -59,7 +59,9 @@ def _weigh(value: Any) -> int:
     if kind is np.ndarray:
         return value.nbytes  # type: ignore[no-any-return]
     if kind is int or kind is float:
-        return sys.getsizeof(value)
+        return value.__sizeof__()  # type: ignore[no-any-return]
+    if kind is tuple:
+        return sum(map(_weigh, value))
     if kind is dict:
         return sum(map(_weigh, value.values()))
     if isinstance(value, np.number):

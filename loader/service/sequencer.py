@@ -49,7 +49,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _whole_part_bytes(plan: Plan) -> int:
-    return min(_PART_BYTES * plan.world_size, _WHOLE_PART_BYTES)
+    # A lone rank gets larger parts, which halves the messages and takes little memory.
+    return min(_PART_BYTES * max(plan.world_size, 2), _WHOLE_PART_BYTES)
 
 
 class SequencedPipeJob(PipeJob):
