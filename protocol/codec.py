@@ -165,6 +165,8 @@ class _Encoder:
             return value
         if kind is list:
             return self._list(value)
+        if kind is tuple:
+            return [_TUPLE, 0, *map(self.tree, value)]
         if kind is ValueList:
             return [_VALUE_LIST, self._list(list(value))]
         if kind is dict:

@@ -1,5 +1,6 @@
 """What a trainer and a sequencer send each other."""
 
+import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,34 +36,40 @@ class SequencedPart(NamedTuple):
     timings: Sequence[bytes]
 
 
-def change(before: EpochPosition, after: EpochPosition) -> list[Any]:
+def change(before: EpochPosition, after: EpochPosition) -> tuple[Any, ...]:
     """`after` as plain data. Save points are long and seldom change, so only new ones are in it."""
-    is_same = after.save_point == before.save_point
+    is_same = after.save_point is before.save_point or after.save_point == before.save_point
     save_point = is_same or (after.save_point and after.save_point.text)
+    if not (after.counters or after.shards or after.mixes):
+        return after.samples, save_point, None
     shards = [
         None if shard == old else [*shard[:2], _change_in_shard(old, shard)]
         for old, shard in zip(_padded(before.shards, after.shards), after.shards, strict=True)
     ]
     mixes = [[*mix[:2], list(map(list, mix.inputs))] for mix in after.mixes]
-    return [after.samples, list(after.counters), save_point, shards, mixes]
+    # As bytes, since the codec would make a Python call for each list.
+    return after.samples, save_point, pickle.dumps((after.counters, shards, mixes))
 
 
 def changed(before: EpochPosition, data: Sequence[Any]) -> EpochPosition:
-    samples, counters, text, changes, mixes = data
+    samples, text, rest = data
     save_point = before.save_point if text is True else text and StoredSavePoint(text)
+    if rest is None:
+        return EpochPosition(samples, (), save_point)
+    counters, changes, mixes = pickle.loads(rest)
     shards = [
         _changed_shard(old, each)
         for old, each in zip(_padded(before.shards, changes), changes, strict=True)
     ]
     mixes = tuple(map(MixPosition.from_data, mixes))
-    return EpochPosition(samples, tuple(counters), save_point, tuple(shards), mixes)
+    return EpochPosition(samples, counters, save_point, tuple(shards), mixes)
 
 
 def _padded(shards: Sequence[ShardPosition], like: Sequence[Any]) -> Sequence[ShardPosition]:
     return shards or [ShardPosition(-1, 0, None)] * len(like)
 
 
-def _change_in_shard(old: ShardPosition, new: ShardPosition) -> list[Any] | None:
+def _change_in_shard(old: ShardPosition, new: ShardPosition) -> tuple[Any, ...] | None:
     return None if new.position is None else change(old.position or EpochPosition(), new.position)
 
 

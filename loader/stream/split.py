@@ -71,6 +71,6 @@ def share_of_step(plan: Plan, epoch: EpochContext, rows: Rows) -> tuple[Rows, in
         own = 0 if padding else start
         return rows.select([own, (own + 1) % len(rows)]), padding
     if not padding:
-        return rows.cut(start, start + count), 0
+        return rows if count == len(rows) else rows.cut(start, start + count), 0
     chosen = [*range(start, start + count), *np.arange(padding) % len(rows)]
     return rows.select(chosen).copied(), padding

@@ -24,6 +24,9 @@ class Place(NamedTuple):
     epoch: int
     position: EpochPosition
 
+    def after(self, step: WholeStep) -> "Place":
+        return tuple.__new__(Place, (self.settings, self.epoch, step.position))
+
 
 @dataclass(eq=False)
 class Producer:
@@ -93,7 +96,7 @@ class StepWindow:
             entry = found
         reader.producer = entry.producer
         if isinstance(entry.step, WholeStep):
-            reader.place = reader.place._replace(position=entry.step.position)
+            reader.place = reader.place.after(entry.step)
         return entry.step, entry.size
 
     def has_step(self, reader: WindowReader) -> bool:
@@ -144,7 +147,7 @@ class StepWindow:
                 return _Entry(step, 0, producer)
             return self._keep(place, _Entry(step, _STEP_BYTES, producer))
         del self._by_place[place]
-        producer.place = place._replace(position=step.position)
+        producer.place = place.after(step)
         if self._by_place.setdefault(producer.place, producer) is not producer:
             self._close(producer)  # it has caught up with another
         return self._keep(place, _Entry(step, step.weigh() + _STEP_BYTES, producer))
