@@ -233,8 +233,8 @@ class _Encoder:
             columns = zip(*map(dict.values, items), strict=True)
             return [_DICTS, list(first), *map(self._list, map(list, columns))]
         if _is_tuple_type(kind) and first and len(set(map(len, items))) == 1:
-            columns = [list(map(itemgetter(field), items)) for field in range(len(first))]
-            return [_TUPLES, self._tuple_number(kind), *map(self._list, columns)]
+            fields = [list(map(itemgetter(field), items)) for field in range(len(first))]
+            return [_TUPLES, self._tuple_number(kind), *map(self._list, fields)]
         return None
 
     def _vectors(self, arrays: list[NDArray[Any]]) -> list[Any] | None:

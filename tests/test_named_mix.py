@@ -186,6 +186,9 @@ def test_a_size_that_is_no_number_is_a_bad_sample(bad):
         ([(5, {"a": 1, "b": 1})], "begin at 0 and rise"),
         ([(0, {"a": 1}), (9, {"b": 1}), (9, {"a": 1})], "begin at 0 and rise"),
         ([(0, {"a": 1, "b": 1}), (9, {})], "not all zero"),
+        ({"a": 1e308, "b": 1e308}, "too large to add"),
+        ({"a": 10**400, "b": 1}, "too large"),
+        ([(0, {"a": 1, "b": 1}), (10**400, {"a": 1})], "must begin at 0 and rise"),
     ],
 )
 def test_wrong_weights_are_refused(weights, message):

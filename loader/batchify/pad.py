@@ -12,7 +12,15 @@ from numpy.typing import DTypeLike
 
 from feedline import arguments
 from feedline.batchify import tensors
-from feedline.batchify.arrays import NUMBER_KINDS, Array, as_arrays, common_dtype, dtype_of, holds, ndim_of
+from feedline.batchify.arrays import (
+    NUMBER_KINDS,
+    Array,
+    as_arrays,
+    common_dtype,
+    dtype_of,
+    holds,
+    ndim_of,
+)
 from feedline.batchify.base import FieldBatchify
 from feedline.batchify.mismatch import mismatch
 from feedline.errors import ArgumentError, BatchError
@@ -165,9 +173,7 @@ class Pad(FieldBatchify):
     def _rounded(self, size: int) -> int:
         return size if self.round_to is None else -(-size // self.round_to) * self.round_to
 
-    def _pad_vectors(
-        self, arrays: Sequence[Array], lengths: Array, dtype: np.dtype[Any]
-    ) -> Array:
+    def _pad_vectors(self, arrays: Sequence[Array], lengths: Array, dtype: np.dtype[Any]) -> Array:
         batch = slots.empty((len(arrays), self._rounded(int(lengths.max()))), dtype)
         # For short rows one fill of everything is cheaper than a second assignment a row.
         batch.fill(self.val)

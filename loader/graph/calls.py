@@ -68,6 +68,7 @@ def call_each(
 
     def loop(seed_each: bool) -> list[Any]:
         results: list[Any] = []
+        count = len(rows)
         values = rows.values if arguments is None else arguments
         until_weighing = 1 if context.byte_limit < math.inf else -1
         outages_left = 0 if context.on_error == "raise" else context.epoch.settings.max_errors
@@ -89,9 +90,9 @@ def call_each(
                 outages_left -= isinstance(error, OutageError)
                 # The loader stops here, and each later sample would wait out its own retries.
                 if outages_left < 0:
-                    return results + results[-1:] * (len(rows) - len(results))
+                    return results + results[-1:] * (count - len(results))
             if not (until_weighing := until_weighing - 1):
-                until_weighing = min(_WEIGHED_EVERY, len(rows) - len(results) + 1)
+                until_weighing = min(_WEIGHED_EVERY, count - len(results) + 1)
                 context.count_bytes(node, weigh(results[-1]) * until_weighing)
         return results
 

@@ -6,6 +6,7 @@ decides: the loader waits when the trainer needs the element, and not when it on
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -46,8 +47,8 @@ class Pending(NamedTuple):
 
 
 def as_rows(items: Sequence[Entry]) -> Rows:
-    values, keys, origins, _ = zip(*items, strict=True) if items else ((), (), (), ())
-    return Rows(np.array(keys, np.uint64), as_origins(origins), list(values))
+    values, keys, origins = (list(map(itemgetter(field), items)) for field in range(3))
+    return Rows(np.array(keys, np.uint64), as_origins(origins), values)
 
 
 def copied(item: Entry) -> Item:

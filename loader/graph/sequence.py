@@ -1,6 +1,7 @@
 """Operations that run in one place, in order, and how all of them resume."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from feedline.graph.snapshot import (
 )
 
 _KEY_MASK = (1 << 64) - 1
-
+_address_of = itemgetter(Item._fields.index("address"))
 
 
 class Assembly(NamedTuple):
@@ -50,7 +51,7 @@ Stream = Generator[Item | Assembly | Reader | InRuns, Any, None]
 def _addresses(entries: Iterable[Entry]) -> list[Address]:
     return [
         tuple.__new__(StageAddress, address) if type(address) is tuple else address
-        for _, _, _, address in entries
+        for address in map(_address_of, entries)
     ]
 
 
@@ -169,7 +170,7 @@ class SequenceState(Reader):
 
     def forwarded(self, item: Entry) -> Item:
         """The next output: this element, with a key of its own for later draws."""
-        value, _, origin, member = item
+        member = item[3]
         if type(member) is tuple:
             member = tuple.__new__(StageAddress, member)
         elif type(member) is ForwardedAddress:  # or an address would grow with each operation
@@ -177,7 +178,7 @@ class SequenceState(Reader):
         key = (self.pass_key + self.count) & _KEY_MASK
         # `tuple.__new__` skips the named tuple's constructor, which takes twice as long.
         address = tuple.__new__(ForwardedAddress, (self._number, key, member))
-        return tuple.__new__(Item, (value, key, origin, address))
+        return tuple.__new__(Item, (item[0], key, item[2], address))
 
     def assembled(self, members: Sequence[Entry], detail: int = 0) -> Item:
         """The next output: what the operation's `assemble` makes of these.

@@ -72,7 +72,7 @@ class Documents(Annotate):
             return None
         if not len(end := self.annotated(arrays[0][:0])):
             return arrays
-        pieces = [end] * (2 * len(arrays))
+        pieces: list[Any] = [end] * (2 * len(arrays))
         pieces[::2] = arrays
         joined = np.concatenate(pieces)
         starts = accumulate([len(array) + 1 for array in arrays], initial=0)

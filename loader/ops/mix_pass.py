@@ -9,7 +9,6 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.graph.progress import InputTotals, Progress, latest_totals
-from feedline.graph.random_keys import derive
 from feedline.graph.reader import Reader
 from feedline.graph.sequence import SequenceState, Stream
 from feedline.ops.combining import TURNS_AHEAD
@@ -82,8 +81,8 @@ class MixPass:
             yield state.assembled((item,)) if mix.by_size else state.forwarded(item)
 
     def _reader(self, number: int, passes: int) -> Reader:
-        key = self._mix.name_keys[number]
-        return self._state.input(key, derive(derive(self._state.pass_key, key), passes - 1))
+        state, key = self._state, self._mix.name_keys[number]
+        return state.input(key, self._mix.input_pass_key(state.pass_key, key, passes - 1))
 
     def _end(self) -> float:
         """With `stop="all"`, the amount at which no input is left that has yet to run out."""

@@ -154,7 +154,12 @@ class NamedMix(Merge):
     def first_pass_keys(self, pass_key: int) -> dict[int, int]:
         shares = self.weights[0][1]
         keys = map(name_key, sorted(shares, key=shares.get, reverse=True))
-        return {key: derive(derive(pass_key, key), 0) for key in keys}
+        return {key: self.input_pass_key(pass_key, key, 0) for key in keys}
+
+    @staticmethod
+    def input_pass_key(pass_key: int, name_key: int, number: int) -> int:
+        """The key of an input's pass with this number. `read_passes` derives the same."""
+        return derive(derive(pass_key, name_key), number)
 
     def stream(self, state: SequenceState) -> Stream:
         return MixPass(self, state).stream()

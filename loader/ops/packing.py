@@ -111,7 +111,9 @@ class Pack(SequenceOp):
             return super().assemble_rows(keys, assemblies)
         fields = self._end_to_end(assemblies).items()
         origins = as_origins([[member[2] for member in members] for members, _ in assemblies])
-        return Rows(keys, origins, columns={name: a.reshape(-1, self._length) for name, a in fields})
+        return Rows(
+            keys, origins, columns={name: a.reshape(-1, self._length) for name, a in fields}
+        )
 
     def _end_to_end(self, rows: Sequence[tuple[Sequence[Entry], int]]) -> dict[str, Array]:
         """Each field of these rows as one flat array."""

@@ -193,7 +193,7 @@ class Sample(Reorder):
 def checked_weights(operation: str, weights: ArrayLike, count: int) -> NDArray[np.float64]:
     try:
         checked = np.array(weights, np.float64)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ArgumentError(f"{operation}: weights must be numbers ({error}).") from None
     if checked.shape != (count,):
         raise ArgumentError(
@@ -202,4 +202,7 @@ def checked_weights(operation: str, weights: ArrayLike, count: int) -> NDArray[n
         )
     if not (np.isfinite(checked).all() and (checked >= 0).all() and checked.any()):
         raise ArgumentError(f"{operation}: weights must be finite, not negative and not all zero.")
+    with np.errstate(over="ignore"):
+        if np.isinf(2 * checked.sum()):
+            raise ArgumentError(f"{operation}: the weights are too large to add. Scale them down.")
     return checked

@@ -1,6 +1,7 @@
 """The weights of a named mix, which may change with the amount mixed so far."""
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from numbers import Real
@@ -13,6 +14,7 @@ from feedline.ops.sampling import checked_weights
 # lists, so that it equals what comes back from JSON.
 Weights = list[list[Any]]
 
+_LARGEST = sys.float_info.max
 _EXAMPLE = '[(0, {"web": 1}), (2e9, {"web": 3, "code": 1})]'
 
 
@@ -23,7 +25,7 @@ def named_weights(weights: Any, names: Sequence[str]) -> Weights:
         raise ArgumentError(
             f"mix: named inputs need a dict of weights by name, or a schedule such as {_EXAMPLE}."
         )
-    starts = [float(start) for start, _ in phases]
+    starts = [float(start) if abs(start) <= _LARGEST else math.inf for start, _ in phases]
     if starts[0] or not all(earlier < later < math.inf for earlier, later in pairwise(starts)):
         raise ArgumentError(
             f"mix: a schedule's amounts must begin at 0 and rise, as in {_EXAMPLE}, not {starts}."

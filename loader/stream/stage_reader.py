@@ -200,8 +200,8 @@ class ElementReader(StageReader):
 
     def __init__(self, stage_pass: StagePass, source: SnapshotLog | Item) -> None:
         super().__init__(stage_pass)
-        # By position in the lane, for as long as outputs of that input may come.
-        self._addresses: dict[int, Address] = {}
+        # Those of the inputs from the lane's position `_oldest` on, whose outputs may still come.
+        self._addresses: list[Address] = []
         self._oldest = 0
         # The source's progress after so many inputs, and as of the last input that was forgotten.
         self._progress: dict[int, tuple[Progress, ...]] = {}
@@ -221,17 +221,17 @@ class ElementReader(StageReader):
         return found
 
     def _send(self, items: list[Item], is_heavy: bool) -> None:
-        self._addresses.update(enumerate([item.address for item in items], self._lane.asked))
+        self._addresses += [item.address for item in items]
         inputs = tuple(StageInputs(as_rows(items).packed()))
         self._lane.ask(self._pass.spec, len(items), inputs, is_heavy)
 
     def _ask(self) -> Pending | None:
         if self._pass.counted:
             self._reached = self.progress()
-        while self._oldest < self._lane.position:
-            del self._addresses[self._oldest]
-            self._oldest += 1
-            self._progress.pop(self._oldest, None)
+            for inputs in range(self._oldest, self._lane.position):
+                self._progress.pop(inputs + 1, None)
+        del self._addresses[: self._lane.position - self._oldest]
+        self._oldest = self._lane.position
         if not self._source or not self._read_ahead:
             return None
         first = self._pass.spec.first
@@ -242,7 +242,7 @@ class ElementReader(StageReader):
         return pending
 
     def _inputs_at(self, positions: Indices) -> list[Any]:
-        return list(map(self._addresses.__getitem__, positions.tolist()))
+        return list(map(self._addresses.__getitem__, (positions - self._oldest).tolist()))
 
     def snapshot(self) -> Snapshot:
         assert self._source

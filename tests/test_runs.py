@@ -1,0 +1,122 @@
+"""Operations that work on runs of elements give the same, wherever the runs are cut."""
+
+import random
+
+import numpy as np
+import pytest
+from marks import one_quick
+from support import frozen
+
+import feedline as fl
+from feedline.batchify import Packed, Pad
+from feedline.ops import grouping
+from feedline.stream import local
+
+COUNT, BAD = 260, {3, 4, 77, 150, 259}
+
+
+def tokens(n):
+    if n in BAD:
+        raise ValueError("bad")
+    return np.arange(
+        n, n + n * 37 % 23, dtype=np.int16 if 100 < n < 110 else np.uint8 if n < 9 else int
+    )
+
+
+def fields(array):
+    document = {"tokens": array, "weights": array / 2}
+    return dict(reversed(document.items())) if len(array) == 22 else document
+
+
+def documents():
+    return fl.source(range(COUNT)).map(tokens).filter(lambda array: len(array) != 5)
+
+
+def mixed():
+    return fl.mix({"a": documents(), "b": documents()}, {"a": 2, "b": 1}, size=len)
+
+
+def buckets(pipe):
+    return pipe.bucket_by_length(len, [4, 12], [5, 3, 2])
+
+
+PIPES = {
+    "shuffle, pack": lambda: documents().shuffle(9).pack(32, eos=1).batch(3).collate(),
+    "buckets": lambda: buckets(documents()).collate(Pad(return_lengths=True)),
+    "buckets, shuffle": lambda: buckets(documents()).shuffle(4),
+    "windows": lambda: documents().group_by_window(len, lambda _, group: [group], window_size=2),
+    "short rows": lambda: documents().pack(5, last="pad", pad=7).batch(4, last="pad"),
+    "fields": lambda: documents().map(fields).pack(48, eos=0, last="pad").batch(2),
+    "whole documents": lambda: documents().pack(16, split=False, buffer_size=20).batch(3).collate(),
+    "pack, shuffle": lambda: (
+        documents().flat_map(lambda a: [a, a[:2]]).pack(32).shuffle(6).batch(2)
+    ),
+    "mix": lambda: mixed().shuffle(9).pack(32, eos=1).batch(3).collate(Packed()),
+}
+
+
+@pytest.fixture
+def cut(monkeypatch):
+    """Call it with a function that gives the size of each next task."""
+    receive = local._LocalLane.receive
+    monkeypatch.setattr(grouping, "_BYTES_BETWEEN_COPIES", 5000)
+
+    def use(next_size):
+        def receive_and_resize(lane):
+            outputs = receive(lane)
+            lane.task_size = next_size()
+            return outputs
+
+        monkeypatch.setattr(local._LocalLane, "receive", receive_and_resize)
+
+    return use
+
+
+def history(pipe, state=None, **options):
+    """Each step's batch, origins and state; and the bad samples."""
+    loader = fl.Loader(pipe, workers=0, on_error="skip", **options)
+    if state:
+        loader.load_state_dict(state)
+    steps = [(frozen(batch), loader.info.origins, loader.state_dict()) for batch in loader]
+    return steps, sorted(bad.index for bad in loader.errors)
+
+
+@pytest.mark.parametrize("seed", one_quick(range(4)))
+@pytest.mark.parametrize("name", PIPES)
+def test_batches_and_states_do_not_depend_on_the_cuts(name, seed, cut):
+    pipe, rng, options = PIPES[name](), random.Random(seed), {"rank": seed % 2, "world_size": 2}
+    cut(lambda: 1)
+    steps, errors = history(pipe, **options)
+    assert steps[-1][2]["save_point"] != steps[0][2]["save_point"]
+    cut(lambda: rng.choice([1, 2, 7, 30, 100]))
+    found, found_errors = history(pipe, **options)
+    assert found == steps
+    assert name == "mix" or found_errors == errors == sorted(BAD)
+    step = rng.randrange(len(steps) // 2, len(steps))
+    assert history(pipe, steps[step][2], **options)[0] == steps[step + 1 :]
+
+
+@pytest.mark.parametrize("name", ["shuffle, pack", "short rows", "fields", "whole documents"])
+def test_rows_made_together_are_those_made_one_by_one(name):
+    rows = PIPES[name]()._node
+    while rows.name != "pack":
+        rows = rows.input
+    alone, together = fl.Pipe(rows), fl.Pipe(rows).batch(7)
+    expected = list(fl.Loader(alone.take(COUNT * 9), workers=0, on_error="skip"))
+    batches = fl.Loader(together, workers=0, on_error="skip")
+    assert frozen([row for batch in batches for row in batch]) == frozen(expected)
+
+
+def test_a_bad_sample_is_raised_after_the_same_steps(cut):
+    pipe, rng = buckets(fl.source(range(10, 100)).map(tokens)), random.Random(0)
+
+    def steps_before_error():
+        steps = []
+        with pytest.raises(fl.SampleError, match="sample 67"):
+            steps.extend(map(frozen, pipe))
+        return steps
+
+    cut(lambda: 1)
+    expected = steps_before_error()
+    cut(lambda: rng.randint(1, 40))
+    assert len(expected) > 20 and steps_before_error() == expected
