@@ -46,7 +46,7 @@ class Bench:
     def tasks(self, pid):
         return self.inboxes[b"%d" % pid]
 
-    def answer(self, pid, seconds=TASK_SECONDS, size=100, reached=None):
+    def answer(self, pid, seconds=1.1 * TASK_SECONDS, size=100, reached=None):
         """The worker does its oldest task, at this cost for each position."""
         task = self.tasks(pid).popleft()
         steps = task.stop - task.start
@@ -85,7 +85,8 @@ def test_every_position_is_delivered_once():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "size"), [(1, 1), (TASK_SECONDS / 50.5, 50), (1e-9, LARGEST_TASK)]
+    ("seconds", "size"),
+    [(1, 1), (TASK_SECONDS / 1.2, 2), (TASK_SECONDS / 49.5, 50), (1e-9, LARGEST_TASK)],
 )
 def test_tasks_are_sized_by_their_cost(seconds, size):
     bench = Bench()
@@ -99,7 +100,7 @@ def test_tasks_are_sized_by_their_cost(seconds, size):
 def test_only_tasks_of_elements_grow_as_their_stage_works_on(has_elements, times):
     bench = Bench()
     bench.ask(10**9, has_elements=has_elements)
-    parts = bench.consume([0, 1], 4000, seconds=TASK_SECONDS / 10.1, size=1)
+    parts = bench.consume([0, 1], 4000, seconds=TASK_SECONDS / 9.9, size=1)
     sizes = [part.position - part.start for part in parts]
     assert (sizes[20], sizes[-1]) == (10, 10 * times)
 

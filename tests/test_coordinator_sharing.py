@@ -48,7 +48,7 @@ class Bench:
         done = []
         while len(done) < most and (tasks := self.take(peer, m.Task)):
             for task in tasks:
-                seconds = TASK_SECONDS * (task.stop - task.start)
+                seconds = 1.1 * TASK_SECONDS * (task.stop - task.start)
                 self.send(peer, m.Result(task.number, task.stop, 0, 100, seconds))
             done += tasks
         return done

@@ -1,5 +1,7 @@
 """How many positions make a good task, from what earlier tasks cost."""
 
+import math
+
 from feedline.protocol.messages import STEP_PART_BYTES
 
 # Long enough to make a task's messages cheap, short enough to share work evenly.
@@ -41,7 +43,8 @@ class Cost:
             self._task_seconds = max(self._task_seconds, wanted)
         limit = min(
             LARGEST_TASK,
-            self._task_seconds / max(self.seconds_each, 1e-9),
+            # Rounded up, or steps of just over half that time would each pay for a task.
+            math.ceil(self._task_seconds / max(self.seconds_each, 1e-9)),
             STEP_PART_BYTES / max(self.bytes_each, 1),
             self.task_size * _GROWTH if positions else 1,
         )
