@@ -1,6 +1,8 @@
 """Batches of packed documents, as transformers and flash attention take them."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,24 @@ from feedline.protocol import slots
 IGNORED = -100
 # With any attention mask, transformers lets the documents of a row attend to each other.
 _REPLACED = {"tokens", "input_ids", "segment_ids", "positions", "position_ids", "attention_mask"}
+# From this average size on, copying each piece's positions is quicker than computing them.
+_LONG_PIECE = 100
+
+
+@lru_cache(maxsize=16)
+def _numbers(count: int, dtype: np.dtype[Any]) -> Array:
+    return np.arange(count, dtype=dtype)
+
+
+def fill_positions(out: Array, sizes: list[int]) -> None:
+    """Write each token's position within its piece, for consecutive pieces of these sizes."""
+    if sizes and len(out) >= _LONG_PIECE * len(sizes):
+        numbers = _numbers(1 << max(sizes).bit_length(), out.dtype)
+        np.concatenate([numbers[:size] for size in sizes], out=out)
+    else:
+        counts = np.array(sizes, np.int64)
+        starts = (counts.cumsum() - counts).astype(out.dtype)
+        np.subtract(np.arange(len(out), dtype=out.dtype), starts.repeat(counts), out)
 
 
 class Packed(FieldBatchify):
@@ -45,22 +65,22 @@ class Packed(FieldBatchify):
 
         # One place more, so that the end is the last boundary.
         is_start = np.zeros(total + 1, bool)
-        is_start[np.cumsum([0, *lengths])] = True
+        is_start[[0, *accumulate(lengths)]] = True
         is_padding = np.zeros(total, bool)
         if is_packed:
             segments = np.concatenate(fields["segment_ids"])
             is_start[1:-1] |= segments[1:] != segments[:-1]
             is_padding = segments == 0
-        boundaries = np.flatnonzero(is_start)
-        sizes = np.diff(boundaries)
+        boundaries = is_start.nonzero()[0]
+        sizes = (boundaries[1:] - boundaries[:-1]).tolist()
         batch: dict[str, Any] = {
             "input_ids": joined(name, True),
             "labels": joined("labels" if "labels" in fields else name, True),
             "position_ids": slots.empty(shape, np.int64),
         }
         batch["labels"][(is_start[:-1] | is_padding).reshape(shape)] = IGNORED
-        np.subtract(np.arange(total), boundaries[:-1].repeat(sizes), batch["position_ids"].ravel())
-        longest = int(sizes.max(initial=0))
+        fill_positions(batch["position_ids"].ravel(), sizes)
+        longest = max(sizes, default=0)
         batch |= {key: boundaries.astype(np.int32) for key in ("cu_seq_lens_q", "cu_seq_lens_k")}
         batch |= {"max_length_q": longest, "max_length_k": longest}
         for key in fields:

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline.batchify.arrays import Array, dtype_of
+from feedline.batchify.packed import fill_positions
 from feedline.errors import FeedlineError
 from feedline.graph.node import Node
 from feedline.graph.origin_codes import OriginCode, as_origins
@@ -25,25 +24,11 @@ from feedline.ops.documents import (
     of_field,
 )
 
-# From this average size on, copying each piece's positions is quicker than computing them.
-_LONG_PIECE = 100
 
-
-@lru_cache(maxsize=16)
-def _numbers(count: int) -> NDArray[np.int32]:
-    return np.arange(count, dtype=np.int32)
-
-
-def _segments(numbers: list[int], sizes: list[int], length: int) -> tuple[Array, Array]:
+def _segments(numbers: list[int], sizes: list[int]) -> tuple[Array, Array]:
     """Each token's segment and position, given each piece's number in its row. Padding is 0."""
-    counts = np.array(sizes)
-    segment_ids = np.array(numbers, np.int32).repeat(counts)
-    if len(segment_ids) >= _LONG_PIECE * len(sizes):
-        ramp = _numbers(length)
-        positions = np.concatenate([ramp[:size] for size in sizes])
-    else:
-        starts = (counts.cumsum() - counts).astype(np.int32)
-        positions = np.arange(len(segment_ids), dtype=np.int32) - starts.repeat(counts)
+    segment_ids = np.array(numbers, np.int32).repeat(np.array(sizes))
+    fill_positions(positions := np.empty_like(segment_ids), sizes)
     if 0 in numbers:
         positions[segment_ids == 0] = 0
     return segment_ids, positions
@@ -131,7 +116,7 @@ class Pack(SequenceOp):
             if room:
                 numbers.append(0)
         joined = {field: np.concatenate(pieces) for field, pieces in fields.items()}
-        joined["segment_ids"], joined["positions"] = _segments(numbers, sizes, self._length)
+        joined["segment_ids"], joined["positions"] = _segments(numbers, sizes)
         return joined
 
 

@@ -53,7 +53,7 @@ class StageReader(Reader):
         # The run of `_rows`, and an iterator within it that shows how many are left.
         self._run: Iterator[Entry] | None = None
         self._countdown: Iterator[int] = iter(())
-        # What follows `_rows` in their part: runs of good elements, and the failures between.
+        # What follows `_rows` in their part: rows of good elements, and the failures between.
         self._rest: deque[Rows | Failure] = deque()
         self._is_closed = self._has_ended = False
 
@@ -128,7 +128,7 @@ class StageReader(Reader):
         return zip(rows.values, rows.keys.tolist(), rows.origins.tolist(), addresses, strict=True)
 
     def _load(self) -> Pending | None:
-        """Move on to the next run of good elements, if there is one."""
+        """Move on to the next good elements, if there are any."""
         self._drop_rows()
         while not self._left and not self._is_closed:
             if self._rest:
