@@ -23,6 +23,7 @@ from benchmarks.workload import Setup
 from benchmarks.workloads import WORKLOADS
 from feedline.protocol.errors import FeedlineError
 
+_LIBRARIES = "numpy", "torch", "grain", "spdl", "tensorflow-cpu", "webdataset", "litdata"
 _LANGUAGE = PACKING, PRETRAIN_PEERS, TOKEN_FILE, LATE_RESUME
 BENCHMARKS = RANKS | {benchmark.name: benchmark for benchmark in _LANGUAGE}
 
@@ -48,9 +49,7 @@ def main(
 ) -> None:
     """Time Feedline and its peers on the named workloads, or on all of them."""
     console = command_line.plain_console()
-    libraries = ", ".join(
-        f"{name} {version(name)}" for name in ("numpy", "torch", "grain", "spdl", "tensorflow-cpu")
-    )
+    libraries = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
     console.print(f"{command_line.machine()}, {libraries}")
     names, results = names or (*WORKLOADS, *FORMATS, *BENCHMARKS), {}
     with (

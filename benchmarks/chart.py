@@ -12,23 +12,26 @@ _COLOURS = {
     "Grain": "#5b8e7d",
     "SPDL": "#edae49",
     "tf.data": "#8d96a3",
+    "WebDataset": "#7b5ea7",
+    "LitData": "#a26b47",
 }
 
 
 def draw_chart(results: dict[str, Results], path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     figure, axes = plt.subplots(figsize=(9, 3.2), layout="constrained")
+    width, bars = 1 / (len(_COLOURS) + 1), {}
     for group, measured in enumerate(results.values()):
         speeds = {c.name: typical(rounds).samples_a_second for c, rounds in measured.items()}
         ours = next(iter(speeds.values()))
         for place, (library, colour) in enumerate(_COLOURS.items()):
             if best := [speed for name, speed in speeds.items() if name.startswith(library)]:
-                label = None if group else library
-                axes.bar(
-                    group + (place - 2) / 6, max(best) / ours, 1 / 6.5, color=colour, label=label
-                )
+                across = group + (place + 0.5 - len(_COLOURS) / 2) * width
+                bars[library] = axes.bar(across, max(best) / ours, 0.92 * width, color=colour)
     axes.set_xticks(range(len(results)), list(results))
     axes.set_ylabel("Samples a second, Feedline = 1")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)
+    figure.legend(
+        bars.values(), bars, loc="outside upper center", ncols=len(_COLOURS), frameon=False
+    )
     figure.savefig(path, metadata={"Date": None, "Creator": None})

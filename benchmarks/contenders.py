@@ -5,6 +5,8 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 import feedline as fl
@@ -27,6 +29,12 @@ def torch_loader(dataset: Any, workers: int, kind: Any = DataLoader, **options: 
         # start method, and copy it.
         options |= {"persistent_workers": True, "multiprocessing_context": "fork"}
     return nullcontext(kind(dataset, num_workers=workers, **options))
+
+
+def shared_tensor(shape: tuple[int, ...], dtype: Any) -> Any:
+    """As torch's own collation does, so that a worker needn't copy the batch to send it."""
+    storage = torch.UntypedStorage._new_shared(int(np.prod(shape)) * dtype.itemsize)
+    return torch.from_numpy(np.empty(0, dtype)).set_(storage, 0, shape)
 
 
 class Over(NamedTuple):

@@ -28,20 +28,32 @@ class OpenCVPhotos:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        return self._write(index, np.empty((3, SIZE, SIZE), np.float32)), self.files[index][1]
+        tensor = np.empty((3, SIZE, SIZE), np.float32)
+        return self._write(self.augmented(index), tensor), self.files[index][1]
 
     def read_many(self, indices: Any) -> tuple[Any, Any]:
         batch = np.empty((len(indices), 3, SIZE, SIZE), np.float32)
         for index, row in zip(indices, batch, strict=True):
-            self._write(index, row)
+            self._write(self.augmented(index), row)
         return batch, np.array([self.files[index][1] for index in indices])
 
     def augmented(self, index: int) -> Any:
-        image = resized_crop(self._decoded(self.files[index][0]), self.is_random)
+        return self._augment(self._decoded(self.files[index][0]))
+
+    def collate(self, samples: list[tuple[bytes, int]], empty: Any = np.empty) -> tuple[Any, Any]:
+        """For loaders that read the JPEGs themselves. `empty` makes the batch's array or tensor."""
+        batch = empty((len(samples), 3, SIZE, SIZE), np.dtype(np.float32))
+        for (jpeg, _), row in zip(samples, np.asarray(batch), strict=True):
+            image = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_COLOR_RGB)
+            self._write(self._augment(image), row)
+        return batch, np.array([label for _, label in samples])
+
+    def _augment(self, image: Any) -> Any:
+        image = resized_crop(image, self.is_random)
         return cv2.flip(image, 1) if random.random() < self.flip else image
 
-    def _write(self, index: int, tensor: Any) -> Any:
-        for plane, channel in zip(tensor, cv2.split(self.augmented(index)), strict=True):
+    def _write(self, image: Any, tensor: Any) -> Any:
+        for plane, channel in zip(tensor, cv2.split(image), strict=True):
             plane[...] = channel
         tensor *= self.scale
         tensor -= self.shift

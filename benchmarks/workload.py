@@ -23,7 +23,7 @@ class Setup:
     mnist_folder: Path | None
     photo_folder: Path
     shuffle: bool = True
-    # The files that a workload of formats has written.
+    # The files that the workload has written.
     format_folder: Path | None = None
 
 
@@ -57,6 +57,8 @@ class Workload:
     pixel_tolerance: float | None = None
     # How long the trainer sleeps after each batch.
     step_seconds: float = 0
+    # Fills `Setup.format_folder` before the timing, for peers that read files of their own.
+    write_files: Callable[[Setup], None] | None = None
     columns: tuple[str, ...] = ("CPU µs/sample", "Trainer µs/batch", "PSS MB", "First ms")
 
     @property

@@ -40,7 +40,7 @@ def _token_table() -> Any:
     return pa.table({"id": np.arange(len(tokens)), "tokens": lists})
 
 
-def _write_tars(folder: Path, samples: Iterable[dict[str, Any]], samples_a_tar: int) -> None:
+def write_tars(folder: Path, samples: Iterable[dict[str, Any]], samples_a_tar: int) -> None:
     from webdataset import ShardWriter
 
     with ShardWriter(str(folder / "%03d.tar"), maxcount=samples_a_tar, verbose=0) as writer:
@@ -50,11 +50,11 @@ def _write_tars(folder: Path, samples: Iterable[dict[str, Any]], samples_a_tar: 
 
 def write_photo_tars(tars: int, folder: Path, photo_folder: Path) -> None:
     paths: Iterator[Path] = islice(cycle(sorted(photo_folder.rglob("*.jpg"))), tars * PHOTOS_A_TAR)
-    _write_tars(folder, ({"jpg": path.read_bytes()} for path in paths), PHOTOS_A_TAR)
+    write_tars(folder, ({"jpg": path.read_bytes()} for path in paths), PHOTOS_A_TAR)
 
 
 def write_token_tars(folder: Path, photo_folder: Path) -> None:
-    _write_tars(folder, ({"npy": row} for row in _tokens()), ROWS_A_FILE)
+    write_tars(folder, ({"npy": row} for row in _tokens()), ROWS_A_FILE)
 
 
 def write_mds(folder: Path, photo_folder: Path) -> None:

@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import feedline as fl
-from benchmarks.contenders import FEEDLINE, Over, torch_loader
+from benchmarks.contenders import FEEDLINE, Over, shared_tensor, torch_loader
 from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Workload
 from feedline import vision
 from feedline.batchify import Group, Pad
@@ -115,16 +115,10 @@ def padded(samples: Sequence[Any], empty: Any) -> Batch:
     return batch
 
 
-def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
-    """As torch's own collation does, so that a worker needn't copy the batch to send it."""
-    storage = torch.UntypedStorage._new_shared(int(np.prod(shape)) * dtype.itemsize)
-    return torch.from_numpy(np.empty(0, dtype)).set_(storage, 0, shape)
-
-
 def open_torch(setup: Setup) -> OpenLoader:
     options = {"batch_size": BATCH_SIZE, "shuffle": setup.shuffle}
     return torch_loader(
-        Augmented(setup), WORKERS, collate_fn=partial(padded, empty=_shared), **options
+        Augmented(setup), WORKERS, collate_fn=partial(padded, empty=shared_tensor), **options
     )
 
 

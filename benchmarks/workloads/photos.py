@@ -6,6 +6,7 @@ from functools import partial
 from benchmarks.contenders import FEEDLINE, Over, feedline_loader
 from benchmarks.opencv_photos import OpenCVPhotos
 from benchmarks.peers import tf_data
+from benchmarks.peers.sharded_photos import open_litdata, open_webdataset, write_shards
 from benchmarks.photo_recipe import TOLERANCE, cropped_photos, normalized, torchvision_dataset
 from benchmarks.workload import WORKERS, Contender, OpenLoader, Setup, Workload
 
@@ -20,6 +21,7 @@ with_torchvision = Over(torchvision_dataset, BATCH_SIZE)
 _with_opencv = Over(OpenCVPhotos, BATCH_SIZE)
 _with_cache = Over(partial(OpenCVPhotos, cached=True), BATCH_SIZE)
 _open_tf_data = partial(tf_data.open_photos, OpenCVPhotos, BATCH_SIZE)
+_open_litdata = partial(open_litdata, BATCH_SIZE)
 
 PHOTOS = Workload(
     "photos",
@@ -31,7 +33,11 @@ PHOTOS = Workload(
         _with_opencv.grain(1.15, threads=WORKERS),
         _with_opencv.spdl(1.15, threads=WORKERS),
         Contender("tf.data", _open_tf_data, 1.15),
+        Contender(f"WebDataset, {WORKERS} workers", partial(open_webdataset, BATCH_SIZE), 1.15),
+        Contender(f"LitData, processes={WORKERS}", partial(_open_litdata, "process"), 1.15),
+        Contender(f"LitData, threads={WORKERS}", partial(_open_litdata, "thread"), 1.15),
     ),
+    write_files=write_shards,
     pixel_tolerance=TOLERANCE,
 )
 CACHED_PHOTOS = Workload(
