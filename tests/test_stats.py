@@ -6,6 +6,7 @@ import re
 import subprocess
 import time
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,7 +14,8 @@ from real_processes import FEEDLINE
 
 import feedline as fl
 from feedline import transforms, vision
-from feedline.batchify.deferred import DeferredImage
+from feedline.batchify.deferred_images import DeferredImage
+from feedline.protocol.store import Store
 from feedline.vision import jpeg
 
 MODULE = """
@@ -129,12 +131,29 @@ def test_decoding_within_a_crop_is_booked_to_decode(clock):
     assert seconds["map(Decode)"] >= 400 and 0 < seconds["map(RandomResizedCrop)"] < 50
 
 
+def test_a_cache_and_the_crops_and_flips_within_collate_are_booked_to_themselves(clock):
+    pipe = fl.source([np.zeros((80, 80, 3), np.uint8)] * 4).cache()
+    pipe = pipe.map(vision.RandomResizedCrop(8)).map(vision.RandomHorizontalFlip(1))
+    for holder, name in ((Store, "get"), (cv2, "warpAffine"), (cv2, "flip")):
+        clock(holder, name)
+    seconds = seconds_of(pipe.batch(2).collate().repeat(2))
+    for name in ("cache", "map(RandomResizedCrop)", "map(RandomHorizontalFlip)"):
+        assert seconds[name] >= 800
+    assert 0 < seconds["collate(Stack)"] < 50
+
+
 def test_arithmetic_within_collate_is_booked_to_its_transforms(clock):
     pipe = fl.source([np.zeros((8, 8, 3), np.uint8)] * 4).map(vision.ToTensor())
     clock(DeferredImage, "written_to")
     seconds = seconds_of(pipe.map(transforms.Normalize(0, 2)).batch(2).collate())
     assert min(seconds["map(ToTensor)"], seconds["map(Normalize)"]) >= 200
     assert 0 < seconds["collate(Stack)"] < 50
+
+
+def test_a_bare_array_is_normalized_a_batch_at_a_time(clock):
+    pipe = fl.source(np.ones((8, 3))).map(transforms.Normalize(0, 2))
+    clock(np, "subtract")
+    assert 100 <= seconds_of(pipe.batch(8).collate())["map(Normalize)"] < 150
 
 
 @pytest.mark.parametrize(

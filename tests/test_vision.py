@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -270,6 +271,22 @@ def test_albumentations_is_seeded_for_each_sample(service):
         assert frozen([crop for batch in loader for crop in batch]) == frozen(list(pipe))
 
 
+class Record:
+    """Has fields by name, but is no mapping."""
+
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+    def __iter__(self):
+        return iter(vars(self))
+
+    def __getitem__(self, name):
+        return getattr(self, name)
+
+    def __setitem__(self, name, value):
+        setattr(self, name, value)
+
+
 class TestShortcuts:
     """A crop that directly follows a decode or a cache gives what it gives after a plain map."""
 
@@ -289,6 +306,49 @@ class TestShortcuts:
 
         assert np.array_equal(crops(images), crops(images.map(lambda image: image)))
         assert capfd.readouterr().err == ""
+
+    @pytest.mark.parametrize("is_float", [False, True])
+    @pytest.mark.parametrize("field", [None, "image"])
+    @pytest.mark.parametrize("crop", [vision.RandomResizedCrop((12, 20)), vision.RandomCrop(9)])
+    def test_work_that_is_left_to_collate_gives_the_same_batches(self, crop, field, is_float):
+        images = [picture(80 + n, 90, n) for n in range(12)]
+        samples = [{field: image} if field else (image, 3) for image in images]
+        steps = [crop, vision.RandomHorizontalFlip()]
+        steps += [vision.ToTensor(), transforms.Normalize([0.1, 0.2, 0.3], 0.5)] * is_float
+
+        def epochs(between):
+            # With room for half of them, a batch has both stored and fresh images.
+            pipe = fl.source(samples).cache(max_bytes=150_000).shuffle()
+            for step in steps:
+                pipe = between(pipe.map(step, input_col=field))
+            loader = fl.Loader(pipe.batch(6).collate(), workers=0, seed=1)
+            return frozen([*loader, *loader])
+
+        assert epochs(lambda pipe: pipe) == epochs(lambda pipe: pipe.map(lambda sample: sample))
+
+    def test_flipped_images_that_differ_in_size_are_refused_by_shape(self):
+        pipe = fl.source([picture(8, 8), picture(8, 9)]).map(vision.RandomHorizontalFlip(1))
+        with pytest.raises(fl.SampleError, match=r"has shape \(8, 9, 3\)"):
+            list(pipe.batch(2).collate())
+
+    def test_a_sample_that_collate_keeps_whole_holds_an_array(self):
+        pipe = fl.source([Record(image=picture())])
+        flips = pipe.map(vision.RandomHorizontalFlip(1), input_col="image")
+        ((record,),) = flips.batch(1).collate()
+        assert np.array_equal(record["image"], picture()[:, ::-1])
+
+    def test_a_view_keeps_no_photograph_alive_until_collate(self):
+        photographs, counts = [], []
+
+        def corner(image):
+            photographs.append(weakref.ref(image))
+            counts.append(sum(each() is not None for each in photographs))
+            return image[:8, :8]
+
+        pipe = fl.source([encoded(picture(16, 16))] * 64).map(vision.Decode()).map(corner)
+        pipe = pipe.map(vision.RandomHorizontalFlip()).map(vision.ToTensor())
+        list(pipe.batch(64).collate())
+        assert max(counts) <= 16
 
     def test_a_cached_label_map_stays_writable(self):
         samples = [(picture(size, size), np.zeros((200, 200), np.uint8)) for size in (8, 100)]

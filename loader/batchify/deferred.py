@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,13 @@ _BLOCK_BYTES = 256 << 10
 Operation = tuple[np.ufunc, Any]
 
 
-class Deferred:
+class Unfinished:
+    """An array that one built-in operation has left for the next to compute. Users never see it."""
+
+    __slots__ = ()
+
+
+class Deferred(Unfinished):
     """`source[index]` as `dtype`, after each `ufunc(array, operand)` in turn."""
 
     __slots__ = ("_index", "_operations", "_owners", "_source", "dtype")
@@ -35,7 +41,7 @@ class Deferred:
         self._source = source
         self._index = index
         self._operations = operations
-        self._owners = _with_running(owners, operations)
+        self._owners = with_running(owners, operations)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,7 +90,7 @@ class Deferred:
         return result
 
 
-def _with_running(
+def with_running(
     owners: tuple[Account, ...], operations: tuple[Operation, ...]
 ) -> tuple[Account, ...]:
     """Who asked for the copy, and for each operation. The new ones are the running operation's."""
@@ -99,48 +105,3 @@ def deferred(column: Deferred | NDArray[Any]) -> Deferred:
 
 def evaluated(column: Any) -> Any:
     return column.evaluate() if type(column) is Deferred else column
-
-
-class Unfinished:
-    """An array that one built-in operation has left for the next to compute. Users never see it."""
-
-    __slots__ = ()
-
-
-class DeferredImage(Unfinished):
-    """An image whose conversion to float32 and arithmetic `Stack` is to do, in one pass.
-
-    A clip has the planes of one frame after another, and the `shape` (T, C, H, W).
-    """
-
-    __slots__ = ("_operations", "_owners", "_planes", "shape")
-
-    def __init__(
-        self,
-        planes: Sequence[NDArray[Any]],
-        operations: tuple[Operation, ...],
-        owners: tuple[Account, ...] = (),
-        shape: tuple[int, ...] = (),
-    ) -> None:
-        self.shape = shape or (len(planes), *planes[0].shape)
-        self._planes = planes
-        self._owners = _with_running(owners, operations)
-        self._operations = operations
-
-    def then(self, *operations: Operation) -> "DeferredImage":
-        """An operand is one number, or one for each channel in the shape (C, 1, 1)."""
-        return DeferredImage(self._planes, self._operations + operations, self._owners, self.shape)
-
-    def book(self, seconds: float) -> None:
-        """Share a batch's time equally among the passes. Timing each would slow small images."""
-        for owner in self._owners:
-            rebook(owner, seconds / len(self._owners))
-
-    def written_to(self, result: NDArray[Any]) -> NDArray[Any]:
-        outs = result if result.ndim == 3 else chain.from_iterable(result)
-        for number, (plane, out) in enumerate(zip(self._planes, outs, strict=True)):
-            channel = number % self.shape[-3]
-            out[...] = plane
-            for ufunc, operand in self._operations:
-                ufunc(out, operand[channel, 0, 0] if operand.ndim else operand, out)
-        return result

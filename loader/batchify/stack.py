@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -21,7 +22,7 @@ from feedline.batchify.arrays import (
 )
 from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify
 from feedline.batchify.containers import Kind
-from feedline.batchify.deferred import DeferredImage
+from feedline.batchify.deferred_images import DeferredImage, DeferredPixels, finished
 from feedline.batchify.mismatch import mismatch
 from feedline.errors import BatchError, FeedlineWarning
 from feedline.protocol import slots
@@ -30,6 +31,7 @@ from feedline.protocol.value_list import ValueList
 Lists = Literal["rows", "fields"]
 
 _LISTS = frozenset({list, ValueList})
+_form_of = attrgetter("shape", "dtype")
 
 # Scalar types that decide their dtype alone, unlike np.datetime64 with its units.
 _SCALAR_DTYPES: dict[type, np.dtype[Any]] = {
@@ -69,6 +71,10 @@ class Stack(FieldBatchify):
         types = set(map(type, values))
         if types == {DeferredImage}:
             return _stack_images(values, field)
+        if DeferredPixels in types:
+            if types <= {DeferredPixels, np.ndarray} and len(set(map(_form_of, values))) == 1:
+                return _stack_pixels(values)
+            return self.combine(list(map(finished, values)), field)
         if ValueList in types and self._lists != "fields":
             return _stack_values(values, field, self._lists == "rows")
         kind = containers.common_kind(values, types, field)
@@ -195,10 +201,22 @@ def _stack_images(images: Sequence[DeferredImage], field: str) -> Array:
     if any(image.shape != images[0].shape for image in images):
         raise _ragged(images, field)
     batch = slots.empty((len(images), *images[0].shape), np.float32)
-    began = time.perf_counter()
+    seconds = 0.0
     for image, row in zip(images, batch, strict=True):
-        image.written_to(row)
-    images[0].book(time.perf_counter() - began)
+        pixels, began = finished(image.source), time.perf_counter()
+        image.written_to(row, pixels)
+        seconds += time.perf_counter() - began
+    images[0].book(seconds)
+    return batch
+
+
+def _stack_pixels(images: Sequence[Array | DeferredPixels]) -> Array:
+    batch = slots.empty((len(images), *images[0].shape), DeferredPixels.dtype)
+    for image, row in zip(images, batch, strict=True):
+        if isinstance(image, DeferredPixels):
+            image.written_to(row)
+        else:
+            row[...] = image
     return batch
 
 

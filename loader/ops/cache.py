@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError, FeedlineWarning
-from feedline.graph.calls import NeedsSeeding
+from feedline.graph.calls import NeedsSeeding, timed
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
@@ -52,9 +52,10 @@ class Cache(OneToOne):
             return self.input.read(context, index, pass_key)
         store, codec = context.runtime.stores[self], context.resources.codec
         numbers, owner = self._records(context, index)
-        entries = list(map(store.get, numbers))
         may_lend = is_read_in_place(context.epoch.graph, self)
-        found: list[Any] = [frames and _decoded(frames, codec, may_lend) for frames in entries]
+        with timed(context, self):
+            entries = map(store.get, numbers)
+            found: list[Any] = [frames and _decoded(frames, codec, may_lend) for frames in entries]
         found = [entry[:-1] if entry and entry[-1] == owner else None for entry in found]
         if missing := [row for row, entry in enumerate(found) if entry is None]:
             for row, entry in zip(
@@ -98,17 +99,22 @@ class Cache(OneToOne):
             raise
         keys = (rows.keys - np.uint64(pass_key)).tolist()
         entries = list(zip(rows.values, keys, rows.origins.tolist(), strict=True))
-        store, codec = context.runtime.stores[self], context.resources.codec
         # A batch whose bad samples were skipped or replaced must report them again next epoch.
+        if len(context.tolerated) == tolerated:
+            with timed(context, self):
+                self._keep(context, index, entries)
+        return entries
+
+    def _keep(self, context: TaskContext, index: Indices, entries: list[Any]) -> None:
+        store, codec = context.runtime.stores[self], context.resources.codec
         numbers, owner = self._records(context, index)
         for number, entry in zip(numbers, entries, strict=True):
-            if len(context.tolerated) == tolerated and type(entry[0]) is not Failure:
+            if type(entry[0]) is not Failure:
                 try:
                     store.put(number, partial(codec.encode, (*entry, owner)))
                 except (TypeError, PicklingError) as error:
                     message = f"cache: elements that can't be stored are made each time ({error})."
                     warnings.warn(message, FeedlineWarning, stacklevel=1)
-        return entries
 
 
 def _decoded(frames: list[Frame], codec: Codec, may_lend: bool) -> Any:

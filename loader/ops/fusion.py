@@ -25,14 +25,22 @@ class TransformCall(Call):
         """Whether it is built in, and takes each example as a whole."""
         return not (self.user_code or self.columns or self.batched)
 
+    def changes_same_field(self, other: "TransformCall") -> bool:
+        return (self.columns and vars(self.columns)) == (other.columns and vars(other.columns))
+
+
+def only_reader(graph: Graph, node: Node) -> Node | None:
+    """The one node that takes this node's elements, if it reads them by position."""
+    consumers = graph.consumers[node]
+    return consumers[0] if len(consumers) == 1 and consumers[0].random_access else None
+
 
 def next_transform(graph: Graph, node: Node) -> Any:
     """The built-in transform that is the first and only one to see the node's elements, or None."""
-    while len(consumers := graph.consumers[node]) == 1 and consumers[0].random_access:
-        (node,) = consumers
-        if not isinstance(node, Reorder):
-            return node.function if isinstance(node, TransformCall) and node.can_fuse else None
-    return None
+    reader = only_reader(graph, node)
+    while isinstance(reader, Reorder):
+        reader = only_reader(graph, reader)
+    return reader.function if isinstance(reader, TransformCall) and reader.can_fuse else None
 
 
 def is_read_in_place(graph: Graph, node: Node) -> bool:

@@ -114,12 +114,15 @@ class RandomMap(Call):
         return self.function(value, rng)
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        return self.apply_with(self.call, context, rows)
+
+    def apply_with(self, call: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
         generators = keyed_generators(context.epoch.key(self), rows.keys)
         pairs = (
             value if type(value) is Failure else (value, generator)
             for value, generator in zip(rows.values, generators, strict=True)
         )
-        results = call_each(context, self, lambda pair: self.call(*pair), rows, pairs)
+        results = call_each(context, self, lambda pair: call(*pair), rows, pairs)
         return rows.with_values(results)
 
 

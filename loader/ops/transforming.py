@@ -1,5 +1,6 @@
 """Transforms as nodes, and the rewrites that let built-in ones work on whole batches."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ from feedline import batchify, transforms
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import TaskContext
+from feedline.graph.graph import Graph
 from feedline.graph.node import Node, function_name
 from feedline.graph.rows import Rows
 from feedline.ops.batch import Batch
-from feedline.ops.fusion import TransformCall, next_transform
+from feedline.ops.fusion import TransformCall, next_transform, only_reader
 from feedline.ops.maps import Collate, Columns, Map, RandomMap
 from feedline.transforms.base import RandomTransform
 from feedline.transforms.unchanged import warn_of_annotations
@@ -23,9 +25,6 @@ class TransformMap(TransformCall):
 
     def over(self, source: Node, transform: Any = None) -> "TransformMap":
         return TransformMap(source, transform or self.function, self.columns)
-
-    def changes_same_field(self, other: "TransformMap") -> bool:
-        return (self.columns and vars(self.columns)) == (other.columns and vars(other.columns))
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         if rows.columns is not None and self.columns is None and self._is_per_example:
@@ -67,19 +66,46 @@ class RandomTransformMap(TransformCall, RandomMap):
     def key_name(self) -> str:
         return function_name(self.function)
 
-    def call(self, value: Any, rng: np.random.Generator) -> Any:
-        if self.batched and isinstance(value, list) and not self.function._takes_batches:
-            return [self._transform(example, rng) for example in value]
-        return self._transform(value, rng)
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        may_defer = self.function._can_defer and _is_only_stacked(context.epoch.graph, self)
+        return self.apply_with(self._call_for_stack if may_defer else self.call, context, rows)
 
-    def _transform(self, example: Any, rng: np.random.Generator) -> Any:
+    def call(self, value: Any, rng: np.random.Generator) -> Any:
+        transform = self.function._apply_random
+        if self.batched and isinstance(value, list) and not self.function._takes_batches:
+            return [self._transform(transform, example, rng) for example in value]
+        return self._transform(transform, value, rng)
+
+    def _call_for_stack(self, example: Any, rng: np.random.Generator) -> Any:
+        if self.columns and not isinstance(example, tuple | dict):  # `Stack` may not open it
+            return self.call(example, rng)
+        return self._transform(self.function._apply_for_stack, example, rng)
+
+    def _transform(
+        self, transform: Callable[..., Any], example: Any, rng: np.random.Generator
+    ) -> Any:
         if self.columns is None:
-            return self.function._apply_random(example, rng)
+            return transform(example, rng)
         fields = self.columns.pick(example)
         if len(fields) == 1 and _moves_pixels_at_random(self.function):
             warn_of_annotations(self.function, example, fields[0])
-        changed = self.function._apply_random(fields[0] if len(fields) == 1 else (*fields,), rng)
+        changed = transform(fields[0] if len(fields) == 1 else (*fields,), rng)
         return self.columns.put(example, changed)
+
+
+def _is_only_stacked(graph: Graph, node: TransformCall) -> bool:
+    """Whether its results reach `Stack` within one task, and all on the way can put work off."""
+    if node.user_code or node.batched:
+        return False
+    reader = only_reader(graph, node)
+    if isinstance(reader, Batch):
+        collate = only_reader(graph, reader)
+        return isinstance(collate, Collate) and collate.only_stacks
+    if not isinstance(reader, TransformCall) or not reader.changes_same_field(node):
+        return False
+    if isinstance(reader, RandomTransformMap):
+        return reader.function._takes_deferred and _is_only_stacked(graph, reader)
+    return isinstance(reader.function, transforms.TensorTransform) and reader.function._is_deferred
 
 
 def _moves_pixels_at_random(function: Any) -> bool:

@@ -71,6 +71,8 @@ class TensorTransform(Transform):
     _only_reads = False
     # Whether a mask or boxes that fit an image no longer fit its result.
     _moves_pixels = False
+    # Whether it is a variant that `_deferring` made.
+    _is_deferred = False
     # If it decodes files: the extensions, which spaces separate, that it handles in `Pipe.decode`.
     _extensions = ""
 
@@ -99,7 +101,7 @@ class TensorTransform(Transform):
 
     def _data_key(self, example: Any) -> int | str | None:
         """Where the example holds its data; None if it is the data."""
-        if isinstance(example, tuple | list) and example:
+        if isinstance(example, (tuple, list)) and example:  # a union would be built each time
             return 0
         if hasattr(type(example), "__array__") or isinstance(example, Unfinished):
             return None
@@ -128,12 +130,21 @@ class RandomTransform(TensorTransform):
 
     # Whether it is given each batch whole, instead of each example in it.
     _takes_batches = False
+    # Whether it has a `_draw_for_stack`, and whether that takes the results of another's.
+    _can_defer = _takes_deferred = False
 
     @abstractmethod
     def _draw(self, data: Any, rng: np.random.Generator) -> Any: ...
 
     def _apply_random(self, example: Any, rng: np.random.Generator) -> Any:
         return self._with_data_changed(example, lambda data: self._draw(data, rng))
+
+    def _draw_for_stack(self, data: Any, rng: np.random.Generator) -> Any:
+        """`_draw`, where the result may be a view of the data, or be left for `Stack` to make."""
+        return self._draw(data, rng)
+
+    def _apply_for_stack(self, example: Any, rng: np.random.Generator) -> Any:
+        return self._with_data_changed(example, lambda data: self._draw_for_stack(data, rng))
 
     def apply(self, example: Any) -> Any:
         return self._apply_random(example, _globally_seeded())

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline.batchify import tensors
-from feedline.batchify.deferred import Deferred, DeferredImage, deferred
+from feedline.batchify.deferred import Deferred, deferred
+from feedline.batchify.deferred_images import DeferredImage
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
 

@@ -15,6 +15,8 @@ _TAKE_ARRAYS = "ToImage", "ToPILImage", "ToTensor", "Lambda", "Identity"
 
 def warn_of_annotations(transform: Any, sample: Any, image: Any, *others: Any) -> None:
     """Warn of a mask or boxes for `image` that the transform doesn't move, as it does `others`."""
+    if isinstance(sample, tuple) and len(sample) == 2 and type(sample[1]) is int:
+        return  # an image and its class, for which the search would cost as much as a flip
     for name, value in _leaves(sample):
         if value is image or not (name in ("boxes", "bboxes") or _covers(value, image)):
             continue

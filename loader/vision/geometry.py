@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
+from feedline.batchify.deferred_images import DeferredPixels
 from feedline.errors import ArgumentError
 from feedline.transforms.base import RandomTransform, TensorTransform
 from feedline.vision import images
@@ -64,13 +65,13 @@ class CenterCrop(TensorTransform):
         image = _padded(image, (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2))
         rows, columns = frame_size(image)
         top, left = round((rows - height) / 2), round((columns - width) / 2)
-        return _cropped(image, top, left, height, width)
+        return window(image, top, left, height, width).copy()
 
 
 class RandomCrop(RandomTransform):
     """A crop at a random place. `padding` is one number, (sides, ends) or (l, t, r, b)."""
 
-    _moves_pixels = _only_reads = True
+    _moves_pixels = _only_reads = _can_defer = True
 
     def __init__(
         self,
@@ -91,6 +92,13 @@ class RandomCrop(RandomTransform):
 
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
+        # A view would keep the whole image alive until its batch is made.
+        return self._window(image, rng).copy()
+
+    def _draw_for_stack(self, image: Any, rng: np.random.Generator) -> Image:
+        return self._window(image, rng) if _is_stored_rgb(image) else self._draw(image, rng)
+
+    def _window(self, image: Any, rng: np.random.Generator) -> Image:
         height, width = self._size
         image = _padded(as_image_or_clip(image), self._padding, *self._border)
         rows, columns = _shortfall(image, height, width)
@@ -102,13 +110,13 @@ class RandomCrop(RandomTransform):
         image = _padded(image, (columns, rows, columns, rows), *self._border)
         rows, columns = frame_size(image)
         top, left = rng.integers((rows - height + 1, columns - width + 1))
-        return _cropped(image, top, left, height, width)
+        return window(image, top, left, height, width)
 
 
 class RandomResizedCrop(RandomTransform):
     """A crop of a random share of the area and a random aspect ratio, resized to `size`."""
 
-    _moves_pixels = _only_reads = _takes_undecoded = True
+    _moves_pixels = _only_reads = _takes_undecoded = _can_defer = True
 
     def __init__(
         self,
@@ -131,12 +139,18 @@ class RandomResizedCrop(RandomTransform):
         else:
             image = as_image_or_clip(image)
             top, left, height, width = self._box(*frame_size(image), rng)
-        crop = window(image, top, left, height, width)
+        return each_frame(self._resized, window(image, top, left, height, width))
+
+    def _draw_for_stack(self, image: Any, rng: np.random.Generator) -> Any:
+        if not _is_stored_rgb(image):
+            return self._draw(image, rng)
+        crop = window(image, *self._box(image.shape[0], image.shape[1], rng))
+        return DeferredPixels(crop, self._resized, (*self._size, 3))
+
+    def _resized(self, crop: Image, out: Image | None = None) -> Image:
         # A read-only image lies in `cache`'s memory, and is unlikely to be in the CPU's cache.
         # Copying the crop first is then faster than resampling it in place.
-        return each_frame(
-            self._resample, crop if crop.flags.writeable else crop.copy(), *self._size
-        )
+        return self._resample(crop if crop.flags.writeable else crop.copy(), *self._size, out)
 
     def _box(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         (least, most), (narrowest, widest) = self._scale, self._ratio
@@ -156,7 +170,7 @@ class RandomResizedCrop(RandomTransform):
 class RandomHorizontalFlip(RandomTransform):
     """Mirrors the image with probability `p`."""
 
-    _moves_pixels = True
+    _moves_pixels = _can_defer = _takes_deferred = True
 
     def __init__(self, p: float = 0.5) -> None:
         self._p = images.number("RandomHorizontalFlip: p", p, 0, 1)
@@ -167,18 +181,33 @@ class RandomHorizontalFlip(RandomTransform):
         if rng.random() >= self._p:
             return image  # type: ignore[no-any-return]
         rows = image.reshape(-1, *image.shape[2:]) if image.ndim == 4 else image
-        flipped: Image = images.opencv().flip(rows, 1)
-        return flipped.reshape(image.shape)
+        return _flipped(rows).reshape(image.shape)
+
+    def _draw_for_stack(self, image: Any, rng: np.random.Generator) -> Any:
+        if type(image) is not DeferredPixels and (not _is_rgb(image) or images.is_cut_out(image)):
+            return self._draw(image, rng)
+        return image if rng.random() >= self._p else DeferredPixels(image, _flipped, image.shape)
+
+
+def _flipped(image: Image, out: Image | None = None) -> Image:
+    flipped: Image = images.opencv().flip(image, 1, out)
+    return flipped
+
+
+def _is_rgb(image: Any) -> bool:
+    """Whether it is what `Decode` gives, on which no work that is put off can fail."""
+    is_array = type(image) is np.ndarray and image.size > 0
+    return is_array and image.shape[2:] == (3,) and image.dtype == np.uint8
+
+
+def _is_stored_rgb(image: Any) -> bool:
+    """A read-only image lies in `cache`'s memory, so holding it until `Stack` costs none."""
+    return _is_rgb(image) and not image.flags.writeable
 
 
 def _shortfall(image: Image, height: int, width: int) -> tuple[int, int]:
     rows, columns = frame_size(image)
     return max(height - rows, 0), max(width - columns, 0)
-
-
-def _cropped(image: Image, top: int, left: int, height: int, width: int) -> Image:
-    # A view would keep the whole image alive until its batch is made.
-    return window(image, top, left, height, width).copy()
 
 
 def _padded(image: Image, sides: Any, mode: Any = "constant", fill: Any = 0) -> Image:

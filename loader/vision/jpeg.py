@@ -14,8 +14,8 @@ from feedline.vision.images import Image, opencv
 _BASELINE, _FRAMES = 0xC0, {0xC0, 0xC1, 0xC2}
 _SCAN, _RESTARTS, _EXIF = 0xDA, 0xDD, 0xE1
 _END = b"\xff\xd9"
-# A row's colours are interpolated from the blocks below it too.
-_MARGIN_ROWS = 16
+# A row's colours are interpolated from the next row of colour samples, which stands for two.
+_MARGIN_ROWS = 2
 
 
 class Header(NamedTuple):

@@ -23,7 +23,7 @@ class Resampler:
         self._filter = _FILTERS[arguments.choice(f"{owner}: interpolation", name, list(_FILTERS))]
         self._antialias = antialias is not False and "nearest" not in name
 
-    def __call__(self, image: Image, height: int, width: int) -> Image:
+    def __call__(self, image: Image, height: int, width: int, out: Image | None = None) -> Image:
         cv2, source = opencv(), image
         if image.dtype == np.int32 and "NEAREST" not in self._filter:
             if image.shape[:2] == (height, width):
@@ -38,9 +38,10 @@ class Resampler:
             down, across = source.shape[0] / height, source.shape[1] / width
             matrix = np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2]])
             flags, border = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
-            resized = cv2.warpAffine(source, matrix, (width, height), None, flags, border)
+            resized = cv2.warpAffine(source, matrix, (width, height), out, flags, border)
         else:
-            resized = cv2.resize(source, (width, height), interpolation=getattr(cv2, self._filter))
+            method = getattr(cv2, self._filter)
+            resized = cv2.resize(source, (width, height), out, interpolation=method)
         return shaped_like(resized, image)
 
 
