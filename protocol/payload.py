@@ -107,7 +107,8 @@ class PayloadReader:
     def __init__(self, frames: Sequence[Frame], slot: Bytes | None, writable: bool) -> None:
         self._writable = writable
         heap, *large = frames
-        self._areas = [slot, aligned_copy(heap), *(np.frombuffer(f, np.uint8) for f in large)]
+        heap_copy = aligned_copy(heap) if len(heap) else np.empty(0, np.uint8)
+        self._areas = [slot, heap_copy, *[np.frombuffer(frame, np.uint8) for frame in large]]
 
     def get(self, area: int, offset: int, shape: Sequence[int], dtype: str) -> NDArray[Any]:
         memory, kind = self._areas[area], np.dtype(dtype)

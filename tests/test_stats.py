@@ -128,7 +128,7 @@ def test_decoding_within_a_crop_is_booked_to_decode(clock):
     pipe = fl.source([file.getvalue()] * 4).map(vision.Decode()).shuffle()
     clock(jpeg, "decoded")
     seconds = seconds_of(pipe.map(vision.RandomResizedCrop(8)).batch(2).collate())
-    assert seconds["map(Decode)"] >= 400 and 0 < seconds["map(RandomResizedCrop)"] < 50
+    assert 400 <= seconds["map(Decode)"] < 450 and 0 < seconds["map(RandomResizedCrop)"] < 50
 
 
 def test_a_cache_and_the_crops_and_flips_within_collate_are_booked_to_themselves(clock):

@@ -16,6 +16,7 @@ from feedline.graph.random_keys import Indices, derive
 from feedline.graph.rows import Rows, join
 from feedline.graph.values import map_columns, weigh
 from feedline.ops.batch import apply_error_policy, replace_failures
+from feedline.ops.fusion import samples_at_once
 from feedline.ops.maps import Collate
 from feedline.plan.chunks import ChunkSize
 from feedline.plan.plan import Plan
@@ -40,6 +41,8 @@ class StepStage:
         only_stacks = plan.step_maps == (last,) and isinstance(last, Collate) and last.only_stacks
         # User code has the global generators seeded once a batch, so it is read batch by batch.
         self._may_stack = only_stacks and not plan.has_user_code
+        # Decoded photographs are never stacked, and an attempt would decode a task's twice.
+        self._may_stack &= not samples_at_once(plan.samples)
         self._chunk = ChunkSize()
 
     def perform(
