@@ -30,7 +30,7 @@ _SMALLEST_MAPPING = 64 << 20
 # Each mapping holds a descriptor, of which a process often has only 1,024.
 _MOST_MAPPINGS, _MOST_MAPPINGS_OF_ALL_CLIENTS = 128, 512
 # Linux's, which Python doesn't name.
-_MAP_FIXED, _MADV_POPULATE_WRITE = 0x10, 23
+_MAP_FIXED, MADV_POPULATE_WRITE = 0x10, 23
 
 Bytes = NDArray[np.uint8]
 
@@ -97,7 +97,7 @@ def make_private(memory: Bytes) -> None:
         raise OSError(ctypes.get_errno(), "A batch can't be copied out of shared memory")
     # Until a page is written to, it still shows what others write to the file.
     try:
-        mapping.madvise(_MADV_POPULATE_WRITE, 0, len(memory))
+        mapping.madvise(MADV_POPULATE_WRITE, 0, len(memory))
     except OSError:  # before Linux 5.14
         memory[:: mmap.PAGESIZE] |= 0
 

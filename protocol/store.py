@@ -5,17 +5,19 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any
 
 from feedline.protocol import system
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.messages import Frame
-from feedline.protocol.slots import ALIGNMENT, aligned
+from feedline.protocol.slots import ALIGNMENT, MADV_POPULATE_WRITE, aligned
 
 # The file is sparse: two words of state, a word for each record's offset, then the records.
 _USED, _IS_FULL, _FIRST_OFFSET = 0, 1, 2
+# The bytes of the file that stand for two locks. The kernel frees one if its holder dies.
+_RESERVING, _WRITING = 0, 1
 _WORD = struct.Struct("Q")
 _LARGEST_TABLE_BYTES = _WORD.size << 32
 
@@ -38,13 +40,14 @@ class Store:
         self._most_records = self._start // _WORD.size - _FIRST_OFFSET
         try:
             os.ftruncate(self._descriptor, self._start + self._room)
-            self._memory = memoryview(mmap.mmap(self._descriptor, 0))
+            self._mapping = mmap.mmap(self._descriptor, 0)
         except OSError as error:
             raise FeedlineError(
                 f"cache can't set aside {self._start + self._room:,} bytes of shared memory "
                 f"({error.strerror}). Pass a smaller max_bytes, raise `ulimit -v` and `ulimit -f`, "
                 "or leave the cache out."
             ) from None
+        self._memory = memoryview(self._mapping)
         self._words = self._memory[: self._start].cast("Q")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,17 +78,43 @@ class Store:
         *starts, size = _starts(sizes)
         if (offset := self._reserve(size)) is None:
             return
-        # Writing costs half as much as touching the mapping's fresh pages would.
-        os.pwrite(self._descriptor, struct.pack(f"{len(sizes) + 1}Q", len(sizes), *sizes), offset)
-        for start, frame in zip(starts, frames, strict=True):
-            while len(frame):
-                written = os.pwrite(self._descriptor, frame, offset + start)
-                start, frame = start + written, memoryview(frame)[written:]
+        header = struct.pack(f"{len(sizes) + 1}Q", len(sizes), *sizes)
+        self._write(offset, size, zip([0, *starts], [header, *frames], strict=True))
         # Last, so that a worker killed on the way leaves no half record.
         words[_FIRST_OFFSET + number] = offset
 
+    def _write(self, offset: int, size: int, pieces: Iterable[tuple[int, Frame]]) -> None:
+        """`pwrite` costs half as much as the mapping's fresh pages, but only one runs at a time."""
+        if not self._try_lock(_WRITING) and self._populated(offset, size):
+            for start, piece in pieces:
+                self._memory[offset + start : offset + start + len(piece)] = piece
+            return
+        try:
+            for start, piece in pieces:
+                while len(piece):
+                    written = os.pwrite(self._descriptor, piece, offset + start)
+                    start, piece = start + written, memoryview(piece)[written:]
+        finally:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _WRITING)
+
+    def _try_lock(self, byte: int) -> bool:
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except OSError:
+            return False
+        return True
+
+    def _populated(self, offset: int, size: int) -> bool:
+        """False before Linux 5.14, and on a full disk, where touching the pages would be fatal."""
+        start = offset - offset % mmap.PAGESIZE
+        try:
+            self._mapping.madvise(MADV_POPULATE_WRITE, start, offset + size - start)
+        except OSError:
+            return False
+        return True
+
     def _reserve(self, size: int) -> int | None:
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)  # the kernel frees it if its holder dies
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, _RESERVING)
         try:
             used = self._words[_USED]
             if used + size > self._room:
@@ -94,7 +123,7 @@ class Store:
             self._words[_USED] = used + size
             return self._start + used
         finally:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _RESERVING)
 
 
 def _starts(sizes: Any) -> list[int]:

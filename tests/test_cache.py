@@ -4,13 +4,16 @@ import os
 import random
 import signal
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 from real_processes import descendants
-from support import epoch_of
+from support import epoch_of, frozen
 
 import feedline as fl
+from feedline.protocol.codec import Codec
+from feedline.protocol.store import _WRITING, Store
 
 
 class Logged:
@@ -145,3 +148,25 @@ def test_a_streamed_state_loads_with_or_without_it(kind, is_added):
     for step in range(0, len(steps), 5):
         loader.load_state_dict(steps[step][1])
         assert [(batch, loader.state_dict()) for batch in loader] == steps[step + 1 :]
+
+
+def test_records_are_kept_while_another_process_writes():
+    store, (locked, says_locked), (done, says_done) = Store(1 << 22), os.pipe(), os.pipe()
+    if not (writer := os.fork()):
+        store._try_lock(_WRITING)
+        os.write(says_locked, b"1")
+        os.read(done, 1)
+        os._exit(0)
+    try:
+        os.read(locked, 1)
+        assert not store._try_lock(_WRITING)
+        rng, codec = np.random.default_rng(0), Codec()
+        values = [(rng.random(size), "label") for size in (0, 5, 70_000, 3000)]
+        for number, value in enumerate(values):
+            store.put(number, partial(codec.encode, value))
+        assert frozen([codec.decode(store.get(number)) for number in range(4)]) == frozen(values)
+    finally:
+        os.write(says_done, b"1")
+        os.waitpid(writer, 0)
+        for descriptor in (locked, says_locked, done, says_done):
+            os.close(descriptor)
