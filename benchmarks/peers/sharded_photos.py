@@ -65,6 +65,7 @@ def open_litdata(batch_size: int, backend: str, setup: Setup) -> Iterator[Epochs
     samples = litdata.StreamingDataset(
         str(setup.format_folder / "litdata"),
         shuffle=setup.shuffle,
+        batch_decode=1,  # its own choice for JPEGs, but it sees only bytes
         subsample=_PASSES_AN_EPOCH if setup.shuffle else 1.0,
     )
     # Batches that are made in shared memory cost a sixth less CPU than those that it copies there.
