@@ -145,11 +145,14 @@ def test_a_reconnect_unpins_the_old_slots(registered):
 def test_a_failed_pinning_is_tried_once_and_leaves_no_error(monkeypatch):
     register, tries = Cuda.register, []
 
-    def at_an_unmapped_address(self, address, size):
+    def twice(self, address, size):
         tries.append(size)
-        return register(self, 4096, size)
+        assert register(self, address, size) is None
+        reason = register(self, address, size)
+        self.unregister(address)
+        return reason
 
-    monkeypatch.setattr(Cuda, "register", at_an_unmapped_address)
+    monkeypatch.setattr(Cuda, "register", twice)
     with on_gpu(rows(80)) as loader, pytest.warns(fl.FeedlineWarning, match="can't be pinned"):
         assert_counts_up(list(map(summary, loader)), 80)
     assert len(tries) == 1

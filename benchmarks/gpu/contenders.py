@@ -5,6 +5,7 @@ pass after pass over the photographs, each shuffled anew, as one long epoch.
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -71,6 +72,7 @@ def feedline(feed: Feed, cached: bool = False) -> Batches:
 
 
 def _from_data_loader(dataset: Any, feed: Feed) -> Batches:
+    gc.collect()  # a forked worker would abort if it freed another contender's CUDA tensors
     indices = index_batches(len(dataset), feed.batch_size, feed.setup.shuffle)
     loader = DataLoader(
         dataset,
