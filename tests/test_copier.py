@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import gc
 import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -257,6 +260,57 @@ def test_slots_are_not_pinned_under_objects_that_stay_on_the_host(gpu):
     assert len(gpu.in_place) == 11
 
 
+@pytest.mark.slow
+def test_a_batch_that_was_copied_ahead_in_inference_mode_can_be_trained_on(gpu):
+    with on_gpu(rows(200)) as loader:
+        batches = iter(loader)
+        with torch.inference_mode():
+            take_until_one_is_ahead(batches, gpu)
+        assert not next(batches)[0].is_inference()
+
+
+def test_a_loader_is_closed_with_the_owner_of_its_on_device(gpu):
+    class Trainer:
+        def augment(self, batch, generator):
+            return batch
+
+    trainer = Trainer()
+    trainer.loader = on_gpu(rows(20), on_device=trainer.augment)
+    next(iter(trainer.loader))
+    assert gpu.pinned
+    del trainer
+    gc.collect()
+    assert not gpu.pinned
+
+
+@pytest.mark.slow
+def test_a_thread_may_pin_after_the_main_thread_has_ended():
+    script = """
+import threading, torch
+from feedline.client.cuda import Cuda
+from feedline.torch.pinning import PinningThread
+torch.accelerator.current_device_index = lambda: 0
+Cuda._register = lambda self, address, size: f"{size} at {address}"
+def train():
+    threading.main_thread().join()
+    print(PinningThread().start("batch").result(), Cuda.__new__(Cuda).register(1, 2))
+threading.Thread(target=train).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"batch 2 at 1\n"
+
+
+@pytest.mark.slow
+def test_jax_is_not_started_before_workers_are_forked():
+    script = """
+import warnings, feedline as fl
+pipe = fl.source(range(4)).batch(2).collate()
+with warnings.catch_warnings(record=True) as seen:
+    with fl.Loader(pipe, workers=1, output="jax", start_method="fork") as loader:
+        print(len(list(loader)), [str(each.message) for each in seen if "JAX" in str(each.message)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"2 []\n"
+
+
 class Counting(torch.utils.data.IterableDataset):
     def __iter__(self):
         worker = torch.utils.data.get_worker_info()
@@ -278,7 +332,8 @@ def test_the_drop_in_pins_ahead_in_another_thread(dataset, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
     seen, was_ahead = [], False
-    batches = iter(DataLoader(dataset, None, num_workers=1, pin_memory=True))
+    loader = DataLoader(dataset, None, num_workers=1, pin_memory=True)
+    batches = iter(loader)
     with pytest.raises(MemoryError):
         for number in batches:
             seen.append(-number)
@@ -286,7 +341,9 @@ def test_the_drop_in_pins_ahead_in_another_thread(dataset, monkeypatch):
             was_ahead |= len(pinned_by) > len(seen)
     assert seen == list(range(30))
     assert was_ahead
-    assert list(batches) == list(range(-31, -40, -1))
+    resumed = DataLoader(dataset, None, num_workers=1)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == [-number for number in batches] == list(range(31, 40))
     (thread,) = set(pinned_by.values())
     thread.join(10)
     assert not thread.is_alive()

@@ -52,7 +52,8 @@ class Copier:
             while self._under_way and self._under_way[0][0].query():
                 self._under_way.popleft()
             self._slots.unpin_unused()
-            with self._gpu.side_stream():
+            # The step that takes this batch may train, even if the present one only infers.
+            with self._gpu.side_stream(), sys.modules["torch"].inference_mode(False):
                 moved = map_arrays(copied, batch, self._note_left_on_host)
             event = self._gpu.record_event()
             self._under_way.append((event, batch))

@@ -1,8 +1,8 @@
 """The calls to CUDA that a `Copier` needs."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from feedline import extras
@@ -18,9 +18,13 @@ class Cuda:
 
     def register(self, address: int, size: int) -> str | None:
         # A failure stays as its thread's last error, which torch raises after its next kernel and
-        # offers no way to clear. So the call gets a thread of its own.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._register, address, size).result()
+        # offers no way to clear. So the call gets a thread of its own, and not an executor's, which
+        # would refuse it once the main thread has ended.
+        reasons: list[str | None] = ["the call to CUDA failed"]
+        thread = threading.Thread(target=lambda: reasons.append(self._register(address, size)))
+        thread.start()
+        thread.join()
+        return reasons[-1]
 
     def _register(self, address: int, size: int) -> str | None:
         self._torch.cuda.set_device(self.device)

@@ -44,11 +44,17 @@ class HandOver:
             return outputs.jax_platform(self._device) != "cpu"
         return self._output == "torch" and self._device.type == "cuda"
 
-    def open(self) -> None:
+    def feeds_gpu(self, is_before_fork: bool) -> bool:
+        """`looks_ahead`, or a guess where asking JAX would start threads that a fork can't bear."""
+        return (is_before_fork and self._output == "jax") or self.looks_ahead
+
+    def open(self, closing: contextlib.ExitStack) -> None:
         """Call it once workers have been forked, since it starts CUDA."""
         if self._output == "torch" and self.looks_ahead:
             gpu = Cuda(self._device)
             self._copier, self._device = Copier(gpu), gpu.device
+            # Not a method of this object, through whose `on_device` the loader might be kept alive.
+            closing.callback(self._copier.close)
 
     def start_ahead(self, batch: Any) -> None:
         """Begin the copy of the batch that `take` will probably be given next."""
@@ -83,11 +89,6 @@ class HandOver:
                 "state_dict() is from before that step, and replays it."
             )
             raise
-
-    def close(self) -> None:
-        self._ahead = None
-        if self._copier:
-            self._copier.close()
 
     def _start(self, batch: Any) -> Any:
         assert self._convert

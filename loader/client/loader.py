@@ -156,15 +156,14 @@ class Loader(WithSampler):
             self._placement,
             self._meter,
             self._require_open,
-            self._hand_over.looks_ahead,
+            self._hand_over.feeds_gpu(self._placement.forks),
         )
         self._meter.blocked += time.perf_counter() - self._meter.started_at
         closing = contextlib.ExitStack()
         closing.callback(self._runtime.stores.clear)
         closing.callback(executor.close)
-        closing.callback(self._hand_over.close)
         self._stop_executor = weakref.finalize(self, closing.close)
-        self._hand_over.open()
+        self._hand_over.open(closing)
         if self._is_closed:  # by another thread, while it started
             self.close()
         return executor
@@ -264,6 +263,7 @@ class Loader(WithSampler):
     def close(self) -> None:
         """Stop the loader's processes. Its batches and `state_dict` stay usable."""
         self._is_closed = True
+        self._hand_over.drop_ahead()
         epochs = self._epochs.take_all()
         if self._stop_executor:
             self._stop_executor()

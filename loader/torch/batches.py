@@ -3,7 +3,6 @@
 import zlib
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
 from itertools import chain, islice
 from typing import Any, Protocol
 
@@ -36,7 +35,7 @@ class Batches(Protocol):
         """Give the workers work, if there are any."""
 
     def next(self, timeout: float | None) -> Any:
-        """The next batch, or `END`."""
+        """The next batch, or `END`. With a `PinningThread`, a batch comes as a future."""
 
     def close(self) -> None: ...
 
@@ -67,18 +66,19 @@ class _PinnedFromWorkers(_FromWorkers):
     def __init__(self, lane: Lane, pinning: PinningThread) -> None:
         super().__init__(lane)
         self._pinning = pinning
+        self._error: Exception | None = None
 
     def next(self, timeout: float | None) -> Any:
-        pinned = super().next(timeout)
-        if pinned is END:
-            return END
+        error, self._error = self._error, None
+        if error:
+            raise error
+        future = super().next(timeout)
         try:
             if not self._ready and self.lane.poll():
                 self._receive(None)
-        except Exception as error:  # it belongs to the next batch
-            self._ready.append(failed := Future[Any]())
-            failed.set_exception(error)
-        return pinned.result()
+        except Exception as ahead:  # it belongs to the next batch
+            self._error = ahead
+        return future
 
     def _receive(self, timeout: float | None) -> None:
         self._ready += map(self._pinning.start, self.lane.receive(timeout))

@@ -99,6 +99,8 @@ class EpochIterator:
             self._record.position = None
             self.close()
             raise StopIteration
+        if self._pinning:
+            batch = batch.result()
         if isinstance(batch, ExceptionWrapper):
             batch.reraise()
         if isinstance(batch, Crash):

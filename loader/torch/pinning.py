@@ -24,7 +24,11 @@ class PinningThread:
         self._thread = ThreadPoolExecutor(1, "feedline-pin-memory", _prepare, (device,))
 
     def start(self, batch: Any) -> Future[Any]:
-        return self._thread.submit(pinned, batch)
+        try:
+            return self._thread.submit(pinned, batch)
+        except RuntimeError:  # the main thread has ended, and another trains on
+            (done := Future[Any]()).set_result(pinned(batch))
+            return done
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
