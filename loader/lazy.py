@@ -4,9 +4,25 @@ Every job starts a fresh interpreter, whose first batch waits for all that it im
 """
 
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import Any
+
+_lock = threading.RLock()
+_PATIENCE_SECONDS = 10
+
+
+def _imported(module: str) -> ModuleType:
+    """Threads take turns, or else Python may show one a package that another is still importing."""
+    # Not for ever: the lock's holder may be waiting for a module that this thread is importing.
+    is_locked = _lock.acquire(timeout=_PATIENCE_SECONDS)
+    try:
+        return import_module(module)
+    finally:
+        if is_locked:
+            _lock.release()
 
 
 def exports(
@@ -18,10 +34,10 @@ def exports(
 
     def find(name: str) -> Any:
         if name in modules:
-            return import_module(f"{package}.{name}")
+            return _imported(f"{package}.{name}")
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        namespace[name] = getattr(import_module(f"{package}.{homes[name]}"), name)
+        namespace[name] = getattr(_imported(f"{package}.{homes[name]}"), name)
         return namespace[name]
 
     return find, lambda: sorted({*namespace, *homes, *modules})

@@ -169,6 +169,24 @@ def test_importing_loads_no_extra():
     assert EXTRAS & loaded == set()
 
 
+@pytest.mark.slow
+def test_threads_may_use_names_for_the_first_time_together():
+    script = """
+import os, random, sys, numpy, zmq, feedline as fl
+from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
+sys.setswitchinterval(1e-5)
+names = ["audio", "batchify", "transforms", "video", "Loader", "datasets.Parquet", "datasets.CSV"]
+for seed in range(12):
+    if not (child := os.fork()):
+        random.Random(seed).shuffle(names)
+        list(ThreadPoolExecutor(len(names)).map(lambda name: attrgetter(name)(fl), names))
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_a_coordinator_loads_no_numpy():
     assert "numpy" not in loaded_by("import feedline.workers.lifetime, feedline.coordinator.server")
 
