@@ -105,7 +105,6 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
         self.gradient_state = accelerator.gradient_state
         self._accelerator = accelerator
         self._remainder = remainder
-        self._to_tensors = outputs.converter("torch", None) if isinstance(loader, Loader) else None
         self._epoch = 0
         self._is_reading = False
         # What `set_epoch` was given while an epoch was being read.
@@ -239,7 +238,8 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
             self.remainder = int(self._accelerator.reduce(own, "sum"))
 
     def _on_device(self, batch: Any) -> Any:
-        accelerator, batch = self._accelerator, (self._to_tensors or (lambda same: same))(batch)
+        accelerator = self._accelerator
+        batch = outputs.as_tensors(batch) if isinstance(self.loader, Loader) else batch
         if not accelerator.device_placement:
             return batch
         return utils.send_to_device(batch, accelerator.device, accelerator.non_blocking)

@@ -99,6 +99,17 @@ def test_an_evaluation_left_unfinished_is_repeated_as_lightning_asks(is_sized):
     assert firsts[0] == firsts[1] != firsts[2] == firsts[3]
 
 
+def test_a_prepared_loader_does_not_bring_batches_back_from_their_device():
+    import accelerate
+
+    from feedline.accelerate import prepare
+
+    accelerator = accelerate.Accelerator(cpu=True, device_placement=False)
+    pipe = fl.source(range(4)).batch(2).collate()
+    loader = prepare(accelerator, fl.Loader(pipe, workers=0, output="torch", device="meta"))
+    assert [batch.device.type for batch in loader] == ["meta", "meta"]
+
+
 def test_a_prepared_loader_goes_to_the_epoch_that_is_set():
     import accelerate
 

@@ -55,6 +55,12 @@ def converter(output: Output, device: Any) -> Callable[[Any], Any] | None:
     return lambda batch: map_arrays(lambda array: _as_tensor(array, torch).to(target), batch)
 
 
+def as_tensors(batch: Any) -> Any:
+    """With tensors in the place of its arrays. Those that it has stay on their devices."""
+    torch = extras.require("torch", "torch")
+    return map_arrays(lambda array: _as_tensor(array, torch), batch)
+
+
 def torch_device(device: Any) -> Any:
     torch = extras.require("torch", "torch")
     try:
