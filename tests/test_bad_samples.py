@@ -118,3 +118,11 @@ def test_a_signal_handlers_exit_is_no_bad_sample(handler):
             list(loader_of(fl.source([signal.SIGUSR1]).map(signal.raise_signal), "skip"))
     finally:
         signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_replacing_gives_up_at_the_first_sample_that_it_cannot_mend():
+    calls = []
+    pipe = fl.source(range(64)).map(lambda n: calls.append(n) or 1 / 0).batch(64)
+    with pytest.raises(fl.SampleError, match="ZeroDivisionError"):
+        list(loader_of(pipe, "replace"))
+    assert len(calls) <= 2 * (64 + 100)

@@ -190,15 +190,24 @@ def apply_error_policy(
 
 
 def replace_failures(rows: Rows, other: Callable[[int], Rows]) -> Rows:
-    """Put other samples in the places of failures. One stays if no good sample turns up."""
+    """Put other samples in the places of failures.
+
+    If no good sample turns up for one, it stays and ends the stream. So later ones stay too.
+    """
     values, origins = list(rows.values), rows.origins.tolist()
     for row in rows.failures():
-        outages = 0
-        for attempt in range(_REPLACEMENT_TRIES):
-            substitute = other(derive(int(rows.keys[row]), attempt))
-            if not (failures := substitute.failures()):
-                values[row], origins[row] = substitute.values[0], substitute.origins.tolist()[0]
-                break
-            if (outages := outages + isinstance(failures[0].cause, OutageError)) == _MOST_OUTAGES:
-                return Rows(rows.keys, as_origins(origins), values, positions=rows.positions)
+        if (substitute := _good_sample(int(rows.keys[row]), other)) is None:
+            break
+        values[row], origins[row] = substitute.values[0], substitute.origins.tolist()[0]
     return Rows(rows.keys, as_origins(origins), values, positions=rows.positions)
+
+
+def _good_sample(key: int, other: Callable[[int], Rows]) -> Rows | None:
+    outages = 0
+    for attempt in range(_REPLACEMENT_TRIES):
+        substitute = other(derive(key, attempt))
+        if not (failures := substitute.failures()):
+            return substitute
+        if (outages := outages + isinstance(failures[0].cause, OutageError)) == _MOST_OUTAGES:
+            break
+    return None
