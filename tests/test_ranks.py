@@ -167,7 +167,7 @@ def costly(n):
 def test_ranks_that_repeat_much_work_say_so_once(
     pipe, rank, world_size, count, monkeypatch, recwarn
 ):
-    monkeypatch.setattr("feedline.client.ranks._SECONDS_TO_JUDGE", 0.1)
+    monkeypatch.setattr("feedline.client.rank_warnings._SECONDS_TO_JUDGE", 0.1)
     monkeypatch.setattr("feedline.client.loader._REPORT_SECONDS", 0)
     warnings.simplefilter("always")
     loader = fl.Loader(pipe.batch(2), workers=0, rank=rank, world_size=world_size)

@@ -19,6 +19,7 @@ from feedline.client.hand_over import HandOver, OnDevice
 from feedline.client.lightning_sampler import WithSampler
 from feedline.client.mix_meter import MixMeter
 from feedline.client.open_epochs import OpenEpochs
+from feedline.client.rank_warnings import warn_of_repeated_work, warn_of_sharding
 from feedline.client.records import BadSample, BatchInfo
 from feedline.client.remedies import sample_error
 from feedline.client.stats import Stats, summarize
@@ -140,7 +141,7 @@ class Loader(WithSampler):
             timeout=self._timeout,
         )
         plan = Plan.of(Graph(self._node), settings)
-        ranks.warn_of_sharding(plan)
+        warn_of_sharding(plan)
         return plan
 
     @cached_property
@@ -378,7 +379,7 @@ class Loader(WithSampler):
             if session.is_shared:
                 return
         if not self._has_advised:
-            self._has_advised = ranks.warn_of_repeated_work(self._plan, self._meter)
+            self._has_advised = warn_of_repeated_work(self._plan, self._meter)
 
     def _tolerate(self, failures: tuple[Failure, ...]) -> None:
         self._tolerated += failures
