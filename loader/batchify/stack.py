@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, countOf, itemgetter
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -32,6 +32,7 @@ Lists = Literal["rows", "fields"]
 
 _LISTS = frozenset({list, ValueList})
 _form_of = attrgetter("shape", "dtype")
+_INT64 = np.iinfo(np.int64)
 
 # Scalar types that decide their dtype alone, unlike np.datetime64 with its units.
 _SCALAR_DTYPES: dict[type, np.dtype[Any]] = {
@@ -107,6 +108,31 @@ class Stack(FieldBatchify):
                 FeedlineWarning,
                 stacklevel=1,
             )
+
+
+def alike_fields(samples: list[Any]) -> Any:
+    """The tuples and dicts of one sample, with a list of all samples' values as each leaf.
+
+    None unless the leaves are numeric, and any choice of the samples stacks to the same dtypes and
+    shapes. Then they can be stacked before it is known which of them share a batch.
+    """
+    first, kind = samples[0], type(samples[0])
+    if countOf(map(type, samples), kind) < len(samples):
+        return None
+    if kind is np.ndarray:
+        is_numeric = first.ndim and first.dtype.kind in NUMBER_KINDS
+        is_alike = is_numeric and countOf(map(_form_of, samples), _form_of(first)) == len(samples)
+        return samples if is_alike else None
+    if kind in _SCALAR_DTYPES:
+        fits = kind is not int or (min(samples) >= _INT64.min and max(samples) <= _INT64.max)
+        return samples if fits else None
+    if kind not in (tuple, dict) or len(set(map(len if kind is tuple else tuple, samples))) > 1:
+        return None
+    keys = range(len(first)) if kind is tuple else first
+    fields = {key: alike_fields(list(map(itemgetter(key), samples))) for key in keys}
+    if not fields or None in fields.values():
+        return None
+    return tuple(fields.values()) if kind is tuple else fields
 
 
 def _is_number_list(value: Any) -> bool:

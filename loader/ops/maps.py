@@ -17,6 +17,7 @@ from feedline.graph.node import Node, OneToOne, function_name
 from feedline.graph.random_keys import Indices, keyed_generators
 from feedline.graph.rows import Rows
 from feedline.graph.values import like, map_columns
+from feedline.protocol.slots import SMALL_BYTES
 from feedline.transforms.unchanged import warning_of_arrays
 
 
@@ -160,6 +161,12 @@ class Fork(OneToOne):
         return rows
 
 
+def _batch_field(column: Any) -> Any:
+    """A small column is copied, so that keeping a batch's labels doesn't keep their whole part."""
+    is_small = type(column) is np.ndarray and column.nbytes < SMALL_BYTES
+    return column.copy() if is_small else evaluated(column)
+
+
 class Collate(Call):
     """Turns each batch, a list of samples, into what the model takes, such as stacked arrays."""
 
@@ -175,7 +182,7 @@ class Collate(Call):
         if self.only_stacks and batches and all(batch.columns is not None for batch in batches):
 
             def stack() -> list[Any]:
-                return [map_columns(evaluated, batch.columns) for batch in batches]
+                return [map_columns(_batch_field, batch.columns) for batch in batches]
 
             if stacked := call_whole(context, self, stack, rows.keys):
                 return rows.with_values(stacked)

@@ -6,11 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from feedline.batchify.stack import Stack, alike_fields
 from feedline.graph import calls
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.random_keys import position_keys
 from feedline.graph.rows import Rows, join
+from feedline.graph.values import map_columns
 from feedline.plan.chunks import ChunkSize
 from feedline.plan.expansion import OpenGenerator, PartBuilder
 from feedline.plan.stages import Stage
@@ -43,13 +45,17 @@ class ElementTask:
         # By position, the ordinals of the outputs that are wanted. None for all.
         self._wanted = dict(enumerate(inputs.ordinals or (), spec.base)) if inputs else None
 
-    def perform(self, chunk: ChunkSize, generators: dict[int, OpenGenerator]) -> Outcome:
+    def perform(
+        self, chunk: ChunkSize, generators: dict[int, OpenGenerator], may_stack: bool
+    ) -> Outcome:
         """`generators` has the lane's unfinished expansions by position, from task to task."""
         context = self._context
         rows, position, skip = self._run(chunk, generators)
         if context.on_error == "skip" and context.epoch.is_read_by_all_ranks(self._stage.output):
             rows = self._confirm_failures(rows, chunk, position + bool(skip))
         with slots.writing_to(context.resources.writer):
+            if may_stack and context.resources.writer:
+                rows = _stacked(rows)
             return Outcome((rows.packed(), tuple(context.tolerated)), position, skip)
 
     def _run(self, chunk: ChunkSize, generators: dict[int, OpenGenerator]) -> tuple[Rows, int, int]:
@@ -156,3 +162,11 @@ class ElementTask:
         if stage.input is None:
             return Rows(position_keys(index, spec.pass_key), index, [None] * len(index))
         return stage.input.read(self._context, index, spec.pass_key)
+
+
+def _stacked(rows: Rows) -> Rows:
+    """Small samples as columns, from which batches are cut with no work for each sample."""
+    if not rows.listed or rows.weigh() >= slots.SMALL_BYTES * len(rows):
+        return rows
+    fields = alike_fields(rows.listed)
+    return rows if fields is None else rows.with_columns(map_columns(Stack(), fields))

@@ -90,7 +90,8 @@ class PipeJob:
             self._generators.pop(task.lane, {}),
         )
         work = ElementTask(stage, context, task, spec, inputs and StageInputs(*inputs))
-        outcome = work.perform(self._chunks[task.stage], generators)
+        may_stack = plan.stacks_stream and stage.output is plan.stream
+        outcome = work.perform(self._chunks[task.stage], generators, may_stack)
         if generators:
             self._generators[task.lane] = generators
         return outcome

@@ -144,6 +144,12 @@ class Plan:
         return self.stream is not None and are_built_in
 
     @cached_property
+    def stacks_stream(self) -> bool:
+        """Whether the elements of `stream` are seen by nothing but the default collate."""
+        first = self.step_maps[0] if self.batch and self.step_maps else None
+        return isinstance(first, Collate) and first.only_stacks and not self.share_maps
+
+    @cached_property
     def deals_lists(self) -> bool:
         """Whether each step is one list, whose members the last stage maps one by one."""
         own = self.share_maps if self.stream else Graph(self.samples).nodes
