@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -90,6 +90,43 @@ class Deferred(Unfinished):
         return result
 
 
+class DeferredRows(Unfinished):
+    """Rows of one length, which `fill(out, rows)` writes end to end from a description of each."""
+
+    __slots__ = ("_fill", "_rows", "dtype", "shape")
+
+    def __init__(
+        self,
+        fill: Callable[[NDArray[Any], list[Any]], None],
+        rows: list[Any],
+        length: int,
+        dtype: np.dtype[Any],
+    ) -> None:
+        self.shape = len(rows), length
+        self.dtype = dtype
+        self._fill = fill
+        self._rows = rows
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, rows: slice | NDArray[np.int64]) -> "DeferredRows":
+        chosen = self._rows[rows] if isinstance(rows, slice) else [self._rows[n] for n in rows]
+        return DeferredRows(self._fill, chosen, self.shape[1], self.dtype)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._written_to(np.empty(self.shape, self.dtype)))
+
+    def evaluate(self) -> NDArray[Any]:
+        return self._written_to(slots.empty(self.shape, self.dtype))
+
+    def _written_to(self, result: NDArray[Any]) -> NDArray[Any]:
+        if self._rows:
+            self._fill(result.ravel(), self._rows)
+        return result
+
+
 def with_running(
     owners: tuple[Account, ...], operations: tuple[Operation, ...]
 ) -> tuple[Account, ...]:
@@ -97,11 +134,11 @@ def with_running(
     return owners + (running.get(),) * (1 + len(operations) - len(owners))
 
 
-def deferred(column: Deferred | NDArray[Any]) -> Deferred:
+def deferred(column: Deferred | DeferredRows | NDArray[Any]) -> Deferred:
     if isinstance(column, Deferred):
         return column
-    return Deferred(column, np.arange(len(column)), column.dtype)
+    return Deferred(evaluated(column), np.arange(column.shape[0]), column.dtype)
 
 
 def evaluated(column: Any) -> Any:
-    return column.evaluate() if type(column) is Deferred else column
+    return column.evaluate() if type(column) in (Deferred, DeferredRows) else column

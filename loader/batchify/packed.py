@@ -29,8 +29,11 @@ def _numbers(count: int, dtype: np.dtype[Any]) -> Array:
 def fill_positions(out: Array, sizes: list[int]) -> None:
     """Write each token's position within its piece, for consecutive pieces of these sizes."""
     if sizes and len(out) >= _LONG_PIECE * len(sizes):
-        numbers = _numbers(1 << max(sizes).bit_length(), out.dtype)
-        np.concatenate([numbers[:size] for size in sizes], out=out)
+        # A memoryview is sliced in half the time of an array.
+        numbers, memory, start = _numbers(1 << max(sizes).bit_length(), out.dtype).data, out.data, 0
+        for size in sizes:
+            memory[start : start + size] = numbers[:size]
+            start += size
     else:
         counts = np.array(sizes, np.int64)
         starts = (counts.cumsum() - counts).astype(out.dtype)

@@ -83,7 +83,8 @@ class Rows:
         origins = packed_origins(self.origins) if is_sent else self.origins
         if self.columns is None:
             return self.keys, origins, self.values, None, self.positions
-        return self.keys, origins, None, map_columns(evaluated, self.columns), self.positions
+        columns = map_columns(evaluated, self.columns) if is_sent else self.columns
+        return self.keys, origins, None, columns, self.positions
 
     @classmethod
     def unpacked(cls, packed: Sequence[Any]) -> "Rows":

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.arrays import Array, dtype_of
+from feedline.batchify.deferred import DeferredRows
 from feedline.batchify.packed import fill_positions
 from feedline.errors import FeedlineError
 from feedline.graph.node import Node
@@ -24,14 +25,27 @@ from feedline.ops.documents import (
     of_field,
 )
 
+_INT32 = np.dtype(np.int32)
 
-def _segments(numbers: list[int], sizes: list[int]) -> tuple[Array, Array]:
-    """Each token's segment and position, given each piece's number in its row. Padding is 0."""
-    segment_ids = np.array(numbers, np.int32).repeat(np.array(sizes))
-    fill_positions(positions := np.empty_like(segment_ids), sizes)
-    if 0 in numbers:
-        positions[segment_ids == 0] = 0
-    return segment_ids, positions
+
+def _segment_ids(rows: list[list[int]]) -> Array:
+    """Each row has the sizes of its pieces, and last that of its padding."""
+    numbers, sizes = list[int](), list[int]()
+    for row in rows:
+        numbers += *range(1, len(row)), 0
+        sizes += row
+    return np.array(numbers, _INT32).repeat(np.array(sizes))
+
+
+def _fill_segment_ids(out: Array, rows: list[list[int]]) -> None:
+    out[:] = _segment_ids(rows)
+
+
+def _fill_positions(out: Array, rows: list[list[int]]) -> None:
+    fill_positions(out, [size for row in rows for size in row if size])
+    for number, row in enumerate(rows, 1):
+        if row[-1]:
+            out[number * sum(row) - row[-1] : number * sum(row)] = 0
 
 
 class Pack(SequenceOp):
@@ -89,35 +103,36 @@ class Pack(SequenceOp):
         return arrays
 
     def assemble(self, members: Sequence[Entry], used: int) -> tuple[Any, OriginCode]:
-        return self._end_to_end([(members, used)]), [member[2] for member in members]
+        row, sizes = self._end_to_end([(members, used)])
+        row["segment_ids"], row["positions"] = _segment_ids(sizes), np.empty(self._length, _INT32)
+        _fill_positions(row["positions"], sizes)
+        return row, [member[2] for member in members]
 
     def assemble_rows(self, keys: Keys, assemblies: Sequence[Assembly]) -> Rows:
         if not _are_alike([member[0] for members, _ in assemblies for member in members]):
             return super().assemble_rows(keys, assemblies)
-        fields = self._end_to_end(assemblies).items()
+        fields, sizes = self._end_to_end(assemblies)
+        columns: dict[str, Any] = {name: a.reshape(-1, self._length) for name, a in fields.items()}
+        # Made now, these would triple the memory of a step that waits for other ranks.
+        columns["segment_ids"] = DeferredRows(_fill_segment_ids, sizes, self._length, _INT32)
+        columns["positions"] = DeferredRows(_fill_positions, sizes, self._length, _INT32)
         origins = as_origins([[member[2] for member in members] for members, _ in assemblies])
-        return Rows(
-            keys, origins, columns={name: a.reshape(-1, self._length) for name, a in fields}
-        )
+        return Rows(keys, origins, columns=columns)
 
-    def _end_to_end(self, rows: Sequence[tuple[Sequence[Entry], int]]) -> dict[str, Array]:
-        """Each field of these rows as one flat array."""
+    def _end_to_end(
+        self, rows: Sequence[tuple[Sequence[Entry], int]]
+    ) -> tuple[dict[str, Array], list[list[int]]]:
+        """Each field of these rows as one flat array, and the sizes of each row's pieces."""
         fields: defaultdict[str, list[Array]] = defaultdict(list)
-        numbers, sizes = list[int](), list[int]()
+        sizes = []
         for members, used in rows:
             for field, arrays in _by_field([member[0] for member in members]).items():
-                pieces = self.pieces(arrays, used)
-                if room := self._length - sum(map(len, pieces)):
+                fields[field] += (pieces := self.pieces(arrays, used))
+                if room := self._length - sum(lengths := list(map(len, pieces))):
                     dtype = np.result_type(*set(map(dtype_of, pieces)))
-                    pieces.append(np.full(room, of_field(self._pad, field), dtype))
-                fields[field] += pieces
-            sizes += map(len, pieces)
-            numbers += range(1, len(members) + 1)
-            if room:
-                numbers.append(0)
-        joined = {field: np.concatenate(pieces) for field, pieces in fields.items()}
-        joined["segment_ids"], joined["positions"] = _segments(numbers, sizes)
-        return joined
+                    fields[field].append(np.full(room, of_field(self._pad, field), dtype))
+            sizes.append([*lengths, room])
+        return {field: np.concatenate(pieces) for field, pieces in fields.items()}, sizes
 
 
 def _are_alike(documents: list[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Doing a task of a stage before the split, whose elements the client orders, groups or batches."""
 
+import contextlib
 import math
 from dataclasses import replace
 from functools import partial
@@ -166,7 +167,8 @@ class ElementTask:
 
 def _stacked(rows: Rows) -> Rows:
     """Small samples as columns, from which batches are cut with no work for each sample."""
-    if not rows.listed or rows.weigh() >= slots.SMALL_BYTES * len(rows):
-        return rows
-    fields = alike_fields(rows.listed)
+    fields = None
+    if rows.listed and rows.weigh() < slots.SMALL_BYTES * len(rows):
+        with contextlib.suppress(RecursionError):  # the codec names a sample that holds itself
+            fields = alike_fields(rows.listed)
     return rows if fields is None else rows.with_columns(map_columns(Stack(), fields))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.origin_codes import BatchOrigin, OriginCode, packed_origins, row_origins
 from feedline.graph.random_keys import Indices, derive
-from feedline.graph.rows import Rows, join
+from feedline.graph.rows import Rows, as_batch, join
 from feedline.graph.values import map_columns, weigh
 from feedline.ops.batch import apply_error_policy, replace_failures
 from feedline.ops.fusion import samples_at_once
@@ -68,6 +69,8 @@ class StepStage:
             else:
                 steps, count = fit(lambda n: self._deal_given(context, shares[offset : offset + n]))
             return Outcome(steps, task.start + count)
+        if shares is not None and plan.only_collates and not plan.share_maps:
+            return Outcome(self._collated(context, shares[offset:][:count]), task.stop)
         if shares is not None:
             batches = (partial(self._batch_given, context, s) for s in shares[offset:][:count])
             return until_costly(task, batches)
@@ -93,6 +96,12 @@ class StepStage:
         with context.seeding(derive(0, int(given.keys[0]))):
             batch = apply_error_policy(context, self._own_share(context, given), padding, other)
         return self._finish(context, batch)
+
+    def _collated(self, context: TaskContext, shares: Sequence[StepInput]) -> list[Step]:
+        """With nothing to seed and no sample that can fail, one call serves many steps."""
+        batches = [as_batch(Rows.unpacked(share.rows), share.padding) for share in shares]
+        rows = self._after_split(context, join(batches))
+        return list(map(self._step, rows.values, rows.origins, repeat(())))
 
     def _deal_given(self, context: TaskContext, shares: Sequence[StepInput]) -> list[Step]:
         rows = self._own_share(context, join([Rows.unpacked(share.rows) for share in shares]))

@@ -1,0 +1,78 @@
+"""Workers stack their parts where only the default collate follows, and no batch shows it."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from marks import one_quick
+from support import epoch_of
+
+import feedline as fl
+from feedline.batchify.stack import alike_fields
+
+COUNT = 3000
+
+
+def changing(n):
+    """Long stretches of one form, so that some parts are stacked, and batches straddle them."""
+    stretch = n // 300
+    if n == 1234:
+        raise ValueError("bad")
+    image = np.full((2, 3), n % 100, [np.uint8, ">i4", np.float32][stretch % 3])
+    label = [n, n, n / 2, n % 2 == 0, np.int8(n % 9), 2**63 + n, 2**60 + n][stretch % 7]
+    sample = {"image": np.asfortranarray(image), "target": (label, np.arange(n, n + 2))}
+    return dict(reversed(sample.items())) if stretch == 4 else sample
+
+
+def is_kept(sample):
+    return bool(sample["target"][1][0] % 3)
+
+
+@pytest.mark.parametrize("options", one_quick([{}, {"rank": 1, "world_size": 2}]))
+def test_batches_and_resumes_are_those_without_workers(options):
+    pipe = fl.source(range(COUNT)).map(changing).filter(is_kept).batch(37, last="pad").collate()
+    open_loader = partial(fl.Loader, pipe, on_error="skip", **options)
+    expected = epoch_of(open_loader(workers=0))
+    with open_loader(workers=2) as loader:
+        state = loader.state_dict()
+        for step, _ in enumerate(loader, 1):
+            state = loader.state_dict() if step == 20 else state
+        loader.set_epoch(0)
+        assert epoch_of(loader) == expected
+        loader.load_state_dict(state)
+        assert epoch_of(loader) == expected[20:]
+
+
+@pytest.mark.slow
+def test_kept_labels_do_not_keep_their_part():
+    samples = fl.source(range(30_000)).map(lambda n: (np.full(64, n), n))
+    with fl.Loader(samples.filter(lambda _: True).batch(100).collate(), workers=1) as loader:
+        labels = [label for _, label in loader]
+    assert np.array_equal(np.concatenate(labels), np.arange(30_000))
+    assert all(label.base is None for label in labels)
+
+
+def test_alike_samples_are_taken_apart():
+    a, b = np.zeros(2), np.ones(2)
+    fields = alike_fields([{"x": a, "y": (1, 0.5)}, {"x": b, "y": (2, 1.5)}])
+    assert fields["y"] == ([1, 2], [0.5, 1.5])
+    assert fields["x"][0] is a and fields["x"][1] is b
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (1, 1.0),
+        (1, 2**63),
+        ("a", "b"),
+        ([1], [2]),
+        ((), ()),
+        ((1,), (1, 2)),
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        (np.zeros(2), np.zeros(3)),
+        (np.zeros(2), np.zeros(2, np.float32)),
+        (np.array(["a"]), np.array(["b"])),
+    ],
+)
+def test_other_samples_are_left_alone(pair):
+    assert alike_fields([(0, field) for field in pair]) is None
