@@ -117,7 +117,7 @@ def test_a_frame_is_copied_only_if_its_array_was_kept(make, is_kept):
 
 
 def test_a_private_copy_is_whole_on_kernels_that_cannot_populate(monkeypatch):
-    monkeypatch.setattr(slots, "_MADV_POPULATE_WRITE", 9999)
+    monkeypatch.setattr(slots, "MADV_POPULATE_WRITE", 9999)
     arena = slots.Arena.create()
     memory = arena.view(3, 100_001)
     memory[:] = 1
