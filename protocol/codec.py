@@ -233,7 +233,8 @@ class _Encoder:
             columns = zip(*map(dict.values, items), strict=True)
             return [_DICTS, list(first), *map(self._list, map(list, columns))]
         if _is_tuple_type(kind) and first and len(set(map(len, items))) == 1:
-            fields = [list(map(itemgetter(field), items)) for field in range(len(first))]
+            rows = items if kind is tuple else list(map(tuple, items))  # it may index otherwise
+            fields = [list(map(itemgetter(field), rows)) for field in range(len(first))]
             return [_TUPLES, self._tuple_number(kind), *map(self._list, fields)]
         return None
 

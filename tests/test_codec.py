@@ -185,3 +185,14 @@ def test_malformed_messages_are_refused(fields):
 def test_noise_is_refused(data):
     with pytest.raises(ProtocolError):
         messages.decode(data)
+
+
+def test_named_tuples_that_index_in_their_own_way_keep_their_fields():
+    class Transitions(Pair):
+        __slots__ = ()
+
+        def __getitem__(self, step):
+            return self.left[step], self.right[step]
+
+    codec, sent = Codec([Transitions]), [Transitions([n, 1, 2], [3, 4, n]) for n in range(4)]
+    assert codec.decode(codec.encode(sent)) == sent
