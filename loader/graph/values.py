@@ -58,7 +58,7 @@ def _weigh(value: Any) -> int:
     kind = type(value)
     if kind is np.ndarray:
         return value.nbytes  # type: ignore[no-any-return]
-    if kind is int or kind is float:
+    if kind is int or kind is float or kind is bool:
         return value.__sizeof__()  # type: ignore[no-any-return]
     if kind is tuple:
         return sum(map(_weigh, value))
