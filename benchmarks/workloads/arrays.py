@@ -14,6 +14,7 @@ from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Wo
 from feedline import datasets, transforms
 
 BATCH_SIZE = 256
+TARGET = 1.15
 
 
 class TensorBatches:
@@ -74,15 +75,15 @@ ARRAYS = Workload(
     "Fashion-MNIST: shuffle, normalize, batch 256, vectorized",
     feedline=Contender(FEEDLINE, open_feedline),
     peers=(
-        Contender("torch __getitems__, 0 workers", partial(open_torch_getitems, workers=0), 2),
-        Contender("torch batch sampler, 0 workers", open_torch_sampler, 2),
+        Contender("torch __getitems__, 0 workers", partial(open_torch_getitems, workers=0), TARGET),
+        Contender("torch batch sampler, 0 workers", open_torch_sampler, TARGET),
         Contender(
             f"torch __getitems__, {WORKERS} workers",
             partial(open_torch_getitems, workers=WORKERS),
-            2,
+            TARGET,
         ),
-        Over(VectorizedImages, BATCH_SIZE).grain(2, processes=WORKERS),
-        Over(VectorizedImages, BATCH_SIZE).spdl(2, threads=1),
-        Contender("tf.data", partial(tf_data.open_arrays, BATCH_SIZE), 2),
+        Over(VectorizedImages, BATCH_SIZE).grain(TARGET, processes=WORKERS),
+        Over(VectorizedImages, BATCH_SIZE).spdl(TARGET, threads=1),
+        Contender("tf.data", partial(tf_data.open_arrays, BATCH_SIZE), TARGET),
     ),
 )

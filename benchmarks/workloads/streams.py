@@ -151,11 +151,11 @@ FILTERED = Workload(
     "Fashion-MNIST through a per-sample __getitem__, filtered by brightness, batch 256",
     feedline=Contender(FEEDLINE, open_feedline_filtered),
     peers=(
-        Contender(f"torch, {WORKERS} workers", partial(open_torch_filtered, WORKERS), 1.5),
-        Contender("torch, 0 workers", partial(open_torch_filtered, 0)),
-        _regrouped(_bright.grain(processes=WORKERS), _full_batches),
-        _regrouped(_bright.spdl(threads=1), _full_batches),
-        _regrouped(_bright.tf_data(threads=1), _full_batches),
+        Contender(f"torch, {WORKERS} workers", partial(open_torch_filtered, WORKERS), 1.8),
+        Contender("torch, 0 workers", partial(open_torch_filtered, 0), 1.8),
+        _regrouped(_bright.grain(1.8, processes=WORKERS), _full_batches),
+        _regrouped(_bright.spdl(1.8, threads=1), _full_batches),
+        _regrouped(_bright.tf_data(1.8, threads=1), _full_batches),
     ),
     same_batches=False,
 )
