@@ -9,10 +9,14 @@ import numpy as np
 
 from benchmarks import mnist
 from benchmarks.peers.epochs import Epochs, read_batch
-from benchmarks.workload import WORKERS, OpenLoader, Setup
+from benchmarks.workload import WORKERS, Batch, OpenLoader, Setup
 
 # As in the other libraries. The default gives other pixels.
 _DCT = "INTEGER_ACCURATE"
+# TensorFlow copies an array that doesn't begin at a multiple of this many bytes.
+_ALIGNMENT = 64
+# For smaller samples that copy costs less than filling an aligned batch row by row.
+_LARGE_SAMPLE_BYTES = 1 << 16
 
 
 def _tensorflow() -> Any:
@@ -48,10 +52,20 @@ def _opened(batches: Any, samples: int, batch_size: int) -> OpenLoader:
     return contextlib.nullcontext(Epochs(start, samples, batch_size))
 
 
+def _read_aligned(dataset: Any, indices: np.ndarray) -> Batch:
+    images, labels = zip(*map(dataset.__getitem__, indices.tolist()), strict=True)
+    size = len(images) * images[0].nbytes
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    batch = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(images[0].dtype)
+    return np.stack(images, out=batch.reshape(-1, *images[0].shape)), np.array(labels)
+
+
 def open_python(make_dataset: Any, batch_size: int, setup: Setup, threads: int) -> OpenLoader:
     """A user's Python code, called once a batch."""
     tf, dataset = _tensorflow(), make_dataset(setup)
-    read, example = partial(read_batch, dataset), read_batch(dataset, np.array([1]))
+    example = read_batch(dataset, np.array([1]))
+    is_large = example[0].nbytes >= _LARGE_SAMPLE_BYTES
+    read = partial(_read_aligned if is_large else read_batch, dataset)
     dtypes = [field.dtype for field in example]
     batches = _index_batches(len(dataset), batch_size, setup).repeat()
     batches = batches.map(lambda i: tuple(tf.numpy_function(read, [i], dtypes)), threads)
