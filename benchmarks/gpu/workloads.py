@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -56,7 +55,6 @@ def _photos(options: Options) -> Iterator[fl.Pipe]:
 def _pretrain(options: Options) -> Iterator[fl.Pipe]:
     with tempfile.TemporaryDirectory(prefix="feedline-corpus-") as folder:
         text = corpus.write_corpus(Path(folder), options.sizes.documents)
-        warnings.filterwarnings("ignore", message="shuffle comes after")
         yield corpus.pretraining_pipe(text._replace(files=text.files * _CORPUS_PASSES))
 
 

@@ -4,7 +4,6 @@ All call the tokenizer in the same way, its fastest, so what differs is the load
 """
 
 import multiprocessing
-import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -60,8 +59,6 @@ def bare_tokenizer(corpus: Corpus) -> Iterator[int]:
 
 
 def feedline(corpus: Corpus) -> Batches:
-    # The order of the files doesn't matter in one pass.
-    warnings.filterwarnings("ignore", message="shuffle comes after")
     documents = datasets.Parquet(corpus.files).map(partial(_tokens, corpus.tokenizer))
     with fl.Loader(packed(documents), workers=WORKERS) as loader:
         for batch in loader:
