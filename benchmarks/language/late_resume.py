@@ -19,7 +19,7 @@ from benchmarks.workload import WORKERS
 from feedline import datasets
 from feedline.datasets.megatron_format import write_megatron
 
-# Until the first save point a resume has no buffer to restore, so there is a step after that too.
+# The early steps all resume from one save point near the start, so there is a later step too.
 _EARLY, _SETTLED, _LATE = 100, 3000, 100_000
 # A resume costs more the further it is from a save point, so several steps stand for each.
 _OFFSETS = range(0, 1024, 64)
