@@ -169,6 +169,17 @@ class Loader(WithSampler):
             self.close()
         return executor
 
+    def _end_job(self) -> None:
+        """Drop what was made ahead. The next batch starts a job from the pipe as it is then."""
+        self._hand_over.drop_ahead()
+        for epoch in self._epochs.take_all():
+            epoch.close()
+        if self._stop_executor:
+            self._stop_executor()
+        self._stop_executor = None
+        for name in ("_runtime", "_executor"):
+            vars(self).pop(name, None)
+
     def __iter__(self) -> Iterator[Any]:
         """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
         return _Batches(self)

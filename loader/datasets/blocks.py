@@ -12,8 +12,8 @@ from feedline.graph.error_causes import may_differ_by_host
 from feedline.graph.failure import OutputError
 from feedline.graph.node import Node, function_name
 from feedline.graph.user_context import skips_any_failure
-from feedline.ops.combining import Zip
 from feedline.ops.sources import source_node
+from feedline.ops.zipping import Zip
 from feedline.pipes.pipe import Pipe, source
 from feedline.storage import files
 

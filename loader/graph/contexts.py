@@ -55,6 +55,8 @@ class Settings(NamedTuple):
     timeout: float | None = None
     # Oldest first. They hold for one epoch, so the next has settings without them.
     remixes: tuple[Remix, ...] = ()
+    # True while the epoch of a state from format 1 or 2 is finished: every rewrite is then off.
+    as_written: bool = False
 
 
 class Runtime:

@@ -42,6 +42,7 @@ from feedline.ops import (
     sources,
     transforming,
     windowing,
+    zipping,
 )
 from feedline.pipes import hugging_face
 from feedline.plan.explain import explain
@@ -379,7 +380,7 @@ class Pipe:
 
     def zip(self, *others: "Pipe") -> "Pipe":
         """Tuples of one element from each pipe, until the shortest ends."""
-        return Pipe(combining.Zip(*nodes_of("zip", [self, *others])))
+        return Pipe(zipping.Zip(*nodes_of("zip", [self, *others])))
 
     def mux(self, *others: "Pipe", longest: bool = False) -> "Pipe":
         """One element from each pipe in turn: whole rounds only, or until the longest ends."""
