@@ -65,8 +65,8 @@ def run_of(make, label):
     return {"stream": " ".join(entries), "resumes": resumes}
 
 
-def elsewhere(make, resume, strict=True):
-    entries, _ = follow(make, resume["count"], resume["state"], strict=strict)
+def elsewhere(make, resume, **options):
+    entries, _ = follow(make, resume["count"], resume["state"], **options)
     return " ".join(rest_of_epoch(entries))
 
 
@@ -88,8 +88,8 @@ def runs_of(name, folder):
                 with suppress(fl.StateError, fl.SampleError):
                     resume["on other ranks"].append([other, elsewhere(maker(*other), resume)])
             if name in CHANGED:
-                build, strict = CHANGED[name]
-                resume["changed"] = elsewhere(maker(*ranks, build), resume, strict)
+                build, options = CHANGED[name]
+                resume["changed"] = elsewhere(maker(*ranks, build), resume, **options)
         yield {"ranks": ranks, **run}
 
 

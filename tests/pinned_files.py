@@ -4,8 +4,10 @@ import gzip
 import io
 import json
 import random
+import shutil
 import struct
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +26,7 @@ def noise(seed, size):
 def write(folder):
     write_arrays(folder)
     write_images(folder)
+    shutil.copytree(Path(__file__).parent / "written", folder / "written")
     for part in range(6):
         write_part(folder, part, range(100 * part, 100 * part + 12 + 3 * part))
     (folder / "wide.txt").write_text("".join(f"línea {n}\n" for n in range(90)), "utf-16")
@@ -50,6 +53,8 @@ def write_images(folder):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(noise(n, 9))
         listing.append(f"{n}\t{n % 4}\t{name}\n")
+    shutil.copytree(folder / "images", folder / "more-images")
+    (folder / "more-images/class-1/70.jfif").write_bytes(noise(70, 9))
     (folder / "images.lst").write_text("".join(listing))
     with datasets.RecordIOWriter(folder / "png.rec") as writer:
         for n in range(40):
@@ -62,6 +67,10 @@ def write_part(folder, part, numbers):
         {"n": n, "x": n / 4, "word": f"w{n}", "ids": list(noise(n, 1 + n % 3))} for n in numbers
     ]
     pq.write_table(pa.Table.from_pylist(rows), folder / f"part-{part}.parquet", row_group_size=11)
+    table = pa.Table.from_pylist(rows)
+    with pa.ipc.new_file(str(folder / f"part-{part}.arrow"), table.schema) as writer:
+        writer.write_table(table, 11)
+    np.frombuffer(noise(part, 130 + 14 * part), "<u2").tofile(folder / f"part-{part}.tokens")
 
     sparse = [f"{n % 3} {1 + n % 5}:{n / 4} 6:1" for n in numbers]
     texts = {

@@ -412,6 +412,101 @@ NESTED = {
     "forty concats": lambda: chained(streamed(5), lambda pipe: pipe.concat(numbers(2))).batch(8),
 }
 
+
+def corpus(count, first=0):
+    return numbers(count, first).map(document)
+
+
+def labelled(n):
+    return {"input_ids": document(n), "labels": document(n) + 1}
+
+
+def named(weights, stop="never", size=None, make=numbers):
+    inputs = {name: make(40 + 9 * n, 1000 * n) for n, name in enumerate(("web", "code", "math"))}
+    return fl.mix({name: inputs[name] for name in weights}, weights, stop, size)
+
+
+def pretraining(weights, shards=None):
+    mixed = named(weights, size=len, make=corpus)
+    mixed = mixed.sharding_filter(shards=shards) if shards else mixed
+    return mixed.pack(6, eos=0).batch(2).collate().take(30)
+
+
+TWO, THREE = {"web": 2, "code": 1}, {"web": 1, "code": 1, "math": 2}
+MIXES = {
+    "first": lambda: named(TWO, "first").batch(4),
+    "all": lambda: named(THREE, "all", make=streamed).batch(8),
+    "never": lambda: named(TWO).batch(8).take(20),
+    "never, streamed": lambda: named(TWO, make=streamed).shuffle(9).batch(8).take(20),
+    "by size": lambda: pretraining(TWO),
+    "by size, shards": lambda: pretraining(TWO, 6),
+    "schedule": lambda: (
+        fl.mix({"a": numbers(), "b": streamed()}, [(0, {"a": 1}), (50, {"a": 1, "b": 3})], "never")
+        .batch(8)
+        .take(20)
+    ),
+}
+REMIXES = {
+    "indexed": lambda weights: named(weights).batch(8).take(20),
+    "by size": pretraining,
+    "shards": lambda weights: pretraining(weights, 6),
+}
+
+SHARDS = {
+    "indexed": lambda: numbers(144).sharding_filter(shards=6).random_map(drawn).batch(4),
+    "uneven": lambda: numbers().sharding_filter(shards=6).batch(4),
+    "streamed": lambda: streamed(400).shuffle(9).sharding_filter(shards=6).batch(4),
+    "counted": lambda: streamed().repeat().sharding_filter(shards=6).batch(4).skip(1).take(25),
+    "shuffled later": lambda: fl.source(range(144)).sharding_filter(shards=6).shuffle().batch(4),
+}
+
+LISTS = {
+    "batch_by_size": lambda: corpus(300).batch_by_size(len, 24, buffer_size=50),
+    "batch_by_size, unpadded": lambda: streamed().batch_by_size(remainder, 30, padded=False),
+    "batch_by_size, own buffer": lambda: numbers(2600).batch_by_size(remainder, 240),
+    "map_each": lambda: streamed().batch_by_size(remainder, 40, buffer_size=60).map_each(str),
+    "map_each, take": lambda: (
+        numbers().bucket_by_length(remainder, [3], [2, 3]).map_each(str).take(20)
+    ),
+    "map_each, shuffle": lambda: streamed().batch(3).map_each(drawn_globally).shuffle(9),
+    "pack, padded": lambda: corpus(150).pack(7, eos=1, last="pad").batch(4).collate(),
+    "pack, fields": lambda: numbers(150).map(labelled).pack(7, eos=1).batch(4).collate(),
+    "pack, repeated": lambda: corpus(30).pack(7).repeat(4).batch(4),
+    "pack, whole documents": lambda: corpus(200).pack(9, split=False, buffer_size=40).batch(4),
+    "Packed": lambda: corpus(150).pack(7, eos=1).batch(4).collate(batchify.Packed()),
+}
+
+
+def twice(pipe):
+    return pipe.zip(pipe)
+
+
+def ordered(count=211, first=0):
+    return fl.source(range(first, first + count))
+
+
+def hub_stream():
+    import datasets as hub  # its import takes seconds
+
+    return hub.Dataset.from_dict({"n": range(90)}).to_iterable_dataset(num_shards=6)
+
+
+# Written in a way that the plan rewrites, or that needs a step of the changelog.
+WRITTEN = {
+    "filter, shuffle": lambda: ordered().filter(is_kept).random_map(drawn).shuffle(20).batch(8),
+    "repeat, shuffle": lambda: ordered(50).repeat().shuffle(20).batch(8).take(20),
+    "flat_map, shuffle": lambda: ordered(99).flat_map(some).shuffle(20).batch(8),
+    "mix, shuffle": lambda: named(TWO, make=ordered).shuffle(20).batch(8).take(20),
+    "pack, shuffle": lambda: ordered(150).map(document).pack(7).shuffle(9).batch(4),
+    "sharding_filter, shuffle": lambda: ordered(96).sharding_filter().shuffle().batch(4),
+    "mix, sharding_filter": lambda: named(TWO).sharding_filter().batch(4).take(20),
+    "split": lambda: ordered().shuffle(seed=42).skip(50).batch(8),
+    "views": lambda: twice(numbers().random_map(drawn)).batch(8),
+    "views, streamed": lambda: twice(streamed().map(drawn_globally)).batch(8),
+    "hub stream": lambda: fl.source(hub_stream()).batch(4),
+    "hub stream, shuffled": lambda: fl.source(hub_stream().shuffle(0, buffer_size=9)).batch(4),
+}
+
 FRAMES = {
     "traced": lambda: traced().batch(8).collate({"k": lambda k: k.to_numpy("float32")}),
     "rows": lambda: table().dataframes_as_tuples().shuffle(9).batch(8),
@@ -486,6 +581,31 @@ FILE_SOURCES = {
     "TextLines, UTF-16": lambda folder: datasets.TextLines(folder / "wide.txt", encoding="utf-16"),
     "LibSVM": lambda folder: datasets.LibSVM(glob(folder, "part-*.svm"), 6),
     "LibSVM, gzip": lambda folder: datasets.LibSVM(glob(folder, "part-*.svm.gz"), 6),
+    "Arrow": lambda folder: datasets.Arrow(glob(folder, "*.arrow")),
+    "JSONLines, unscanned": lambda folder: datasets.JSONLines(
+        glob(folder, "part-*.jsonl"), scan=False
+    ),
+    "MDS": lambda folder: datasets.MDS(folder / "written/mds/plain"),
+    "MDS, gzip": lambda folder: datasets.MDS(folder / "written/mds/gz"),
+    "TFRecord": lambda folder: datasets.TFRecord(folder / "written/sequences.tfrecord"),
+    "TFRecord, indexed": lambda folder: datasets.TFRecord(folder / "written/examples.tfrecord"),
+    "Tokens": lambda folder: datasets.Tokens(folder / "written/megatron/sentences"),
+    "Tokens, windows": lambda folder: datasets.Tokens(folder / "part-5.tokens", 2, dtype="uint16"),
+    "Tokens, several files": lambda folder: datasets.Tokens(
+        glob(folder, "*.tokens"), 4, dtype="uint16"
+    ),
+    "ImageFolder, .jfif": lambda folder: datasets.ImageFolder(folder / "more-images"),
+    "HuggingFace": lambda folder: datasets.HuggingFace(hub_stream()),
+}
+BLOCK_USES = {
+    "open_blocks": lambda source: source.shuffle(20, open_blocks=2).batch(12),
+    "map, shuffle": lambda source: source.map(str).shuffle(20).batch(12),
+    "sharding_filter": lambda source: (
+        source.shuffle(20).sharding_filter().repeat().batch(4).take(20)
+    ),
+    "shards": lambda source: (
+        source.shuffle(20).sharding_filter(shards=6).repeat().batch(4).take(20)
+    ),
 }
 FILE_USES = {
     "in order": lambda source: source.batch(12),
@@ -540,6 +660,19 @@ def of_files(source, use, **fixed):
     return lambda folder, **options: fl.Loader(use(source(folder)), **fixed, **options)
 
 
+def of_remix(build):
+    """A loader whose weights changed after the first steps of epoch 0."""
+
+    def make(folder, **options):
+        with fl.Loader(build(TWO), **options) as before:
+            before.skip(4)
+        loader = fl.Loader(build(THREE), **options)
+        loader.load_state_dict(before.state_dict(), remix=True)
+        return loader
+
+    return make
+
+
 def of_iterator(build):
     return lambda folder, **options: IteratorAsLoader(build(folder, **options))
 
@@ -549,6 +682,20 @@ LOADERS = {
     **{f"indexed/{name}": of_pipe(build) for name, build in INDEXED.items()},
     **{f"streamed/{name}": of_pipe(build) for name, build in STREAMED.items()},
     **{f"nested/{name}": of_pipe(build) for name, build in NESTED.items()},
+    **{f"mixes/{name}": of_pipe(build) for name, build in MIXES.items()},
+    **{f"remixed/{name}": of_remix(build) for name, build in REMIXES.items()},
+    **{f"shards/{name}": of_pipe(build) for name, build in SHARDS.items()},
+    **{f"lists/{name}": of_pipe(build) for name, build in LISTS.items()},
+    **{f"written/{name}": of_pipe(build) for name, build in WRITTEN.items()},
+    **{f"blocks/{how}": of_files(FILE_SOURCES["Parquet"], use) for how, use in BLOCK_USES.items()},
+    **{
+        f"files/{name}, small batches": of_files(source, lambda rows: rows.shuffle(5).batch(2))
+        for name, source in FILE_SOURCES.items()
+        if name.startswith(("MDS", "TFRecord", "Tokens"))
+    },
+    "skip/zip": of_pipe(
+        lambda: streamed().map(fragile).filter(always).zip(streamed()).batch(8), on_error="skip"
+    ),
     **{f"frames/{name}": of_pipe(build) for name, build in FRAMES.items()},
     **{
         f"{policy}/{name}": of_pipe(build, on_error=policy)
@@ -569,11 +716,14 @@ LOADERS = {
     **{f"iterators/{name}": of_iterator(build) for name, build in ITERATORS.items()},
 }
 
-# Loaders that differ from the one that saved the state, with the value of `strict` that they need.
+# Loaders that differ from the one that saved the state, with what `load_state_dict` then needs.
 CHANGED = {
-    "indexed/source": (of_pipe(lambda: fl.source(range(101)).batch(5)), True),
-    "indexed/context": (of_pipe(lambda: numbers(120).map(with_epoch).batch(8)), False),
-    "streamed/filter": (of_pipe(lambda: streamed().shuffle(9).batch(8)), False),
-    "streamed/shuffle": (of_pipe(lambda: streamed().shuffle(12).random_map(drawn).batch(5)), True),
-    "nested/shuffle of pack": (of_pipe(lambda: MADE["pack"]().shuffle(9).batch(3)), True),
+    "indexed/source": (of_pipe(lambda: fl.source(range(101)).batch(5)), {}),
+    "indexed/context": (of_pipe(lambda: numbers(120).map(with_epoch).batch(8)), {"strict": False}),
+    "streamed/filter": (of_pipe(lambda: streamed().shuffle(9).batch(8)), {"strict": False}),
+    "streamed/shuffle": (of_pipe(lambda: streamed().shuffle(12).random_map(drawn).batch(5)), {}),
+    "nested/shuffle of pack": (of_pipe(lambda: MADE["pack"]().shuffle(9).batch(3)), {}),
+    "mixes/never": (of_pipe(lambda: named(THREE).batch(8).take(20)), {"remix": True}),
+    "mixes/by size": (of_pipe(lambda: pretraining(THREE)), {"remix": True}),
+    "mixes/by size, shards": (of_pipe(lambda: pretraining(THREE, 6)), {"remix": True}),
 }

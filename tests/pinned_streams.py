@@ -65,12 +65,12 @@ def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
 
 
-def follow(make, count, state=None, epoch=0, strict=True):
+def follow(make, count, state=None, epoch=0, **options):
     """The next `count` entries of a new loader's stream, and its state after them."""
     loader = make()
     try:
         if state is not None:
-            loader.load_state_dict(state) if strict else loader.load_state_dict(state, strict=False)
+            loader.load_state_dict(state, **options)
         entries = stream(loader, epoch)
         return [next(entries) for _ in range(count)], saved(loader)
     finally:

@@ -113,11 +113,11 @@ def test_a_stored_state_loads_on_another_world_size(name, folder):
 
 @pytest.mark.parametrize("name", [name for name in PIPES if case_of(name) in CHANGED])
 def test_a_stored_state_loads_with_another_batch_size_or_pipe(name, folder):
-    build, strict = CHANGED[case_of(name)]
+    build, options = CHANGED[case_of(name)]
     for run in PIPES[name]:
         for resume in filter(lambda resume: "changed" in resume, run["resumes"]):
             make, expected = maker(build, folder, run["ranks"]), resume["changed"].split()
-            assert follow(make, len(expected), resume["state"], strict=strict)[0] == expected
+            assert follow(make, len(expected), resume["state"], **options)[0] == expected
 
 
 @pytest.mark.parametrize("case", WITH_WORKERS)
