@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from feedline import audio, batchify, datasets, iterators, registry, transforms, video, vision
     from feedline.client.loader import Loader
     from feedline.client.merging import merge_states
+    from feedline.datasets.any_data import source
     from feedline.errors import (
         ArgumentError,
         BatchError,
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from feedline.graph.user_context import context, per_worker
     from feedline.ops.grouping import Reducer
     from feedline.pipes.dataset import Dataset
-    from feedline.pipes.pipe import Pipe, functional_datapipe, mix, source
+    from feedline.pipes.pipe import Pipe, functional_datapipe, mix
     from feedline.protocol.errors import ServiceError
 else:
     __getattr__, __dir__ = lazy.exports(
@@ -34,6 +35,7 @@ else:
         {
             "client.loader": ["Loader"],
             "client.merging": ["merge_states"],
+            "datasets.any_data": ["source"],
             "errors": [
                 "ArgumentError",
                 "BatchError",
@@ -48,7 +50,7 @@ else:
             "graph.user_context": ["context", "per_worker"],
             "ops.grouping": ["Reducer"],
             "pipes.dataset": ["Dataset"],
-            "pipes.pipe": ["Pipe", "functional_datapipe", "mix", "source"],
+            "pipes.pipe": ["Pipe", "functional_datapipe", "mix"],
             "protocol.errors": ["ServiceError"],
         },
         modules=[

@@ -29,6 +29,7 @@ from feedline.graph.disk_options import DiskOptions
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS
+from feedline.ops.rewrites import rewritten
 from feedline.pipes.pipe import Pipe, nodes_of
 from feedline.plan.indexed import advanced
 from feedline.plan.plan import Plan
@@ -60,6 +61,7 @@ class Loader(WithSampler):
     Loaders with the same `share` name use one pool, and do the work that they have in common once;
     `share=True` names the ranks of one launcher's run.
     `with_info` yields `(batch, info)`, since `loader.info` moves on when a framework reads ahead.
+    With `epochs`, nothing is made for later ones, and a loop over them is empty.
     `cache_dir` keeps remote files on each host's disk, in at most `cache_bytes`.
     """
 
@@ -73,6 +75,7 @@ class Loader(WithSampler):
         cluster: Cluster | None = None,
         share: str | bool | None = None,
         seed: int = 0,
+        epochs: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
@@ -97,6 +100,7 @@ class Loader(WithSampler):
         is_for_service = bool(self._placement.endpoint or self._placement.cluster)
         self._disk = DiskOptions.checked(cache_dir, cache_bytes, is_for_service)
         self._seed = arguments.integer("Loader: seed", seed, None)
+        self._epoch_count = arguments.optional_integer("Loader: epochs", epochs, 1) or ENDLESS
         self._rank = arguments.optional_integer("Loader: rank", rank)
         self._world_size = arguments.optional_integer("Loader: world_size", world_size, 1)
         if rank is not None and world_size is not None:
@@ -140,7 +144,7 @@ class Loader(WithSampler):
             short_step=self._short_step,
             timeout=self._timeout,
         )
-        plan = Plan.of(Graph(self._node), settings)
+        plan = Plan.of(Graph(rewritten(self._node)), settings)
         warn_of_sharding(plan)
         return plan
 
@@ -215,6 +219,8 @@ class Loader(WithSampler):
             return 0
         if self._chosen is not None:
             self._end_epoch()
+        if self._cursor.epoch >= self._epoch_count:
+            return 0
         if not self._epochs.has_begun:
             self.errors, self._tolerated = [], []
         epoch, start = self._epochs.begin_skip(), self._cursor
@@ -299,11 +305,17 @@ class Loader(WithSampler):
         if self._is_closed:
             raise FeedlineError(CLOSED) from None
 
+    @property
+    def _may_prefetch(self) -> bool:
+        return self._cursor.epoch + 1 < self._epoch_count and not self._plan.settings.as_written
+
     def _begin(self) -> Epoch:
         self._require_open()
         is_new = not self._epochs.is_after_skip
         if self._epochs.current:
             self._end_epoch()
+        if self._cursor.epoch >= self._epoch_count:
+            raise StopIteration
         epoch = self._epochs.begin(self._cursor, self._open)
         if is_new:
             self.errors, self._tolerated = [], []
@@ -368,7 +380,7 @@ class Loader(WithSampler):
             if type(value) is Failure:
                 raise sample_error(value, self._plan)
             if value is not LEFT_OUT:
-                if not self._epochs.prefetched and epoch.is_nearly_done:
+                if not self._epochs.prefetched and epoch.is_nearly_done and self._may_prefetch:
                     self._epochs.prefetched = self._open(Cursor(epoch.number + 1))
                 steps = self._cursor.steps
                 value = self._hand_over.take(value, self._plan.settings, epoch.number, steps)

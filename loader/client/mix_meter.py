@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from feedline.client import mixes
 from feedline.client.cursor import Cursor
-from feedline.ops.named_mix import NamedMix
+from feedline.ops.mix import Mix
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import ShardPosition
 
@@ -43,7 +43,7 @@ class MixMeter:
         position = self._cursor.position._replace(shards=tuple(self._shards.values()))
         for _, epoch, at in mixes.positions(plan, self._cursor._replace(position=position)):
             mix = graph.saved_nodes[at.node]
-            assert isinstance(mix, NamedMix)
+            assert isinstance(mix, Mix)
             for name, elements, size, passes in mix.totals(epoch, at):
                 old = totals[path := "/".join((*scopes[mix], name))]
                 totals[path] = InputStats(

@@ -10,7 +10,7 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.progress import MixPosition, Progress, mix_positions
 from feedline.graph.save_point_format import StoredSavePoint, renumbered
-from feedline.ops.named_mix import NamedMix
+from feedline.ops.mix import Mix
 from feedline.ops.sampling import Shuffle
 from feedline.ops.sharding import ShardingFilter
 from feedline.plan.plan import Plan
@@ -21,7 +21,7 @@ def described(graph: Graph) -> list[dict[str, Any]]:
     return [
         {"inputs": mix.input_names, "weights": mix.weights, "random_access": mix.random_access}
         for mix in graph.nodes
-        if isinstance(mix, NamedMix)
+        if isinstance(mix, Mix) and mix.input_names
     ]
 
 
@@ -43,12 +43,12 @@ class MixChanges:
         self._graph = graph
         # The nodes of new inputs, and each changed mix with its description in the state.
         self.added: set[Node] = set()
-        self._changed: dict[NamedMix, dict[str, Any]] = {}
+        self._changed: dict[Mix, dict[str, Any]] = {}
         unmatched = list(saved)
         for node in reversed(graph.nodes):
             if node in self.added:
                 self.added.update(node.inputs)
-            elif isinstance(node, NamedMix) and unmatched:
+            elif isinstance(node, Mix) and node.input_names and unmatched:
                 then = unmatched.pop()
                 if (then["inputs"], then["weights"]) != (list(node.input_names), node.weights):
                     self._changed[node] = then
@@ -95,7 +95,7 @@ class MixChanges:
                 ends[position.node][shard] = position.elements
         return with_ends(ends)
 
-    def _obstacle(self, mix: NamedMix, then: dict[str, Any]) -> str:
+    def _obstacle(self, mix: Mix, then: dict[str, Any]) -> str:
         later = self._graph.rereaders.get(mix)
         if mix.stop != "never":
             return f'it has stop="{mix.stop}". Use stop="never", and end the pipe with take(steps)'

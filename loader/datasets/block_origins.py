@@ -97,7 +97,7 @@ class NumberedRows(BlockReader):
     is its block's among them.
     """
 
-    gives_origins = numbers_outputs = True
+    gives_origins = origins_are_details = numbers_outputs = True
     together = 1
 
     def __init__(self, blocks: Node, read: Any, places: BlockPlaces) -> None:

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from feedline import arguments
 from feedline.datasets.block_origins import BlockPlaces, NumberedRows, OpenBlock
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.error_causes import may_differ_by_host
 from feedline.graph.failure import OutputError
+from feedline.graph.graph import Graph
 from feedline.graph.node import Node, function_name
 from feedline.graph.user_context import skips_any_failure
+from feedline.ops.sampling import Shuffle, ShuffleOptions
+from feedline.ops.sharding import ShardingFilter
 from feedline.ops.sources import source_node
 from feedline.ops.zipping import Zip
-from feedline.pipes.pipe import Pipe, source
+from feedline.pipes.pipe import Pipe
 from feedline.storage import files
 
 _OPEN_BLOCKS = 4
@@ -36,11 +38,8 @@ class BlockRows(Pipe):
         read: Callable[[Any], Iterable[Any]],
         indexed: Node | None = None,
     ) -> None:
-        self._blocks, self._read = source(listed := list(blocks)), read
-        self._places = BlockPlaces(listed, read)
-        self._are_urls = all(isinstance(block, str) and files.is_url(block) for block in blocks)
-        reader = _UrlReader if self._are_urls else NumberedRows
-        super().__init__(indexed or reader(self._blocks._node, read, self._places))
+        places = BlockPlaces(listed := list(blocks), read)
+        super().__init__(indexed or _Rows(source_node(listed), read, places))
 
     def shuffle(
         self,
@@ -52,29 +51,38 @@ class BlockRows(Pipe):
         open_blocks: int | None = None,
     ) -> Pipe:
         """Without random access: permutes the blocks, and the rows of `open_blocks` at a time."""
-        if self._node.random_access or unbatch_level:
-            return super().shuffle(
-                buffer_size, seed, reshuffle, unbatch_level=unbatch_level, open_blocks=open_blocks
-            )
-        size = arguments.integer("shuffle: buffer_size", buffer_size, 1)
-        together = arguments.optional_integer("shuffle: open_blocks", open_blocks, 1)
-        together = together or _OPEN_BLOCKS
-        groups = self._blocks.shuffle(seed=seed, reshuffle=reshuffle).batch(together)
-        seeded = with_seeds(groups, seed, reshuffle)
-        shuffler = _Shuffler(self._read, size, together)
-        rows = _ShuffledRows(seeded._node, shuffler, self._places)
-        if self._are_urls:
-            rows.inputs_ahead = max(_URLS_AHEAD // together, 1)
-        return Pipe(rows)
+        shuffled = super().shuffle(
+            buffer_size, seed, reshuffle, unbatch_level=unbatch_level, open_blocks=open_blocks
+        )
+        node = shuffled._node
+        if isinstance(node, Shuffle) and isinstance(node.input, _Rows):
+            return Pipe(node.input.shuffled(node.options))
+        return shuffled
 
 
-class _UrlReader(NumberedRows):
-    """Its blocks are whole remote files, whose downloads can begin before their turn."""
+class _Rows(NumberedRows):
+    """Reads one block after another."""
 
-    inputs_ahead = _URLS_AHEAD
+    def __init__(self, blocks: Node, read: Any, places: BlockPlaces) -> None:
+        super().__init__(blocks, read, places)
+        self._read = read
+        # The downloads of whole remote files can begin before their turn.
+        if all(isinstance(block, str) and files.is_url(block) for block in places.blocks):
+            self.inputs_ahead = _URLS_AHEAD
 
-    def foresee(self, value: str, later: list[str]) -> None:
+    def foresee(self, value: Any, later: list[Any]) -> None:
         files.expect([], later)
+
+    def shuffled(self, options: ShuffleOptions) -> Node:
+        listed, *others = Graph(self).nodes
+        together = options.open_blocks or _OPEN_BLOCKS
+        groups = Pipe(Shuffle(listed, options)).batch(together)
+        seeded = with_seeds(groups, options.seed, options.reshuffle)
+        rows = _ShuffledRows(seeded._node, self._read, options, self._places)
+        for node in others:
+            if isinstance(node, ShardingFilter):
+                return rows.dealt(node.with_inputs)
+        return rows
 
 
 def with_seeds(groups: Pipe, seed: int | None = None, reshuffle: bool = True) -> Pipe:
@@ -142,20 +150,27 @@ def _can_wait(error: BaseException | None, skips_unreachable: bool) -> bool:
     )
 
 
-class _ShuffledRows(NumberedRows):
+class _ShuffledRows(_Rows):
+    """Reads a group of blocks side by side, and permutes windows of their rows."""
+
     name = "read_blocks"
 
-    def __init__(self, groups: Node, shuffler: _Shuffler, places: BlockPlaces) -> None:
-        super().__init__(groups, shuffler, places)
-        count, self.together = self.count, min(shuffler.together, self.count)
+    def __init__(
+        self, groups: Node, read: Any, options: ShuffleOptions, places: BlockPlaces
+    ) -> None:
+        together = options.open_blocks or _OPEN_BLOCKS
+        super().__init__(groups, _Shuffler(read, options.buffer_size, together), places)
+        self._read, self._options = read, options
+        count, self.together = self.count, min(together, self.count)
+        self.inputs_ahead = self.inputs_ahead and max(self.inputs_ahead // together, 1)
         self.summary = (
-            f"{function_name(shuffler.read)}({count:,} block{'s' * (count != 1)}, shuffled "
-            f"{shuffler.together:,} at a time)"
+            f"{function_name(read)}({count:,} block{'s' * (count != 1)}, shuffled "
+            f"{together:,} at a time)"
         )
 
     @property
-    def is_in_stored_order(self) -> bool:
-        return False
+    def shuffling(self) -> ShuffleOptions:
+        return self._options
 
     def order_arguments(self) -> dict[str, Any]:
         shuffler = self.user_code[0]

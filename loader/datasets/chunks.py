@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
+from feedline.datasets.any_data import source
 from feedline.datasets.blocks import with_seeds
 from feedline.errors import ArgumentError, DataError
 from feedline.graph.node import Node
 from feedline.ops.elements import FlatMap
-from feedline.pipes.pipe import Pipe, source
+from feedline.pipes.pipe import Pipe
 
 Policy = Callable[[list[Any]], Iterable[Any] | None]
 

@@ -4,16 +4,18 @@ The library has no public way to list what has been done to a data set. So this 
 iterables, and accepts only the kinds that are known to give the same rows shard by shard.
 """
 
-import warnings
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from feedline.batchify.lists import as_values
 from feedline.datasets.blocks import BlockRows
-from feedline.errors import ArgumentError, DataError, FeedlineWarning, UnreachableError
+from feedline.errors import ArgumentError, DataError, UnreachableError
 from feedline.graph.error_causes import may_differ_by_host
 from feedline.graph.values import safe_copy
-from feedline.pipes.hugging_face import is_a, is_split_by_node
+from feedline.ops.hub_streams import is_a, refuse_split_by_node, steps_of
+from feedline.ops.iterables import IterableSource
+from feedline.pipes.pipe import Pipe
 from feedline.storage import files
 
 _SAME_BY_SHARD = {
@@ -48,22 +50,21 @@ class HuggingFace(BlockRows):
 
     def __init__(self, dataset: Any) -> None:
         _check_dataset(dataset)
-        steps = list(_steps(dataset._ex_iterable))
-        for step in steps:
+        for step in steps_of(dataset._ex_iterable):
             if refused := _refusal(step):
                 raise ArgumentError(
                     f"HuggingFace reads each shard by itself, where {refused[0]} would give other "
                     f"rows. {refused[1]}"
                 )
-        if dataset.num_shards > 1 and any(getattr(step, "batched", False) for step in steps):
-            warnings.warn(
-                "HuggingFace: the batches of a map or filter with batched=True end with each "
-                "shard. That gives other rows if the function joins or pads them: use pack or "
-                "batchify.Pad for that, and the pipe's map for the rest.",
-                FeedlineWarning,
-                stacklevel=2,
-            )
         super().__init__(range(dataset.num_shards), _Shards(dataset))
+
+
+def stream_source(dataset: Any) -> Pipe:
+    """What `feedline.source` makes of a streaming data set: it is read by shard if it can be."""
+    node = IterableSource(dataset)
+    with contextlib.suppress(ArgumentError):
+        node.by_shard = HuggingFace(dataset)._node
+    return Pipe(node)
 
 
 def _check_dataset(dataset: Any) -> None:
@@ -75,24 +76,12 @@ def _check_dataset(dataset: Any) -> None:
             f"{type(dataset).__name__}. For a Dataset, which has random access, use "
             "feedline.source."
         )
-    if is_split_by_node(dataset):
-        raise ArgumentError(
-            "HuggingFace: this data set is split by split_dataset_by_node. The loader would split "
-            "it among the ranks again, and some rows would never come. Pass the whole data set."
-        )
+    refuse_split_by_node("HuggingFace", dataset)
     if dataset._starting_state_dict:
         raise ArgumentError(
             "HuggingFace reads each shard from its start, whatever the data set's load_state_dict "
             "was given. Resume with the loader's state_dict and load_state_dict instead."
         )
-
-
-def _steps(step: Any) -> Iterator[Any]:
-    yield step
-    if hasattr(step, "ex_iterable"):
-        yield from _steps(step.ex_iterable)
-    for each in getattr(step, "ex_iterables", ()):
-        yield from _steps(each)
 
 
 def _refusal(step: Any) -> tuple[str, str] | None:
@@ -121,7 +110,7 @@ class _Shards:
         self.__name__ = "HuggingFace"
         # A copy that has read nothing, and in which a concatenation is cut up once, not each time.
         self._dataset, self._count = dataset.shard(1, 0), dataset.num_shards
-        self._dataset._epoch = 0  # a tensor in shared memory, of which a service would warn
+        self._dataset._epoch = 0  # a tensor in shared memory, which can't go to a service
 
     def start_of(self, number: int) -> tuple[str, int]:
         return _file_of(self._dataset.shard(self._count, number)) or f"shard {number}", 0
@@ -145,7 +134,7 @@ class _Shards:
 
 def _file_of(shard: Any) -> str:
     """The shard's file, if it has one. Every list in `kwargs` has an item a shard."""
-    for step in _steps(shard._ex_iterable):
+    for step in steps_of(shard._ex_iterable):
         for value in getattr(step, "kwargs", {}).values():
             if isinstance(value, list) and value and isinstance(value[0], str):
                 return value[0]

@@ -1,6 +1,7 @@
 """A pipe's nodes in a fixed order, which is the same in every process."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +37,8 @@ class Graph:
             else:
                 self.saved_numbers[node] = self.saved_numbers[node.input]
             name = f"{node.key_name} {scope!r}" if (scope := self.scopes[node]) else node.key_name
-            self.key_names[node] = f"{name} {seen[name]}"
+            own = f"{name} {seen[name]}"
+            self.key_names[node] = self.key_names[node.keyed_like] if node.keyed_like else own
             seen[name] += 1
 
     @cached_property
@@ -69,6 +71,16 @@ class Graph:
             copies[node] = node.with_inputs(*map(copies.__getitem__, node.inputs))
         return copies[self.output]
 
+    def rebuilt(self, rule: Callable[[Node, Node], Node]) -> Node:
+        """The output once each node is replaced by `rule(node on its new inputs, node)`.
+
+        What no rule has changed is shared with this graph.
+        """
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = rule(on_inputs(node, *map(new.__getitem__, node.inputs)), node)
+        return new[self.output]
+
     def _scopes(self) -> dict[Node, tuple[str, ...]]:
         scopes: dict[Node, tuple[str, ...]] = {self.output: ()}
         for node in reversed(self.nodes):
@@ -85,6 +97,11 @@ class Graph:
     def __reduce__(self) -> tuple[Any, ...]:
         # With inputs first, pickle needn't recurse from each node into the one before it.
         return _graph_of_last, (self.nodes,)
+
+
+def on_inputs(node: Node, *inputs: Node) -> Node:
+    """The node itself if these are its inputs, and otherwise a copy that reads them."""
+    return node if inputs == node.inputs else node.with_inputs(*inputs)
 
 
 def _graph_of_last(nodes: list[Node]) -> Graph:

@@ -67,8 +67,14 @@ class Node(ABC):
     # True for a node at which samples get their origins. Their indices are below `index_limit`.
     gives_origins = False
     index_limit = 0
+    # True if it tells its samples apart by their details, and not by their indices.
+    origins_are_details = False
     # Whether it may give elements that can't be traced to samples.
     may_lose_origins = False
+    # Whether it has random access whenever its inputs do.
+    keeps_random_access = False
+    # For a copy that must choose and order its elements as an earlier node does: that node.
+    keyed_like: "Node | None" = None
 
     def __init__(self, *inputs: "Node") -> None:
         self.inputs = inputs
@@ -90,9 +96,13 @@ class Node(ABC):
         self.user_code: tuple[Any, ...] = ()
 
     def with_inputs(self, *inputs: "Node") -> Self:
-        """The same operation on copies of its inputs, which may have been dealt to shards."""
+        """The same operation on inputs that have been copied, shuffled, split or dealt."""
         other = copy.copy(self)
         other.inputs = inputs
+        if self.keeps_random_access:
+            other.random_access = all(node.random_access for node in inputs)
+            if self.kind is not OpKind.ONE_TO_ONE:
+                other.kind = OpKind.INDEX if other.random_access else OpKind.SEQUENCE
         other.sharded = self.sharded or any(node.sharded for node in inputs)
         other.depth = 1 + max((node.depth for node in inputs), default=0)
         return other
@@ -155,6 +165,7 @@ class OneToOne(Node):
     """Makes one element of each element."""
 
     kind = OpKind.ONE_TO_ONE
+    keeps_random_access = True
     # Whether the planner may move it from before the split to each rank's own share.
     can_move = True
     # Whether it only prepares elements for the next operation, and isn't worth a stage of its own.
@@ -186,6 +197,9 @@ class ElementOp(Node):
 
 class Selection(ElementOp):
     """Keeps some of its elements. Failures are kept, for the loader to decide on."""
+
+    # Whether it must run in the stage of the expansion before it, whose ordinals it reads.
+    reads_ordinals = False
 
     @abstractmethod
     def apply(self, context: "TaskContext", rows: Rows) -> Rows: ...

@@ -16,7 +16,7 @@ from feedline.graph.origin_codes import (
     row_origins,
     unpacked_origins,
 )
-from feedline.graph.random_keys import Indices
+from feedline.graph.random_keys import Indices, Keys
 
 if TYPE_CHECKING:
     from feedline.graph.node import Node
@@ -87,6 +87,16 @@ class OriginCodes:
             return np.array(found, np.int64)
         codes = origins if origins.ndim == 1 else origins[:, 0]
         return codes if self._are_indices and codes is origins else codes % self._stride
+
+    def identities(self, origins: Origins) -> Keys:
+        """For each element, a number that its first sample has in every graph and order."""
+        if origins.dtype.hasobject or origins.ndim > 1:
+            origins = as_origins(list(map(first_code, origins.tolist())))
+        details, rest = origins // self._span, origins % self._span
+        # The index of a row from a block depends on which blocks are read together.
+        by_detail = np.array([node.origins_are_details for node in self._sources] + [False])
+        sources = (rest // self._stride).astype(np.int64)
+        return np.where(by_detail[sources], details, rest % self._stride).astype(np.uint64)
 
     def origins(self, origin: OriginCode) -> list[Origin]:
         """Those of all samples in an element. It may read files, to count their rows."""

@@ -107,6 +107,8 @@ class IndexOp(SequenceOp):
     It has two forms: `read` while its inputs have random access, and otherwise `stream`.
     """
 
+    keeps_random_access = True
+
     def __init__(self, *inputs: Node) -> None:
         super().__init__(*inputs)
         self.random_access = all(node.random_access for node in inputs)

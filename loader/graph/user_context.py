@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from feedline import arguments
 from feedline.errors import FeedlineError
-from feedline.graph.contexts import TaskContext
+from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import Node
 
 T = TypeVar("T")
@@ -37,6 +37,12 @@ def skips_any_failure(node: Node) -> bool:
     """Whether the running task's loader goes on even past a failure that may not recur."""
     task = _current.get()
     return bool(task and task.on_error != "raise" and not task.epoch.is_read_by_all_ranks(node))
+
+
+def running_epoch() -> EpochContext | None:
+    """That of the running task, for built-in code that is called as the user's is."""
+    task = _current.get()
+    return task and task.epoch
 
 
 @contextlib.contextmanager

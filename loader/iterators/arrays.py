@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
+from feedline.datasets.any_data import source
 from feedline.errors import ArgumentError
 from feedline.iterators.base import DataIter
 from feedline.ops.batch import Last
-from feedline.pipes.pipe import source
 
 _LAST: dict[str, Last] = {"pad": "pad", "discard": "drop", "roll_over": "rollover"}
 

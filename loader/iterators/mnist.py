@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
+from feedline.datasets.any_data import source
 from feedline.datasets.idx_format import read_idx
 from feedline.errors import DataError
 from feedline.iterators.base import DataIter, part_of
-from feedline.pipes.pipe import source
 
 
 class MNISTIter(DataIter):

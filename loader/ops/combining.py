@@ -1,29 +1,20 @@
-"""The operations with several inputs: concat, mux and mix."""
+"""The operations with several inputs: what they have in common, concat and mux."""
 
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import accumulate, count, pairwise
-from typing import Any, Literal
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.gather import gather
 from feedline.graph.node import ENDLESS, Node
-from feedline.graph.random_keys import Indices, derive, position_keys
-from feedline.graph.reader import Reader
+from feedline.graph.random_keys import Indices, position_keys
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
-from feedline.ops.sampling import checked_weights
-from feedline.ops.schedule import Schedule
-from feedline.ops.slicing import read_passes
-
-Stop = Literal["first", "all", "never"]
-
-TURNS_AHEAD = 1024
 
 
 class Combine(IndexOp):
@@ -172,66 +163,3 @@ class Mux(Merge):
                     return
             if not this_round:
                 return
-
-
-class Mix(Merge):
-    """Takes from its inputs in the fixed order of a `Schedule`."""
-
-    name = "mix"
-
-    def __init__(self, inputs: Sequence[Node], weights: ArrayLike, stop: Stop) -> None:
-        shares = checked_weights(self.name, weights, len(inputs))
-        super().__init__(*(node for node, share in zip(inputs, shares, strict=True) if share))
-        self._schedule = Schedule(shares[shares > 0].tolist())
-        self._stop = stop
-        self.varies = stop == "never"
-        ends = {"first": all, "all": any}
-        self.endless = stop == "never" or ends[stop](node.endless for node in self.inputs)
-
-    def order_arguments(self) -> dict[str, Any]:
-        return {"weights": self._schedule.proportions, "stop": self._stop}
-
-    def size_given(self, epoch: EpochContext, sizes: list[int]) -> int:
-        # Where each input is first asked for an element that it doesn't have.
-        ends = [self._schedule.position(number, size) for number, size in enumerate(sizes)]
-        if self._stop == "first":
-            return min(ends)
-        # An empty input can't begin again.
-        empty = [end for end, size in zip(ends, sizes, strict=True) if not size]
-        return min([*empty, max(ends) if self._stop == "all" else ENDLESS])
-
-    def routing_given(self, epoch: EpochContext, sizes: list[int]) -> Routing:
-        return self._schedule.route
-
-    def reads_once(self, source: Node) -> bool:
-        return self._stop == "first" or source.endless
-
-    def input_counts(self, epoch: EpochContext, count: int) -> list[int]:
-        return self._schedule.counts(count)
-
-    def _read_input(self, context: TaskContext, number: int, index: Indices, pass_key: int) -> Rows:
-        return read_passes(context, self.inputs[number], index, pass_key)
-
-    def first_pass_keys(self, pass_key: int) -> dict[int, int]:
-        by_first_turn = sorted(range(len(self.inputs)), key=lambda n: self._schedule.position(n, 0))
-        return dict.fromkeys(by_first_turn, derive(pass_key, 0))
-
-    def stream(self, state: SequenceState) -> Stream:
-        # Counters: the number of passes that each input has finished, once it has finished one.
-        passes = state.counters
-
-        def current_pass(number: int) -> Reader:
-            return state.input(number, derive(state.pass_key, passes.get(str(number), 0)))
-
-        readers = list(map(current_pass, range(len(self.inputs))))
-        for start in count(state.count, TURNS_AHEAD):
-            for number in self._schedule.route(np.arange(start, start + TURNS_AHEAD))[0].tolist():
-                if (item := (yield readers[number])) is None:
-                    is_last = len(passes) + (str(number) not in passes) == len(self.inputs)
-                    if self._stop == "first" or (self._stop == "all" and is_last):
-                        return
-                    passes[str(number)] = passes.get(str(number), 0) + 1
-                    readers[number] = current_pass(number)
-                    if (item := (yield readers[number])) is None:
-                        return
-                yield state.forwarded(item)

@@ -9,11 +9,10 @@ import numpy as np
 from feedline import arguments
 from feedline.batchify.deferred import deferred, evaluated
 from feedline.batchify.tensors import is_tensor
-from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
-from feedline.graph.node import Expansion, Node, OpKind, Selection, function_name
+from feedline.graph.node import Expansion, Node, Selection, function_name
 from feedline.graph.origin_codes import BatchOrigin, Origins, as_origins, row_origins
 from feedline.graph.origins import OriginCodes
 from feedline.graph.random_keys import Indices
@@ -177,37 +176,3 @@ def _opened(value: Any, levels: int) -> Iterator[Any]:
         )
     else:
         yield value
-
-
-class IterableSource(Expansion):
-    """A source without random access. One worker iterates over it, a part at a time.
-
-    One long task, which is opened again for each epoch, rank, retry and resume.
-    """
-
-    name = "source"
-    kind = OpKind.SOURCE
-    gives_origins, may_lose_origins = True, False
-    index_limit = 1 << 48
-
-    def __init__(self, data: Any) -> None:
-        super().__init__()
-        if isinstance(data, Iterator):
-            raise ArgumentError(
-                f"source: a {type(data).__name__} can be read only once, but each epoch, retry and "
-                "resume reads the source again. Pass the function that makes it: "
-                "feedline.source(lambda: ...)."
-            )
-        if isinstance(data, set | frozenset):
-            raise ArgumentError("source: a set's order differs between processes. Pass sorted(it).")
-        self.user_code = (data,)
-
-    def expand(self, value: None) -> Iterable[Any]:
-        data = self.user_code[0]
-        is_iterable = hasattr(type(data), "__iter__") and not isinstance(data, type)
-        return data if is_iterable else data()  # type: ignore[no-any-return]
-
-    def origins_of(
-        self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Sequence[int]
-    ) -> Origins:
-        return codes.of_source(self, np.array(ordinals, np.int64))

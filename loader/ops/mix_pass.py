@@ -1,4 +1,4 @@
-"""One pass of a named mix that has no random access."""
+"""One pass of a mix that has no random access."""
 
 import math
 from collections.abc import Iterator
@@ -11,11 +11,12 @@ from feedline.errors import DataError
 from feedline.graph.progress import InputTotals, Progress, latest_totals
 from feedline.graph.reader import Reader
 from feedline.graph.sequence import SequenceState, Stream
-from feedline.ops.combining import TURNS_AHEAD
 from feedline.ops.size_schedule import SizeSchedule
 
 if TYPE_CHECKING:
-    from feedline.ops.named_mix import NamedMix
+    from feedline.ops.mix import Mix
+
+_TURNS_AHEAD = 1024
 
 
 def gave_nothing(name: str) -> DataError:
@@ -33,15 +34,26 @@ class MixPass:
     `switch`, the amount then, with `remixed NAME` for each input's size then.
     """
 
-    def __init__(self, mix: "NamedMix", state: SequenceState) -> None:
+    def __init__(self, mix: "Mix", state: SequenceState) -> None:
         self._mix = mix
         self._state = state
         self._epoch = state.readers.epoch
         self._counters: dict[str, Any] = state.counters
+        if state.count and "amount" not in self._counters:
+            self._count_from_passes()
         self._totals = [
             InputTotals(name, *self._counters.get(f"totals {name}", (0, 0, 0)))
-            for name in mix.input_names
+            for name in mix.labels
         ]
+
+    def _count_from_passes(self) -> None:
+        """In state formats 1 and 2, a list's counters have only the inputs' finished passes."""
+        counts = self._mix.input_counts(self._epoch, self._state.count)
+        finished = [self._counters.pop(str(number), 0) for number in range(len(counts))]
+        self._counters.update(amount=self._state.count, largest=1)
+        for name, given, passes in zip(self._mix.labels, counts, finished, strict=True):
+            self._counters[f"totals {name}"] = given, given, passes + 1
+            self._counters.update({f"before {name}": 0} if passes else {})
 
     def stream(self) -> Stream:
         mix, state, counters, totals = self._mix, self._state, self._counters, self._totals
@@ -49,7 +61,7 @@ class MixPass:
         counters.setdefault("largest", 0)
         readers: dict[int, Reader] = {}
         log, end = [each for each in totals if each.elements], self._end()
-        is_counted = mix in self._epoch.graph.counted
+        is_counted = bool(mix.input_names) and mix in self._epoch.graph.counted
         for number in self._turns_by_size() if mix.by_size else self._turns_by_count():
             if counters["amount"] >= end:
                 return
@@ -58,7 +70,7 @@ class MixPass:
             if number not in readers:
                 readers[number] = self._reader(number, passes)
             while (item := (yield readers[number])) is None:
-                if mix.stop == "first":
+                if mix.stop == "first" and elements:
                     return
                 if given == counters.get(f"before {name}", 0):
                     raise gave_nothing(name)
@@ -88,13 +100,13 @@ class MixPass:
         """With `stop="all"`, the amount at which no input is left that has yet to run out."""
         if self._mix.stop != "all":
             return math.inf
-        ends = zip(self._mix.input_names, self._mix.retirements(self._epoch), strict=True)
+        ends = zip(self._mix.labels, self._mix.retirements(self._epoch), strict=True)
         return max((end for name, end in ends if f"before {name}" not in self._counters), default=0)
 
     def _turns_by_count(self) -> Iterator[int]:
         route = self._epoch.table(self._mix.schedule).route
-        for start in count(self._state.count, TURNS_AHEAD):
-            yield from route(np.arange(start, start + TURNS_AHEAD))[0].tolist()
+        for start in count(self._state.count, _TURNS_AHEAD):
+            yield from route(np.arange(start, start + _TURNS_AHEAD))[0].tolist()
 
     def _turns_by_size(self) -> Iterator[int]:
         counters, state, totals = self._counters, self._state, self._totals
@@ -107,7 +119,7 @@ class MixPass:
                 counters.update({"remixes": done, "switch": counters["amount"]})
                 counters.update({f"remixed {each.name}": each.size for each in totals})
             begin = counters.get("switch", 0)
-            due = [counters.get(f"remixed {name}", 0) for name in self._mix.input_names]
+            due = [counters.get(f"remixed {name}", 0) for name in self._mix.labels]
             for start, end, shares in self._mix.phases(self._epoch, weights):
                 start = max(start, begin)
                 schedule = SizeSchedule(shares, start, due, [each.size for each in totals])

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -32,28 +32,39 @@ class Reorder(IndexOp):
     def chosen(self, epoch: EpochContext, index: Indices, pass_key: int) -> Indices: ...
 
 
+class ShuffleOptions(NamedTuple):
+    """The arguments of `shuffle`."""
+
+    buffer_size: int
+    seed: int | None
+    reshuffle: bool
+    open_blocks: int | None = None
+
+
 class Shuffle(Reorder):
     """A permutation of all positions, or without random access or an end, a shuffle buffer."""
 
     name = "shuffle"
+    # True for one that the user didn't write, such as the Trainer's.
+    is_implied = False
 
-    def __init__(self, source: Node, buffer_size: int, seed: int | None, reshuffle: bool) -> None:
+    def __init__(self, source: Node, options: ShuffleOptions) -> None:
         super().__init__(source)
-        self._buffer_size = buffer_size
-        self._seed = seed
-        self._reshuffle = self.varies = reshuffle
+        self.options = options
+        self._buffer_size, self._seed, self.varies, _ = options
         if self.endless:
-            self.random_access, self.kind = False, OpKind.SEQUENCE
+            self.random_access = self.keeps_random_access = False
+            self.kind = OpKind.SEQUENCE
 
     def order_arguments(self) -> dict[str, Any]:
         buffer = {} if self.random_access else {"buffer_size": self._buffer_size}
-        return {**buffer, "seed": self._seed, "reshuffle": self._reshuffle}
+        return {**buffer, "seed": self._seed, "reshuffle": self.varies}
 
     def size(self, epoch: EpochContext) -> int | None:
         return epoch.size(self.input)
 
     def _key(self, epoch: EpochContext, pass_key: int) -> int:
-        if not self._reshuffle:
+        if not self.varies:
             # The key ignores the loader's seed too. Otherwise two loaders with different seeds
             # could read overlapping halves of one random split.
             return name_key(self._seed or 0)

@@ -1,5 +1,6 @@
 """`sharding_filter`: dealing elements to the ranks, or to a fixed number of shards."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -14,7 +15,7 @@ from feedline.graph.sequence import IndexOp, SequenceState, Stream
 from feedline.ops.combining import Concat, Merge
 from feedline.ops.elements import FlatMap
 from feedline.ops.maps import Fork
-from feedline.ops.sampling import Shuffle
+from feedline.ops.sampling import Shuffle, ShuffleOptions
 from feedline.ops.slicing import Repeat
 
 
@@ -69,26 +70,17 @@ class BlockReader(FlatMap):
         self.summary = f"{function_name(read)}({count:,} block{'s' * (count != 1)})"
 
     @property
-    def is_in_stored_order(self) -> bool:
-        """Whether it has several blocks, and always reads them in the same order."""
-        return self.count > 1
+    def shuffling(self) -> ShuffleOptions | None:
+        """How its blocks and rows are shuffled, if they are."""
+        return None
+
+    @abstractmethod
+    def shuffled(self, options: ShuffleOptions) -> Node:
+        """A reader of the same rows, which permutes the blocks and mixes their rows."""
 
     def dealt(self, deal: Callable[[Node], Node]) -> Node:
         """The same reader, with `deal` applied to the node that lists its blocks."""
         return self.with_inputs(deal(self.input))
-
-
-def unshuffled_blocks(node: Node) -> BlockReader | None:
-    """A source whose blocks reach this node one after another, with no shuffle on the way."""
-    waiting, seen = [node], set[Node]()
-    while waiting:
-        if isinstance(node := waiting.pop(), BlockReader):
-            if node.is_in_stored_order:
-                return node
-        elif node not in seen and not node.random_access and not isinstance(node, Shuffle):
-            seen.add(node)
-            waiting += node.inputs
-    return None
 
 
 def sharded(source: Node, shards: int | None) -> Node:
@@ -143,6 +135,22 @@ def _dealt_early(output: Node, shards: int) -> Node:
     return deal(output)
 
 
+def dealt_within_mixtures(node: Node) -> Node:
+    """Moves a plain filter into the inputs of a mix or mux, whose turns may be the ranks' too."""
+
+    @cache
+    def deal(node: Node) -> Node:
+        is_mixed = any(map(_is_mixture, Graph(node).nodes))
+        if _is_mixture(node) or (is_mixed and _passes_through(node)):
+            return node.with_inputs(*map(deal, node.inputs))
+        return ShardingFilter(node)
+
+    if not isinstance(node, ShardingFilter) or node.shards:
+        return node
+    dealt = deal(node.input)
+    return node if isinstance(dealt, ShardingFilter) else dealt
+
+
 def _is_mixture(node: Node) -> bool:
     return isinstance(node, Merge) and not isinstance(node, Concat)
 
@@ -151,6 +159,8 @@ def _passes_through(node: Node) -> bool:
     """Whether the filter goes before this node instead of after it."""
     if isinstance(node, Fork):  # its branches must see the same elements
         return False
+    if isinstance(node, Selection) and node.reads_ordinals:
+        return isinstance(node.input, BlockReader) or _passes_through(node.input)
     if isinstance(node, Expansion):
         # One of the user's may have fewer inputs than there are shards.
         return _follows_blocks_or_mixture(node)

@@ -1,7 +1,8 @@
 """`batch_by_size`: lists of elements of similar size, within a budget."""
 
+import functools
 import math
-import numbers
+import operator
 import reprlib
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from feedline.graph.sequence import SequenceState, Stream
 from feedline.ops.grouping import Grouping
 from feedline.ops.maps import Annotate
 from feedline.ops.permutation import permute
+from feedline.ops.sizes import is_size, size_of
 
 # The share of a full buffer that leaves in one round. The rest waits for better neighbours, which
 # saves a third of the padding that cutting up the whole buffer would give.
@@ -26,10 +28,9 @@ _LEAVING = 0.25
 _PATIENCE = 8
 # As a share of the budget: more than the rounding error of a running total.
 _ROUNDING = 1e-9
-
-
-def _is_size(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+# With no `buffer_size`, the buffer is full at so many budgets, which keeps padding under 5%.
+_BUDGETS = 24
+FEWEST_HELD, _MOST_HELD = 1000, 1_000_000
 
 
 class _Size:
@@ -40,13 +41,7 @@ class _Size:
         self._function = arguments.function("batch_by_size: size_fn", function)
 
     def __call__(self, value: Any) -> float:
-        size = self._function(value)
-        size = size.item() if getattr(size, "ndim", None) == 0 else size
-        if not _is_size(size):
-            raise ValueError(
-                f"{reprlib.repr(size)} can't be a size. Return a finite number of at least 0."
-            )
-        return float(size)
+        return float(size_of(self._function, value))
 
 
 class _Runs:
@@ -106,22 +101,22 @@ class SizeBatches(Grouping):
     varies = True
 
     def __init__(
-        self, source: Node, size: Any, max_size: float, buffer_size: int, padded: bool
+        self, source: Node, size: Any, max_size: float, buffer_size: int | None, padded: bool
     ) -> None:
         super().__init__(Annotate(source, self.name, _Size(size)), keep_key=False)
-        if isinstance(max_size, bool) or not _is_size(max_size) or not max_size:
+        if isinstance(max_size, bool) or not is_size(max_size) or not max_size:
             raise ArgumentError(
                 "batch_by_size: max_size must be a finite number above 0, not "
                 f"{reprlib.repr(max_size)}."
             )
         self._max_size = float(max_size)
-        self._buffer_size = buffer_size
+        self.buffer_size = buffer_size
         self._padded = padded
 
     def order_arguments(self) -> dict[str, Any]:
         return {
             "max_size": self._max_size,
-            "buffer_size": self._buffer_size,
+            "buffer_size": self.buffer_size,
             "padded": self._padded,
         }
 
@@ -133,12 +128,16 @@ class SizeBatches(Grouping):
         # ones at the head of the buffer were counted.
         given, old, passed = (counters.get(name, 0) for name in ("given", "old", "passed"))
         while True:
-            while not given and len(held) < self._buffer_size and (item := (yield source)):
+            # Added in the same order after a resume, so that rounding can't move the end.
+            total = functools.reduce(operator.add, (item.value[0] for item in held), 0.0)
+            while not given and not self._is_full(len(held), total) and (item := (yield source)):
                 held.append(copied(item))
+                total += item.value[0]
             if not held:
                 return
-            overdue = old if passed >= _PATIENCE * self._buffer_size else 0
-            lists = self._lists([item.value[0] for item in held], overdue)
+            overdue = old if passed >= _PATIENCE * len(held) else 0
+            is_last = not self._is_full(len(held), total)
+            lists = self._lists([item.value[0] for item in held], overdue, is_last)
             order = permute(np.arange(len(lists)), len(lists), derive(key, state.count - given))
             for number in order[given:].tolist():
                 counters.update(given=(given := given + 1), old=old, passed=passed)
@@ -149,12 +148,16 @@ class SizeBatches(Grouping):
             if not old:
                 old, passed = len(held), 0
 
-    def _lists(self, held_sizes: list[float], overdue: int) -> list[Indices]:
+    def _is_full(self, count: int, total: float) -> bool:
+        if self.buffer_size:
+            return count >= self.buffer_size
+        return count >= _MOST_HELD or (count >= FEWEST_HELD and total >= _BUDGETS * self._max_size)
+
+    def _lists(self, held_sizes: list[float], overdue: int, is_last: bool) -> list[Indices]:
         """The places of the elements that leave now. All do once the input has ended."""
         sizes = np.array(held_sizes)
         places = np.argsort(-sizes, kind="stable")
         runs = _Runs(sizes[places], self._max_size, self._padded)
-        is_last = len(sizes) < self._buffer_size
         return [
             places[run] for run in (runs.covering() if is_last else runs.fullest(places < overdue))
         ]

@@ -1,4 +1,4 @@
-"""The weights of a named mix, which may change with the amount mixed so far."""
+"""The weights of a mix, which may change with the amount mixed so far."""
 
 import math
 import sys
@@ -39,6 +39,12 @@ def named_weights(weights: Any, names: Sequence[str]) -> Weights:
     if missing := set(names).difference(named):
         raise ArgumentError(f"mix: input {min(missing)!r} has no weight. Give it one, or 0.")
     return [[start, _shares(phase[1])] for start, phase in zip(starts, phases, strict=True)]
+
+
+def listed_weights(weights: Any, count: int) -> Weights:
+    """Those of a list of inputs, each of which has its place for a name."""
+    shares = checked_weights("mix", weights, count).tolist()
+    return [[0.0, {str(place): share for place, share in enumerate(shares) if share}]]
 
 
 def _is_phase(phase: Any) -> bool:

@@ -18,6 +18,7 @@ from feedline.ops.batch import Batch
 from feedline.ops.elements import FlatMap
 from feedline.ops.grouping import KeyFunction, Reduce, Reducer, Windows, reduced
 from feedline.ops.maps import Annotate, Map
+from feedline.ops.sizes import measured
 
 # Workers reduce ranges of this length, so the result can't depend on how tasks were cut.
 _REDUCED_RANGE = 1024
@@ -101,7 +102,7 @@ class _Bucket(Annotate):
         self._boundaries = boundaries
 
     def annotated(self, value: Any) -> tuple[int, Any]:
-        return bisect(self._boundaries, self.function(value)), value
+        return bisect(self._boundaries, measured(self.function, value)), value
 
 
 def bucket_by_length(

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar, get_args
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline import arguments, batchify, decoding
-from feedline.errors import ArgumentError, FeedlineWarning
+from feedline.errors import ArgumentError
 from feedline.frames.collation import ByColumn
 from feedline.frames.functions import RowFilter, frame_batch, frame_builder, one_frame
 from feedline.frames.records import joined, records
@@ -33,18 +32,18 @@ from feedline.ops import (
     interleave,
     map_each,
     maps,
-    named_mix,
     packing,
     sampling,
     sharding,
     size_batches,
     slicing,
-    sources,
+    splitting,
     transforming,
     windowing,
     zipping,
 )
-from feedline.pipes import hugging_face
+from feedline.ops.mix import Mix, Stop
+from feedline.ops.rewrites import rewritten
 from feedline.plan.explain import explain
 from feedline.plan.plan import Plan
 from feedline.transforms import Transform
@@ -76,7 +75,7 @@ class Pipe:
         # Not at the top: workers import `Pipe` with a data set, and have no use for the stream.
         from feedline.stream import in_process
 
-        return in_process.elements(self._node)
+        return in_process.elements(rewritten(self._node))
 
     def __len__(self) -> int:
         size = self._size()
@@ -89,7 +88,7 @@ class Pipe:
         return True
 
     def __getitem__(self, index: int) -> Any:
-        node = self._node
+        node = rewritten(self._node)
         if not node.random_access or (node.sharded and sharding.fixed_shards(Graph(node))):
             raise TypeError("This pipe has no random access. Iterate over it instead.")
         if isinstance(index, slice):
@@ -99,10 +98,10 @@ class Pipe:
             raise IndexError(f"Index {position} is outside this pipe.")
         from feedline.stream import in_process
 
-        return in_process.element(self._node, position % size)
+        return in_process.element(node, position % size)
 
     def _size(self) -> int | None:
-        graph = Graph(self._node)
+        graph = Graph(rewritten(self._node))
         if sharding.fixed_shards(graph):
             return Plan.of(graph, Settings()).steps(0)
         return EpochContext(graph, Settings(), 0).size(graph.output)
@@ -234,15 +233,16 @@ class Pipe:
         size_fn: Callable[[Any], float],
         max_size: float,
         *,
-        buffer_size: int = 1000,
+        buffer_size: int | None = None,
         padded: bool = True,
     ) -> "Pipe":
         """Lists of elements of similar size from among `buffer_size`, in shuffled order.
 
         A list's count times its largest size is at most `max_size`; without `padded`, the sum of
-        its sizes is. A larger element is a list of one.
+        its sizes is. A larger element is a list of one. By default the buffer holds enough for 24
+        lists, and at least 1,000 elements.
         """
-        buffer_size = arguments.integer("batch_by_size: buffer_size", buffer_size, 1)
+        buffer_size = arguments.optional_integer("batch_by_size: buffer_size", buffer_size, 1)
         padded = bool(arguments.choice("batch_by_size: padded", padded, (False, True)))
         return Pipe(size_batches.SizeBatches(self._node, size_fn, max_size, buffer_size, padded))
 
@@ -329,29 +329,29 @@ class Pipe:
     ) -> "Pipe":
         """Permute all elements anew in each epoch and `repeat` pass.
 
-        Without random access or an end, elements move only within a buffer of `buffer_size`.
+        Wherever it is written, it permutes the sources: those with random access fully, and of a
+        streamed one the blocks, of which it mixes `open_blocks` (by default 4) within
+        `buffer_size` rows. What has no such order moves within a buffer of `buffer_size`.
         `seed` replaces the loader's. With `reshuffle=False` the order depends on `seed` alone.
-        Directly on a streamed file source, it permutes the blocks and reads `open_blocks` of them
-        side by side, by default 4.
         """
-        buffer_size = arguments.integer("shuffle: buffer_size", buffer_size, 1)
-        seed = arguments.optional_integer("shuffle: seed", seed, None)
-        open_blocks = arguments.optional_integer("shuffle: open_blocks", open_blocks, 1)
-        node = self.unbatch(unbatch_level)._node
-        if open_blocks and not node.random_access:
-            raise ArgumentError(
-                "shuffle: open_blocks works only directly on a file source. Move shuffle before "
-                "the other operations."
-            )
-        if blocks := sharding.unshuffled_blocks(node):
-            warnings.warn(
-                f"shuffle comes after other operations, so {blocks.summary} is read in the same "
-                f"order in every epoch, and samples move only within {buffer_size:,} places. To "
-                "mix its files, call shuffle() directly on the source.",
-                FeedlineWarning,
-                stacklevel=2,
-            )
-        return Pipe(sampling.Shuffle(node, buffer_size, seed, bool(reshuffle)))
+        options = sampling.ShuffleOptions(
+            arguments.integer("shuffle: buffer_size", buffer_size, 1),
+            arguments.optional_integer("shuffle: seed", seed, None),
+            bool(reshuffle),
+            arguments.optional_integer("shuffle: open_blocks", open_blocks, 1),
+        )
+        return Pipe(sampling.Shuffle(self.unbatch(unbatch_level)._node, options))
+
+    def random_split(
+        self, fractions: Sequence[float], seed: int = 0, key: Callable[[Any], Any] | None = None
+    ) -> "list[Pipe]":
+        """Disjoint pipes that hold every element, the same in every epoch and on any ranks.
+
+        With `key`, an element's part depends only on `key(element)` and `seed`, so it survives new
+        files and keeps groups together. Without it, random access is kept.
+        """
+        seed = arguments.integer("random_split: seed", seed, None)
+        return list(map(Pipe, splitting.random_split(self._node, fractions, seed, key)))
 
     def batch(
         self,
@@ -392,7 +392,9 @@ class Pipe:
 
     def skip(self, n: int) -> "Pipe":
         """All but the first `n` elements."""
-        return Pipe(slicing.Skip(self._node, arguments.integer("skip: n", n)))
+        if count := arguments.integer("skip: n", n):
+            splitting.refuse_leak("skip", self._node)
+        return Pipe(slicing.Skip(self._node, count))
 
     def repeat(self, times: int | None = None) -> "Pipe":
         """`times` passes, or passes without end, each with its own shuffles and draws."""
@@ -401,7 +403,9 @@ class Pipe:
 
     def select(self, indices: ArrayLike) -> "Pipe":
         """The elements at these indices, in this order."""
-        return Pipe(sampling.Select(self._node, self._size(), indices))
+        selected = sampling.Select(self._node, self._size(), indices)
+        splitting.refuse_leak("select", self._node)
+        return Pipe(selected)
 
     def sample(self, n: int, weights: ArrayLike | None = None, replacement: bool = True) -> "Pipe":
         """`n` elements drawn afresh in each epoch, evenly or in proportion to `weights`."""
@@ -476,7 +480,7 @@ class Pipe:
 
     def explain(self) -> None:
         """Print the stages that a loader on one rank cuts this pipe into, and where each runs."""
-        print(explain(Plan.of(Graph(self._node), Settings())))
+        print(explain(Plan.of(Graph(rewritten(self._node)), Settings())))
 
     @classmethod
     def register_datapipe_as_function(cls, function_name: str, cls_to_register: type) -> None:
@@ -615,30 +619,10 @@ def nodes_of(operation: str, pipes: Sequence[Pipe]) -> list[Node]:
     return [pipe._node for pipe in pipes]
 
 
-def source(data: Any) -> Pipe:
-    """A pipe over anything with `__len__` and `__getitem__`, or else over an iterable.
-
-    A tuple or dict of equally long arrays is read row by row. `__getitems__(indices)` is used
-    where there is one. An iterable, or a function that returns one, is opened again for each
-    epoch, rank, retry and resume, and must then yield the same.
-    """
-    if isinstance(data, Pipe):
-        return data
-    if sources.has_random_access(data):
-        return Pipe(sources.source_node(data))
-    if not isinstance(data, Iterable) and not callable(data):
-        raise ArgumentError(
-            "source needs an object with __len__ and __getitem__, an iterable, or a function that "
-            f"returns one, not a {type(data).__name__}."
-        )
-    hugging_face.warn_if_streaming(data)
-    return Pipe(elements.IterableSource(data))
-
-
 def mix(
     pipes: Sequence[Pipe] | Mapping[str, Pipe],
     weights: ArrayLike | Mapping[str, float] | Sequence[tuple[float, Mapping[str, float]]],
-    stop: combining.Stop = "first",
+    stop: Stop = "first",
     size: Callable[[Any], float] | None = None,
 ) -> Pipe:
     """Elements from several pipes on a fixed schedule, in proportion to `weights`.
@@ -649,7 +633,7 @@ def mix(
     With dicts the inputs have names. Weights may then count `size(element)`, follow a schedule
     `[(amount mixed so far, weights), ...]`, and change when a state is loaded with `remix=True`.
     """
-    arguments.choice("mix: stop", stop, get_args(combining.Stop))
+    arguments.choice("mix: stop", stop, get_args(Stop))
     if not isinstance(pipes, list | tuple | Mapping) or not pipes:
         raise ArgumentError("mix takes a list or dict of one or more pipes, then their weights.")
     if isinstance(pipes, Mapping):
@@ -657,10 +641,10 @@ def mix(
             raise ArgumentError(f"mix: an input's name must be a string, not {odd[0]!r}.")
         nodes = dict(zip(map(str.__str__, pipes), nodes_of("mix", [*pipes.values()]), strict=True))
         size = None if size is None else arguments.function("mix: size", size)
-        return Pipe(named_mix.NamedMix(nodes, weights, stop, size))
+        return Pipe(Mix(nodes, weights, stop, size))
     if size is not None or isinstance(weights, Mapping):
         raise ArgumentError(
             "mix: size and weights by name need named inputs, as in "
             'mix({"web": web, "code": code}, {"web": 3, "code": 1}).'
         )
-    return Pipe(combining.Mix(nodes_of("mix", pipes), weights, stop))  # type: ignore[arg-type]
+    return Pipe(Mix(nodes_of("mix", pipes), weights, stop, None))

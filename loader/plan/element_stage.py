@@ -161,7 +161,7 @@ class ElementTask:
             return rows if stage.is_light else rows.copied()
         index = inputs.source[start:stop] if inputs else spec.first + np.arange(start, stop)
         if stage.input is None:
-            return Rows(position_keys(index, spec.pass_key), index, [None] * len(index))
+            return Rows(position_keys(index, spec.pass_key), index, [spec.pass_key] * len(index))
         return stage.input.read(self._context, index, spec.pass_key)
 
 

@@ -66,7 +66,7 @@ def stages_of(graph: Graph, stream: Node) -> Mapping[Node, Stage]:
 
 
 def _stage_ending_in(output: Node, distance: int) -> Stage:
-    after, node = _chain(output, lambda node: isinstance(node, OneToOne) and node.is_auxiliary)
+    after, node = _chain(output, _may_follow_expansion)
     if not isinstance(node, Expansion):
         before, source = _chain(output, _is_streamed)
         return Stage(output, source, before, None, (), distance)
@@ -76,8 +76,16 @@ def _stage_ending_in(output: Node, distance: int) -> Stage:
     return Stage(output, source, before, node, after, distance)
 
 
+def _may_follow_expansion(node: Node) -> bool:
+    return _reads_ordinals(node) or (isinstance(node, OneToOne) and node.is_auxiliary)
+
+
 def _is_streamed(node: Node) -> bool:
-    return not node.random_access
+    return not node.random_access and not _reads_ordinals(node)
+
+
+def _reads_ordinals(node: Node) -> bool:
+    return isinstance(node, Selection) and node.reads_ordinals
 
 
 def _chain(node: Node, goes_on: Callable[[Node], bool]) -> tuple[Chain, Node]:

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from feedline import arguments
+from feedline.datasets.any_data import source
 from feedline.errors import ArgumentError
-from feedline.pipes.pipe import Pipe, source
+from feedline.pipes.pipe import Pipe
 
 
 def NDArrayDataset(arr: Any) -> Pipe:

@@ -1,9 +1,8 @@
-"""`mix` with named inputs: weights by size, schedules, and weights that change on a resume."""
+"""`mix`: weights by count or size, schedules, and weights that change on a resume."""
 
 import math
-import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from feedline.graph.contexts import ALL_SHARDS, EpochContext, Remix, TaskContext
 from feedline.graph.graph import Graph
@@ -14,12 +13,15 @@ from feedline.graph.random_keys import Indices, derive, name_key
 from feedline.graph.reader import Item
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import SequenceState, Stream
-from feedline.ops.combining import Merge, Routing, Stop
+from feedline.ops.combining import Merge, Routing
 from feedline.ops.maps import Annotate
 from feedline.ops.mix_pass import MixPass, gave_nothing
-from feedline.ops.schedule import PhasedSchedule
+from feedline.ops.schedule import PhasedSchedule, Schedule
+from feedline.ops.sizes import size_of
 from feedline.ops.slicing import read_passes
-from feedline.ops.weights import Weights, named_weights, phases_of
+from feedline.ops.weights import Weights, listed_weights, named_weights, phases_of
+
+Stop = Literal["first", "all", "never"]
 
 
 class _Size(Annotate):
@@ -31,43 +33,54 @@ class _Size(Annotate):
             self.user_code = ()
 
     def annotated(self, value: Any) -> tuple[float, Any]:
-        size = self.function(value)
-        number = size.item() if getattr(size, "ndim", None) == 0 else size
-        if type(number) not in (int, float) or not 0 <= number < math.inf:
-            raise ValueError(f"size must return a number, 0 or more, not {reprlib.repr(size)}.")
-        return number, value
+        return size_of(self.function, value), value
 
 
-class NamedMix(Merge):
-    """Its inputs are in the order of their names, and known to states by a key of each name.
+class Mix(Merge):
+    """Takes from its inputs in the order of a schedule.
 
-    So neither the order of the user's dict nor an added input changes what the others give.
+    Named inputs are in the order of their names, and known to states by a key of each name. So
+    neither the order of the user's dict nor an added input changes what the others give. Those
+    of a list are known by their places.
     """
 
     name = "mix"
-    varies = True
 
     def __init__(
         self,
-        inputs: Mapping[str, Node],
+        inputs: Mapping[str, Node] | Sequence[Node],
         weights: Any,
         stop: Stop,
         size: Callable[[Any], float] | None,
     ) -> None:
-        self.input_names = names = tuple(sorted(inputs))
-        self.weights = named_weights(weights, names)
-        copies = [Graph(inputs[name]).copied() for name in names]
-        super().__init__(*(copies if size is None else [_Size(node, size) for node in copies]))
+        if isinstance(inputs, Mapping):
+            self.input_names = self.labels = tuple(sorted(inputs))
+            self.weights = named_weights(weights, self.labels)
+            self.name_keys = list(map(name_key, self.labels))
+            nodes = [Graph(inputs[name]).copied() for name in self.labels]
+        else:
+            self.weights = listed_weights(weights, len(inputs))
+            self.labels = tuple(self.weights[0][1])
+            self.name_keys = list(range(len(self.labels)))
+            nodes = [inputs[int(label)] for label in self.labels]
+        super().__init__(*(nodes if size is None else [_Size(node, size) for node in nodes]))
         self.stop = stop
+        self.varies = bool(self.input_names) or stop == "never"
         self.by_size = size is not None
         if self.by_size:
-            self.random_access, self.kind = False, OpKind.SEQUENCE
-        self.name_keys = [name_key(name) for name in names]
+            self.random_access = self.keeps_random_access = False
+            self.kind = OpKind.SEQUENCE
         self._numbers = {key: number for number, key in enumerate(self.name_keys)}
-        to_the_end = [inputs[name].endless for name in self.weights[-1][1]]
+        last = self.weights[-1][1]
+        to_the_end = [
+            n.endless for label, n in zip(self.labels, nodes, strict=True) if label in last
+        ]
         self.endless = stop == "never" or (all if stop == "first" else any)(to_the_end)
 
     def order_arguments(self) -> dict[str, Any]:
+        if not self.input_names:
+            proportions = Schedule(list(self.weights[0][1].values())).proportions
+            return {"weights": proportions, "stop": self.stop}
         # States hold the names and weights apart from these, since a remix may change them.
         return {"named": True, "stop": self.stop, "by_size": self.by_size}
 
@@ -92,7 +105,7 @@ class NamedMix(Merge):
     ) -> Iterator[tuple[float, float, list[float]]]:
         # A schedule's amounts are those of all shards together.
         ways = epoch.settings.world_size if self.sharded else 1
-        return phases_of(weights, self.input_names, ways)
+        return phases_of(weights, self.labels, ways)
 
     def schedule(self, epoch: EpochContext) -> PhasedSchedule:
         """The turns, if weights count elements."""
@@ -120,11 +133,11 @@ class NamedMix(Merge):
         # Where each input is first asked for an element that it doesn't have.
         schedule = epoch.table(self.schedule)
         ends = [schedule.position(number, size) for number, size in enumerate(sizes)]
-        if self.stop == "first":
-            return min(ends)
-        for name, size, end in zip(self.input_names, sizes, ends, strict=True):
+        for name, size, end in zip(self.labels, sizes, ends, strict=True):
             if not size and end < ENDLESS:
                 raise gave_nothing(name)
+        if self.stop == "first":
+            return min(ends)
         if self.stop == "never":
             return ENDLESS
         return math.ceil(max(map(min, ends, self.retirements(epoch))))
@@ -146,20 +159,21 @@ class NamedMix(Merge):
         return epoch.table(self.schedule).route
 
     def _read_input(self, context: TaskContext, number: int, index: Indices, pass_key: int) -> Rows:
+        if not self.input_names:
+            return read_passes(context, self.inputs[number], index, pass_key)
         # Seeded for a whole batch, an input's draws would depend on the other inputs.
         with context.seeding(None):
             own_key = derive(pass_key, self.name_keys[number])
             return read_passes(context, self.inputs[number], index, own_key)
 
     def first_pass_keys(self, pass_key: int) -> dict[int, int]:
-        shares = self.weights[0][1]
-        keys = map(name_key, sorted(shares, key=shares.get, reverse=True))
-        return {key: self.input_pass_key(pass_key, key, 0) for key in keys}
+        shares, keys = self.weights[0][1], dict(zip(self.labels, self.name_keys, strict=True))
+        by_share = map(keys.__getitem__, sorted(shares, key=shares.get, reverse=True))
+        return {key: self.input_pass_key(pass_key, key, 0) for key in by_share}
 
-    @staticmethod
-    def input_pass_key(pass_key: int, name_key: int, number: int) -> int:
+    def input_pass_key(self, pass_key: int, name_key: int, number: int) -> int:
         """The key of an input's pass with this number. `read_passes` derives the same."""
-        return derive(derive(pass_key, name_key), number)
+        return derive(derive(pass_key, name_key) if self.input_names else pass_key, number)
 
     def stream(self, state: SequenceState) -> Stream:
         return MixPass(self, state).stream()

@@ -1,0 +1,47 @@
+"""The sizes by which elements are mixed, batched and counted."""
+
+import numbers
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from feedline.graph.user_context import running_epoch
+
+# Sums of larger ones would lose whole elements to rounding.
+_LARGEST = 2**53
+
+
+def is_size(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and 0 <= float(value) <= _LARGEST
+
+
+def size_of(function: Callable[[Any], Any], element: Any) -> float:
+    """What the user's function says of the element, checked."""
+    size = measured(function, element)
+    size = size.item() if getattr(size, "ndim", None) == 0 else size
+    if (type(size) is int and 0 <= size <= _LARGEST) or is_size(size):
+        return size if type(size) is int else float(size)
+    raise ValueError(f"{reprlib.repr(size)} can't be a size. Return a number from 0 to 2**53.")
+
+
+def measured(function: Callable[[Any], Any], element: Any) -> Any:
+    """`function(element)`, except that `len` of a record is the length of its arrays."""
+    if function is not len or not isinstance(element, dict | tuple | Mapping):
+        return function(element)
+    is_mapping = isinstance(element, Mapping)
+    fields = element.items() if isinstance(element, Mapping) else enumerate(element)
+    lengths = {name: len(field) for name, field in fields if _is_array(field)}
+    epoch = running_epoch()
+    if not (lengths or is_mapping) or (epoch and epoch.settings.as_written):
+        return len(element)
+    if len(distinct := set(lengths.values())) == 1:
+        return distinct.pop()
+    found = f"arrays of the lengths {lengths}" if lengths else "no array or list"
+    raise ValueError(
+        f"len would count the fields of this {type(element).__name__}, which has {found}. Pass a "
+        "function that measures one field, such as lambda sample: len(sample['text'])."
+    )
+
+
+def _is_array(field: Any) -> bool:
+    return isinstance(field, list) or bool(getattr(field, "ndim", 0))

@@ -1,0 +1,244 @@
+"""`random_split`, and the refusal of splits that would leak."""
+
+import hashlib
+import json
+import math
+import os
+import reprlib
+from functools import cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline import arguments
+from feedline.errors import ArgumentError
+from feedline.graph.contexts import EpochContext, Settings, TaskContext
+from feedline.graph.graph import Graph, on_inputs
+from feedline.graph.node import Expansion, Node, OneToOne, Selection, function_name
+from feedline.graph.random_keys import Indices, derive_each, name_key, uniform
+from feedline.graph.rows import Rows
+from feedline.graph.sequence import IndexOp
+from feedline.ops.batch import Batch
+from feedline.ops.combining import Merge
+from feedline.ops.elements import Filter, Unbatch
+from feedline.ops.grouping import Grouping
+from feedline.ops.iterables import IterableSource
+from feedline.ops.permutation import permute
+from feedline.ops.sampling import Reorder, Shuffle, checked_weights
+from feedline.ops.sharding import BlockReader, ShardingFilter
+from feedline.ops.slicing import Repeat
+
+_NAME = "random_split"
+
+
+def refuse_leak(operation: str, source: Node) -> None:
+    """`skip` and `select` leave out other samples in each epoch, unless their input stays put."""
+    waiting, seen = [source], set[Node]()
+    while waiting:
+        node = waiting.pop()
+        # After these, it passes over steps or over a stretch of a long run.
+        if node in seen or node.endless or isinstance(node, Batch | Grouping | Repeat):
+            continue
+        seen.add(node)
+        if _reorders_each_epoch(node):
+            raise ArgumentError(
+                f"{operation} after a shuffle leaves out other samples in each epoch, so a "
+                "held-out set would leak into training. Split with random_split, or shuffle with "
+                "reshuffle=False. To pass over steps, use loader.skip."
+            )
+        waiting += node.inputs
+
+
+def _reorders_each_epoch(node: Node) -> bool:
+    if isinstance(node, BlockReader):
+        return bool(node.shuffling and node.shuffling.reshuffle)
+    return isinstance(node, Reorder | IterableSource) and node.varies
+
+
+class _Share(NamedTuple):
+    """One part's stretch of [0, 1)."""
+
+    low: float
+    high: float
+    seed: int
+    # The splits before this one. With their draws, it would find all elements on one side.
+    depth: int
+
+    @property
+    def key(self) -> int:
+        return name_key(_NAME, self.seed, self.depth)
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"from": round(self.low, 12), "to": round(self.high, 12), "seed": self.seed}
+
+
+class _Part(Reorder):
+    """With random access: a stretch of one fixed permutation."""
+
+    name = _NAME
+
+    def __init__(self, source: Node, share: _Share) -> None:
+        super().__init__(source)
+        self.share = share
+
+    def order_arguments(self) -> dict[str, Any]:
+        return self.share.order_arguments()
+
+    def size(self, epoch: EpochContext) -> int:
+        length = epoch.length(self.input)
+        return round(self.share.high * length) - round(self.share.low * length)
+
+    def chosen(self, epoch: EpochContext, index: Indices, pass_key: int) -> Indices:
+        length = epoch.length(self.input)
+        return permute(index + round(self.share.low * length), length, self.share.key)
+
+
+class _ByOrigin(Selection):
+    """Of a stream: the elements whose places in the data hash into the share."""
+
+    name = _NAME
+
+    def __init__(self, source: Node, share: _Share, expansion: Expansion | None) -> None:
+        super().__init__(source)
+        self.share = share
+        # In the reader's own stage, the other parts' rows are never sent anywhere.
+        self.reads_ordinals = expansion is not None
+        self._shares_origins = expansion is not None and not expansion.gives_origins
+
+    def order_arguments(self) -> dict[str, Any]:
+        return self.share.order_arguments()
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        places = context.epoch.graph.codes.identities(rows.origins)
+        if self._shares_origins:
+            assert rows.positions is not None
+            places = derive_each(0, places) + rows.positions[:, 1].view(np.uint64)
+        draws = uniform(self.share.key, places)
+        is_kept = (self.share.low <= draws) & (draws < self.share.high)
+        is_kept[list(rows.failures())] = True
+        return rows.select(np.flatnonzero(is_kept))
+
+
+class _KeyIsInShare:
+    def __init__(self, key: Any, share: _Share) -> None:
+        self.__name__ = function_name(key)
+        self._key, self._share = key, share
+        self._salt = share.key.to_bytes(8, "little")
+
+    def __call__(self, element: Any) -> bool:
+        text = json.dumps(_plain(self._key(element)))
+        digest = hashlib.blake2b(text.encode(), digest_size=8, key=self._salt).digest()
+        return (
+            self._share.low <= (int.from_bytes(digest, "little") >> 11) / 2**53 < self._share.high
+        )
+
+
+def _plain(key: Any) -> Any:
+    """JSON data that is the same for equal keys, in every process and release."""
+    key = key.tolist() if hasattr(key, "tolist") else key
+    if isinstance(key, list | tuple):
+        return list(map(_plain, key))
+    if isinstance(key, bytes | os.PathLike):
+        return key.hex() if isinstance(key, bytes) else os.fspath(key)
+    if isinstance(key, int | float):
+        return int(key) if math.isfinite(key) and key == int(key) else key
+    if key is None or isinstance(key, str):
+        return key
+    raise TypeError(
+        f"{reprlib.repr(key)} can't be a key. Return a string, bytes, a number or a tuple of them."
+    )
+
+
+class _ByKey(Filter):
+    name = _NAME
+
+    def __init__(self, source: Node, share: _Share, key: Any) -> None:
+        super().__init__(source, _KeyIsInShare(key, share), None)
+        self.share = share
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {**self.share.order_arguments(), "by_key": True}
+
+
+def random_split(source: Node, fractions: Any, seed: int, key: Any) -> list[Node]:
+    graph = Graph(source)
+    earlier = [n.share.depth for n in graph.nodes if isinstance(n, _Part | _ByOrigin | _ByKey)]
+    bounds, depth = _bounds(graph, fractions), max(earlier, default=-1) + 1
+    if key is not None:  # only splits by key share its draws
+        key = arguments.function(f"{_NAME}: key", key)
+        depth = max((n.share.depth for n in graph.nodes if isinstance(n, _ByKey)), default=-1) + 1
+    shares = [_Share(low, high, seed, depth) for low, high in pairwise(bounds)]
+    return [_part(source, s) if key is None else _ByKey(source, s, key) for s in shares]
+
+
+def _bounds(graph: Graph, fractions: Any) -> list[float]:
+    if np.ndim(fractions) != 1:
+        raise ArgumentError(f"{_NAME}: give a list of fractions, such as [0.9, 0.1].")
+    totals = checked_weights(_NAME, fractions, len(fractions)).cumsum()
+    total, length = totals[-1], EpochContext(graph, Settings(), 0).size(graph.output)
+    if not math.isclose(total, 1, abs_tol=1e-6) and total != length:
+        raise ArgumentError(
+            f"{_NAME}: the fractions add up to {total:g}. They must add up to 1, or be counts that "
+            "add up to the pipe's length."
+        )
+    return [0.0, *(totals / total).tolist()]
+
+
+def _part(output: Node, share: _Share) -> Node:
+    """The pipe over one part of each source, which no later shuffle or pass can change."""
+
+    @cache
+    def part(node: Node, is_unbatched: bool) -> Node:
+        if _is_fixed(node):
+            return _Part(node, share)
+        if (expansion := _expansion_of(node)) and _is_traceable(expansion):
+            return _ByOrigin(node, share, expansion)
+        passes = OneToOne | Selection | Shuffle | Repeat | ShardingFilter | Merge | Unbatch
+        if isinstance(node, passes) or (is_unbatched and isinstance(node, Batch)):
+            is_unbatched |= isinstance(node, Unbatch)
+            return on_inputs(node, *(part(each, is_unbatched) for each in node.inputs))
+        expands = any(_shares_origins(each) for each in Graph(node).nodes)
+        if _is_traceable(node) and not expands:
+            return _ByOrigin(node, share, None)
+        raise ArgumentError(
+            f"{_NAME}: after {node.label}, an element has no fixed place in the data by which to "
+            "tell its part. Split before that operation, or pass key= with a function that names "
+            "each element."
+        )
+
+    return part(output, False)
+
+
+def _is_fixed(node: Node) -> bool:
+    """Whether each position holds the same sample in every epoch and on every rank, and once."""
+    if not node.random_access or node.endless or node.sharded:
+        return False
+    return not any(
+        isinstance(each, Repeat)
+        or (isinstance(each, Reorder | Batch) and each.varies)
+        or (isinstance(each, Merge) and not all(map(each.reads_once, each.inputs)))
+        for each in Graph(node).nodes
+    )
+
+
+def _expansion_of(node: Node) -> Expansion | None:
+    """The expansion in whose stage a selection after this node can run."""
+    while isinstance(node, _ByOrigin) and node.reads_ordinals:
+        node = node.input
+    return node if isinstance(node, Expansion) and not isinstance(node, Unbatch) else None
+
+
+def _shares_origins(node: Node) -> bool:
+    return isinstance(node, Expansion) and not node.gives_origins
+
+
+def _is_traceable(node: Node) -> bool:
+    """Whether its elements have the same origins in whatever order the sources are read."""
+    if isinstance(node, BlockReader) or (node.random_access and _is_fixed(node)):
+        return True
+    if isinstance(node, IterableSource):
+        return not node.varies
+    if isinstance(node, Batch) or not isinstance(node, OneToOne | Selection | Expansion | IndexOp):
+        return False
+    return all(map(_is_traceable, node.inputs if isinstance(node, Merge) else node.inputs[:1]))
