@@ -1,7 +1,6 @@
 """What streamed file sources have in common: mixing their blocks, and losing one."""
 
 import gzip
-import warnings
 from itertools import islice
 
 import pytest
@@ -45,36 +44,11 @@ def test_open_blocks_resumes_in_workers_and_belongs_to_the_state(lines, service)
         fl.Loader(lines.shuffle(100).batch(7), workers=0).load_state_dict(state)
 
 
-def test_open_blocks_is_refused_where_it_would_do_nothing(lines):
-    with pytest.raises(ValueError, match="directly on a file source"):
-        lines.map(str).shuffle(open_blocks=8)
+def test_open_blocks_must_be_a_count(lines):
     with pytest.raises(ValueError, match="open_blocks"):
         lines.shuffle(open_blocks=0)
     numbers = fl.source(range(9))
     assert list(numbers.shuffle(open_blocks=8)) == list(numbers.shuffle())
-
-
-@pytest.mark.parametrize(
-    "before",
-    [
-        lambda lines: lines.map(str),
-        lambda lines: lines.filter(bool).map(str),
-        lambda lines: lines.flat_map(str.split),
-        lambda lines: lines.shuffle().concat(lines),
-        lambda lines: lines.sharding_filter(shards=2),
-    ],
-)
-def test_a_shuffle_that_cannot_mix_the_files_warns(lines, before):
-    with pytest.warns(fl.FeedlineWarning, match=r"TextLines\(12 blocks\).*on the source") as seen:
-        before(lines).shuffle()
-    assert seen[0].filename == __file__
-
-
-def test_other_shuffles_do_not_warn(lines, tmp_path):
-    with warnings.catch_warnings(action="error"):
-        lines.shuffle().map(str).shuffle()
-        TextLines(tmp_path / "0.txt.gz").map(str).shuffle()
-        fl.source(range(9)).filter(bool).shuffle()
 
 
 @pytest.mark.parametrize(

@@ -210,10 +210,9 @@ def test_the_remedies_give_the_rows_of_what_is_refused(stream):
     assert added == list(stream.add_column("m", ALL[::-1]))
 
 
-def test_a_batched_map_warns_that_its_batches_end_with_a_shard(stream):
+def test_the_batches_of_a_batched_map_end_with_a_shard(stream):
     dataset = stream.map(lambda rows: {"size": [len(rows["n"])] * len(rows["n"])}, batched=True)
-    with pytest.warns(fl.FeedlineWarning, match="batched=True end with each shard"):
-        assert {row["size"] for row in HuggingFace(dataset)} == {ROWS}
+    assert {row["size"] for row in HuggingFace(dataset)} == {ROWS}
 
 
 def test_a_damaged_shard_is_named_and_costs_no_other(hf, tmp_path):
@@ -237,24 +236,39 @@ def test_a_shard_that_cannot_be_reached_is_not_blamed_on_the_data(hf, tmp_path):
     assert isinstance(caught.value.__cause__, UnreachableError)
 
 
-def warnings_of_source(data):
-    with pytest.warns(fl.FeedlineWarning) as caught:
-        pipe = fl.source(data)
-    assert {warning.filename for warning in caught} == {__file__}
-    assert list(pipe) == list(data)
-    return [str(warning.message) for warning in caught]
+def test_source_reads_a_stream_by_shard(stream):
+    assert numbers(fl.source(stream)) == ALL
+    assert numbers(fl.source(stream).shuffle(20)) == numbers(HuggingFace(stream).shuffle(20))
 
 
-def test_source_keeps_its_stream_and_warns_of_both_traps(hf, stream):
-    (order,) = warnings_of_source(stream)
-    assert all(words in order for words in ("same order every epoch", "resume", "HuggingFace("))
-    assert warnings_of_source(stream["text"]) == [order]
-    again, twice = warnings_of_source(split(hf, stream))
-    assert again == order
-    assert "split_dataset_by_node" in twice and "splits it again" in twice
+@pytest.mark.parametrize(
+    "given", [lambda rows: rows, lambda rows: lambda: rows, lambda rows: rows["n"]]
+)
+def test_a_stream_that_shuffles_itself_does_so_anew_in_each_epoch_and_pass(stream, given):
+    shuffled = stream.shuffle(seed=0, buffer_size=20)
+    pipe = fl.source(given(shuffled)).map(lambda row: row if type(row) is int else row["n"])
+    loader = fl.Loader(pipe, workers=0)
+    orders = [list(loader), list(loader), list(pipe.repeat(2))[len(ALL) :]]
+    assert orders[0] == numbers(shuffled)
+    assert [sorted(order) for order in orders] == [ALL] * 3
+    assert len(set(map(tuple, orders))) == 3
 
 
-def test_source_has_no_warning_for_other_data(hf, stream):
+def test_a_split_by_the_librarys_take_and_skip_stays_apart(stream):
+    shuffled = stream.shuffle(seed=0, buffer_size=20)
+    train = fl.Loader(fl.source(shuffled.skip(10)), workers=0)
+    assert {*numbers(train), *numbers(train)} == set(ALL) - set(numbers(shuffled.take(10)))
+
+
+@pytest.mark.parametrize("given", [lambda rows: rows, lambda rows: lambda: rows])
+def test_source_refuses_a_stream_that_is_split_twice(hf, stream, given):
+    pipe = fl.source(given(split(hf, stream)))
+    assert len(numbers(pipe)) == len(ALL) // 2
+    with pytest.raises(fl.FeedlineError, match="split_dataset_by_node"):
+        next(iter(fl.Loader(pipe, workers=0, rank=0, world_size=2)))
+
+
+def test_source_reads_other_data_as_it_is(hf, stream):
     class IterableDataset:
         __module__ = "datasets.mine"
 

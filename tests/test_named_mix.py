@@ -169,7 +169,7 @@ def test_an_input_that_gives_nothing_is_named(empty, size):
 @pytest.mark.parametrize("bad", [-1, float("nan"), None, "3", True, np.ones(2)])
 def test_a_size_that_is_no_number_is_a_bad_sample(bad):
     pipe = fl.mix({"a": fl.source([np.int32(1), bad, 2.5])}, {"a": 1}, size=lambda x: x)
-    with pytest.raises(fl.SampleError, match=r"sample 1.*size must return a number"):
+    with pytest.raises(fl.SampleError, match=r"sample 1.*can't be a size"):
         list(pipe)
     assert list(fl.Loader(pipe, workers=0, on_error="skip")) == [1, 2.5]
 

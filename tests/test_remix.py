@@ -232,7 +232,7 @@ def test_new_shares_by_size_count_from_the_remix_and_a_schedule_keeps_its_amount
 def test_an_inner_mix_changes_while_the_outer_one_gains_an_input(streamed):
     def loader(inner, outer):
         inputs = {"text": mix(inner, streamed)} | {n: corpus(n) for n in outer.keys() - {"text"}}
-        return fl.Loader(fl.mix(inputs, outer, "never").shuffle(10).batch(5), workers=0)
+        return fl.Loader(fl.mix(inputs, outer, "never").skip(0).shuffle(10).batch(5), workers=0)
 
     old, new = (
         loader(FIRST, {"text": 1, "zines": 1}),
@@ -295,7 +295,10 @@ def test_without_remix_the_refusal_names_it(weights, message):
         (lambda w: mix(w).take(99).shuffle(), "a full permutation follows it"),
         (lambda w: mix(w).take(99).repeat(), "repeat reads it again"),
         (lambda w: mix(w, True).running_digest(), "running_digest reads it again"),
-        (lambda w: mix(w, True).sharding_filter(), r"sharding_filter\(shards=n\) directly after"),
+        (
+            lambda w: mix(w, True).skip(0).sharding_filter(),
+            r"sharding_filter\(shards=n\) directly after",
+        ),
         (lambda w: mix(w, make=lambda n, _: corpus(n, n == "art")), "a new one has none"),
         (lambda w: mix(w).zip(mix({"art": 1})), "another mix has an input 'art' too"),
         (lambda w: mix({"web": 1} if w is SECOND else w), r"'code', which is gone.*weight 0"),

@@ -136,7 +136,7 @@ def test_draws_and_info_are_the_same_on_every_world_size(is_streamed):
 
 
 def test_each_shard_has_a_buffer_and_an_order_of_its_own():
-    shards = streams(shard(numbers(80)).filter(lambda _: True).shuffle(buffer_size=5), SHARDS)
+    shards = streams(shard(numbers(80)).filter(lambda _: True).skip(0).shuffle(5), SHARDS)
     assert list(map(sorted, shards)) == dealt(range(80))
     assert len({tuple(n // SHARDS for n in each) for each in shards}) == SHARDS
 

@@ -146,6 +146,20 @@ def test_every_rank_gets_every_input_of_a_mixture(join):
     assert len(set(ranks[0] + ranks[1])) == 40
 
 
+@pytest.mark.parametrize("shards", [None, 2])
+@pytest.mark.parametrize("before", [lambda pipe: pipe, lambda pipe: pipe.filter(always)])
+def test_so_it_does_where_the_filter_cannot_reach_the_inputs(before, shards):
+    turns = before(fl.source(range(0, 400, 2))).mux(fl.source(range(1, 400, 2)))
+    pipe = turns.take(301).sharding_filter(shards=shards).repeat().take(140)
+    ranks = [loader(pipe, rank=rank, world_size=2) for rank in range(2)]
+    first, second = map(list, ranks)
+    assert sorted(first + second) == list(range(280))
+    assert 50 < sum(n % 2 for n in first) < 90
+    ranks[0].skip(70)
+    ranks[0].load_state_dict(ranks[0].state_dict())
+    assert list(ranks[0]) == first[70:]
+
+
 @pytest.mark.parametrize("name", ["filter", "flat_map", "pack", "mix"])
 def test_a_moved_shuffle_resumes(name):
     pipe = BEFORE[name](SORTED).map(int).shuffle(20).batch(7).take(40)

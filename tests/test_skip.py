@@ -99,7 +99,7 @@ def test_a_stream_is_read_once_and_nothing_after_the_split_is_done():
     loader = fl.Loader(pipe.map(lambda n: mapped.append(n) or n).batch(4), workers=0)
     assert loader.skip(30) + loader.skip(30) == 60 and not mapped
     assert [n for batch in loader for n in batch] == mapped
-    assert len(mapped) == 160 and reads == list(range(400))
+    assert len(mapped) == 160 and sorted(reads) == list(range(400))
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])

@@ -319,7 +319,7 @@ def test_a_state_after_flat_map_and_map_fits_another_world_size():
 HOLDING = {
     "filter": (lambda pipe: pipe.filter(lambda x: x % 2 == 0), 0),
     "flat_map": (lambda pipe: pipe.flat_map(lambda x: [x, x]).filter(lambda x: x >= 0), 0),
-    "shuffle": (lambda pipe: pipe.filter(lambda x: True).shuffle(50).map(abs), 50),
+    "shuffle": (lambda pipe: pipe.filter(lambda x: True).skip(0).shuffle(50).map(abs), 50),
     "groupby": (lambda pipe: pipe.groupby(lambda x: x % 7, buffer_size=20).unbatch(), 20),
     "window": (lambda pipe: pipe.group_by_window(lambda x: x % 3, lambda key, xs: xs, 4), 12),
     "bucket": (lambda pipe: pipe.bucket_by_length(lambda x: x and 9, [1], [2, 3]), 4),
@@ -425,9 +425,9 @@ def test_the_coordinator_killed_in_a_plan_of_several_stages():
 
 
 def test_explain_says_where_each_stage_runs(capsys):
-    numbers().filter(bool).shuffle(4).map(abs).batch(2).collate().explain()
+    numbers().shuffle().filter(bool).shuffle(4).map(abs).batch(2).collate().explain()
     assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
-        "1. workers, by index range source > filter(bool)",
+        "1. workers, by index range source > shuffle > filter(bool)",
         "2. sequencer, in order stage 1 > shuffle",
         "3. sequencer, in order stage 2 > batch (the split)",
         "4. workers, on this rank's share stage 3 > map(abs) > collate(Stack)",

@@ -42,7 +42,7 @@ def skips_any_failure(node: Node) -> bool:
 def running_epoch() -> EpochContext | None:
     """That of the running task, for built-in code that is called as the user's is."""
     task = _current.get()
-    return task and task.epoch
+    return task.epoch if task else None
 
 
 @contextlib.contextmanager

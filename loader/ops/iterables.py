@@ -71,10 +71,11 @@ def _follows_epoch(data: Any) -> bool:
     return callable(getattr(type(data), "set_epoch", None))
 
 
-def _at_epoch(data: Any, number: int) -> Any:
+def _at_epoch(data: Any, number: int) -> Iterable[Any]:
     """A copy, since several passes may be open at once."""
     if hub_streams.stream_of(data) is not None:
-        return hub_streams.at_epoch(data, number)
-    other = copy.copy(data)
-    other.set_epoch(number)
-    return other
+        other: Any = hub_streams.at_epoch(data, number)
+    else:
+        other = copy.copy(data)
+        other.set_epoch(number)
+    return other  # type: ignore[no-any-return]

@@ -23,6 +23,9 @@ from feedline.ops.weights import Weights, listed_weights, named_weights, phases_
 
 Stop = Literal["first", "all", "never"]
 
+# Beside a larger one, the other elements would vanish from the totals.
+_LARGEST_SIZE = 2**53
+
 
 class _Size(Annotate):
     """Pairs each element of an input with its size, in the workers."""
@@ -33,7 +36,9 @@ class _Size(Annotate):
             self.user_code = ()
 
     def annotated(self, value: Any) -> tuple[float, Any]:
-        return size_of(self.function, value), value
+        if (size := size_of(self.function, value)) > _LARGEST_SIZE:
+            raise ValueError(f"{size:g} can't be a size, since the limit is 2**53. Scale it down.")
+        return size, value
 
 
 class Mix(Merge):

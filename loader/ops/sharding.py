@@ -3,20 +3,33 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import cache
+from itertools import count
 from typing import Any
+
+import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, Settings, TaskContext
 from feedline.graph.graph import Graph
-from feedline.graph.node import ENDLESS, Expansion, Node, OneToOne, Selection, function_name
-from feedline.graph.random_keys import Indices
+from feedline.graph.node import (
+    ENDLESS,
+    ElementOp,
+    Expansion,
+    Node,
+    OneToOne,
+    Selection,
+    function_name,
+)
+from feedline.graph.random_keys import Indices, uniform
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
-from feedline.ops.combining import Concat, Merge
+from feedline.ops.combining import Combine, Concat, Merge
 from feedline.ops.elements import FlatMap
 from feedline.ops.maps import Fork
 from feedline.ops.sampling import Shuffle, ShuffleOptions
-from feedline.ops.slicing import Repeat
+from feedline.ops.slicing import Counting, Repeat
+
+_ROUNDS_AHEAD = 256
 
 
 class ShardingFilter(IndexOp):
@@ -27,13 +40,16 @@ class ShardingFilter(IndexOp):
 
     name = "sharding_filter"
 
-    def __init__(self, source: Node, shards: int | None = None) -> None:
+    def __init__(self, source: Node, shards: int | None = None, rotates: bool = False) -> None:
+        """With `rotates`, each round begins at a random rank, so that none follows a pattern."""
         super().__init__(source)
         self.sharded = True
         self.shards = shards
+        self._rotates = rotates
 
     def order_arguments(self) -> dict[str, Any]:
-        return {"shards": self.shards} if self.shards else {}
+        arguments = {"shards": self.shards, "rotates": self._rotates}
+        return {name: value for name, value in arguments.items() if value}
 
     def size(self, epoch: EpochContext) -> int | None:
         size = epoch.size(self.input)
@@ -42,21 +58,30 @@ class ShardingFilter(IndexOp):
         return len(range(epoch.settings.rank, size, epoch.settings.world_size))
 
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
-        settings = context.epoch.settings
-        return self.input.read(context, index * settings.world_size + settings.rank, pass_key)
+        return self.input.read(context, self._chosen(context.epoch, index), pass_key)
+
+    def _chosen(self, epoch: EpochContext, rounds: Indices) -> Indices:
+        rank, ranks = epoch.settings.rank, epoch.settings.world_size
+        if not self._rotates:
+            return rounds * ranks + rank
+        # A short last round isn't turned, so that the ranks' lengths stay as they are.
+        is_full = rounds < (epoch.size(self.input) or ENDLESS) // ranks
+        turns = (uniform(0, rounds) * ranks).astype(np.int64) * is_full
+        return rounds * ranks + (rank + turns) % ranks
 
     def reads_once(self, source: Node) -> bool:
         return False  # each rank or shard reads all of it, and to another point
 
     def stream(self, state: SequenceState) -> Stream:
-        source, settings = state.input(), state.readers.epoch.settings
-        skipping = settings.world_size - 1 if state.count else settings.rank
-        while item := (yield source):
-            if skipping:
-                skipping -= 1
-            else:
+        source, epoch = state.input(), state.readers.epoch
+        last = int(self._chosen(epoch, np.array([state.count - 1]))[0]) if state.count else -1
+        for start in count(state.count, _ROUNDS_AHEAD):
+            for place in self._chosen(epoch, np.arange(start, start + _ROUNDS_AHEAD)).tolist():
+                for _ in range(place - last):
+                    if not (item := (yield source)):
+                        return
+                last = place
                 yield item
-                skipping = settings.world_size - 1
 
 
 class BlockReader(FlatMap):
@@ -136,19 +161,33 @@ def _dealt_early(output: Node, shards: int) -> Node:
 
 
 def dealt_within_mixtures(node: Node) -> Node:
-    """Moves a plain filter into the inputs of a mix or mux, whose turns may be the ranks' too."""
+    """Keeps the turns of a mix or mux from being those of the ranks, who'd each get one input.
+
+    A plain filter moves into the inputs, as one with shards has. What can't get there rotates.
+    """
+    if not isinstance(node, ShardingFilter) or not _takes_turns(node.input):
+        return node
 
     @cache
-    def deal(node: Node) -> Node:
-        is_mixed = any(map(_is_mixture, Graph(node).nodes))
-        if _is_mixture(node) or (is_mixed and _passes_through(node)):
-            return node.with_inputs(*map(deal, node.inputs))
-        return ShardingFilter(node)
+    def deal(source: Node) -> Node:
+        if _is_mixture(source) or (_takes_turns(source) and _passes_through(source)):
+            return source.with_inputs(*map(deal, source.inputs))
+        return ShardingFilter(source, node.shards, _takes_turns(source))
 
-    if not isinstance(node, ShardingFilter) or node.shards:
-        return node
-    dealt = deal(node.input)
-    return node if isinstance(dealt, ShardingFilter) else dealt
+    return deal(node.input)
+
+
+def _takes_turns(node: Node) -> bool:
+    """Whether its elements come from a mix or mux, one by one and in that order."""
+    waiting, seen = [node], set[Node]()
+    while waiting:
+        if _is_mixture(node := waiting.pop()):
+            return True
+        keeps_order = isinstance(node, OneToOne | ElementOp | Counting | Combine)
+        if keeps_order and node not in seen:
+            seen.add(node)
+            waiting += node.inputs
+    return False
 
 
 def _is_mixture(node: Node) -> bool:

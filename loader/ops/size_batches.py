@@ -104,7 +104,7 @@ class SizeBatches(Grouping):
         self, source: Node, size: Any, max_size: float, buffer_size: int | None, padded: bool
     ) -> None:
         super().__init__(Annotate(source, self.name, _Size(size)), keep_key=False)
-        if isinstance(max_size, bool) or not is_size(max_size) or not max_size:
+        if not is_size(max_size) or not max_size:
             raise ArgumentError(
                 "batch_by_size: max_size must be a finite number above 0, not "
                 f"{reprlib.repr(max_size)}."

@@ -1,5 +1,6 @@
 """The sizes by which elements are mixed, batched and counted."""
 
+import math
 import numbers
 import reprlib
 from collections.abc import Callable, Mapping
@@ -7,21 +8,21 @@ from typing import Any
 
 from feedline.graph.user_context import running_epoch
 
-# Sums of larger ones would lose whole elements to rounding.
-_LARGEST = 2**53
-
 
 def is_size(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and 0 <= float(value) <= _LARGEST
+    is_number = isinstance(value, int | float | numbers.Real) and not isinstance(value, bool)
+    return is_number and 0 <= float(value) < math.inf
 
 
 def size_of(function: Callable[[Any], Any], element: Any) -> float:
     """What the user's function says of the element, checked."""
     size = measured(function, element)
     size = size.item() if getattr(size, "ndim", None) == 0 else size
-    if (type(size) is int and 0 <= size <= _LARGEST) or is_size(size):
-        return size if type(size) is int else float(size)
-    raise ValueError(f"{reprlib.repr(size)} can't be a size. Return a number from 0 to 2**53.")
+    if not is_size(size):
+        raise ValueError(
+            f"{reprlib.repr(size)} can't be a size. Return a finite number of at least 0."
+        )
+    return size if type(size) is int else float(size)
 
 
 def measured(function: Callable[[Any], Any], element: Any) -> Any:
