@@ -1,5 +1,6 @@
 """Cutting a piece out of a sound."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,33 @@ from numpy.typing import NDArray
 
 from feedline import arguments
 from feedline.errors import DataError
-from feedline.transforms.base import RandomTransform
+from feedline.transforms.base import Fields, RandomTransform
+from feedline.transforms.companions import Path, field_at, fields_in, shape_of
 
 
 class RandomCrop(RandomTransform):
     """Takes so many samples in a row, from a random place. A shorter sound is a bad sample."""
 
-    _only_reads = True
+    _moves_data = _only_reads = True
 
     def __init__(self, samples: int) -> None:
         self._samples = arguments.integer("RandomCrop: samples", samples, 1)
+
+    def _check_others(self, sample: Any, changed: Sequence[Path]) -> None:
+        sound = shape_of(field_at(sample, changed[0]))
+        for path, name, value in fields_in(sample) if sound else ():
+            if path not in changed and sound[0] in shape_of(value):
+                raise self._leaving(sample, changed, name, "which is as long as the sound")
+
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        lengths = {name: np.shape(value)[:1] for name, value in fields.items()}
+        if len(set(lengths.values())) > 1:
+            shapes = {name: np.shape(value) for name, value in fields.items()}
+            raise DataError(
+                f"one crop needs sounds of one length on their first axis, and met the shapes "
+                f"{shapes}. Cut them to one length with a map."
+            )
+        return super()._apply_together(fields, rng)
 
     def _draw(self, data: Any, rng: np.random.Generator) -> NDArray[Any]:
         sound = np.asarray(data)
@@ -24,7 +42,7 @@ class RandomCrop(RandomTransform):
             found = f"the shape {sound.shape}" if sound.ndim else f"a {type(data).__name__}"
             raise TypeError(
                 f"it needs an array of (samples,) or (samples, channels), not {found}. Put "
-                "audio.Decode() before it, or name the field with input_col."
+                "audio.Decode(rate) before it, or name the field with input_col."
             )
         if len(sound) < self._samples:
             layout = f", as its shape {sound.shape} is (samples, channels)" * (sound.ndim - 1)

@@ -1,6 +1,7 @@
 """Encoded bytes to samples."""
 
 import io
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from feedline import arguments
 from feedline.audio import framing
-from feedline.errors import DataError
+from feedline.errors import ArgumentError, DataError
 from feedline.extras import require
 from feedline.transforms.base import TensorTransform
 from feedline.transforms.encoded import encoded_bytes
@@ -26,14 +27,19 @@ _UNKNOWN_LENGTH = (1 << 63) - 1
 class Decode(TensorTransform):
     """Decodes WAV, FLAC, MP3 or Ogg, by content, to float32 samples with a full scale of 1.
 
-    It resamples to `rate`, if one is given. With `mono` the channels are averaged to a 1-D array;
-    without it the shape is (samples, channels).
+    It resamples to `rate`; with None each file keeps its own. With `mono` the channels are averaged
+    to a 1-D array; without it the shape is (samples, channels).
     """
 
     _bulky = True
     _extensions = "wav flac mp3 ogg oga opus"
 
-    def __init__(self, rate: int | None = None, mono: bool = True) -> None:
+    def __init__(self, rate: int | EllipsisType | None = ..., mono: bool = True) -> None:
+        if rate is ...:
+            raise ArgumentError(
+                "audio.Decode needs a rate, since files may differ in theirs. Pass one such as "
+                "16_000, or rate=None to keep each file's own."
+            )
         self._rate = arguments.optional_integer("Decode: rate", rate, 1)
         self._mono = arguments.choice("Decode: mono", mono, (True, False))
         require("soundfile", "audio")
@@ -79,7 +85,7 @@ class Decode(TensorTransform):
         if self._rate and rate > HIGHEST_RATE:
             raise DataError(
                 f"the sound has a rate of {rate:,}, and the limit for resampling is "
-                f"{HIGHEST_RATE:,}. Decode it without a rate, or remove it."
+                f"{HIGHEST_RATE:,}. Decode it with rate=None, or remove it."
             )
         resampled = -(-length * (self._rate or rate) // rate) * (1 if self._mono else channels)
         for count, when in ((length * channels, ""), (resampled, " after resampling")):

@@ -57,6 +57,7 @@ class DeferredImage(Unfinished):
     """
 
     __slots__ = ("_operations", "_owners", "_split", "shape", "source")
+    dtype = np.dtype(np.float32)
 
     def __init__(
         self,

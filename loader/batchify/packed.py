@@ -9,12 +9,20 @@ import numpy as np
 
 from feedline.batchify.arrays import Array, as_arrays, common_dtype
 from feedline.batchify.base import FieldBatchify
+from feedline.batchify.filler import filler_in
 from feedline.batchify.mismatch import mismatch
 from feedline.errors import BatchError
 from feedline.protocol import slots
 
 # The label that torch's cross entropy leaves out.
 IGNORED = -100
+TOKEN_FIELDS = "input_ids", "tokens"
+LABEL_FIELDS = "labels", "shift_labels"
+# Each is 0 on the tokens that aren't learned.
+MASK_FIELDS = (
+    *("attention_mask", "loss_mask", "loss_masks", "label_mask", "labels_mask"),
+    *("completion_mask", "response_mask", "assistant_mask", "assistant_masks"),
+)
 # With any attention mask, transformers lets the documents of a row attend to each other.
 _REPLACED = {"tokens", "input_ids", "segment_ids", "positions", "position_ids", "attention_mask"}
 # From this average size on, copying each piece's positions is quicker than computing them.
@@ -41,13 +49,15 @@ def fill_positions(out: Array, sizes: list[int]) -> None:
 
 
 class Packed(FieldBatchify):
-    """Makes a model's arguments of rows from `pack`. Call the model with `use_cache=False`.
+    """Makes a model's arguments of rows from `pack`, for `model(**batch)`.
 
     `input_ids`, `labels` and `position_ids` are int64, with one row a sample. Labels are the
-    samples' own or else the tokens, unshifted, with -100 at each document's start and on padding.
+    samples' own or else the tokens, unshifted. They are -100 at each document's start, on padding,
+    on the filler of a last step, and where a mask such as `loss_mask` or `assistant_masks` is 0.
     `cu_seq_lens_q` and `cu_seq_lens_k` are the documents' boundaries in the flattened rows, where
-    a row's padding counts as one, and `max_length_q` and `max_length_k` the longest. Other fields
-    are kept, except `attention_mask`.
+    a row's padding counts as one, and `max_length_q` and `max_length_k` the longest. `use_cache` is
+    False, or the documents would attend to each other. Other fields are kept, except
+    `attention_mask`.
 
     Samples without `segment_ids` are one document each, and are joined into a single row.
     """
@@ -74,6 +84,8 @@ class Packed(FieldBatchify):
             segments = np.concatenate(fields["segment_ids"])
             is_start[1:-1] |= segments[1:] != segments[:-1]
             is_padding = segments == 0
+        if filler := filler_in(values):
+            is_padding[sum(lengths[:-filler]) :] = True
         boundaries = is_start.nonzero()[0]
         sizes = (boundaries[1:] - boundaries[:-1]).tolist()
         batch: dict[str, Any] = {
@@ -81,17 +93,26 @@ class Packed(FieldBatchify):
             "labels": joined("labels" if "labels" in fields else name, True),
             "position_ids": slots.empty(shape, np.int64),
         }
-        batch["labels"][(is_start[:-1] | is_padding).reshape(shape)] = IGNORED
+        batch["labels"][_masked(fields, is_start[:-1] | is_padding).reshape(shape)] = IGNORED
         fill_positions(batch["position_ids"].ravel(), sizes)
         longest = max(sizes, default=0)
         batch |= {key: boundaries.astype(np.int32) for key in ("cu_seq_lens_q", "cu_seq_lens_k")}
-        batch |= {"max_length_q": longest, "max_length_k": longest}
+        batch |= {"max_length_q": longest, "max_length_k": longest, "use_cache": False}
         for key in fields:
             if key not in _REPLACED and key not in batch:
                 batch[key] = joined(key, key == "shift_labels")
-        if "shift_labels" in batch:
-            batch["shift_labels"][is_padding.reshape(shape)] = IGNORED
+                if key in LABEL_FIELDS or key in MASK_FIELDS:
+                    batch[key][is_padding.reshape(shape)] = IGNORED if key in LABEL_FIELDS else 0
         return batch
+
+
+def _masked(fields: Mapping[str, Sequence[Array]], is_ignored: Array) -> Array:
+    """Adds the tokens that the samples' own fields leave out of the loss."""
+    for key in fields.keys() & MASK_FIELDS:
+        is_ignored |= np.concatenate(fields[key]) == 0
+    if "shift_labels" in fields and "labels" not in fields:
+        is_ignored[1:] |= np.concatenate(fields["shift_labels"])[:-1] == IGNORED
+    return is_ignored
 
 
 def _fields(values: Sequence[Any], field: str) -> dict[str, Sequence[Array]]:
@@ -105,7 +126,7 @@ def _fields(values: Sequence[Any], field: str) -> dict[str, Sequence[Array]]:
 
 
 def _name_of_tokens(fields: Mapping[str, Any], field: str) -> str:
-    names = [name for name in ("input_ids", "tokens") if name in fields]
+    names = [name for name in TOKEN_FIELDS if name in fields]
     if len(names) != 1:
         raise BatchError(
             f"batchify.Packed needs either 'input_ids' or 'tokens', and {field} has the fields "

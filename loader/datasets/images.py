@@ -14,9 +14,10 @@ from feedline.example import Example
 from feedline.ops.compact import CompactList
 from feedline.pipes.dataset import Dataset
 from feedline.storage import compression, files, urls
-from feedline.vision.images import EXTENSIONS
+from feedline.vision.images import EXTENSIONS, UNREAD_EXTENSIONS
 
 _EXTENSIONS = tuple(f".{name}" for name in EXTENSIONS)
+_UNREAD = tuple(f".{name}" for name in UNREAD_EXTENSIONS)
 _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. Correct it."
 
 
@@ -59,6 +60,7 @@ class ImageFolder(_ImageFiles):
         folders, paths = _remote_tree(root) if files.is_url(root) else _local_tree(root)
         self.classes = sorted(folders)
         images = [path for path in paths if path.lower().endswith(_EXTENSIONS)]
+        _refuse_unread(root, paths, images)
         if loose := [path for path in images if "/" not in path]:
             raise DataError(
                 f"{files.shown(root)}/{loose[0]} is in no class's folder. Move the images to "
@@ -75,6 +77,18 @@ class ImageFolder(_ImageFiles):
                 "class, and needs at least one."
             )
         super().__init__(root, [path for _, path in labelled], labels)
+
+
+def _refuse_unread(root: str, paths: list[str], images: list[str]) -> None:
+    """One in another format counts as read if it has been converted, and lies beside the result."""
+    unread = [path for path in paths if "/" in path and path.lower().endswith(_UNREAD)]
+    converted = {path.rpartition(".")[0] for path in images} if unread else set()
+    if unread := [path for path in unread if path.rpartition(".")[0] not in converted]:
+        raise DataError(
+            f"{files.shown(root)}/{min(unread)} is an image in a format that vision.Decode can't "
+            f"read, and there are {len(unread):,} such. Convert them or move them away, or list "
+            "the files with ImageList and decode them with a function of your own."
+        )
 
 
 def _is_hidden(name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError
+from feedline.frames import across_rows
 from feedline.frames.tracing import Expression, Traced, public
 
 _METHODS_IN_PLACE = "insert", "pop", "update"
@@ -19,6 +20,8 @@ class TracedFrame(Traced):
         return _Attribute(self, public(name))
 
     def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice) and across_rows.is_by_position(key):
+            raise across_rows.refusal("Picking rows by their place")
         trace = self._trace.then(operator.getitem, self, key)
         return type(self)(trace) if _selects_many(key) else Expression(trace)
 
@@ -47,6 +50,7 @@ class _Attribute(Expression):
         super().__init__(owner._trace.then(getattr, owner, name))
         self._owner = owner
         self._name = name
+        self._is_of_frame = True
 
     def _recorded(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
         return Expression(self._trace.then(function, *positional, **named))
@@ -70,6 +74,7 @@ class _Attribute(Expression):
             raise ArgumentError(
                 f"To change a part of a column, write pipe.loc[rows, {self._name!r}] = ..."
             )
+        self._check_rows(key)
         self._owner._assign(self._name, key, value)
 
 

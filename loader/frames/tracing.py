@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from feedline.errors import ArgumentError
+from feedline.frames import across_rows
 from feedline.frames.rows import checked_frame
 from feedline.graph.node import Node
 
@@ -105,6 +106,8 @@ class Traced:
         self._trace = trace
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" and options.get("axis") != 1:
+            raise across_rows.refusal(f"{ufunc.__name__}.{method}()")
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return self._recorded(function, *inputs, **options)
 
@@ -131,15 +134,45 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")
 class Expression(Traced):
     """A value that is computed from each frame, such as a column."""
 
+    # If it is an attribute: its name, that of the attribute that has it, and whether a frame does.
+    _name = _owner_name = ""
+    _is_of_frame = False
+
     def __getattr__(self, name: str) -> "Expression":
-        return Expression(self._trace.then(getattr, self, public(name)))
+        if name == "codes" and self._finds_categories():
+            raise across_rows.refusal('astype("category"), whose codes are used,')
+        attribute = Expression(self._trace.then(getattr, self, public(name)))
+        attribute._name, attribute._owner_name = name, self._name
+        return attribute
+
+    def _finds_categories(self) -> bool:
+        leaves: list[Any] = []
+        _substituted(self._trace.step and Replay(self._trace.step)._calls, leaves.append)
+        return any(isinstance(leaf, str) and leaf == "category" for leaf in leaves)
+
+    def _check_rows(self, key: Any) -> None:
+        rows = key[0] if isinstance(key, tuple) and key else key
+        # A number or a list may also be a column, as in `str.split(expand=True)[0]`.
+        is_place = self._name in ("iloc", "iat", "values") or isinstance(rows, slice)
+        if (
+            is_place
+            and self._name not in across_rows.NOT_BY_PLACE
+            and across_rows.is_by_position(rows)
+        ):
+            raise across_rows.refusal("Picking rows by their place")
+        if self._name == "shape" and key == 0:
+            raise across_rows.refusal("shape[0]")
 
     def __getitem__(self, key: Any) -> Any:
+        self._check_rows(key)
         return self._recorded(operator.getitem, self, key)
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
         if named.get("inplace"):
             raise ArgumentError("A traced call can't work in place. Assign its result instead.")
+        across_rows.check_call(self._owner_name, self._name, positional, named, self._is_of_frame)
+        if self._name == "isin" and any(isinstance(value, Traced) for value in positional):
+            raise across_rows.refusal("isin() of a column")
         return self._recorded(operator.call, self, *positional, **named)
 
     def __bool__(self) -> NoReturn:
@@ -159,4 +192,6 @@ def public(name: str) -> str:
     """Refuse names with a leading underscore, which libraries probe for and must not find."""
     if name.startswith("_"):
         raise AttributeError(f"{name} is not traced. For a column, write pipe[{name!r}].")
+    if name in across_rows.ATTRIBUTES:
+        raise across_rows.refusal(f"The attribute {name} (a column would be pipe[{name!r}])")
     return name

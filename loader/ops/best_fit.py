@@ -29,7 +29,7 @@ class BestFit(Pack):
     def __init__(
         self, source: Node, length: int, eos: ByField | None, pad: ByField, buffer_size: int
     ) -> None:
-        super().__init__(source, length, eos, pad, pads_last=False)
+        super().__init__(source, length, eos, pad, last="drop")
         self._buffer_size = buffer_size
 
     def order_arguments(self) -> dict[str, Any]:

@@ -11,20 +11,25 @@ import numpy as np
 
 from feedline import arguments
 from feedline.batchify.arrays import NUMBER_KINDS, Array, dtype_of, holds, ndim_of
+from feedline.batchify.packed import IGNORED, LABEL_FIELDS, MASK_FIELDS, TOKEN_FIELDS
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_whole
 from feedline.graph.contexts import TaskContext
 from feedline.graph.node import Node
 from feedline.graph.rows import Rows
 from feedline.ops.maps import Annotate
+from feedline.transforms.ambiguity import AmbiguityError
 
 Document = Array | dict[str, Array]
-# One number for all fields, or one for each.
+# A token, or one number for each field.
 ByField = int | Mapping[str, float]
 
 # The name of a bare array in a row.
 TOKENS = "tokens"
 ADDED_FIELDS = "segment_ids", "positions"
+# The fields for which a single token, as `eos` and as `pad`, has only one meaning.
+_ENDED_BY_TOKEN = {*TOKEN_FIELDS, "labels", "attention_mask"}
+_PADDED_BY_TOKEN = {*TOKEN_FIELDS, *LABEL_FIELDS, *MASK_FIELDS}
 
 
 def by_field(name: str, value: Any) -> ByField:
@@ -36,8 +41,19 @@ def by_field(name: str, value: Any) -> ByField:
     return {field: np.asarray(each).item() for field, each in value.items()}
 
 
-def of_field(setting: ByField, field: str) -> float:
-    return setting if isinstance(setting, int) else setting.get(field, 0)
+def padding_of(pad: ByField, field: str) -> float:
+    neutral = IGNORED if field in LABEL_FIELDS else 0
+    if not isinstance(pad, int):
+        return pad.get(field, neutral)
+    return neutral if field in LABEL_FIELDS or field in MASK_FIELDS else pad
+
+
+def _end_of(eos: ByField, field: str, array: Array) -> float:
+    if not isinstance(eos, int):
+        return eos[field]
+    if field == "labels" and len(array) and array[-1] == IGNORED:
+        return IGNORED  # or the model would learn to stop right after a prompt
+    return 1 if field == "attention_mask" else eos
 
 
 def length_of(document: Document) -> int:
@@ -107,6 +123,11 @@ class Documents(Annotate):
             )
         if self._has_dicts:
             self._check_names(fields)
+        if len(fields) > 1:  # a single field is the tokens, whatever its name
+            if isinstance(self._eos, int) and not fields.keys() <= _ENDED_BY_TOKEN:
+                raise _ambiguous("eos", self._eos, fields, _ENDED_BY_TOKEN)
+            if isinstance(self._pad, int) and self._pad and not fields.keys() <= _PADDED_BY_TOKEN:
+                raise _ambiguous("pad", self._pad, fields, _PADDED_BY_TOKEN)
         return {name: self._ended(array, name) for name, array in fields.items()}
 
     def _check_names(self, fields: dict[str, Array]) -> None:
@@ -124,11 +145,20 @@ class Documents(Annotate):
 
     def _ended(self, array: Array, field: str) -> Array:
         if self._pad:
-            _as_array(of_field(self._pad, field), array.dtype, "pad", field)
+            _as_array(padding_of(self._pad, field), array.dtype, "pad", field)
         if self._eos is None:
             return array
-        eos = self._eos if isinstance(self._eos, int) else self._eos[field]
+        eos = _end_of(self._eos, field, array)
         return np.concatenate([array, _as_array(eos, array.dtype, "eos", field)])
+
+
+def _ambiguous(argument: str, token: int, fields: dict[str, Array], known: set[str]) -> Exception:
+    form = ", ".join(f"{name!r}: {token if name in TOKEN_FIELDS else '...'}" for name in fields)
+    return AmbiguityError(
+        f"{argument}={token} is a token, and doesn't say what belongs in the fields "
+        f"{[name for name in fields if name not in known]}. Give a dict with a value for each, "
+        f"{argument}={{{form}}}, or drop those fields with map."
+    )
 
 
 def _as_field(name: str, value: Any) -> Array:
@@ -140,6 +170,8 @@ def _as_field(name: str, value: Any) -> Array:
             f"it joins 1-D arrays of numbers, and the field {name!r} is "
             f"{_described(value, array)}. Keep only the fields to pack, with map before it."
         )
+    if name in LABEL_FIELDS and array.dtype.kind in "ub":  # it must hold -100
+        return array.astype(np.int64)
     # An empty list is float64 to NumPy, which must not turn a row of tokens into floats.
     return array if len(array) or hasattr(value, "dtype") else array.astype(np.int64)
 

@@ -25,6 +25,10 @@ class TransformCall(Call):
         """Whether it is built in, and takes each example as a whole."""
         return not (self.user_code or self.columns or self.batched)
 
+    @property
+    def takes_several(self) -> bool:
+        return bool(self.columns and self.columns.are_several)
+
     def changes_same_field(self, other: "TransformCall") -> bool:
         return (self.columns and vars(self.columns)) == (other.columns and vars(other.columns))
 

@@ -2,23 +2,23 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline import arguments, batchify, transforms
 from feedline.batchify.deferred import evaluated
+from feedline.batchify.filler import call_with_filler
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne, function_name
+from feedline.graph.origin_codes import BatchOrigin
 from feedline.graph.random_keys import Indices, keyed_generators
 from feedline.graph.rows import Rows
 from feedline.graph.values import like, map_columns
 from feedline.protocol.slots import SMALL_BYTES
-from feedline.transforms.unchanged import warning_of_arrays
 
 
 def _is_builtin(function: Any) -> bool:
@@ -37,6 +37,32 @@ class Columns:
         if len(outputs) != 1 or not self._inputs:
             raise ArgumentError(f"{operation}: give at least one input_col and one output_col.")
         self._output = outputs[0]
+        self._is_list = isinstance(input_col, list | tuple)
+        self.are_several = len(self._inputs) > 1
+
+    def needed_key(self, sample: Any) -> Any:
+        """The key of the one field that is changed in place, if nothing else could have found it.
+
+        Any other form of `input_col` is a choice, and says that the other fields are to stay.
+        """
+        is_choice = self._is_list or self._output is not None or self._inputs == ["data"]
+        return None if is_choice or not isinstance(sample, Mapping) else self._inputs[0]
+
+    def pick_named(self, sample: Any) -> dict[Any, Any]:
+        names = getattr(sample, "_fields", None) if isinstance(sample, tuple) else None
+        positions = (_position(sample, column) for column in self._inputs)
+        return {names[place] if names else place: sample[place] for place in positions}
+
+    def put_each(self, sample: Any, results: list[Any]) -> Any:
+        """A copy of the sample with each result of `pick_named`'s fields in that field's place."""
+        if self._output is not None:
+            return self.put(sample, tuple(results))
+        is_sequence = isinstance(sample, list | tuple)
+        changed: Any = list(sample) if is_sequence else _changeable(sample)
+        positions = dict.fromkeys(_position(sample, column) for column in self._inputs)
+        for place, result in zip(positions, results, strict=True):
+            changed[place] = result
+        return like(sample, changed) if is_sequence else changed
 
     def pick(self, sample: Any) -> list[Any]:
         return [sample[_position(sample, column)] for column in self._inputs]
@@ -85,6 +111,23 @@ class Call(OneToOne):
     def label(self) -> str:
         return f"{self.name}({function_name(self.function)})"
 
+    def _call_each(self, context: TaskContext, function: Callable[[Any], Any], rows: Rows) -> Rows:
+        """Where the elements are batches, `Packed` learns of their filler."""
+        origins = rows.origins.tolist() if self.input.batched else ()
+        padded = {
+            id(batch): origin.padding
+            for batch, origin in zip(rows.values, origins, strict=False)
+            if type(origin) is BatchOrigin and origin.padding
+            if isinstance(batch, list) and len(batch) == len(origin.members)
+        }
+
+        def call(batch: Any) -> Any:
+            if count := padded.get(id(batch)):
+                return call_with_filler(function, batch, count, keeps_order=not self.user_code)
+            return function(batch)
+
+        return rows.with_values(call_each(context, self, call if padded else function, rows))
+
 
 class Map(Call):
     """`map`: calls a function on each element, or on some of its fields."""
@@ -96,13 +139,12 @@ class Map(Call):
         self._columns = columns
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        function = warning_of_arrays(self.function)
-        function = partial(self._call_on_columns, function) if self._columns else function
-        return rows.with_values(call_each(context, self, function, rows))
+        function = self._call_on_columns if self._columns else self.function
+        return self._call_each(context, function, rows)
 
-    def _call_on_columns(self, function: Callable[..., Any], sample: Any) -> Any:
+    def _call_on_columns(self, sample: Any) -> Any:
         assert self._columns
-        return self._columns.put(sample, function(*self._columns.pick(sample)))
+        return self._columns.put(sample, self.function(*self._columns.pick(sample)))
 
 
 class RandomMap(Call):
@@ -186,7 +228,7 @@ class Collate(Call):
 
             if stacked := call_whole(context, self, stack, rows.keys):
                 return rows.with_values(stacked)
-        return rows.with_values(call_each(context, self, self._collate, rows))
+        return self._call_each(context, self._collate, rows)
 
     def _collate(self, batch: Any) -> Any:
         if not self.user_code and not isinstance(batch, list | tuple):

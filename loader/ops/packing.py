@@ -22,7 +22,7 @@ from feedline.ops.documents import (
     Document,
     Documents,
     length_of,
-    of_field,
+    padding_of,
 )
 
 _INT32 = np.dtype(np.int32)
@@ -54,13 +54,15 @@ class Pack(SequenceOp):
     name = "pack"
 
     def __init__(
-        self, source: Node, length: int, eos: ByField | None, pad: ByField, pads_last: bool
+        self, source: Node, length: int, eos: ByField | None, pad: ByField, last: str | None
     ) -> None:
         super().__init__(Documents(source, eos, pad))
         self._length = length
         self._eos = eos
         self._pad = pad
-        self._pads_last = pads_last
+        self._pads_last = last != "drop"
+        # A state of format 1 or 2 was saved when the default dropped that row.
+        self.last_is_default = last is None
         self.batched = False
 
     def order_arguments(self) -> dict[str, Any]:
@@ -130,7 +132,7 @@ class Pack(SequenceOp):
                 fields[field] += (pieces := self.pieces(arrays, used))
                 if room := self._length - sum(lengths := list(map(len, pieces))):
                     dtype = np.result_type(*set(map(dtype_of, pieces)))
-                    fields[field].append(np.full(room, of_field(self._pad, field), dtype))
+                    fields[field].append(np.full(room, padding_of(self._pad, field), dtype))
             sizes.append([*lengths, room])
         return {field: np.concatenate(pieces) for field, pieces in fields.items()}, sizes
 

@@ -13,15 +13,21 @@ from feedline.graph.contexts import TaskContext
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node, function_name
 from feedline.graph.rows import Rows
+from feedline.ops.bare_v2 import BareV2, taking_arrays
 from feedline.ops.batch import Batch
 from feedline.ops.fusion import TransformCall, next_transform, only_reader
 from feedline.ops.maps import Collate, Columns, Map, RandomMap
 from feedline.transforms.base import RandomTransform
-from feedline.transforms.unchanged import warn_of_annotations
+from feedline.transforms.v2 import has_only_array_images
 
 
 class TransformMap(TransformCall):
     """Applies a `Transform` to each example, or a `BatchTransform` to each batch."""
+
+    def __init__(self, source: Node, transform: Any, columns: Columns | None) -> None:
+        super().__init__(source, transform, columns)
+        if _random_steps(transform):  # They draw from NumPy's global generator, so it is seeded.
+            self.user_code = (transform,)
 
     def over(self, source: Node, transform: Any = None) -> "TransformMap":
         return TransformMap(source, transform or self.function, self.columns)
@@ -35,7 +41,7 @@ class TransformMap(TransformCall):
         if self._is_per_example and self.can_fuse:
             transform = partial(self.function._apply_for, next_transform(context.epoch.graph, self))
             return rows.with_values(call_each(context, self, transform, rows))
-        return rows.with_values(call_each(context, self, self._transform, rows))
+        return self._call_each(context, self._transform, rows)
 
     @property
     def _is_per_example(self) -> bool:
@@ -53,10 +59,7 @@ class TransformMap(TransformCall):
     def _transform_example(self, example: Any) -> Any:
         if self.columns is None:
             return self.function.apply(example)
-        fields = self.columns.pick(example)
-        if len(fields) == 1 and _moves_pixels_at_random(self.function):
-            warn_of_annotations(self.function, example, fields[0])
-        return self.columns.put(example, self.function.apply(*fields))
+        return _on_columns(self.columns, self.function, example, self.function.apply, None)
 
 
 class RandomTransformMap(TransformCall, RandomMap):
@@ -86,16 +89,12 @@ class RandomTransformMap(TransformCall, RandomMap):
     ) -> Any:
         if self.columns is None:
             return transform(example, rng)
-        fields = self.columns.pick(example)
-        if len(fields) == 1 and _moves_pixels_at_random(self.function):
-            warn_of_annotations(self.function, example, fields[0])
-        changed = transform(fields[0] if len(fields) == 1 else (*fields,), rng)
-        return self.columns.put(example, changed)
+        return _on_columns(self.columns, self.function, example, lambda v: transform(v, rng), rng)
 
 
 def _is_only_stacked(graph: Graph, node: TransformCall) -> bool:
     """Whether its results reach `Stack` within one task, and all on the way can put work off."""
-    if node.user_code or node.batched:
+    if node.user_code or node.batched or node.takes_several:
         return False
     reader = only_reader(graph, node)
     if isinstance(reader, Batch):
@@ -108,15 +107,42 @@ def _is_only_stacked(graph: Graph, node: TransformCall) -> bool:
     return isinstance(reader.function, transforms.TensorTransform) and reader.function._is_deferred
 
 
-def _moves_pixels_at_random(function: Any) -> bool:
-    """If so, a second map, for the mask, would draw differently."""
-    if isinstance(function, transforms.Compose):
-        return any(map(_moves_pixels_at_random, function.steps))
-    return isinstance(function, RandomTransform) and function._moves_pixels
+def _on_columns(
+    columns: Columns, function: Any, sample: Any, one: Callable[..., Any], rng: Any
+) -> Any:
+    """The sample after a transform of these fields. `one` transforms a single field."""
+    if columns.are_several and hasattr(function, "_apply_together"):
+        return columns.put_each(sample, function._apply_together(columns.pick_named(sample), rng))
+    fields = columns.pick(sample)
+    if (key := columns.needed_key(sample)) is not None:
+        # A second map, for the mask, would draw differently.
+        for step in _random_steps(function):
+            if step._moves_data:
+                step._check_others(sample, [(key,)])
+    return columns.put(sample, one(*fields))
+
+
+def _random_steps(function: Any) -> list[RandomTransform]:
+    steps = function.steps if isinstance(function, transforms.Compose) else (function,)
+    return [step for step in steps if isinstance(step, RandomTransform)]
+
+
+class _BareV2Map(Map):
+    """A torchvision transform of some fields, which is `vision.Torchvision` on NumPy images."""
+
+    def _call_on_columns(self, sample: Any) -> Any:
+        assert self._columns
+        if not has_only_array_images(tuple(self._columns.pick(sample))):
+            return super()._call_on_columns(sample)
+        wrapped = self.function.wrapped
+        return _on_columns(self._columns, wrapped, sample, wrapped.apply, None)
 
 
 def map_node(source: Node, function: Any, columns: Columns | None) -> Node:
     """The node for `pipe.map`, which depends on what kind of function it is given."""
+    function = taking_arrays(function)
+    if isinstance(function, BareV2):
+        return _BareV2Map(source, function, columns)
     if isinstance(function, transforms.Compose) and columns is None:
         for step in function.steps:
             source = map_node(source, step, None)
@@ -152,6 +178,8 @@ def collate_node(source: Node, function: Any) -> Collate:
 def _deferring(node: Node) -> TransformMap | None:
     """A `ToTensor` and any `Normalize` after it, rebuilt to leave their arithmetic to `Stack`."""
     if not isinstance(node, TransformMap) or node.user_code or node.batched:
+        return None
+    if node.takes_several:
         return None
     if type(node.function) is transforms.Normalize:
         earlier = _deferring(node.input)

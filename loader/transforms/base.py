@@ -1,8 +1,9 @@
 """The three kinds of transform: of a batch, of an example, and of an example's data."""
 
+import copy
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,12 @@ import numpy as np
 from feedline.batchify.containers import rebuild
 from feedline.batchify.deferred import Unfinished
 from feedline.errors import ArgumentError
-from feedline.transforms.unchanged import warn_of_annotations
+from feedline.transforms import companions
+from feedline.transforms.ambiguity import AmbiguityError
+from feedline.transforms.companions import Path
+
+# Some of a sample's fields, by name or position.
+Fields = dict[Any, Any]
 
 
 class BatchTransform(ABC):
@@ -69,8 +75,12 @@ class TensorTransform(Transform):
 
     # Whether it leaves the data that it is given unchanged, and returns no view of it.
     _only_reads = False
-    # Whether a mask or boxes that fit an image no longer fit its result.
-    _moves_pixels = False
+    # Whether what fits the data, such as a mask, boxes or a paired sound, doesn't fit its result.
+    _moves_data = False
+    # Whether it changes every view in a sample such as (view, view, label).
+    _takes_views = False
+    # Whether it draws for an image, so that another view could want the same draw or its own.
+    _augments = False
     # Whether it is a variant that `_deferring` made.
     _is_deferred = False
     # If it decodes files: the extensions, which spaces separate, that it handles in `Pipe.decode`.
@@ -93,11 +103,55 @@ class TensorTransform(Transform):
         key = self._data_key(example)
         if key is None:
             return change(example)
-        if self._moves_pixels:
-            warn_of_annotations(self, example, example[key])
+        if not companions.is_labelled_pair(example):
+            if self._takes_views and (views := self._views(example, key)):
+                return self._with_views_changed(example, views)
+            self._check_others(example, [(key,)])
         fields = dict(enumerate(example) if key == 0 else example)
         fields[key] = change(example[key])
         return rebuild(example, fields)
+
+    def _views(self, example: Any, key: int | str) -> list[Path]:
+        """The paths of the images to change, unless there is only the data itself."""
+        if key == 0 and getattr(example, "_fields", ("",))[0] != "data":
+            views = companions.views_in(self, example)
+        elif companions.holds_images(example[key]):  # A sample that names its data has no other.
+            views = [(key, *path) for path in companions.views_in(self, example[key])]
+        else:
+            return []
+        return [] if views == [(key,)] else views
+
+    def _with_views_changed(self, example: Any, views: list[Path]) -> Any:
+        eager = copy.copy(self)
+        eager._is_deferred = False
+        for path in views:
+            example = companions.replaced(example, path, eager(companions.field_at(example, path)))
+        return example
+
+    def _check_others(self, sample: Any, changed: Sequence[Path]) -> None:
+        """Refuse a sample with another field that may have to change with these."""
+        if not (self._moves_data or self._augments):
+            return
+        if (name := companions.left_behind(sample, changed, self._moves_data)) is None:
+            return
+        problem = "which then no longer fits" if self._moves_data else "which is a second view"
+        boxes = ", or name boxes and masks in vision.Torchvision(transform, mask=..., boxes=...)"
+        raise self._leaving(sample, changed, name, problem, boxes * self._moves_data)
+
+    def _leaving(
+        self, sample: Any, changed: Sequence[Path], name: Any, problem: str, remedy: str = ""
+    ) -> AmbiguityError:
+        keys = list(dict.fromkeys(path[0] for path in changed))
+        only = keys if len(keys) > 1 or isinstance(sample, Mapping) else keys[0]
+        return AmbiguityError(
+            f"{type(self).__name__} would leave the field {name!r} as it is, {problem}. To change "
+            f"fields together, list them in map's input_col=[{keys[0]!r}, ...]{remedy}. To leave "
+            f"it, pass input_col={only!r}."
+        )
+
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        """Each field's result. A random transform is given `rng`, and draws once for all."""
+        return [self.apply(value) for value in fields.values()]
 
     def _data_key(self, example: Any) -> int | str | None:
         """Where the example holds its data; None if it is the data."""
@@ -139,6 +193,9 @@ class RandomTransform(TensorTransform):
     def _apply_random(self, example: Any, rng: np.random.Generator) -> Any:
         return self._with_data_changed(example, lambda data: self._draw(data, rng))
 
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        return [self._apply_random(value, same) for value, same in with_one_draw(fields, rng)]
+
     def _draw_for_stack(self, data: Any, rng: np.random.Generator) -> Any:
         """`_draw`, where the result may be a view of the data, or be left for `Stack` to make."""
         return self._draw(data, rng)
@@ -147,11 +204,20 @@ class RandomTransform(TensorTransform):
         return self._with_data_changed(example, lambda data: self._draw_for_stack(data, rng))
 
     def apply(self, example: Any) -> Any:
-        return self._apply_random(example, _globally_seeded())
+        return self._apply_random(example, globally_seeded())
 
     def __call__(self, data: Any, /) -> Any:
-        return self._draw(data, _globally_seeded())
+        return self._draw(data, globally_seeded())
 
 
-def _globally_seeded() -> np.random.Generator:
+def with_one_draw(fields: Fields, rng: np.random.Generator | None) -> Iterator[tuple[Any, Any]]:
+    """Each value with the generator, which is set back before the next."""
+    rng = rng or globally_seeded()
+    state = rng.bit_generator.state
+    for value in fields.values():
+        rng.bit_generator.state = state
+        yield value, rng
+
+
+def globally_seeded() -> np.random.Generator:
     return np.random.default_rng(np.random.randint(1 << 62))

@@ -6,7 +6,7 @@ from typing import Any
 from feedline import arguments
 from feedline.batchify import BatchifyFunction
 from feedline.errors import ArgumentError
-from feedline.transforms.base import BatchTransform, Transform
+from feedline.transforms.base import BatchTransform, Fields, TensorTransform, Transform
 from feedline.transforms.lambdas import BatchLambda, Lambda
 from feedline.transforms.stack import Stack
 
@@ -41,6 +41,15 @@ class Compose(Transform):
                 )
             example = step.apply(example)
         return example
+
+    def _apply_together(self, fields: Fields, rng: None) -> list[Any]:
+        for step in self.steps:
+            if isinstance(step, TensorTransform):
+                values = step._apply_together(fields, None)
+            else:
+                values = list(map(Compose(step).apply, fields.values()))
+            fields = dict(zip(fields, values, strict=True))
+        return list(fields.values())
 
     def apply_batch(self, batch: Any) -> Any:
         collated = False

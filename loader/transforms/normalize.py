@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline.batchify import tensors
+from feedline.batchify.containers import rebuild
 from feedline.batchify.deferred import Deferred, deferred
 from feedline.batchify.deferred_images import DeferredImage
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
+from feedline.transforms.companions import Path, fields_in, holds_images, shape_of
 
 Array = NDArray[Any]
 
@@ -23,6 +25,8 @@ class Normalize(TensorTransform):
     float32, or float64 for float64 data. Integers are not scaled to [0, 1] first. It multiplies by
     `1 / stddev`, which is faster than dividing and can differ from that in the last bit.
     """
+
+    _takes_views = True
 
     def __init__(self, mean: ArrayLike, stddev: ArrayLike) -> None:
         self.mean = _statistic("mean", mean)
@@ -64,7 +68,23 @@ class Normalize(TensorTransform):
         key = self._data_key(columns)
         if not isinstance(columns if key is None else columns[key], np.ndarray | Deferred):
             return None
-        return self._with_data_changed(columns, self._normalize_later)
+        if key is None:
+            return self._normalize_later(columns)
+        fields = dict(enumerate(columns) if key == 0 else columns)
+        # Only `apply` can tell whether several such fields are views.
+        if sum(len(shape_of(value)) > 3 for _, _, value in fields_in(columns)) > 1:
+            return None
+        return rebuild(columns, fields | {key: self._normalize_later(columns[key])})
+
+    def _views(self, example: Any, key: int | str) -> list[Path]:
+        # It also takes features and their targets, and only three axes tell an image from those.
+        first = example[key]
+        while holds_images(first):
+            first = first[0]
+        views = super()._views(example, key) if len(shape := shape_of(first)) > 2 else []
+        if len(views) > 1 and shape[-3] != (self._channels if self._channels > 1 else 3):
+            raise self._leaving(example, views[:1], views[1][-1], "which may be a second view")
+        return views
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.mean.tolist()}, {self.stddev.tolist()})"

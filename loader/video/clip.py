@@ -69,7 +69,7 @@ class Clip(RandomTransform):
                 frame = _next_frame(frames) if number else first
                 rgb = converter.reformat(frame, width, height, "rgb24", threads=1)
                 clip[number] = rgb.to_ndarray()
-            return np.ascontiguousarray(np.rot90(clip, round(first.rotation / 90), (1, 2)))
+            return np.ascontiguousarray(_as_displayed(clip, first))
 
     def _check_size(self, height: int, width: int) -> None:
         if height * width > MOST_PIXELS:
@@ -82,6 +82,18 @@ class Clip(RandomTransform):
                 f"{self._frames} frames of {width} x {height} pixels take {size:,} bytes, and the "
                 "limit is 1 GiB. Ask for fewer frames, or scale the video down."
             )
+
+
+def _as_displayed(clip: NDArray[np.uint8], frame: Any) -> NDArray[np.uint8]:
+    """`frame.rotation` takes a mirror for a turn, so this reads the display matrix itself."""
+    # `frame.side_data` would tie the frame into a cycle, which keeps it until a collection.
+    matrix = pyav().sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
+    if matrix is None:
+        return clip
+    # The pixel at (x, y) is shown at (a x + c y, b x + d y).
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    clip, down, across = (clip.swapaxes(1, 2), b, c) if abs(b) > abs(a) else (clip, d, a)
+    return clip[:, :: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
 
 
 def _next_frame(frames: Iterator[Any]) -> Any:

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline.transforms.base import RandomTransform
+from feedline.transforms.ambiguity import AmbiguityError
+from feedline.transforms.base import Fields, RandomTransform
 from feedline.vision import images
 from feedline.vision.images import Image, as_image, opencv
+from feedline.vision.together import image_and_masks
 
 Amount = float | tuple[float, float]
 _GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
@@ -20,6 +22,8 @@ class ColorJitter(RandomTransform):
     The four changes are made in a random order.
     """
 
+    _augments = True
+
     def __init__(
         self, brightness: Amount = 0, contrast: Amount = 0, saturation: Amount = 0, hue: Amount = 0
     ) -> None:
@@ -30,6 +34,14 @@ class ColorJitter(RandomTransform):
             (_hue, _range("hue", hue, 0, -0.5, 0.5), 0),
         ]
         self._changes = [(change, span) for change, span, none in changes if span != (none, none)]
+
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        if masks := image_and_masks(self, fields, blends=False)[1]:
+            raise AmbiguityError(
+                f"ColorJitter would change the classes in the field {masks[0]!r}, which looks like "
+                "a mask. Give it a map of its own, whose input_col names only images."
+            )
+        return super()._apply_together(fields, rng)
 
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:

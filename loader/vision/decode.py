@@ -10,19 +10,19 @@ from feedline.transforms.base import TensorTransform
 from feedline.transforms.encoded import encoded_bytes
 from feedline.vision import jpeg
 from feedline.vision.image_file import ImageFile, check_size
-from feedline.vision.images import Image, opencv
+from feedline.vision.images import Image, opencv, readable_formats
 
 _MODES = "RGB", "L", "RGBA", "unchanged"
-_FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"
+_DAMAGE = OSError, SyntaxError, ValueError, RuntimeError, IndexError
 
 
 class Decode(TensorTransform):
-    """Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM, by content, to HWC uint8 RGB.
+    """Decodes JPEG, PNG, WebP, BMP, GIF, TIFF, PNM, AVIF, JPEG 2000 or QOI to HWC uint8 RGB.
 
     `mode` may also be "L" (HW), "RGBA", or "unchanged", which keeps the file's channels, 16 bits,
-    floats and a palette's indices. With `min_size`, a JPEG is decoded at a half, a quarter or an
-    eighth of its size where its shorter side still has that length. `apply_exif_orientation` turns
-    the image upright.
+    floats and a palette's indices. An image of floats needs it. With `min_size`, a JPEG is decoded
+    at a half, a quarter or an eighth of its size where its shorter side still has that length.
+    `apply_exif_orientation` turns the image upright.
     """
 
     _bulky = True
@@ -66,15 +66,15 @@ class Decode(TensorTransform):
     def _with_pillow(self, data: bytes) -> Image:
         pillow = extras.require("PIL.Image", "vision")
         try:
-            file = ImageFile(data, _FORMATS, self._before_load)
+            file = ImageFile(data, readable_formats(), self._before_load)
         except DataError:
             raise
         except pillow.UnidentifiedImageError:
             raise DataError(
                 f"the file begins with {data[:12]!r} and is no whole image in a known format "
-                f"({', '.join(_FORMATS)}). Replace or remove it."
+                f"({', '.join(readable_formats())}). Replace or remove it."
             ) from None
-        except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
+        except (*_DAMAGE, pillow.DecompressionBombError) as error:
             raise DataError(f"the image can't be decoded: {error}. Replace or remove it.") from None
         if self._mode == "unchanged":
             return file.unchanged(self._turns_upright)

@@ -1,6 +1,8 @@
 """Resizing, cropping and flipping, with torchvision's arguments. A clip's frames share one draw."""
 
+import copy
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,8 @@ import numpy as np
 from feedline import arguments
 from feedline.batchify.deferred_images import DeferredPixels
 from feedline.errors import ArgumentError
-from feedline.transforms.base import RandomTransform, TensorTransform
-from feedline.vision import images
+from feedline.transforms.base import Fields, RandomTransform, TensorTransform, with_one_draw
+from feedline.vision import images, together
 from feedline.vision.clips import as_image_or_clip, each_frame, frame_size, window
 from feedline.vision.images import Image, Size
 from feedline.vision.jpeg import Undecoded
@@ -18,10 +20,41 @@ from feedline.vision.resample import Resampler
 _CROP_TRIES = 10
 
 
-class Resize(TensorTransform):
+class _Geometric(TensorTransform):
+    """Moves pixels. Masks move with their image, and keep their classes."""
+
+    _moves_data = _only_reads = True
+    # Whether fields of different sizes would show different parts of the scene afterwards.
+    _needs_one_size = True
+    _resample: Resampler
+    _border: tuple[str, Any] = "constant", 0
+
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        blends = hasattr(self, "_resample") and self._resample.blends
+        image, masks = together.image_and_masks(self, fields, blends)
+        if self._needs_one_size:
+            together.check_one_size(self, fields, image)
+        exact, (mode, fill) = copy.copy(self), self._border
+        exact._resample, exact._border = Resampler("mask", "nearest", False), (mode, 0)
+        is_random = isinstance(self, RandomTransform)
+        pairs = with_one_draw(fields, rng) if is_random else ((v, None) for v in fields.values())
+        return [
+            together.moved_mask(
+                partial(exact._moved, same), value, image, 0 if np.ndim(fill) else fill
+            )
+            if name in masks
+            else self._moved(same, value)
+            for name, (value, same) in zip(fields, pairs, strict=True)
+        ]
+
+    def _moved(self, rng: Any, image: Any) -> Any:
+        return self._draw(image, rng) if isinstance(self, RandomTransform) else self(image)
+
+
+class Resize(_Geometric):
     """To `(height, width)`, or with one number so that the shorter side has that length."""
 
-    _moves_pixels = _only_reads = True
+    _needs_one_size = False
 
     def __init__(
         self,
@@ -50,10 +83,8 @@ class Resize(TensorTransform):
         return each_frame(self._resample, image, height, width)
 
 
-class CenterCrop(TensorTransform):
+class CenterCrop(_Geometric):
     """The middle of the image. A smaller image is padded with black."""
-
-    _moves_pixels = _only_reads = True
 
     def __init__(self, size: Size) -> None:
         self._size = images.height_and_width("CenterCrop: size", size)
@@ -68,10 +99,10 @@ class CenterCrop(TensorTransform):
         return window(image, top, left, height, width).copy()
 
 
-class RandomCrop(RandomTransform):
+class RandomCrop(_Geometric, RandomTransform):
     """A crop at a random place. `padding` is one number, (sides, ends) or (l, t, r, b)."""
 
-    _moves_pixels = _only_reads = _can_defer = True
+    _can_defer = True
 
     def __init__(
         self,
@@ -113,10 +144,10 @@ class RandomCrop(RandomTransform):
         return window(image, top, left, height, width)
 
 
-class RandomResizedCrop(RandomTransform):
+class RandomResizedCrop(_Geometric, RandomTransform):
     """A crop of a random share of the area and a random aspect ratio, resized to `size`."""
 
-    _moves_pixels = _only_reads = _takes_undecoded = _can_defer = True
+    _takes_undecoded = _can_defer = True
 
     def __init__(
         self,
@@ -167,10 +198,11 @@ class RandomResizedCrop(RandomTransform):
         return (rows - height) // 2, (columns - width) // 2, height, width
 
 
-class RandomHorizontalFlip(RandomTransform):
+class RandomHorizontalFlip(_Geometric, RandomTransform):
     """Mirrors the image with probability `p`."""
 
-    _moves_pixels = _can_defer = _takes_deferred = True
+    _can_defer = _takes_deferred = True
+    _only_reads = _needs_one_size = False
 
     def __init__(self, p: float = 0.5) -> None:
         self._p = images.number("RandomHorizontalFlip: p", p, 0, 1)

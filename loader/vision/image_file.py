@@ -79,8 +79,14 @@ class ImageFile:
                 'the TIFF has samples of over 8 bits that only "unchanged" can give. Use '
                 'vision.Decode(mode="unchanged") or imagehandler("unchanged").'
             )
+        if image.mode == "F" or (image.mode == "I" and not _fits_16_bits(image)):
+            raise DataError(
+                f"the image has {'floats' if image.mode == 'F' else 'integers beyond 16 bits'}, "
+                'and nothing says which value is white. Use vision.Decode(mode="unchanged") or '
+                'imagehandler("unchanged"), and scale it with a map.'
+            )
         if image.mode.startswith("I"):  # Pillow would clip 16 bits instead of scaling them
-            image = _pillow().fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode == "P":
             image = image.convert("RGBA")
         return metadata.upright(image.convert(mode), self.orientation if turns else 1)
@@ -155,6 +161,11 @@ class ImageFile:
             pixels = pixels[..., [0, 3] if channels == 2 else [2, 1, 0, 3][:channels]]
         image: Image = pixels
         return image
+
+
+def _fits_16_bits(image: Any) -> bool:
+    least, most = image.getextrema()
+    return bool(least >= 0 and most <= 65535)
 
 
 def _pillow() -> Any:

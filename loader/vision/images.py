@@ -16,12 +16,42 @@ Image = NDArray[Any]
 Size = int | tuple[int, int] | list[int]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-EXTENSIONS = "jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm"
+# Pillow's name of each format that `Decode` reads, and its extensions. Pillow knows more, but some
+# of those run other programs, and some have no signature, so a damaged file would pass for one.
+FORMATS = {
+    "JPEG": "jpg jpeg jfif jpe mpo",
+    "PNG": "png apng",
+    "WEBP": "webp",
+    "BMP": "bmp",
+    "GIF": "gif",
+    "TIFF": "tif tiff",
+    "PPM": "ppm pgm pbm pnm pfm",
+    "AVIF": "avif",
+    "JPEG2000": "jp2 j2k j2c jpc jpf jpx",
+    "QOI": "qoi",
+}
+EXTENSIONS = tuple(" ".join(FORMATS.values()).split())
+# Images in other formats, which must not be passed over as if they were no images.
+UNREAD_EXTENSIONS = (
+    *("heic", "heif", "hif", "jxl", "jxr", "exr", "hdr", "psd", "tga", "pcx", "dds", "dib", "ico"),
+    *("sgi", "ras", "xbm", "xpm", "pam", "svg", "eps", "dcm", "fits", "dng", "cr2", "cr3", "nef"),
+    *("arw", "orf", "raf", "rw2", "avifs", "blp", "cur", "dcx", "icns", "msp", "pcd", "pxr", "fit"),
+    *("rgb", "rgba", "bw", "wmf", "emf"),
+)
 
 
 @functools.cache
 def opencv() -> Any:
     return extras.require("cv2", "vision")
+
+
+@functools.cache
+def readable_formats() -> tuple[str, ...]:
+    """AVIF and JPEG 2000 depend on Pillow's version and on how it was built."""
+    features = extras.require("PIL.features", "vision")
+    built = {*features.get_supported_modules(), *features.get_supported_codecs()}
+    needs = {"AVIF": "avif", "JPEG2000": "jpg_2000"}
+    return tuple(name for name in FORMATS if name not in needs or needs[name] in built)
 
 
 def as_image(value: Any) -> Image:

@@ -9,11 +9,11 @@ import numpy as np
 from feedline import arguments
 from feedline.batchify import Stack
 from feedline.batchify.containers import rebuild
-from feedline.transforms.base import RandomTransform
+from feedline.transforms.ambiguity import AmbiguityError
+from feedline.transforms.base import Fields, RandomTransform, globally_seeded
+from feedline.transforms.companions import MOST_CHANNELS, left_behind
 from feedline.vision import images
 from feedline.vision.images import Image
-
-_MOST_CHANNELS = 4
 
 
 class _Mixing(RandomTransform):
@@ -29,6 +29,9 @@ class _Mixing(RandomTransform):
     def _apply_random(self, batch: Any, rng: np.random.Generator) -> Any:
         return self._draw(batch, rng)
 
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        return list(self._draw(tuple(fields.values()), rng or globally_seeded()))
+
     def _draw(self, batch: Any, rng: np.random.Generator) -> Any:
         if isinstance(batch, list) and isinstance(batch[0], tuple | dict):
             batch = Stack()(batch)
@@ -39,6 +42,12 @@ class _Mixing(RandomTransform):
             raise TypeError(
                 "it needs a batch of images, (N, C, H, W) or (N, H, W, C), and their labels, as a "
                 'pair or as the keys "data" and "target". Put it after batch and collate.'
+            )
+        if len(fields) > 2 and (name := left_behind(batch, [(data,), (target,)])) is not None:
+            raise AmbiguityError(
+                f"{type(self).__name__} would leave the field {name!r} as it is, which then no "
+                "longer fits the mixed images. Mix them in a function of your own, or to leave "
+                f"it, pass input_col={[data, target]}."
             )
         labels = self._probabilities(np.asarray(fields[target]))
         fields[data], share = self._mix(pixels, float(rng.beta(self._alpha, self._alpha)), rng)
@@ -80,11 +89,31 @@ class MixUp(_Mixing):
 
 
 class CutMix(_Mixing):
-    """Pastes one random box from each image into the next, and weighs the labels by area."""
+    """Pastes one random box from each image into the next, and weighs the labels by area.
+
+    `layout` is "NCHW" or "NHWC". It is needed unless just one of those axes is at most 4 long.
+    """
+
+    def __init__(
+        self, alpha: float = 1.0, num_classes: int | None = None, layout: str | None = None
+    ) -> None:
+        super().__init__(alpha, num_classes)
+        self._layout = arguments.choice("CutMix: layout", layout, (None, "NCHW", "NHWC"))
+
+    def _is_channels_last(self, shape: tuple[int, ...]) -> bool:
+        if self._layout:
+            return self._layout == "NHWC"
+        is_first, is_last = shape[1] <= MOST_CHANNELS, shape[3] <= MOST_CHANNELS
+        if is_first == is_last:
+            raise AmbiguityError(
+                f"CutMix can't tell which axis of the shape {shape} has the channels. Pass "
+                'layout="NCHW" or layout="NHWC".'
+            )
+        return is_last
 
     def _mix(self, pixels: Image, share: float, rng: np.random.Generator) -> tuple[Image, float]:
         reach, box = math.sqrt(1 - share) / 2, []
-        channels_last = pixels.shape[3] <= _MOST_CHANNELS < pixels.shape[1]
+        channels_last = self._is_channels_last(pixels.shape)
         for side in pixels.shape[1:3] if channels_last else pixels.shape[2:]:
             middle, half = int(rng.integers(side)), int(reach * side)
             box.append(slice(max(middle - half, 0), middle + half))

@@ -1,6 +1,5 @@
 """Normalizing on the training device, so that images travel as bytes."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -10,6 +9,7 @@ from feedline.batchify import containers
 from feedline.batchify.containers import Kind
 from feedline.batchify.tensors import is_tensor
 from feedline.errors import ArgumentError
+from feedline.transforms.companions import Path, field_at, replaced, views_in
 from feedline.transforms.normalize import Normalize
 
 
@@ -17,10 +17,15 @@ class NormalizeOnDevice:
     """For `Loader(on_device=...)`: does the work of `ToTensor` and `Normalize` on a whole batch.
 
     It takes uint8 NHWC images, or a batch whose first field they are, and gives NCHW in
-    channels-last memory. It computes in float32 and then rounds to `dtype`, a torch dtype.
+    channels-last memory. It computes in float32 and then rounds to `dtype`, a torch dtype. Other
+    views in the batch are changed too. `input_col` names the field or fields instead.
     """
 
-    def __init__(self, mean: ArrayLike, stddev: ArrayLike, dtype: Any = None) -> None:
+    def __init__(
+        self, mean: ArrayLike, stddev: ArrayLike, dtype: Any = None, input_col: Any = None
+    ) -> None:
+        is_list = input_col is None or isinstance(input_col, list | tuple)
+        self._columns = input_col if is_list else [input_col]
         torch = extras.require("torch", "torch")
         checked = Normalize(mean, stddev)
         self.mean, self.stddev = checked.mean, checked.stddev
@@ -39,9 +44,22 @@ class NormalizeOnDevice:
             return self._normalized(batch)
         columns = containers.split([batch], {type(batch)}, kind, "batch")
         fields = {key: values[0] for key, values in columns.items()}
-        # As with the other transforms, a mapping's "data" is its data.
-        key = "data" if isinstance(batch, Mapping) and "data" in fields else next(iter(fields))
-        return containers.rebuild(batch, fields | {key: self._normalized(fields[key])})
+        names = getattr(batch, "_fields", None) or list(fields)
+        named = dict(zip(names, fields.values(), strict=True))
+        for path in self._paths(named):
+            named = replaced(named, path, self._normalized(field_at(named, path)))
+        return containers.rebuild(batch, dict(zip(fields, named.values(), strict=True)))
+
+    def _paths(self, fields: dict[Any, Any]) -> list[Path]:
+        if self._columns is None:
+            # As with the other transforms, a batch that names its "data" has no other.
+            return views_in(self, {"data": fields["data"]} if "data" in fields else fields)
+        keys = dict(enumerate(fields)) | {key: key for key in fields}
+        if unknown := [column for column in self._columns if column not in keys]:
+            raise ArgumentError(
+                f"{self!r}: the batch has no field {unknown[0]!r}. Pick from {list(fields)}."
+            )
+        return [path for n in self._columns for path in views_in(self, {keys[n]: fields[keys[n]]})]
 
     def __repr__(self) -> str:
         return f"NormalizeOnDevice({self.mean.tolist()}, {self.stddev.tolist()})"
@@ -70,5 +88,5 @@ class NormalizeOnDevice:
         raise ArgumentError(
             f"{self!r} needs uint8 images of shape (N, H, W, C), with a mean for each channel, as "
             f"the batch or its first field, but got {found}. End the pipe with batch and collate, "
-            "and leave ToTensor and Normalize out of it."
+            "and leave ToTensor and Normalize out of it, or name the images with input_col."
         )

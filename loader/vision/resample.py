@@ -22,6 +22,7 @@ class Resampler:
         name = getattr(interpolation, "value", interpolation)  # torchvision's enum
         self._filter = _FILTERS[arguments.choice(f"{owner}: interpolation", name, list(_FILTERS))]
         self._antialias = antialias is not False and "nearest" not in name
+        self.blends = "nearest" not in name
 
     def __call__(self, image: Image, height: int, width: int, out: Image | None = None) -> Image:
         cv2, source = opencv(), image

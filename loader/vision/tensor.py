@@ -17,6 +17,8 @@ _TO_UNIT = (np.multiply, np.array(1 / 255, _FLOAT))
 class ToTensor(TensorTransform):
     """An HWC image as a CHW float32 array, or a THWC clip as TCHW. uint8 is scaled to [0, 1]."""
 
+    _takes_views = True
+
     def __call__(self, image: Any, /) -> Any:
         if type(image) is not DeferredPixels:
             image = as_image_or_clip(channels_last(image))

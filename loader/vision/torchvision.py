@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
-from feedline.batchify.containers import rebuild
 from feedline.errors import ArgumentError
-from feedline.transforms.base import RandomTransform
-from feedline.transforms.unchanged import V2, warn_of_annotations
-from feedline.vision import tv_tensors
+from feedline.transforms.base import Fields, RandomTransform, globally_seeded, with_one_draw
+from feedline.transforms.companions import Path, field_at, is_labelled_pair, replaced
+from feedline.transforms.v2 import V2
+from feedline.vision import together, tv_tensors
 
 Field = str | int
-# The keys that lead from a sample to one of its fields.
-Path = tuple[Any, ...]
 # RandAugment and its kin also shear, shift and rotate.
 _GEOMETRIC = f"{V2}._geometry", f"{V2}._auto_augment"
 
@@ -27,6 +25,8 @@ class Torchvision(RandomTransform):
     A sample without the field "image" has its image where other transforms find their data.
     Boxes are rows of x1, y1, x2, y2 in pixels. Images stay HWC arrays.
     """
+
+    _augments = True
 
     def __init__(
         self,
@@ -47,8 +47,7 @@ class Torchvision(RandomTransform):
                 raise ArgumentError(
                     f"Torchvision: {role} must be one field's key or position, not {field!r}."
                 )
-        self._is_geometric = _is_geometric(transform)
-        self._moves_pixels = self._is_geometric and mask is None and boxes is None
+        self._moves_data = _is_geometric(transform)
 
     @property
     def builtin(self) -> bool:
@@ -57,16 +56,34 @@ class Torchvision(RandomTransform):
     def __call__(self, sample: Any, /) -> Any:
         return self.apply(sample)
 
-    def _apply_random(self, example: Any, rng: np.random.Generator) -> Any:
+    def _apply_random(self, example: Any, rng: np.random.Generator, checks: bool = True) -> Any:
         paths = {role: self._path(example, role) for role in self._fields}
         if len(set(paths.values())) < len(paths):
             raise ArgumentError(f"Torchvision: {self._fields} names one field twice.")
-        values = {role: _at(example, path) for role, path in paths.items()}
-        if self._is_geometric and paths["image"]:
-            warn_of_annotations(self, example, *values.values())
+        values = {role: field_at(example, path) for role, path in paths.items()}
+        if paths["image"] and checks and not is_labelled_pair(example):
+            self._check_others(example, list(paths.values()))
         for role, value in self._draw(values, rng).items():
-            example = _replaced(example, paths[role], value)
+            example = replaced(example, paths[role], value)
         return example
+
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        if len(self._fields) > 1:  # It has named them itself, by key or by their place in the list.
+            is_by_key = any(
+                field in fields for field in self._fields.values() if type(field) is str
+            )
+            sample = fields if is_by_key else tuple(fields.values())
+            changed = self._apply_random(sample, rng or globally_seeded(), checks=False)
+            return list(changed.values() if is_by_key else changed)
+        image, masks = together.image_and_masks(self, fields, blends=self._moves_data)
+        if self._moves_data:
+            together.check_one_size(self, fields, image)
+        return [
+            self._draw({"image": image, "mask": value}, same)["mask"]
+            if name in masks
+            else self._draw({"image": value}, same)["image"]
+            for name, (value, same) in zip(fields, with_one_draw(fields, rng), strict=True)
+        ]
 
     def _draw(self, values: Any, rng: np.random.Generator) -> Any:
         inputs, restore = tv_tensors.wrapped(values)
@@ -101,18 +118,6 @@ def _key(sample: Any, field: Field) -> Field | None:
         return field % len(sample) if -len(sample) <= field < len(sample) else None
     names: tuple[str, ...] = getattr(sample, "_fields", ())
     return names.index(field) if field in names else None
-
-
-def _at(sample: Any, path: Path) -> Any:
-    return _at(sample[path[0]], path[1:]) if path else sample
-
-
-def _replaced(sample: Any, path: Path, value: Any) -> Any:
-    if not path:
-        return value
-    fields = dict(sample if isinstance(sample, Mapping) else enumerate(sample))
-    fields[path[0]] = _replaced(sample[path[0]], path[1:], value)
-    return rebuild(sample, fields)
 
 
 def _is_geometric(transform: Any) -> bool:
