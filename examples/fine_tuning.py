@@ -48,8 +48,7 @@ if __name__ == "__main__":
         for epoch in range(2):
             answers = 0
             for batch in loader:
-                # With its default cache, the model lets a row's documents attend to each other.
-                loss = model(**batch, use_cache=False).loss
+                loss = model(**batch).loss
                 loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()

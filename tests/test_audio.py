@@ -54,7 +54,7 @@ def replaced(data, at, new):
 
 def refuses(data, message, transform=None):
     with pytest.raises(fl.DataError, match=message):
-        (transform or audio.Decode())(data)
+        (transform or audio.Decode(None))(data)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -103,7 +103,7 @@ def test_a_changed_byte_is_found_where_there_are_checksums(kind):
 def test_an_mp3_with_tags_is_whole_and_one_with_a_hole_is_not(rate, states_length):
     data = by_ffmpeg(noise(), rate, write_xing=states_length)
     assert data.startswith(b"ID3")
-    length = len(audio.Decode()(data + b"TAG" + bytes(125)))
+    length = len(audio.Decode(None)(data + b"TAG" + bytes(125)))
     assert length == 24_000 if states_length == "1" else 24_000 < length < 27_000
     refuses(replaced(data, len(data) // 2, bytes(600)), "damaged")
     refuses(data[:-5], "cut short")
@@ -121,7 +121,7 @@ def test_files_of_which_libsndfile_would_give_only_the_start_are_refused():
 def test_a_wav_from_a_pipe_is_read_to_its_end(size):
     data = encoded(tone(), "wav")
     piped = replaced(data, data.index(b"data") + 4, size.to_bytes(4, "little"))
-    assert np.array_equal(audio.Decode()(piped), audio.Decode()(data))
+    assert np.array_equal(audio.Decode(None)(piped), audio.Decode(None)(data))
 
 
 def test_what_holds_no_sound_is_refused():
@@ -131,7 +131,7 @@ def test_what_holds_no_sound_is_refused():
     refuses(encoded(tone(0), "wav"), "too short")
     refuses(encoded(tone(1), "wav"), "too short", audio.Decode(1000))
     with pytest.raises(TypeError, match="bytes, not a str"):
-        audio.Decode()("a.wav")
+        audio.Decode(None)("a.wav")
 
 
 def test_a_header_past_a_limit_is_refused_before_decoding():
@@ -151,7 +151,8 @@ def test_the_limit_counts_all_channels(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: audio.Decode(0), lambda: audio.Decode(mono=2), lambda: audio.RandomCrop(0.5)]
+    "make",
+    [lambda: audio.Decode(0), lambda: audio.Decode(None, mono=2), lambda: audio.RandomCrop(0.5)],
 )
 def test_arguments_are_checked(make):
     with pytest.raises(fl.ArgumentError):
@@ -197,7 +198,7 @@ def test_decode_takes_sound_only_with_the_handler():
     assert sample.pop("txt") == "hello"
     assert [sound.shape for sound in sample.values()] == [(16_000,)] * 5
     with pytest.raises(fl.SampleError, match=r"a\.flac can't be decoded.* is empty"):
-        list(fl.source([{"__key__": "a", "flac": b""}]).decode(audio.Decode()))
+        list(fl.source([{"__key__": "a", "flac": b""}]).decode(audio.Decode(None)))
 
 
 @pytest.mark.slow
@@ -226,3 +227,25 @@ def test_the_speech_example(tmp_path):
             pitch = np.abs(np.fft.rfft(sound[:length])).argmax() * example["RATE"] / length
             assert abs(pitch - int(text.split()[0])) < 2
             assert not sound[length:].any()
+
+
+def test_decode_needs_to_be_told_the_rate():
+    with pytest.raises(fl.ArgumentError, match=r"needs a rate.*rate=None"):
+        audio.Decode()
+    files = fl.source([encoded(np.zeros(rate), "wav", rate) for rate in (8000, 48_000)])
+    assert list(files.map(audio.Decode(None)).map(len)) == [8000, 48_000]
+
+
+def test_paired_sounds_are_cropped_at_one_place_or_refused():
+    sound, crop = np.arange(100.0), audio.RandomCrop(10)
+    pairs, named = fl.source([(sound, -sound)] * 5), fl.source([{"noisy": sound, "clean": sound}])
+    for pipe in pairs.map(crop), named.map(crop, input_col="noisy"):
+        with pytest.raises(fl.SampleError, match=r"as long as the sound.*input_col=\["):
+            list(pipe)
+    crops = list(pairs.map(crop, input_col=[0, 1]))
+    assert all(len(noisy) == 10 and (noisy == -clean).all() for noisy, clean in crops)
+    assert len({noisy[0] for noisy, _ in crops}) > 1
+    assert list(map(len, pairs.map(crop, input_col=0)[0])) == [10, 100]
+    assert list(map(len, fl.source([(sound, sound[:7])]).map(crop)[0])) == [10, 7]
+    with pytest.raises(fl.SampleError, match="one length"):
+        list(fl.source([(sound, sound[:99])]).map(crop, input_col=[0, 1]))

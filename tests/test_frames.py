@@ -33,6 +33,9 @@ def sizes(pipe):
         lambda d: d.i.map({0: 5}).fillna(value=d.j).clip(upper=4),
         lambda d: d[["i", "j"]].sum(axis=1),
         lambda d: round(d.loc[:, "i"] / 3, 1),
+        lambda d: d.apply(lambda row: row.i - row.j, axis=1) + d.i.apply(abs),
+        lambda d: d[["i", "j"]].max(axis="columns") + d.iloc[:, 1] + d.eval("i + j"),
+        lambda d: d.i.astype(str).str.cat(d.j.astype(str)).str[:1].str.count("1"),
         lambda d: 5,
         lambda d: "text",
     ],
@@ -41,6 +44,39 @@ def test_tracing_gives_what_pandas_gives(expression):
     pipe, frame = traced(), pd.DataFrame(ROWS, columns=["i", "j"])
     pipe["k"], frame["k"] = expression(pipe), expression(frame)
     pd.testing.assert_frame_equal(pd.concat(pipe.raw_iterator(), ignore_index=True), frame)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda d: d.i - d.i.mean(),
+        lambda d: d["i"].rank(),
+        lambda d: (d.i * 2).cumsum(),
+        lambda d: d.i.shift(1),
+        lambda d: d.i.rolling(2),
+        lambda d: d.i.groupby(d.j),
+        lambda d: d.i.to_numpy().std(),
+        lambda d: np.max(d.i),
+        lambda d: np.add.accumulate(d.i),
+        lambda d: d.sort_values("j"),
+        lambda d: d.drop_duplicates(),
+        lambda d: d.sum(),
+        lambda d: d.apply(lambda column: column / column.max()),
+        lambda d: d.dropna(axis=1),
+        lambda d: d.query("i > i.mean()"),
+        lambda d: d.i.isin(d.j),
+        lambda d: d.j.astype("category").cat.codes,
+        lambda d: d.j.astype(str).str.get_dummies(),
+        lambda d: d.i.iloc[0],
+        lambda d: d.iloc[:2],
+        lambda d: d[:2],
+        lambda d: d.i.size,
+        lambda d: d.shape[0],
+    ],
+)
+def test_what_looks_across_rows_is_refused(expression):
+    with pytest.raises(fl.ArgumentError, match=r"one frame at a time.*beforehand.*map\(fn\)"):
+        expression(traced())
 
 
 def test_statements_take_effect_in_order_and_leave_earlier_pipes_alone():

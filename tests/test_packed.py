@@ -19,7 +19,7 @@ def listed(batch):
 
 def boundaries(ends, longest):
     ends = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], ends)
-    return ends | {"max_length_q": longest, "max_length_k": longest}
+    return ends | {"max_length_q": longest, "max_length_k": longest, "use_cache": False}
 
 
 def test_rows_have_boundaries_at_cuts_and_at_padding():
@@ -32,7 +32,7 @@ def test_rows_have_boundaries_at_cuts_and_at_padding():
         **boundaries([0, 3, 4, 8, 10, 12], 4),
     }
     kinds = [getattr(field, "dtype", type(field)) for field in batch.values()]
-    assert kinds == [np.int64] * 3 + [np.int32] * 2 + [int] * 2
+    assert kinds == [np.int64] * 3 + [np.int32] * 2 + [int, int, bool]
 
 
 def test_labels_and_other_fields_are_kept_but_no_attention_mask():
@@ -52,7 +52,43 @@ def test_labels_and_other_fields_are_kept_but_no_attention_mask():
         "position_ids": [[0, 1, 2, 0]],
         **boundaries([0, 3, 4], 3),
     }
-    assert rows[0]["labels"].tolist() == [1, -100, 3, 0]
+    assert rows[0]["labels"].tolist() == [1, -100, 3, -100]
+
+
+@pytest.mark.parametrize("packs", [True, False])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"loss_mask": [0.0, 0.0, 1.0, 1.0]},
+        {"completion_mask": [0, 0, 1, 1], "labels": [1, 2, 3, 4]},
+        {"assistant_masks": [False, False, True, True]},
+        {"attention_mask": [0, 0, 1, 1]},
+        {"shift_labels": [-100, 3, 4, -100]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_masked_tokens_get_no_labels(fields, packs):
+    chats = fl.source([{"input_ids": [1, 2, 3, 4], **fields}] * 2)
+    (batch,) = (chats.pack(8) if packs else chats).batch(2).collate(Packed())
+    assert batch["labels"].tolist() == [[-100, -100, 3, 4] * 2]
+
+
+@pytest.mark.parametrize("packs", [True, False])
+@pytest.mark.parametrize(
+    "collated",
+    [
+        lambda rows: rows.batch(1).collate(Packed()),
+        lambda rows: rows.batch(2, last="pad").collate(Packed()),
+        lambda rows: rows.batch(1).map(Packed()),
+        lambda rows: rows.batch(2, last="pad").collate(lambda batch: Packed()(batch)),
+    ],
+)
+def test_filler_gets_no_labels(collated, packs):
+    documents = fl.source([[0, n] for n in range(1, 6)])
+    pipe = collated(documents.pack(2) if packs else documents)
+    loaders = [fl.Loader(pipe, workers=0, rank=rank, world_size=4) for rank in range(4)]
+    labels = np.concatenate([batch["labels"].ravel() for each in loaders for batch in each])
+    assert len(labels) == 16 and sorted(labels[labels != -100]) == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("wrap", [list, lambda tokens: {"input_ids": tokens}])
@@ -91,7 +127,7 @@ def test_torch_gets_tensors_and_python_integers(workers):
     with fl.Loader(pipe, workers=workers, output="torch") as loader:
         (batch,) = loader
     kinds = [getattr(field, "dtype", type(field)) for field in batch.values()]
-    assert kinds == [torch.int64] * 3 + [torch.int32] * 2 + [int] * 2
+    assert kinds == [torch.int64] * 3 + [torch.int32] * 2 + [int, int, bool]
     assert listed(batch) == listed(next(iter(pipe)))
 
 
@@ -102,7 +138,7 @@ def test_one_row_is_what_the_collator_of_transformers_makes():
     documents = [{"input_ids": [n] * n, "labels": [-100, *range(n - 1)]} for n in (3, 1, 6)]
     theirs = DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_tensors="np")
     (ours,) = fl.source(documents).pack(10).batch(1).collate(Packed())
-    assert listed(ours) == listed(theirs(documents))
+    assert listed(ours) == listed(theirs(documents)) | {"use_cache": False}
 
 
 @pytest.fixture(params=["sdpa", "eager"])
@@ -137,16 +173,8 @@ def largest_difference(model, logits, documents):
 @pytest.mark.slow
 def test_logits_and_loss_are_those_of_each_document_alone(example):
     model, batch, documents = example
-    output = model(**batch, use_cache=False)
+    output = model(**batch)
     assert largest_difference(model, output.logits, documents) < 1e-5
     losses = [model(tokens, labels=labels).loss.item() for _, tokens, labels in documents]
     counts = [(labels != -100).sum().item() for _, _, labels in documents]
     assert output.loss.item() == pytest.approx(np.average(losses, weights=counts), abs=1e-5)
-
-
-@pytest.mark.slow
-def test_with_a_cache_or_a_mask_documents_attend_to_each_other(example):
-    model, batch, documents = example
-    mask = batch["input_ids"].new_ones(batch["input_ids"].shape)
-    for options in ({}, {"use_cache": False, "attention_mask": mask}):
-        assert largest_difference(model, model(**batch, **options).logits, documents) > 0.01

@@ -62,11 +62,33 @@ def test_a_row_keeps_each_field_and_its_dtype():
 
 
 @pytest.mark.parametrize("split", [True, False])
-def test_one_number_serves_every_field(split):
-    documents = fl.source([{"a": [1], "b": [2]}, {"a": [], "b": []}])
-    (row,) = documents.pack(4, eos=9, pad=-1, last="pad", split=split)
-    assert (row["a"].tolist(), row["b"].tolist()) == ([1, 9, 9, -1], [2, 9, 9, -1])
-    assert row["a"].dtype == np.int64
+def test_a_token_goes_only_where_tokens_belong(split):
+    def row(document, **options):
+        (only,) = listed(fl.source([document]).pack(4, split=split, **options))
+        return [only[name] for name in document]
+
+    tokens = np.array([5, 6], np.uint16)
+    chat = {"input_ids": tokens, "labels": tokens, "attention_mask": [1, 1]}
+    assert row(chat, eos=9, pad=7) == [[5, 6, 9, 7], [5, 6, 9, -100], [1, 1, 1, 0]]
+    assert row({"ids": [5]}, eos=9, pad=7) == [[5, 9, 7, 7]]
+    masked = {"input_ids": [5], "loss_mask": [1], "shift_labels": [3]}
+    assert row(masked, pad=7) == [[5, 7, 7, 7], [1, 0, 0, 0], [3, -100, -100, -100]]
+    with pytest.raises(fl.SampleError, match=r"\['loss_mask', .*eos=\{'input_ids': 9, 'loss"):
+        row(masked, eos=9)
+    with pytest.raises(fl.SampleError, match=r"\['weights'\].*pad=\{"):
+        row({"input_ids": [5], "weights": [0.5]}, pad=7)
+
+
+def test_an_eos_after_a_prompt_has_no_label():
+    chats = [{"input_ids": [1, 2], "labels": labels} for labels in ([-100, -100], [-100, 2])]
+    (row,) = fl.source(chats).pack(6, eos=9)
+    assert row["labels"].tolist() == [-100, -100, -100, -100, 2, 9]
+
+
+def test_the_last_row_is_kept_unless_it_is_to_be_dropped():
+    documents = fl.source([[7] * 100] * 10)
+    assert [np.count_nonzero(row["tokens"]) for row in documents.pack(600)] == [600, 400]
+    assert len(list(documents.pack(600, last="drop"))) == 1
 
 
 @pytest.mark.parametrize("split", [True, False])
@@ -170,7 +192,7 @@ def test_workers_give_the_same(options, placement):
     ("saved", "now"),
     [
         ({}, {"split": False}),
-        ({}, {"last": "pad"}),
+        ({"last": "drop"}, {"last": "pad"}),
         ({"split": False}, {"split": False, "buffer_size": 9}),
     ],
 )

@@ -10,13 +10,10 @@ from support import frozen
 
 import feedline as fl
 from feedline import transforms, vision
-from feedline.errors import ArgumentError, FeedlineWarning, SampleError
+from feedline.errors import ArgumentError, SampleError
 from feedline.vision import Torchvision
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("error::feedline.errors.FeedlineWarning"),
-]
+pytestmark = pytest.mark.slow
 IMAGE = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
 MASK = IMAGE[..., 0].copy()
 ALL = {"mask": "mask", "boxes": "boxes", "labels": "labels"}
@@ -156,14 +153,14 @@ def test_a_mask_that_is_lost_with_the_last_box_is_explained(v2):
 
 
 @pytest.mark.parametrize(("named", "left"), [("mask", "boxes"), ("boxes", "mask")])
-def test_a_mask_or_boxes_that_are_not_named_get_a_warning(v2, named, left):
+def test_a_mask_or_boxes_that_are_not_named_are_refused(v2, named, left):
     sample = {"image": IMAGE, "mask": MASK, "boxes": [[0, 0, 1, 1]]}
-    with pytest.warns(FeedlineWarning, match=f"field '{left}' no longer"):
+    with pytest.raises(SampleError, match=f"field '{left}' as it is"):
         applied(Torchvision(v2.RandomHorizontalFlip(), **{named: named}), sample)
 
 
-def test_rand_augment_beside_a_mask_gets_a_warning(v2):
-    with pytest.warns(FeedlineWarning, match="changes only the image"):
+def test_rand_augment_beside_a_mask_is_refused(v2):
+    with pytest.raises(SampleError, match="no longer fits"):
         applied(Torchvision(v2.RandAugment()), (IMAGE, MASK))
 
 
@@ -201,23 +198,44 @@ def test_bad_arguments_are_refused(v2):
         applied(Torchvision(v2.FiveCrop(4)), IMAGE)
 
 
-def test_a_mask_that_is_not_named_is_warned_of(v2):
-    with pytest.warns(FeedlineWarning, match="mask="):
+def test_a_mask_that_is_not_named_is_refused(v2):
+    with pytest.raises(SampleError, match="mask="):
         applied(Torchvision(v2.Compose([v2.RandomCrop(4)])), (IMAGE, MASK))
     applied(Torchvision(v2.ColorJitter(0.5)), (IMAGE, MASK))
 
 
-def test_a_bare_v2_transform_on_arrays_is_warned_of(v2, torch):
-    flip = v2.RandomHorizontalFlip(1)
-    for transform, sample, options in [
-        (flip, IMAGE, {}),
-        (flip, fl.Example(IMAGE, torch.tensor(1)), {}),
-        (flip, {"image": IMAGE}, {"input_col": "image"}),
-        (v2.Compose([flip, v2.ToImage()]), IMAGE, {}),
-        (transforms.Compose(flip, vision.ToTensor()), IMAGE, {}),
-    ]:
-        with pytest.warns(FeedlineWarning, match=r"NumPy images.*vision\.Torchvision"):
-            applied(transform, sample, **options)
+def test_listed_fields_get_one_draw(v2):
+    crop, sample = v2.RandomCrop(4), {"a": IMAGE, "b": MASK, "c": [[0, 0, 1, 1]]}
+    for transform in crop, Torchvision(crop), Torchvision(crop, image="a", mask="b"):
+        result = applied(transform, sample, input_col=["a", "b"])
+        assert result["a"].shape == (4, 4, 3) and result["c"] == sample["c"]
+        assert frozen(result["a"][..., 0]) == frozen(result["b"])
+
+
+def test_a_bare_v2_transform_draws_the_same_in_workers(v2, service):
+    pipe = fl.source([(IMAGE, 1)] * 8).map(v2.RandomCrop(4)).batch(4).collate()
+    alone = list(fl.Loader(pipe, workers=0))
+    assert len({image.tobytes() for images, _ in alone for image in images}) > 4
+    with fl.Loader(pipe, address=service) as loader:
+        assert frozen(list(loader)) == frozen(alone)
+
+
+def test_a_bare_v2_transform_changes_arrays(v2, torch):
+    flip, flipped = v2.RandomHorizontalFlip(1), frozen(IMAGE[:, ::-1])
+    for image in (
+        applied(flip, IMAGE),
+        applied(flip, fl.Example(IMAGE, torch.tensor(1))).data,
+        applied(flip, {"a": IMAGE}, input_col="a")["a"],
+        applied(transforms.Compose(flip), {"a": IMAGE}, input_col="a")["a"],
+        applied(transforms.Compose(flip, vision.CenterCrop((12, 16))), IMAGE),
+        applied(transforms.TensorLambda(flip), (IMAGE, 1))[0],
+        fl.source([IMAGE]).batch(1).map_each(flip)[0][0],
+    ):
+        assert frozen(image) == flipped
+    with pytest.raises(SampleError, match="mask="):
+        applied(flip, (IMAGE, MASK))
+    with pytest.raises(ArgumentError, match=r"NumPy images.*vision\.Torchvision"):
+        transforms.Compose(flip)(IMAGE)
     applied(v2.Compose([v2.ToImage(), flip]), IMAGE)
     applied(flip, (Image.fromarray(IMAGE), np.eye(3)))
     applied(flip, torch.ones(3, 4, 4))

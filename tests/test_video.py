@@ -89,10 +89,11 @@ def test_without_draws_the_clip_is_the_middle():
         assert start_of(clip, all_frames(file_of()), 3) == 15
 
 
-@pytest.mark.parametrize("turns", [1, 2, 3])
-def test_frames_are_turned_upright(turns):
-    data = remuxed(file_of(), prepare=lambda stream: stream.set_display_rotation(90 * turns))
-    upright = np.rot90(all_frames(file_of()), turns, (1, 2))
+@pytest.mark.parametrize("mirrors", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_frames_are_turned_upright(turns, mirrors):
+    data = remuxed(file_of(), prepare=lambda s: s.set_display_rotation(90 * turns, hflip=mirrors))
+    upright = np.rot90(all_frames(file_of()), turns, (1, 2))[:, :, :: -1 if mirrors else 1]
     np.testing.assert_array_equal(video.Clip(COUNT)(data), upright)
 
 

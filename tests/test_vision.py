@@ -376,3 +376,44 @@ def test_mixing_takes_a_column_of_class_numbers():
         return batches.map(vision.MixUp(0.2, 5))[0][1]
 
     assert np.array_equal(labels(np.arange(4)[:, None]), labels(np.arange(4)))
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_cut_mix_needs_the_layout_of_many_channels(layout):
+    bands = np.stack([np.zeros((32, 32, 13), "f"), np.ones((32, 32, 13), "f")])
+    axes = (0, 1, 2, 3) if layout == "NHWC" else (0, 3, 1, 2)
+    batches = fl.source([(bands.transpose(axes), np.arange(2))])
+    with pytest.raises(fl.SampleError, match='layout="NCHW" or layout="NHWC"'):
+        list(batches.map(vision.CutMix(1.0, 2)))
+    ((mixed, labels),) = batches.map(vision.CutMix(1.0, 2, layout))
+    shares = mixed.transpose(np.argsort(axes))[0].mean((0, 1))
+    assert labels[0, 1] > 0 and np.allclose(shares, labels[0, 1])
+
+
+@pytest.mark.parametrize("pixels", [np.float32([[0.2, 0.9]]), np.int32([[-5, 70_000]])])
+@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA"])
+def test_an_image_with_no_known_white_needs_unchanged(pixels, mode):
+    data = encoded(pixels, "TIFF")
+    with pytest.raises(fl.DataError, match='mode="unchanged"'):
+        vision.Decode(mode=mode)(data)
+    assert frozen(vision.Decode(mode="unchanged")(data)) == frozen(pixels)
+
+
+def test_an_image_folder_passes_over_no_image(tmp_path):
+    (folder := tmp_path / "cat").mkdir()
+    kinds = {"jpg": "JPEG", "jfif": "JPEG", "JPE": "JPEG", "jp2": "JPEG2000", "qoi": "QOI"}
+    kinds["avif"] = "AVIF"
+    Image.init()
+    kinds = {suffix: kind for suffix, kind in kinds.items() if kind in Image.SAVE}
+    for suffix, kind in kinds.items():
+        data = encoded(np.full((8, 8, 3), (200, 90, 10), np.uint8), kind)
+        (folder / f"{suffix}.{suffix}").write_bytes(data)
+        with pytest.raises(fl.DataError, match="Replace or remove"):
+            vision.Decode()(data[:-12])
+    for name in "notes.txt", "jpg.heic":  # the latter has been converted
+        (folder / name).touch()
+    images = [image for image, _ in fl.datasets.ImageFolder(tmp_path).map(vision.Decode())]
+    assert len(images) == len(kinds) and np.allclose(images, (200, 90, 10), atol=4)
+    (folder / "phone.HEIC").touch()
+    with pytest.raises(fl.DataError, match=r"phone\.HEIC.*can't read.*Convert"):
+        fl.datasets.ImageFolder(tmp_path)
