@@ -107,6 +107,11 @@ KINDS = {
 }
 
 
-@functools.cache
+# Encoders needn't give the same bytes twice. `cache` would tell the default from the same argument.
 def file_of(kind="B-frames"):
+    return _encoded_once(kind)
+
+
+@functools.cache
+def _encoded_once(kind):
     return KINDS[kind]()
