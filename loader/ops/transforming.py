@@ -26,7 +26,9 @@ class TransformMap(TransformCall):
 
     def __init__(self, source: Node, transform: Any, columns: Columns | None) -> None:
         super().__init__(source, transform, columns)
-        if _random_steps(transform):  # They draw from NumPy's global generator, so it is seeded.
+        steps = transform.steps if isinstance(transform, transforms.Compose) else ()
+        # Such steps draw from NumPy's global generator, which is seeded only for users' code.
+        if any(isinstance(step, RandomTransform) for step in steps):
             self.user_code = (transform,)
 
     def over(self, source: Node, transform: Any = None) -> "TransformMap":
@@ -114,17 +116,12 @@ def _on_columns(
     if columns.are_several and hasattr(function, "_apply_together"):
         return columns.put_each(sample, function._apply_together(columns.pick_named(sample), rng))
     fields = columns.pick(sample)
-    if (key := columns.needed_key(sample)) is not None:
+    for step in function.steps if transforms.Compose in type(function).__mro__ else (function,):
         # A second map, for the mask, would draw differently.
-        for step in _random_steps(function):
-            if step._moves_data:
-                step._check_others(sample, [(key,)])
+        moves = getattr(step, "_moves_data", False) and isinstance(step, RandomTransform)
+        if moves and (key := columns.needed_key(sample)) is not None:
+            step._check_others(sample, [(key,)])
     return columns.put(sample, one(*fields))
-
-
-def _random_steps(function: Any) -> list[RandomTransform]:
-    steps = function.steps if isinstance(function, transforms.Compose) else (function,)
-    return [step for step in steps if isinstance(step, RandomTransform)]
 
 
 class _BareV2Map(Map):

@@ -103,7 +103,7 @@ class TensorTransform(Transform):
         key = self._data_key(example)
         if key is None:
             return change(example)
-        if not companions.is_labelled_pair(example):
+        if not companions.has_only_labels(example):
             if self._takes_views and (views := self._views(example, key)):
                 return self._with_views_changed(example, views)
             self._check_others(example, [(key,)])

@@ -21,14 +21,13 @@ _MASK_WORDS = {"mask", "masks", "seg", "segmentation", "label", "labels", "annot
 _LONGEST_LIST = 16
 
 
-def is_labelled_pair(sample: Any) -> bool:
-    """Data and a class or caption, for which a search would cost as much as a flip."""
-    return (
-        isinstance(sample, tuple)
-        and len(sample) == 2
-        and type(sample[1]) in _PLAIN
-        and not isinstance(sample[0], (tuple, list))  # a union would be built each time
-    )
+def has_only_labels(sample: Any) -> bool:
+    """Whether it is data with numbers or text, where a search would cost as much as a flip."""
+    if not isinstance(sample, tuple) or isinstance(sample[0], (tuple, list)):
+        return False
+    if len(sample) == 2:
+        return type(sample[1]) in _PLAIN
+    return _PLAIN.issuperset(map(type, sample[1:]))
 
 
 def fields_in(sample: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:

@@ -9,7 +9,7 @@ import numpy as np
 from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.transforms.base import Fields, RandomTransform, globally_seeded, with_one_draw
-from feedline.transforms.companions import Path, field_at, is_labelled_pair, replaced
+from feedline.transforms.companions import Path, field_at, has_only_labels, replaced
 from feedline.transforms.v2 import V2
 from feedline.vision import together, tv_tensors
 
@@ -61,7 +61,7 @@ class Torchvision(RandomTransform):
         if len(set(paths.values())) < len(paths):
             raise ArgumentError(f"Torchvision: {self._fields} names one field twice.")
         values = {role: field_at(example, path) for role, path in paths.items()}
-        if paths["image"] and checks and not is_labelled_pair(example):
+        if paths["image"] and checks and not has_only_labels(example):
             self._check_others(example, list(paths.values()))
         for role, value in self._draw(values, rng).items():
             example = replaced(example, paths[role], value)
