@@ -85,8 +85,7 @@ def main() -> None:
             optimizer.load_state_dict(optimizer_state)
             loader.load_state_dict(loader_state, remix=True)
         for batch in loader:
-            # With a cache, the documents of a row would attend to one another.
-            loss = model(**batch, use_cache=False).loss
+            loss = model(**batch).loss
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

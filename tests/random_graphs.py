@@ -525,7 +525,7 @@ class Builder:
 
     def op_pack(self, case):
         case, length = case.map(spread), self.number(1, 5)
-        pipe = case.pipe.pack(length, eos=-1).map(lambda row: row["tokens"].tolist())
+        pipe = case.pipe.pack(length, eos=-1, last="drop").map(lambda row: row["tokens"].tolist())
         return case.then(pipe, lambda xs: chunks([y for x in xs for y in (*x, -1)], length, True))
 
     def op_pack_fields(self, case):

@@ -203,7 +203,7 @@ def documents(first):
 
 def packed():
     mixed = fl.mix({"a": documents(0), "b": documents(1000)}, {"a": 2, "b": 1}, size=len)
-    return mixed.shuffle(20).pack(16).shuffle(5).batch(2)
+    return mixed.shuffle(20).pack(16, last="drop").shuffle(5).batch(2)
 
 
 def check_packed(tokens, info):

@@ -164,7 +164,7 @@ def test_over_several_remixes_and_world_sizes_nothing_is_repeated_or_lost(kind, 
     streamed, size = kind
 
     def build(weights):
-        return pretraining(weights, streamed, size, shards).pack(4).batch(4)
+        return pretraining(weights, streamed, size, shards).pack(4, last="drop").batch(4)
 
     def whole(weights):
         return pretraining(weights, streamed, size, shards).map(lambda d: int(d[0])).batch(3)

@@ -46,7 +46,7 @@ PIPES = {
     "buckets, shuffle": lambda: buckets(documents()).shuffle(4),
     "windows": lambda: documents().group_by_window(len, lambda _, group: [group], window_size=2),
     "short rows": lambda: documents().pack(5, last="pad", pad=7).batch(4, last="pad"),
-    "fields": lambda: documents().map(fields).pack(48, eos=0, last="pad").batch(2),
+    "fields": lambda: documents().map(fields).pack(48, eos={"tokens": 0, "weights": 0}).batch(2),
     "whole documents": lambda: documents().pack(16, split=False, buffer_size=20).batch(3).collate(),
     "pack, shuffle": lambda: (
         documents().flat_map(lambda a: [a, a[:2]]).pack(32).shuffle(6).batch(2)

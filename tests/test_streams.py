@@ -100,7 +100,7 @@ def test_meaning(name):
 
 
 def test_pack_tells_documents_apart():
-    rows = fl.source([[1, 2], [], [3, 4, 5, 6, 7]]).pack(4, eos=0)
+    rows = fl.source([[1, 2], [], [3, 4, 5, 6, 7]]).pack(4, eos=0, last="drop")
     assert [{name: field.tolist() for name, field in row.items()} for row in rows] == [
         {"tokens": [1, 2, 0, 0], "segment_ids": [1, 1, 1, 2], "positions": [0, 1, 2, 0]},
         {"tokens": [3, 4, 5, 6], "segment_ids": [1, 1, 1, 1], "positions": [0, 1, 2, 3]},
@@ -297,7 +297,7 @@ def test_draws_in_a_long_generator_do_not_depend_on_its_parts(monkeypatch, servi
 
 def test_three_ranks_take_equal_steps_through_filter_and_pack():
     documents = numbers(200).shuffle().filter(lambda x: x % 3 > 0).map(lambda x: [x] * (x % 7))
-    rows = documents.pack(8, eos=0).map(lambda row: row["tokens"].tolist())
+    rows = documents.pack(8, eos=0, last="drop").map(lambda row: row["tokens"].tolist())
     loaders = [fl.Loader(rows.batch(4), workers=0, rank=r, world_size=3) for r in range(3)]
     seen = []
     for step in zip(*loaders, strict=True):

@@ -102,7 +102,7 @@ def is_long_enough(tokens: NDArray[np.int32]) -> bool:
 
 def packed(documents: fl.Pipe) -> fl.Pipe:
     shuffled = documents.filter(is_long_enough).shuffle(SHUFFLE_BUFFER)
-    return shuffled.pack(ROW_LENGTH, eos=EOS).batch(BATCH_SIZE).collate()
+    return shuffled.pack(ROW_LENGTH, eos=EOS, last="drop").batch(BATCH_SIZE).collate()
 
 
 def pretraining_pipe(corpus: Corpus, tallies: Path | None = None) -> fl.Pipe:

@@ -393,6 +393,8 @@ class Loader(WithSampler):
             self._has_advised = warn_of_repeated_work(self._plan, self._meter)
 
     def _tolerate(self, failures: tuple[Failure, ...]) -> None:
+        if fatal := [failure for failure in failures if not failure.can_skip]:
+            raise sample_error(fatal[0], self._plan)
         self._tolerated += failures
         codes = self._plan.graph.codes
         self.errors += [BadSample.of(failure, codes) for failure in failures]

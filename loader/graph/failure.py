@@ -9,6 +9,7 @@ from feedline.errors import SampleError
 from feedline.graph.error_causes import may_differ_by_host
 from feedline.graph.origin_codes import OriginCode, codes_in
 from feedline.graph.origins import Lazy, OriginCodes
+from feedline.transforms.ambiguity import AmbiguityError
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Failure:
         return replace(
             cls.at(codes, origin, stage, f"{type(error).__name__}: {error}"),
             trace="".join(traceback.format_exception(error)),
+            can_skip=not isinstance(error, AmbiguityError),
             is_in_data=not may_differ_by_host(error),
             cause=error,
         )

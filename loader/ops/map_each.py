@@ -15,16 +15,17 @@ from feedline.graph.origin_codes import BatchOrigin, as_origins
 from feedline.graph.random_keys import derive_each, keyed_generators
 from feedline.graph.rows import Rows, join
 from feedline.graph.values import safe_copy
+from feedline.ops.bare_v2 import taking_arrays
 from feedline.ops.batch import Batch, apply_error_policy
 from feedline.ops.grouping import Grouping
 from feedline.ops.maps import Call, Map
 from feedline.ops.slicing import Counting
 from feedline.ops.transforming import map_node
 from feedline.transforms.base import RandomTransform
-from feedline.transforms.unchanged import warning_of_arrays
 
 
 def map_each_node(source: Node, function: Any) -> Node:
+    function = taking_arrays(function)
     if isinstance(function, transforms.Compose):
         for step in function.steps:
             source = map_each_node(source, step)
@@ -114,7 +115,7 @@ class MapEach(Call):
             pairs = zip(members.values, rngs, strict=True)
             return call_each(context, self, lambda p: function._apply_random(*p), members, pairs)
         call = function.apply if isinstance(function, transforms.Transform) else function
-        return call_each(context, self, warning_of_arrays(call), members)
+        return call_each(context, self, call, members)
 
 
 def _after_error_policy(context: TaskContext, members: Rows, padding: int) -> Rows:

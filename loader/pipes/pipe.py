@@ -254,14 +254,14 @@ class Pipe:
         split: bool = True,
         buffer_size: int = 1000,
         pad: int | Mapping[str, float] = 0,
-        last: Literal["drop", "pad"] = "drop",
+        last: Literal["drop", "pad"] | None = None,
     ) -> "Pipe":
         """Join documents, each ended by `eos`, and cut them into rows of `length`.
 
         A document is an array of tokens, or a dict of equally long arrays; `eos` and `pad` may be
         dicts by field. A row is a dict of `tokens` or of those fields, and of `segment_ids` (from
         1, and 0 on padding) and `positions` (from 0) that tell its documents apart. An incomplete
-        last row is dropped, unless `last="pad"`.
+        last row is padded, unless `last="drop"`. Labels are padded with -100.
 
         `split=False` cuts only documents that are longer than a row. It takes those that fit best
         among `buffer_size`, pads each row, and drops none.
@@ -270,9 +270,9 @@ class Pipe:
         eos = None if eos is None else documents.by_field("pack: eos", eos)
         pad = documents.by_field("pack: pad", pad)
         buffer_size = arguments.integer("pack: buffer_size", buffer_size, 1)
-        pads_last = arguments.choice("pack: last", last, ("drop", "pad")) == "pad"
+        arguments.choice("pack: last", last, ("drop", "pad", None))
         if arguments.choice("pack: split", split, (True, False)):
-            return Pipe(packing.Pack(self._node, length, eos, pad, pads_last))
+            return Pipe(packing.Pack(self._node, length, eos, pad, last))
         return Pipe(best_fit.BestFit(self._node, length, eos, pad, buffer_size))
 
     def interleave(
@@ -291,7 +291,7 @@ class Pipe:
     ) -> "Pipe":
         """Turn the content in each `(path, bytes or stream)`, or each field of a dict, to a value.
 
-        A handler is a dict `{extension: fn(data)}`, a decoder such as `audio.Decode()`, or a
+        A handler is a dict `{extension: fn(data)}`, a decoder such as `video.Clip(8)`, or a
         function `(key_fn(path), data)` that returns None to pass. The first that answers wins.
         Without any, text, integers, JSON, .npy and images are decoded. Pickles, which can run
         code, are loaded only with `allow_pickle`.
