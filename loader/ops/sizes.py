@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from feedline.graph.user_context import running_epoch
+from feedline.transforms.ambiguity import AmbiguityError
 
 
 def is_size(value: Any) -> bool:
@@ -38,7 +39,7 @@ def measured(function: Callable[[Any], Any], element: Any) -> Any:
     if len(distinct := set(lengths.values())) == 1:
         return distinct.pop()
     found = f"arrays of the lengths {lengths}" if lengths else "no array or list"
-    raise ValueError(
+    raise AmbiguityError(
         f"len would count the fields of this {type(element).__name__}, which has {found}. Pass a "
         "function that measures one field, such as lambda sample: len(sample['text'])."
     )
