@@ -1,10 +1,8 @@
 """Handlers for `Pipe.decode`, which turn the bytes of files into values."""
 
-import copy
 import io
 import json
 import pickle
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -12,8 +10,6 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
-from feedline.batchify.lists import as_values
-from feedline.errors import FeedlineWarning
 from feedline.extras import require
 from feedline.ops.decode import ByExtension, Handler, extension, is_decoder
 from feedline.vision import Decode, images
@@ -40,27 +36,21 @@ def handle_extension(extensions: str, fn: Callable[[bytes], Any]) -> Handler:
     return ByExtension({extensions: fn})
 
 
-def imagehandler(spec: str, apply_exif_orientation: bool | None = None) -> Handler:
+def imagehandler(spec: str, apply_exif_orientation: bool = True) -> Handler:
     """A handler of images. "l", "rgb" and "rgba" give float32 arrays in [0, 1], channels last.
 
     The suffix "8" gives uint8. The prefix "chw" puts channels first, "torch" makes a tensor of
-    that, and "pil" gives a Pillow image. "unchanged" is `vision.Decode(mode="unchanged")`, which
-    turns images upright. The others need `apply_exif_orientation`, and warn if it is left unsaid.
+    that, and "pil" gives a Pillow image. "unchanged" is `vision.Decode(mode="unchanged")`. Images
+    are turned upright, unless `apply_exif_orientation` is False.
     """
     arguments.choice("imagehandler: spec", spec, list(_IMAGE_SPECS))
-    turns = apply_exif_orientation
-    arguments.choice("imagehandler: apply_exif_orientation", turns, (None, False, True))
-    if spec == "unchanged" and turns is None:
-        turns = True
-    function = partial(_image, *_IMAGE_SPECS[spec], turns)
+    arguments.choice("imagehandler: apply_exif_orientation", apply_exif_orientation, (False, True))
+    function = partial(_image, *_IMAGE_SPECS[spec], apply_exif_orientation)
     return handle_extension(" ".join(images.EXTENSIONS), function)
 
 
-def _image(kind: str, mode: str, keeps_bytes: bool, turns: bool | None, data: bytes) -> Any:
+def _image(kind: str, mode: str, keeps_bytes: bool, turns: bool, data: bytes) -> Any:
     file = ImageFile(data)
-    if turns is None and file.orientation != 1:
-        _warn_of_orientation()
-    turns = bool(turns)
     if mode == "unchanged":
         return file.unchanged(turns)
     if kind == "pil":
@@ -75,25 +65,13 @@ def _image(kind: str, mode: str, keeps_bytes: bool, turns: bool | None, data: by
     return require("torch", "torch").from_numpy(pixels) if kind == "torch" else pixels
 
 
-def _warn_of_orientation() -> None:
-    warnings.warn(
-        "decode leaves an image as it is stored, although its EXIF says to turn it. Give it "
-        "imagehandler(spec, apply_exif_orientation=True) to turn images upright, as "
-        "vision.Decode does, or False to keep them so.",
-        FeedlineWarning,
-        stacklevel=1,
-    )
-
-
 def _integer(data: bytes) -> int | bytes:
+    if not data.strip():
+        raise ValueError("it is empty")
     try:
         return int(data)
     except ValueError:  # an id or a class may be a name
         return data
-
-
-def _json(data: bytes) -> Any:
-    return as_values(json.loads(data))
 
 
 def _array(data: bytes) -> Any:
@@ -118,7 +96,7 @@ basichandlers: Handler = ByExtension(
     {
         "txt text transcript": bytes.decode,
         "cls cls2 class count index inx id": _integer,
-        "json jsn": _json,
+        "json jsn": json.loads,
         "npy": _array,
     }
 )
@@ -133,10 +111,9 @@ def chosen_handlers(given: Sequence[Any], allow_pickle: bool) -> list[Handler]:
 
 
 def _as_handler(given: Any) -> Handler:
-    if isinstance(given, Decode):  # only here: in a user's dict it has never been given empty files
-        given = copy.copy(given)
-        given._extensions = " ".join(images.EXTENSIONS)
-    if is_decoder(given):
+    if isinstance(given, Decode):
+        given = {" ".join(images.EXTENSIONS): given}
+    elif is_decoder(given):
         given = {given._extensions: given}
     if isinstance(given, Mapping):
         return ByExtension(given)

@@ -25,7 +25,6 @@ from feedline.protocol.errors import ProtocolError
 from feedline.protocol.messages import Frame
 from feedline.protocol.payload import PayloadReader, PayloadWriter
 from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
-from feedline.protocol.value_list import ValueList
 
 (
     _PLAIN_LIST,
@@ -43,9 +42,8 @@ from feedline.protocol.value_list import ValueList
     _SCALARS,
     _VECTORS,
     _TRANSPOSED,
-    _VALUE_LIST,
-    _VALUE_LISTS,
-) = range(16)
+    _LISTS,
+) = range(15)
 
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 _SMALLEST_INT, _LARGEST_INT = -(1 << 63), (1 << 64) - 1
@@ -167,8 +165,6 @@ class _Encoder:
             return self._list(value)
         if kind is tuple:
             return [_TUPLE, 0, *map(self.tree, value)]
-        if kind is ValueList:
-            return [_VALUE_LIST, self._list(list(value))]
         if kind is dict:
             return [_DICT, self._list(list(value)), self._list(list(value.values()))]
         if _is_tuple_type(kind):
@@ -226,9 +222,9 @@ class _Encoder:
             return [_SCALARS, self._array(np.array(items, kind))]
         if kind is np.ndarray:
             return self._vectors(items)
-        if kind is ValueList:
+        if kind is list:
             joined = list(chain.from_iterable(items))
-            return [_VALUE_LISTS, self._list(joined), list(map(len, items))]
+            return [_LISTS, self._list(joined), list(map(len, items))]
         if kind is dict and set(map(type, first)) == {str} and len(set(map(tuple, items))) == 1:
             columns = zip(*map(dict.values, items), strict=True)
             return [_DICTS, list(first), *map(self._list, map(list, columns))]
@@ -321,9 +317,9 @@ class _Decoder:
         rows = zip(*map(self._items, columns), strict=True)
         return list(map(dict, map(zip, repeat(keys), rows)))
 
-    def _value_lists(self, items: Any, lengths: list[int]) -> list[ValueList]:
+    def _lists(self, items: Any, lengths: list[int]) -> list[list[Any]]:
         joined = self._items(items)
-        return [ValueList(joined[a:b]) for a, b in pairwise(accumulate(lengths, initial=0))]
+        return [joined[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
 
     def _vectors(self, array: Any, lengths: list[int]) -> list[NDArray[Any]]:
         joined = self.value(array)
@@ -347,6 +343,5 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     _SCALARS: lambda decoder, array: list(decoder.value(array).ravel()),
     _VECTORS: _Decoder._vectors,
     _TRANSPOSED: lambda decoder, array, axes: decoder.value(array).transpose(axes),
-    _VALUE_LIST: lambda decoder, items: ValueList(decoder._items(items)),
-    _VALUE_LISTS: _Decoder._value_lists,
+    _LISTS: _Decoder._lists,
 }

@@ -180,7 +180,7 @@ class TestStack:
         assert samples[0] == cls(1, "a")
 
     def test_empty_containers_stay_empty(self):
-        assert Stack()([((), {}, [])] * 2) == ((), {}, [])
+        assert Stack()([((), {}, [])] * 2) == ((), {}, [[], []])
 
     @pytest.mark.parametrize("row", [0, 1, 3])
     @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ class TestStack:
     )
     def test_a_ragged_field_is_named_with_its_row_and_both_shapes(self, usual, odd, row):
         samples = [
-            {"pair": Example([Plain(np.zeros(odd if place == row else usual), 0)], 0)}
+            {"pair": Example((Plain(np.zeros(odd if place == row else usual), 0),), 0)}
             for place in range(4)
         ]
         error = refusal(Stack(), samples)
@@ -228,7 +228,7 @@ class TestStackWithTorch:
             {
                 "example": Example(torch.rand(1, 4, 4), torch.tensor(i)),
                 "array": np.full(3, i, np.int16),
-                "numbers": [i, i / 3, i > 1, np.float32(i)],
+                "numbers": (i, i / 3, i > 1, np.float32(i)),
             }
             for i in range(4)
         ]
@@ -287,7 +287,8 @@ class TestPad:
         rng = np.random.default_rng(0)
         samples = [rng.random(rng.integers(0, 5, 3), np.float32) for _ in range(20)]
         expected = [np.pad(x, [(0, 6 - n) for n in x.shape], constant_values=9) for x in samples]
-        np.testing.assert_array_equal(Pad(9, round_to=3)(samples), np.stack(expected), strict=True)
+        batch = Pad(9, round_to=3, axes=(0, 1, 2))(samples)
+        np.testing.assert_array_equal(batch, np.stack(expected), strict=True)
 
     @pytest.mark.parametrize(("length", "width"), [(0, 0), (1, 8), (8, 8), (9, 16)])
     def test_rounds_up(self, length, width):

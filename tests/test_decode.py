@@ -11,7 +11,6 @@ from PIL import Image
 from support import frozen
 
 import feedline as fl
-from feedline.batchify.lists import as_values
 from feedline.decoding import basichandlers, imagehandler
 
 PIXELS = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
@@ -39,10 +38,11 @@ def decoded(path, data, *handlers, **options):
         (Path("a.b/c.cls"), b"3\n", 3),
         ("a.id", b"name", b"name"),
         ("a.json", b"null", None),
-        ("a.json", bytearray(b"[1]"), as_values([1])),
+        ("a.json", bytearray(b"[1]"), [1]),
         ("a.npy", written(lambda file: np.save(file, PIXELS)), PIXELS),
         ("a.Png", PNG, PIXELS.transpose(2, 0, 1) / np.float32(255)),
-        ("a.txt", b"", b""),
+        ("a.txt", b"", ""),
+        ("a.bin", b"", b""),
         *[(path, b"1", b"1") for path in ("a.t", "a.js", "txt", "a.txt/b", "a.txt.gz")],
     ],
     ids=lambda value: repr(value)[:12],

@@ -17,7 +17,6 @@ from support import epoch_of, frozen
 from write_with_peers import FOLDER, sample_of_all_columns, simple_sample
 
 import feedline as fl
-from feedline.batchify.lists import as_values
 from feedline.datasets import MDS, mds
 from feedline.graph.error_causes import may_differ_by_host
 
@@ -75,11 +74,11 @@ def test_every_encoding(n):
     assert got["any_array"].flags.writeable
     for jpeg in [got.pop("jpeg"), *got.pop("jpegs"), *got.pop("jpeg_array")]:
         assert np.abs(pixels(jpeg) - np.array(given["jpeg"], int)).max() < 10
-    got |= {"png": pixels(got["png"]), "pngs": as_values(list(map(pixels, got["pngs"])))}
+    got |= {"png": pixels(got["png"]), "pngs": list(map(pixels, got["pngs"]))}
     given |= {name: np.array(given[name]) for name in ("pil", "png")}
     given |= {name: list(map(np.array, given[name])) for name in ("pils", "pngs")}
     names = sorted(given.keys() - {"jpeg", "jpegs", "jpeg_array"})
-    assert frozen(got) == frozen({name: as_values(given[name]) for name in names})
+    assert frozen(got) == frozen({name: given[name] for name in names})
 
 
 def test_lists_stack_by_row():

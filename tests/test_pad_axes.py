@@ -5,15 +5,23 @@ import pytest
 
 from feedline.batchify import Pad
 from feedline.errors import ArgumentError, BatchError
-from feedline.protocol.value_list import ValueList
 
 
 def test_only_the_named_axes_are_rounded():
     images = [np.ones((5, 40, 3), np.uint8), np.ones((33, 7, 3), np.uint8)]
-    assert Pad(round_to=32)(images).shape == (2, 64, 64, 32)
     batch, mask = Pad(round_to=32, axes=(0, 1), return_mask=True)(images)
     assert (batch.shape, mask.dtype) == ((2, 64, 64, 3), bool)
     assert np.array_equal(mask, batch.all(axis=3))
+
+
+@pytest.mark.parametrize("sample", [np.ones((50, 60, 3)), np.ones((100, 80)), [[1], [2, 3]]])
+def test_rounding_samples_of_several_axes_needs_the_axes(sample):
+    with pytest.raises(BatchError, match=r"round_to=32 is meant for\. Pass axes="):
+        Pad(round_to=32)([sample, sample])
+
+
+def test_without_rounding_every_axis_is_padded():
+    assert Pad()([np.ones((2, 5)), np.ones((3, 4))]).shape == (2, 3, 5)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -43,8 +51,8 @@ def test_an_image_may_have_no_boxes():
     assert (batch.shape, mask.tolist()) == ((2, 3, 4), [[0, 0, 0], [1, 0, 0]])
 
 
-def test_ragged_lists_from_files_are_masked_at_every_depth():
-    rows = [ValueList([ValueList([1, 2]), ValueList([3])]), ValueList([ValueList([4])] * 2)]
+def test_ragged_lists_are_masked_at_every_depth():
+    rows = [[[1, 2], [3]], [[4], [4]]]
     batch, mask = Pad(return_mask=True)(rows)
     assert np.array_equal(mask, batch > 0)
     batch, mask = Pad(axes=1, round_to=3, return_mask=True)(rows)

@@ -127,6 +127,12 @@ def test_batchify_under_both_names():
         assert labels.tolist() == [0, 1]
 
 
+def test_mxnets_entries_take_a_list_for_fields_and_round_every_axis():
+    data, labels = batchify.create("StackBatchify")([[np.zeros(2), np.ones(2)]] * 3)
+    assert (data.tolist(), labels.tolist()) == ([[0, 0]] * 3, [[1, 1]] * 3)
+    assert batchify.create("PadBatchify", round_to=4)([np.ones((5, 3))]).shape == (1, 8, 4)
+
+
 @pytest.fixture
 def plugins(tmp_path):
     """A folder with two installed packages."""
@@ -169,7 +175,7 @@ def test_list_command(plugins):
 
     text = listed()
     assert "  Count(stop, step=1)\n      Counts [up].\n" in text
-    signatures = "MNIST(root, train=True)", "Stack(lists=None)", "NDArrayIter(data, "
+    signatures = "MNIST(root, train=True)", "Stack()", "NDArrayIter(data, "
     for expected in (*signatures, "absent_module"):
         assert expected in text
     report = json.loads(listed("iterators", "--json"))

@@ -13,7 +13,6 @@ from support import epoch_of, frozen
 from write_with_peers import FOLDER, example, steps
 
 import feedline as fl
-from feedline.batchify.lists import as_values
 from feedline.datasets import TFRecord, tf_example
 
 EXAMPLES = (FOLDER / "examples.tfrecord").read_bytes()
@@ -23,7 +22,7 @@ both_ways = pytest.mark.parametrize("pack", [bytes, gzip.compress])
 
 def value(items, kind):
     dtype = {"int": np.int64, "float": np.float32}.get(kind)
-    return np.array(items, dtype) if dtype else as_values(items)
+    return np.array(items, dtype) if dtype else items
 
 
 def expected(n):
@@ -61,7 +60,7 @@ def test_examples_are_read_as_written(tmp_path, name, copies):
 def test_sequence_examples_have_a_list_of_steps():
     samples = fl.registry.datasets.create("TFRecord", paths=str(FOLDER / "sequences.tfrecord"))
     lists = {
-        name: as_values([value(step, kind) for step in items])
+        name: [value(step, kind) for step in items]
         for name, (items, kind) in steps(2).items()
     }
     assert len(samples) == 8

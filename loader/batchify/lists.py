@@ -1,4 +1,4 @@
-"""Lists that are values, and batches that stay lists."""
+"""Batches that stay lists."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,22 +9,6 @@ from feedline.batchify.arrays import as_arrays
 from feedline.batchify.base import FieldBatchify
 from feedline.errors import BatchError
 from feedline.protocol import slots
-from feedline.protocol.value_list import ValueList
-
-_CONTAINERS = frozenset({list, dict, tuple})
-
-
-def as_values(value: Any) -> Any:
-    """A value from a file, with every list in it marked so that collate stacks it by row."""
-    kind = type(value)
-    if kind is dict:
-        if _CONTAINERS.isdisjoint(map(type, value.values())):
-            return value
-        return dict(zip(value, map(as_values, value.values()), strict=True))
-    if kind is list:
-        is_flat = _CONTAINERS.isdisjoint(map(type, value))
-        return ValueList(value if is_flat else map(as_values, value))
-    return tuple(map(as_values, value)) if kind is tuple else value
 
 
 class AsList(FieldBatchify):

@@ -25,7 +25,6 @@ from feedline.batchify.base import FieldBatchify
 from feedline.batchify.mismatch import mismatch
 from feedline.errors import ArgumentError, BatchError
 from feedline.protocol import slots
-from feedline.protocol.value_list import ValueList
 
 # Up to this length, one assignment through a mask is faster than one for each row.
 _SHORT_ROW = 256
@@ -41,9 +40,11 @@ class Pad(FieldBatchify):
     holds each sample's size along its first axis, as int64.
 
     `axes` are the samples' axes to pad and round, such as (0, 1) for HWC images; the others must
-    agree. `return_mask` adds a last result: booleans over the batch's axis and the padded ones,
-    which are False in the padding.
+    agree. `round_to` needs them for samples of several axes. `return_mask` adds a last result:
+    booleans over the batch's axis and the padded ones, which are False in the padding.
     """
+
+    _may_round_every_axis = False
 
     def __init__(
         self,
@@ -72,11 +73,12 @@ class Pad(FieldBatchify):
     def combine(self, values: Sequence[Any], field: str) -> Any:
         given = arrays = values
         if (types := set(map(type, values))) != {np.ndarray}:
-            if ValueList in types:
+            if list in types:
                 with slots.writing_to(None):
                     values = [self._evened(value, field) for value in values]
             arrays = as_arrays(values, field)
         arrays = _of_one_rank(arrays, field)
+        self._check_rounding(arrays[0].shape, field)
         dtype = self._result_dtype(arrays, field)
         lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
         axes = self._padded_axes(arrays, field)
@@ -111,14 +113,23 @@ class Pad(FieldBatchify):
             options.append("return_mask=True")
         return f"{type(self).__name__}({', '.join(options)})"
 
+    def _check_rounding(self, shape: tuple[int, ...], field: str) -> None:
+        is_unsaid = self.axes is None and not self._may_round_every_axis
+        if is_unsaid and len(shape) > 1 and (self.round_to or 1) > 1:
+            raise BatchError(
+                f"{field} has shape {shape}, and batchify.Pad can't tell which of its axes "
+                f"round_to={self.round_to} is meant for. Pass axes=, such as 0 for frames of "
+                "features, (0, 1) for HWC images and masks, or (1, 2) for CHW images."
+            )
+
     def _evened(self, value: Any, field: str, depth: int = 1) -> Any:
-        """A list from a file as an array, with its own ragged lists padded.
+        """A list as an array, with its own ragged lists padded.
 
         One that holds more than numbers is left as it is, for the caller to name its row.
         """
-        if type(value) is not ValueList:
+        if type(value) is not list:
             return value
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, TypeError, RuntimeError):  # ragged, or tensors
             array = np.asarray(value)
             return array if array.dtype.kind in NUMBER_KINDS else value
         with contextlib.suppress(BatchError):

@@ -1,15 +1,13 @@
 """The default collate."""
 
 import time
-import warnings
 from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter, countOf, itemgetter
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 
-from feedline import arguments
 from feedline.batchify import containers, tensors
 from feedline.batchify.arrays import (
     LARGEST_EXACT_IN_FLOAT64,
@@ -22,15 +20,12 @@ from feedline.batchify.arrays import (
 )
 from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify
 from feedline.batchify.containers import Kind
+from feedline.batchify.deferred import Unfinished
 from feedline.batchify.deferred_images import DeferredImage, DeferredPixels, finished
 from feedline.batchify.mismatch import mismatch
-from feedline.errors import BatchError, FeedlineWarning
+from feedline.errors import BatchError
 from feedline.protocol import slots
-from feedline.protocol.value_list import ValueList
 
-Lists = Literal["rows", "fields"]
-
-_LISTS = frozenset({list, ValueList})
 _form_of = attrgetter("shape", "dtype")
 _INT64 = np.iinfo(np.int64)
 
@@ -46,27 +41,14 @@ _SCALAR_DTYPES: dict[type, np.dtype[Any]] = {
 class Stack(FieldBatchify):
     """Stacks each field of the samples on a new first axis.
 
-    Tuples, lists, mappings and dataclasses keep their type, at any depth. Arrays, tensors and
-    numbers become NumPy arrays, of a dtype wide enough for every value; only tensors of a dtype
+    Tuples, mappings and dataclasses are records, and keep their type at any depth. Arrays, tensors
+    and numbers become NumPy arrays, of a dtype wide enough for every value; only tensors of a dtype
     that NumPy lacks stay tensors. Strings, None and other objects are gathered in a list.
 
-    `lists` says what a list of plain numbers is. As "rows" it is an array, so that two samples
-    of three numbers give the shape (2, 3). As "fields" it gives three arrays of two, as in torch.
-    Left unsaid it is "fields", with a warning where such a list lies inside a sample.
-
-    A list that was read from a file is a row, unless `lists` is "fields". It stacks as an array
-    if it is a rectangle of numbers; other such lists are gathered in a list.
+    A list is one value, so row i of the batch is sample i's list. Rectangles of numbers stack as
+    arrays do, and other lists are gathered in a list. Only a sample that is itself a list of unlike
+    items, such as [image, label], is a record.
     """
-
-    # For subclasses that don't call `__init__`.
-    _lists: Lists | None = None
-    _has_warned = False
-
-    def __init__(self, lists: Lists | None = None) -> None:
-        self._lists = arguments.choice("Stack: lists", lists, (None, *get_args(Lists)))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({f'lists={self._lists!r}' if self._lists else ''})"
 
     def combine(self, values: Sequence[Any], field: str) -> Any:
         types = set(map(type, values))
@@ -76,38 +58,26 @@ class Stack(FieldBatchify):
             if types <= {DeferredPixels, np.ndarray} and len(set(map(_form_of, values))) == 1:
                 return _stack_pixels(values)
             return self.combine(list(map(finished, values)), field)
-        if ValueList in types and self._lists != "fields":
-            return _stack_values(values, field, self._lists == "rows")
+        if any(issubclass(cls, list) for cls in types):
+            one = next(value for value in values if isinstance(value, list))
+            if field != WHOLE_SAMPLE or not self._is_record(one):
+                return _stack_lists(list(map(_with_finished_data, values)), field)
         kind = containers.common_kind(values, types, field)
         if kind is Kind.NUMERIC:
             return _stack_numeric(values, types, field)
         if kind is Kind.OPAQUE:
             return list(values)
         first = values[0]
-        # If any sample is a list, all count as rows. Otherwise one tuple would transpose the batch.
-        if self._lists == "rows" and list in types:
-            lists = [list(value) if type(value) is tuple else value for value in values]
-            if all(map(_is_number_list, lists)):
-                return _stack_arrays(_as_rows(lists, field), field)
-        if type(first) is list and self._lists is None and not self._has_warned:
-            self._warn_of_numbers(values, field)
         fields = {
             key: self.combine(column, containers.subfield(field, first, key))
             for key, column in containers.split(values, types, kind, field).items()
         }
         return containers.rebuild(first, fields)
 
-    def _warn_of_numbers(self, lists: Sequence[Any], field: str) -> None:
-        # A sample that is itself a list is as likely to be a record, such as [x, y].
-        if field != WHOLE_SAMPLE and lists[0] and _is_number_list(lists[0]):
-            self._has_warned = True
-            warnings.warn(
-                f"collate: {field} is a list of numbers, so it becomes one array for each position "
-                "in the list, as in torch. For one row a sample, use "
-                'collate(batchify.Stack(lists="rows")); to keep this, pass lists="fields".',
-                FeedlineWarning,
-                stacklevel=1,
-            )
+    def _is_record(self, sample: list[Any]) -> bool:
+        if _SCALAR_DTYPES.keys() >= set(map(type, sample)):  # spares a long row of tokens the rest
+            return False
+        return len({_sort_of(item) for item in sample if item is not None}) > 1
 
 
 def alike_fields(samples: list[Any]) -> Any:
@@ -135,46 +105,64 @@ def alike_fields(samples: list[Any]) -> Any:
     return tuple(fields.values()) if kind is tuple else fields
 
 
-def _is_number_list(value: Any) -> bool:
-    """Whether it is a list of numbers, or of such lists."""
-    if type(value) not in _LISTS:
-        return False
-    return _SCALAR_DTYPES.keys() >= set(map(type, value)) or all(map(_is_number_list, value))
+def _sort_of(item: Any) -> Any:
+    """What like items of a list have in common."""
+    kind = containers.kind_of(item.__class__)
+    if isinstance(item, Unfinished) or (kind is Kind.NUMERIC and getattr(item, "shape", ())):
+        return tuple(item.shape), getattr(item, "dtype", np.dtype(np.float32))
+    return kind, isinstance(item, str), isinstance(item, bytes)
 
 
-def _stack_values(values: Sequence[Any], field: str, stacks_empty: bool) -> Any:
-    """Lists from a file, among which a map may have put arrays or tuples."""
-    rows = [
-        row.tolist() if type(row) is np.ndarray else list(row) if type(row) is tuple else row
-        for row in values
-    ]
-    shape, numbers = _rectangle(rows)
-    if numbers and type(numbers[0]) is np.ndarray:
-        return _stack_arrays(numbers, field).reshape(shape)
-    if shape and (numbers or stacks_empty):
-        (flat,) = _as_rows([numbers], field)
+def _with_finished_data(row: Any) -> Any:
+    """A transform takes a list's first item for its data, and may have put off its work on it."""
+    if isinstance(row, list) and row and isinstance(row[0], Unfinished):
+        with slots.writing_to(None):
+            return [Stack()(row[:1])[0], *row[1:]]
+    return row
+
+
+def _stack_lists(values: list[Any], field: str) -> Any:
+    """Lists, among which may be arrays or tuples."""
+    rows = [row if type(row) is list else _as_list(row) for row in values]
+    shape, leaves = _rectangle(rows)
+    if leaves and type(leaves[0]) not in _SCALAR_DTYPES:
+        return _stack_numeric(leaves, set(map(type, leaves)), field).reshape(shape)
+    if leaves:
+        (flat,) = _as_rows([leaves], field)
         batch = slots.empty(shape, flat.dtype)
         batch[...] = flat.reshape(shape)
         return batch
     if not shape and all(_rectangle(row)[0] for row in rows):
         rectangles = list(map(_rectangle, rows))
-        if any(numbers for _, numbers in rectangles):
+        if any(leaves for _, leaves in rectangles):
             shapes = [shape for shape, _ in rectangles]
             raise mismatch(field, shapes, [f"has shape {shape}" for shape in shapes])
-    return list(values)
+    return values
+
+
+def _as_list(row: Any) -> Any:
+    if type(row) is np.ndarray or tensors.is_tensor(row):
+        return row.tolist()
+    return list(row) if isinstance(row, tuple | list) else row
 
 
 def _rectangle(value: Any) -> tuple[tuple[int, ...], list[Any]]:
     """The shape of nested lists, and their numbers or arrays. Nothing if ragged or not numeric."""
     shape, level, types = list[int](), [value], {type(value)}
-    while level and types <= _LISTS and len(lengths := set(map(len, level))) == 1:
+    while types == {list} and len(lengths := set(map(len, level))) == 1:
         shape += lengths
         level = list(chain.from_iterable(level))
         types = set(map(type, level))
-    if types == {np.ndarray} and all(array.dtype.kind in NUMBER_KINDS for array in level):
-        inner = {array.shape for array in level}
-        return ((*shape, *inner.pop()), level) if len(inner) == 1 else ((), [])
-    return (tuple(shape), level) if types <= _SCALAR_DTYPES.keys() else ((), [])
+    if types <= _SCALAR_DTYPES.keys():
+        return tuple(shape), level
+    if all(map(_is_array_of_numbers, level)) and len(inner := {each.shape for each in level}) == 1:
+        return (*shape, *inner.pop()), level
+    return (), []
+
+
+def _is_array_of_numbers(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray)
+    return value.dtype.kind in NUMBER_KINDS if is_array else tensors.is_tensor(value)
 
 
 def _as_rows(lists: Sequence[Any], field: str) -> list[Array]:

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from feedline import extras
-from feedline.batchify.lists import as_values
 from feedline.errors import DataError, FeedlineError, FeedlineWarning
 from feedline.graph.failure import BadRow
-from feedline.protocol.value_list import ValueList
 from feedline.storage import files
 
 Row = dict[str, Any]
@@ -135,7 +133,7 @@ def _vectors(column: Any) -> list[Any]:
             return [numbers[a:b] for a, b in pairwise(bounds)]
     dtype = arrow().nulls(0, column.type.value_type).to_numpy().dtype
     return [
-        as_values(v) if v is None or (dtype.kind != "f" and None in v) else np.array(v, dtype)
+        v if v is None or (dtype.kind != "f" and None in v) else np.array(v, dtype)
         for v in column.to_pylist()
     ]
 
@@ -149,7 +147,7 @@ def _writable(flat: Any) -> Any:
 
 
 def _plain(column: Any) -> list[Any]:
-    """What `to_pylist` gives, with the lists marked as values."""
+    """What `to_pylist` gives, sooner."""
     types, kind = arrow().types, column.type
     if not column.null_count:
         if types.is_integer(kind):
@@ -157,10 +155,9 @@ def _plain(column: Any) -> list[Any]:
         if is_list(kind) and not types.is_map(kind):
             flat, bounds = _flattened(column)
             items = _plain(flat)
-            return [ValueList(items[a:b]) for a, b in pairwise(bounds)]
+            return [items[a:b] for a, b in pairwise(bounds)]
     values: list[Any] = column.to_pylist()
-    may_hold_lists = kind.num_fields or types.is_dictionary(kind) or hasattr(kind, "storage_type")
-    return list(map(as_values, values)) if may_hold_lists else values
+    return values
 
 
 def _flattened(lists: Any) -> tuple[Any, list[int]]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from feedline import arguments
 from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64
-from feedline.batchify.lists import as_values
 from feedline.datasets import text
 from feedline.datasets.columns import checked_columns, chosen
 from feedline.datasets.line_rows import LineFormat, LineRows
@@ -56,21 +55,18 @@ class _Format(LineFormat):
     def __init__(self, encoding: str, columns: list[str] | None) -> None:
         super().__init__("JSONLines", encoding, self._sample, str.strip)
         self._columns = columns
-        self._converters: dict[str, Callable[[Any], Any]] = dict.fromkeys(columns or (), as_values)
+        self._converters: dict[str, Callable[[Any], Any]] = dict.fromkeys(columns or (), _as_is)
         self._kinds: dict[str, int] = {}
         self._array_path = ""
         self.options.append(columns)
 
     def _sample(self, line: str) -> Any:
         value = _loaded(line)
-        try:
-            if type(value) is dict and self._converters:
-                return {name: to(value.get(name)) for name, to in self._converters.items()}
-            if self._columns:
-                raise ValueError("not a JSON object, so it has no columns. Leave columns= out.")
-            return as_values(value)
-        except RecursionError as error:
-            raise ValueError("nested too deeply. Flatten it.") from error
+        if type(value) is dict and self._converters:
+            return {name: to(value.get(name)) for name, to in self._converters.items()}
+        if self._columns:
+            raise ValueError("not a JSON object, so it has no columns. Leave columns= out.")
+        return value
 
     def survey(self, path: str, facts: Facts) -> Iterator[Record]:
         kinds = facts["kinds"] = dict[str, int]()
@@ -140,7 +136,11 @@ def _converter(kind: int) -> Callable[[Any], Any]:
         return _float
     if own == _LIST and items | _INT == _INT | _FLOAT:
         return _floats
-    return _integers if own == _LIST and items == _INT else as_values
+    return _integers if own == _LIST and items == _INT else _as_is
+
+
+def _as_is(value: Any) -> Any:
+    return value
 
 
 def _would_round(value: Any) -> bool:
@@ -155,10 +155,10 @@ def _integers(value: Any) -> Any:
     try:
         return np.array(value, np.int64)
     except (TypeError, OverflowError):  # a null, or more than 64 bits
-        return as_values(value)
+        return value
 
 
 def _floats(value: Any) -> Any:
     if value is None or (int in set(map(type, value)) and any(map(_would_round, value))):
-        return as_values(value)
+        return value
     return np.array(value, np.float64)

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batchify.lists import as_values
 from feedline.extras import require
 
 Decode = Callable[[bytes], Any]
@@ -110,11 +109,11 @@ def _items(decode: Decode, at: int, data: bytes) -> Any:
     bounds = list(accumulate(sizes, initial=at + 4 + 4 * count))
     if bounds[-1] != len(data):
         raise ValueError(f"its items claim {bounds[-1]:,} bytes of {len(data):,}")
-    return as_values([decode(data[start:stop]) for start, stop in pairwise(bounds)])
+    return [decode(data[start:stop]) for start, stop in pairwise(bounds)]
 
 
 def _json(data: bytes) -> Any:
-    return as_values(json.loads(data.decode()))
+    return json.loads(data.decode())
 
 
 def _decimal(data: bytes) -> Decimal:

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batchify.lists import as_values
-
 # A tag is a field's number, times eight, plus its wire type.
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A
 _BYTES, _FLOATS, _INTEGERS = _FIRST, _SECOND, _THIRD
@@ -40,7 +38,7 @@ def parse(data: bytes, names: Collection[str] | None = None) -> dict[str, Any]:
         if name in features:
             raise ValueError(f"{name!r} is both a feature and a feature list")
         steps = _only(_FIRST, _fields(data, spans))
-        features[name] = as_values([_feature(data, [step]) for step in steps])
+        features[name] = [_feature(data, [step]) for step in steps]
     return features
 
 
@@ -113,7 +111,7 @@ def _feature(data: bytes, spans: list[Span]) -> Any:
     unpacked = _ONE_FLOAT if kind == _FLOATS else _ONE_INTEGER if kind == _INTEGERS else _FIRST
     runs = [data[a:b] for tag, (a, b) in _fields(data, lists) if tag in (_FIRST, unpacked)]
     if kind == _BYTES:
-        return as_values(runs)
+        return runs
     for run in runs:
         if len(run) % 4 if kind == _FLOATS else run and run[-1] >= 0x80:
             raise ValueError("a list ends within a number")

@@ -11,7 +11,6 @@ import numpy as np
 
 from feedline.batchify.tensors import is_tensor
 from feedline.graph.failure import Failure
-from feedline.protocol.value_list import ValueList
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _NUMPY_SCALARS = np.number, np.bool_
@@ -34,8 +33,8 @@ def safe_copy(value: Any) -> Any:
         return value
     if kind is dict:
         return {key: safe_copy(field) for key, field in value.items()}
-    if kind is list or kind is ValueList:
-        return kind(value if _IMMUTABLE.issuperset(map(type, value)) else map(safe_copy, value))
+    if kind is list:
+        return list(value if _IMMUTABLE.issuperset(map(type, value)) else map(safe_copy, value))
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return like(value, map(safe_copy, value))
     if is_tensor(value):

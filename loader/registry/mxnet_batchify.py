@@ -16,9 +16,24 @@ _DTYPES = dict(
 )
 
 
+class _StackFields(batchify.Stack):
+    """To MXNet a sample is a list of fields, however alike they are."""
+
+    builtin = True
+
+    def _is_record(self, sample: list[Any]) -> bool:
+        return True
+
+
+class _PadEveryAxis(batchify.Pad):
+    """MXNet rounds every axis."""
+
+    builtin = _may_round_every_axis = True
+
+
 def StackBatchify(use_shared_mem: bool = False) -> batchify.Stack:
     """Stack, under MXNet's C++ name."""
-    return batchify.Stack()
+    return _StackFields()
 
 
 def PadBatchify(
@@ -26,7 +41,7 @@ def PadBatchify(
 ) -> batchify.Pad:
     """Pad, with MXNet's type flag as `dtype`, and -1 for what isn't set."""
     arguments.choice("PadBatchify: dtype", dtype, list(_DTYPES))
-    return batchify.Pad(pad_val, _DTYPES[dtype], None if round_to == -1 else round_to)
+    return _PadEveryAxis(pad_val, _DTYPES[dtype], None if round_to == -1 else round_to)
 
 
 def GroupBatchify(functions: Sequence[Callable[[Any], Any]]) -> batchify.Group:

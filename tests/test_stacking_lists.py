@@ -1,4 +1,4 @@
-"""Lists from files are values, which stack by row."""
+"""Lists are values, which stack by row."""
 
 import copy
 import io
@@ -15,7 +15,6 @@ from support import frozen
 
 import feedline as fl
 from feedline.batchify import AsList, Group, Pad, Stack
-from feedline.batchify.lists import as_values
 from feedline.graph.values import safe_copy
 from feedline.protocol.codec import Codec
 
@@ -34,7 +33,7 @@ def row(n):
 
 
 def stacked(rows, function=None):
-    return (function or Stack())([{"x": as_values(each)} for each in rows])["x"]
+    return (function or Stack())([{"x": each} for each in rows])["x"]
 
 
 def padded(rows, **options):
@@ -50,11 +49,6 @@ def check(batch):
         assert batch[name] == [r[name] for r in rows]
 
 
-def test_a_sample_compares_prints_and_serializes_as_plain_lists_do():
-    sample = as_values(row(1))
-    assert (sample, repr(sample), json.dumps(sample)) == (row(1), repr(row(1)), json.dumps(row(1)))
-
-
 def through_codec(samples):
     return Codec().decode(Codec().encode(samples))
 
@@ -64,14 +58,14 @@ def through_codec(samples):
     "passed",
     [list, through_codec, safe_copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))],
 )
-def test_they_stay_values_when_copied_or_sent(passed, count):
-    samples = [as_values(row(n)) for n in range(count)]
+def test_they_stack_alike_when_copied_or_sent(passed, count):
+    samples = [row(n) for n in range(count)]
     assert frozen(passed(samples)) == frozen(samples)
     check(Stack()(passed(samples)))
 
 
 def test_a_copy_shares_no_list():
-    sample = as_values(row(1))
+    sample = row(1)
     safe_copy(sample)["boxes"][0].append(9)
     assert sample == row(1)
 
@@ -109,20 +103,10 @@ def test_each_source_through_a_shuffle_buffer(tmp_path, kind, workers):
 
 
 def test_through_a_cache():
-    pipe = fl.source([as_values(row(n)) for n in range(8)]).cache().batch(4).collate()
+    pipe = fl.source([row(n) for n in range(8)]).cache().batch(4).collate()
     with fl.Loader(pipe, workers=0) as loader:
         for batch in [*loader, *loader]:
             check(batch)
-
-
-def test_slices_sums_and_parts_are_values_too():
-    rows = [as_values([["a", "b"], ["c", "d"]]), as_values([["e", "f"], ["g", "h"]])]
-    assert Stack()([r[0] for r in rows]) == [["a", "b"], ["e", "f"]]
-    assert Stack()([r[1][:1] + ["."] for r in rows]) == [["c", "."], ["g", "."]]  # noqa: RUF005
-    assert Stack()([r[0].copy() for r in rows]) == [["a", "b"], ["e", "f"]]
-    same = rows[0]
-    same += [1]
-    assert same is rows[0]
 
 
 @pytest.mark.parametrize(
@@ -156,14 +140,53 @@ def test_pad_evens_out_every_depth():
     assert frozen(padded([[[1, 2]], [], [[3], [], [4, 5]]], val=-1)) == frozen(
         np.array([[[1, 2], [-1, -1], [-1, -1]], [[-1, -1]] * 3, [[3, -1], [-1, -1], [4, 5]]])
     )
-    batch, lengths = padded([[[[1], [2, 3]], []], [[]]], return_lengths=True, round_to=2)
+    batch, lengths = padded(
+        [[[[1], [2, 3]], []], [[]]], return_lengths=True, round_to=2, axes=range(3)
+    )
     assert (batch.shape, batch.sum(), lengths.tolist()) == ((2, 2, 2, 2), 6, [2, 1])
     with pytest.raises(fl.BatchError, match="in row 1 of the batch, which is not a dense array"):
         padded([[[1]], [["a"], [1, 2]]])
 
 
-def test_a_choice_of_fields_holds_and_own_lists_are_as_in_torch():
-    assert stacked([["a", "b"], ["c", "d"]], Stack("fields")) == [["a", "c"], ["b", "d"]]
-    assert Stack()([["a", "b"], ["c", "d"]]) == [["a", "c"], ["b", "d"]]
-    assert Group(AsList(), Stack())([as_values(["a", 1])] * 2)[1].tolist() == [1, 1]
-    assert stacked([[], []], Stack("rows")).shape == (2, 0)
+def test_lists_that_a_program_makes_stack_by_row():
+    def batch(samples):
+        return next(iter(fl.source(samples).batch(2).collate()))
+
+    assert batch([{"ids": [1, 2]}, {"ids": [3, 4]}])["ids"].tolist() == [[1, 2], [3, 4]]
+    assert batch([[1, 2], [3, 4.5]]).tolist() == [[1, 2], [3, 4.5]]
+    assert batch([{"w": ["a", "cat"]}, {"w": ["the", "dog"]}])["w"] == [
+        ["a", "cat"],
+        ["the", "dog"],
+    ]
+    assert batch([["a", None], ["b", "c"]]) == [["a", None], ["b", "c"]]
+    assert batch([[np.zeros(3), np.ones(3)]] * 2).tolist() == [[[0] * 3, [1] * 3]] * 2
+    assert [field.tolist() for field in batch([(1, 2), (3, 4)])] == [[1, 3], [2, 4]]
+
+
+@pytest.mark.parametrize("other", [7, "a", np.ones((2, 2), np.uint8), np.ones(3), [1, 2], {"a": 1}])
+def test_a_sample_that_is_a_list_of_unlike_items_is_a_record(other):
+    sample = [np.ones((2, 2)), other]
+    assert frozen(Stack()([sample] * 3)) == frozen(list(Stack()([tuple(sample)] * 3)))
+
+
+@pytest.mark.parametrize("others", [[], [3], [None], [np.ones(5, np.float32)]])
+def test_a_transformed_image_in_a_list_stacks_as_an_array_does(others):
+    samples = [[np.full((4, 4, 3), n, np.uint8), *others] for n in range(2)]
+    pipe = fl.source(samples).map(fl.vision.RandomHorizontalFlip()).map(fl.vision.ToTensor())
+    assert frozen(list(pipe.batch(2).collate())) == frozen([Stack()(list(pipe))])
+
+
+@pytest.mark.slow
+def test_lists_of_tensors_stack_by_row_except_in_the_drop_in():
+    import torch
+
+    from feedline.torch import DataLoader
+
+    views = [{"views": [torch.full((3,), n), torch.full((3,), -n)]} for n in range(4)]
+    assert Stack()(views)["views"][:, :, 0].tolist() == [[n, -n] for n in range(4)]
+    (batch,) = DataLoader([{"ids": [1, 2]}, {"ids": [3, 4]}], batch_size=2)
+    assert [field.tolist() for field in batch["ids"]] == [[1, 3], [2, 4]]
+
+
+def test_a_group_takes_a_list_apart():
+    assert Group(AsList(), Stack())([["a", 1]] * 2)[1].tolist() == [1, 1]
