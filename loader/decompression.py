@@ -75,6 +75,8 @@ def _gzip(file: BinaryIO) -> Pieces:
     try:
         with gzip.GzipFile(fileobj=file, mode="rb") as stream:
             yield from iter(partial(stream.read1, _PIECE_BYTES), b"")
+            if stream.mtime is None:  # it met no header, and takes that for a stream of no bytes
+                raise EOFError
     except EOFError:
         raise _Damage(_ENDS_EARLY) from None
     except (zlib.error, gzip.BadGzipFile) as error:

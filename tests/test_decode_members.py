@@ -5,6 +5,7 @@ import io
 
 import numpy as np
 import pytest
+from PIL import Image
 from compressors import COMPRESSORS
 
 import feedline as fl
@@ -33,10 +34,25 @@ def test_handlers_see_the_packed_member_first():
     }
 
 
-def test_what_no_handler_takes_stays_packed_and_empty_content_stays_bytes():
+def test_what_no_handler_takes_stays_packed():
     data = gzip.compress(b"x")[:-2]
     assert decoded({"nii.gz": data}) == {"nii.gz": data}
-    assert decoded({"json.gz": gzip.compress(b"")}) == {"json.gz": b""}
+
+
+def test_a_photograph_is_turned_upright():
+    tags = Image.Exif()
+    tags[0x0112] = 6
+    Image.new("RGB", (40, 20)).save(file := io.BytesIO(), "JPEG", exif=tags)
+    assert decoded({"jpg": file.getvalue()})["jpg"].shape == (3, 40, 20)
+    stored = fl.decoding.imagehandler("rgb8", apply_exif_orientation=False)
+    assert decoded({"jpg": file.getvalue()}, stored)["jpg"].shape == (20, 40, 3)
+
+
+@pytest.mark.parametrize("name", ["jpg", "cls", "json", "npy", "json.gz", "txt.gz", "txt.zst"])
+def test_an_empty_file_is_a_bad_sample_unless_it_is_plain_text(name):
+    assert decoded({"txt": b"", "txt.gz": gzip.compress(b"")}) == {"txt": "", "txt.gz": ""}
+    with pytest.raises(fl.SampleError, match=f"sample.{name} can't be decoded"):
+        decoded({name: b""})
 
 
 def test_the_unpacked_size_has_a_limit(monkeypatch):

@@ -82,8 +82,8 @@ class Decoder:
     def __init__(self, handlers: list[Handler], key_fn: Any) -> None:
         self._key_fn = arguments.function("decode: key_fn", key_fn)
         self._handlers = handlers
-        self._tables = [h for h in self._handlers if isinstance(h, ByExtension) and h.decoders()]
-        self.draws = any(isinstance(d, RandomTransform) for t in self._tables for d in t.decoders())
+        tables = [handler for handler in handlers if isinstance(handler, ByExtension)]
+        self.draws = any(isinstance(d, RandomTransform) for t in tables for d in t.decoders())
 
     def __call__(self, element: Any, rng: Rng = None) -> Any:
         if isinstance(element, Mapping):
@@ -103,19 +103,14 @@ class Decoder:
 
     def _decoded(self, path: Any, content: Any, rng: Rng) -> Any:
         data = _read(content)
-        if not data and not self._has_decoder(path):
-            return data
         key, ending = self._keys(path)
         try:
             if (value := self._handled(key, ending, data, rng)) is _UNHANDLED:
                 value = self._handled_unpacked(path, data, rng)
         except Exception as error:
-            raise DataError(f"{path} can't be decoded: {type(error).__name__}: {error}") from error
+            reason = f"{type(error).__name__}: {error}" if data else "the file is empty"
+            raise DataError(f"{path} can't be decoded: {reason}") from error
         return data if value is _UNHANDLED else value
-
-    def _has_decoder(self, path: Any) -> bool:
-        """Empty content stays as it is, except that a decoder gets to refuse it."""
-        return any(is_decoder(table.find(self._keys(path)[1])) for table in self._tables)
 
     def _keys(self, path: Any) -> tuple[Any, Any]:
         """What functions are given, and what tables are."""
@@ -139,7 +134,7 @@ class Decoder:
         """The value of a file such as "a.json.gz", as if it were "a.json"."""
         name = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
         packed = decompression.by_suffix(name)
-        if not packed or packed is not decompression.by_content(data):
+        if not packed or (data and packed is not decompression.by_content(data)):
             return _UNHANDLED
         inner = name.rpartition(".")[0]
         key, ending = self._keys(inner)
@@ -148,7 +143,7 @@ class Decoder:
         data = decompression.read_up_to(packed.opened(io.BytesIO(data)), LARGEST_UNPACKED + 1)
         if len(data) > LARGEST_UNPACKED:
             raise DataError("it unpacks to over the limit of 256 MiB. Give its suffix a handler.")
-        return self._handled(key, ending, data, rng) if data or self._has_decoder(inner) else data
+        return self._handled(key, ending, data, rng)
 
 
 def _is_content(data: Any) -> bool:
