@@ -1,8 +1,10 @@
 """Other libraries' data as sources, and their arrays as outputs."""
 
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -60,7 +62,9 @@ def handed_over(value, **options):
     return batch
 
 import torch
-for too_large in (torch.tensor([2**40 + 5]), np.array([2**40], ">i8"), np.array([1e300])):
+assert isinstance(handed_over({"n": np.int64(7)})["n"], jax.Array)
+wide = torch.tensor([2**40 + 5]), np.array([2**40], ">i8"), np.array([1e300]), [np.int64(2**40)]
+for too_large in wide:
     with pytest.raises(fl.FeedlineError, match="jax_enable_x64"):
         handed_over(too_large)
 assert handed_over(torch.tensor([[1, 2], [3, 4]]).T).tolist() == [[1, 3], [2, 4]]
@@ -74,6 +78,33 @@ for name in ("cpu:9", "gpu", "cpu:x", 0):
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
+
+
+@pytest.mark.slow
+def test_a_jax_sharding_over_several_hosts_joins_the_ranks_shares():
+    script = """
+import sys, jax, numpy as np, feedline as fl
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+rank, address = int(sys.argv[1]), sys.argv[2]
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+rows = NamedSharding(Mesh(np.array(jax.devices()), "rows"), PartitionSpec("rows"))
+pipe = fl.source(range(6)).batch(3).collate()
+(batch,) = fl.Loader(pipe, workers=0, output="jax", device=rows, rank=rank, world_size=2)
+print(batch.shape, batch.addressable_data(0).tolist())
+"""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    env |= {"JAX_PLATFORMS": "cpu"}
+
+    def last_line(rank):
+        command = [sys.executable, "-c", script, str(rank), address]
+        result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=120)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.splitlines()[-1]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(last_line, range(2))) == ["(6,) [0, 1, 2]", "(6,) [3, 4, 5]"]
 
 
 @pytest.mark.parametrize(

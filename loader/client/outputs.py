@@ -1,6 +1,7 @@
 """Handing batches over as NumPy arrays, torch tensors or JAX arrays."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -16,12 +17,18 @@ Output = Literal["numpy", "torch", "jax"]
 
 
 def map_arrays(
-    function: Callable[[Any], Any], value: Any, on_object: Callable[[Any], None] | None = None
+    function: Callable[[Any], Any],
+    value: Any,
+    on_object: Callable[[Any], None] | None = None,
+    with_scalars: bool = False,
 ) -> Any:
     """`value` with `function` applied to each tensor and numeric array in its containers.
 
     `on_object` is told of each object that is neither, nor a number, and so stays as it is.
+    `with_scalars` takes NumPy's numbers for arrays without an axis.
     """
+    if with_scalars and isinstance(value, np.generic) and value.dtype.kind in "biufc":
+        value = np.asarray(value)
     if isinstance(value, np.ndarray):
         if value.dtype.kind in "biufc" or value.dtype.name == "bfloat16":
             return function(value)
@@ -35,7 +42,7 @@ def map_arrays(
     if kind in (Kind.NUMERIC, Kind.OPAQUE):
         return value
     fields = containers.split([value], {type(value)}, kind, "batch").items()
-    mapped = {key: map_arrays(function, one[0], on_object) for key, one in fields}
+    mapped = {key: map_arrays(function, one[0], on_object, with_scalars) for key, one in fields}
     return containers.rebuild(value, mapped)
 
 
@@ -48,7 +55,8 @@ def converter(output: Output, device: Any) -> Callable[[Any], Any] | None:
     if output == "jax":
         jax = extras.require("jax", "jax")
         device = _jax_device(device, jax)
-        return lambda batch: map_arrays(lambda a: jax.device_put(_for_jax(a, jax), device), batch)
+        # JAX itself would wrap an np.int64 around when it meets it.
+        return partial(map_arrays, partial(_on_jax_device, jax, device), with_scalars=True)
     torch = extras.require("torch", "torch")
     target = torch_device(device)
     target = torch.device("cpu") if target.type == "cuda" else target
@@ -100,6 +108,16 @@ def _as_tensor(array: Any, torch: Any) -> Any:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def _on_jax_device(jax: Any, device: Any, array: Any) -> Any:
+    array = _for_jax(array, jax)
+    if not array.ndim and isinstance(device, jax.sharding.NamedSharding):  # it has no axis to split
+        device = jax.sharding.NamedSharding(device.mesh, jax.sharding.PartitionSpec())
+    if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
+        # A rank has only its own share, which `device_put` would take for the whole step.
+        return jax.make_array_from_process_local_data(device, array)
+    return jax.device_put(array, device)
 
 
 def _for_jax(array: Any, jax: Any) -> Any:
