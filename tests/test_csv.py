@@ -7,7 +7,6 @@ import math
 import random
 import re
 import tracemalloc
-import warnings
 
 import pyarrow.csv
 import pytest
@@ -41,23 +40,68 @@ def test_a_quotation_mark_in_a_tab_separated_file(tmp_path, scan):
     path = saved(tmp_path, body)
     plain = csv.DictReader(io.StringIO(body), delimiter="\t", quoting=csv.QUOTE_NONE)
     assert list(CSV(path, delimiter="\t", quote=None, types={"n": str}, scan=scan)) == list(plain)
-    with pytest.warns(fl.FeedlineWarning, match="line 2: .* to line 4.*quote=None"):
-        rows = list(CSV(path, delimiter="\t", types={"n": str}, scan=scan))
-    assert rows == list(csv.DictReader(io.StringIO(body), delimiter="\t"))
+    rows = CSV(path, delimiter="\t", quote='"', types={"n": str}, scan=scan)
+    assert list(rows) == list(csv.DictReader(io.StringIO(body), delimiter="\t"))
 
 
-def test_without_a_scan_a_later_file_warns_when_it_is_read(tmp_path):
+@either_way
+@pytest.mark.parametrize(
+    ("mark", "cell"),
+    [("\t", '"Quoted"'), ("\t", '"Wow" they said'), ("\t", '"a\n2\tb"'), ("|", '"a\n2|b"')],
+)
+def test_a_quotation_mark_that_may_be_text_is_refused(tmp_path, mark, cell, scan):
+    with pytest.raises(fl.DataError, match=r"""line 2: .*quote=None.*quote='"'"""):
+        CSV(saved(tmp_path, f"n{mark}text\n1{mark}{cell}\n"), delimiter=mark, scan=scan)
+
+
+def test_a_quotation_mark_that_has_one_meaning_is_read(tmp_path):
+    assert list(CSV(saved(tmp_path, 'n\ts\n1\t12" long\n'))) == [{"n": 1, "s": '12" long'}]
+    assert list(CSV(saved(tmp_path, 'n|s\n1|"a|\nb"\n'))) == [{"n": 1, "s": "a|\nb"}]
+
+
+def test_without_a_scan_a_later_file_is_refused_when_it_is_read(tmp_path):
     paths = [saved(tmp_path, "a\tb\n1\tx\n", "1"), saved(tmp_path, 'a\tb\n1\t"x\n2\ty"\n', "2")]
     rows = CSV(paths, delimiter="\t", scan=False)
-    with pytest.warns(fl.FeedlineWarning, match="2, line 2: .*quote=None"):
+    with pytest.raises(fl.SampleError, match=r"2, line 2: .*quote=None"):
         list(rows)
 
 
-def test_text_after_a_closing_quote_is_read_as_the_libraries_do(tmp_path):
-    path = saved(tmp_path, 'n,text\n1,"Hi" she said\n2,"a,b" \n3,a\0\n')
-    with pytest.warns(fl.FeedlineWarning, match="line 2: text follows") as caught:
-        assert list(CSV(path)) == pyarrow.csv.read_csv(path).to_pylist()
-    assert [warning.filename for warning in caught] == [__file__]
+def test_text_after_a_closing_quote_is_a_bad_sample(tmp_path):
+    rows, (error,) = skipping(CSV(saved(tmp_path, 'n,text\n1,"Hi" she said\n2,"a,b"\n')))
+    assert (rows, "line 2: text follows" in error) == ([{"n": 2, "text": "a,b"}], True)
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("t.tsv", "n\ts, t\n1\ta,b\n2\tc,d\n"),
+        ("t.TAB.gz", "n\ts, t\n1\ta,b\n2\tc,d\n"),
+        ("t.tsv", 'n,"s, t"\n1,"a,b"\n2,"c,d"\n'),
+        ("t.csv", "\ufeffsep=;\r\nn;s, t\r\n1;a,b\r\n2;c,d\r\n"),
+        ("t.csv", "sep=:\nn:s, t\n1:a,b\n2:c,d\n"),
+        ("t.csv", '\n"n";"s, t"\n1;a,b\n;\n2;"c,d"\n'),
+        ("t.txt", 'n|"s, t"\n1|a,b\n2|c,d\n'),
+    ],
+)
+def test_a_delimiter_that_the_file_shows_needs_no_argument(tmp_path, monkeypatch, name, body, scan):
+    monkeypatch.setattr(scans, "BLOCK_BYTES", 1)
+    path = saved(tmp_path, gzip.compress(body.encode()) if name.endswith("gz") else body, name)
+    assert list(CSV(path, scan=scan)) == [{"n": 1, "s, t": "a,b"}, {"n": 2, "s, t": "c,d"}]
+
+
+@either_way
+def test_each_file_has_its_own_delimiter(tmp_path, scan):
+    paths = [saved(tmp_path, f"1{mark}x\n2{mark}y\n", str(ord(mark))) for mark in ",;\t|"]
+    rows = CSV(paths, names=["n", "s"], scan=scan)
+    assert list(rows) == [{"n": 1, "s": "x"}, {"n": 2, "s": "y"}] * 4
+
+
+def test_one_column_and_excels_line_with_arguments(tmp_path):
+    assert list(CSV(saved(tmp_path, "s\na,b\n", "t.tsv"))) == [{"s": "a,b"}]
+    assert list(CSV(saved(tmp_path, "a;b\n"), names=["s"])) == [{"s": "a;b"}]
+    for options in {"delimiter": ";"}, {"delimiter": ";", "skip_rows": 1}:
+        assert list(CSV(saved(tmp_path, "sep=;\na;b\n1;2\n"), **options)) == [{"a": 1, "b": 2}]
 
 
 @either_way
@@ -80,12 +124,11 @@ def test_text_that_here_and_there_looks_like_a_number(tmp_path):
 
 
 @pytest.mark.parametrize("cell", ["about 3", "#DIV/0!", "\uff13", '"1,234.5"'])
-def test_a_word_among_numbers_makes_text_with_a_warning(tmp_path, cell):
+def test_a_word_among_numbers_is_refused_until_the_type_is_given(tmp_path, cell):
     path = saved(tmp_path, f"x\n1\n2.5\n{cell}\n")
-    with pytest.warns(fl.FeedlineWarning, match="line 4: 'x' has .* types=") as caught:
-        assert list(CSV(path)) == pyarrow.csv.read_csv(path).to_pylist()
-    assert caught[0].filename == __file__
-    assert len(list(CSV(path, types={"x": str}))) == 3
+    with pytest.raises(fl.DataError, match=r"line 4: 'x' has .* types="):
+        CSV(path)
+    assert list(CSV(path, types={"x": str})) == pyarrow.csv.read_csv(path).to_pylist()
 
 
 @either_way
@@ -128,7 +171,8 @@ def test_an_open_quote_holds_few_lines_and_takes_linear_time(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (b"a;b\n1;2\n", "line 1.*delimiter=';'"),
+        (b"a;b\n1;2;3\n", "line 1.*delimiter=';'"),
+        (b"a;b, c\n1;2,5\n", "line 1.*delimiter=';' or delimiter=','"),
         (b"Title\na,b\n1,2\n", "line 2.*skip_rows"),
         (b"Title,,\n,,\na,b,c\n1,2,3\n", "line 3.*skip_rows"),
         (b"By,me\n" + b"a,b,c\n" * 9, "line 2.*skip_rows"),
@@ -144,10 +188,10 @@ def test_another_layout_is_refused_with_its_option(tmp_path, body, message, scan
 
 
 @pytest.mark.parametrize(("given", "used"), [("\t", ","), (",", "\t"), (";", "|")])
-def test_a_wrong_delimiter_gets_a_warning(tmp_path, given, used):
+def test_a_wrong_delimiter_is_refused(tmp_path, given, used):
     path = saved(tmp_path, f"a{used}b\nx{used}y\n")
-    with pytest.warns(fl.FeedlineWarning, match=re.escape(f"Pass delimiter={used!r}")):
-        assert list(CSV(path, delimiter=given)) == [{f"a{used}b": f"x{used}y"}]
+    with pytest.raises(fl.DataError, match=re.escape(f"Pass delimiter={used!r}")):
+        CSV(path, delimiter=given)
     assert len(list(CSV(path, delimiter=given, names=["a"], skip_rows=1))) == 1
 
 
@@ -194,12 +238,12 @@ def test_a_wrong_option_is_named(tmp_path, option):
 
 
 def test_fuzzed_files_lose_no_row_without_a_word(tmp_path, monkeypatch):
-    warnings.simplefilter("ignore", fl.FeedlineWarning)
     monkeypatch.setattr(scans, "BLOCK_BYTES", 25)
     rng = random.Random(0)
     for _ in range(100):
         body = bytearray(b"".join(b'%d,"a,b",c\n' % n for n in range(8)))
         body[rng.randrange(len(body))] = rng.choice(b'",\n\r\0\xffx')
-        rows, errors = skipping(CSV(saved(tmp_path, bytes(body)), names=["n", "s", "t"]))
+        source = CSV(saved(tmp_path, bytes(body)), names=["n", "s", "t"], types={"n": str})
+        rows, errors = skipping(source)
         assert len(rows) >= (6 if errors else 8)
         assert all(", line " in error for error in errors)

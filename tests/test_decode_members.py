@@ -5,8 +5,8 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
 from compressors import COMPRESSORS
+from PIL import Image
 
 import feedline as fl
 from feedline import decoding

@@ -141,9 +141,21 @@ def test_a_json_document_is_named(tmp_path):
     rows = [{"a": n, "b": "x"} for n in range(3)]
     with pytest.raises(fl.DataError, match=r"line 1: not JSON .* on each line"):
         JSONLines(saved(tmp_path, json.dumps(rows, indent=1)))
-    with pytest.warns(fl.FeedlineWarning, match="one JSON array") as caught:
-        assert list(JSONLines(saved(tmp_path, json.dumps(rows))).flat_map(iter)) == rows
-    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("scan", [True, False])
+@pytest.mark.parametrize(("name", "item"), [("data", {"x": 1}), ("texts.json", "a")])
+def test_a_file_that_is_one_array_is_refused(tmp_path, name, item, scan):
+    with pytest.raises(fl.FeedlineError, match=f"{name} is one JSON array"):
+        list(JSONLines(saved(tmp_path, json.dumps([item] * 2), name), scan=scan))
+
+
+@pytest.mark.parametrize("scan", [True, False])
+def test_a_short_shard_of_conversations_is_no_array_of_samples(tmp_path, scan):
+    chat = [{"role": "user"}, {"role": "assistant"}]
+    paths = [saved(tmp_path, json_lines([chat] * n), f"{n}.jsonl") for n in (1, 2)]
+    assert list(JSONLines(paths, scan=scan)) == [chat] * 3
+    assert list(JSONLines(paths[1], scan=scan)) == [chat] * 2
 
 
 def test_keys_that_are_data_are_refused(tmp_path, monkeypatch):

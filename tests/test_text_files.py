@@ -288,10 +288,9 @@ def test_a_kept_scan_serves_only_the_same_arguments(tmp_path, cache):
     path = saved(tmp_path, "x\n1\n\n-999\n")
     assert (len(TextLines(path)), len(TextLines(path, keep_blank=True))) == (3, 4)
     assert [type(next(iter(CSV(path, missing=m)))["x"]) for m in ([], ["-999"])] == [int, float]
-    path = saved(tmp_path, 'a\tb\n1\t"x\ny"\n', "tabs")
+    path = saved(tmp_path, 'a\tb\n1\t"x"\n', "tabs")
     for _ in range(2):
-        with pytest.warns(fl.FeedlineWarning, match="quote=None"):
-            CSV(path, delimiter="\t")
+        assert [next(iter(CSV(path, quote=q)))["b"] for q in (None, '"')] == ['"x"', "x"]
 
 
 @every_format

@@ -2,13 +2,12 @@
 
 import re
 import reprlib
-import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64
-from feedline.errors import DataError, FeedlineWarning
+from feedline.errors import DataError
 from feedline.storage import files
 
 # Leading zeros mark a code, and long integers an identifier: both stay text.
@@ -71,9 +70,8 @@ def settled(name: str, total: Seen) -> type:
     if numbers and _USUAL_MISSING.issuperset(words):
         raise DataError(f"{found}. Pass missing={words}, or {as_text}.")
     if 2 * (numbers + counts["with_comma"]) > counts.total() - counts["empty"]:
-        remedy = "With float there, such cells are bad samples unless missing= lists them."
+        remedy = f"Or pass types={{{name!r}: float}}, with such words in missing=."
         if words[0] == "with_comma":
-            remedy = "Numbers with commas need a map to convert them."
-        message = f"CSV: {found}, so the column is text. Pass {as_text} to say so. {remedy}"
-        warnings.warn(message, FeedlineWarning, stacklevel=5)
+            remedy = "A map can then convert numbers with commas."
+        raise DataError(f"{found}. Pass {as_text} to read the column as text. {remedy}")
     return str

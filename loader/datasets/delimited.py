@@ -1,7 +1,6 @@
 """`CSV`."""
 
 import reprlib
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple
@@ -12,10 +11,10 @@ from feedline import arguments
 from feedline.datasets import csv_types, scans, text
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.columns import checked_columns, chosen
-from feedline.datasets.csv_rows import Layout
+from feedline.datasets.csv_rows import AUTO, Layout
 from feedline.datasets.scans import Facts
 from feedline.datasets.text import Block, Record
-from feedline.errors import ArgumentError, DataError, FeedlineWarning
+from feedline.errors import ArgumentError, DataError
 from feedline.graph.failure import BadRow
 from feedline.storage import compression, files
 
@@ -26,8 +25,11 @@ _TALLIED_TOGETHER_BYTES = 1 << 18
 class CSV(BlockRows):
     """A dict for each row. A column is int, float or str in all files alike.
 
+    Without `delimiter`, each file's name or first lines must show it. `quote=None` reads quotation
+    marks as text. Left unsaid they enclose cells, and a file is refused if they may be either.
+
     `names` are the columns of files without a header. `types` maps names to int, float or str.
-    `quote=None` reads quotation marks as text. `missing` lists words that stand for an empty cell.
+    `missing` lists words that stand for an empty cell.
     With `scan=False` the other types come from the first rows, and each file is one block.
     """
 
@@ -41,15 +43,16 @@ class CSV(BlockRows):
         types: Mapping[str, type] | None = None,
         skip_rows: int = 0,
         encoding: str = "utf-8",
-        quote: str | None = '"',
+        quote: str | None = AUTO,
         missing: Sequence[str] = (),
         scan: bool = True,
     ) -> None:
-        for name, mark in {"delimiter": delimiter, "quote": quote}.items():
+        quote_mark = '"' if quote == AUTO else quote
+        for name, mark in {"delimiter": delimiter, "quote": quote_mark}.items():
             if mark is not None and (not isinstance(mark, str) or len(mark) != 1 or mark in "\r\n"):
                 raise ArgumentError(f"CSV: {name} must be one character, not {mark!r}.")
-        if quote == (delimiter or ","):
-            raise ArgumentError(f"CSV: quote and delimiter are both {quote!r}. Change one.")
+        if quote_mark == (delimiter or ","):
+            raise ArgumentError(f"CSV: quote and delimiter are both {quote_mark!r}. Change one.")
         if any(kind not in (int, float, str) for kind in (types or {}).values()):
             raise ArgumentError("CSV: the values of types must be int, float or str.")
         is_list = isinstance(missing, list | tuple | set | frozenset)
@@ -76,23 +79,16 @@ class _Reader:
         self._names: list[str] = []
         self._headers: dict[str, list[str]] = {}
         self._seen: dict[str, csv_types.Seen] = {}
-        self._doubt: tuple[str, int, str] | None = None
-        self._is_scanned = self._has_damaged_header = False
+        self._delimiters: dict[str, str] = {}
+        self._has_damaged_header = False
 
     def __call__(self, block: Block) -> Iterator[dict[str, Any] | BadRow]:
-        path, has_warned = block.path, self._is_scanned
-
-        def doubt(record: Record, reason: str) -> None:
-            nonlocal has_warned
-            if not has_warned:
-                has_warned = True
-                _warn(path, record.line, reason)
-
+        path = block.path
         if block.size is None:
-            names, rows = self._layout.whole_file(path, doubt)
+            _, names, rows = self._layout.whole_file(path)
         else:
             names = self._headers.get(path, self._names)
-            rows = self._layout.part(block, len(names), doubt)
+            rows = self._layout.part(block, self._delimiters[path], len(names))
         if not names:
             return
         self._check_header(path, names, list(self._types))
@@ -121,7 +117,6 @@ class _Reader:
         options = [astuple(self._layout), self._columns, sorted(self._types), self._missing]
         found = scans.scanned("CSV", paths, self._survey, self._note, options)
         self._settle(paths[0])
-        self._is_scanned = True
         return list(scans.blocks_of(paths, found, self._layout.encoding))
 
     def glance(self, paths: list[str]) -> list[Block]:
@@ -142,14 +137,11 @@ class _Reader:
         return list(map(Block, paths))
 
     def _survey(self, path: str, facts: Facts, most: int | None = None) -> Iterator[Record]:
-        def doubt(record: Record, reason: str) -> None:
-            facts.setdefault("doubt", [record.line, reason])
-
-        names, rows = self._layout.whole_file(path, doubt)
+        delimiter, names, rows = self._layout.whole_file(path)
         places = _places(names)
         untyped = [n for n in self._columns or names if n in places and n not in self._types]
         seen: dict[str, csv_types.Seen] = {name: {} for name in untyped}
-        facts.update(names=names, seen=seen)
+        facts.update(delimiter=delimiter, names=names, seen=seen)
         lines, table, size, missing = list[int](), list[list[str]](), 0, set(self._missing)
 
         def tally() -> None:
@@ -183,17 +175,13 @@ class _Reader:
         self._check_header(path, names, self._names)
         if names != self._names:
             self._headers[path] = names
-        if "doubt" in facts and not self._doubt:
-            line, reason = facts["doubt"]
-            self._doubt = path, line, reason
+        self._delimiters[path] = facts["delimiter"]
         for name, seen in facts["seen"].items():
             csv_types.merge(self._seen.setdefault(name, {}), seen, path)
 
     def _settle(self, first: str) -> None:
         if not self._names and not self._has_damaged_header:
             raise DataError(f"{files.shown(first)} has no header. Check the file, and skip_rows=.")
-        if self._doubt:
-            _warn(*self._doubt, stacklevel=5)
         given, self._types = self._types, {}
         for name in dict.fromkeys(self._columns or self._names):
             self._types[name] = given.get(name) or csv_types.settled(name, self._seen.pop(name, {}))
@@ -211,7 +199,3 @@ class _Reader:
 def _places(names: list[str]) -> dict[str, int]:
     """Of a name that `names=` repeats, the first."""
     return {name: place for place, name in reversed(list(enumerate(names)))}
-
-
-def _warn(path: str, line: int, reason: str, stacklevel: int = 1) -> None:
-    warnings.warn(f"CSV: {files.shown(path)}, line {line}: {reason}", FeedlineWarning, stacklevel)

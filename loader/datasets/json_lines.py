@@ -2,8 +2,9 @@
 
 import json
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from feedline.datasets import text
 from feedline.datasets.columns import checked_columns, chosen
 from feedline.datasets.line_rows import LineFormat, LineRows
 from feedline.datasets.scans import Facts
-from feedline.datasets.text import Record
-from feedline.errors import DataError, FeedlineWarning
-from feedline.storage import files
+from feedline.datasets.text import Block, Record, Span
+from feedline.errors import DataError
+from feedline.graph.failure import BadRow
+from feedline.storage import compression, files
 
 # Every sample gets every key, which can't be meant if the keys are themselves data.
 MOST_KEYS = 100_000
@@ -46,7 +48,9 @@ class JSONLines(LineRows):
     ) -> None:
         arguments.choice("JSONLines: scan", scan, (True, False))
         names = checked_columns("JSONLines", columns)
-        super().__init__(files.expand("JSONLines", paths), _Format(encoding, names), scan)
+        found = files.expand("JSONLines", paths)
+        reader = _Format(encoding, names) if scan else _Unscanned(encoding, names, len(found))
+        super().__init__(found, reader, scan)
 
 
 class _Format(LineFormat):
@@ -57,7 +61,7 @@ class _Format(LineFormat):
         self._columns = columns
         self._converters: dict[str, Callable[[Any], Any]] = dict.fromkeys(columns or (), _as_is)
         self._kinds: dict[str, int] = {}
-        self._array_path = ""
+        self._array_path, self._has_lines_of_lists = "", False
         self.options.append(columns)
 
     def _sample(self, line: str) -> Any:
@@ -84,7 +88,8 @@ class _Format(LineFormat):
                 if not wanted and len(kinds) > MOST_KEYS:
                     raise text.fault(path, record, _too_many_keys())
             yield record
-        facts["is_array"] = count == 1 and type(value) is list and dict in map(type, value)
+        facts["is_array"] = count == 1 and _is_array_of_samples(path, value)
+        facts["has_lines_of_lists"] = count > 1 and type(value) is list
 
     def note(self, path: str, facts: Facts) -> None:
         for name, kind in facts["kinds"].items():
@@ -94,18 +99,56 @@ class _Format(LineFormat):
             raise DataError(f"{files.shown(path)}: with the files before it, {_too_many_keys()}")
         if facts.get("is_array"):
             self._array_path = self._array_path or path
+        self._has_lines_of_lists |= facts.get("has_lines_of_lists", False)
 
     def settle(self, first: str) -> None:
         if kinds := self._kinds:
             names = chosen(first, list(kinds), self._columns)
             self._converters = {name: _converter(kinds[name]) for name in names}
-        if path := self._array_path:
-            warnings.warn(
-                f"JSONLines: {files.shown(path)} is one JSON array on one line, so it is one "
-                "sample. For its items, write each on a line, or add flat_map(iter).",
-                FeedlineWarning,
-                stacklevel=4,
-            )
+        # Beside files with a list on each line, it is only a short one of them.
+        if self._array_path and not self._has_lines_of_lists:
+            raise _one_array(self._array_path)
+
+
+class _Unscanned(_Format):
+    """Finds a file that is one array only as it reads it, and knows nothing of the others."""
+
+    def __init__(self, encoding: str, columns: list[str] | None, file_count: int) -> None:
+        super().__init__(encoding, columns)
+        self._is_only_file = file_count == 1
+
+    def __call__(self, block: Block | Span) -> Iterator[Any]:
+        samples, path = super().__call__(block), block.path
+        if self.start_of(block)[1] != 0 or not (self._is_only_file or _is_named_json(path)):
+            return samples
+        return self._refusing_array(path, samples)
+
+    def _refusing_array(self, path: str, samples: Iterator[Any]) -> Iterator[Any]:
+        for first in islice(samples, 1):
+            is_alone = _is_array_of_samples(path, first) and self._is_one_line(path)
+            yield BadRow(_one_array(path)) if is_alone else first
+        yield from samples
+
+    def _is_one_line(self, path: str) -> bool:
+        with suppress(compression.DamagedStream):
+            return len(list(islice(LineFormat.survey(self, path, {}), 2))) == 1
+        return False
+
+
+def _is_named_json(path: str) -> bool:
+    return compression.inner_name(path).lower().endswith(".json")
+
+
+def _is_array_of_samples(path: str, value: Any) -> bool:
+    return type(value) is list and (dict in map(type, value) or _is_named_json(path))
+
+
+def _one_array(path: str) -> DataError:
+    return DataError(
+        f"{files.shown(path)} is one JSON array on one line. For its items, write each on a line, "
+        "or give the loaded list to fl.source. If it is one sample, read it with "
+        "TextLines(...).map(json.loads)."
+    )
 
 
 def _too_many_keys() -> str:

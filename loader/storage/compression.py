@@ -11,6 +11,12 @@ def is_compressed(name: str) -> bool:
     return by_suffix(files.shown(name)) is not None
 
 
+def inner_name(name: str) -> str:
+    """Without a compression's suffix, or a URL's query."""
+    shown = files.shown(name)
+    return shown.rpartition(".")[0] if by_suffix(shown) else shown
+
+
 def decompressed(file: BinaryIO, name: str) -> BinaryIO:
     """The file itself if it is plain, or else a stream whose reads may raise `DamagedStream`."""
     compression = by_suffix(files.shown(name))
