@@ -393,5 +393,5 @@ def test_s3_with_a_saved_folder_a_file_and_partitions(write, tmp_path):
         with fl.Loader(Arrow(f"{s3.url}/data"), workers=1) as loader:
             assert list(loader) == [{"n": 0}, {"n": 1}]
         assert list(Arrow(f"{s3.url}/data/*.feather")) == [{"n": 7}]
-        rows = Parquet(f"{s3.url}/data/*/*.parquet", partitions=True)
+        rows = Parquet(f"{s3.url}/data/*/*.parquet")
         assert list(rows) == [{"n": 1, "k": "a b"}, {"n": 2, "k": "c"}]

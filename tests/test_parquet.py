@@ -3,7 +3,6 @@
 import datetime
 import pickle
 import random
-import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -115,9 +114,9 @@ def test_partitions_below_the_fixed_part_are_columns(partitioned):
     expected = pq.read_table(partitioned, partitioning=pa_hive()).to_pylist()
     listed = sorted(partitioned.rglob("*.pq"))
     for paths in (partitioned / "**/*.pq", partitioned / "*/*/*", listed):
-        assert list(Parquet(paths, partitions=True)) == expected
-    assert list(Parquet(partitioned / "year=1/*/*", partitions=True)) == [{"n": 0, "kind": "a/b"}]
-    years = Parquet(partitioned / "**/*.pq", ["year"], partitions=True)
+        assert list(Parquet(paths)) == expected
+    assert list(Parquet(partitioned / "year=1/*/*")) == [{"n": 0, "kind": "a/b"}]
+    years = Parquet(partitioned / "**/*.pq", ["year"])
     assert [row["year"] for row in years] == [1, 20, 20, None]
 
 
@@ -127,23 +126,23 @@ def pa_hive():
     return pyarrow.dataset.partitioning(flavor="hive")
 
 
-def test_partitions_left_unsaid_get_a_warning(partitioned):
-    with pytest.warns(fl.FeedlineWarning, match=r"\['year', 'kind'\].*partitions=True") as caught:
-        unsaid = Parquet(partitioned / "**/*.pq")
-    assert caught[0].filename == __file__
-    assert list(unsaid) == list(Parquet(partitioned / "**/*.pq", partitions=False))
-    assert list(unsaid) == list(Parquet(partitioned / "**/*.pq", ["n"]))
-    with warnings.catch_warnings(record=True) as caught, pytest.raises(fl.DataError, match="year"):
-        warnings.simplefilter("always")
-        Parquet(partitioned / "**/*.pq", ["year"])
-    assert "partitions=True" in str(caught[0].message)
+def test_columns_leaves_partitions_out(partitioned):
+    assert {key for row in Parquet(partitioned / "**/*.pq", ["n"]) for key in row} == {"n"}
+
+
+def test_a_page_that_fails_its_checksum_is_a_bad_sample(write):
+    options = {"compression": "none", "use_dictionary": False, "write_page_checksum": True}
+    path = write("t", {"n": [1, 0x1122334455, 1 << 60]}, **options)
+    path.write_bytes(path.read_bytes().replace(b"\x55\x44\x33", b"\x54\x44\x33"))
+    rows, (error,) = skipping(Parquet(path))
+    assert rows == [] and "CRC" in error
 
 
 def test_a_files_own_column_comes_before_its_folder(write, tmp_path):
     write("k=1/a", {"n": [0], "k": [5]})
     assert list(Parquet(tmp_path / "*/*")) == [{"n": 0, "k": 5}]
     write("k=2/a", {"n": [1]})
-    assert [row["k"] for row in Parquet(tmp_path / "*/*", partitions=True)] == [5, 2]
+    assert [row["k"] for row in Parquet(tmp_path / "*/*")] == [5, 2]
 
 
 def noise(rows, size, seed=0):

@@ -26,11 +26,13 @@ def arrow(module: str = "") -> Any:
 @contextmanager
 def naming_damage(place: str, format_name: str) -> Iterator[None]:
     """Turns what is raised for bad bytes into a `DataError` that says where they are."""
+    # Now, since a generator that is within this may be closed when nothing can be imported.
+    arrow_error = arrow().ArrowException
     try:
         yield
     except FeedlineError:
         raise
-    except (arrow().ArrowException, OSError, ValueError, ArithmeticError, LookupError) as error:
+    except (arrow_error, OSError, ValueError, ArithmeticError, LookupError) as error:
         raise unreadable(place, format_name, error) from error
 
 

@@ -1,13 +1,11 @@
 """`Parquet`."""
 
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from feedline import arguments
 from feedline.datasets.arrow_rows import (
     Row,
     arrow,
@@ -24,7 +22,7 @@ from feedline.datasets.columns import checked_columns, chosen
 from feedline.datasets.parquet_ranges import Ranges, RowGroupFile, all_fit
 from feedline.datasets.partitions import Partition, partition_type, partitions_of
 from feedline.datasets.recent import Recent
-from feedline.errors import DataError, FeedlineWarning, UnreachableError
+from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
 from feedline.storage import files
 
@@ -42,17 +40,10 @@ _FIRST_ROWS = 16
 class Parquet(BlockRows):
     """A dict for each row. The row groups are its blocks.
 
-    With `partitions=True`, folders such as `kind=a/` below the pattern's fixed part are columns.
+    Folders such as `kind=a/` below the pattern's fixed part are columns.
     """
 
-    def __init__(
-        self,
-        paths: files.Paths,
-        columns: Sequence[str] | None = None,
-        *,
-        partitions: bool | None = None,
-    ) -> None:
-        arguments.choice("Parquet: partitions", partitions, (None, True, False))
+    def __init__(self, paths: files.Paths, columns: Sequence[str] | None = None) -> None:
         columns = checked_columns("Parquet", columns)
         matches = files.matched("Parquet", paths)
         found = [path for path, _ in matches]
@@ -62,26 +53,12 @@ class Parquet(BlockRows):
         stored = column_names(layouts)
         folders = partitions_of(matches)
         keys = list(dict.fromkeys(key for folder in folders for key in folder if key not in stored))
-        if not partitions:
-            if partitions is None:
-                _point_out([key for key in keys if columns is None or key in columns], found[0])
-            folders, keys = [{}] * len(found), []
         names = chosen(layouts[0][0], stored + keys, columns)
         types = common_types(layouts, names)
         types |= {key: partition_type(key, folders) for key in keys if key in types}
         groups = [(n, group) for n, rows in enumerate(sizes) for group in range(len(rows))]
         firsts = [list(accumulate(rows, initial=0)) for rows in sizes]
         super().__init__(groups, _RowGroups(parts, firsts, folders, types))
-
-
-def _point_out(keys: list[str], path: str) -> None:
-    if keys:
-        warnings.warn(
-            f"Parquet: the folders of files such as {files.shown(path)} name the columns {keys}, "
-            "which the rows lack. Pass partitions=True to get them, or False to leave them out.",
-            FeedlineWarning,
-            stacklevel=3,
-        )
 
 
 class _Part(NamedTuple):
@@ -196,7 +173,11 @@ class _RowGroups:
                 else files.opened(part.path)
             ) as file:
                 reader = arrow("parquet").ParquetFile(
-                    file, metadata=footer, pre_buffer=False, buffer_size=_COLUMN_BUFFER_BYTES
+                    file,
+                    metadata=footer,
+                    pre_buffer=False,
+                    buffer_size=_COLUMN_BUFFER_BYTES,
+                    page_checksum_verification=True,
                 )
                 rows, count = group.num_rows, 0
                 first = min(rows_at_once(rows, group.total_byte_size), _FIRST_ROWS)
