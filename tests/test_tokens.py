@@ -86,14 +86,15 @@ def test_sequences_outside_any_document_give_only_windows():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_windows_are_those_of_each_file_in_turn(tmp_path, seed):
+def test_windows_are_those_of_the_joined_files(tmp_path, seed):
     rng = random.Random(seed)
     length = rng.randint(1, 9)
-    overlap, expected = rng.randrange(length), []
+    overlap, joined = rng.randrange(length), []
     for number in range(rng.randint(1, 5)):
         tokens = rng.choices(range(1 << 16), k=length + rng.randrange(30))
         rng.choice(list(WRITERS.values()))(tmp_path / f"{number}.bin", tokens)
-        expected += windows_of(tokens, length, overlap)
+        joined += tokens
+    expected = windows_of(joined, length, overlap)
     source = Tokens(tmp_path / "*", length, dtype="uint16", overlap=overlap)
     assert lists(source) == expected
     with fl.Loader(source.shuffle().batch(7).collate(), workers=0) as loader:
@@ -125,7 +126,7 @@ def test_a_flat_file_may_be_named_npy_or_begin_like_a_header(tmp_path):
         (WRITERS["flat"], {"dtype": "uint16", "length": None}, "Pass length="),
         (write_npy, {"dtype": "int32"}, "holds uint16, not int32"),
         (WRITERS["Megatron"], {"dtype": "int32"}, "holds uint16, not int32"),
-        (write_npy, {"length": 7}, "no file has a window of 7"),
+        (write_npy, {"length": 7}, "only 6 tokens, so there is no window of 7"),
         (lambda path, t: write_npy(path, [t, t]), {}, r"shape \(2, 6\).*datasets\.Npy"),
         (lambda path, t: write_npy(path, t, "f4"), {}, "holds float32"),
         (lambda path, t: write_llmc(path, t, 20240522), {"dtype": "u2"}, "not those of a token"),
@@ -161,13 +162,26 @@ def test_a_npy_header_that_python_cannot_evaluate_is_named(tmp_path, source):
         source(tmp_path / "a.npy")
 
 
-def test_a_file_too_short_for_a_window_gets_a_warning(tmp_path):
-    for name, count in (("a", 4), ("b", 3), ("c", 4)):
-        write_npy(tmp_path / name, [ord(name)] * count)
-    with pytest.warns(
-        fl.FeedlineWarning, match=r"1 of 3 files give no window of 4: .*b has only 3"
-    ):
-        assert lists(Tokens(tmp_path / "*", 4)) == [[97] * 4, [99] * 4]
+@pytest.mark.parametrize(("length", "overlap"), [(1, 0), (4, 0), (4, 1), (9, 7), (17, 0)])
+def test_windows_run_on_from_one_file_into_the_next(tmp_path, length, overlap):
+    tokens, bounds = np.arange(17), [0, 6, 7, 7, 10, 17]
+    for number, part in enumerate(np.split(tokens, bounds[1:-1])):
+        np.save(tmp_path / str(number), part.astype("u2" if number % 2 else "i4"))
+    source = Tokens(tmp_path / "*", length, overlap=overlap)
+    starts = range(0, 18 - length, length - overlap)
+    assert lists(source) == [list(range(start, start + length)) for start in starts]
+    with fl.Loader(source.batch(len(starts)), workers=0) as loader:
+        next(iter(loader))
+        paths = [origin.path for (origin,) in loader.info.origins]
+    assert paths == [f"{tmp_path}/{n - 1}.npy" for n in np.searchsorted(bounds, starts, "right")]
+
+
+def test_the_writer_refuses_ids_that_its_type_cannot_hold(tmp_path):
+    for ids in np.array([128000, 5]), [-1], [0.5]:
+        with pytest.raises(fl.ArgumentError, match=r"document 1 .*uint16"):
+            write_megatron(tmp_path / "o", [[], ids])
+    write_megatron(tmp_path / "o", [np.array([128000, 5])], np.int32)
+    assert lists(Tokens(tmp_path / "o")) == [[128000, 5]]
 
 
 @pytest.mark.parametrize("kind", ["npy", "llm.c", "Megatron"])
@@ -256,7 +270,9 @@ def test_origins_give_the_file_and_the_place_in_it(length):
     with fl.Loader(pipe, workers=0) as loader:
         next(iter(loader))
         found = [origin for (origin,) in loader.info.origins]
-    assert found == [fl.Origin("text", path, n) for path in paths for n in range(8)]
+    counts = 9 if length else 8, 8  # a window belongs to the file in which it begins
+    expected = [(path, n) for path, count in zip(paths, counts, strict=True) for n in range(count)]
+    assert found == [fl.Origin("text", *place) for place in expected[:16]]
 
 
 def write_sparse_megatron(prefix, count, size):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from feedline.datasets.token_headers import TokenFile
-from feedline.errors import DataError
+from feedline.errors import ArgumentError, DataError
 from feedline.storage import files
 from feedline.storage.byte_ranges import Range, read_exactly
 
@@ -135,8 +135,19 @@ def write_megatron(
     codes = {np.dtype(name): code for code, name in _TYPES.items()}
     if stored not in codes:
         raise ValueError(f"Megatron's files can't hold {stored}. Use uint16 or int32.")
+
+    def packed(number: int, document: ArrayLike) -> bytes:
+        with np.errstate(invalid="ignore"):
+            tokens = (given := np.asarray(document)).astype(stored)
+        if (changed := given[tokens != given]).size:
+            raise ArgumentError(
+                f"write_megatron: document {number:,} has the token {changed[0]}, which "
+                f"{stored.name} can't hold. For a larger vocabulary, pass dtype=np.int32."
+            )
+        return tokens.tobytes()
+
     with open(f"{os.fspath(prefix)}.bin", "wb") as file:
-        sizes = np.array([file.write(np.asarray(d, stored).tobytes()) for d in documents], np.int64)
+        sizes = np.array([file.write(packed(*pair)) for pair in enumerate(documents)], np.int64)
     with open(f"{os.fspath(prefix)}.idx", "wb") as file:
         file.write(_HEADER.pack(_MAGIC, 1, codes[stored], len(sizes), len(sizes) + 1))
         file.write((sizes // stored.itemsize).astype("<i4").tobytes())

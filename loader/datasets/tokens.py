@@ -6,7 +6,6 @@ process, each file would hold a descriptor, and one that shrinks would kill the 
 
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +18,7 @@ from feedline.datasets import megatron_format
 from feedline.datasets.megatron_format import Index
 from feedline.datasets.record_index import RecordIndex
 from feedline.datasets.token_headers import TokenFile, token_file
-from feedline.errors import ArgumentError, DataError, FeedlineWarning
+from feedline.errors import ArgumentError, DataError
 from feedline.graph.random_keys import Indices
 from feedline.ops.sources import Source, Stacked
 from feedline.pipes.pipe import Pipe
@@ -31,8 +30,9 @@ from feedline.storage.byte_ranges import read_into
 class Tokens(Pipe):
     """1-D arrays from flat, .npy, llm.c or Megatron files, with random access.
 
-    They are each file's whole windows of `length` tokens, of which neighbours share `overlap`; or,
-    without `length`, Megatron's documents. `dtype` is the type of flat files, which have no header.
+    They are the whole windows of `length` tokens in the joined files, of which neighbours share
+    `overlap`; or, without `length`, Megatron's documents. `dtype` is the type of flat files, which
+    have no header.
     """
 
     def __init__(
@@ -118,14 +118,12 @@ def _with_documents(found: Index | TokenFile) -> Index:
 
 
 def _check_lengths(data: list[TokenFile], length: int) -> None:
-    if not (short := [file for file in data if file.tokens < length]):
-        return
-    problem = f"{files.shown(short[0].path)} has only {short[0].tokens:,} tokens"
-    remedy = "Pass a smaller length, or join the files."
-    if len(short) == len(data):
-        raise DataError(f"Tokens: no file has a window of {length:,}: {problem}. {remedy}")
-    lost = f"{len(short):,} of {len(data):,} files give no window of {length:,}"
-    warnings.warn(f"Tokens: {lost}: {problem}. {remedy}", FeedlineWarning, stacklevel=3)
+    if (total := sum(file.tokens for file in data)) < length:
+        subject = "and the other files have" if len(data) > 1 else "has"
+        raise DataError(
+            f"Tokens: {files.shown(data[0].path)} {subject} only {total:,} tokens, so there is no "
+            f"window of {length:,}. Pass a smaller length."
+        )
 
 
 class _TokenIndex(RecordIndex):
@@ -138,11 +136,15 @@ class _TokenIndex(RecordIndex):
 
 
 class TokenWindows(Stacked, _TokenIndex):
+    """A window counts as a record of the file in which it begins."""
+
     unit = "window"
 
     def __init__(self, data: list[TokenFile], length: int, stride: int) -> None:
-        super().__init__(data, [max((file.tokens - length) // stride + 1, 0) for file in data])
         self._length, self._stride = length, stride
+        self._first_tokens = np.cumsum([0, *(file.tokens for file in data)])
+        starts = self._first_tokens.clip(max=self._first_tokens[-1] - length + 1)
+        super().__init__(data, np.diff(-(-starts // stride)).tolist())
 
     __len__ = RecordIndex.__len__
 
@@ -151,16 +153,25 @@ class TokenWindows(Stacked, _TokenIndex):
 
     def _read_stacked(self, index: Indices) -> NDArray[Any]:
         windows = slots.empty((len(index), self._length), self._dtype)
+        starts = index.astype(np.int64) * self._stride
+        numbers = self._first_tokens.searchsorted(starts, "right") - 1
+        firsts = (starts - self._first_tokens[numbers]).tolist()
         targets, converted = [], []
-        for window, (number, row) in zip(windows, self._places(index.tolist()), strict=True):
-            path, dtype, start, _ = self._files[number]
-            stored = window
-            if dtype != self._dtype:
-                converted.append((window, stored := np.empty(self._length, dtype)))
-            targets.append((path, start + row * self._stride * dtype.itemsize, stored))
+        for rest, number, first in zip(windows, numbers.tolist(), firsts, strict=True):
+            while rest is not None:
+                path, dtype, start, tokens = self._files[number]
+                part, rest = rest, None
+                if (here := tokens - first) < len(part):
+                    part, rest = part[:here], part[here:]
+                stored = part
+                if dtype != self._dtype:
+                    converted.append((part, stored := np.empty(len(part), dtype)))
+                if here:
+                    targets.append((path, start + first * dtype.itemsize, stored))
+                number, first = number + 1, 0
         read_into(targets)
-        for window, stored in converted:
-            window[:] = stored
+        for part, stored in converted:
+            part[:] = stored
         return windows
 
 
