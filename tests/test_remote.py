@@ -265,6 +265,11 @@ def test_too_many_files_are_refused(web, monkeypatch):
         files.expand("Test", f"{web.url}/{{0..99999999999}}")
 
 
+def test_a_pattern_may_have_thousands_of_braces():
+    with pytest.raises(fl.DataError, match="1111 matches no file"):
+        datasets.TextLines("{1..1}" * 3000)
+
+
 # Changes
 
 

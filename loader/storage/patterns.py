@@ -84,13 +84,22 @@ def _folder_of(path: str) -> str:
 
 
 def _without_braces(pattern: str) -> Iterator[str]:
-    if not (match := _BRACES.search(pattern)):
-        yield pattern
-        return
+    """With a stack of its own, since a pattern may have more braces than Python has frames."""
+    waiting = [iter([pattern])]
+    while waiting:
+        if (text := next(waiting[-1], None)) is None:
+            waiting.pop()
+        elif match := _BRACES.search(text):
+            waiting.append(_with_each_choice(match))
+        else:
+            yield text
+
+
+def _with_each_choice(match: re.Match[str]) -> Iterator[str]:
     first, last, listed = match.groups()
     numbers = () if listed else range(int(first), int(last) + 1)
     for text in listed.split(",") if listed else (str(n).zfill(len(first)) for n in numbers):
-        yield from _without_braces(pattern[: match.start()] + text + pattern[match.end() :])
+        yield match.string[: match.start()] + text + match.string[match.end() :]
 
 
 def _matches(owner: str, text: str) -> tuple[str, list[str]]:
