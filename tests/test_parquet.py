@@ -301,3 +301,42 @@ def test_damaged_pages_are_named_and_spare_the_other_row_groups(write):
         assert plain(rows[:10] + rows[-10:]) == expected[:10] + expected[-10:]
         assert len(rows) == 30 or errors
         assert all("/t, row group 1" in error for error in errors)
+
+
+LENGTHS = {
+    "alone": lambda rows: rows,
+    "shuffled": lambda rows: rows.shuffle(5).map(dict).batch(4).collate(),
+    "whole batches": lambda rows: rows.shuffle().map(dict).shuffle(5).batch(4, drop_last=True),
+    "counted": lambda rows: rows.skip(3).repeat(2).take(30).batch(3),
+    "joined": lambda rows: rows.concat(rows).zip(fl.source(range(46))),
+    "mixed": lambda rows: fl.mix([rows.map(dict), rows.take(9)], [2, 1]),
+}
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+def test_the_footers_give_the_length(write, name):
+    paths = [
+        write(str(n), {"n": pa.array(range(n), "int8")}, row_group_size=3) for n in (10, 0, 13)
+    ]
+    pipe = LENGTHS[name](Parquet(paths))
+    assert len(pipe) == sum(1 for _ in pipe) > 0
+    for rank in range(2):
+        with fl.Loader(pipe, workers=0, rank=rank, world_size=2) as loader:
+            assert len(loader) == sum(1 for _ in loader)
+
+
+def test_where_rows_may_be_left_out_there_is_no_length_and_ranks_agree(write):
+    path = write("t", {"n": range(40)}, row_group_size=10)
+    path.write_bytes(b"PAR1" + bytes(20) + path.read_bytes()[24:])
+    rows = Parquet(path)
+    assert len(rows) == 40
+    for rank in range(2):
+        with fl.Loader(
+            rows.batch(5), workers=0, on_error="skip", rank=rank, world_size=2
+        ) as loader:
+            assert sum(1 for _ in loader) == 3
+            with pytest.raises(TypeError, match="no length"):
+                len(loader)
+    for pipe in rows.filter(bool), rows.sharding_filter(shards=2):
+        with pytest.raises(TypeError, match="no length"):
+            len(pipe)

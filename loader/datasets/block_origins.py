@@ -1,7 +1,8 @@
 """The origins of rows that are read block by block.
 
 A reader of blocks that aren't paths has `start_of(block)`: the block's file, and how many of that
-file's rows come before it. If the latter may be None, it also has `rows_in(block)`.
+file's rows come before it. If the latter may be None, it also has `rows_in(block)`. One that
+knows how many rows all blocks have says so in `rows`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.graph.contexts import EpochContext
 from feedline.graph.failure import BadRow, OutputError
 from feedline.graph.node import UNKNOWN, Node
 from feedline.graph.origin_codes import Origins, row_origins
@@ -62,6 +64,7 @@ class BlockPlaces:
 
     def __init__(self, blocks: list[Any], read: Any) -> None:
         self.blocks, self._read = blocks, read
+        self.rows: int | None = getattr(read, "rows", None)
         self._starts: dict[int, tuple[str | None, int | None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -103,6 +106,10 @@ class NumberedRows(BlockReader):
     def __init__(self, blocks: Node, read: Any, places: BlockPlaces) -> None:
         super().__init__(blocks, read, len(places.blocks))
         self._places = places
+
+    def size(self, epoch: EpochContext) -> int | None:
+        # A shard's rows depend on which blocks it is dealt.
+        return self._places.rows if epoch.settings.counts_stored_rows and not self.sharded else None
 
     def expand(self, value: Any) -> Iterator[Any]:
         return iter(OpenBlock(self.user_code[0], value))
