@@ -40,7 +40,7 @@ class Web(Store):
         super().__init__()
         self.folder, self.url = folder, f"http://127.0.0.1:{port}"
         self.drops, self.sent = 0, []
-        self.has_tags = self.has_ranges = True
+        self.has_tags = self.has_ranges = self.has_lengths = True
 
     def write(self, name, data):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +71,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                         return self.send_error(416)
                 body = file.read(int(last) + 1 - int(first) if last else None)
         self.send_response(status)
-        self.send_header("Content-Length", len(body))
+        if web.has_lengths or self.command == "HEAD":
+            self.send_header("Content-Length", len(body))
         if tag and web.has_tags:
             self.send_header("ETag", tag)
         self.end_headers()
@@ -160,7 +161,6 @@ def serving_s3():
             "AWS_ACCESS_KEY_ID": "dummy",
             "AWS_SECRET_ACCESS_KEY": "dummy",
             "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_MAX_ATTEMPTS": "1",  # so that the retries that are tested are Feedline's
         }
         for name, value in environment.items():
             patch.setenv(name, value)

@@ -8,6 +8,7 @@ import tracemalloc
 import pytest
 from compressors import COMPRESSORS, zstd
 
+import feedline as fl
 from feedline.decompression import by_content, by_suffix
 from feedline.graph.error_causes import may_differ_by_host
 from feedline.storage.compression import DamagedStream, decompressed, is_compressed
@@ -102,3 +103,11 @@ def test_a_failing_disk_is_not_taken_for_damage(suffix):
 
     with pytest.raises(OSError, match="Input/output"):
         decompressed(Failing(), f"a.{suffix}").read()
+
+
+@pytest.mark.parametrize("source", ["TextLines", "JSONLines", "TFRecord", "TarShards"])
+@pytest.mark.parametrize("suffix", ["gz", "zst", "bz2"])
+def test_a_compressed_file_of_no_bytes_is_a_bad_sample(tmp_path, source, suffix):
+    (path := tmp_path / f"failed.{suffix}").touch()
+    with pytest.raises(fl.SampleError, match=f"failed.{suffix}"):
+        list(getattr(fl.datasets, source)(path))

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import hashlib
 import io
 import json
 import pickle
@@ -13,12 +14,14 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
+from remote_stores import serving_folder
 from support import epoch_of, frozen
 from write_with_peers import FOLDER, sample_of_all_columns, simple_sample
 
 import feedline as fl
 from feedline.datasets import MDS, mds
 from feedline.graph.error_causes import may_differ_by_host
+from feedline.storage import files
 
 COMPRESSIONS = ["zstd", "gz", "bz2", "br", "snappy"]
 SIMPLE = list(map(simple_sample, range(24)))
@@ -246,3 +249,36 @@ def test_a_changed_byte_in_a_shard_loses_nothing_silently(tmp_path, compression)
         numbers, messages = numbers_and_errors(folder)
         assert (len(numbers) == 24) != bool(messages)
         assert all("shard.00000.mds, sample" in message for message in messages)
+
+
+def with_hashes(folder, name):
+    index = json.loads((folder / "index.json").read_text())
+    for shard in index["shards"]:
+        stored = shard["zip_data"] or shard["raw_data"]
+        data = (folder / stored["basename"]).read_bytes()
+        library = pytest.importorskip("xxhash") if name.startswith("xxh") else hashlib
+        stored["hashes"] = {"unknown": "0", name: getattr(library, name)(data).hexdigest()}
+    (folder / "index.json").write_text(json.dumps(index))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["sha1", "xxh64"])
+@pytest.mark.parametrize("place", ["plain", "packed", "remote"])
+def test_a_shard_that_fails_its_hash_gives_no_sample(tmp_path, place, name):
+    pack = bytes if place == "plain" else gzip.compress
+    folder = with_hashes(changed(tmp_path, compression=None if place == "plain" else "gz"), name)
+    with serving_folder(folder) as web:
+        root = web.url if place == "remote" else folder
+        assert numbers_and_errors(root) == (list(range(24)), [])
+        web.write("shard.00000.mds", pack(FIRST[:-1] + bytes([FIRST[-1] ^ 1])))
+        numbers, errors = numbers_and_errors(root)
+    assert numbers == list(range(COUNT, 24))
+    assert errors and all(f"00.mds doesn't have the {name} hash" in error for error in errors)
+
+
+def test_a_host_reads_a_shard_for_its_hash_only_once(tmp_path, monkeypatch):
+    folder = with_hashes(changed(tmp_path), "sha1")
+    assert len(list(MDS(folder))) == 24
+    opened, reading = [], files.reading
+    monkeypatch.setattr(files, "reading", lambda path: opened.append(path) or reading(path))
+    assert (len(list(MDS(folder))), opened) == (24, [])

@@ -303,6 +303,24 @@ def test_a_local_files_version_changes_with_it(tmp_path):
 
 # Retries
 
+
+@pytest.mark.slow
+def test_a_retry_on_s3_leaves_the_global_draws_alone(s3):
+    images = datasets.ImageList([s3.write("a.jpg", b"image")])
+    pipe = fl.source([0]).map(lambda n: (images[n], random.random())).batch(1)
+    expected, failures = list(pipe), [503]
+    s3.before = lambda method, path: failures.pop() if failures else None
+    assert (list(pipe), failures) == (expected, [])
+
+
+def test_a_cut_reply_without_a_length_is_not_taken_for_whole(empty_web):
+    url = empty_web.write("a.jpg", data := b"line\n" * 200)
+    empty_web.has_lengths, empty_web.drops = False, 1
+    assert datasets.ImageList([url])[0].data == data
+    empty_web.drops = 1
+    assert list(datasets.TextLines(url)) == ["line"] * 200
+
+
 CALLS = {
     "exists": lambda root: files.exists(f"{root}/d/a"),
     "size": lambda root: files.size_of(f"{root}/d/a") == 3,

@@ -9,7 +9,8 @@ import numpy as np
 from feedline.datasets import npy_format
 from feedline.datasets.idx_format import read_idx
 from feedline.errors import DataError
-from feedline.ops.sources import Source, source_node
+from feedline.graph.random_keys import Indices
+from feedline.ops.sources import Source, _Arrays, source_node
 from feedline.pipes.pipe import Pipe
 from feedline.storage import files
 
@@ -47,9 +48,20 @@ def _downloaded(url: str) -> Any:
     return flat.reshape(shape, order="F" if is_fortran else "C")
 
 
+class _MappedArray(_Arrays):
+    def __init__(self, array: Any, path: str) -> None:
+        super().__init__(array, len(array))
+        self._path = path
+
+    def _read_stacked(self, index: Indices) -> Any:
+        files.check_mapped(self._path)
+        return super()._read_stacked(index)
+
+
 def _rows(path: str, array: Any) -> Source:
     if not array.ndim:
         raise DataError(f"{files.shown(path)} holds one value, not rows. Save an array.")
-    node = source_node(array)
+    is_mapped = isinstance(array, np.memmap) and array.dtype.kind in "biufc"
+    node = Source(_MappedArray(array, files.pinned(path))) if is_mapped else source_node(array)
     node.path = files.shown(path)
     return node

@@ -76,6 +76,8 @@ class ArrowIndex(Collatable):
         """Copies rows of one schema into a record batch, each run of adjacent ones at once."""
         batches = self._firsts.searchsorted(index, "right") - 1
         rows = index - self._firsts[batches]
+        for file in set(self._places[batches, 0].tolist()):
+            files.check_mapped(self._parts[file].path)
         pa, batch_of = arrow(), self._batches.get
         is_bound = np.ones(len(rows) + 1, bool)
         is_bound[1:-1] = (batches[1:] != batches[:-1]) | (rows[1:] != rows[:-1] + 1)

@@ -50,6 +50,7 @@ class Layout(NamedTuple):
 
 def survey(schemas: Schemas, path: str) -> Layout:
     """A file that doesn't begin as Arrow has no schema, and one damaged batch."""
+    path = files.pinned(path)
     part = Part(path, files.size_of(path))
     try:
         with naming_damage(files.shown(path), "Arrow"):

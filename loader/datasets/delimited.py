@@ -64,7 +64,8 @@ class CSV(BlockRows):
         columns = checked_columns("CSV", columns)
         reader = _Reader(layout, columns, dict(types or {}), sorted(w.strip() for w in missing))
         found = files.expand("CSV", paths)
-        super().__init__(reader.scan(found) if scan else reader.glance(found), reader)
+        blocks = reader.scan(files.all_pinned(found)) if scan else reader.glance(found)
+        super().__init__(blocks, reader)
 
 
 class _Reader:

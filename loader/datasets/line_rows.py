@@ -115,15 +115,19 @@ class LineRows(BlockRows):
     """
 
     def __init__(self, paths: list[str], reader: LineFormat, scan: bool | None = None) -> None:
+        is_scanned = scan is None or scan
         plain = [path for path in paths if not text.is_streamed(path, reader.encoding)]
-        if scan is not None and not scan:
-            sizes = dict(zip(plain, files.each(files.size_of, plain), strict=True))
+        surveyed = files.all_pinned(paths if is_scanned and reader.has_types else plain)
+        by_name = {path: path for path in surveyed}
+        paths = [by_name.get(path, path) for path in paths]
+        if not is_scanned:
+            sizes = {path: files.size_of(path) for path in surveyed}
             super().__init__([s for path in paths for s in _spans(path, sizes.get(path))], reader)
             return
         is_indexed = len(plain) == len(paths) and not any(map(files.is_url, paths))
         found = scans.scanned(
             reader.__name__,
-            paths if reader.has_types else plain,
+            surveyed,
             reader.survey,
             reader.note,
             reader.options,

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from feedline import decompression, extras
+from feedline.datasets import mds_hashes
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.columns import checked_columns
 from feedline.datasets.mds_index import UNPACKED_WHOLE, Shard, read_index
@@ -45,19 +46,25 @@ class MDSSamples(RecordIndex):
 
     def __init__(self, shards: list[Shard]) -> None:
         super().__init__([shard.path for shard in shards], [shard.samples for shard in shards])
-        self._shards = shards
+        # A remote shard is pinned at its first use, so that making the source asks for none.
+        self._shards = [_pinned(shard) if os.path.isfile(shard.path) else shard for shard in shards]
+        self._checked: dict[int, Shard] = {}
         self._pages: dict[tuple[int, int], memoryview] = {}
         self._kept_bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pages": {}, "_kept_bytes": 0}
+        return vars(self) | {"_checked": {}, "_pages": {}, "_kept_bytes": 0}
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
         places = self._places(indices)
+        if new := sorted({number for number, _ in places} - self._checked.keys()):
+            shards = [self._shards[number] for number in new]
+            checked = files.gathered(_checked, shards, files.is_url(shards[0].path))
+            self._checked.update(zip(new, checked, strict=True))
         pages = self._pages_of(places)
         ranges = []
         for number, row in places:
-            shard, (page, at) = self._shards[number], divmod(row, _PAGE_SAMPLES)
+            shard, (page, at) = self._checked[number], divmod(row, _PAGE_SAMPLES)
             if len(bounds := pages[number, page][at + 1 : at + 3]) < 2:
                 raise shard.damaged(row, "the shard ends within its offsets")
             start, stop = bounds
@@ -78,7 +85,7 @@ class MDSSamples(RecordIndex):
         pages = {key: kept for key in rows if (kept := self._pages.get(key)) is not None}
         missing, ranges = [key for key in rows if key not in pages], []
         for number, page in missing:
-            shard, start = self._shards[number], 4 * page * _PAGE_SAMPLES
+            shard, start = self._checked[number], 4 * page * _PAGE_SAMPLES
             ranges.append((shard.path, start, min(start + 4 * (_PAGE_SAMPLES + 2), shard.head)))
         for key, data in zip(missing, read_ranges(ranges), strict=True):
             if key[1] == 0:
@@ -88,6 +95,16 @@ class MDSSamples(RecordIndex):
             self._kept_bytes += len(data)
             self._pages[key] = pages[key] = _words(data)
         return pages
+
+
+def _pinned(shard: Shard) -> Shard:
+    return shard._replace(path=files.pinned(shard.path))
+
+
+def _checked(shard: Shard) -> Shard:
+    if not files.is_url(shard.path):
+        mds_hashes.check_local(shard.path, shard.hashes)
+    return _pinned(shard)
 
 
 def _words(data: bytes) -> memoryview:
@@ -108,10 +125,14 @@ class _Reader:
         if shard.compression and not os.path.exists(shard.path):
             unpacked = shard.path.removesuffix(f".{shard.compression}")
             if os.path.exists(unpacked):
-                shard = shard._replace(path=unpacked, compression="")
+                shard = shard._replace(path=unpacked, compression="", hashes=shard.unpacked_hashes)
+        is_remote = files.is_url(shard.path)
+        if not is_remote:
+            mds_hashes.check_local(shard.path, shard.hashes)
         with files.reading(shard.path) as raw:
             try:
-                file = _unpacked(shard, raw)
+                stream = mds_hashes.checking(shard.path, shard.hashes, raw) if is_remote else raw
+                file = _unpacked(shard, stream)
                 shard.check_count(0, file.read(4))
                 offsets = _words(_read_all(shard, 0, file, shard.head - 4))
                 shard.check_bounds(0, shard.head, offsets[0])

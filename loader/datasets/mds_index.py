@@ -10,8 +10,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from feedline import decompression
-from feedline.datasets import mds_samples
+from feedline.datasets import mds_hashes, mds_samples
 from feedline.datasets.columns import chosen
+from feedline.datasets.mds_hashes import Hash
 from feedline.datasets.mds_samples import Layout
 from feedline.errors import DataError
 from feedline.storage import files
@@ -28,6 +29,8 @@ class Shard(NamedTuple):
     samples: int
     size: int  # unpacked
     layout: Layout
+    hashes: tuple[Hash, ...]
+    unpacked_hashes: tuple[Hash, ...]
 
     @property
     def head(self) -> int:
@@ -88,12 +91,14 @@ def read_index(path: str, columns: list[str] | None) -> list[Shard]:
         is_known = compression in UNPACKED_WHOLE or decompression.by_suffix(f".{compression}")
         if compression and not is_known:
             raise DataError(f"{shown}: the compression {compression!r} is not known. Use zstd.")
-        basename = posixpath.normpath(entry["zip_data" if compression else "raw_data"]["basename"])
+        stored = entry["zip_data" if compression else "raw_data"]
+        basename = posixpath.normpath(stored["basename"])
         if basename.split("/")[0] in ("", "..") or "://" in basename or "::" in basename:
             raise DataError(f"{shown}: {basename} lies outside its folder. Move the shard into it.")
         samples, size = _count(entry["samples"]), _count(entry["raw_data"]["bytes"])
         own = layout(*(tuple(entry[f"column_{key}"]) for key in ("names", "encodings", "sizes")))
-        found = Shard(f"{folder}/{basename}{query}", compression, samples, size, own)
+        hashes = mds_hashes.listed(stored), mds_hashes.listed(entry["raw_data"])
+        found = Shard(f"{folder}/{basename}{query}", compression, samples, size, own, *hashes)
         if found.head > size:
             raise ValueError(f"{samples:,} samples don't fit in {size:,} bytes")
         return found

@@ -50,6 +50,7 @@ class Index(NamedTuple):
 
 def read_index(path: str, data_path: str) -> Index:
     """Checks the sizes of both files, and both ends of each array."""
+    path, data_path = files.pinned(path), files.pinned(data_path)
     shown, size = files.shown(path), files.size_of(path)
     head = files.read(path, 0, min(size, _HEADER.size))
     if len(head) < _HEADER.size or not head.startswith(_MAGIC):

@@ -73,7 +73,7 @@ class _Part(NamedTuple):
 
 def _survey(schemas: Schemas, path: str) -> tuple[_Part, list[int], Any]:
     """The file, the rows of each block, and its schema. Without a footer it is one bad sample."""
-    length = files.size_of(path)
+    length = files.size_of(path := files.pinned(path))
     start = max(length - _USUAL_FOOTER_BYTES, 0)
     tail = files.read(path, start, length - start)
     try:
@@ -139,7 +139,7 @@ class _RowGroups:
     ) -> None:
         self.__name__ = "Parquet"
         self._parts, self._partitions, self._types = parts, partitions, types
-        self._firsts = firsts
+        self._firsts, self.rows = firsts, sum(each[-1] for each in firsts)
         self._ranges = Ranges(all_fit(part.length for part in parts))
         kept = _FOOTER_BYTES_KEPT * len(parts) // sum(part.footer_length for part in parts)
         self._footers = Recent(partial(_metadata, self._ranges), min(max(kept, 4), 1024))

@@ -20,7 +20,7 @@ class RecordIO(Dataset):
 
     def __init__(self, paths: files.Paths, index: files.Path | None = None) -> None:
         owner = type(self).__name__
-        self._paths = files.expand(owner, paths)
+        self._paths = files.all_pinned(files.expand(owner, paths))
         if index is not None and len(self._paths) > 1:
             raise ArgumentError(
                 f"{owner}: index goes with one file. Put each .idx beside its .rec."

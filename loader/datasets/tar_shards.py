@@ -32,6 +32,7 @@ class TarShards(BlockRows):
         is_plain = not any(map(files.is_url, shards)) and all(
             files.read(shard, _MAGIC_OFFSET, 5) == _PLAIN_MAGIC for shard in shards
         )
+        shards = files.all_pinned(shards) if is_plain else shards
         index = _Index(shards, scanned("TarShards", shards, _extents)) if is_plain else None
         super().__init__(shards, _Reader(), None if index is None else Source(index, "TarShards"))
 

@@ -42,8 +42,11 @@ class TFRecord(BlockRows):
         # A pattern such as "train.*" matches these too.
         indexes = {index for path in found for index in _index_paths(path)}
         found = [path for path in found if path not in indexes]
-        scans = _scans(found)
-        indexed = None if scans is None else Source(TFRecords(found, scans, reader), "TFRecord")
+        # Local files before their scan, which may take long, and remote ones only with an index.
+        pinned = [path if files.is_url(path) else files.pinned(path) for path in found]
+        indexed = None
+        if (scans := _scans(pinned)) is not None:
+            indexed = Source(TFRecords(files.all_pinned(pinned), scans, reader), "TFRecord")
         super().__init__(found, reader, indexed)
 
 
@@ -79,9 +82,10 @@ def _length(path: str, offset: int, header: bytes) -> int:
     raise _fault(path, offset, problem, RestIsLost)
 
 
-def _compression(file: BinaryIO) -> decompression.Compression | None:
+def _compression(path: str, file: BinaryIO) -> decompression.Compression | None:
     """Names don't tell, and a plain file's first length may look like gzip's magic number."""
-    header = file.read(_HEADER.size)
+    if not (header := file.read(_HEADER.size)):  # only its name can tell that it lacks something
+        return decompression.by_suffix(files.shown(path))
     file.seek(0)
     return None if _is_header(header) else decompression.by_content(header)
 
@@ -93,7 +97,7 @@ class _Reader:
 
     def __call__(self, path: str) -> Iterator[Any]:
         with files.reading(path) as raw:
-            packed, offset = _compression(raw), 0
+            packed, offset = _compression(path, raw), 0
             file = packed.opened(raw) if packed else raw
             try:
                 while header := file.read(_HEADER.size):
@@ -158,7 +162,7 @@ def _scans(paths: list[str]) -> list[Scan] | None:
 
 def _is_plain(path: str) -> bool:
     with files.reading(path) as file:
-        return _compression(file) is None
+        return _compression(path, file) is None
 
 
 def _extents(path: str) -> Iterator[tuple[int, int]]:

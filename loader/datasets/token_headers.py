@@ -33,7 +33,7 @@ class TokenFile(NamedTuple):
 
 def token_file(path: str, dtype: np.dtype[Any] | None) -> TokenFile:
     """It goes by the content, since some files named .npy are flat. `dtype` is for flat files."""
-    shown, size = files.shown(path), files.size_of(path)
+    shown, size = files.shown(path), files.size_of(path := files.pinned(path))
     if decompression.by_suffix(shown):
         raise DataError(f"{shown} is compressed, so it has no random access. Unpack it.")
     head = files.read(path, 0, min(size, _HEAD_BYTES))

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import DataError
-from feedline.storage import files, threads
+from feedline.storage import files, local_files, threads
 
 # A file, and the offsets of a first byte and of the one after the last.
 Range = tuple[str, int, int]
+_Target = tuple[int, NDArray[Any]]
 
 # Remote ranges this near are read as one, since a request costs as much as so many bytes do.
 _LARGEST_GAP = 128 << 10
@@ -26,17 +27,10 @@ def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
     for number, (path, _, _) in enumerate(ranges):
         by_file.setdefault(path, []).append(number)
 
-    def read_local(path: str) -> None:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            for number in by_file[path]:
-                _, start, stop = ranges[number]
-                # One call gives at most 2 GiB, and less on some mounted stores.
-                if len(data := os.pread(file, stop - start, start)) < stop - start:
-                    data += files.read(path, start + len(data), stop - start - len(data))
-                results[number] = data
-        finally:
-            os.close(file)
+    def read_local(numbers: list[int], descriptor: int) -> None:
+        for number in numbers:
+            _, start, stop = ranges[number]
+            results[number] = local_files.read_at(descriptor, start, stop - start)
 
     def read_remote(run: list[int]) -> None:
         path, first, _ = ranges[run[0]]
@@ -50,7 +44,7 @@ def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
         if files.is_url(path):
             runs += _runs(ranges, numbers)
         else:
-            files.retried(path, partial(read_local, path))
+            local_files.with_descriptor(path, partial(read_local, numbers))
     threads.side_by_side(read_remote, runs)
     return results
 
@@ -66,22 +60,18 @@ def read_exactly(ranges: Sequence[Range]) -> list[bytes]:
 
 def read_into(targets: Sequence[tuple[str, int, NDArray[Any]]]) -> None:
     """Fill each contiguous 1-D array from its file and offset. Local bytes are copied only once."""
-    by_file: dict[str, list[tuple[int, NDArray[Any]]]] = {}
+    by_file: dict[str, list[_Target]] = {}
     for path, start, array in targets:
         by_file.setdefault(path, []).append((start, array))
 
-    def read_local(path: str) -> list[tuple[int, NDArray[Any]]]:
-        file = os.open(path, os.O_RDONLY)
-        try:
-            return [(at, a) for at, a in by_file[path] if os.preadv(file, [a.data], at) < a.nbytes]
-        finally:
-            os.close(file)
+    def unfilled(own: list[_Target], descriptor: int) -> list[_Target]:
+        return [(at, a) for at, a in own if os.preadv(descriptor, [a.data], at) < a.nbytes]
 
     rest = [
         (path, start, array)
         for path, own in by_file.items()
         for start, array in (
-            own if files.is_url(path) else files.retried(path, partial(read_local, path))
+            own if files.is_url(path) else local_files.with_descriptor(path, partial(unfilled, own))
         )
     ]
     ranges = [(path, start, start + array.nbytes) for path, start, array in rest]

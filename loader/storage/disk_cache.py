@@ -40,7 +40,7 @@ def current() -> "DiskCache | None":
     """The cache of the loader whose task this is, or else the environment's."""
     job = job_epoch.get()
     folder, most_bytes, _ = (job.options if job else DiskOptions()).on_this_host()
-    return _opened(folder, most_bytes) if folder else None
+    return opened(folder, most_bytes) if folder else None
 
 
 def remembered(key: str, make: Callable[[], bytes]) -> bytes:
@@ -220,7 +220,7 @@ class DiskCache:
         return total, oldest
 
 
-_opened = functools.lru_cache(maxsize=16)(DiskCache)
+opened = functools.lru_cache(maxsize=16)(DiskCache)
 
 
 def _checksum(data: bytes) -> bytes:

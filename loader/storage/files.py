@@ -2,12 +2,12 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO
 
 from feedline.errors import UnreachableError
-from feedline.storage import patterns, remote_ranges, remote_stream, versions
+from feedline.storage import local_files, patterns, pins, remote_ranges, remote_stream, versions
 from feedline.storage.patterns import Path as Path
 from feedline.storage.patterns import Paths as Paths
 from feedline.storage.patterns import expand as expand
@@ -28,7 +28,27 @@ def exists(path: str) -> bool:
     return (stat := patterns.stat_if_there(path)) is not None and not stat.is_folder
 
 
+def pinned(path: str) -> str:
+    """The path of the file as it is now. Reading another version there raises `FileChanged`."""
+    if type(path) is pins.PinnedPath:
+        return path
+    if is_url(path):
+        return pins.PinnedPath(path, versions.recent(path))
+    return pins.PinnedPath(path, pins.local_stat(retried(path, lambda: os.stat(path))))
+
+
+def all_pinned(paths: Sequence[str]) -> list[str]:
+    return each(pinned, paths)
+
+
+def check_mapped(path: str) -> None:
+    """For a pinned local file that is read through a memory map, which shows every change."""
+    pins.check_local(path, retried(path, lambda: os.stat(path)))
+
+
 def size_of(path: str) -> int:
+    if type(path) is pins.PinnedPath and is_url(path):
+        return remote_ranges.size_in(path, path.stat)
     if not is_url(path):
         return retried(path, lambda: os.path.getsize(path))
     return remote_ranges.size_in(path, versions.recent(path))
@@ -44,20 +64,18 @@ def version(path: str) -> str:
 
 def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
     """`size` bytes, or all, from `offset`. Fewer only at the file's end."""
-
-    def local() -> bytes:
-        with open(path, "rb") as file:
-            file.seek(offset)
-            return file.read(size)
-
     if size == 0:
         return b""
-    return remote_ranges.read(path, offset, size) if is_url(path) else retried(path, local)
+    reader = remote_ranges.read if is_url(path) else local_files.read
+    return reader(path, offset, size)
 
 
 def opened(path: str) -> BinaryIO:
-    """A buffered, seekable file. A remote one reads ahead, and outlasts a dropped connection."""
-    return remote_stream.opened(path) if is_url(path) else retried(path, lambda: open(path, "rb"))
+    """A buffered, seekable file. A remote one reads ahead, and outlasts a dropped connection.
+
+    All that it gives is of one version of the file, or it raises `FileChanged`.
+    """
+    return remote_stream.opened(path) if is_url(path) else local_files.opened(path)
 
 
 @contextmanager

@@ -11,9 +11,10 @@ import time
 import warnings
 from collections.abc import Callable
 
-from feedline.errors import DataError, FeedlineWarning, UnreachableError
+from feedline.errors import DataError, FeedlineWarning
 from feedline.graph.disk_options import job_epoch
-from feedline.storage import disk_cache, threads, urls, versions
+from feedline.storage import disk_cache, pins, threads, urls, versions
+from feedline.storage.pins import FileChanged, PinnedPath
 from feedline.storage.urls import Stat, shown
 
 CHUNK_BYTES = 4 << 20
@@ -27,10 +28,6 @@ _under_way: set[str] = set()
 os.register_at_fork(after_in_child=_under_way.clear)
 
 
-class FileChanged(UnreachableError):
-    """A remote file is no longer the version whose reading has begun."""
-
-
 def size_in(url: str, stat: Stat) -> int:
     if stat.is_folder:
         raise DataError(f"{shown(url)} is a folder. Name files, or a pattern such as 'data/*'.")
@@ -40,20 +37,26 @@ def size_in(url: str, stat: Stat) -> int:
 
 
 def read(url: str, offset: int, size: int | None) -> bytes:
+    if type(url) is PinnedPath:
+        # Each reply shows its version, but a read from the cache has none.
+        version = RemoteVersion(url, versions.recent(url) if disk_cache.current() else url.stat)
+        return version.read(offset, version.size if size is None else size)
     if disk_cache.current() and (stat := versions.recent(url)).size is not None:
         with contextlib.suppress(FileChanged):  # one request can't mix two versions
             if (version := RemoteVersion(url, stat)).is_cached:
                 return version.read(offset, stat.size + 1 if size is None else size)
-    return urls.fetch(url, offset, size)
+    return urls.fetch(url, offset, size).data
 
 
 class RemoteVersion:
     """One version of a remote file. Its methods may be called from any thread."""
 
     def __init__(self, url: str, stat: Stat) -> None:
+        if type(url) is PinnedPath and stat != url.stat:
+            raise pins.changed(url)
         self.size = size_in(url, stat)
         self.chunks = math.ceil(self.size / CHUNK_BYTES)
-        self._url, self._version = url, stat.version
+        self._url, self._stat = url, stat
         cache, job = disk_cache.current(), job_epoch.get()
         if cache and not stat.version:
             warnings.warn(
@@ -63,7 +66,6 @@ class RemoteVersion:
                 stacklevel=1,
             )
         self._cache = cache if cache and stat.version and self.size <= cache.most_bytes else None
-        self._is_checked = bool(cache and stat.version)
         self._job_began = job.began if job else _IMPORTED_AT
 
     @property
@@ -91,12 +93,10 @@ class RemoteVersion:
         on_arrival: Callable[[bytes], object] = id,
         spared_since: float = math.inf,
     ) -> bytes:
-        """`on_arrival` gets a download before it is known to be of this version."""
+        """`on_arrival` gets a download before it is written to the cache."""
 
         def download() -> bytes:
             on_arrival(data := self._fetch(number * CHUNK_BYTES, self._length(number)))
-            if self._is_checked:
-                self._check_version()
             return data
 
         if not self._cache:
@@ -112,7 +112,7 @@ class RemoteVersion:
                     self.chunk(number)
 
     def _key(self, number: int) -> str:
-        return f"chunk {number} of {CHUNK_BYTES} in {self._version} of {self._url}"
+        return f"chunk {number} of {CHUNK_BYTES} in {self._stat.version} of {self._url}"
 
     def _length(self, number: int) -> int:
         return min(CHUNK_BYTES, self.size - number * CHUNK_BYTES)
@@ -136,10 +136,7 @@ class RemoteVersion:
         # shuffle's records would otherwise cost a whole chunk.
         if not threads.is_making_source() and self._cache.has_room(length, self._job_began):
             return self.chunk(number, spared_since=self._job_began)[start : start + size]
-        data = self._fetch(number * CHUNK_BYTES + start, size)
-        if size < stop - offset:  # it will be joined to others, or taken for the file's end
-            self._check_version()
-        return data
+        return self._fetch(number * CHUNK_BYTES + start, size)
 
     def _fill_ahead(self, first: int) -> None:
         assert self._cache
@@ -162,16 +159,12 @@ class RemoteVersion:
             _under_way.discard(self._key(number))
 
     def _fetch(self, offset: int, size: int) -> bytes:
-        if len(data := urls.fetch(self._url, offset, size)) < size:
-            versions.current(self._url)
-            raise self._changed()
+        """The store is asked for the version only where a reply doesn't show it."""
+        data = b""
+        while len(data) < size:
+            reply = urls.fetch(self._url, offset + len(data), size - len(data))
+            data += reply.data
+            is_known = self._stat.has_mark(reply.mark) if self._stat.version else len(data) == size
+            if (not is_known and versions.current(self._url) != self._stat) or not reply.data:
+                raise pins.changed(self._url)
         return data
-
-    def _check_version(self) -> None:
-        if versions.current(self._url).version != self._version:
-            raise self._changed()
-
-    def _changed(self) -> FileChanged:
-        return FileChanged(
-            f"{shown(self._url)} changed while it was read. Start again once it has been written."
-        )

@@ -56,13 +56,13 @@ def _fresh(url: str) -> RemoteVersion:
 class _Download:
     def __init__(self, version: RemoteVersion, number: int) -> None:
         self._arrived = Future[bytes]()
-        self.checked = threads.started(version.chunk, number, self._arrived.set_result)
+        self.stored = threads.started(version.chunk, number, self._arrived.set_result)
         _held.add(self)
 
-    def unchecked(self) -> bytes:
-        """The chunk as soon as it is here, which may be a request before its version is known."""
-        wait([self._arrived, self.checked], return_when=FIRST_COMPLETED)
-        return (self.checked if self.checked.done() else self._arrived).result()
+    def soonest(self) -> bytes:
+        """The chunk as soon as it is here, which may be before it is in the cache."""
+        wait([self._arrived, self.stored], return_when=FIRST_COMPLETED)
+        return (self.stored if self.stored.done() else self._arrived).result()
 
 
 _held = weakref.WeakSet[_Download]()
@@ -91,8 +91,6 @@ class _RemoteFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         target, done = memoryview(buffer).cast("B"), 0
         wanted = min(len(target), self._version.size - self._position)
-        if wanted <= 0:
-            self._finish_chunk()
         while done < wanted:
             data = self._some(wanted - done)
             target[done : done + len(data)] = data
@@ -103,14 +101,13 @@ class _RemoteFile(io.RawIOBase):
     def close(self) -> None:
         # So that the last chunk is in the cache if the process ends now.
         if download := self._downloads.get(self._number):
-            wait([download.checked], _CLOSING_SECONDS)
+            wait([download.stored], _CLOSING_SECONDS)
         self._downloads, self._chunk = {}, memoryview(b"")
         super().close()
 
     def _some(self, wanted: int) -> bytes | memoryview:
         number, start = divmod(self._position, remote_ranges.CHUNK_BYTES)
         if number != self._number:
-            self._finish_chunk()
             if number not in self._downloads and not self._goes_straight_on():
                 return self._version.read(self._position, wanted)
             self._enter(number)
@@ -123,16 +120,11 @@ class _RemoteFile(io.RawIOBase):
         # a server that knows no ranges sends it.
         return not threads.is_making_source() or self._version.size <= remote_ranges.CHUNK_BYTES
 
-    def _finish_chunk(self) -> None:
-        """Raises if it was of another version, before anything can be joined to it."""
-        if download := self._downloads.get(self._number):
-            download.checked.result()
-
     def _enter(self, number: int) -> None:
         is_first, old = self._last_stop < 0, self._downloads
         if not self._position:
             self._ahead = _FIRST_AHEAD
-        elif number == self._number + 1 and not (number in old and old[number].checked.done()):
+        elif number == self._number + 1 and not (number in old and old[number].stored.done()):
             self._ahead = min(max(2 * self._ahead, 1), _MOST_AHEAD)
         wanted = range(number, min(number + self._ahead + 1, self._version.chunks))
         self._downloads = old = {n: old[n] for n in wanted if n in old}
@@ -142,5 +134,5 @@ class _RemoteFile(io.RawIOBase):
                 self._downloads[n] = _Download(self._version, n)
         # Out of the dict while it may fail, so that another read would try again.
         download = self._downloads.pop(number)
-        data = download.unchecked() if is_first else download.checked.result()
+        data = download.soonest() if is_first else download.stored.result()
         self._downloads[number], self._chunk, self._number = download, memoryview(data), number

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from feedline import extras
 from feedline.errors import DataError, FeedlineError, OutageError, UnreachableError
+from feedline.storage import replies
+from feedline.storage.replies import Reply
 
 T = TypeVar("T")
 
@@ -34,6 +36,10 @@ class Stat(NamedTuple):
         mark = str(next(filter(None, map(fields.get, marks)), "")).strip('"')
         return cls(size, f"{size} {mark}" if mark else None, info["type"] == "directory")
 
+    def has_mark(self, mark: str) -> bool:
+        """Whether a reply with this ETag or time is of this version."""
+        return self.version == " ".join([str(self.size), mark.strip('"')])
+
 
 def is_url(path: str) -> bool:
     return "://" in path
@@ -54,19 +60,29 @@ def split_query(path: str) -> tuple[str, str]:
 
 def shown(path: str) -> str:
     """The path as messages show it: without a URL's password and signature."""
-    return split_query(re.sub(r"//[^/@]*@", "//", path))[0] if is_url(path) else path
+    return split_query(re.sub(r"//[^/@]*@", "//", path))[0] if is_url(path) else str(path)
 
 
 def _filesystem(url: str) -> tuple[Any, str]:
     """fsspec's file system for a URL, and the path within it."""
     fsspec = extras.require("fsspec", "remote")
     try:
-        system, inner = fsspec.core.url_to_fs(url)
+        system, inner = fsspec.core.url_to_fs(str(url), **_client_options(url, fsspec.config.conf))
     except (ImportError, ValueError) as error:
         raise DataError(f"{shown(url)} can't be read: {error}") from error
     # s3fs and others would answer from the first listing that this process ever made.
     system.invalidate_cache()
     return system, inner
+
+
+def _client_options(url: str, configured: Mapping[str, Any]) -> dict[str, Any]:
+    """botocore's own retries draw from the global `random`, which would change a map's draws."""
+    options = {}
+    for scheme in re.findall(r"(?:^|::)(s3a?)://", url):
+        own = configured.get("s3", {}) | configured.get("s3a", {})
+        config = own.get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}}
+        options[scheme] = {"config_kwargs": config}
+    return options
 
 
 def _forget_fsspec_loop() -> None:
@@ -187,21 +203,23 @@ def listing(folder: str, is_deep: bool = False) -> dict[str, Stat]:
     return {name: entry for name, entry in found.items() if not (is_deep and entry.is_folder)}
 
 
-def fetch(url: str, offset: int, size: int | None) -> bytes:
-    """`size` bytes, or all, from `offset`. Fewer only at the file's end."""
+def fetch(url: str, offset: int, size: int | None) -> Reply:
+    """`size` bytes, or all, from `offset`. Only a range may come short of the file's end."""
 
-    def ask() -> bytes:
+    def ask() -> Reply:
         system, inner = _filesystem(url)
-        # Given no start, s3fs first asks for the size. Plain HTTP may not know ranges.
-        start = offset if offset or not is_http(url) else None
         try:
-            return bytes(system.cat_file(inner, start=start, end=size and offset + size))
+            reply = replies.get(system, url, inner, offset, size)
         except Exception as error:
             if _status(error) == _PAST_THE_END:
-                return b""
+                return Reply(b"")
             raise
+        may_be_cut = size is None and not reply.is_delimited
+        if may_be_cut and offset + len(reply.data) < (system.info(inner)["size"] or 0):
+            raise ConnectionError("the reply was cut short")
+        return reply
 
-    data = retried(url, ask)
-    if size is not None and len(data) > size:
+    reply = retried(url, ask)
+    if size is not None and len(reply.data) > size:
         raise DataError(f"The server can't send parts of {shown(url)}. Download it first.")
-    return data
+    return reply
