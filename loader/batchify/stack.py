@@ -108,8 +108,9 @@ def alike_fields(samples: list[Any]) -> Any:
 def _sort_of(item: Any) -> Any:
     """What like items of a list have in common."""
     kind = containers.kind_of(item.__class__)
-    if isinstance(item, Unfinished) or (kind is Kind.NUMERIC and getattr(item, "shape", ())):
-        return tuple(item.shape), getattr(item, "dtype", np.dtype(np.float32))
+    shape = getattr(item, "shape", ())
+    if isinstance(item, Unfinished) or (kind is Kind.NUMERIC and shape):
+        return tuple(shape), getattr(item, "dtype", np.dtype(np.float32))
     return kind, isinstance(item, str), isinstance(item, bytes)
 
 
