@@ -60,8 +60,7 @@ def test_examples_are_read_as_written(tmp_path, name, copies):
 def test_sequence_examples_have_a_list_of_steps():
     samples = fl.registry.datasets.create("TFRecord", paths=str(FOLDER / "sequences.tfrecord"))
     lists = {
-        name: [value(step, kind) for step in items]
-        for name, (items, kind) in steps(2).items()
+        name: [value(step, kind) for step in items] for name, (items, kind) in steps(2).items()
     }
     assert len(samples) == 8
     assert frozen(samples[2]) == frozen(dict(sorted({"n": value([2], "int"), **lists}.items())))
