@@ -29,7 +29,7 @@ def training_pipe(annotations: Path) -> fl.Pipe:
     ]
     padding = {
         "image": Pad(axes=(0, 1), round_to=32, return_mask=True),
-        "mask": Pad(255, round_to=32),
+        "mask": Pad(255, round_to=32, axes=(0, 1)),
         "boxes": Pad(axes=0),
         "labels": Pad(-1),
     }

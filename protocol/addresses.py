@@ -68,6 +68,11 @@ def resolve(address: str, key: str | os.PathLike[str] | None = None) -> Endpoint
 def shared_endpoint(name: str) -> Endpoint:
     """Where this user's loaders with this `share` name meet."""
     digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+    return endpoint_at(private_folder() / f"{_SHARED}{digest}")
+
+
+def private_folder() -> Path:
+    """A temporary folder that this user's processes share, and nobody else can enter."""
     # Another user may have made a folder with this user's name for it.
     for number in count():
         folder = Path(f"{_user_folder()}{f'-{number}' if number else ''}")
@@ -75,7 +80,7 @@ def shared_endpoint(name: str) -> Endpoint:
             folder.mkdir(0o700)
         if _is_private(folder):
             break
-    return endpoint_at(folder / f"{_SHARED}{digest}")
+    return folder
 
 
 def shared_endpoints() -> list[Endpoint]:

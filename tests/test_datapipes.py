@@ -28,7 +28,7 @@ def png():
     return file.getvalue()
 
 
-FILES = [("a.txt", b"x"), ("b.cls", b"4"), ("c.json", b'{"a": 1}'), ("d.bin", b"?"), ("e.txt", b"")]
+FILES = [("a.txt", b"x"), ("b.cls", b"4"), ("c.json", b'{"a": 1}'), ("d.bin", b"?"), ("e.bin", b"")]
 SOURCES = {"indexed": fl.source, "iterable": lambda data: fl.source(lambda: iter(data))}
 
 

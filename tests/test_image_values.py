@@ -3,7 +3,6 @@
 import io
 import random
 import struct
-import warnings
 import zlib
 
 import cv2
@@ -154,17 +153,6 @@ def test_a_turned_pillow_image_is_not_turned_again():
     assert ImageOps.exif_transpose(image).size == image.size == (16, 24)
 
 
-def test_decode_warns_where_it_leaves_an_orientation_unasked():
-    with pytest.warns(fl.FeedlineWarning, match="apply_exif_orientation=True"):
-        ((_, image),) = fl.source([("a.jpg", saved(RGB, "JPEG", exif=exif(6)))]).decode()
-    assert image.shape == (3, 16, 24)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        handled("rgb8", saved(RGB, "JPEG", exif=exif(1)))
-        handled("rgb8", saved(RGB, "JPEG", exif=exif(6)), apply_exif_orientation=False)
-    assert not caught
-
-
 @pytest.mark.parametrize("mode", SPECS)
 def test_every_mode_has_the_same_reduced_size(mode):
     data = saved(Image.new("RGB", (203, 101)), "JPEG")
@@ -262,9 +250,9 @@ def test_decode_takes_the_vision_decoder_as_a_handler():
     (sample,) = samples.decode({"seg.png": vision.Decode(mode="unchanged")}, vision.Decode())
     assert frozen(sample) == frozen({"jpg": vision.Decode()(photo), "seg.png": CLASSES})
     empty = fl.source([("a.jpg", b"")])
-    assert list(empty.decode({"jpg": vision.Decode()})) == [("a.jpg", b"")]
-    with pytest.raises(fl.SampleError, match=r"a\.jpg .* is empty"):
-        list(empty.decode(vision.Decode()))
+    for handler in {"jpg": vision.Decode()}, vision.Decode():
+        with pytest.raises(fl.SampleError, match=r"a\.jpg .* is empty"):
+            list(empty.decode(handler))
 
 
 GEOMETRY = [

@@ -212,8 +212,9 @@ class TestCompose:
 
     @pytest.mark.parametrize("make", [Example, lambda *pair: list(pair)])
     def test_steps_after_stack_get_the_whole_batch(self, make):
-        data, target = Compose(TensorLambda(double), Stack(), Negate())([make(1, 5), make(2, 6)])
-        assert (data.tolist(), target.tolist()) == ([-2, -4], [5, 6])
+        batch = [make(1, "a"), make(2, "b")]
+        data, target = Compose(TensorLambda(double), Stack(), Negate())(batch)
+        assert (data.tolist(), target) == ([-2, -4], ["a", "b"])
 
     def test_steps_after_a_batch_step_that_gives_a_list_get_examples(self):
         assert Compose(BatchLambda(sorted), double)([2, 1]) == [2, 4]

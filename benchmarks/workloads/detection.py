@@ -65,7 +65,8 @@ def open_feedline(setup: Setup) -> OpenLoader:
         vision.Decode(apply_exif_orientation=False)
     )
     pipe = pipe.map(vision.Torchvision(recipe(setup), mask=1, boxes=2, labels=3))
-    padding = Pad(round_to=ROUND_TO, axes=(0, 1)), Pad(IGNORED, round_to=ROUND_TO), Pad(), Pad(-1)
+    rounded = [Pad(value, round_to=ROUND_TO, axes=(0, 1)) for value in (0, IGNORED)]
+    padding = *rounded, Pad(), Pad(-1)
     return fl.Loader(pipe.batch(BATCH_SIZE).collate(Group(padding)), workers=WORKERS, seed=0)
 
 

@@ -1,6 +1,7 @@
 """`Loader`: the iterable in the training loop."""
 
 import contextlib
+import dataclasses
 import os
 import time
 import warnings
@@ -186,7 +187,10 @@ class Loader(WithSampler):
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
-        steps = self._plan.steps(self._cursor.epoch if self._chosen is None else self._chosen)
+        settings = self._plan.settings
+        settings = settings._replace(counts_stored_rows=settings.on_error == "raise")
+        plan = dataclasses.replace(self._plan, settings=settings)
+        steps = plan.steps(self._cursor.epoch if self._chosen is None else self._chosen)
         if steps is None or steps == ENDLESS:
             why = "never end" if steps else "can't be counted ahead"
             raise TypeError(f"This loader has no length: its steps {why}.")

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.batchify.lists import as_values
 from feedline.datasets.blocks import BlockRows
 from feedline.errors import ArgumentError, DataError, FeedlineWarning, UnreachableError
 from feedline.graph.error_causes import may_differ_by_host
@@ -130,7 +129,7 @@ class _Shards:
         shard, rows = self._dataset.shard(self._count, number), 0
         try:
             for row in shard:
-                yield safe_copy(as_values(row))  # the user's map may reuse a buffer
+                yield safe_copy(row)  # the user's map may reuse a buffer
                 rows += 1
         except MemoryError:
             raise

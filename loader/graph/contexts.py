@@ -57,6 +57,9 @@ class Settings(NamedTuple):
     remixes: tuple[Remix, ...] = ()
     # True while the epoch of a state from format 1 or 2 is finished: every rewrite is then off.
     as_written: bool = False
+    # Only for `len`: a file's own count of its rows is a size. No stream relies on it, since
+    # bad samples may be left out of it.
+    counts_stored_rows: bool = False
 
 
 class Runtime:

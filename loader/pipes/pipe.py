@@ -79,7 +79,7 @@ class Pipe:
         return in_process.elements(self._node)
 
     def __len__(self) -> int:
-        size = self._size()
+        size = self._size(counts_stored_rows=True)
         if size is None or size == ENDLESS:
             why = "never ends" if size else "has an operation whose output can't be counted ahead"
             raise TypeError(f"This pipe has no length: it {why}.")
@@ -101,11 +101,11 @@ class Pipe:
 
         return in_process.element(self._node, position % size)
 
-    def _size(self) -> int | None:
-        graph = Graph(self._node)
+    def _size(self, counts_stored_rows: bool = False) -> int | None:
+        graph, settings = Graph(self._node), Settings(counts_stored_rows=counts_stored_rows)
         if sharding.fixed_shards(graph):
-            return Plan.of(graph, Settings()).steps(0)
-        return EpochContext(graph, Settings(), 0).size(graph.output)
+            return Plan.of(graph, settings).steps(0)
+        return EpochContext(graph, settings, 0).size(graph.output)
 
     def map(self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None) -> "Pipe":
         """Replace each element by `fn(element)`.
