@@ -3,7 +3,6 @@
 import datetime
 import pickle
 import random
-import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -115,9 +114,9 @@ def test_partitions_below_the_fixed_part_are_columns(partitioned):
     expected = pq.read_table(partitioned, partitioning=pa_hive()).to_pylist()
     listed = sorted(partitioned.rglob("*.pq"))
     for paths in (partitioned / "**/*.pq", partitioned / "*/*/*", listed):
-        assert list(Parquet(paths, partitions=True)) == expected
-    assert list(Parquet(partitioned / "year=1/*/*", partitions=True)) == [{"n": 0, "kind": "a/b"}]
-    years = Parquet(partitioned / "**/*.pq", ["year"], partitions=True)
+        assert list(Parquet(paths)) == expected
+    assert list(Parquet(partitioned / "year=1/*/*")) == [{"n": 0, "kind": "a/b"}]
+    years = Parquet(partitioned / "**/*.pq", ["year"])
     assert [row["year"] for row in years] == [1, 20, 20, None]
 
 
@@ -127,23 +126,23 @@ def pa_hive():
     return pyarrow.dataset.partitioning(flavor="hive")
 
 
-def test_partitions_left_unsaid_get_a_warning(partitioned):
-    with pytest.warns(fl.FeedlineWarning, match=r"\['year', 'kind'\].*partitions=True") as caught:
-        unsaid = Parquet(partitioned / "**/*.pq")
-    assert caught[0].filename == __file__
-    assert list(unsaid) == list(Parquet(partitioned / "**/*.pq", partitions=False))
-    assert list(unsaid) == list(Parquet(partitioned / "**/*.pq", ["n"]))
-    with warnings.catch_warnings(record=True) as caught, pytest.raises(fl.DataError, match="year"):
-        warnings.simplefilter("always")
-        Parquet(partitioned / "**/*.pq", ["year"])
-    assert "partitions=True" in str(caught[0].message)
+def test_columns_leaves_partitions_out(partitioned):
+    assert {key for row in Parquet(partitioned / "**/*.pq", ["n"]) for key in row} == {"n"}
+
+
+def test_a_page_that_fails_its_checksum_is_a_bad_sample(write):
+    options = {"compression": "none", "use_dictionary": False, "write_page_checksum": True}
+    path = write("t", {"n": [1, 0x1122334455, 1 << 60]}, **options)
+    path.write_bytes(path.read_bytes().replace(b"\x55\x44\x33", b"\x54\x44\x33"))
+    rows, (error,) = skipping(Parquet(path))
+    assert rows == [] and "CRC" in error
 
 
 def test_a_files_own_column_comes_before_its_folder(write, tmp_path):
     write("k=1/a", {"n": [0], "k": [5]})
     assert list(Parquet(tmp_path / "*/*")) == [{"n": 0, "k": 5}]
     write("k=2/a", {"n": [1]})
-    assert [row["k"] for row in Parquet(tmp_path / "*/*", partitions=True)] == [5, 2]
+    assert [row["k"] for row in Parquet(tmp_path / "*/*")] == [5, 2]
 
 
 def noise(rows, size, seed=0):
@@ -302,3 +301,42 @@ def test_damaged_pages_are_named_and_spare_the_other_row_groups(write):
         assert plain(rows[:10] + rows[-10:]) == expected[:10] + expected[-10:]
         assert len(rows) == 30 or errors
         assert all("/t, row group 1" in error for error in errors)
+
+
+LENGTHS = {
+    "alone": lambda rows: rows,
+    "shuffled": lambda rows: rows.shuffle(5).map(dict).batch(4).collate(),
+    "whole batches": lambda rows: rows.shuffle().map(dict).shuffle(5).batch(4, drop_last=True),
+    "counted": lambda rows: rows.skip(3).repeat(2).take(30).batch(3),
+    "joined": lambda rows: rows.concat(rows).zip(fl.source(range(46))),
+    "mixed": lambda rows: fl.mix([rows.map(dict), rows.take(9)], [2, 1]),
+}
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+def test_the_footers_give_the_length(write, name):
+    paths = [
+        write(str(n), {"n": pa.array(range(n), "int8")}, row_group_size=3) for n in (10, 0, 13)
+    ]
+    pipe = LENGTHS[name](Parquet(paths))
+    assert len(pipe) == sum(1 for _ in pipe) > 0
+    for rank in range(2):
+        with fl.Loader(pipe, workers=0, rank=rank, world_size=2) as loader:
+            assert len(loader) == sum(1 for _ in loader)
+
+
+def test_where_rows_may_be_left_out_there_is_no_length_and_ranks_agree(write):
+    path = write("t", {"n": range(40)}, row_group_size=10)
+    path.write_bytes(b"PAR1" + bytes(20) + path.read_bytes()[24:])
+    rows = Parquet(path)
+    assert len(rows) == 40
+    for rank in range(2):
+        with fl.Loader(
+            rows.batch(5), workers=0, on_error="skip", rank=rank, world_size=2
+        ) as loader:
+            assert sum(1 for _ in loader) == 3
+            with pytest.raises(TypeError, match="no length"):
+                len(loader)
+    for pipe in rows.filter(bool), rows.sharding_filter(shards=2):
+        with pytest.raises(TypeError, match="no length"):
+            len(pipe)
