@@ -11,6 +11,7 @@ from feedline.client import outputs
 from feedline.client.control import Control, PipeControl, control_of
 from feedline.client.loader import Loader
 from feedline.client.merging import merge_states
+from feedline.client.ranks import running_distributed
 from feedline.client.records import BatchInfo
 from feedline.errors import ArgumentError
 from feedline.torch import DataLoader, sampling
@@ -44,6 +45,7 @@ def prepare(accelerator: Any, loader: "Loader | DataLoader[Any]") -> "Prepared":
 def adapted(accelerator: Any, loader: Any) -> "Prepared":
     """`loader` may also be torch's, or one that Accelerate has prepared."""
     if isinstance(loader, Loader):
+        _tell_of_ranks(accelerator, loader)
         control_of(loader).set_short_step("fill" if accelerator.even_batches else "spread")
         return Prepared(accelerator, loader, _NO_REMAINDER)
     if isinstance(loader, data_loader.DataLoaderDispatcher):
@@ -52,19 +54,49 @@ def adapted(accelerator: Any, loader: Any) -> "Prepared":
     if not isinstance(loader, torch.utils.data.DataLoader):
         raise ArgumentError(f"prepare needs a Loader or a DataLoader, not {type(loader).__name__}.")
     if not isinstance(loader, data_loader.DataLoaderShard):
-        loader = data_loader.prepare_data_loader(
+        loader = _sharded(
+            accelerator,
             loader,
-            num_processes=accelerator.num_processes,
-            process_index=accelerator.process_index,
             split_batches=accelerator.split_batches,
             even_batches=accelerator.even_batches,
             use_seedable_sampler=accelerator.use_seedable_sampler,
             data_seed=accelerator.dataloader_config.data_seed,
-            dispatch_batches=False,
         )
     loader.begin()  # which works out the remainder
     loader.end()
-    return Prepared(accelerator, _as_drop_in(loader, service), loader.remainder)
+    drop_in = _as_drop_in(loader, service)
+    _tell_of_ranks(accelerator, drop_in)
+    return Prepared(accelerator, drop_in, loader.remainder)
+
+
+def _sharded(accelerator: Any, loader: Any, **options: Any) -> Any:
+    """This process's part of torch's `loader`, which tensor- and context-parallel peers share."""
+    mesh = getattr(accelerator, "torch_device_mesh", None)
+    if accelerator.distributed_type == utils.DistributedType.DEEPSPEED:
+        mesh = getattr(accelerator.state, "ds_device_mesh", mesh)
+    return data_loader.prepare_data_loader(
+        loader,
+        num_processes=accelerator.num_processes,
+        process_index=accelerator.process_index,
+        dispatch_batches=False,
+        **options,
+        **({"torch_device_mesh": mesh} if mesh else {}),
+    )
+
+
+def data_ranks(accelerator: Any) -> tuple[int, int]:
+    """This process's place among those that get different batches, and how many they are."""
+    # Accelerate has no function for this, so it is read off a loader that it has sharded.
+    batches = _sharded(accelerator, torch.utils.data.DataLoader(range(1))).batch_sampler
+    return getattr(batches, "process_index", 0), getattr(batches, "num_processes", 1)
+
+
+def _tell_of_ranks(accelerator: Any, loader: "Loader | DataLoader[Any]") -> None:
+    rank, world_size = data_ranks(accelerator)
+    has_no_group = world_size > 1 and not running_distributed()  # as on XLA
+    if world_size != accelerator.num_processes or has_no_group:
+        control: Control = control_of(loader)
+        control.set_data_ranks(rank, world_size)
 
 
 def _as_drop_in(shard: Any, service: dict[str, Any]) -> "DataLoader[Any]":
@@ -105,6 +137,9 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
         self.gradient_state = accelerator.gradient_state
         self._accelerator = accelerator
         self._remainder = remainder
+        self._data_ranks = data_ranks(accelerator)[1]
+        # The processes that get each batch.
+        self.peers: int = accelerator.num_processes // self._data_ranks
         self._epoch = 0
         self._is_reading = False
         # What `set_epoch` was given while an epoch was being read.
@@ -153,7 +188,7 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
     def total_batch_size(self) -> int | None:
         """That of all ranks together."""
         control = self._pipe_control
-        ranks: int = control.world_size if control else self._accelerator.num_processes
+        ranks: int = control.world_size if control else self._data_ranks
         return self.batch_size and self.batch_size * ranks
 
     @property
@@ -235,7 +270,7 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
         if self.info and self._accelerator.even_batches:
             rows = len(self.info.index) - self.info.padding
             own = torch.tensor(rows, device=self._accelerator.device)
-            self.remainder = int(self._accelerator.reduce(own, "sum"))
+            self.remainder = int(self._accelerator.reduce(own, "sum")) // self.peers
 
     def _on_device(self, batch: Any) -> Any:
         accelerator = self._accelerator
@@ -247,12 +282,12 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
     def state_dict(self) -> dict[str, Any]:
         """With fixed shards every rank must call it, since only one rank's result is saved."""
         state = self.own_state()
-        if "shards" in state["loader"]:
+        if self._control.has_fixed_shards:
             state["loader"] = merge_states(utils.gather_object([state["loader"]]))
         return state
 
     def own_state(self) -> dict[str, Any]:
-        state = self._control.state_before_fetch() if self._is_reading else self.loader.state_dict()
+        state = self._control.bookmark(before_fetch=self._is_reading)()
         return {"epoch": self._epoch, "loader": state}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -54,8 +54,6 @@ def with_lightning(folder):
     import torchmetrics
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-    from feedline.lightning import Resume
-
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -128,7 +126,7 @@ def with_lightning(folder):
                 max_epochs=3,
                 val_check_interval=3,
                 limit_val_batches=1,
-                callbacks=[Resume(loader), *([] if checkpoint else [saving])],
+                callbacks=[] if checkpoint else [saving],
                 enable_checkpointing=not checkpoint,
             ).fit(model, loader, rows_loader(is_sized), ckpt_path=checkpoint)
             return plain(model.trained), [plain(validation[0]) for validation in model.passes]

@@ -87,8 +87,6 @@ def with_lightning(case, folder):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-    from feedline.lightning import Resume
-
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -103,9 +101,8 @@ def with_lightning(case, folder):
 
     def run(checkpoint, workers):
         lightning.seed_everything(0, verbose=False)
-        model, loader = Model(), make_loader(case.removesuffix(" with Resume"), workers)
-        needs_callback = case != "pipe" and (case != "drop-in" or RANKS == 1)
-        callbacks = [Resume(loader)] if needs_callback else []
+        model, loader = Model(), make_loader(case, workers)
+        callbacks = []
         if not checkpoint:
             callbacks += [
                 ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1),

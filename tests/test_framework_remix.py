@@ -44,8 +44,6 @@ def plain(streamed):
 def with_lightning(pipe, steps, folder, resumes):
     import lightning
 
-    from feedline.lightning import Resume
-
     seen = []
 
     class Model(lightning.LightningModule):
@@ -60,11 +58,10 @@ def with_lightning(pipe, steps, folder, resumes):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.001)
 
-    loader = remixing(loader_of(pipe))
+    loader = remixing(loader_of(pipe.take(2 * steps)))
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_steps=steps,
-        callbacks=[Resume(loader)],
         enable_checkpointing=False,
         logger=False,
         enable_progress_bar=False,

@@ -7,6 +7,7 @@ loader's public methods and `control_of(loader)`, and nothing else. `Control` is
 what only one of them has. None of this is public, so any release may change it.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from feedline.graph.contexts import ShortStep
@@ -15,8 +16,25 @@ from feedline.graph.contexts import ShortStep
 class Control(Protocol):
     """What an adapter may ask of either kind of loader."""
 
-    def state_before_fetch(self) -> dict[str, Any]:
-        """The `state_dict` of before the latest `next`, for a framework that reads one ahead."""
+    @property
+    def has_state_by_rank(self) -> bool:
+        """Whether the ranks' states may differ after the same step."""
+
+    @property
+    def has_fixed_shards(self) -> bool:
+        """Whether the ranks' states are parts of one, which `merge_states` makes."""
+
+    def bookmark(self, before_fetch: bool) -> Callable[[], dict[str, Any]]:
+        """What gives the present `state_dict` later, and costs next to nothing until then.
+
+        With `before_fetch`, that of before the latest `next`, for a framework that reads one ahead.
+        """
+
+    def set_data_ranks(self, rank: int, world_size: int) -> None:
+        """Where several processes hold one model: this one's place among those with other data.
+
+        Ranks that the user gave the loader go first.
+        """
 
     def end_epoch(self) -> None:
         """Make the next iterator begin the following epoch, even after a state was loaded."""
@@ -48,12 +66,12 @@ class PipeControl(Control, Protocol):
         """The epoch that an iterator has begun and not finished."""
 
     @property
-    def chosen_epoch(self) -> int | None:
-        """What `set_epoch` has chosen to follow the open epoch."""
-
-    @property
     def is_at_raised_take(self) -> bool:
         """Whether a state was just loaded whose epoch a lower final `take` had ended."""
+
+    @property
+    def steps_behind(self) -> int:
+        """The epoch's steps that aren't left. A state may have counted steps of another size."""
 
     def set_short_step(self, policy: ShortStep) -> None:
         """Choose how ranks share a short last step. Refused once the loader has started."""
@@ -77,6 +95,11 @@ class Controllable(Protocol[C]):
 
 def control_of(loader: Controllable[C]) -> C:
     return loader._control()
+
+
+def is_controllable(loader: Any) -> bool:
+    """Whether it is one of Feedline's two loaders."""
+    return callable(getattr(type(loader), "_control", None))
 
 
 def has_length(loader: Any) -> bool:

@@ -234,7 +234,10 @@ class ReplicaBatches:
     def _open_replica(self, number: int, done: int) -> _FromWorkers | _InProcess:
         replica = self._first._replace(number=number)
         if self._session is None:
-            return _InProcess(islice(self._job.replicas.batches(replica), done, None))
+            batches = self._job.replicas.batches(replica)
+            # At once, while the global generators are as they were when the epoch began.
+            deque(islice(batches, done), maxlen=0)
+            return _InProcess(batches)
         options = LaneOptions(worker=number if replica.is_alone else -1)
         lane = self._session.open_lane(ITERABLE_STAGE, options)
         # The lane has one position, whose outputs are all of the replica's batches.

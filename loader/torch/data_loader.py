@@ -1,5 +1,6 @@
 """The subclass of torch's DataLoader."""
 
+import copy
 import os
 import weakref
 from collections.abc import Callable, Mapping
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from feedline.client import lightning_hooks
 from feedline.client.control import DropInControl
 from feedline.torch.iterator import EpochIterator
 from feedline.torch.state import DrawKey, LoaderState
@@ -75,6 +77,11 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         self._worker_keeper = WorkerKeeper()
         # Not `_iterator`, which is torch's, and which Lightning sets to None.
         self._last_iterator: Callable[[], EpochIterator | None] = _no_iterator
+        lightning_hooks.attach()
+
+    def __len__(self) -> int:
+        lightning_hooks.attach()  # it may have been imported since, or this may be a new process
+        return int(super().__len__())
 
     def __iter__(self) -> EpochIterator:
         if self.persistent_workers:
@@ -86,7 +93,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {
             "_loader_state": replace(self._loader_state),
-            "_worker_keeper": WorkerKeeper(),
+            "_worker_keeper": WorkerKeeper(self._worker_keeper.data_rank),
             "_last_iterator": _no_iterator,
         }
 
@@ -116,8 +123,21 @@ class _DataLoaderControl(DropInControl):
         self._loader = loader
         self._state = state
 
-    def state_before_fetch(self) -> dict[str, Any]:
-        return self._state.save(self._loader, before_fetch=True)
+    @property
+    def has_state_by_rank(self) -> bool:
+        return True
+
+    @property
+    def has_fixed_shards(self) -> bool:
+        return False
+
+    def bookmark(self, before_fetch: bool) -> Callable[[], dict[str, Any]]:
+        state = copy.copy(self._state)
+        state.latest = copy.copy(state.latest)
+        return lambda: state.save(self._loader, before_fetch)
+
+    def set_data_ranks(self, rank: int, world_size: int) -> None:
+        self._loader._worker_keeper.data_rank = rank
 
     def end_epoch(self) -> None:
         self._state.loaded = None

@@ -194,7 +194,7 @@ class EpochIterator:
         self._state.draw_key = draw_key = last_key.following(sampler_epoch or 0)
         batches = self._open(workers, at_iter, draw_key)
         batches.start()
-        at_first_batch = AtFirstBatch(generators, sampler_epoch, draw_key, workers.job.setup.rank)
+        at_first_batch = AtFirstBatch(generators, sampler_epoch, draw_key, workers.rank)
         self._record = EpochRecord(at_iter, at_first_batch, batches.position())
         return batches
 
@@ -207,10 +207,7 @@ class EpochIterator:
         sampler_epoch = self._follow_sampler_epoch()
         at_first_batch.generators.restore(self._loader)
         workers = self._take_workers(at_iter.base_seed)
-        batches, rank = (
-            self._open(workers, at_iter, at_first_batch.draw_key),
-            workers.job.setup.rank,
-        )
+        batches, rank = self._open(workers, at_iter, at_first_batch.draw_key), workers.rank
         # Frameworks load rank 0's state on all ranks, whose indices differ from its.
         if not batches.go_to(position) and at_first_batch.rank == rank:
             raise StateError(
@@ -257,7 +254,7 @@ class EpochIterator:
             is_self_contained and not sampling.own_state(loader) and loader.prefetch_factor == 2
         )
         ahead = None if may_read_far else (loader.prefetch_factor or 2) * max(loader.num_workers, 1)
-        key = name_key(*draw_key, workers.job.setup.rank)
+        key = name_key(*draw_key, workers.rank)
         return IndexedBatches(
             workers.job, workers.session, self._pinning, key, self._indices, ahead
         )

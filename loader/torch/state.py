@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from feedline.client.generator_states import global_state, set_global_state
 from feedline.client.sealing import sealed, unsealed
 from feedline.errors import StateError
 from feedline.torch import sampling
@@ -28,10 +29,10 @@ class GeneratorStates(NamedTuple):
 
     @classmethod
     def record(cls, loader: Any) -> Self:
-        return cls(sampling.global_state(), sampling.own_state(loader))
+        return cls(global_state(), sampling.own_state(loader))
 
     def restore(self, loader: Any) -> None:
-        sampling.set_global_state(self.of_process)
+        set_global_state(self.of_process)
         sampling.set_own_state(loader, self.of_loader)
 
 

@@ -14,7 +14,7 @@ from feedline.torch.worker_setup import WorkerSetup
 class Workers:
     """A loader's job, and the session in which workers do it. With no workers there is none."""
 
-    def __init__(self, loader: Any, base_seed: int) -> None:
+    def __init__(self, loader: Any, base_seed: int, data_rank: int | None) -> None:
         distributed = running_distributed()
         setup = WorkerSetup(
             loader.dataset,
@@ -28,6 +28,8 @@ class Workers:
             distributed.get_rank() if distributed else 0,
             distributed.get_world_size() if distributed else 1,
         )
+        # What the draws are keyed by. Processes that hold parts of one model have the same.
+        self.rank = setup.rank if data_rank is None else data_rank
         self.job = TorchJob(setup)
         self.session: Session | None = None
         if loader.num_workers or loader.address:
@@ -51,11 +53,12 @@ class Workers:
 class WorkerKeeper:
     """Starts workers for each epoch of a loader, or keeps them if they are persistent."""
 
-    def __init__(self) -> None:
+    def __init__(self, data_rank: int | None = None) -> None:
+        self.data_rank = data_rank
         self._persistent: Workers | None = None
 
     def workers_for_epoch(self, loader: Any, base_seed: int) -> Workers:
-        workers = self._persistent or Workers(loader, base_seed)
+        workers = self._persistent or Workers(loader, base_seed, self.data_rank)
         if loader.persistent_workers:
             self._persistent = workers
         return workers
