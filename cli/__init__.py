@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from feedline.cli.bench import bench
+from feedline.cli.count import count
 from feedline.cli.demo import demo
 from feedline.cli.explain import explain
 from feedline.cli.inspect import inspect
@@ -32,6 +33,7 @@ class _Commands(click.Group):
 
 _COMMANDS = [
     bench,
+    count,
     demo,
     explain,
     inspect,

@@ -17,11 +17,10 @@ from feedline.pipes.pipe import Pipe
 PIPE_HELP = "PIPE is module:name or file.py:name, of a pipe, a Loader or a function giving either."
 
 
-def load_pipe(reference: str) -> Pipe | Loader:
-    """The pipe or loader of that name, or what the function of that name returns."""
+def load_named(reference: str, what: str = "pipe") -> Any:
     module_name, _, name = reference.rpartition(":")
     if not module_name or not name:
-        raise ArgumentError(f"Name a pipe as module:name or file.py:name, not as {reference!r}.")
+        raise ArgumentError(f"Name a {what} as module:name or file.py:name, not as {reference!r}.")
     folder = os.getcwd()
     if module_name.endswith(".py"):
         folder, module_name = str(Path(module_name).absolute().parent), Path(module_name).stem
@@ -31,10 +30,15 @@ def load_pipe(reference: str) -> Pipe | Loader:
     except ModuleNotFoundError as error:
         raise ArgumentError(f"Can't import {module_name} from {folder}: {error}.") from None
     try:
-        found = attrgetter(name)(module)
+        return attrgetter(name)(module)
     except AttributeError:
         pipes = [key for key, value in vars(module).items() if isinstance(value, Pipe | Loader)]
         raise ArgumentError(f"{module_name} has no {name!r}. Its pipes are {pipes}.") from None
+
+
+def load_pipe(reference: str) -> Pipe | Loader:
+    """The pipe or loader of that name, or what the function of that name returns."""
+    found = load_named(reference)
     pipe = found() if callable(found) and not isinstance(found, Pipe) else found
     if not isinstance(pipe, Pipe | Loader):
         raise ArgumentError(
@@ -44,15 +48,15 @@ def load_pipe(reference: str) -> Pipe | Loader:
     return pipe
 
 
-def own_loader(named: Pipe | Loader, **changes: Any) -> Loader:
+def own_loader(named: Pipe | Loader, instead: Pipe | None = None, /, **changes: Any) -> Loader:
     """A loader for a command to run, at the start of the epoch that a named loader is in.
 
     It takes over the settings that decide the batches and how they are made. It never joins the
-    named loader's service, and gives plain NumPy batches.
+    named loader's service, and gives plain NumPy batches. It reads `instead`, if that is given.
     """
     if isinstance(named, Pipe):
         settings: dict[str, Any] = {"rank": 0, "world_size": 1}
-        return Loader(named, **(settings | changes))
+        return Loader(instead or named, **(settings | changes))
     settings = {
         "seed": named._seed,
         "rank": named._rank or 0,
@@ -64,7 +68,7 @@ def own_loader(named: Pipe | Loader, **changes: Any) -> Loader:
         "modules": named._placement.modules,
         "start_method": "fork" if named._placement.forks else None,
     }
-    loader = Loader(Pipe(named._node), **(settings | changes))
+    loader = Loader(instead or Pipe(named._node), **(settings | changes))
     loader._disk, loader._short_step = named._disk, named._short_step
     loader.set_epoch(named._cursor.epoch if named._chosen is None else named._chosen)
     return loader
