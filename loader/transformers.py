@@ -1,5 +1,6 @@
 """`from feedline.transformers import Trainer`: the Transformers Trainer, on Feedline's workers."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -7,12 +8,15 @@ from unittest import mock
 import transformers
 from transformers.trainer_callback import ExportableState
 
-from feedline.accelerate import Prepared, adapted
+from feedline.accelerate import Prepared, adapted, data_ranks
 from feedline.arguments import choice
+from feedline.batchify.packed import IGNORED
+from feedline.batchify.packed_or_other import PACKED_FIELDS, PackedOrOther
 from feedline.client.control import has_length
 from feedline.client.loader import Loader
-from feedline.errors import StateError
+from feedline.errors import ArgumentError, StateError
 from feedline.pipes.pipe import Pipe
+from feedline.real_rows import RealRows
 
 __all__ = ["Trainer"]
 
@@ -20,8 +24,14 @@ __all__ = ["Trainer"]
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """It resumes without reading the skipped batches. A data set may be a pipe of examples.
 
-    `share=True` is passed on to the loaders of such pipes.
+    It shuffles a training pipe that has no `shuffle`, and collates packed rows with `Packed`.
+    `share=True` is passed on to the loaders of pipes.
     """
+
+    # While it evaluates a pipe.
+    _real_rows: RealRows | None = None
+    _is_loss_shared = False
+    gather_function: Callable[[Any], Any]
 
     def __init__(self, *arguments: Any, share: bool = False, **options: Any) -> None:
         # One name wouldn't do, since the pipes for training and evaluation differ.
@@ -38,7 +48,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 return super().train(*arguments, **options)
 
     def get_train_dataloader(self) -> Prepared:
-        return self._fed(self.train_dataset, self._train_batch_size, super().get_train_dataloader)
+        data = self.train_dataset
+        if isinstance(data, Pipe) and self._is_order_random():
+            data = data._shuffled_by_default()
+        return self._fed(data, self._train_batch_size, super().get_train_dataloader)
+
+    def _is_order_random(self) -> bool:
+        """Refuses the other orders, whose samplers need all lengths or indices ahead."""
+        strategy = getattr(self.args, "train_sampling_strategy", "random")
+        if type(self)._get_train_sampler.__module__.partition(".")[0] != "transformers":
+            asked = f"the sampler of {type(self).__name__}._get_train_sampler"
+        elif getattr(self.args, "group_by_length", False):
+            asked = "group_by_length=True"
+        elif strategy not in ("random", "sequential"):
+            asked = f"train_sampling_strategy={strategy!r}"
+        else:
+            return bool(strategy == "random")
+        raise ArgumentError(
+            f"Trainer: {asked} can't order a pipe. Leave it out and let the pipe give the order, "
+            "or train on a data set that isn't a pipe. To save padding, end the pipe with pack."
+        )
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Prepared:
         data, theirs = self.eval_dataset, super().get_eval_dataloader
@@ -57,12 +86,66 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not isinstance(data, Pipe):
             return adapted(self.accelerator, their_loader())
         args = self.args
-        pipe = data.batch(batch_size, args.dataloader_drop_last).collate(self.data_collator)
+        if self.accelerator.split_batches:
+            batch_size, rest = divmod(batch_size, ranks := data_ranks(self.accelerator)[1])
+            if rest:
+                raise ArgumentError(
+                    f"Trainer: with split_batches, the batch size must be a multiple of the "
+                    f"{ranks} ranks. Change it, or leave split_batches out."
+                )
+        pipe = data.batch(batch_size, args.dataloader_drop_last).collate(self._pipe_collator())
         seed = args.seed if args.data_seed is None else args.data_seed
         loader = Loader(pipe, workers=args.dataloader_num_workers, seed=seed, share=self._share)
         prepared = adapted(self.accelerator, loader)
         prepared.dataset = data
         return prepared
+
+    def _pipe_collator(self) -> Any:
+        collator = self.data_collator
+        is_stock = str(getattr(collator, "__module__", "")).startswith("transformers.")
+        if not is_stock or PACKED_FIELDS & inspect.signature(self.model.forward).parameters.keys():
+            return collator
+        only_stacks = collator is transformers.default_data_collator or type(collator) in (
+            transformers.DefaultDataCollator,
+            transformers.DataCollatorWithPadding,
+        )
+        return PackedOrOther(collator, only_stacks)
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(dataloader, Prepared) or not isinstance(dataloader.loader, Loader):
+            return super().evaluation_loop(dataloader, *arguments, **options)
+        rows = RealRows(self.accelerator, dataloader, self.args.eval_use_gather_object)
+        theirs = self.gather_function
+        self._real_rows, self.gather_function = rows, rows.gather
+        try:
+            output = super().evaluation_loop(dataloader, *arguments, **options)
+        finally:
+            self._real_rows, self.gather_function = None, theirs
+        return output._replace(num_samples=rows.total())
+
+    def prediction_step(self, *arguments: Any, **options: Any) -> Any:
+        self._is_loss_shared = False
+        loss, *outputs = super().prediction_step(*arguments, **options)
+        if self._real_rows:
+            self._real_rows.count_step()
+            # Each rank has its part of the step's loss, which the ranks' rows must not weigh again.
+            if self._is_loss_shared and loss is not None:
+                loss = self.accelerator.reduce(loss, "mean")
+        return loss, *outputs
+
+    def _get_num_items_in_batch(self, batches: list[Any], *arguments: Any, **options: Any) -> Any:
+        if self._real_rows and self._real_rows.is_filler and self._shares_loss():
+            for batch in batches:
+                for name in {"labels", "shift_labels"} & batch.keys():
+                    batch[name] = batch[name].new_full(batch[name].shape, IGNORED)
+        count = super()._get_num_items_in_batch(batches, *arguments, **options)
+        self._is_loss_shared = count is not None and self._shares_loss()
+        return count
+
+    def _shares_loss(self) -> bool:
+        """Whether a loss is divided by the labels of all ranks."""
+        takes_count = self.model_accepts_loss_kwargs or self.compute_loss_func
+        return bool(self.args.average_tokens_across_devices and takes_count)
 
 
 class FeedlinePosition(transformers.TrainerCallback, ExportableState):  # type: ignore[misc]

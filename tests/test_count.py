@@ -6,9 +6,11 @@ import threading
 
 import pytest
 from click.testing import CliRunner
+from random_graphs import Builder
 
 import feedline as fl
 from feedline.cli import main
+from feedline.ops import tallies
 
 
 def broken(_):
@@ -76,6 +78,14 @@ def test_a_module_may_count_while_it_is_imported(tmp_path):
     )
     command = [sys.executable, "-c", "import config; print(config.COUNT)"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "5\n"
+
+
+@pytest.mark.slow
+def test_on_random_graphs_the_tallies_are_as_many_as_the_elements():
+    for seed in range(150):
+        builder = Builder(seed)
+        pipe = builder.graph(builder.number(1, 6)).pipe
+        assert list(fl.Pipe(tallies.ones(pipe._node))) == [1 for _ in pipe], seed
 
 
 def counted(monkeypatch, named, *options):

@@ -213,6 +213,17 @@ def test_a_data_set_that_cannot_be_pickled_is_changed_between_epochs():
         assert next(iter(loader))["point"].x[0] == dataset.offset
 
 
+def test_an_iterable_that_shuffles_by_the_global_generator_resumes_in_its_order():
+    class Shuffled(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.randperm(20).tolist())
+
+    loader, resumed = DataLoader(Shuffled(), None), DataLoader(Shuffled(), None)
+    next(batches := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == list(batches)
+
+
 def test_it_survives_lightnings_teardown():
     loader = DataLoader(range(4), 4, num_workers=1, persistent_workers=True)
     for _ in range(2):

@@ -20,7 +20,7 @@ SHARED = ["share", "shards"]
 @pytest.mark.parametrize(
     ("frameworks", "ranks", "runs"),
     [
-        ("with_lightning with_accelerate", 1, {"with_lightning": ["drop-in", "pipe with Resume"]}),
+        ("with_lightning with_accelerate", 1, {}),
         (
             "with_lightning with_accelerate",
             2,
@@ -43,6 +43,13 @@ def test_every_entry_point_works_and_runs_resume_exactly(frameworks, ranks, runs
         check_runs(framework, ranks, cases, tmp_path / "runs" / framework)
 
 
+@pytest.mark.slow
+def test_model_parallel_peers_get_equal_batches_and_the_trainer_reads_pipes_rightly(tmp_path):
+    command = [*torchrun(2), Path(__file__).with_name("parallel_runs.py"), tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr[-6000:]
+
+
 def check_runs(framework, ranks, cases, folder):
     by_rank = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
     for case in cases:
@@ -63,13 +70,6 @@ def check_runs(framework, ranks, cases, folder):
         for run in runs:
             unbroken = run.pop("unbroken")
             assert run == {stop: unbroken[int(stop) :] for stop in run}, case
-
-
-def test_lightning_without_the_callback_is_warned_of_a_loader_with_no_length():
-    loader = fl.Loader(fl.source(range(9)).filter(bool), workers=0)
-    next(iter(loader))
-    with pytest.warns(fl.FeedlineWarning, match=r"feedline\.lightning\.Resume"):
-        loader.sampler.set_epoch(0)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from feedline.client import checkpoint, lightning_positions
-from feedline.client.control import PipeControl, control_of, is_controllable
+from feedline.client.control import Control, PipeControl, control_of, is_controllable
 from feedline.client.generator_states import set_global_state
 from feedline.client.lightning_positions import Positions, State, own_loaders, stateful_loaders
 from feedline.client.lightning_sampler import WithSampler
@@ -147,11 +147,12 @@ def _rewind(loop: Any, resume: _Resume, next_epoch: int) -> None:
     for place, state in resume.loaded.items():
         loader = stateful_loaders(loop)[place]
         loader.load_state_dict(state)
+        control: Control = control_of(loader)
         if not isinstance(loader, WithSampler):
             if resume.positions.is_over:
-                control_of(loader).end_epoch()
+                control.end_epoch()
         elif checkpoint.opened(state)["epoch"] >= next_epoch:  # it was cycled beside a longer one
-            control_of(loader).go_to_epoch(next_epoch)
+            control.go_to_epoch(next_epoch)
 
 
 def finish(loop: Any) -> None:

@@ -62,8 +62,8 @@ class Measure(OneToOne):
         return rows.with_values(call_each(context, self, self._measured, rows))
 
     def _measured(self, value: Any) -> float:
-        size = self._size(value)
-        number: Any = size.item() if getattr(size, "ndim", None) == 0 else size
+        size: Any = self._size(value)
+        number = size.item() if getattr(size, "ndim", None) == 0 else size
         if not isinstance(number, numbers.Real):
             raise TypeError(f"size must return a number, not {reprlib.repr(size)}.")
         return number  # type: ignore[return-value]
