@@ -167,7 +167,7 @@ def from_stored_checkpoints():
         stored = torch.load(path)
         make = (lambda: EARLY) if path.stem == "unsized-callback-1" else KINDS[stored["kind"]]
         epochs = (stored["global_step"] + len(stored["following"])) // STEPS
-        resumed = seen(make, path, max_epochs=epochs)
+        resumed = seen(make, path, max_epochs=epochs, **stored.get("options", {}))
         assert [rows for _, rows, _ in resumed] == stored["following"], path.name
 
 

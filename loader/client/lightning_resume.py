@@ -38,11 +38,17 @@ def _pipe_loaders(loop: Any) -> list[Any]:
     return [loader for loader in own_loaders(loop) if isinstance(loader, WithSampler)]
 
 
+def _is_within_epoch(loader: Any) -> bool:
+    state = loader.state_dict()
+    is_pipe = isinstance(loader, WithSampler)
+    return bool(checkpoint.opened(state)["steps"] if is_pipe else state["epoch"])
+
+
 def enter_current_epoch(loop: Any) -> None:
     """Lightning may take a batch before it names the epoch. A position of the user's is kept."""
     for loader in _pipe_loaders(loop):
         is_open = control_of(loader).open_epoch is not None
-        if is_open or not checkpoint.opened(loader.state_dict())["steps"]:
+        if is_open or not _is_within_epoch(loader):
             loader.set_epoch(loop.epoch_progress.current.processed)
 
 
@@ -56,6 +62,9 @@ def begin(loop: Any) -> bool:
     is_from_step = batches.current.completed < trained
     has_ended = epochs.processed >= epochs.started and not is_from_step
     loaded = _load(loop, positions, is_needed=loop.restarting or not positions.is_over)
+    # Lightning doesn't mark the last batch of a loader that ends before its length or limit.
+    if has_ended and trained and not any(map(_is_within_epoch, own_loaders(loop))):
+        positions = positions._replace(is_over=True)
     controls: list[PipeControl] = list(map(control_of, _pipe_loaders(loop)))
     goes_on = any(control.is_at_raised_take for control in controls)
     is_between_epochs = not goes_on and (positions.is_over or not trained)
