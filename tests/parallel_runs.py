@@ -50,19 +50,19 @@ def trainer(model, train=None, collator=None, **options):
 
 
 def examples(count):
-    return [{"input_ids": [n, 2 * n, 3], "labels": [n, 2 * n, 3]} for n in range(count)]
+    return [{"input_ids": [n, 2 * n, 3], "labels": [-100, 2 * n, 3]} for n in range(count)]
 
 
 def evaluation_counts_no_filler():
     model = llama()
     # The last step has one row, or three.
     for count, is_shared in (5, True), (7, True), (5, False), (7, False):
-        tokens = torch.tensor([row["input_ids"] for row in examples(count)])
-        expected = model(tokens, labels=tokens).loss.item()
+        batch = transformers.default_data_collator(examples(count))
+        expected = model(**batch).loss.item()
         made = trainer(model, average_tokens_across_devices=is_shared)
         for pipe in fl.source(examples(count)), fl.source(examples(count)).filter(bool):
             assert made.evaluate(pipe)["eval_loss"] == pytest.approx(expected), (count, is_shared)
-            assert made.predict(pipe).label_ids.tolist() == tokens.tolist()
+            assert made.predict(pipe).label_ids.tolist() == batch["labels"].tolist()
 
 
 def packed_rows_have_their_positions():
@@ -118,7 +118,7 @@ def peers_under_accelerate(dimension):
     with_mesh(made.accelerator)
     own = [batch["input_ids"][:, 0].tolist() for batch in made.get_train_dataloader()]
     assert of_all_ranks([own]) == [own, own] and len(own) == 4
-    assert made.predict(pipe).label_ids[:, 0].tolist() == list(range(7))
+    assert made.predict(pipe).label_ids[:, 1].tolist() == list(range(0, 14, 2))
     accelerator.state.device_mesh = None
 
 

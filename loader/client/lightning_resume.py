@@ -185,5 +185,8 @@ def finish(loop: Any) -> None:
     if len(positions.generators) == loop.trainer.world_size:
         set_global_state(_own(loop, positions.generators))
     if resume.has_open_end:
-        # As Lightning passes over a validation. Its iterators draw from the global generators.
-        loop.epoch_loop.val_loop.increment_progress_to_evaluation_end()
+        # The validation is passed over, but its iterators would draw from the global generators.
+        validation = loop.epoch_loop.val_loop
+        validation.setup_data()
+        if not validation.skip:
+            validation.reset()
