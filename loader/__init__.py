@@ -1,7 +1,7 @@
 """Feedline: a data loader whose batches never change with the worker count, a crash or a resume.
 
 The public interface is the `__all__` of this module, of the modules that it names there, and of
-`feedline.accelerate`, `.decoding`, `.lightning`, `.ray`, `.torch` and `.transformers`.
+`feedline.accelerate`, `.decoding`, `.ray`, `.torch` and `.transformers`.
 """
 
 from typing import TYPE_CHECKING

@@ -21,7 +21,6 @@ LIGHT_MODULES = [
 # Each imports a framework, which takes seconds.
 HEAVY_MODULES = [
     "feedline.accelerate",
-    "feedline.lightning",
     "feedline.ray",
     "feedline.torch",
     "feedline.transformers",

@@ -25,7 +25,7 @@ LOADER_LAYERS = [
     *["graph", "ops", "decoding", "frames", "plan", "stream", "coordinator", "service"],
     *["pipes", "client"],
     *["storage", "datasets", "iterators", "registry"],
-    *["torch", "accelerate", "lightning", "transformers", "ray"],
+    *["torch", "accelerate", "real_rows", "transformers", "ray"],
 ]
 EXTRAS = {"torch", "pandas", "pyarrow", "cv2", "PIL", "fsspec", "scipy", "ray"}
 EXTRAS |= {"av", "soundfile", "soxr", "torchvision"}

@@ -90,11 +90,12 @@ def test_a_lowered_take_or_one_that_is_not_final_is_refused(build):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_choosing_a_later_epoch_than_the_one_that_would_go_on_is_warned_of(streamed):
-    loader = fl.Loader(numbers(streamed).batch(2).take(9), workers=0)
+def test_choosing_a_later_epoch_than_the_one_that_would_go_on_begins_it(streamed):
+    loader, fresh = (fl.Loader(numbers(streamed).batch(2).take(9), workers=0) for _ in range(2))
     loader.load_state_dict(after_the_loop(numbers(streamed).batch(2).take(5)))
-    with pytest.warns(fl.FeedlineWarning, match="epoch 0 doesn't go on"):
-        loader.set_epoch(1)
+    loader.set_epoch(1)
+    fresh.set_epoch(1)
+    assert list(loader) == list(fresh)
 
 
 def test_a_finished_run_goes_on_with_more_steps_and_another_mixture():

@@ -3,16 +3,15 @@
 import contextlib
 import os
 import time
-import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import count
 from types import ModuleType
 from typing import Any, Self, get_args
 
 from feedline import arguments
-from feedline.client import checkpoint, outputs, ranks
+from feedline.client import checkpoint, lightning_hooks, outputs, ranks
 from feedline.client.control import PipeControl
 from feedline.client.cursor import Cursor
 from feedline.client.hand_over import HandOver, OnDevice
@@ -23,7 +22,8 @@ from feedline.client.rank_warnings import warn_of_repeated_work, warn_of_shardin
 from feedline.client.records import BadSample, BatchInfo
 from feedline.client.remedies import sample_error
 from feedline.client.stats import Stats, summarize
-from feedline.errors import ArgumentError, FeedlineError, FeedlineWarning
+from feedline.client.steps_behind import steps_behind
+from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.contexts import OnError, Runtime, Settings, ShortStep
 from feedline.graph.disk_options import DiskOptions
 from feedline.graph.failure import Failure
@@ -182,6 +182,7 @@ class Loader(WithSampler):
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
+        lightning_hooks.attach()
         return _Batches(self)
 
     def __len__(self) -> int:
@@ -320,18 +321,6 @@ class Loader(WithSampler):
         self._go_to_epoch(cursor.epoch + 1 if self._chosen is None else self._chosen, ended)
 
     def _go_to_epoch(self, epoch: int, ended: Cursor | None = None) -> None:
-        if (
-            self._cursor.is_at_raised_take
-            and not self._epochs.current
-            and epoch > self._cursor.epoch
-        ):
-            warnings.warn(
-                f"The final take was raised, but epoch {epoch} was chosen. It starts afresh, and "
-                f"epoch {self._cursor.epoch} doesn't go on. To go on, choose that epoch; under "
-                "Lightning, leave the take out and set max_steps.",
-                FeedlineWarning,
-                stacklevel=3,
-            )
         self._cursor, self._chosen = Cursor(epoch, ended=ended), None
         self._drop_current()
 
@@ -410,8 +399,34 @@ class _LoaderControl(PipeControl):
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
 
-    def state_before_fetch(self) -> dict[str, Any]:
-        return checkpoint.save(self._loader._plan, self._loader._cursor_before)
+    @property
+    def has_state_by_rank(self) -> bool:
+        return self._loader._plan.graph.output.sharded
+
+    @property
+    def has_fixed_shards(self) -> bool:
+        return bool(self._loader._plan.shards)
+
+    @property
+    def steps_behind(self) -> int:
+        return steps_behind(self._loader._plan, self._loader._cursor)
+
+    def bookmark(self, before_fetch: bool) -> Callable[[], dict[str, Any]]:
+        loader = self._loader
+        cursor = loader._cursor_before if before_fetch else loader._cursor
+        return partial(checkpoint.save, loader._plan, cursor)
+
+    def set_data_ranks(self, rank: int, world_size: int) -> None:
+        loader = self._loader
+        if loader._rank is None and loader._world_size is None and loader._group is None:
+            settings = loader._plan.settings if "_plan" in vars(loader) else None
+            if settings and (settings.rank, settings.world_size) != (rank, world_size):
+                if loader._cursor.position.shards:
+                    raise ArgumentError(
+                        "This loader has a position. Prepare it before loading one."
+                    )
+                self._plan_anew()
+            loader._rank, loader._world_size = rank, world_size
 
     def end_epoch(self) -> None:
         self._loader._end_epoch()
@@ -437,18 +452,18 @@ class _LoaderControl(PipeControl):
         return current.number if current else None
 
     @property
-    def chosen_epoch(self) -> int | None:
-        return self._loader._chosen
-
-    @property
     def is_at_raised_take(self) -> bool:
         return self._loader._cursor.is_at_raised_take
 
     def set_short_step(self, policy: ShortStep) -> None:
+        if policy != self._loader._short_step:
+            self._plan_anew()
+            self._loader._short_step = policy
+
+    def _plan_anew(self) -> None:
         if self._loader._stop_executor:
             raise ArgumentError("This loader has started. Prepare it before taking a batch.")
-        self._loader._short_step = policy
-        vars(self._loader).pop("_plan", None)  # `len` may have made one with the old policy
+        vars(self._loader).pop("_plan", None)  # `len` may have made one
 
 
 class _Batches:

@@ -58,6 +58,8 @@ class Node(ABC):
     varies = False
     # False for one that never changes the stream, and so may come and go between save and resume.
     is_in_state = True
+    # True for a shuffle that a trainer has added.
+    is_implied = False
     # True for a sequence operation that is the user's code, and so never moves to the sequencer.
     runs_in_trainer = False
     # For one whose inputs are a detail of how it works: what `explain` shows in place of them all.

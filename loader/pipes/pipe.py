@@ -474,6 +474,24 @@ class Pipe:
     _dataframes_filter = dataframes_filter
     _dataframes_shuffle = dataframes_shuffle
 
+    def count(self, size: Callable[[Any], float] | None = None) -> float:
+        """The number of elements that iterating gives, or the sum of `size(element)`.
+
+        Unless the length is known, workers make one pass, without the work that can't change it.
+        """
+        from feedline.pipes import counting  # not at the top, for the reason in `__iter__`
+
+        return counting.count(self._node, size)
+
+    def _shuffled_by_default(self) -> "Pipe":
+        """For a trainer that shuffles its data sets: this pipe, with a `shuffle` if it has none."""
+        nodes = Graph(self._node).nodes
+        if any(isinstance(node, sampling.Shuffle | sampling.Sample) for node in nodes):
+            return self
+        shuffled = self.shuffle()
+        shuffled._node.is_implied = True
+        return shuffled
+
     def explain(self) -> None:
         """Print the stages that a loader on one rank cuts this pipe into, and where each runs."""
         print(explain(Plan.of(Graph(self._node), Settings())))
@@ -496,7 +514,7 @@ class Pipe:
         _add_operation(function_name, operation)
 
 
-_NO_OPERATIONS = "explain", "register_datapipe_as_function"
+_NO_OPERATIONS = "count", "explain", "register_datapipe_as_function"
 Pipe.functions = {
     name: method
     for name, method in vars(Pipe).items()
