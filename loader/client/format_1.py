@@ -19,6 +19,7 @@ from feedline.graph.snapshot import (
     StageAddress,
     StageSnapshot,
 )
+from feedline.ops.mix import Mix
 
 
 def decode(bookmark: Any, graph: Graph) -> SavePoint:
@@ -57,7 +58,7 @@ def _address(saved: list[Any], graph: Graph) -> Address:
     _, key, detail, *others = saved
     members = [_address(member, graph) for member in others]
     assert isinstance(node, SequenceOp)
-    if type(node).assemble is not SequenceOp.assemble:
+    if type(node).assemble is not SequenceOp.assemble and not isinstance(node, Mix):
         return AssembledAddress(number, key, detail or 0, tuple(members))
     (member,) = members
     return ForwardedAddress(

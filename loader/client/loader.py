@@ -121,6 +121,8 @@ class Loader(WithSampler):
         # Always replaced whole, so that a signal handler never sees half a change.
         self._cursor = self._cursor_before = Cursor()
         self._epochs = OpenEpochs()
+        # The graph in which a state of an earlier format finishes its epoch.
+        self._earlier_order: Node | None = None
         # What `set_epoch` was given while an epoch was being read.
         self._chosen: int | None = None
         self._urgencies = count()
@@ -134,6 +136,9 @@ class Loader(WithSampler):
     @cached_property
     def _plan(self) -> Plan:
         # Made at first use, since frameworks often build loaders before the process group.
+        return self._plan_of(self._earlier_order)
+
+    def _plan_of(self, earlier_order: Node | None) -> Plan:
         rank, world_size = ranks.find_ranks(self._rank, self._world_size, self._group)
         settings = Settings(
             seed=self._seed,
@@ -144,8 +149,9 @@ class Loader(WithSampler):
             prefetch=self._prefetch or 0,
             short_step=self._short_step,
             timeout=self._timeout,
+            as_written=earlier_order is not None,
         )
-        plan = Plan.of(Graph(rewritten(self._node)), settings)
+        plan = Plan.of(Graph(earlier_order or rewritten(self._node)), settings)
         warn_of_sharding(plan)
         return plan
 

@@ -28,6 +28,7 @@ class Graph:
         # The name from which each node's draws are keyed.
         self.key_names: dict[Node, str] = {}
         seen: Counter[str] = Counter()
+        by_group: dict[Node | int, str] = {}
         for node in self.nodes:
             for source in dict.fromkeys(node.inputs):
                 self.consumers[source].append(node)
@@ -38,7 +39,7 @@ class Graph:
                 self.saved_numbers[node] = self.saved_numbers[node.input]
             name = f"{node.key_name} {scope!r}" if (scope := self.scopes[node]) else node.key_name
             own = f"{name} {seen[name]}"
-            self.key_names[node] = self.key_names[node.keyed_like] if node.keyed_like else own
+            self.key_names[node] = by_group.setdefault(node.order_group or node, own)
             seen[name] += 1
 
     @cached_property

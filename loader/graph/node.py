@@ -58,8 +58,6 @@ class Node(ABC):
     varies = False
     # False for one that never changes the stream, and so may come and go between save and resume.
     is_in_state = True
-    # True for a shuffle that a trainer has added.
-    is_implied = False
     # True for a sequence operation that is the user's code, and so never moves to the sequencer.
     runs_in_trainer = False
     # For one whose inputs are a detail of how it works: what `explain` shows in place of them all.
@@ -75,8 +73,8 @@ class Node(ABC):
     may_lose_origins = False
     # Whether it has random access whenever its inputs do.
     keeps_random_access = False
-    # For a copy that must choose and order its elements as an earlier node does: that node.
-    keyed_like: "Node | None" = None
+    # Copies with the same number above 0 share one key, and so choose and order alike.
+    order_group = 0
 
     def __init__(self, *inputs: "Node") -> None:
         self.inputs = inputs

@@ -3,6 +3,7 @@
 The user's nodes stay as they are, since a state of an earlier format goes on in their order.
 """
 
+from collections import Counter
 from functools import cache
 from weakref import WeakKeyDictionary
 
@@ -29,7 +30,8 @@ def rewritten(output: Node) -> Node:
     if output not in _known:
         node = Graph(output).rebuilt(lambda node, _: dealt_within_mixtures(_by_shard(node)))
         node = _with_lists_mapped_last(with_shuffles_at_sources(Graph(node)))
-        node = Graph(node).rebuilt(lambda node, _: _with_own_draws(node))
+        groups: dict[Node, int] = {}
+        node = Graph(node).rebuilt(lambda node, _: _with_own_draws(node, groups))
         _known[output] = None if node is output else node
     return _known[output] or output
 
@@ -57,16 +59,14 @@ def _with_lists_mapped_last(output: Node) -> Node:
     return node
 
 
-def _with_own_draws(node: Node) -> Node:
-    """Where an operation is given one pipe twice, the second gets draws of its own."""
-    if not isinstance(node, Combine) or len(set(node.inputs)) == len(node.inputs):
+def _with_own_draws(node: Node, groups: dict[Node, int]) -> Node:
+    """Where an operation is given one pipe twice, each gets draws of its own."""
+    if not isinstance(node, Combine) or len(uses := Counter(node.inputs)) == len(node.inputs):
         return node
-    firsts = {source: place for place, source in reversed(list(enumerate(node.inputs)))}
-    inputs = [s if firsts[s] == place else _view(s, node) for place, s in enumerate(node.inputs)]
-    return on_inputs(node, *inputs)
+    return on_inputs(node, *(_view(n, node, groups) if uses[n] > 1 else n for n in node.inputs))
 
 
-def _view(source: Node, reader: Node) -> Node:
+def _view(source: Node, reader: Node, groups: dict[Node, int]) -> Node:
     """A copy that gives the same samples in the same order, and augments them anew."""
     shared: list[Node] = []
 
@@ -80,7 +80,7 @@ def _view(source: Node, reader: Node) -> Node:
         inputs = tuple(map(view, node.inputs))
         if isinstance(node, IndexOp):
             if (other := on_inputs(node, *inputs)) is not node:
-                other.keyed_like = node
+                other.order_group = node.order_group or groups.setdefault(node, len(groups) + 1)
             return other
         may_draw = node.varies or node.user_code
         return node.with_inputs(*inputs) if may_draw else on_inputs(node, *inputs)

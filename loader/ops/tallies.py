@@ -1,8 +1,7 @@
 """A graph that gives a number in place of each element, without the work that can't change it."""
 
-import numbers
-import reprlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from feedline.graph.random_keys import Indices, position_keys
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import IndexOp
 from feedline.ops.sampling import Shuffle
+from feedline.ops.sizes import size_of
 
 Size = Callable[[Any], float]
 
@@ -59,14 +59,7 @@ class Measure(OneToOne):
         self.user_code = () if size is len else (size,)
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        return rows.with_values(call_each(context, self, self._measured, rows))
-
-    def _measured(self, value: Any) -> float:
-        size: Any = self._size(value)
-        number = size.item() if getattr(size, "ndim", None) == 0 else size
-        if not isinstance(number, numbers.Real):
-            raise TypeError(f"size must return a number, not {reprlib.repr(size)}.")
-        return number  # type: ignore[return-value]
+        return rows.with_values(call_each(context, self, partial(size_of, self._size), rows))
 
 
 def sizes(output: Node, size: Size) -> Node:

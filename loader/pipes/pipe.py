@@ -486,16 +486,19 @@ class Pipe:
         """
         from feedline.pipes import counting  # not at the top, for the reason in `__iter__`
 
-        return counting.count(self._node, size)
+        return counting.count(rewritten(self._node), size)
 
     def _shuffled_by_default(self) -> "Pipe":
         """For a trainer that shuffles its data sets: this pipe, with a `shuffle` if it has none."""
-        nodes = Graph(self._node).nodes
-        if any(isinstance(node, sampling.Shuffle | sampling.Sample) for node in nodes):
+        node = self._node
+        if any(isinstance(each, sampling.Reorder) and each.varies for each in Graph(node).nodes):
             return self
-        shuffled = self.shuffle()
-        shuffled._node.is_implied = True
-        return shuffled
+        # A take that only ends an endless pipe stays last, so that it can be raised.
+        is_end = isinstance(node, slicing.Take) and node.input.endless
+        shuffle = Pipe(node.input if is_end else node).shuffle()._node
+        assert isinstance(shuffle, sampling.Shuffle)
+        shuffle.is_implied = True
+        return Pipe(node.with_inputs(shuffle) if is_end else shuffle)
 
     def explain(self) -> None:
         """Print the stages that a loader on one rank cuts this pipe into, and where each runs."""
