@@ -1,6 +1,7 @@
 """Batches, and how the samples of one step are shared among ranks."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from feedline.graph.rows import Rows, as_batch, join
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
 from feedline.graph.values import safe_copy
 from feedline.ops.fusion import samples_at_once
+from feedline.ops.slicing import size_or_endless
 
 Last = Literal["keep", "drop", "pad", "rollover"]
 
@@ -68,7 +70,7 @@ class Batch(IndexOp):
 
     def samples(self, epoch: EpochContext, world_size: int) -> int | None:
         """How many samples enter it, counting those rolled over from the epoch before."""
-        size = epoch.size(self.input)
+        size = size_or_endless(epoch, self.input)
         return None if size is None else size + self._carried(epoch, world_size)
 
     def steps(self, samples: int | None, world_size: int) -> int | None:
@@ -86,7 +88,7 @@ class Batch(IndexOp):
             start = min(rank * self.batch_size, samples)
             count = min(samples - start, self.batch_size)
             return Share(start, count, self.batch_size - count)
-        return share_of(samples, rank, world_size, self.batch_size if self.last == "pad" else 1)
+        return share_of(samples, rank, world_size, 1 if self.last == "keep" else self.batch_size)
 
     def _carried(self, epoch: EpochContext, world_size: int) -> int:
         if self.last != "rollover" or self.endless:
@@ -94,10 +96,8 @@ class Batch(IndexOp):
         return epoch.number * epoch.length(self.input) % (self.batch_size * world_size)
 
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
-        steps = index.tolist()
-        return join(
-            [self.read_step(context, step * self.batch_size, pass_key, 0, 1) for step in steps]
-        )
+        size = self.batch_size
+        return join([self.read_step(context, n * size, size, pass_key) for n in index.tolist()])
 
     def reads_once(self, source: Node) -> bool:
         return self.last != "rollover" or source.endless
@@ -106,13 +106,22 @@ class Batch(IndexOp):
         return [min(count * self.batch_size, epoch.length(self.input))]
 
     def read_step(
-        self, context: TaskContext, first: int, pass_key: int, rank: int, world_size: int
+        self,
+        context: TaskContext,
+        first: int,
+        most: int,
+        pass_key: int,
+        ranks: tuple[int, int] | None = None,
     ) -> Rows:
-        """One element: this rank's batch of the step that begins with the sample at `first`."""
+        """One element: a batch of the step that takes up to `most` samples from `first` on.
+
+        At the split, `ranks` are the rank and the world size.
+        """
+        rank, world_size = ranks or (0, 1)
         length = context.epoch.length(self.input)
         first -= self._carried(context.epoch, world_size)
         start, count, padding = self.share(
-            context.epoch, min(self.batch_size * world_size, length - first), rank, world_size
+            context.epoch, max(min(most, length - first), 0), rank, world_size
         )
         index = np.arange(first + start, first + start + count)
         if padding:
@@ -122,9 +131,12 @@ class Batch(IndexOp):
             return self.input.read(context, np.array([key % length]), pass_key)
 
         with context.seeding(derive(pass_key, first + start)):
-            return apply_error_policy(
-                context, self._read_samples(context, index, pass_key), padding, other
-            )
+            members = self._read_samples(context, index, pass_key)
+            # Only the split owes the ranks a step, and so may need a stand-in for a whole batch.
+            may_fail = not (ranks or context.epoch.settings.as_written)
+            if may_fail and context.on_error == "skip" and len(members.failures()) == len(members):
+                return failed_batch(context, members, padding)
+            return apply_error_policy(context, members, padding, other)
 
     def full_steps(
         self, epoch: EpochContext, first: int, most: int, rank: int, world_size: int
@@ -175,18 +187,43 @@ class Batch(IndexOp):
 def apply_error_policy(
     context: TaskContext, members: Rows, padding: int, other: Callable[[int], Rows]
 ) -> Rows:
-    """The batch of these rows after `on_error`. `other(key)` reads some other sample."""
+    """The batch of these rows after `on_error`. `other(key)` reads some other sample.
+
+    Replacements are filler: they come after the real rows, and count as padding.
+    """
     failures = members.failures()
     if not failures or context.on_error == "raise":
         return as_batch(members, padding)
-    real = len(members) - padding
+    real, as_written = len(members) - padding, context.epoch.settings.as_written
     context.tolerated.extend(failure for row, failure in failures.items() if row < real)
-    if context.on_error == "replace":
-        return as_batch(replace_failures(members, other), padding)
     good = [row for row in range(len(members)) if row not in failures]
+    if context.on_error == "replace":
+        if as_written:
+            return as_batch(replace_failures(members, other), padding)
+        mended = replace_failures(members.select([*good, *failures]), other)
+        return as_batch(mended, len(members) - sum(row < real for row in good))
     if not good:
-        return as_batch(replace_failures(members.select([0]), other), int(not real))
+        stand_in = replace_failures(members.select([0]), other)
+        return as_batch(stand_in, int(not (as_written and real)))
     return as_batch(members.select(good), sum(row >= real for row in good))
+
+
+def failed_batch(context: TaskContext, members: Rows, padding: int) -> Rows:
+    """A batch of nothing but failures. The last stands for it, and what reads that decides."""
+    *earlier, last = list(members.failures().values())[: max(len(members) - padding, 1)]
+    context.tolerated += earlier
+    return Rows(members.keys[:1], as_origins([BatchOrigin(members.origins, padding)]), [last])
+
+
+def as_filler(rows: Rows) -> Rows:
+    """These elements, with all the members of those that are lists marked as filler."""
+    if not rows.origins.dtype.hasobject or rows.origins.ndim > 1:
+        return rows
+    origins = [
+        origin._replace(padding=len(origin.members)) if type(origin) is BatchOrigin else origin
+        for origin in rows.origins
+    ]
+    return replace(rows, origins=as_origins(origins))
 
 
 def replace_failures(rows: Rows, other: Callable[[int], Rows]) -> Rows:

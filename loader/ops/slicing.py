@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.errors import DataError
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.gather import gather
 from feedline.graph.node import ENDLESS, Node
@@ -13,11 +14,25 @@ from feedline.graph.rows import Rows
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
 
 
+def size_or_endless(epoch: EpochContext, node: Node) -> int | None:
+    """An endless node's size is known, even where nobody can count what it makes of each input."""
+    size = epoch.size(node)
+    return ENDLESS if size is None and node.endless else size
+
+
+def empty_pass() -> DataError:
+    return DataError(
+        "repeat: a whole pass over its input gave nothing. Check the files and filters before it, "
+        "and that there are enough samples for every rank or shard after sharding_filter, and for "
+        "a whole batch with drop_last=True."
+    )
+
+
 class Counting(IndexOp):
     """An operation that only counts, and so can count steps as well as elements."""
 
     def size(self, epoch: EpochContext) -> int | None:
-        return self.size_given(epoch.size(self.input))
+        return self.size_given(size_or_endless(epoch, self.input))
 
     @abstractmethod
     def size_given(self, size: int | None) -> int | None: ...
@@ -93,8 +108,10 @@ class Repeat(Counting):
         return {"times": self.times}
 
     def size_given(self, size: int | None) -> int | None:
-        if size == 0 or self.times == 0:
+        if self.times == 0:
             return 0
+        if size == 0:
+            raise empty_pass()
         if self.times is None:
             return ENDLESS
         return None if size is None else min(size * self.times, ENDLESS)
@@ -117,7 +134,7 @@ class Repeat(Counting):
             while item := (yield source):
                 yield item
             if state.count == counters.get("before", 0):
-                return
+                raise empty_pass()
             counters["before"] = state.count
 
 

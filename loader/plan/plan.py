@@ -1,9 +1,10 @@
 """Where a graph is split among ranks, and what runs before and after that."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
+from typing import NamedTuple
 
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, Remix, Settings
@@ -13,9 +14,23 @@ from feedline.ops.batch import Batch, Share, share_of
 from feedline.ops.map_each import MapEach
 from feedline.ops.maps import Collate
 from feedline.ops.sharding import fixed_shards
-from feedline.ops.slicing import Counting, Repeat, Take
+from feedline.ops.slicing import Counting, Repeat, Take, size_or_endless
+from feedline.plan.list_division import has_divisible_lists
 from feedline.plan.stages import Stage, stages_of
+from feedline.plan.tails import Tail, lengthened_tail, tail_of_two
 from feedline.plan.tasks import TaskSpec, encode_settings
+
+# The epochs whose shards' lengths are remembered: this one, the next, and those of other clients.
+_EPOCHS_KEPT = 8
+
+
+class ShardPasses(NamedTuple):
+    """For each shard, the samples that enter the split in one pass, and the steps made of them."""
+
+    samples: list[int]
+    steps: list[int]
+    # The steps that are added to each one's own, by dividing its last batches.
+    added: list[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +64,8 @@ class Plan:
     # skips are then not among `counting`: they count the steps of a rank.
     shards: int | None
     rank_counting: tuple[Counting, ...]
+    # By epoch. The plans of all shards have the same dict, so that each is counted once.
+    _passes: dict[int, ShardPasses | None] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, graph: Graph, settings: Settings) -> "Plan":
@@ -69,7 +86,9 @@ class Plan:
         # With one rank and no batch, the last maps gain nothing from running after the split, so
         # they join the filter's stage. Not after an expansion: there they would add a stage, which
         # appears in states, so a state saved with one rank wouldn't load with more.
-        if not batch and world_size == 1 and isinstance(stream, Selection):
+        # Nor after lists, since such a state may stand within one.
+        is_filtered = isinstance(stream, Selection) and not has_divisible_lists(stream)
+        if not batch and world_size == 1 and is_filtered:
             stream, share_maps = samples, ()
         return cls(
             graph=graph,
@@ -89,8 +108,13 @@ class Plan:
 
     def for_shard(self, shard: int) -> "Plan":
         """The plan that makes one shard's batches, whichever rank it belongs to."""
-        assert self.shards
-        return replace(self, settings=self.settings._replace(rank=shard, world_size=self.shards))
+        settings = self.settings._replace(rank=shard, world_size=self.shard_count)
+        return replace(self, settings=settings)
+
+    @property
+    def shard_count(self) -> int:
+        """After a `sharding_filter` that names no number, each rank is one shard."""
+        return self.shards or (self.settings.world_size if self.graph.output.sharded else 1)
 
     def with_remixes(self, remixes: tuple[Remix, ...]) -> "Plan":
         return replace(self, settings=self.settings._replace(remixes=remixes)) if remixes else self
@@ -157,8 +181,35 @@ class Plan:
 
     @cached_property
     def needs_spare(self) -> bool:
-        """Whether a rank also gets the next rank's list, in case all members of its own fail."""
-        return self.deals_lists and self.world_size > 1 and self.settings.on_error != "raise"
+        """Whether a rank also gets some of the next rank's share, in case all of its own fails."""
+        may_fail = self.deals_lists or bool(self.batch and self.share_maps)
+        return may_fail and self.world_size > 1 and self.settings.on_error != "raise"
+
+    @cached_property
+    def evens_last_steps(self) -> bool:
+        """Whether a last step that would leave a rank with nothing takes from the one before."""
+        settings = self.settings
+        if self.world_size == 1 or self.samples.endless or settings.as_written:
+            return False
+        if self.batch:
+            # With "fill", only the very last step may be short.
+            return self._may_shorten_batches and settings.short_step == "spread"
+        return self.stream is not None and has_divisible_lists(self.stream)
+
+    @property
+    def _may_shorten_batches(self) -> bool:
+        return self.batch is not None and self.batch.last == "keep" and self.batch_size > 1
+
+    @cached_property
+    def keeps_ranks_in_step(self) -> bool:
+        """Whether ranks that read different shards must be given the same number of steps."""
+        settings = self.settings
+        is_wanted = settings.equal_steps and settings.world_size > 1 and not settings.as_written
+        return is_wanted and self.graph.output.sharded
+
+    def common_steps(self, steps: Iterable[int]) -> int:
+        """What ranks take that have so many. A step that some lack is dropped, or filled."""
+        return min(steps) if self.batch and self.batch.last == "drop" else max(steps)
 
     def needs_sequencer(self, is_shared: bool, feeds_gpu: bool = False) -> bool:
         """Whether a process of the job follows the stream, instead of the trainer.
@@ -198,22 +249,78 @@ class Plan:
         return share_of(samples, self.rank, self.world_size)
 
     def samples_in_pass(self, epoch: EpochContext) -> int | None:
-        return (
-            self.batch.samples(epoch, self.world_size) if self.batch else epoch.size(self.samples)
-        )
+        if self.batch:
+            return self.batch.samples(epoch, self.world_size)
+        return size_or_endless(epoch, self.samples)
 
     def steps_for(self, samples: int | None) -> int | None:
         if self.batch:
             return self.batch.steps(samples, self.world_size)
         return samples if samples is None or samples == ENDLESS else -(-samples // self.world_size)
 
+    def shard_passes(self, epoch: int) -> ShardPasses | None:
+        """None unless there are several shards, whose lengths are known and whose steps end."""
+        if self.shard_count == 1 or self.settings.as_written:
+            return None
+        if self.samples.endless or any(node.endless for node in self.counting):
+            return None
+        if epoch not in self._passes:
+            if len(self._passes) >= _EPOCHS_KEPT:
+                self._passes.clear()
+            self._passes[epoch] = self._counted_passes(epoch)
+        return self._passes[epoch]
+
+    def _counted_passes(self, epoch: int) -> ShardPasses | None:
+        samples = []
+        for plan in map(self.for_shard, range(self.shard_count)):
+            if (count := plan.samples_in_pass(plan.epoch(epoch))) is None:
+                return None
+            samples.append(count)
+        steps = own = [self.steps_for(count) or 0 for count in samples]
+        if self._may_shorten_batches:
+            most = max(own)
+            steps = [min(most, count) for count in samples]
+        return ShardPasses(samples, steps, list(map(int.__sub__, steps, own)))
+
+    def shard_steps(self, epoch: int) -> list[int] | None:
+        """Each shard's steps in a whole epoch, where `shard_passes` knows them."""
+        passes = self.shard_passes(epoch)
+        return passes and [_counted(self.counting, steps) or 0 for steps in passes.steps]
+
+    def tail(self, epoch: EpochContext, first: int) -> Tail | None:
+        """The evened steps that end a pass, for a reader that goes on at the sample `first`.
+
+        A stream that isn't sharded has none, since `Split` looks for its end itself.
+        """
+        if passes := self.shard_passes(epoch.number):
+            shard = self.settings.rank
+            return lengthened_tail(passes.samples[shard], self.stride, passes.added[shard])
+        if self.evens_last_steps and self.stream is None:
+            return tail_of_two(first, epoch.length(self.samples), self.stride, self.world_size)
+        return None
+
     def steps(self, epoch: int) -> int | None:
         """The steps in a whole epoch, `ENDLESS`, or None if they can't be counted ahead."""
-        plans = list(map(self.for_shard, self.own_shards())) if self.shards else [self]
-        each = [plan.steps_for(plan.samples_in_pass(plan.epoch(epoch))) for plan in plans]
-        known = [n for steps in each if (n := _counted(self.counting, steps)) is not None]
-        total = min(sum(known), ENDLESS) if len(known) == len(each) else None
-        return _counted(self.rank_counting, total)
+        world_size = self.settings.world_size
+        if not self.shards:
+            if not (passes := self.shard_passes(epoch)):
+                return self._uneven_steps(epoch)
+            own = passes.steps[self.settings.rank]
+            in_pass = self.common_steps(passes.steps) if self.keeps_ranks_in_step else own
+            return _counted(self.counting, in_pass)
+        if not (steps := self.shard_steps(epoch)):
+            each = [self.for_shard(shard)._uneven_steps(epoch) for shard in self.own_shards()]
+            if len(totals := [n for n in each if n is not None]) < len(each):
+                return None
+        elif self.keeps_ranks_in_step:
+            firsts = range(0, self.shards, world_size)
+            totals = [self.common_steps(steps[first : first + world_size]) for first in firsts]
+        else:
+            totals = [steps[shard] for shard in self.own_shards()]
+        return _counted(self.rank_counting, min(sum(totals), ENDLESS))
+
+    def _uneven_steps(self, epoch: int) -> int | None:
+        return _counted(self.counting, self.steps_for(self.samples_in_pass(self.epoch(epoch))))
 
 
 def _counted(counting: tuple[Counting, ...], steps: int | None) -> int | None:

@@ -10,7 +10,7 @@ from feedline.graph.random_keys import derive
 from feedline.graph.reader import Pending
 from feedline.graph.rows import Rows
 from feedline.graph.save_point_format import StoredSavePoint
-from feedline.ops.slicing import Counting, Repeat, Skip, Take
+from feedline.ops.slicing import Counting, Repeat, Skip, Take, empty_pass
 
 
 class EpochPosition(NamedTuple):
@@ -18,7 +18,8 @@ class EpochPosition(NamedTuple):
 
     # How many samples have entered the split in this pass.
     samples: int = 0
-    # How far each counting operation after the split has got, last first.
+    # How far each counting operation after the split has got, last first. Where a step has ended
+    # within a divided list, one more number follows: the members of that list that are done.
     counters: tuple[int, ...] = ()
     # Without random access: a point at or before this one from which the input can go on.
     save_point: StoredSavePoint | None = None
@@ -38,12 +39,17 @@ class ShardPosition(NamedTuple):
 
 
 class StepSamples(NamedTuple):
-    """The samples of one step, from position `first` of a pass. Workers read them if not given."""
+    """The samples of one step, from position `first` of a pass. Workers read them if not given.
+
+    A step that is all filler has `ENDLESS` as its `first`.
+    """
 
     pass_key: int
     first: int
     rows: Rows | None
     shard: int | None = None
+    # Whether the rows are pieces of lists, which were divided so that every rank gets one.
+    is_divided: bool = False
 
 
 class StepRange(NamedTuple):
@@ -138,5 +144,5 @@ def _repeat(
                 is_empty, found = False, found.counted(number, 0)
             yield found
         if is_empty:
-            return
+            raise empty_pass()
         position = EpochPosition()

@@ -12,11 +12,12 @@ from feedline.batchify.deferred import evaluated
 from feedline.graph.calls import retry_if_reseeded, timed
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
+from feedline.graph.node import Node, OneToOne
 from feedline.graph.origin_codes import BatchOrigin, OriginCode, packed_origins, row_origins
-from feedline.graph.random_keys import Indices, derive
+from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
 from feedline.graph.values import map_columns, weigh
-from feedline.ops.batch import apply_error_policy, replace_failures
+from feedline.ops.batch import apply_error_policy, as_filler, replace_failures
 from feedline.ops.fusion import samples_at_once
 from feedline.ops.maps import Collate
 from feedline.plan.chunks import ChunkSize
@@ -89,12 +90,20 @@ class StepStage:
     def _batch_given(self, context: TaskContext, share: StepInput) -> Step:
         given, padding = Rows.unpacked(share.rows), share.padding
 
+        own = given.cut(0, len(given) - 1) if self._plan.needs_spare else given
+
+        def made(row: int) -> Rows:
+            return self._own_share(context, given.select([row]))
+
+        spare = cache(lambda: members.select([0]) if own is given else made(len(own)))
+
         def other(key: int) -> Rows:
-            return self._own_share(context, given.select([key % len(given)]))
+            return made(key % len(own)) if len(members.failures()) < len(members) else spare()
 
         context.tolerated.clear()
         with context.seeding(derive(0, int(given.keys[0]))):
-            batch = apply_error_policy(context, self._own_share(context, given), padding, other)
+            members = self._own_share(context, own)
+            batch = apply_error_policy(context, members, padding, other)
         return self._finish(context, batch)
 
     def _collated(self, context: TaskContext, shares: Sequence[StepInput]) -> list[Step]:
@@ -116,10 +125,16 @@ class StepStage:
         plan, given = self._plan, Rows.unpacked(share.rows)
 
         def made(row: int) -> Rows:
-            return self._after_split(context, self._own_share(context, given.cut(row, row + 1)))
+            rows = given.cut(row, row + 1)
+            rows = self._own_share(context, as_filler(rows) if row else rows)
+            return self._after_split(context, rows)
+
+        @cache
+        def spare() -> Rows:
+            good = (rows for rows in map(made, range(1, len(given) - 1)) if not rows.failures())
+            return next(good, None) or made(len(given) - 1)
 
         context.tolerated.clear()
-        spare = cache(partial(made, len(given) - 1))
         other = (lambda _: spare()) if plan.needs_spare else None
         (step,) = self._dealt(context, made(0), [bool(share.padding)], other)
         if other and type(step.value) is Failure and len(given) in (1, plan.world_size):
@@ -136,6 +151,8 @@ class StepStage:
         """Many steps from one read, which spreads the interpreter's overhead over them."""
         plan = self._plan
         assert plan.batch
+        if tail := plan.tail(context.epoch, first):
+            most = min(most, (tail.start - first) // plan.stride)
         index = plan.batch.full_steps(context.epoch, first, most, plan.rank, plan.world_size)
         if not index.size:
             return None
@@ -162,9 +179,9 @@ class StepStage:
         plan = self._plan
         assert plan.batch
         context.tolerated.clear()
-        return self._finish(
-            context, plan.batch.read_step(context, first, pass_key, plan.rank, plan.world_size)
-        )
+        tail = plan.tail(context.epoch, first)
+        most, ranks = tail.size_at(first) if tail else plan.stride, (plan.rank, plan.world_size)
+        return self._finish(context, plan.batch.read_step(context, first, most, pass_key, ranks))
 
     def _after_split(self, context: TaskContext, rows: Rows) -> Rows:
         for node in self._plan.step_maps:
@@ -172,9 +189,20 @@ class StepStage:
         return rows
 
     def _finish(self, context: TaskContext, batch: Rows) -> Step:
+        if context.tolerated and self._is_left_out(batch):
+            return self._step(LEFT_OUT, batch.origins[0], (*context.tolerated,))
         with context.seeding(derive(0, int(batch.keys[0]))):
             batch = self._after_split(context, batch)
         return self._step(batch.values[0], batch.origins[0], (*context.tolerated,))
+
+    def _is_left_out(self, batch: Rows) -> bool:
+        """Whether it has no real row left, and no other rank that it must keep in step with."""
+        settings, origin = self._plan.settings, batch.origins[0]
+        has_real_rows = origin.padding < len(origin.members)
+        if has_real_rows or settings.on_error != "skip" or settings.world_size > 1:
+            return False
+        # With random access a failure stays only if no good sample is found in the whole epoch.
+        return self._plan.stream is not None or not batch.failures()
 
     def _step(
         self,
@@ -194,15 +222,16 @@ class StepStage:
         length = context.epoch.length(plan.samples)
         index = first + plan.rank + plan.stride * np.arange(count)
         is_filler = index >= length
-        index[is_filler] = 0
-
-        def read(index: Indices) -> Rows:
-            return self._after_split(context, plan.samples.read(context, index, pass_key))
 
         def other(key: int) -> Rows:
-            return read(np.array([key % length]))
+            rows = _read_filler(context, plan.samples, key % length, pass_key)
+            return self._after_split(context, rows)
 
-        return self._dealt(context, read(index), is_filler.tolist(), other)
+        own = index[~is_filler]
+        parts = [plan.samples.read(context, own, pass_key)] if len(own) else []
+        parts += [_read_filler(context, plan.samples, 0, pass_key) for _ in index[is_filler]]
+        rows = self._after_split(context, join(parts))
+        return self._dealt(context, rows, is_filler.tolist(), other)
 
     def _dealt(
         self,
@@ -227,8 +256,19 @@ class StepStage:
             if row in failures and not is_filler[row]:
                 value = LEFT_OUT if leaves_out else value
                 tolerated += (failures[row],)
-            steps.append(self._step(value, origin, tolerated, is_filler[row]))
+            steps.append(self._step(value, origin, tolerated, is_filler[row] or row in failures))
         return steps
+
+
+def _read_filler(context: TaskContext, node: Node, place: int, pass_key: int) -> Rows:
+    """One element by index. If it is made of a list, the maps on that list see it as filler."""
+    if isinstance(node, OneToOne) and node.can_move and _follows_lists(node):
+        return node.apply(context, _read_filler(context, node.input, place, pass_key))
+    return as_filler(node.read(context, np.array([place]), pass_key))
+
+
+def _follows_lists(node: Node) -> bool:
+    return isinstance(node, OneToOne) and (node.input.batched or _follows_lists(node.input))
 
 
 def until_costly(task: Task, makers: Iterable[Callable[[], Step]]) -> Outcome:

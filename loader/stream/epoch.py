@@ -1,20 +1,18 @@
 """One epoch's steps, asked for ahead and handed out in order."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from functools import partial
 
 import numpy as np
 
-from feedline.errors import FeedlineWarning
 from feedline.graph.contexts import Runtime
 from feedline.graph.failure import Failure
 from feedline.graph.reader import Pending
 from feedline.graph.values import weigh
-from feedline.plan.indexed import indexed_pass
+from feedline.plan.equal_steps import require_equal_steps
+from feedline.plan.indexed import indexed_ranges
 from feedline.plan.plan import Plan
-from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange, step_ranges
+from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange
 from feedline.plan.tasks import LEFT_OUT, StackedSteps, Step, StepInput
 from feedline.stream.lane import Executor, Lane, LaneOptions
 from feedline.stream.local import LocalExecutor
@@ -79,10 +77,8 @@ class Epoch(ABC):
         return step, self._position
 
     def _after_last_step(self) -> tuple[Step, EpochPosition] | None:
-        (left_out, error, warning), no_rows = self._ending, np.empty(0, np.int64)
+        (left_out, error), no_rows = self._ending, np.empty(0, np.int64)
         self._ending = Ending(error=error)
-        if warning:
-            warnings.warn(warning, FeedlineWarning, stacklevel=1)
         if left_out:
             return Step(LEFT_OUT, no_rows, 0, left_out), self._position
         if isinstance(error, Failure):
@@ -141,8 +137,8 @@ class _IndexedEpoch(_LaneEpoch):
     def __init__(self, plan: Plan, number: int, position: EpochPosition, lane: Lane) -> None:
         super().__init__(number, position, lane)
         self._plan = plan
-        one_pass = partial(indexed_pass, plan, plan.epoch(number))
-        self._unasked: Ranges | None = step_ranges(plan.counting, one_pass, 0, position)
+        require_equal_steps(plan, number)
+        self._unasked: Ranges | None = indexed_ranges(plan, number, position)
         self._asked: deque[StepRange] = deque()
         self._done_in_range = 0
         self._ask()
@@ -156,7 +152,10 @@ class _IndexedEpoch(_LaneEpoch):
         while self._unasked and (self._lane.wants_more or len(self._asked) < 2):
             if isinstance(found := next(self._unasked, None), StepRange):
                 self._asked.append(found)
-                spec = self._plan.task_spec(self.number, found.pass_key, found.first)
+                plan, given = self._plan, found.samples or found
+                if found.samples and found.samples.shard is not None:
+                    plan = plan.for_shard(found.samples.shard)
+                spec = plan.task_spec(self.number, given.pass_key, given.first)
                 self._lane.ask(spec, found.steps)
             else:
                 self._unasked = None

@@ -1,17 +1,23 @@
 """The split of a streamed pipe: cutting its samples into steps, and a rank's share from each."""
 
 import contextlib
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
 from feedline.graph.contexts import EpochContext
+from feedline.graph.failure import Failure
 from feedline.graph.node import ENDLESS
 from feedline.graph.progress import mix_positions
+from feedline.graph.random_keys import derive
 from feedline.graph.reader import Pending
-from feedline.graph.rows import Rows
+from feedline.graph.rows import Rows, join
 from feedline.graph.save_point_format import StoredSavePoint
+from feedline.ops.batch import as_filler
+from feedline.plan import list_division
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange, StepSamples, first_pass_key
+from feedline.plan.tails import tail_of_two
 from feedline.stream.epoch_readers import EpochReaders
 from feedline.stream.snapshot_log import SnapshotLog
 
@@ -21,56 +27,135 @@ class Split:
 
     def __init__(self, plan: Plan, readers: EpochReaders, start: EpochPosition) -> None:
         self.readers = readers
-        # Whether a pass gave fewer steps than its length promised.
-        self.fell_short = False
         self._plan = plan
+        # Whether it has read past the step that it gives, and the bad samples from before that.
+        self._is_ahead = False
+        self._left_out: tuple[Failure, ...] = ()
         # Opened now, so that workers begin on an epoch that is only being prefetched.
         self._first_pass: SnapshotLog | None = None
         if start == EpochPosition():
             self._first_pass = self._open(first_pass_key(plan.counting), start)
 
+    def take_left_out(self) -> tuple[Failure, ...]:
+        """The bad samples that were left out since the last call, up to the latest step."""
+        left_out, self._left_out = self._left_out, ()
+        return left_out if self._is_ahead else left_out + self.readers.take_tolerated()
+
     def one_pass(self, pass_key: int, position: EpochPosition) -> Ranges:
-        plan, stored, mixes = self._plan, position.save_point, position.mixes
         source, self._first_pass = self._first_pass or self._open(pass_key, position), None
         with contextlib.closing(source):
             if position.samples:
                 yield from iter(source.catch_up, None)
                 self.readers.forget_replayed()
-            while True:
-                if isinstance(rows := source.take(plan.stride), Pending):
-                    yield rows
-                elif plan.steps_for(len(rows)):
-                    first, end = source.count - len(rows), source.count
-                    if (save_point := source.at(end)) is not (stored and stored.parsed):
-                        stored = StoredSavePoint(save_point)
-                    if plan.stream in plan.graph.counted:
-                        mixes = mix_positions(self.readers.epoch, source.progress(), mixes)
-                    samples = StepSamples(pass_key, first, rows)
-                    after = EpochPosition(end, (), stored, (), mixes)
-                    yield StepRange(pass_key, first, end, plan.stride, 1, (), samples, after)
-                else:
-                    return self._note_if_short(source.count)
+            yield from self._steps(source, pass_key, position)
 
     def _open(self, pass_key: int, position: EpochPosition) -> SnapshotLog:
         assert self._plan.stream
         start = position.save_point.parsed if position.save_point else None
         return SnapshotLog(self.readers, self._plan.stream, pass_key, start, position.samples)
 
-    def _note_if_short(self, samples: int) -> None:
-        """A length is known only by assuming that what repeats without end is never empty."""
-        plan, epoch = self._plan, self.readers.epoch
-        expected = plan.steps_for(plan.samples_in_pass(epoch))
-        if (plan.steps_for(samples) or 0) < (1 if expected is None else expected):
-            self.fell_short |= plan.steps(epoch.number) not in (None, ENDLESS)
+    def _steps(self, source: SnapshotLog, pass_key: int, position: EpochPosition) -> Ranges:
+        plan, (first, counters, stored, _, mixes) = self._plan, position
+        tail = plan.tail(self.readers.epoch, first)
+        members_done = counters[0] if counters and not plan.batch else 0
+        following: Rows | Exception | None = None
+        while True:
+            if isinstance(following, Exception):
+                raise following
+            rows: Rows | Pending | None = following
+            while not isinstance(rows, Rows):
+                rows = source.take(tail.size_at(first) if tail else plan.stride)
+                if isinstance(rows, Pending):
+                    yield rows
+            if not plan.steps_for(len(rows)):
+                return
+            key, end = pass_key, first + len(rows)
+            if members_done:
+                # With a key of its own, since the step before may have begun with the same list.
+                key = derive(pass_key, members_done)
+                rows, members_done = list_division.without_members(rows, members_done), 0
+            if plan.stream in plan.graph.counted:
+                mixes = mix_positions(self.readers.epoch, source.progress(), mixes)
+            if plan.evens_last_steps:
+                following = yield from self._look_ahead(source, rows)
+                if isinstance(following, Rows) and self._ends_unevenly(rows, following):
+                    # The save point stays, as it must lie before the first of these steps' ends.
+                    start = EpochPosition(first, (), stored, (), mixes)
+                    yield from self._last_steps(key, start, rows, following)
+                    return
+            if (save_point := source.at(end)) is not (stored and stored.parsed):
+                stored = StoredSavePoint(save_point)
+            after = EpochPosition(end, (), stored, (), mixes)
+            samples = StepSamples(key, first, rows)
+            yield StepRange(pass_key, first, end, plan.stride, 1, (), samples, after)
+            first, self._is_ahead = end, False
+
+    def _look_ahead(
+        self, source: SnapshotLog, rows: Rows
+    ) -> Generator[Pending, None, Rows | Exception | None]:
+        """The next step's samples, or the error in their place. None once they suffice for all."""
+        plan = self._plan
+        if len(rows) < plan.stride:
+            return rows.cut(0, 0)
+        self._left_out, self._is_ahead = self.take_left_out(), True
+        try:
+            while isinstance(following := source.take(plan.stride), Pending):
+                if source.gathered >= plan.world_size:
+                    return None
+                yield following
+        except Exception as error:
+            return error
+        return following
+
+    def _ends_unevenly(self, rows: Rows, following: Rows) -> bool:
+        """Whether `rows` is the last step that can be evened, or the one to even the last with."""
+        plan = self._plan
+        if plan.batch:
+            return 0 < len(following) < plan.world_size
+        if not len(following):
+            return True
+        left = list_division.members_in(following)
+        return left < plan.world_size and list_division.members_in(rows) + left >= 2 * plan.stride
+
+    def _last_steps(
+        self, key: int, start: EpochPosition, rows: Rows, following: Rows
+    ) -> Iterator[StepRange]:
+        plan, first = self._plan, start.samples
+        rows = join([rows, following]) if len(following) else rows
+        end, members_done = first + len(rows), 0
+
+        def step(samples: Rows, stop: int, counters: tuple[tuple[int, int], ...] = ()) -> StepRange:
+            given = StepSamples(key, first, samples, None, not plan.batch)
+            after = start._replace(samples=stop)
+            return StepRange(key, first, stop, plan.stride, 1, counters, given, after)
+
+        if len(following):
+            if plan.batch:
+                tail = tail_of_two(first, end, plan.stride, plan.world_size)
+                assert tail
+                samples = rows.cut(0, done := tail.size_at(first))
+            else:
+                samples, done, members_done = list_division.first_of_two_rounds(rows, plan.stride)
+            yield step(samples, first + done, ((members_done, 0),) if members_done else ())
+            rows = list_division.without_members(rows.cut(done, len(rows)), members_done)
+            first, key = first + done, derive(key, members_done) if members_done else key
+        self._is_ahead = False
+        yield step(rows if plan.batch else list_division.divided(rows, plan.stride), end)
 
 
-def share_of_step(plan: Plan, epoch: EpochContext, rows: Rows) -> tuple[Rows, int]:
-    """This rank's samples of a step, and how many of the last are filler. A spare follows them."""
-    start, count, padding = plan.share(epoch, len(rows))
-    if plan.needs_spare and len(rows) > 1:
-        own = 0 if padding else start
-        return rows.select([own, (own + 1) % len(rows)]), padding
-    if not padding:
+def share_of_step(plan: Plan, epoch: EpochContext, step: StepSamples) -> tuple[Rows, int]:
+    """This rank's samples of a step, and how many of the last are filler. Spares follow them."""
+    rows = step.rows
+    assert rows is not None
+    start, count, padding = plan.share(epoch, 0 if step.first == ENDLESS else len(rows))
+    if not padding and not plan.needs_spare:
         return rows if count == len(rows) else rows.cut(start, start + count), 0
     chosen = [*range(start, start + count), *np.arange(padding) % len(rows)]
-    return rows.select(chosen).copied(), padding
+    if plan.needs_spare and (plan.batch or len(rows) > 1):
+        # Pieces of one list fail together, so any of the others may be needed.
+        spares = plan.world_size - 1 if step.is_divided else 1
+        chosen += [(chosen[-1] + 1 + number) % len(rows) for number in range(spares)]
+    share = rows.select(chosen)
+    if not padding:
+        return share, 0
+    return (share if plan.batch else as_filler(share)).copied(), padding
