@@ -425,6 +425,10 @@ class Builder:
         return case.then(case.pipe.skip(count), lambda xs: xs[count:])
 
     def op_repeat(self, case):
+        # A pass that gives nothing raises. With draws, the model only says that none is likely.
+        lengths = [len(case.model(rank, world)) for world in (1, 2, 3) for rank in range(world)]
+        if min(lengths) < (8 if self.draws else 1):
+            return None
         if self.flag():
             return case.then(case.pipe.repeat(2), lambda xs: xs * 2)
         return case.then(case.pipe.repeat().take(70), lambda xs: (xs * 70)[:70])

@@ -53,12 +53,10 @@ def test_a_ragged_sample_is_named():
     assert caught.value.index == 5
 
 
-def test_skip_shortens_the_batch_and_keeps_the_steps():
+def test_skip_shortens_the_batch_or_leaves_it_out():
     loader = loader_of(failing_on(1, 4, 5).batch(2), "skip")
     for _ in range(2):
-        first, second, (substitute,), last = loader
-        assert (first, second, last) == ([0], [2, 3], [6, 7])
-        assert substitute not in (1, 4, 5)
+        assert list(loader) == [[0], [2, 3], [6, 7]]
         assert [(error.index, error.stage) for error in loader.errors] == [
             (index, "map(check)") for index in (1, 4, 5)
         ]
@@ -74,20 +72,19 @@ def test_skip_keeps_ranks_in_step(finish):
     assert [len([*loader_of(pipe, "skip", rank=rank, world_size=2)]) for rank in (0, 1)] == [4, 4]
 
 
-def test_replace_puts_a_seeded_good_sample_there():
+def test_replace_puts_a_seeded_good_sample_last_as_padding():
     pipe = failing_on(1, 6).batch(4)
     loader = loader_of(pipe, "replace")
-    steps = [(batch, loader.info.index.tolist()) for batch in loader]
-    assert all(batch == index for batch, index in steps)
-    samples = [sample for batch, _ in steps for sample in batch]
-    assert [place for place, sample in enumerate(samples) if place != sample] == [1, 6]
-    assert not {1, 6} & set(samples)
+    steps = [(batch, loader.info) for batch in loader]
+    assert all(batch == info.index.tolist() and info.padding == 1 for batch, info in steps)
+    assert [batch[:-1] for batch, _ in steps] == [[0, 2, 3], [4, 5, 7]]
+    assert not {1, 6} & {batch[-1] for batch, _ in steps}
     assert list(loader_of(pipe, "replace")) == [batch for batch, _ in steps]
 
 
 def test_a_bad_filler_is_not_counted_again():
     loader = loader_of(failing_on(0, length=5).batch(4, last="pad"), "replace")
-    assert [(len(batch), loader.info.padding) for batch in loader] == [(4, 0), (4, 3)]
+    assert [(len(batch), loader.info.padding) for batch in loader] == [(4, 1), (4, 3)]
     assert [error.index for error in loader.errors] == [0]
 
 

@@ -9,6 +9,7 @@ from sharing import clients, in_turn, ranks, unshared
 from support import through_json
 
 import feedline as fl
+from feedline.client.control import control_of
 
 streamed_or_not = pytest.mark.parametrize("is_streamed", [False, True])
 
@@ -138,6 +139,14 @@ def test_lists_of_any_sizes_need_no_filler_if_two_rounds_have_enough():
 def test_a_shared_job_evens_the_same(pipe, service):
     with clients(pipe, ranks(3), share=secrets.token_hex(4), address=service) as loaders:
         assert [in_turn(loaders)] == unshared(pipe, ranks(3), 1)
+
+
+@streamed_or_not
+def test_accelerates_policy_leaves_only_the_very_last_step_short(is_streamed):
+    loaders = ranks_of(numbers(5, is_streamed).batch(2), 2)
+    for loader in loaders:
+        control_of(loader).set_short_step("fill")
+    assert steps_of(loaders) == [(([0, 1], 0), ([2, 3], 0)), (([4], 1), ([], 2))]
 
 
 def test_looking_for_the_end_moves_no_bad_sample():

@@ -3,7 +3,7 @@
 import json
 import os
 import tracemalloc
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 from marks import one_quick
@@ -18,8 +18,6 @@ from feedline.graph.graph import Graph
 from feedline.ops import replayed
 from feedline.plan.plan import Plan
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*sharding_filter")
-
 SEEDS = range(*map(int, os.environ.get("FEEDLINE_TEST_SEEDS", "0:80").split(":")))
 INDEXED = {"batch", "collate", "concat", "zip", "mux", "mix", "take", "skip", "repeat"}
 INDEXED |= {"shuffle", "select", "sample", "map", "random_map", "decode"}
@@ -32,12 +30,15 @@ def built(seed, **options):
     """A case, whether the loader's elements are batches of the model's, and its builder."""
     builder = Builder(seed, **options)
     case = builder.graph(builder.number(1, 6))
-    is_batched = builder.flag() or Plan.of(Graph(case.pipe._node), Settings()).batch is not None
+    plan = Plan.of(Graph(case.pipe._node), Settings(world_size=2))
+    if plan.evens_last_steps and plan.stream is plan.graph.output:  # its last lists are divided
+        return case.then(case.pipe, chain.from_iterable), True, builder
+    is_batched = builder.flag() or plan.batch is not None or plan.evens_last_steps
     return case._replace(pipe=case.pipe.batch(3)) if is_batched else case, is_batched, builder
 
 
 def ranks_of(pipe, world_size):
-    return [fl.Loader(pipe, workers=0, rank=r, world_size=world_size) for r in range(world_size)]
+    return [fl.Loader(pipe, workers=0, **each) for each in ranks(world_size, equal_steps=False)]
 
 
 def samples_of(loaders, is_batched, steps=None):
@@ -83,7 +84,7 @@ def numbers_in(value):
 def test_origins_name_the_samples_in_each_step(seed):
     """A sample is its index plus a multiple of 1,000, and these operations leave it as it is."""
     case, _, _ = built(seed, without=set(OPERATIONS) - KEEPING)
-    loader = fl.Loader(case.pipe, workers=0, rank=seed % 3, world_size=3)
+    loader = fl.Loader(case.pipe, workers=0, rank=seed % 3, world_size=3, equal_steps=False)
     for value in loader:
         told = {origin.index for row in loader.info.origins for origin in row}
         assert told == {number % 1000 for number in numbers_in(value)}
@@ -112,7 +113,7 @@ def check_workers(pipe, service, **options):
 def test_workers_give_and_resume_the_same(seed, service):
     world_size = 1 + seed % 3
     pipe = built(seed, draws=True)[0].pipe
-    check_workers(pipe, service, seed=seed, rank=world_size - 1, world_size=world_size)
+    check_workers(pipe, service, **ranks(world_size, seed=seed, equal_steps=False)[-1])
 
 
 @pytest.mark.parametrize("first", one_quick(SEEDS[::20]))
@@ -124,7 +125,7 @@ def test_workers_give_the_same_for_many_graphs_in_one_job(first, service):
 def check_shared(pipe, service, seed, is_sharded):
     """Two epochs on one world size, then resumes on another, all as clients of one job."""
     before, after = (2, 2) if is_sharded else [(1, 2), (3, 1), (2, 3)][seed % 3]
-    savers, resumers = ranks(before, seed=seed), ranks(after, seed=seed)
+    savers, resumers = (ranks(size, seed=seed, equal_steps=False) for size in (before, after))
     each = [*savers, savers[0], *resumers]
     with clients(pipe, each, share=f"graph {seed}", address=service) as loaders:
         # They all join first, since a graph's record of its reads is part of its fingerprint.

@@ -46,7 +46,10 @@ def test_every_sample_comes_once_in_contiguous_even_shares(length, size, world_s
     steps = steps_of(shuffled(length).batch(size, last=last).collate(), world_size)
     kept = length - length % (size * world_size) if last == "drop" else length
     assert samples_in(steps) == list(shuffled(length))[:kept]
-    assert all(len(real) == size for step in steps[:-1] for real, _ in step)
+    is_evened = last == "keep" and size > 1 and 0 < length % (size * world_size) < world_size
+    assert all(len(real) == size for step in steps[: -1 - is_evened] for real, _ in step)
+    if last == "keep" and size > 1 and length >= world_size:
+        assert not any(padding for step in steps for _, padding in step)
     for step in steps:
         counts = [len(real) for real, _ in step]
         assert max(counts) - min(counts) <= 1
@@ -76,26 +79,12 @@ def test_take_skip_and_repeat_after_the_split_count_steps():
     steps = steps_of(pipe, 2)
     assert steps_of(pipe.skip(1).repeat(3).collate().take(5), 2) == (steps[1:] * 3)[:5]
     assert steps_of(pipe.take(2).repeat().skip(1).take(4), 2) == (steps[:2] * 3)[1:5]
-    assert steps_of(pipe.skip(3).repeat(), 2) == []
 
 
-@pytest.mark.filterwarnings("error")
 def test_sharding_filter_replaces_the_split():
     pipe = fl.source(range(5)).sharding_filter().batch(2).repeat().take(3)
     streams = [list(fl.Loader(pipe, workers=0, rank=rank, world_size=2)) for rank in (0, 1)]
     assert streams == [[[0, 2], [4], [0, 2]], [[1, 3]] * 3]
-
-
-@pytest.mark.parametrize(
-    ("pipe", "message"),
-    [
-        (fl.source(range(5)).sharding_filter(), r"\.repeat\(\)\.take\(steps\)"),
-        (fl.source(range(4)).sharding_filter().shuffle(), "shuffled only after"),
-    ],
-)
-def test_warnings_of_sharding(pipe, message):
-    with pytest.warns(fl.FeedlineWarning, match=message):
-        list(fl.Loader(pipe, workers=0, rank=0, world_size=2))
 
 
 def test_the_environment_is_read_at_first_use_and_arguments_win(monkeypatch):
@@ -121,22 +110,6 @@ def corpora(count):
 
 
 @pytest.mark.parametrize(
-    ("pipe", "world_size", "message"),
-    [
-        (fl.mix(corpora(2), [1, 1]), 2, "mix before .* gets 100% and rank . 0%.* on each input"),
-        (fl.mix(corpora(2), [3, 1]).map(str).skip(1).repeat(), 2, "mix before"),
-        (fl.Pipe.mux(*corpora(3)), 6, "mux before"),
-        (fl.mix([fl.mix(corpora(2), [1, 1]), *corpora(1)], [1, 2]), 2, "mix before"),
-    ],
-)
-def test_turns_that_fall_in_step_with_the_ranks_get_a_warning(pipe, world_size, message):
-    sharded = pipe.sharding_filter().repeat().take(8)
-    with pytest.warns(fl.FeedlineWarning, match=message):
-        next(iter(fl.Loader(sharded, workers=0, rank=0, world_size=world_size)))
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
     "pipe",
     [
         fl.mix([corpus.sharding_filter() for corpus in corpora(2)], [1, 1]),
@@ -144,7 +117,7 @@ def test_turns_that_fall_in_step_with_the_ranks_get_a_warning(pipe, world_size, 
         fl.mix(corpora(2), [2, 1]).sharding_filter(),
     ],
 )
-def test_a_mix_that_every_rank_gets_whole_has_no_warning(pipe):
+def test_every_rank_gets_the_whole_mix(pipe):
     assert set(fl.Loader(pipe.repeat().take(40), workers=0, rank=1, world_size=2)) == {0, 1}
 
 
@@ -167,10 +140,12 @@ def costly(n):
 def test_ranks_that_repeat_much_work_say_so_once(
     pipe, rank, world_size, count, monkeypatch, recwarn
 ):
-    monkeypatch.setattr("feedline.client.rank_warnings._SECONDS_TO_JUDGE", 0.1)
+    monkeypatch.setattr("feedline.client.repeated_work._SECONDS_TO_JUDGE", 0.1)
     monkeypatch.setattr("feedline.client.loader._REPORT_SECONDS", 0)
     warnings.simplefilter("always")
-    loader = fl.Loader(pipe.batch(2), workers=0, rank=rank, world_size=world_size)
+    loader = fl.Loader(
+        pipe.batch(2), workers=0, rank=rank, world_size=world_size, equal_steps=False
+    )
     assert list(loader) == list(loader)
     advice = [str(each.message) for each in recwarn if "share=True" in str(each.message)]
     assert len(advice) == count

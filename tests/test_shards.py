@@ -12,25 +12,25 @@ from itertools import islice, zip_longest
 
 import pytest
 from random_graphs import Builder
+from rank_steps import ranks_of
 from support import epoch_of, frozen
 
 import feedline as fl
 from feedline.storage import files
 
-pytestmark = pytest.mark.filterwarnings("ignore:After sharding_filter the ranks can take")
 SHARDS, WORLD_SIZES = 4, (1, 2, 4)
 HOLE = object()
+# Without these, shard 0 has one number left.
+GAPS = range(4, 22, 4)
 
 
 def slow(*cases):
     return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
-def loaders(pipe, world_size, workers=0, **options):
-    return [
-        fl.Loader(pipe, workers=workers, rank=rank, world_size=world_size, **options)
-        for rank in range(world_size)
-    ]
+def loaders(pipe, world_size, **options):
+    """They pass over holes. `test_equal_steps.py` has the ranks that keep in step."""
+    return ranks_of(pipe, world_size, equal_steps=False, **options)
 
 
 def streams(pipe, world_size, **options):
@@ -80,8 +80,8 @@ CASES = {
     "take in a shard": (shard(numbers(22)).skip(1).take(3).batch(2), lambda s: batched(s[1:4])),
     "repeated batches": (shard(numbers(22)).batch(2).repeat(2), lambda s: batched(s) * 2),
     "repeated stream": (
-        shard(numbers(22)).filter(is_kept).batch(2).take(2).repeat(2).map(tuple),
-        lambda s: list(map(tuple, batched(kept(s))[:2])) * 2,
+        shard(numbers(22)).filter(lambda n: n not in GAPS).batch(2).take(2).repeat(2).map(tuple),
+        lambda s: list(map(tuple, batched([n for n in s if n not in GAPS])[:2])) * 2,
     ),
 }
 
@@ -257,7 +257,6 @@ def test_an_input_that_would_leave_a_shard_without_its_mixture_or_its_steps_is_r
         shard(pipe)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_every_shard_has_the_whole_mixture(is_streamed, tmp_path):
     words = fl.source(["word"] * 40)
@@ -297,19 +296,6 @@ def test_a_bad_sample_that_all_shards_pass_over_is_listed_once():
     loader = fl.Loader(pipe, workers=0, on_error="skip", max_errors=1)
     assert list(loader) == list(range(1, 9))
     assert [error.index for error in loader.errors] == [0]
-
-
-@pytest.mark.parametrize("pipe", [shard(numbers(9)), shard(numbers(8)).filter(bool)])
-def test_unequal_steps_get_a_warning(pipe):
-    with pytest.warns(fl.FeedlineWarning, match=r"\.repeat\(\)\.take\(steps\)"):
-        streams(pipe, 2)
-
-
-@pytest.mark.filterwarnings("error")
-def test_equal_steps_get_no_warning():
-    for pipe in (shard(numbers(8)).shuffle(), shard(numbers(9)).filter(bool).repeat().take(4)):
-        assert list(map(len, streams(pipe, 2))) == [4, 4]
-    assert len(list(fl.Loader(shard(numbers(9)), workers=0))) == 9
 
 
 def advance(pipe, world_size, state, steps):
@@ -407,7 +393,6 @@ class ShardsBuilder(Builder):
         return case._replace(pipe=case.pipe.sharding_filter(shards=2))
 
 
-@pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
 @pytest.mark.parametrize("seed", [*range(4), *slow(*range(4, 24))])
 def test_random_graphs_give_one_sequence_and_resume_from_merged_states(seed):
     builder = ShardsBuilder(seed, draws=True)
