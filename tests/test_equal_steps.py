@@ -54,6 +54,12 @@ def test_a_step_that_cannot_be_divided_is_filled_or_dropped(
     assert steps[-1] == last_step and list(map(len, loaders)) == [len(steps)] * 2
 
 
+@with_or_without_shards
+def test_a_repeat_after_the_split_repeats_the_evened_steps(shards):
+    pipe = numbers(9).sharding_filter(shards=shards).batch(2).skip(2).repeat(2)
+    assert list(map(list, ranks_of(pipe, 2))) == [[[8], [8]], [[7], [7]]]
+
+
 def test_rollover_keeps_in_step_and_loses_nothing():
     loaders = ranks_of(numbers(7).sharding_filter().batch(2, last="rollover"), 2)
     epochs = [samples_in(steps_of(loaders)) for _ in range(2)]

@@ -28,8 +28,9 @@ def require_equal_steps(plan: Plan, epoch: int) -> None:
         )
     # The last shard is dealt the fewest, so a repeat that is empty in any shard is empty there.
     last = plan.for_shard(plan.shard_count - 1).epoch(epoch)
+    evened = plan.counting if plan.shard_passes(epoch) else ()
     for node in plan.graph.nodes:
-        if isinstance(node, Repeat):
+        if isinstance(node, Repeat) and node not in evened:
             last.size(node)
 
 
