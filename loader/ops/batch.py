@@ -133,8 +133,9 @@ class Batch(IndexOp):
         with context.seeding(derive(pass_key, first + start)):
             members = self._read_samples(context, index, pass_key)
             # Only the split owes the ranks a step, and so may need a stand-in for a whole batch.
-            may_fail = not (ranks or context.epoch.settings.as_written)
-            if may_fail and context.on_error == "skip" and len(members.failures()) == len(members):
+            is_inner = not (ranks or context.epoch.settings.as_written)
+            failures = members.failures() if is_inner and context.on_error == "skip" else {}
+            if sum(failure.can_skip for failure in failures.values()) == len(members):
                 return failed_batch(context, members, padding)
             return apply_error_policy(context, members, padding, other)
 
