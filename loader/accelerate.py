@@ -233,9 +233,11 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
     def _note_end(self) -> None:
         self.end_of_dataloader = True
         if self.info and self._accelerator.even_batches:
-            rows = len(self.info.index) - self.info.padding
-            own = torch.tensor(rows, device=self._accelerator.device)
-            self.remainder = int(self._accelerator.reduce(own, "sum"))
+            own = [[len(self.info.index), self.info.padding]]
+            ranks = self._accelerator.gather(torch.tensor(own, device=self._accelerator.device))
+            # It is cut after the last real row, since a replacement may come before that.
+            ends = ranks[:, 0].cumsum(0) - ranks[:, 1]
+            self.remainder = max(ends[ranks[:, 0] > ranks[:, 1]].tolist(), default=0)
 
     def _on_device(self, batch: Any) -> Any:
         accelerator = self._accelerator

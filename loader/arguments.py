@@ -19,6 +19,11 @@ def integer(name: str, value: Any, minimum: int | None = 0) -> int:
     return int(value)
 
 
+def at_most(name: str, value: int, limit: int, remedy: str) -> None:
+    if value > limit:
+        raise ArgumentError(f"{name} is {value:,}, and the limit is {limit:,}. {remedy}")
+
+
 def optional_integer(name: str, value: Any, minimum: int | None = 0) -> int | None:
     return None if value is None else integer(name, value, minimum)
 

@@ -14,7 +14,7 @@ import feedline as fl
 from feedline.torch import DataLoader
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
-# 85 rows in steps of 12: on two ranks, the second has only filler in the last step.
+# 85 rows in steps of 12: on two ranks, the last step has too few for both.
 ROWS = [row for row in range(100) if row % 7]
 BATCH = 12 // RANKS
 STEPS = 8
@@ -207,6 +207,11 @@ def with_accelerate(folder):
         assert_each_row_once(pairs)
         assert sorted(gathered) == ROWS
         loader.close()
+
+    # A replacement in the last step must not cost a later rank its real row.
+    pipe = fl.source(range(4)).map(lambda n: n // n * n).batch(4 // RANKS).collate()
+    accelerator, loader = prepared(fl.Loader(pipe, workers=0, on_error="replace"))
+    assert {row for b in loader for row in accelerator.gather_for_metrics(b).tolist()} == {1, 2, 3}
 
     accelerator, loader = prepared(drop_in())
     assert sorted(row for b in loader for row in accelerator.gather_for_metrics(b).tolist()) == ROWS

@@ -136,10 +136,10 @@ def test_the_next_shards_arrive_before_their_turn(web, cache, open_blocks):
     assert web.sent == [SHARD_BYTES] * 12
 
 
-@pytest.mark.filterwarnings("ignore:After sharding_filter")
 def test_a_fixed_shard_fetches_only_its_own_files_ahead(web, cache):
     pipe = datasets.TarShards(write_shards(web, 8)[0]).sharding_filter(shards=2)
-    with fl.Loader(pipe.batch(4), workers=0, cache_dir=cache, rank=1, world_size=2) as loader:
+    ranks = {"rank": 1, "world_size": 2, "equal_steps": False}
+    with fl.Loader(pipe.batch(4), workers=0, cache_dir=cache, **ranks) as loader:
         own = {f"/{batch[0]['__key__'][1]}.tar" for batch in loader}
     assert {path for _, path in web.requests} == own
     assert len(own) == 4

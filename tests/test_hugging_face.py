@@ -137,11 +137,11 @@ def test_ranks_get_every_row_once(stream):
     assert sorted(row["n"] for loader in loaders for batch in loader for row in batch) == ALL
 
 
-@pytest.mark.filterwarnings("ignore:After sharding_filter")
 def test_with_fixed_shards_a_rank_opens_only_its_own(hf):
     opened = []
     pipe = HuggingFace(generated(hf, opened.append)).sharding_filter(shards=2).batch(5)
-    rows = [row for batch in fl.Loader(pipe, workers=0, rank=1, world_size=2) for row in batch]
+    loader = fl.Loader(pipe, workers=0, rank=1, world_size=2, equal_steps=False)
+    rows = [row for batch in loader for row in batch]
     assert set(opened) == {n // ROWS for n in numbers(rows)} == {1, 3, 5, 7}
 
 

@@ -91,7 +91,6 @@ def test_it_lists_the_documents_of_any_rank(folder):
     assert "past step 2" in run("plain", "--step 2 --world-size 2 --state state.json", 1)
 
 
-@pytest.mark.filterwarnings("ignore:.*sharding_filter")
 @pytest.mark.parametrize("name", ["sharded", "dealt"])
 def test_a_sharded_state_gives_the_rank(name, folder):
     expected = trained(name, folder, 6, seed=3, rank=1, world_size=2)

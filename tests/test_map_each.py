@@ -14,8 +14,6 @@ from support import frozen
 import feedline as fl
 from feedline import transforms, vision
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*sharding_filter")
-
 GATHERINGS = {
     "batch": lambda pipe: pipe.batch(4),
     "batch, take": lambda pipe: pipe.batch(4).take(99),
@@ -67,12 +65,12 @@ def test_only_the_bad_samples_are_lost(gather, world_size, on_error):
     lists = gather(fl.source(range(60)))
     pipe = lists.map_each(failing_on({0, 17, 42})).collate()
     found, errors = run(pipe, world_size, on_error=on_error)
-    samples, whole = sorted(itertools.chain(*found)), run(lists, world_size)[0]
-    assert errors == [0, 17, 42] and set(samples) == set(range(60)) - {0, 17, 42}
-    if on_error == "skip":
-        assert len(samples) == 57
-    else:
-        assert list(map(len, found)) == list(map(len, whole))
+    assert errors == [0, 17, 42]
+    assert sorted(itertools.chain(*found)) == sorted(set(range(60)) - {0, 17, 42})
+    if on_error == "replace":
+        options = {"workers": 0, "rank": 0, "world_size": world_size, "on_error": on_error}
+        mended, whole = (list(map(len, fl.Loader(each, **options))) for each in (pipe, lists))
+        assert mended == whole
 
 
 @world_sizes
@@ -106,7 +104,10 @@ def test_shared_jobs_and_resumes_give_the_same_past_bad_samples(shards, service)
     samples = fl.source(range(900)).shuffle()
     samples = samples.sharding_filter(shards=shards) if shards else samples
     lists = GATHERINGS["batch_by_size"](samples)
-    pipe, each = lists.map_each(failing_on(range(0, 900, 19))), ranks(2, on_error="replace")
+    pipe, each = (
+        lists.map_each(failing_on(range(0, 900, 19))),
+        ranks(2, on_error="replace", equal_steps=False),
+    )
     with clients(pipe.collate(), each, share=f"each {shards}", address=service) as loaders:
         epoch = in_turn(loaders)
         assert [epoch] == unshared(pipe.collate(), each, 1)

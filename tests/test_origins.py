@@ -171,10 +171,10 @@ def test_a_remote_file_is_shown_without_its_signature(tmp_path, small_blocks, ki
     assert [origins for _, origins in steps] == [[[(None, url, row["row"])]] for row, _ in steps]
 
 
-@pytest.mark.filterwarnings("ignore:.*sharding_filter")
 def test_shards_have_their_own_rows(tmp_path):
     pipe = files(tmp_path, "Parquet").shuffle(50).sharding_filter(shards=4).batch(10)
-    steps = [step for rank in range(2) for step in traced(pipe, rank=rank, world_size=2)]
+    ranks = [traced(pipe, rank=rank, world_size=2, equal_steps=False) for rank in range(2)]
+    steps = [step for each in ranks for step in each]
     assert len({row[0] for _, origins in steps for row in origins}) == 2 * ROWS
     assert all(origins == list(map(told, batch)) for batch, origins in steps)
 

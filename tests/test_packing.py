@@ -227,13 +227,14 @@ def test_a_wrong_argument_is_refused_at_once(options):
         fl.source([[1]]).pack(4, **options)
 
 
-@pytest.mark.filterwarnings("ignore:After sharding_filter")
 def test_with_fixed_shards_every_document_comes_once_on_any_world_size():
     documents = numbered(random.Random(0).choices(range(1, 17), k=200))
     rows = fl.source(documents).sharding_filter(shards=2).pack(16, split=False, buffer_size=30)
 
     def pieces(rank, world_size):
-        loader = fl.Loader(rows.batch(2), workers=0, rank=rank, world_size=world_size)
+        loader = fl.Loader(
+            rows.batch(2), workers=0, rank=rank, world_size=world_size, equal_steps=False
+        )
         return [pieces_of(row) for batch in loader for row in batch]
 
     assert sorted(alone := pieces(0, 1)) == sorted(pieces(0, 2) + pieces(1, 2))

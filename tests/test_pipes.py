@@ -62,6 +62,8 @@ OPERATIONS = {
 def test_operations_mean_what_they_do_in_plain_python(make, length, operations):
     pipe, expected = fl.source(make(length)), list(range(length))
     for name, n in operations:
+        if name in ("repeat", "cycle") and not expected:  # which raises
+            continue
         on_pipe, on_list = OPERATIONS[name]
         pipe, expected = on_pipe(pipe, n), on_list(expected, n)
     assert list(pipe) == expected

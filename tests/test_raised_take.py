@@ -8,8 +8,6 @@ from support import through_json
 
 import feedline as fl
 
-pytestmark = pytest.mark.filterwarnings("ignore:After sharding_filter the ranks can take")
-
 
 def numbers(streamed):
     pipe = fl.source(range(90)).shuffle().repeat()

@@ -14,8 +14,6 @@ from support import through_json
 import feedline as fl
 from feedline.graph.graph import Graph
 
-pytestmark = pytest.mark.filterwarnings("ignore:After sharding_filter the ranks can take")
-
 FIRST = {"code": 1, "web": 3}
 # New names come before, between and after the old ones.
 SECOND = {"art": 2, "code": 3, "web": 1}
@@ -137,7 +135,7 @@ def pretraining(weights, streamed, size, shards=None):
 
 def run(pipe, world_size, state, steps, **options):
     """The samples of some steps on all ranks, and the merged state after them."""
-    with clients(pipe, ranks(world_size), **options) as loaders:
+    with clients(pipe, ranks(world_size, equal_steps=False), **options) as loaders:
         samples = []
         for loader in loaders:
             if state:

@@ -44,7 +44,7 @@ TAILS = [
 
 @quick
 @given(
-    st.integers(1, 12),
+    st.integers(1, 20),
     st.integers(1, 3),
     st.sampled_from(["keep", "drop", "pad", "rollover", None]),
     st.sampled_from(TAILS),
@@ -53,7 +53,9 @@ TAILS = [
 def test_exact_from_every_step_without_reading_again(length, size, last, tail, world_size):
     dataset = Counted(length)
     pipe = dataset.shuffle().random_map(lambda x, rng: (x, rng.random()))
-    pipe = tail(pipe.batch(size, last=last).collate() if last else pipe)
+    pipe = pipe.batch(size, last=last).collate() if last else pipe
+    # With fewer steps, a pass of `repeat` could be empty.
+    pipe = tail(pipe) if length >= 2 * size * world_size else pipe
     ranks = {"rank": world_size - 1, "world_size": world_size}
     loader, first_rank = loader_of(pipe, **ranks), loader_of(pipe, rank=0, world_size=world_size)
     loader.set_epoch(1)

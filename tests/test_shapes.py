@@ -167,12 +167,3 @@ def test_a_state_grows_in_step_with_the_chain():
 def test_a_chain_past_the_limit_is_refused():
     with pytest.raises(fl.ArgumentError, match=f"more than {MAX_DEPTH:,} operations in a row"):
         chained(MAX_DEPTH, "map", False)
-
-
-@pytest.mark.parametrize("batches", [False, True])
-def test_an_epoch_that_ends_short_of_its_length_warns(batches):
-    nothing = fl.source(range(5)).filter(lambda n: False)
-    loader = fl.Loader((nothing.batch(2) if batches else nothing).repeat().take(9), workers=0)
-    assert len(loader) == 9
-    with pytest.warns(fl.FeedlineWarning, match="ends short of its length, 9 steps"):
-        assert list(loader) == []

@@ -32,10 +32,7 @@ from feedline.cli.top import top
 from feedline.protocol import addresses
 from feedline.service.sequencer import WINDOW_BYTES
 
-pytestmark = [
-    pytest.mark.usefixtures("own_tmpdir"),
-    pytest.mark.filterwarnings("ignore:.*sharding_filter"),
-]
+pytestmark = pytest.mark.usefixtures("own_tmpdir")
 slow = pytest.mark.slow
 OWN = {"share": "job", "workers": 2}
 # Two runs, of which one has tensor-parallel peers, and a loader on its own.

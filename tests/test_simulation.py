@@ -159,7 +159,7 @@ def test_a_streamed_pipe_gives_and_resumes_as_without_workers(seeds, monkeypatch
     for seed in seeds:
         world, size = PipeWorld(seed), 1 + seed % 2
         with replayable(seed):
-            options = {"seed": seed, "rank": size - 1, "world_size": size}
+            options = {"seed": seed, "rank": size - 1, "world_size": size, "equal_steps": False}
             jumps += run_pipe(streamed_pipe(seed), world, monkeypatch, **options)
         faults += world.faults
     assert len(seeds) < 10 or jumps >= len(seeds)
@@ -207,6 +207,7 @@ def test_clients_of_one_job_give_and_resume_as_without_workers(seeds, monkeypatc
         pipe = fl.source(range(60)).shuffle().batch(3) if seed % 5 == 4 else streamed_pipe(seed)
         pipe = pipe.map(lambda batch: (batch, np.full(3000, random.random()))) if seed % 3 else pipe
         each = [*ranks(2), *world.rng.sample([*ranks(2), *ranks(3, seed=1)], 2)]
+        each = [{**options, "equal_steps": False} for options in each]
         with replayable(seed):
             run_clients(pipe, each, world, monkeypatch)
         faults += world.faults

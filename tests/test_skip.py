@@ -10,7 +10,7 @@ from sharing import PIPES, clients, history, ranks
 
 import feedline as fl
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(sharding_filter|ends short|cache keeps nothing)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*cache keeps nothing")
 
 
 def check_skips(loader, expected):
@@ -65,7 +65,7 @@ def test_shards_skip_the_same(is_streamed, has_workers, service):
     samples = fl.source(range(150)).shuffle().sharding_filter(shards=4)
     pipe = (samples.filter(bool).shuffle(5) if is_streamed else samples).batch(3).map(sum)
     placement = {"address": service} if has_workers else {"workers": 0}
-    check_two_epochs(pipe, placement, rank=1, world_size=2)
+    check_two_epochs(pipe, placement, rank=1, world_size=2, equal_steps=not is_streamed)
 
 
 @pytest.mark.parametrize("size", [None, abs])

@@ -88,7 +88,6 @@ MEANINGS = {
         [1, 1, 2, 2, 1, 2, 3, 3, 3],
     ),
     "an endless iterable": (lambda: fl.source(count).skip(2).take(3), [2, 3, 4]),
-    "an empty pass ends repeat": (lambda: numbers().filter(lambda x: False).repeat(), []),
     "take stops before a bad sample": (lambda: stream().map(failing_on(2)).take(2), [0, 1]),
 }
 

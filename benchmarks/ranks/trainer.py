@@ -51,9 +51,8 @@ class Report:
 def open_loader(build: Callable[[], fl.Pipe], **options: Any) -> fl.Loader:
     # Some baselines repeat work on purpose, and need no advice to share it.
     warnings.filterwarnings("ignore", message=".*share=.*")
-    # The generated shards are equally long.
-    warnings.filterwarnings("ignore", message="After sharding_filter")
-    return fl.Loader(build(), **options)
+    # The generated shards are equally long, though nobody can count them ahead.
+    return fl.Loader(build(), equal_steps=False, **options)
 
 
 def train(open_: Open, schedule: Schedule, barrier: Barrier, parent: Connection) -> None:

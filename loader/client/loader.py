@@ -19,9 +19,9 @@ from feedline.client.hand_over import HandOver, OnDevice
 from feedline.client.lightning_sampler import WithSampler
 from feedline.client.mix_meter import MixMeter
 from feedline.client.open_epochs import OpenEpochs
-from feedline.client.rank_warnings import warn_of_repeated_work, warn_of_sharding
 from feedline.client.records import BadSample, BatchInfo
 from feedline.client.remedies import sample_error
+from feedline.client.repeated_work import warn_of_repeated_work
 from feedline.client.stats import Stats, summarize
 from feedline.errors import ArgumentError, FeedlineError, FeedlineWarning
 from feedline.graph.contexts import OnError, Runtime, Settings, ShortStep
@@ -59,6 +59,7 @@ class Loader(WithSampler):
     `on_device(batch, generator)` changes each batch there, with a keyed `torch.Generator`.
     Loaders with the same `share` name use one pool, and do the work that they have in common once;
     `share=True` names the ranks of one launcher's run.
+    `equal_steps=False` lets ranks that use no collectives end apart after `sharding_filter`.
     `with_info` yields `(batch, info)`, since `loader.info` moves on when a framework reads ahead.
     `cache_dir` keeps remote files on each host's disk, in at most `cache_bytes`.
     """
@@ -76,6 +77,7 @@ class Loader(WithSampler):
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
+        equal_steps: bool = True,
         prefetch: int | None = None,
         on_error: OnError = "raise",
         max_errors: int = 100,
@@ -106,6 +108,7 @@ class Loader(WithSampler):
         self._max_errors = arguments.integer("Loader: max_errors", max_errors)
         self._timeout = None if timeout is None else arguments.seconds("Loader: timeout", timeout)
         self._group = group
+        self._equal_steps = arguments.choice("Loader: equal_steps", equal_steps, (False, True))
         self._hand_over = HandOver(output, device, on_device)
         self._with_info = arguments.choice("Loader: with_info", with_info, (False, True))
 
@@ -139,10 +142,9 @@ class Loader(WithSampler):
             prefetch=self._prefetch or 0,
             short_step=self._short_step,
             timeout=self._timeout,
+            equal_steps=self._equal_steps,
         )
-        plan = Plan.of(Graph(self._node), settings)
-        warn_of_sharding(plan)
-        return plan
+        return Plan.of(Graph(self._node), settings)
 
     @cached_property
     def _runtime(self) -> Runtime:
@@ -379,6 +381,7 @@ class Loader(WithSampler):
                 self._move_on(1, position)
                 self._meter.batches += 1
                 return (value, info) if self._with_info else value
+            self._move_on(0, position)
         self._end_epoch()
         raise StopIteration
 

@@ -57,6 +57,8 @@ class Settings(NamedTuple):
     remixes: tuple[Remix, ...] = ()
     # True while the epoch of a state from format 1 or 2 is finished: every rewrite is then off.
     as_written: bool = False
+    # False if the ranks never wait for each other, so that sharded ones may end apart.
+    equal_steps: bool = True
 
 
 class Runtime:

@@ -15,7 +15,7 @@ from feedline.graph.origin_codes import BatchOrigin, as_origins
 from feedline.graph.random_keys import derive_each, keyed_generators
 from feedline.graph.rows import Rows, join
 from feedline.graph.values import safe_copy
-from feedline.ops.batch import Batch, apply_error_policy
+from feedline.ops.batch import Batch, apply_error_policy, failed_batch
 from feedline.ops.grouping import Grouping
 from feedline.ops.maps import Call, Map
 from feedline.ops.slicing import Counting
@@ -128,10 +128,7 @@ def _after_error_policy(context: TaskContext, members: Rows, padding: int) -> Ro
 
     if good or context.on_error == "raise":
         return apply_error_policy(context, members, padding, other)
-    # The last failure stands for the list, and what reads that decides on it.
-    *earlier, last = list(failures.values())[: max(len(members) - padding, 1)]
-    context.tolerated += earlier
-    return Rows(members.keys[:1], as_origins([BatchOrigin(members.origins, padding)]), [last])
+    return failed_batch(context, members, padding)
 
 
 def _keeps_members(node: Node) -> bool:

@@ -52,6 +52,9 @@ from feedline.transforms import Transform
 Class = TypeVar("Class", bound=type)
 Conversion = Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]]
 
+# Memory for these is taken whatever the data holds, so a slip of the finger would exhaust it.
+_MOST_SHARDS, _LONGEST_ROW, _LARGEST_PADDED_BATCH = 1 << 16, 1 << 26, 1 << 24
+
 
 class Pipe:
     """A recipe for a sequence of elements. It never changes: every method returns a new pipe.
@@ -105,7 +108,7 @@ class Pipe:
         graph = Graph(self._node)
         if sharding.fixed_shards(graph):
             return Plan.of(graph, Settings()).steps(0)
-        return EpochContext(graph, Settings(), 0).size(graph.output)
+        return slicing.size_or_endless(EpochContext(graph, Settings(), 0), graph.output)
 
     def map(self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None) -> "Pipe":
         """Replace each element by `fn(element)`.
@@ -267,6 +270,7 @@ class Pipe:
         among `buffer_size`, pads each row, and drops none.
         """
         length = arguments.integer("pack: length", length, 1)
+        arguments.at_most("pack: length", length, _LONGEST_ROW, "Give the tokens in one row.")
         eos = None if eos is None else documents.by_field("pack: eos", eos)
         pad = documents.by_field("pack: pad", pad)
         buffer_size = arguments.integer("pack: buffer_size", buffer_size, 1)
@@ -371,6 +375,9 @@ class Pipe:
         arguments.choice("batch: last", last, get_args(batch.Last))
         if drop_last and last not in ("keep", "drop"):
             raise ArgumentError(f"batch: drop_last=True contradicts last={last!r}. Give only one.")
+        if last == "pad":
+            name, remedy = 'batch: with last="pad", batch_size', 'Lower it, or use last="keep".'
+            arguments.at_most(name, batch_size, _LARGEST_PADDED_BATCH, remedy)
         batches = Pipe(batch.Batch(self._node, batch_size, "drop" if drop_last else last))
         return batches if wrapper_class is list else batches.map(wrapper_class)
 
@@ -416,6 +423,8 @@ class Pipe:
         that divides `shards`.
         """
         shards = arguments.optional_integer("sharding_filter: shards", shards, 1)
+        remedy = "Give the largest world size that you will use: each shard has its own buffers."
+        arguments.at_most("sharding_filter: shards", shards or 0, _MOST_SHARDS, remedy)
         return Pipe(sharding.sharded(self._node, shards))
 
     def trace_as_dataframe(self, schema_df: Any = None) -> "FramePipe":

@@ -48,7 +48,7 @@ class SnapshotLog:
         """The next `count` elements, or fewer at the end. No save point lies among them."""
         if self._behind and (pending := self.catch_up()):
             return pending
-        missing = count - sum(map(len, self._gathered))
+        missing = count - self.gathered
         while missing and (found := self._reader.poll_rows(missing)) is not None:
             if isinstance(found, Pending):
                 return found
@@ -60,6 +60,11 @@ class SnapshotLog:
         if self.count >= self._due and not missing:
             self._add(SavePoint(self.count, self._reader.snapshot()))
         return rows
+
+    @property
+    def gathered(self) -> int:
+        """How many elements a `take` that is pending has got so far."""
+        return sum(map(len, self._gathered))
 
     def catch_up(self) -> Pending | None:
         """Read from the save point to the position at which it was opened."""
