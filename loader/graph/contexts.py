@@ -60,6 +60,8 @@ class Settings(NamedTuple):
     # Only for `len`: a file's own count of its rows is a size. No stream relies on it, since
     # bad samples may be left out of it.
     counts_stored_rows: bool = False
+    # False if the ranks never wait for each other, so that sharded ones may end apart.
+    equal_steps: bool = True
 
 
 class Runtime:

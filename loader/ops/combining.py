@@ -52,10 +52,6 @@ class Merge(Combine):
     def _routing_in(self, epoch: EpochContext) -> Routing:
         return self.routing_given(epoch, [epoch.length(node) for node in self.inputs])
 
-    def turns(self, epoch: EpochContext, index: Indices) -> tuple[Indices, Indices]:
-        """Each position's input and its position in that input, supposing that no input ends."""
-        return self.routing_given(epoch, [ENDLESS // len(self.inputs)] * len(self.inputs))(index)
-
     @abstractmethod
     def routing_given(self, epoch: EpochContext, sizes: list[int]) -> Routing: ...
 
