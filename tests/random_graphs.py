@@ -3,8 +3,10 @@
 Every function works on a digest of its element, so any operation may follow any other.
 """
 
+import contextlib
 import itertools
 import random
+import re
 import sys
 import zlib
 from collections.abc import Callable
@@ -190,7 +192,7 @@ def mixed(cases, weights, stop):
         for turn in itertools.cycle(turns):
             if taken[turn] >= len(inputs[turn]):
                 ended.add(turn)
-                if stop == "first" or len(ended) == len(inputs) or not inputs[turn]:
+                if stop == "first" or len(ended) == len(inputs):
                     return
             yield inputs[turn][taken[turn] % len(inputs[turn])]
             taken[turn] += 1
@@ -384,11 +386,13 @@ class Builder:
 
     def op_mix(self, case):
         other, weights = self.graph(1), [self.number(1, 3), self.number(1, 3)]
+        if self._may_be_empty(case) or self._may_be_empty(other):
+            return None
         return mixed([case, other], weights, self.rng.choice(["first", "all"]))
 
     def op_named_mix(self, case):
         other = self.graph(1)
-        if not (case.model(0, 1) and other.model(0, 1)) or case.is_sharded or other.is_sharded:
+        if any(self._may_be_empty(each) or each.is_sharded for each in (case, other)):
             return None
         shares, change = self.rng.choice([(1, 1), (3, 1), (1, 7)]), self.number(1, 60)
         schedule = [(0, dict(zip("ab", shares, strict=True))), (change, {"a": 1})]
@@ -422,12 +426,29 @@ class Builder:
 
     def op_skip(self, case):
         count = self.number(0, 9)
-        return case.then(case.pipe.skip(count), lambda xs: xs[count:])
+        with contextlib.suppress(fl.ArgumentError):  # after a shuffle, where it would leak
+            return case.then(case.pipe.skip(count), lambda xs: xs[count:])
+
+    def op_random_split(self, case):
+        # The model knows neither an element's place in its source nor the splits before this one.
+        if self.draws and self.flag():
+            with contextlib.suppress(fl.ArgumentError):
+                return case.then(case.pipe.random_split([0.9, 0.1])[0], lambda xs: xs[::2])
+        if "random_split" in repr(case.pipe):
+            return None
+
+        def first_part(pipe):
+            return pipe.random_split([0.7, 0.3], seed=5, key=digest)[0]
+
+        return case.then(first_part(case.pipe), lambda xs: first_part(fl.source(list(xs))))
+
+    def _may_be_empty(self, case):
+        """A pass that gives nothing raises. With draws, the model only says what is likely."""
+        lengths = [len(case.model(rank, world)) for world in (1, 2, 3) for rank in range(world)]
+        return min(lengths) < (8 if self.draws else 1)
 
     def op_repeat(self, case):
-        # A pass that gives nothing raises. With draws, the model only says that none is likely.
-        lengths = [len(case.model(rank, world)) for world in (1, 2, 3) for rank in range(world)]
-        if min(lengths) < (8 if self.draws else 1):
+        if self._may_be_empty(case):
             return None
         if self.flag():
             return case.then(case.pipe.repeat(2), lambda xs: xs * 2)
@@ -442,7 +463,9 @@ class Builder:
             assert sorted(order) == list(range(len(xs)))
             return [xs[place] for place in order]
 
-        return case.then(case.pipe.shuffle(size, seed, reshuffle=self.draws), step)
+        # The model is of a shuffle that stays where it is written, as it does after a skip.
+        pipe = case.pipe if self.draws else case.pipe.skip(0)
+        return case.then(pipe.shuffle(size, seed, reshuffle=self.draws), step)
 
     def _can_choose(self, case):
         return case.has_random_access and not case.is_sharded and len(case.pipe)
@@ -451,7 +474,8 @@ class Builder:
         if not self._can_choose(case):
             return None
         chosen = self.rng.choices(range(len(case.pipe)), k=40)
-        return case.then(case.pipe.select(chosen), lambda xs: [xs[place] for place in chosen])
+        with contextlib.suppress(fl.ArgumentError):  # after a shuffle, where it would leak
+            return case.then(case.pipe.select(chosen), lambda xs: [xs[place] for place in chosen])
 
     def op_sample(self, case):
         if not self._can_choose(case):
@@ -460,7 +484,8 @@ class Builder:
         return case.then(case.pipe.sample(20, weights), lambda xs: xs[-1:] * 20)
 
     def op_sharding_filter(self, case):
-        if case.is_sharded:
+        # After a mixture the inputs are dealt, and a short one may leave a rank with nothing.
+        if case.is_sharded or re.search(r"\bm[iu]x\b", repr(case.pipe)):
             return None
         return Case(case.pipe.sharding_filter(), lambda r, world: case.model(r, world)[r::world])
 

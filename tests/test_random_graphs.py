@@ -23,7 +23,7 @@ INDEXED = {"batch", "collate", "concat", "zip", "mux", "mix", "take", "skip", "r
 INDEXED |= {"shuffle", "select", "sample", "map", "random_map", "decode"}
 KEEPING = INDEXED - {"collate", "map", "random_map", "decode"}
 KEEPING |= {"filter", "unbatch", "cache", "demux", "named_mix", "sharding_filter"}
-KEEPING |= {"bucket_by_length", "batch_by_size"}
+KEEPING |= {"bucket_by_length", "batch_by_size", "random_split"}
 
 
 def built(seed, **options):
@@ -74,6 +74,16 @@ def test_a_graph_gives_what_plain_python_gives(seed):
                 assert samples_of(loaders, is_batched) == case.model(0, 1)
     if case.pipe._size() is not None and case.model(0, 1):
         assert len(case.pipe) == sum(1 for _ in case.pipe)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_shuffle_that_moves_to_the_sources_keeps_the_elements(seed):
+    names = {"map", "filter", "flat_map", "interleave", "concat", "repeat", "batch"}
+    names |= {"take", "skip", "zip", "groupby", "cache", "random_split"}
+    builder = Builder(seed, without=set(OPERATIONS) - names)
+    case = builder.graph(builder.number(1, 5))
+    loader = fl.Loader(case.pipe.shuffle(7), workers=0, seed=seed)
+    assert sorted(loader, key=repr) == sorted(case.model(0, 1), key=repr)
 
 
 def numbers_in(value):
