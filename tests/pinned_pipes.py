@@ -1,4 +1,6 @@
-"""The pipes and loaders whose states and batches are in `stored/`. Add cases, but change none.
+"""The pipes and loaders whose states and batches are in `stored/`.
+
+Add cases, and change one only by an upgrade step of the changelog.
 
 They use only the public interface. A state has a bookmark only after 32 elements, so most pipes
 give a few hundred.
@@ -164,6 +166,11 @@ def streamed(count=211, first=0):
     return numbers(count, first).filter(is_kept)
 
 
+def fixed(count=101):
+    """For `skip` and `select`. It was `numbers` before they were refused there."""
+    return fl.source(range(count)).shuffle(reshuffle=False)
+
+
 def forked(pipe):
     left, right = pipe.fork(2)
     return left.zip(right.map(str))
@@ -227,11 +234,11 @@ INDEXED = {
     "mix, all": lambda: fl.mix([numbers(50), numbers(9, 1000)], [0.6, 0.4], "all").batch(8),
     "mix, never": lambda: fl.mix([numbers(), numbers(9, 1000)], [3, 1], "never").batch(8),
     "wide mix": lambda: fl.mix([numbers(9, 100 * n) for n in range(12)], range(1, 13)).batch(8),
-    "take, skip, repeat": lambda: numbers().skip(9).take(40).repeat(3).batch(8),
+    "take, skip, repeat": lambda: fixed().skip(9).take(40).repeat(3).batch(8),
     "counted steps": lambda: numbers().batch(8).skip(2).repeat(3).take(20).map(with_epoch),
     "repeated repeats": lambda: numbers(30).batch(8).repeat(2).skip(1).repeat(2),
     "endless": lambda: numbers(30).random_map(drawn).repeat().batch(8),
-    "select": lambda: numbers().select([n * n % 101 for n in range(70)]).batch(8),
+    "select": lambda: fixed().select([n * n % 101 for n in range(70)]).batch(8),
     "sample": lambda: numbers().sample(80).batch(8),
     "sample, weights": lambda: numbers().sample(80, range(101)).batch(8),
     "sample, no replacement": lambda: numbers().sample(80, replacement=False).batch(8),
@@ -296,7 +303,7 @@ STREAMED = {
     "mix, all": lambda: fl.mix([streamed(120), streamed(20, 1000)], [0.6, 0.4], "all").batch(8),
     "mix, never": lambda: fl.mix([streamed(40), streamed(9, 1000)], [3, 1], "never").batch(8),
     "wide mix": lambda: fl.mix([streamed(30, 100 * n) for n in range(8)], range(1, 9)).batch(8),
-    "take, skip, repeat": lambda: streamed().skip(9).take(55).repeat(3).batch(8),
+    "take, skip, repeat": lambda: fixed(211).filter(is_kept).skip(9).take(55).repeat(3).batch(8),
     "counted steps": lambda: streamed(120).shuffle(9).batch(8).skip(2).repeat(3).take(25),
     "endless": lambda: streamed(60).random_map(drawn).repeat().batch(8),
     "sharding_filter before": lambda: numbers(230).sharding_filter().filter(is_kept).batch(8),
@@ -351,7 +358,7 @@ MADE = {
     "concat": lambda: streamed(60).concat(numbers(55)),
     "mux": lambda: streamed(50).mux(numbers(65), longest=True),
     "mix": lambda: fl.mix([streamed(90), streamed(15, 1000)], [2, 1], "all"),
-    "repeat": lambda: streamed(60).skip(3).take(35).repeat(3),
+    "repeat": lambda: fixed(60).filter(is_kept).skip(3).take(35).repeat(3),
     "flat_map": lambda: streamed(90).shuffle(5).flat_map(some),
     "iterable": lambda: fl.source(counted).take(110),
     "groupby": lambda: numbers(220).groupby(remainder, group_size=2).map(sum),
@@ -500,7 +507,7 @@ WRITTEN = {
     "pack, shuffle": lambda: ordered(150).map(document).pack(7).shuffle(9).batch(4),
     "sharding_filter, shuffle": lambda: ordered(96).sharding_filter().shuffle().batch(4),
     "mix, sharding_filter": lambda: named(TWO).sharding_filter().batch(4).take(20),
-    "split": lambda: ordered().shuffle(seed=42).skip(50).batch(8),
+    "split": lambda: ordered().shuffle(seed=42, reshuffle=False).skip(50).shuffle().batch(8),
     "views": lambda: twice(numbers().random_map(drawn)).batch(8),
     "views, streamed": lambda: twice(streamed().map(drawn_globally)).batch(8),
     "hub stream": lambda: fl.source(hub_stream()).batch(4),
@@ -727,3 +734,10 @@ CHANGED = {
     "mixes/by size": (of_pipe(lambda: pretraining(THREE)), {"remix": True}),
     "mixes/by size, shards": (of_pipe(lambda: pretraining(THREE, 6)), {"remix": True}),
 }
+
+# Their sources have rows now that the releases left out.
+REGAINED = {
+    name for name in LOADERS if name.startswith(("files/Tokens, several", "files/ImageFolder, ."))
+}
+# On one rank, their streams today differ from the stored ones.
+CORRECTED = set()

@@ -61,6 +61,10 @@ def stream(loader, epoch=0):
         epoch += 1
 
 
+def up_to_end(entries):
+    return entries[: entries.index(END) + 1] if END in entries else entries
+
+
 def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
 

@@ -1,22 +1,24 @@
-"""Each pinned release's batches still come, and its states still load: see stored/README.md.
-
-No test compares a new state with a stored one, so the format is free to change.
-"""
+"""Each pinned release's states finish their epoch as they would have: see stored/README.md."""
 
 from functools import partial
 
 import pinned_files
 import pytest
-from pinned_pipes import CHANGED, LOADERS, own_operations
-from pinned_streams import END, SEED, follow, follow_with_restarts, stored
+from pinned_pipes import CHANGED, CORRECTED, LOADERS, REGAINED, own_operations
+from pinned_streams import END, SEED, follow, follow_with_restarts, stored, up_to_end
 
+import feedline as fl
+
+LATEST = "0.1.0-d691a21"
 PIPES, DROP_IN = stored("pipes"), stored("drop-in")
+EXACT = [name for name in PIPES if name.partition("/")[2] not in REGAINED]
 WITH_WORKERS = [
-    "indexed/global draws",
+    "written/filter, shuffle",
     "nested/language model",
     *(
         pytest.param(name, marks=pytest.mark.slow)
         for name in (
+            "indexed/global draws",
             "indexed/cache",
             "streamed/iterable, mapped",
             "streamed/custom element",
@@ -28,7 +30,6 @@ WITH_WORKERS = [
     ),
 ]
 
-pytestmark = pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
 
 
 @pytest.fixture(scope="module")
@@ -46,68 +47,88 @@ def maker(build, folder, ranks, workers=0):
     return partial(build, folder, workers=workers, seed=SEED, rank=ranks[0], world_size=ranks[1])
 
 
-def check_stream(make, run):
-    expected = run["stream"].split()
-    assert follow(make, len(expected))[0] == expected
+def slow_unless(is_quick, *values, **options):
+    return pytest.param(*values, marks=() if is_quick else pytest.mark.slow, **options)
 
 
-def check_resume(make, run, resume, restarts=False):
+def check_resume(make, run, resume, restarts=False, today=None):
+    """The rest of the epoch is the stored one. With `today`, the next is that stream's."""
     entries, at, count = run["stream"].split(), resume["at"], resume["count"]
-    arguments = make, count, resume["state"], entries[:at].count(END)
+    epoch, has_begun = entries[:at].count(END), at and entries[at - 1] != END
+    expected = up_to_end(entries[at : at + count]) if has_begun else []
+    if today and (not has_begun or END in expected):
+        ends = [0, *(place + 1 for place, entry in enumerate(today) if entry == END)]
+        expected += today[ends[epoch + bool(has_begun)] :][:2]
+    arguments = make, len(expected), resume["state"], epoch
     found = follow_with_restarts(*arguments) if restarts else follow(*arguments)[0]
-    assert found == entries[at : at + count], f"after the state at {at}"
+    assert found == expected, f"after the state at {at}"
 
 
-def check_run(make, run):
-    check_stream(make, run)
+def check_run(make, run, today):
     for number, resume in enumerate(run["resumes"]):
         # Two states from within the first epoch go on to its end, and so through all that was held.
         count = resume["count"] if number in (2, 3) else min(resume["count"], 4)
-        check_resume(make, run, {**resume, "count": count})
+        check_resume(make, run, {**resume, "count": count}, today=today)
     # Saves on the epoch's last batch, and after it.
-    check_resume(make, run, run["resumes"][-4], restarts=True)
+    check_resume(make, run, run["resumes"][-4], restarts=True, today=today)
 
 
 def late_in_first_epoch(run):
-    return run["resumes"][3]
+    last = len(up_to_end(run["stream"].split())) - 1
+    return [resume for resume in run["resumes"][:4] if resume["at"] <= last][-1]
 
 
-def test_the_first_release_is_pinned():
-    assert "0.1.0/nested/six deep" in PIPES
-    assert "0.1.0/shuffled" in DROP_IN
+def test_both_releases_are_pinned():
+    assert {"0.1.0/nested/six deep", f"{LATEST}/remixed/shards"} <= PIPES.keys()
+    assert {"0.1.0/shuffled", f"{LATEST}/shuffled"} <= DROP_IN.keys()
 
 
-@pytest.mark.parametrize("name", PIPES)
+@pytest.mark.parametrize("name", [slow_unless(name.startswith(LATEST), name) for name in EXACT])
 def test_a_stored_state_is_followed_by_the_stored_batches(name, folder):
     run = PIPES[name][-1]
     make = maker(LOADERS[case_of(name)], folder, run["ranks"])
-    check_resume(make, run, late_in_first_epoch(run), restarts=True)
+    check_resume(make, run, late_in_first_epoch(run), restarts=name.startswith("0.1.0/"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PIPES)
-def test_whole_streams_and_all_stored_states_give_the_stored_batches(name, folder):
+@pytest.mark.parametrize("name", EXACT)
+def test_every_stored_state_finishes_its_epoch_and_goes_on_in_todays_order(name, folder):
     for run in PIPES[name]:
-        check_run(maker(LOADERS[case_of(name)], folder, run["ranks"]), run)
+        make, then = maker(LOADERS[case_of(name)], folder, run["ranks"]), run["stream"].split()
+        today, _ = follow(make, len(then) + 6 * (END in then))
+        if run["ranks"] == [0, 1]:
+            assert (today[: len(then)] != then) == (case_of(name) in CORRECTED)
+        check_run(make, run, today)
+
+
+@pytest.mark.parametrize("case", sorted(REGAINED))
+def test_a_source_that_has_regained_rows_goes_on_from_the_same_count(case, folder):
+    run = PIPES[f"{LATEST}/{case}"][0]
+    make, resume = maker(LOADERS[case], folder, run["ranks"]), run["resumes"][1]
+    with pytest.warns(fl.FeedlineWarning, match="goes on from the same count") as said:
+        found, state = follow(make, 1, resume["state"])
+    assert len(said) == 1
+    assert found == follow(make, 2)[0][1:] or "held" in case
+    assert len(follow(make, 1, state)[0]) == 1
 
 
 def has_other_ranks(name):
     return any(resume.get("on other ranks") for run in PIPES[name] for resume in run["resumes"])
 
 
+def is_within_epoch(run, resume):
+    return 0 < resume["at"] < len(up_to_end(run["stream"].split()))
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if case_of(name) in CHANGED else pytest.mark.slow)
-        for name in filter(has_other_ranks, PIPES)
-    ],
+    "name", [slow_unless(case_of(name) in CHANGED, name) for name in filter(has_other_ranks, EXACT)]
 )
 def test_a_stored_state_loads_on_another_world_size(name, folder):
     for run in PIPES[name]:
-        for resume in run["resumes"]:
+        for resume in filter(partial(is_within_epoch, run), run["resumes"]):
             for ranks, text in resume.get("on other ranks", ()):
-                make, expected = maker(LOADERS[case_of(name)], folder, ranks), text.split()
-                found, _ = follow(make, len(expected), resume["state"])
+                make = maker(LOADERS[case_of(name)], folder, ranks)
+                found, _ = follow(make, len(expected := up_to_end(text.split())), resume["state"])
                 assert found == expected, f"from {run['ranks']} at {resume['at']} to {ranks}"
 
 
@@ -116,15 +137,17 @@ def test_a_stored_state_loads_with_another_batch_size_or_pipe(name, folder):
     build, options = CHANGED[case_of(name)]
     for run in PIPES[name]:
         for resume in filter(lambda resume: "changed" in resume, run["resumes"]):
-            make, expected = maker(build, folder, run["ranks"]), resume["changed"].split()
+            make = maker(build, folder, run["ranks"])
+            expected = up_to_end(resume["changed"].split())
             assert follow(make, len(expected), resume["state"], **options)[0] == expected
 
 
 @pytest.mark.parametrize("case", WITH_WORKERS)
-def test_workers_give_the_stored_batches_too(case, folder):
-    run = PIPES[f"0.1.0/{case}"][-1]
+def test_workers_finish_the_epoch_too_and_go_on_in_todays_order(case, folder):
+    run = PIPES[f"{LATEST}/{case}"][-1]
+    today, _ = follow(maker(LOADERS[case], folder, run["ranks"]), len(run["stream"].split()))
     make = maker(LOADERS[case], folder, run["ranks"], workers=2)
-    check_resume(make, run, late_in_first_epoch(run))
+    check_resume(make, run, late_in_first_epoch(run), today=today)
 
 
 def drop_in_maker(name, workers):
@@ -136,18 +159,20 @@ def drop_in_maker(name, workers):
 @pytest.mark.parametrize(
     ("name", "run"),
     [
-        pytest.param(
+        slow_unless(
+            name.startswith(LATEST) and not run["workers"],
             name,
             run,
             id=f"{name}, {run['workers']} workers",
-            marks=pytest.mark.slow if run["workers"] else (),
         )
         for name, runs in DROP_IN.items()
         for run in runs
     ],
 )
 def test_the_drop_in_gives_the_stored_batches(name, run):
-    check_run(drop_in_maker(name, run["workers"]), run)
+    make, stream = drop_in_maker(name, run["workers"]), run["stream"].split()
+    assert follow(make, len(stream))[0] == stream
+    check_run(make, run, stream)
 
 
 @pytest.mark.parametrize(
