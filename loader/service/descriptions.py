@@ -1,22 +1,23 @@
-"""Describing an operation's arguments and code in terms that are the same in every process."""
+"""Describing all that an operation reaches, in terms that are the same in every process."""
 
-import argparse
 import contextlib
-import copyreg
 import enum
-import functools
-import hashlib
-import json
+import importlib.util
+import marshal
 import os
 import pickle
 import random
+import re
+import stat
 import sys
-import sysconfig
+import threading
 import types
-from collections.abc import Collection, Iterable, Mapping
-from itertools import count
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, islice
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from feedline.batchify.tensors import is_tensor
@@ -24,258 +25,432 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.ops.compact import CompactList
 from feedline.ops.sources import Sequences
-from feedline.workers.by_value import nested_code
+from feedline.service import kinds
+from feedline.service.code_reads import digest_of_source, is_library, reads_of
+from feedline.service.digests import (
+    Description,
+    Parts,
+    digest,
+    digest_of_array,
+    leaf,
+)
+from feedline.workers.by_value import nested_code, reduce_unpicklable
 
-# A value as text, or its parts by name.
-Description = str | dict[str, "Description"]
-
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice)
-_JSON_SCALARS = frozenset({type(None), bool, int, float, str})
-_LONGEST_TEXT = 200
-# Past these, parts are compared by a digest, and so aren't named.
-_NAMED_PARTS, _NAMED_DEPTH = 64, 8
-# Past these, evenly spaced samples stand for the whole.
-_MOST_ITEMS, _MOST_BYTES = 4096, 64 << 20
-_MOST_DEPTH, _MOST_OBJECTS = 40, 200_000
-# Draws don't depend on these, since workers seed them anew.
+_NUMBERS = frozenset({type(None), type(...), bool, int, float, complex, range})
+_MARSHALLED = frozenset({type(None), bool, int, float, complex})
+# The last version of marshal whose bytes don't depend on which objects are the same one.
+_MARSHAL_VERSION = 2
+# The items of a longer collection have no names, and are digested in columns, a chunk at a time.
+_NAMED_ITEMS, _CHUNK = 64, 4096
+# Columns hold an object once for each reference to it. Past these limits, as with shared or
+# circular items, the objects are described one by one instead, and so each only once.
+_DEEPEST_COLUMN, _MOST_CHARACTERS = 8, 1 << 24
+_LONGEST_PATH = 1024
+_DERIVED = ("user_code", "depth")
+# Any other key of a dict might be a secret.
+_SHOWN_KEY = re.compile(r"[a-z_]{1,24}")
+# Draws don't depend on their states, since workers seed them anew.
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-_OPTIONS = (argparse.Namespace, types.SimpleNamespace)
-_NOT_COMPARED = ("inputs", "depth", "user_code", "_upstream")
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+# With these, code can reach anything; and with the next, any attribute.
+_OPAQUE_CALLS = frozenset({"eval", "exec", "globals", "locals", "__import__", "import_module"})
+_REFLECTION = ("getattr", "vars", ".__dict__", "attrgetter", ".attrgetter", "asdict", ".asdict")
+_ENVIRONMENT = ("environ", ".environ", "getenv", ".getenv")
 # What a Hugging Face stream has learnt of the Hub, under keys that differ by process.
 _HUB_CACHE = "_IterableDataset__hffs_cache"
 
 
-def _digest(data: Any) -> str:
-    return hashlib.blake2b(data, digest_size=6).hexdigest()
-
-
-def _digest_of(description: Any) -> str:
-    return _digest(json.dumps(description, sort_keys=True).encode())
-
-
-@functools.cache
-def _is_library(module: str | None) -> bool:
-    """Whether it is installed, so that its name says what its code is."""
-    if (module or "").partition(".")[0] == "feedline":
-        return True
-    if module in ("__main__", "__mp_main__"):
-        return False
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
-    folders = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-    return not file or file.startswith(folders) or "site-packages" in file
-
-
-def _name(definition: Any) -> str:
-    module = str(getattr(definition, "__module__", "")).replace("__mp_main__", "__main__")
-    return f"{module}.{getattr(definition, '__qualname__', '')}"
-
-
-def _is_compared(definition: Any, value: Any) -> bool:
-    """Whether a function's global or a class's attribute counts.
-
-    Workers import any module but the script themselves, so what it has gathered here isn't sent.
-    """
-    is_constant = isinstance(value, (*_SCALARS, tuple, os.PathLike, type, types.FunctionType))
-    return is_constant or _name(definition).startswith("__main__.")
-
-
-def _describe_array(array: Any) -> str:
-    kind = f"a {array.dtype} array {array.shape}"
-    if isinstance(array, np.memmap) and array.filename:
-        kind += f" in {array.filename}"
-    if array.nbytes > _MOST_BYTES or isinstance(array, np.memmap):
-        array = array.flat[:: max(array.size // _MOST_ITEMS, 1)]
-    return f"{kind} with digest {_digest(np.ascontiguousarray(array).reshape(-1).view(np.uint8))}"
-
-
-def _describe_tensor(tensor: Any) -> str:
-    # As bytes, since NumPy lacks some of torch's types.
-    data = tensor.detach().cpu().reshape(-1).contiguous().view(sys.modules["torch"].uint8)
-    return f"a {tensor.dtype} tensor {tuple(tensor.shape)} of {_describe_array(data.numpy())}"
-
-
-def _is_many_scalars(values: Collection[Any]) -> bool:
-    return len(values) > _NAMED_PARTS and set(map(type, values)) <= _JSON_SCALARS
-
-
-def _describe_scalar(value: Any, may_be_path: bool) -> str:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if may_be_path and isinstance(value, str) and len(value) <= _LONGEST_TEXT:
-        # Workers have one loader's working folder. A bare word is seldom meant as a path.
-        is_path = ("/" in value or "." in value[1:]) and os.path.exists(value)
-        value = os.path.abspath(value) if is_path else value
-    if isinstance(value, str | bytes) and len(value) > _LONGEST_TEXT:
-        data = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
-        return f"{len(value):,} characters with digest {_digest(data)}"
-    return repr(value)
-
-
 class Describer:
-    """Follows what pickling would send to the workers."""
+    """Follows data, code and the user's modules. It leaves nothing out without noting a gap."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        # What couldn't be described, for a message.
+        self.gaps: list[str] = []
+        # The top-level packages whose classes and functions were met.
+        self.packages: set[str] = set()
         # By id, each object with its description. It is kept so that its id isn't used again.
         self._done: dict[int, tuple[Any, Description]] = {}
-        self._names_in_code: set[str] = set()
-        self._options: dict[int, Any] = {}
-        # False within long collections, where a look at the disk for each item would take long.
-        self._finds_paths = True
+        self._depth = 0
+        # The union of `Reads.uses` over the user's code.
+        self._uses: dict[str, set[str | None]] = defaultdict(set)
+        self._words: set[str] = set()
+        # Options and modules, with the names under which code reads them.
+        self._held: dict[tuple[str, int], Any] = {}
+        self._fields_done: set[tuple[str, int, str | None]] = set()
+        # True within the items of a long collection, where a look at the disk for each is too slow.
+        self._is_in_bulk = False
+        # True within a built-in source, whose strings name the files that it has indexed.
+        self._is_in_reader = False
+        # True within a library's object.
+        self._is_in_library = False
 
-    def operation(self, node: Node, graph: Graph) -> Description:
-        fields = {name: field for name, field in vars(node).items() if name not in _NOT_COMPARED}
+    def operation(self, node: Node) -> Parts:
+        fields = {name: field for name, field in vars(node).items() if name not in _DERIVED}
         for number, code in enumerate(node.user_code):
             if not any(code is field for field in fields.values()):
                 fields[f"code{number}" if number or "function" in fields else "function"] = code
-        parts = self._parts(fields.items(), 0)
-        parts["inputs"] = repr([graph.numbers[source] for source in node.inputs])
-        # A script's options hold the rank and the learning rate too. Only those in use matter.
-        for number in count():  # options may hold further options
-            if number == len(self._options):
-                break
-            options = list(self._options.values())[number]
-            used = [pair for pair in vars(options).items() if pair[0] in self._names_in_code]
-            parts[f"options{number or ''}"] = self._parts(used, 1)
-        return parts
+        parts = {name: self.describe(fields[name]) for name in sorted(fields)}
+        parts["class"] = self.describe(type(node))
+        # Which of the options count is known only when all the code has been seen.
+        while read := list(self._fields_read()):
+            for name, description in read:
+                parts[f"{name} ({len(parts)})" if name in parts else name] = description
+        if self.reads(_ENVIRONMENT):
+            for name in sorted(self._words & os.environ.keys()):
+                parts[f"environ[{name!r}]"] = self.describe(os.environ[name])
+        return Parts(parts)
 
-    def _parts(self, pairs: Iterable[tuple[str, Any]], depth: int) -> dict[str, Description]:
-        return {name: self._describe(value, depth + 1) for name, value in pairs}
+    def reads(self, names: Iterable[str]) -> bool:
+        """Whether the user's code loads one of these variables or, after a dot, attributes."""
+        return any(name in self._uses for name in names)
 
-    def _describe(self, value: Any, depth: int) -> Description:
-        if isinstance(value, _OPTIONS):
-            self._options[id(value)] = value
-            return "options"
-        if type(value) in _SCALARS or isinstance(value, os.PathLike | np.generic | np.dtype):
-            return _describe_scalar(value, self._finds_paths)
+    def reads_environment(self, names: Iterable[str]) -> bool:
+        return self.reads(_ENVIRONMENT) and not self._words.isdisjoint(names)
+
+    def describe(self, value: Any) -> Description:
+        kind = type(value)
+        if kind in _NUMBERS:
+            return repr(value) if kind is not int or value.bit_length() < 999 else hex(value)
+        if kind is str and len(value) <= _LONGEST_PATH:
+            if not self._is_in_bulk:
+                self._words.add(value)
+            return self._string(value)
         if id(value) not in self._done:
-            self._done[id(value)] = value, f"a {type(value).__name__}"
-            if depth < _MOST_DEPTH and len(self._done) < _MOST_OBJECTS:
-                # What can't be described, pickling refuses with a better message.
-                with contextlib.suppress(Exception):
-                    self._done[id(value)] = (
-                        value,
-                        self._shortened(self._object(value, depth), depth),
-                    )
+            self._depth += 1
+            self._done[id(value)] = value, f"what holds it at depth {self._depth}"
+            try:
+                self._done[id(value)] = value, self._object(value)
+            except Exception:
+                self._done[id(value)] = value, self._gap(f"a {kind.__name__}")
+            finally:
+                self._depth -= 1
         return self._done[id(value)][1]
 
-    @staticmethod
-    def _shortened(description: Description, depth: int) -> Description:
-        if isinstance(description, dict) and (
-            depth > _NAMED_DEPTH or len(description) > _NAMED_PARTS
-        ):
-            return f"{len(description):,} items with digest {_digest_of(description)}"
-        return description
+    def _gap(self, what: str) -> str:
+        self.gaps.append(what)
+        return what
 
-    def _object(self, value: Any, depth: int) -> Description:
-        if isinstance(value, (Node, *_GENERATORS)) or _name(type(value)) == "torch._C.Generator":
-            return f"a {type(value).__name__}"
-        if isinstance(value, enum.Enum):
+    @contextlib.contextmanager
+    def _within(self, flag: str, is_on: bool = True) -> Iterator[None]:
+        before = getattr(self, flag)
+        setattr(self, flag, is_on)
+        try:
+            yield
+        finally:
+            setattr(self, flag, before)
+
+    def _parts(self, /, **values: Any) -> Parts:
+        return Parts({name: self.describe(value) for name, value in values.items()})
+
+    def _object(self, value: Any) -> Description:
+        kind = type(value)
+        if kind in (str, bytes, bytearray):
+            return f"a string#{kind.__name__} {digest(value)}"
+        if kind in (list, tuple, CompactList):
+            return self._items(value)
+        if kind is dict:
+            return self._mapping(value)
+        if kind in (set, frozenset):
+            return self._set(value)
+        if kind in (np.ndarray, np.memmap):
+            return self._array(value)
+        if kind in (memoryview, pickle.PickleBuffer):
+            return self._array(np.asarray(memoryview(value)))
+        if issubclass(kind, np.number | np.bool_ | np.dtype):
             return repr(value)
-        if isinstance(value, types.ModuleType):
-            return f"the module {value.__name__}"
-        if isinstance(value, type):
-            return self._class(value, depth)
-        if isinstance(value, types.FunctionType):
-            return self._function(value, depth)
-        if isinstance(value, types.MethodType):
-            return self._parts([("method", value.__func__), ("self", value.__self__)], depth)
-        if isinstance(value, property | staticmethod | classmethod):
-            return self._describe(getattr(value, "fget", None) or value.__func__, depth)  # type: ignore[union-attr]
-        if is_tensor(value):
-            return _describe_tensor(value)
-        if isinstance(value, np.ndarray):
-            is_plain = not value.dtype.hasobject
-            return _describe_array(value) if is_plain else self._items(value.ravel(), depth)
-        if isinstance(value, bytearray | memoryview | pickle.PickleBuffer):
-            return _describe_array(np.frombuffer(memoryview(value), np.uint8))
-        if type(value) in (list, tuple, CompactList):
-            return self._items(value, depth)
-        if isinstance(value, set | frozenset):
-            is_plain = _is_many_scalars(value)
-            items = value if is_plain else [self._describe(item, depth + 1) for item in value]
-            return f"a set of {len(value):,} with digest {_digest_of(sorted(map(repr, items)))}"
-        if isinstance(value, Sequences):  # pickling compacts them, into bytes that vary
-            return self._mapping(vars(value), depth)
-        if type(value) is dict:
-            return self._mapping(value, depth)
-        return self._instance(value, depth)
+        if issubclass(kind, os.PathLike) and is_library(kind.__module__):
+            return f"{leaf(self.describe(os.fspath(value)))} as a {kind.__name__}"
+        if issubclass(kind, type):
+            return self._class(value)
+        if kind is types.FunctionType:
+            return self._function(value)
+        if kind is types.MethodType:
+            return self._parts(method=value.__func__, self=value.__self__)
+        if issubclass(kind, types.ModuleType):
+            return self._module(value)
+        if issubclass(kind, Node) and value in self._graph.numbers:
+            return self._node(value)
+        if issubclass(kind, _GENERATORS + _LOCKS) or kinds.full_name(kind) == "torch._C.Generator":
+            return f"a {kind.__name__}#{type(getattr(value, 'bit_generator', None)).__name__}"
+        if any(value is stream for stream in (sys.stdout, sys.stderr, os.environ)):
+            if value is os.environ:
+                self._uses["environ"].add(None)
+            return "the process's own"
+        if kinds.is_channel(value):
+            return self._gap(f"a {kind.__name__}")
+        if is_tensor(value) and value.layout is sys.modules["torch"].strided:
+            return self._tensor(value)
+        if issubclass(kind, enum.Enum):
+            return self._parts(kind=kind, name=value.name, value=value.value)
+        if kind is Sequences:  # pickling compacts them, into bytes that vary
+            return self._parts(**vars(value))
+        return self._instance(value)
 
-    def _items(self, items: Any, depth: int) -> Description:
-        if len(items) <= _NAMED_PARTS:
-            return self._parts(((str(n), item) for n, item in enumerate(items)), depth)
-        first = self._describe(items[0], depth + 1)
-        if type(items) is not CompactList and _is_many_scalars(items):
-            content: Any = list(items)
+    def _node(self, node: Node) -> str:
+        return f"operation {self._graph.numbers[node]}"
+
+    def _string(self, text: str) -> str:
+        """Workers have one loader's working folder, so a path counts with where it leads."""
+        if self._is_in_bulk and not self._is_in_reader:
+            return f"a string#{digest(text)}"
+        return f"a string#{digest(text + self._place(text))}"
+
+    def _place(self, text: str) -> str:
+        try:
+            found = os.stat(text)
+        except (OSError, ValueError):
+            return ""
+        # A file that the user's own code names may be one that it writes to.
+        is_data = self._is_in_reader and stat.S_ISREG(found.st_mode)
+        return f"\0{os.path.abspath(text)} {is_data and (found.st_size, found.st_mtime_ns)}"
+
+    def _strings(self, texts: list[str]) -> list[str]:
+        """What is digested of a column of strings."""
+        if not self._is_in_reader:
+            return [*texts, self._place(texts[0])]
+        return [*texts, *(self._place(text) for text in dict.fromkeys(texts) if text[:1] == "/")]
+
+    def _file(self, path: str) -> str:
+        with self._within("_is_in_reader"):
+            return self._place(path)
+
+    def _array(self, array: Any) -> Description:
+        shown = f"a {array.dtype} array {array.shape}"
+        if array.dtype.hasobject:
+            return Parts({"kind": shown, "items": self.describe(array.ravel().tolist())})
+        if array.size and (mapped := kinds.mapped_file(array)):
+            return f"{shown}#{digest(self._file(mapped[0]))} {mapped[1]} {array.strides}"
+        return f"{shown}#{digest_of_array(array) if array.nbytes else ''}"
+
+    def _tensor(self, tensor: Any) -> Description:
+        torch = sys.modules["torch"]
+        data = tensor.detach().cpu().resolve_conj().resolve_neg()
+        try:
+            array = data.numpy()
+        except TypeError:  # NumPy lacks some of torch's types
+            array = data.reshape(-1).contiguous().view(torch.uint8).numpy()
+        rest = self._parts(kind=type(tensor), attributes=vars(tensor)).digest
+        return f"a {tensor.dtype} tensor {tuple(tensor.shape)}#{leaf(self._array(array))} {rest}"
+
+    def _items(self, items: Any) -> Description:
+        if len(items) <= _NAMED_ITEMS:
+            parts = {str(number): self.describe(item) for number, item in enumerate(items)}
+            return Parts({**parts, "type": type(items).__name__})
+        return f"a {type(items).__name__} of {len(items):,}#{self._bulk(items)}"
+
+    def _mapping(self, mapping: dict[Any, Any]) -> Description:
+        # A library's vocabulary comes in another order in each process.
+        if self._is_in_library and set(map(type, mapping)) == {str}:
+            mapping = dict(sorted(mapping.items(), key=lambda pair: pair[0]))
+        if len(mapping) > _NAMED_ITEMS:
+            return f"a dict of {len(mapping):,}#{self._bulk(mapping)}{self._bulk(mapping.values())}"
+        parts: dict[str, Description] = {"the keys": leaf(self.describe(tuple(mapping)))}
+        for number, (key, value) in enumerate(mapping.items()):
+            is_shown = type(key) is str and _SHOWN_KEY.fullmatch(key)
+            parts[key if is_shown else f"item {number}"] = self.describe(value)
+        return Parts(parts)
+
+    def _set(self, items: Any) -> Description:
+        if set(map(type, items)) in ({str}, {int}, {bytes}):
+            content = self._bulk(sorted(items))
         else:
-            finds_paths, self._finds_paths = self._finds_paths, False
-            numbers = range(0, len(items), len(items) // _MOST_ITEMS + 1)
-            content = [self._describe(items[n], depth + 1) for n in numbers]
-            self._finds_paths = finds_paths
-        return {"0": first, "all": f"{len(items):,} items with digest {_digest_of(content)}"}
+            with self._within("_is_in_bulk"):
+                content = digest(repr(sorted(leaf(self.describe(item)) for item in items)))
+        return f"a {type(items).__name__} of {len(items):,}#{content}"
 
-    def _mapping(self, mapping: Mapping[Any, Any], depth: int) -> Description:
-        if _is_many_scalars(mapping.keys()):
-            # Sorted, since a library's vocabulary comes in another order in each process.
-            keys = sorted(mapping, key=repr)
-            values = self._items([mapping[key] for key in keys], depth)
-            return f"{len(keys):,} items with digest {_digest_of([keys, values])}"
+    def _bulk(self, items: Iterable[Any]) -> str:
+        digests, rest = [], iter(items)
+        with self._within("_is_in_bulk"):
+            while chunk := list(islice(rest, _CHUNK)):
+                digests.append(self._column(chunk, 0))
+        return digest(" ".join(digests))
 
-        def name(key: Any) -> str:
-            return key if isinstance(key, str) else str(self._describe(key, depth + 1))
+    def _column(self, values: list[Any], depth: int) -> str:
+        """The digest of many values, taken with no Python code for each where they are plain."""
+        present = set(map(type, values))
+        if present <= _MARSHALLED:
+            return digest(marshal.dumps(values, _MARSHAL_VERSION))
+        if len(present) > 1:
+            numbers = {kind: n for n, kind in enumerate(dict.fromkeys(map(type, values)))}
+            places = np.fromiter(map(numbers.__getitem__, map(type, values)), np.int32)
+            groups = (list(compress(values, (places == n).tolist())) for n in numbers.values())
+            return digest(repr([digest(places), *(self._column(each, depth) for each in groups)]))
+        (kind,) = present
+        if kind in (str, bytes) and sum(map(len, values)) <= _MOST_CHARACTERS:
+            plain = self._strings(values) if kind is str else values
+            return digest(marshal.dumps(plain, _MARSHAL_VERSION))
+        if depth < _DEEPEST_COLUMN and (members := kinds.columns_of(kind, values)):
+            with self._within("_is_in_bulk", False):
+                described = [leaf(self.describe(kind))]
+            described += [self._column(column, depth + 1) for column in members]
+            return digest(repr(described))
+        return digest(repr([leaf(self.describe(value)) for value in values]))
 
-        return self._parts(((name(key), value) for key, value in mapping.items()), depth)
+    def _instance(self, value: Any) -> Description:
+        kind = type(value)
+        reduce = cloudpickle.Pickler.dispatch_table.get(kind)
+        reduced = reduce_unpicklable(value) or (reduce(value) if reduce else value.__reduce_ex__(5))
+        if isinstance(reduced, str):
+            return self._named(value, reduced)
+        make, arguments, state, items, pairs = [*reduced, None, None, None][:5]
+        is_reader = self._is_in_reader or kind.__module__.startswith("feedline.datasets.")
+        with (
+            self._within("_is_in_library", kinds.is_foreign(kind)),
+            self._within("_is_in_reader", is_reader and kind.__module__.startswith("feedline")),
+        ):
+            parts = {"its class": self.describe(kind), "its maker": leaf(self.describe(make))}
+            if len(arguments) != 1 or arguments[0] is not kind:
+                parts["arguments"] = self.describe(arguments)
+            if items or pairs:
+                parts["items"] = self.describe(list(items) if items else dict(pairs))
+            if type(state) is not dict or len(state) > _CHUNK or set(map(type, state)) - {str}:
+                return Parts({**parts, "its state": self.describe(state)})
+            is_own = not self._is_in_bulk and kinds.has_only_users_code(kind)
+            for name in sorted(state.keys() - {_HUB_CACHE}):
+                field = state[name]
+                parts[name] = self._holding(f".{name}", field) if is_own else self.describe(field)
+        return Parts(parts)
 
-    def _instance(self, value: Any, depth: int) -> Description:
-        reduce = copyreg.dispatch_table.get(type(value))
-        if isinstance(reduced := reduce(value) if reduce else value.__reduce_ex__(5), str):
-            return self._describe(getattr(value, "__wrapped__", f"{_name(value)} {reduced}"), depth)
-        padded: list[Any] = [*reduced, None, None, None]
-        arguments, state, items, pairs = padded[1:5]
-        fields = {"class": type(value), **(state if type(state) is dict else {"state": state})}
-        fields.pop(_HUB_CACHE, None)
-        if len(arguments) != 1 or arguments[0] is not type(value):
-            fields["arguments"] = arguments
-        if items or pairs:
-            fields["items"] = list(items) if items else dict(pairs)
-        return self._mapping(fields, depth)
+    def _named(self, value: Any, name: str) -> Description:
+        """One that pickle would look up by its name, such as a function under `lru_cache`."""
+        module = getattr(value, "__module__", None) or type(value).__module__
+        parts: dict[str, Description] = {"name": self._library_name(module, name)}
+        if not is_library(module):
+            parts["its class"] = self.describe(type(value))
+            parts["attributes"] = self.describe(dict(getattr(value, "__dict__", {})))
+            parts["file"] = kinds.compiled_file(sys.modules.get(module))
+        return Parts(parts)
 
-    def _class(self, kind: type, depth: int) -> Description:
-        if _is_library(kind.__module__):
-            return _name(kind)
-        members = [
-            (name, member)
-            for name, member in vars(kind).items()
-            if isinstance(member, types.FunctionType | property | staticmethod | classmethod)
-            or (_is_compared(kind, member) and not name.startswith(("__", "_abc_")))
-        ]
-        return {"name": _name(kind), **self._parts([*members, ("bases", kind.__bases__)], depth)}
+    def _library_name(self, module: str, name: str) -> str:
+        self.packages.add(package := module.partition(".")[0])
+        return f"{module.replace('__mp_main__', '__main__')}.{name}#{self._version(package)}"
 
-    def _function(self, function: types.FunctionType, depth: int) -> Description:
+    def _version(self, package: str) -> str:
+        return str(getattr(sys.modules.get(package), "__dict__", {}).get("__version__", ""))
+
+    def _class(self, kind: type) -> Description:
+        name = self._library_name(kind.__module__, kind.__qualname__)
+        if is_library(kind.__module__) and kinds.is_importable(kind):
+            return name
+        if kinds.is_compiled(kind):
+            return name + kinds.compiled_file(sys.modules.get(kind.__module__))
+        with self._within("_is_in_bulk", False), self._within("_is_in_library", False):
+            parts = {
+                member_name: self.describe(member)
+                for member_name, member in vars(kind).items()
+                if kinds.is_described_member(member_name, member)
+            }
+            bases = self.describe((type(kind), *kind.__bases__))
+        return Parts({**parts, "its name": name, "its bases": bases})
+
+    def _function(self, function: types.FunctionType) -> Description:
+        # A decorator's wrapper has the `__module__` of what it wraps.
+        home = function.__globals__.get("__name__")
+        name = self._library_name(str(function.__module__), function.__qualname__)
+        is_installed = is_library(home)
+        if is_installed and is_library(function.__module__) and kinds.is_importable(function):
+            return name
         captured: dict[str, Any] = {}
-        for name, cell in zip(
+        for variable, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
             with contextlib.suppress(ValueError):  # an empty cell
-                captured[name] = cell.cell_contents
-        if _is_library(function.__module__):
-            is_local = "<locals>" in function.__qualname__
-            return {
-                "name": _name(function),
-                **self._parts(captured.items() if is_local else (), depth),
-            }
-        codes = list(nested_code(function.__code__))
-        constants = [
-            c for code in codes for c in code.co_consts if not isinstance(c, types.CodeType)
-        ]
-        names = [name for code in codes for name in code.co_names]
-        self._names_in_code.update(names, (c for c in constants if isinstance(c, str)))
-        for name in function.__globals__.keys() & names:
-            if _is_compared(function, value := function.__globals__[name]):
-                captured[name] = value
-        defaults = function.__defaults__, function.__kwdefaults__
-        code = [[each.co_code.hex() for each in codes], names, self._describe(constants, depth)]
-        return {
-            **self._parts(sorted(captured.items()), depth),
-            "name": _name(function),
-            "code": f"that with digest {_digest_of(code)}",
-            "defaults": self._describe(defaults, depth + 1),
+                captured[variable] = cell.cell_contents
+        with self._within("_is_in_bulk", False), self._within("_is_in_library", False):
+            parts = {"its name": name, "its code": self._code(function.__code__)}
+            if is_installed:
+                parts |= self._parts(**captured)
+            else:
+                parts |= self._reached_by(function, captured)
+            parts["defaults"] = self.describe((function.__defaults__, function.__kwdefaults__))
+            parts["its attributes"] = self.describe(vars(function))
+        return Parts(parts)
+
+    def _code(self, function_code: types.CodeType) -> Description:
+        """Without its file's name and its lines' numbers, which change nothing that it does."""
+        described = []
+        for code in nested_code(function_code):
+            constants = [None if type(c) is types.CodeType else c for c in code.co_consts]
+            words = [each for each in constants if type(each) is str]
+            self._words.update(words)
+            with self._within("_is_in_bulk"):
+                values = [leaf(self.describe(each)) for each in constants]
+            places = [self._place(word) for word in words if word.strip("./")]
+            names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+            counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+            flow = code.co_code, code.co_exceptiontable, code.co_flags
+            described.append((values, places, names, counts, flow))
+        return f"code#{digest(repr(described))}"
+
+    def _reached_by(
+        self, function: types.FunctionType, captured: dict[str, Any]
+    ) -> dict[str, Description]:
+        reads, namespace = reads_of(function.__code__), function.__globals__
+        for name, attribute in reads.uses:
+            self._uses[name].add(attribute)
+        called = reads.globals | {name[1:] for name, _ in reads.uses if name == ".import_module"}
+        for name in sorted(called & _OPAQUE_CALLS):
+            self._gap(f"a call of {name}() in {function.__name__}")
+        captured = {name: namespace[name] for name in reads.globals & namespace.keys()} | captured
+        parts = {name: self._holding(name, captured[name]) for name in sorted(captured)}
+        for level, module, names in reads.imports:
+            module = importlib.util.resolve_name("." * level + module, namespace.get("__package__"))
+            parts[" ".join(["import", module, *names])] = self._import(module, names)
+        return parts
+
+    def _import(self, name: str, names: Sequence[str]) -> Description:
+        """An import within a function."""
+        if is_library(name):
+            return "a library"
+        module = sys.modules.get(name)
+        if not module or not vars(module).keys() >= set(names):
+            return f"source#{digest_of_source(name.partition('.')[0])}"
+        if names:
+            return self._parts(**{each: vars(module)[each] for each in names})
+        return self.describe(sys.modules[name.partition(".")[0]])
+
+    def _module(self, module: types.ModuleType) -> Description:
+        if is_library(module.__name__):
+            return self._library_name(module.__name__, "")
+        members = {
+            name: item for name, item in vars(module).items() if not kinds.is_special(name, item)
         }
+        with self._within("_is_in_bulk", False):
+            return Parts({**self._parts(**members), "its file": kinds.compiled_file(module)})
+
+    def _holding(self, name: str, value: Any) -> Description:
+        """Options hold the rank and the learning rate too, and modules much else.
+
+        So only the fields that the code takes from them count, unless it also uses them whole.
+        """
+        is_module = isinstance(value, types.ModuleType)
+        if not is_module and not (kinds.is_options(value) and hasattr(value, "__dict__")):
+            return self.describe(value)
+        self._held[key := (name, id(value))] = value
+        kind = self._library_name(value.__name__, "") if is_module else kinds.full_name(type(value))
+        return f"{kind}#{list(self._held).index(key)}"
+
+    def _fields_read(self) -> Iterator[tuple[str, Description]]:
+        """The fields of held options and modules that code reads, unless they were given before."""
+        for (name, identity), value in list(self._held.items()):
+            fields, attributes = self._uses.get(name, set()), vars(value)
+            is_module = isinstance(value, types.ModuleType)
+            is_installed = is_module and is_library(value.__name__)
+            is_whole = (
+                not all(kinds.is_only_data(value, field) for field in fields)
+                or (name.startswith(".") and self.reads(_REFLECTION))
+                or (is_module and "__getattr__" in attributes)
+            )
+            wanted: Sequence[str | None] = sorted(attributes.keys() & fields, key=str)
+            if is_installed:
+                wanted = [field for field in wanted if kinds.may_be_patched(attributes[field])]
+            for field in [None] if is_whole and not is_installed else wanted:
+                if (name, identity, field) in self._fields_done:
+                    continue
+                self._fields_done.add((name, identity, field))
+                shown = name.lstrip(".")
+                if field is None:
+                    yield shown, self.describe(value)
+                else:
+                    yield f"{shown}.{field}", self._holding(f".{field}", attributes[field])

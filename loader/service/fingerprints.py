@@ -1,30 +1,52 @@
-"""Describing a pipe closely enough to tell that two loaders which share a job build the same.
+"""A pipe's fingerprint, which is equal for two pipes only if they do the same with the same data.
 
-A hash of the pickled job wouldn't do. It differs between runs of one script, and it can't say what
-the difference is.
+A hash of the pickled job wouldn't do. It differs between runs of one script, it leaves out what
+workers import, and it can't say what the difference is.
 """
 
 import json
+import secrets
 import sys
 import zlib
 from itertools import zip_longest
 from typing import Any
 
 from feedline.graph.graph import Graph
-from feedline.service.descriptions import Describer, Description
+from feedline.service.descriptions import Describer
+from feedline.service.digests import difference
 
 
 def fingerprint(graph: Graph, timeout: float | None) -> bytes:
-    """Each operation with its paths, functions' names and code, arguments and captured values."""
-    describer = Describer()
-    operations = [[node.label, describer.operation(node, graph)] for node in graph.nodes]
+    """All the data, options, code and user's modules that the pipe reaches, as digests.
+
+    One that has a `gap` is equal to no other.
+    """
+    describer = Describer(graph)
+    operations, gaps = [], []
+    for number, node in enumerate(graph.nodes):
+        operations.append([node.label, describer.operation(node)])
+        if describer.gaps and not gaps:
+            what = f"operation {number}, {node.label}, reaches {describer.gaps[0]}"
+            gaps = [what, secrets.token_hex(16)]
     torch = sys.modules.get("torch")
     dtype = str(torch.get_default_dtype()) if torch else "torch.float32"
     loader = {"timeout": repr(timeout and float(timeout)), "torch's default dtype": dtype}
-    return zlib.compress(json.dumps([loader, operations], sort_keys=True).encode())
+    return zlib.compress(json.dumps([loader, operations, gaps], sort_keys=True).encode())
+
+
+def gap(fingerprint: bytes) -> str | None:
+    """Why it is incomplete, if it is."""
+    gaps: list[str] = _opened(fingerprint)[2]
+    return gaps[0] if gaps else None
 
 
 def refusal(share: str, theirs: bytes, ours: bytes) -> str:
+    if missing := gap(ours) or gap(theirs):
+        return (
+            f"Loader: share={share!r} is in use by another pipe, and the two can't be compared: "
+            f"{missing}. Keep that out of the pipe's reach, or open it with feedline.per_worker; "
+            "or give this loader a name of its own."
+        )
     return (
         f"Loader: share={share!r} is in use by another pipe: {_difference(theirs, ours)}. Build "
         "the same pipe in every process, and let the loader split it among the ranks; or give "
@@ -32,24 +54,17 @@ def refusal(share: str, theirs: bytes, ours: bytes) -> str:
     )
 
 
+def _opened(fingerprint: bytes) -> Any:
+    return json.loads(zlib.decompress(fingerprint))
+
+
 def _difference(theirs: bytes, ours: bytes) -> str:
-    (their_loader, there), (our_loader, here) = map(
-        json.loads, map(zlib.decompress, (theirs, ours))
-    )
+    (their_loader, there, _), (our_loader, here, _) = _opened(theirs), _opened(ours)
     pairs: Any = zip_longest(there, here, fillvalue=("nothing", {}))
     for number, ((their_label, their_parts), (label, parts)) in enumerate(pairs):
         if their_label != label:
             return f"operation {number} is {their_label} there, and {label} here"
         if their_parts != parts:
-            return f"in operation {number}, {label}, {_first_difference(their_parts, parts)}"
-    return _first_difference(their_loader, our_loader)
-
-
-def _first_difference(there: Description, here: Description) -> str:
-    path = []
-    while isinstance(there, dict) and isinstance(here, dict) and there != here:
-        name = next(n for n in sorted({*there, *here}) if there.get(n) != here.get(n))
-        there, here = there.get(name, "missing"), here.get(name, "missing")
-        path.append(name.lstrip("_"))
-    there, here = (each if isinstance(each, str) else "an object" for each in (there, here))
-    return f"{'.'.join(path)} is {there} there, and {here} here"
+            part = difference(their_parts, parts, "there", "here")
+            return f"in operation {number}, {label}, {part}"
+    return difference(their_loader, our_loader, "there", "here")
