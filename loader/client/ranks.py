@@ -2,9 +2,31 @@
 
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from feedline.errors import ArgumentError
+from feedline.errors import ArgumentError, FeedlineError
+from feedline.plan.plan import Plan
+
+
+class Tasks(NamedTuple):
+    """The variables in which a launcher numbers its tasks, which may or may not be ranks."""
+
+    launcher: str
+    number: str
+    count: str
+
+
+# MPI's come first, since under Slurm `mpirun` starts its helpers with `srun`.
+TASKS = (
+    Tasks("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    Tasks("mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    Tasks("mpirun", "PMI_RANK", "PMI_SIZE"),
+    Tasks("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    Tasks("srun", "SLURM_PROCID", "SLURM_NTASKS"),
+)
+# Slurm numbers a job's batch script and its interactive shell as steps from here on.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 def running_distributed() -> Any:
@@ -13,8 +35,14 @@ def running_distributed() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
+def running_jax() -> Any:
+    """JAX if its distributed runtime is up, or else None."""
+    distributed = sys.modules.get("jax.distributed")
+    return sys.modules["jax"] if getattr(distributed, "is_initialized", bool)() else None
+
+
 def find_ranks(rank: int | None, world_size: int | None, group: Any = None) -> tuple[int, int]:
-    """The arguments, or else torch.distributed's values, the environment's, or 0 of 1."""
+    """The arguments, or else torch.distributed's values, JAX's, the environment's, or 0 of 1."""
     if rank is None and world_size == 1:
         return 0, 1
     if distributed := running_distributed():
@@ -26,6 +54,9 @@ def find_ranks(rank: int | None, world_size: int | None, group: Any = None) -> t
             )
     elif group is not None:
         raise ArgumentError("Loader: group needs torch.distributed.init_process_group() first.")
+    elif (rank is None or world_size is None) and (jax := running_jax()):
+        rank = jax.process_index() if rank is None else rank
+        world_size = world_size or jax.process_count()
     rank = _from_environment("RANK") if rank is None else rank
     world_size = world_size or _from_environment("WORLD_SIZE") or 1
     if rank is None and world_size > 1:
@@ -39,6 +70,75 @@ def find_ranks(rank: int | None, world_size: int | None, group: Any = None) -> t
             "or check RANK and WORLD_SIZE."
         )
     return rank or 0, world_size
+
+
+def have_changed(plan: Plan, rank: int | None, world_size: int | None, group: Any) -> bool:
+    """Whether the plan is for other ranks than are found now.
+
+    Its ranks outlast the process group or the variables from which they came.
+    """
+    before = plan.settings.rank, plan.settings.world_size
+    if not running_distributed() and (group is not None or (before[1] > 1 and not running_jax())):
+        return False
+    return find_ranks(rank, world_size, group) != before
+
+
+def launchers_tasks() -> Tasks | None:
+    """The variables of the `srun` or `mpirun` of which this process is a task."""
+    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID", "")
+    # With --pty, only the first task runs the command.
+    is_in_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    is_in_step = is_in_step and "SLURM_PTY_PORT" not in os.environ
+    for tasks in TASKS:
+        are_set = all(os.environ.get(name, "").isdecimal() for name in (tasks.number, tasks.count))
+        if are_set and (is_in_step or tasks.launcher != "srun"):
+            return tasks
+    return None
+
+
+def require_known(rank: int | None, world_size: int | None) -> None:
+    """Refuse to guess whether a launcher's tasks are ranks or independent runs."""
+    if rank is not None or world_size is not None or running_distributed() or running_jax():
+        return
+    if _from_environment("RANK") is not None or _from_environment("WORLD_SIZE") is not None:
+        return
+    if (tasks := launchers_tasks()) and (count := int(os.environ[tasks.count])) > 1:
+        raise ArgumentError(
+            f"Loader: this process is one of {count} tasks of {tasks.launcher}, and there is no "
+            "process group, so all of them would get the same batches. If they train one model, "
+            f'start the process group first, or pass rank=int(os.environ["{tasks.number}"]) and '
+            f"world_size={count}. If each runs by itself, pass world_size=1."
+        )
+
+
+class Answers:
+    """What a loader has told its user, which must still hold if its ranks turn out to be others."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[Plan, Callable[[Plan], Any]]] = {}
+
+    def note(self, call: str, plan: Plan, question: Callable[[Plan], Any]) -> None:
+        """`question` gives the call's answer for any plan. It mustn't keep the loader alive."""
+        self._latest[call] = plan, question
+
+    def verify(self, plan: Plan) -> None:
+        now = plan.settings
+        for call, (earlier, question) in list(self._latest.items()):
+            then = earlier.settings
+            if (then.rank, then.world_size) == (now.rank, now.world_size):
+                continue
+            try:
+                still_holds = question(earlier) == question(plan)
+            except FeedlineError:
+                still_holds = False
+            if not still_holds:
+                raise ArgumentError(
+                    f"Loader: {call} was called before the ranks were known, and answered for rank "
+                    f"{then.rank} of {then.world_size}. This is rank {now.rank} of "
+                    f"{now.world_size}. Call it after init_process_group, or pass rank= and "
+                    "world_size= to the loader."
+                )
+            del self._latest[call]
 
 
 def _from_environment(name: str) -> int | None:
