@@ -185,6 +185,16 @@ def test_the_check_takes_nothing_from_an_open_file_or_a_queue(tmp_path):
     assert list(fl.Loader(fl.source(lambda: iter(waiting.get, None)), workers=0)) == [1, 2]
 
 
+def test_on_one_rank_the_check_repeats_no_write(tmp_path):
+    def logged():
+        with open(tmp_path / "log", "a") as file:
+            file.write("x")
+        return [7]
+
+    assert next(iter(fl.Loader(fl.source(logged), workers=0))) == 7
+    assert (tmp_path / "log").read_text() == "x"
+
+
 def test_the_check_leaves_the_sources_object_as_it_was():
     opened = []
     assert list(fl.Loader(fl.source(lambda: opened.append(1) or [7]).take(1), workers=0)) == [7]
@@ -384,6 +394,7 @@ import jax
 rank, options = int(os.environ["NUMBER"]), {{}}
 jax.config.update("jax_cpu_collectives_implementation", None)
 jax.distributed.initialize(
-    "{address}", 2, rank, cluster_detection_method="deactivate", coordinator_bind_address="{address}"
+    "{address}", 2, rank, cluster_detection_method="deactivate",
+    coordinator_bind_address="{address}",
 )"""
     check_without_group(run_ranks(tmp_path, script + WITHOUT_GROUP, *each_rank()))

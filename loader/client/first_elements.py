@@ -32,6 +32,7 @@ _ELEMENTS = 8
 # Of slow elements, only those are read that come this soon after the first.
 _SECONDS_AFTER_FIRST = 0.2
 _POLL_SECONDS = 0.001
+_EFFECTS = frozenset({"socket.connect", "subprocess.Popen", "os.system", "os.remove", "os.rename"})
 
 
 class Reading(NamedTuple):
@@ -48,7 +49,7 @@ def differ(first: list[str], second: list[str]) -> bool:
 
 
 class Readings:
-    """Those of some operations, by their numbers, as they are being made."""
+    """Those of some operations, by their numbers. `other_rank` is None where there is only one."""
 
     def __init__(self, nodes: Mapping[int, Node], other_rank: int | None) -> None:
         self._numbers = list(nodes)
@@ -80,9 +81,18 @@ def _write(descriptor: int, nodes: Mapping[int, Node], other_rank: int | None) -
         os.dup2(sys.stdout.fileno(), stream)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its pool of threads stayed in the parent
+    if other_rank is None:
+        sys.dont_write_bytecode = True
+        sys.addaudithook(_stop_before_effects)
     for number, node in nodes.items():
         with contextlib.suppress(Exception, SystemExit):
             os.write(descriptor, f"{json.dumps([number, *_reading(node, other_rank)])}\n".encode())
+
+
+def _stop_before_effects(event: str, arguments: tuple[Any, ...]) -> None:
+    """One rank loses nothing until a resume, which isn't worth repeating a download or a write."""
+    if event in _EFFECTS or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+        raise SystemExit
 
 
 def _reading(node: Node, other_rank: int | None) -> Reading:

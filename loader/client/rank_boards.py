@@ -50,7 +50,7 @@ def board_for(rank: int, world_size: int, group: Any) -> Board | None:
     if (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == numbered:
         return _AgentStore() if _agent_store(launcher_run()) else _HostFiles()
     tasks = ranks.launchers_tasks()
-    if tasks and (os.environ[tasks.number], os.environ[tasks.count]) == numbered:
+    if tasks and (os.environ[tasks.number], os.environ[tasks.total]) == numbered:
         return _HostFiles()
     return None
 

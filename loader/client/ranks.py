@@ -14,7 +14,7 @@ class Tasks(NamedTuple):
 
     launcher: str
     number: str
-    count: str
+    total: str
 
 
 # MPI's come first, since under Slurm `mpirun` starts its helpers with `srun`.
@@ -90,7 +90,7 @@ def launchers_tasks() -> Tasks | None:
     is_in_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
     is_in_step = is_in_step and "SLURM_PTY_PORT" not in os.environ
     for tasks in TASKS:
-        are_set = all(os.environ.get(name, "").isdecimal() for name in (tasks.number, tasks.count))
+        are_set = all(os.environ.get(name, "").isdecimal() for name in (tasks.number, tasks.total))
         if are_set and (is_in_step or tasks.launcher != "srun"):
             return tasks
     return None
@@ -102,7 +102,7 @@ def require_known(rank: int | None, world_size: int | None) -> None:
         return
     if _from_environment("RANK") is not None or _from_environment("WORLD_SIZE") is not None:
         return
-    if (tasks := launchers_tasks()) and (count := int(os.environ[tasks.count])) > 1:
+    if (tasks := launchers_tasks()) and (count := int(os.environ[tasks.total])) > 1:
         raise ArgumentError(
             f"Loader: this process is one of {count} tasks of {tasks.launcher}, and there is no "
             "process group, so all of them would get the same batches. If they train one model, "

@@ -201,9 +201,10 @@ class Describer:
             found = os.stat(text)
         except (OSError, ValueError):
             return ""
-        # A file that the user's own code names may be one that it writes to.
-        is_data = self._is_in_reader and stat.S_ISREG(found.st_mode)
-        return f"\0{os.path.abspath(text)} {is_data and (found.st_size, found.st_mtime_ns)}"
+        if self._is_in_reader and stat.S_ISREG(found.st_mode):
+            return f"\0{os.path.abspath(text)} {found.st_size} {found.st_mtime_ns}"
+        # A file that the user's own code names may be one that it writes, or is yet to make.
+        return "" if os.path.isabs(text) else f"\0{os.path.abspath(text)}"
 
     def _strings(self, texts: list[str]) -> list[str]:
         """What is digested of a column of strings."""
@@ -230,7 +231,8 @@ class Describer:
             array = data.numpy()
         except TypeError:  # NumPy lacks some of torch's types
             array = data.reshape(-1).contiguous().view(torch.uint8).numpy()
-        rest = self._parts(kind=type(tensor), attributes=vars(tensor)).digest
+        is_plain = type(tensor) is torch.Tensor and not vars(tensor)
+        rest = "" if is_plain else self._parts(kind=type(tensor), attributes=vars(tensor)).digest
         return f"a {tensor.dtype} tensor {tuple(tensor.shape)}#{leaf(self._array(array))} {rest}"
 
     def _items(self, items: Any) -> Description:
@@ -293,7 +295,8 @@ class Describer:
         reduced = reduce_unpicklable(value) or (reduce(value) if reduce else value.__reduce_ex__(5))
         if isinstance(reduced, str):
             return self._named(value, reduced)
-        make, arguments, state, items, pairs = [*reduced, None, None, None][:5]
+        padded: list[Any] = [*reduced, None, None, None]
+        make, arguments, state, items, pairs = padded[:5]
         is_reader = self._is_in_reader or kind.__module__.startswith("feedline.datasets.")
         with (
             self._within("_is_in_library", kinds.is_foreign(kind)),

@@ -22,7 +22,7 @@ def fingerprint(graph: Graph, timeout: float | None) -> bytes:
     One that has a `gap` is equal to no other.
     """
     describer = Describer(graph)
-    operations, gaps = [], []
+    operations, gaps = [], list[str]()
     for number, node in enumerate(graph.nodes):
         operations.append([node.label, describer.operation(node)])
         if describer.gaps and not gaps:
