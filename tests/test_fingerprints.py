@@ -198,7 +198,7 @@ ANNOTATIONS = [
         (lambda r: capturing(np.ma.array([1, 2], mask=[0, r])), "value.its state"),
         (lambda r: capturing(sliding_window_view(np.arange(99) // (98 + r), 9)[::-1]), "differs"),
         (lambda r: fl.source(ANNOTATIONS).map(Shift(r)), "function.by is 0 there, and 1 here"),
-        (lambda r: fl.source(Shift(fl.source([r]).shuffle())), "data.by.node."),
+        (lambda r: fl.source(Shift(fl.source([r]).shuffle())), "data.by.*inputs.0.data"),
         (lambda r: passing_on(argparse.Namespace(by=r)), "options.by is 0 there, and 1 here"),
         (lambda r: fl.source([1]).map(Shift(argparse.Namespace(amount=r))), "by.amount is 0"),
         (lambda r: fl.source(range(r, 8, 2)), r"range\(0, 8, 2\) there"),
