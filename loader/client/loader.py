@@ -6,7 +6,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from types import ModuleType
 from typing import Any, Self, get_args
@@ -19,6 +19,7 @@ from feedline.client.hand_over import HandOver, OnDevice
 from feedline.client.lightning_sampler import WithSampler
 from feedline.client.mix_meter import MixMeter
 from feedline.client.open_epochs import OpenEpochs
+from feedline.client.rank_check import RankCheck
 from feedline.client.rank_warnings import warn_of_repeated_work, warn_of_sharding
 from feedline.client.records import BadSample, BatchInfo
 from feedline.client.remedies import sample_error
@@ -106,6 +107,8 @@ class Loader(WithSampler):
         self._max_errors = arguments.integer("Loader: max_errors", max_errors)
         self._timeout = None if timeout is None else arguments.seconds("Loader: timeout", timeout)
         self._group = group
+        self._answers, weak = ranks.Answers(), weakref.proxy(self)
+        self._check = RankCheck(lambda: weak._plan)
         self._hand_over = HandOver(output, device, on_device)
         self._with_info = arguments.choice("Loader: with_info", with_info, (False, True))
 
@@ -180,13 +183,25 @@ class Loader(WithSampler):
         for name in ("_runtime", "_executor"):
             vars(self).pop(name, None)
 
+    def _find_ranks_again(self) -> None:
+        """The process group may have begun since the plan was made."""
+        if ranks.have_changed(self._plan, self._rank, self._world_size, self._group):
+            if self._epochs.current:
+                self._end_epoch()
+            self._end_job()
+            del self._plan
+        self._answers.verify(self._plan)
+
     def __iter__(self) -> Iterator[Any]:
         """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
         return _Batches(self)
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
-        steps = self._plan.steps(self._cursor.epoch if self._chosen is None else self._chosen)
+        self._find_ranks_again()
+        epoch = self._cursor.epoch if self._chosen is None else self._chosen
+        self._answers.note("len(loader)", self._plan, lambda plan: plan.steps(epoch))
+        steps = self._plan.steps(epoch)
         if steps is None or steps == ENDLESS:
             why = "never end" if steps else "can't be counted ahead"
             raise TypeError(f"This loader has no length: its steps {why}.")
@@ -213,6 +228,8 @@ class Loader(WithSampler):
         self._require_open()
         if not steps:
             return 0
+        self._find_ranks_again()
+        self._answers.note("skip", self._plan, lambda plan: plan.settings.world_size)
         if self._chosen is not None:
             self._end_epoch()
         if not self._epochs.has_begun:
@@ -236,6 +253,7 @@ class Loader(WithSampler):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as JSON data. Safe in a signal handler."""
+        self._answers.note("state_dict", self._plan, partial(checkpoint.save, cursor=self._cursor))
         return checkpoint.save(self._plan, self._cursor)
 
     def load_state_dict(
@@ -248,7 +266,10 @@ class Loader(WithSampler):
         `remix`, a named mix may have other weights and more inputs: each goes on from where it was.
         """
         remix = arguments.choice("load_state_dict: remix", remix, (False, True))
-        self._cursor = self._cursor_before = checkpoint.load(self._plan, state_dict, strict, remix)
+        self._find_ranks_again()
+        load = partial(checkpoint.load, saved=state_dict, strict=strict, remix=remix)
+        self._cursor = self._cursor_before = load(self._plan)
+        self._answers.note("load_state_dict", self._plan, lambda p: checkpoint.save(p, load(p)))
         self._mix_meter = MixMeter(self._cursor)
         self._chosen = None
         self._drop_current()
@@ -275,6 +296,7 @@ class Loader(WithSampler):
     def close(self) -> None:
         """Stop the loader's processes. Its batches and `state_dict` stay usable."""
         self._is_closed = True
+        self._check.close()
         self._hand_over.drop_ahead()
         epochs = self._epochs.take_all()
         if self._stop_executor:
@@ -301,6 +323,9 @@ class Loader(WithSampler):
 
     def _begin(self) -> Epoch:
         self._require_open()
+        ranks.require_known(self._rank, self._world_size)
+        self._find_ranks_again()
+        self._check.begin(self._group)
         is_new = not self._epochs.is_after_skip
         if self._epochs.current:
             self._end_epoch()
@@ -379,12 +404,14 @@ class Loader(WithSampler):
                 self._move_on(1, position)
                 self._meter.batches += 1
                 return (value, info) if self._with_info else value
+        self._check.poll()
         self._end_epoch()
         raise StopIteration
 
     def _report(self, now: float) -> None:
         """Tell the service how far this loader is, and the user if the ranks repeat much work."""
         self._report_at = now + _REPORT_SECONDS
+        self._check.poll()
         if isinstance(session := self._executor, Session):
             session.send(Progress(self._cursor.epoch, self._cursor.steps, self._meter.in_next))
             if session.is_shared:
