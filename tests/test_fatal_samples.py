@@ -99,6 +99,30 @@ def test_a_blocked_sample_that_ignores_signals_is_skipped():
         assert list(loader)[3:] == [[12, 14, 15], [16, 17, 18, 19]]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda pipe, stall: pipe.map(stall).mux(pipe.map(stall), pipe.map(stall)).batch(8),
+        lambda pipe, stall: pipe.map(stall).filter(bool).batch(8),
+        lambda pipe, stall: pipe.flat_map(lambda n: [stall(n)]).batch(8),
+    ],
+)
+def test_the_first_sample_that_times_out_ends_the_run(finish, tmp_path):
+    def stall(n):
+        if n >= 400:
+            with open(tmp_path / "stalled", "a") as file:
+                file.write(f"{n} ")
+            time.sleep(999)
+        return n
+
+    loader = fl.Loader(finish(fl.source(range(10**4)), stall), workers=1, timeout=0.5)
+    with loader, pytest.raises(fl.SampleError, match="sample 400"):
+        list(loader)
+    # Tasks that were sent ahead may each have begun one more.
+    assert len((tmp_path / "stalled").read_text().split()) <= 5
+
+
 def test_a_sample_that_blocks_once_is_read_again(tmp_path):
     pipe = with_sample_13(lambda: time.sleep(600) if is_first_time(tmp_path / "blocked") else 13)
     with fl.Loader(pipe, workers=1, timeout=1) as loader:

@@ -251,7 +251,7 @@ def test_nested_mixes_join_their_names():
 
 
 NUMBERS, LATER = fl.source(np.arange(6)), fl.source(np.arange(9)).skip(3)
-STREAM = fl.source(lambda: range(6))
+STREAM, HUGE = fl.source(lambda: range(6)), fl.source(range(1 << 61))
 PAIRS = [[n, n + 3] for n in range(6)]
 SINGLES = [[n] for n in range(6)]
 
@@ -263,12 +263,19 @@ SINGLES = [[n] for n in range(6)]
         (NUMBERS.zip(LATER).batch(6).collate(), [PAIRS]),
         (STREAM.zip(LATER).batch(6), [PAIRS]),
         (NUMBERS.batch(3).zip(LATER.batch(3)), [PAIRS[:3], PAIRS[3:]]),
-        (NUMBERS.batch(2).zip(LATER).take(1), [[[0, 3], [1, 3]]]),
+        (NUMBERS.batch(2).zip(LATER.take(3)).take(1), [[[0, 3], [1, 3]]]),
         (NUMBERS.zip(LATER).cache().repeat(2).batch(6), [PAIRS, PAIRS]),
         (NUMBERS.zip(LATER).concat(NUMBERS).batch(12), [PAIRS + SINGLES]),
         (NUMBERS.zip(LATER).batch(2).batch(2).unbatch(2).batch(6), [PAIRS]),
         (NUMBERS.batch(2).batch(2).unbatch(-1).batch(6), [SINGLES]),
         (NUMBERS.batch(1).batch(2).batch(3).unbatch(2).unbatch().batch(6), [SINGLES]),
+        (NUMBERS.batch(2).map(sum).batch(2), [[[0, 1], [2, 3]], [[4, 5]]]),
+        (NUMBERS.batch(1).batch(3).batch(2), [[[0, 1, 2], [3, 4, 5]]]),
+        (STREAM.groupby(lambda n: n % 2).batch(2), [[[0, 2, 4], [1, 3, 5]]]),
+        (STREAM.bucket_by_length(int, [3], [3, 3]).batch(2), [[[0, 1, 2], [3, 4, 5]]]),
+        (STREAM.batch_by_size(lambda _: 1, 6).map(sum).batch(2), [[[0, 1, 2, 3, 4, 5]]]),
+        (NUMBERS.batch(3).map(lambda b: b[1:2]).unbatch().batch(2), [[[0, 1, 2], [3, 4, 5]]]),
+        (NUMBERS.take(2).batch(2).map(lambda b: b * 2).unbatch().batch(4), [[[0, 1]] * 4]),
         (NUMBERS.batch(4, last="pad"), [SINGLES[:4], [[4], [5], [0], [1]]]),
         (NUMBERS.take(2).flat_map(lambda n: [n, n]).batch(4), [[[0], [0], [1], [1]]]),
         (NUMBERS.take(2).interleave(lambda n: [n, n], 2).batch(4), [[[0], [1], [0], [1]]]),
@@ -276,7 +283,7 @@ SINGLES = [[n] for n in range(6)]
         (fl.source(range(65)).batch(65).flat_map(lambda b: [sum(b)]), [[[]]]),
         (STREAM.groupby(lambda n: n % 2), [SINGLES[::2], SINGLES[1::2]]),
         (STREAM.group_by_reducer(bool, fl.Reducer(int, max, int)), [[[]], [[]]]),
-        (fl.source(range(1 << 61)).zip(LATER, LATER, LATER).batch(1).take(1), [[[0, 3, 3, 3]]]),
+        (HUGE.take(6).zip(LATER, LATER, LATER).batch(1).take(1), [[[0, 3, 3, 3]]]),
     ],
 )
 def test_operations_pass_origins_on(pipe, expected):
@@ -284,7 +291,7 @@ def test_operations_pass_origins_on(pipe, expected):
 
 
 def test_codes_may_outgrow_64_bits(tmp_path, service):
-    pipe = files(tmp_path, "Parquet").shuffle(50).zip(fl.source(range(1 << 61))).batch(30)
+    pipe = files(tmp_path, "Parquet").shuffle(50).zip(HUGE.take(2 * ROWS)).batch(30)
     with fl.Loader(pipe, address=service) as loader:
         for batch in loader:
             assert loader.info.origins == [[*told(row), (None, None, n)] for row, n in batch]

@@ -63,7 +63,6 @@ CASES = {
         GOOD,
     ),
 }
-MAY_LIST_AGAIN = ("inner batch", "between buffers")
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -82,8 +81,7 @@ def test_every_rank_leaves_out_and_lists_the_same_also_after_a_resume(case):
         rest, later = outcome(resumed)
         assert rest == rows[4 * steps :]
         listed = [error.index for error in first.errors] + later
-        assert set(listed) == set(errors)
-        assert listed == errors or case in MAY_LIST_AGAIN
+        assert listed == errors
 
 
 @pytest.mark.parametrize(
@@ -103,8 +101,7 @@ def test_workers_and_sharing_skip_the_same(case, share, service):
             state = ranks[0].state_dict()
             for loader in ranks:
                 loader.load_state_dict(state)
-            resumed = [list(each) for each in ranks] if case in MAY_LIST_AGAIN else outcome(ranks)
-            return resumed, outcome(ranks)
+            return outcome(ranks), outcome(ranks)
 
     assert run(workers=None, address=service, share=share and secrets.token_hex(4)) == run()
 

@@ -3,12 +3,24 @@
 import socket
 import traceback
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.errors import SampleError
 from feedline.graph.error_causes import may_differ_by_host
 from feedline.graph.origin_codes import OriginCode, codes_in
 from feedline.graph.origins import Lazy, OriginCodes
+
+
+class Place(NamedTuple):
+    """Where a reader before the split met a bad sample."""
+
+    # It tells the element from others of the same sample, and is the same on branches of a fork.
+    element: tuple[int, ...]
+    # The pass over a stage, and about how many samples that has read; or how many it has in all.
+    reading: tuple[int, ...]
+    among: int
+    is_among_all: bool
+    is_on_all_ranks: bool
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,9 @@ class Failure:
     # The codes of the samples in the element, and what a message calls the first.
     samples: tuple[int, ...] = field(default=(), repr=False)
     subject: str = field(default="", repr=False)
+    # False if it stands for an unknown number of elements, such as the rest of a file.
+    is_one_element: bool = field(default=True, repr=False)
+    place: Place | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def at(cls, codes: OriginCodes, origin: OriginCode, stage: str, message: str) -> "Failure":
@@ -49,6 +64,10 @@ class Failure:
     def identity(self) -> tuple[str, tuple[int, ...]]:
         """The same each time that an operation fails on an element."""
         return self.stage, self.samples
+
+    def ending_stream(self, advice: str) -> "Failure":
+        """The same, where leaving it out would lose or mispair good samples."""
+        return replace(self, message=f"{self.message}\n\n{advice}", can_skip=False)
 
     def __getstate__(self) -> dict[str, Any]:
         # The exception may not survive pickling; its text does.

@@ -40,12 +40,8 @@ def joined_origins(parts: Sequence[Origins]) -> Origins:
 
 
 def row_origins(origin: OriginCode) -> Origins:
-    """One for each row of an element. Batches of batches are opened."""
-    if not isinstance(origin, BatchOrigin):
-        return as_origins([origin])
-    if origin.members.dtype.hasobject and BatchOrigin in map(type, origin.members):
-        return joined_origins(list(map(row_origins, origin.members)))
-    return origin.members
+    """One for each row of an element. A row may be a batch itself, or be made of one."""
+    return origin.members if isinstance(origin, BatchOrigin) else as_origins([origin])
 
 
 def first_code(origin: Any) -> int:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from feedline.graph.contexts import EpochContext, Runtime
+from feedline.graph.failure import Failure
+from feedline.graph.left_out import LeftOut
 from feedline.graph.node import Node
 from feedline.graph.origin_codes import OriginCode, as_origins
 from feedline.graph.progress import Progress
@@ -97,6 +99,9 @@ class ReaderFactory(Protocol):
 
     epoch: EpochContext
     runtime: Runtime
+    left_out: LeftOut
+    # Whether the operation's own reader, on the way to a `zip`, takes bad samples as elements.
+    passes_failures: bool
 
     def open(self, node: Node, pass_key: int, snapshot: Snapshot | None = None) -> Reader: ...
 
@@ -105,3 +110,6 @@ class ReaderFactory(Protocol):
 
     def recompute(self, addresses: Sequence[Address]) -> list[Item]:
         """Make these elements again, reading only what they came from."""
+
+    def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
+        """A bad sample among the node's elements, with a `place`. Raises if it is fatal."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -44,8 +44,14 @@ class InRuns:
         self.poll = reader.poll_run
 
 
+class Input(Protocol):
+    """What a stream yields to take something in: a `Reader`, or a view of one."""
+
+    def poll(self) -> Any: ...
+
+
 # What `SequenceOp.stream` returns. It is sent an `Item`, a `Run` or None.
-Stream = Generator[Item | Assembly | Reader | InRuns, Any, None]
+Stream = Generator[Item | Assembly | Input, Any, None]
 
 
 def _addresses(entries: Iterable[Entry]) -> list[Address]:
@@ -142,7 +148,7 @@ class SequenceState(Reader):
             for number, key, saved in snapshot.inputs
         }
         self._stream = node.stream(self)
-        self._awaited: Reader | InRuns | None = None
+        self._awaited: Input | None = None
 
     def input(self, number: int = 0, pass_key: int | None = None) -> Reader:
         """The reader of an input. Asking for another pass key begins a new pass over it."""

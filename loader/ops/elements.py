@@ -13,8 +13,8 @@ from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
-from feedline.graph.node import Expansion, Node, OpKind, Selection, function_name
-from feedline.graph.origin_codes import BatchOrigin, Origins, as_origins, row_origins
+from feedline.graph.node import Expansion, Node, OpKind, Selection, function_name, shared_origin
+from feedline.graph.origin_codes import BatchOrigin, Origins, as_origins
 from feedline.graph.origins import OriginCodes
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
@@ -138,22 +138,30 @@ class Unbatch(Expansion):
     def expand(self, value: Any) -> Iterable[Any]:
         return _opened(value, self.levels)
 
+    def traced(self, codes: OriginCodes, inputs: Rows) -> Origins:
+        """For each input, a list of the origins of its outputs."""
+        pairs = zip(inputs.values, inputs.origins.tolist(), strict=True)
+        return as_origins([_opened_origins(codes, *pair, self.levels) for pair in pairs])
+
     def origins_of(
         self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Sequence[int]
     ) -> Origins:
-        members = [self._members(origin) for origin in inputs.tolist()]
-        chosen = zip(map(members.__getitem__, rows.tolist()), ordinals, strict=True)
+        chosen = zip(map(inputs.__getitem__, rows.tolist()), ordinals, strict=True)
         return as_origins([each[min(ordinal, len(each) - 1)] for each, ordinal in chosen])
 
-    def _members(self, origin: Any) -> list[Any]:
-        members = [origin]
-        for _ in range(self.levels):
-            members = [inner for member in members for inner in _opened_origin(member)]
-        return list(row_origins(origin).tolist()) if self.levels < 0 else members
 
-
-def _opened_origin(origin: Any) -> list[Any]:
-    return list(origin.members.tolist()) if isinstance(origin, BatchOrigin) else [origin]
+def _opened_origins(codes: OriginCodes, value: Any, origin: Any, levels: int) -> list[Any]:
+    """The origin of each output of `_opened`."""
+    if not levels or not isinstance(value, list):
+        return [origin]
+    if isinstance(origin, BatchOrigin) and len(origin.members) == len(value):
+        members: list[Any] = origin.members.tolist()
+    else:  # a function has dropped or added rows, and nothing says which
+        members = [shared_origin(codes, origin)] * len(value)
+    if levels == 1:
+        return members
+    pairs = zip(value, members, strict=True)
+    return [each for pair in pairs for each in _opened_origins(codes, *pair, levels - 1)]
 
 
 def _nesting(node: Node) -> int:

@@ -5,15 +5,50 @@ from typing import Any
 
 import numpy as np
 
-from feedline.graph.contexts import EpochContext, TaskContext
-from feedline.graph.failure import Failure
-from feedline.graph.node import Node
-from feedline.graph.origin_codes import BatchOrigin, OriginCode, Origins, as_origins
+from feedline.errors import ArgumentError, DataError
+from feedline.graph.contexts import EpochContext, Settings, TaskContext
+from feedline.graph.failure import BadSampleError, Failure
+from feedline.graph.graph import Graph
+from feedline.graph.left_out import LeftOut
+from feedline.graph.node import ENDLESS, Node
+from feedline.graph.origin_codes import BatchOrigin, OriginCode, Origins, as_origins, codes_in
 from feedline.graph.random_keys import Indices, position_keys
-from feedline.graph.reader import Item
-from feedline.graph.rows import Rows
-from feedline.graph.sequence import SequenceState, Stream
+from feedline.graph.reader import Item, Pending, Reader
+from feedline.graph.rows import Rows, join
+from feedline.graph.sequence import Input, SequenceState, Stream
 from feedline.ops.combining import Combine
+
+_EQUAL_LENGTHS = (
+    "If one has lost or gained elements, mend it. To stop with the shortest, put .take(n) on the "
+    "longer ones before zip; to go round one as often as needed, put .repeat() on it."
+)
+_SHIFTS_PAIRS = (
+    "Leaving it out would shift one input of zip against another. Mend it, or zip before the "
+    "operation that batches, groups or expands the samples. If the inputs are unrelated, put "
+    ".repeat() on all but one."
+)
+
+
+def zip_node(inputs: Sequence[Node]) -> "Zip":
+    """The node for `pipe.zip`, unless its inputs are known not to line up."""
+    node = Zip(*inputs, lines_up=True)
+    for code in _code_to_line_up(node):
+        if check := getattr(type(code), "_check_for_zip", None):
+            check(code)
+    node.size(EpochContext(Graph(node), Settings(), 0))
+    return node
+
+
+def code_to_line_up(epoch: EpochContext) -> list[Any]:
+    """The user code and readers whose outputs a `zip` pairs with those of others."""
+    zips = [node for node in epoch.graph.nodes if isinstance(node, Zip) and node.checks(epoch)]
+    return [code for node in zips for code in _code_to_line_up(node)]
+
+
+def _code_to_line_up(node: "Zip") -> list[Any]:
+    inputs = [node.inputs[number] for number in node.finite] or node.inputs
+    each = [{id(code): code for n in Graph(one).nodes for code in n.user_code} for one in inputs]
+    return [code for own in each for key, code in own.items() if any(key not in e for e in each)]
 
 
 class Zip(Combine):
@@ -21,17 +56,61 @@ class Zip(Combine):
 
     name = "zip"
 
-    def __init__(self, *inputs: Node, traced: int | None = None) -> None:
-        """Only the first `traced` inputs hold samples, if it is given."""
+    def __init__(self, *inputs: Node, traced: int | None = None, lines_up: bool = False) -> None:
+        """Only the first `traced` inputs hold samples, if it is given.
+
+        With `lines_up` the finite inputs must stay in step to their end. Else it ends with the
+        shortest.
+        """
         super().__init__(*inputs)
         self.endless = all(node.endless for node in inputs)
+        self.finite = [number for number, node in enumerate(inputs) if not node.endless]
         self._traced = traced
+        self._lines_up = lines_up
+        # Under `on_error`, each of these would lose or replace rows of its batches on its own.
+        self._batched = [
+            number
+            for number in self.finite
+            if self.random_access and any(node.batched for node in Graph(inputs[number]).nodes)
+        ]
+
+    def checks(self, epoch: EpochContext) -> bool:
+        return self._lines_up and not epoch.settings.as_written
+
+    def keeps_pairs(self, epoch: EpochContext) -> bool:
+        """Whether its inputs must give it their bad samples, and not close the gaps."""
+        return self.checks(epoch) and epoch.settings.on_error != "raise"
+
+    def size(self, epoch: EpochContext) -> int | None:
+        """It refuses unequal lengths, which may depend on the epoch and the rank."""
+        lengths = [size for size in map(epoch.size, self.inputs) if size not in (None, ENDLESS)]
+        if len(set(lengths)) > 1 and self.checks(epoch):
+            listed = " and ".join(map(str, lengths))
+            raise ArgumentError(f"zip: the inputs' lengths differ: {listed}. {_EQUAL_LENGTHS}")
+        return super().size(epoch)
 
     def size_given(self, epoch: EpochContext, sizes: list[int]) -> int:
         return min(sizes)
 
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
+        if len(self._batched) > 1 and self.keeps_pairs(context.epoch):
+            return join([self._read_batches(context, one, pass_key) for one in index[:, None]])
         parts = [node.read(context, index, pass_key) for node in self.inputs]
+        return self._tuples(parts, index, pass_key)
+
+    def _read_batches(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
+        parts, lost = list[Rows](), list[Failure]()
+        for number, node in enumerate(self.inputs):
+            earlier = len(context.tolerated)
+            parts.append(node.read(context, index, pass_key))
+            lost += context.tolerated[earlier:] if number in self._batched else ()
+        zipped = self._tuples(parts, index, pass_key)
+        # Branches of one pipe that have lost the same rows still line up.
+        if lost and len({(*codes_in(parts[n].origins[0]),) for n in self._batched}) > 1:
+            return zipped.with_values([lost[0].ending_stream(_SHIFTS_PAIRS)])
+        return zipped
+
+    def _tuples(self, parts: list[Rows], index: Indices, pass_key: int) -> Rows:
         origins = _side_by_side([part.origins for part in parts[: self._traced]])
         zipped = Rows(position_keys(index, pass_key), origins)
         if all(part.columns is not None for part in parts):
@@ -45,18 +124,75 @@ class Zip(Combine):
         return zipped.with_values(values)
 
     def stream(self, state: SequenceState) -> Stream:
-        readers = [state.input(number) for number in range(len(self.inputs))]
+        epoch, left_out = state.readers.epoch, state.readers.left_out
+        readers: list[Input] = [state.input(number) for number in range(len(self.inputs))]
+        may_fail, watched = self.keeps_pairs(epoch), list[_Watched]()
+        for number in self.finite if may_fail and len(self.finite) > 1 else ():
+            watched.append(_Watched(state.input(number), left_out))
+            readers[number] = watched[-1]
         while True:
             members = []
             for reader in readers:
                 if (item := (yield reader)) is None:
-                    return
+                    break
                 members.append(item)
+            if len(members) < len(readers):
+                break
+            if may_fail:
+                _require_same_gaps(watched)
+                if bad := next((each for each in members if type(each.value) is Failure), None):
+                    if state.readers.passes_failures:
+                        yield state.assembled(members)._replace(value=bad.value)
+                    else:
+                        left_out.add(state.readers.admitted(self, bad.value, (bad.key,)))
+                    continue
             yield state.assembled(members)
+        ended = len(members)
+        for number in self.finite if self.checks(epoch) else ():
+            if number < ended or (number > ended and (yield readers[number])):
+                _require_same_gaps(watched)
+                raise DataError(
+                    f"zip: input {ended + 1} ended after {state.count} tuples, but input "
+                    f"{number + 1} has more. {_EQUAL_LENGTHS} That also marks an iterable that "
+                    "never ends."
+                )
 
     def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, OriginCode]:
         origin = _zipped([member.origin for member in members[: self._traced]])
         return tuple([member.value for member in members]), origin
+
+
+class _Watched:
+    """An input, and the bad samples that have no place in it, such as the rest of a file."""
+
+    def __init__(self, reader: Reader, left_out: LeftOut) -> None:
+        self.gaps: list[Failure] = []
+        self._reader = reader
+        self._left_out = left_out
+
+    def poll(self) -> Item | Pending | None:
+        # `LeftOut.diverted` would cost more than the rest of a tuple.
+        left_out, self._outer = self._left_out, self._left_out.add
+        left_out.add = self._note
+        try:
+            return self._reader.poll()
+        finally:
+            left_out.add = self._outer
+
+    def _note(self, failure: Failure) -> None:
+        self.gaps.append(failure)
+        self._outer(failure)
+
+
+def _require_same_gaps(inputs: list[_Watched]) -> None:
+    """Only what every input has left out before this tuple shifts none against another."""
+    if gaps := [failure for each in inputs for failure in each.gaps]:
+        found = [{failure.identity for failure in each.gaps} for each in inputs]
+        for failure in gaps:
+            if any(failure.identity not in own for own in found):
+                raise BadSampleError(failure.ending_stream(_SHIFTS_PAIRS))
+        for each in inputs:
+            each.gaps.clear()
 
 
 def _side_by_side(columns: list[Origins]) -> Origins:

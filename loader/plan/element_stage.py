@@ -3,7 +3,7 @@
 import contextlib
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,11 +11,13 @@ from feedline.batchify.stack import Stack, alike_fields
 from feedline.graph import calls
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
+from feedline.graph.node import Node, OneToOne
 from feedline.graph.random_keys import position_keys
 from feedline.graph.rows import Rows, join
 from feedline.graph.values import map_columns
+from feedline.plan.batch_retry import BatchRetry, maps_up_to, may_lose_rows, mended_read
 from feedline.plan.chunks import ChunkSize
-from feedline.plan.expansion import OpenGenerator, PartBuilder
+from feedline.plan.expansion import BatchFailed, Mending, OpenGenerator, PartBuilder
 from feedline.plan.stages import Stage
 from feedline.plan.tasks import Outcome, StageInputs, TaskSpec
 from feedline.protocol import slots
@@ -25,7 +27,7 @@ from feedline.protocol.messages import Task
 class ElementTask:
     """One task of a stage before the split: it reads a range of inputs and runs the operations.
 
-    Its outputs are packed rows, and the bad samples that were left out of batches in them.
+    Its outputs are packed rows, and by position the bad samples that were left out of batches.
     """
 
     def __init__(
@@ -43,6 +45,11 @@ class ElementTask:
         self._inputs = inputs
         if context.on_error != "raise":
             context.on_error = "skip"
+        context.mend = mended_read
+        # A call that stalls or kills will end the stream. That mustn't wait for later positions,
+        # which may do the same, so they are read one at a time.
+        self._nears_end = bool(task.fatal) and context.on_error == "raise"
+        self._within: dict[int, list[Failure]] = {}
         # By position, the ordinals of the outputs that are wanted. None for all.
         self._wanted = dict(enumerate(inputs.ordinals or (), spec.base)) if inputs else None
 
@@ -53,23 +60,26 @@ class ElementTask:
         context = self._context
         rows, position, skip = self._run(chunk, generators)
         if context.on_error == "skip" and context.epoch.is_read_by_all_ranks(self._stage.output):
-            rows = self._confirm_failures(rows, chunk, position + bool(skip))
+            rows = self._confirm_failures(rows, chunk)
         with slots.writing_to(context.resources.writer):
             if may_stack and context.resources.writer:
                 rows = _stacked(rows)
-            return Outcome((rows.packed(), tuple(context.tolerated)), position, skip)
+            return Outcome((rows.packed(), tuple(self._within.items())), position, skip)
 
     def _run(self, chunk: ChunkSize, generators: dict[int, OpenGenerator]) -> tuple[Rows, int, int]:
         """The outputs, and the position and ordinal at which they end."""
         context, task = self._context, self._task
         if self._stage.expansion:
             self._foresee()
-            count, work = (
-                1 if task.skip else task.stop - task.start,
-                partial(self._expand, generators),
-            )
-            return chunk.fit(context, count, task.part_bytes, work)[0]
-        return *self._map_and_filter(chunk), 0
+            count = 1 if task.skip else task.stop - task.start
+            work = partial(self._expand_and_mend, generators)
+            rows, position, skip = chunk.fit(context, count, task.part_bytes, work)[0]
+        else:
+            (rows, position), skip = self._map_and_filter(chunk), 0
+        # An input may be read for several parts. Its bad samples go with the one that begins it.
+        begun = range(task.start + bool(task.skip), position + bool(skip))
+        self._within = {at: some for at, some in self._within.items() if some and at in begun}
+        return rows, position, skip
 
     def _foresee(self) -> None:
         node, source, spec = self._stage.expansion, self._stage.input, self._spec
@@ -79,15 +89,14 @@ class ElementTask:
             value, *later = self._read(start, min(start + 1 + node.inputs_ahead, end)).values
             node.foresee(value, later)
 
-    def _confirm_failures(self, rows: Rows, chunk: ChunkSize, stop: int) -> Rows:
+    def _confirm_failures(self, rows: Rows, chunk: ChunkSize) -> Rows:
         """Try what failed once more. Other ranks may not have met a failure that doesn't recur."""
-        context, failures = self._context, rows.failures()
+        failures = rows.failures()
         doubtful = {row: bad for row, bad in failures.items() if bad.is_in_data and bad.can_skip}
-        if not doubtful and not context.tolerated:
+        if not doubtful and not self._within:
             return rows
         assert rows.positions is not None
-        # Nothing says which position a batch's bad sample came from, so then all are read again.
-        ordinals = {at: [0] for at in range(self._task.start, stop) if context.tolerated}
+        ordinals = {position: [0] for position in self._within}
         for position, ordinal in rows.positions[list(doubtful)].tolist():
             ordinals.setdefault(position, []).append(ordinal)
         again = [bad for pair in ordinals.items() for bad in self._failures_at(*pair, chunk)]
@@ -96,7 +105,7 @@ class ElementTask:
         def confirmed(bad: Failure) -> Failure:
             return bad if bad.identity in recurring else replace(bad, is_in_data=False)
 
-        context.tolerated = list(map(confirmed, context.tolerated))
+        self._within = {at: list(map(confirmed, some)) for at, some in self._within.items()}
         if doubtful:
             values = enumerate(rows.values)
             rows = rows.with_values([confirmed(v) if row in doubtful else v for row, v in values])
@@ -111,28 +120,45 @@ class ElementTask:
             other = ElementTask(self._stage, fresh, task, self._spec, self._inputs)
             other._wanted = {position: ordinals}
             rows, start, skip = other._run(chunk, generators)
-            failures += [*rows.failures().values(), *fresh.tolerated]
+            failures += [*rows.failures().values(), *other._within.get(position, ())]
             task = task._replace(start=start, skip=skip)
         return failures
 
     def _map_and_filter(self, chunk: ChunkSize) -> tuple[Rows, int]:
         context, task = self._context, self._task
-        parts, tolerated, position, size = list[Rows](), list[Failure](), task.start, 0
-        while position < task.stop and size < task.part_bytes:
+        parts, position, size = list[Rows](), task.start, 0
+        while position < task.stop and size < task.part_bytes and not context.last_failure:
             work = partial(self._before_expansion, position)
-            rows, count = chunk.fit(context, task.stop - position, task.part_bytes, work)
+            most = 1 if self._nears_end else task.stop - position
+            rows, count = chunk.fit(context, most, task.part_bytes, work)
             parts.append(rows)
-            tolerated += context.tolerated
             position, size = position + count, size + rows.weigh()
-        context.tolerated = tolerated
         return join(parts), position
 
-    def _expand(self, generators: dict[int, OpenGenerator], count: int) -> tuple[Rows, int, int]:
+    def _expand_and_mend(
+        self, generators: dict[int, OpenGenerator], count: int
+    ) -> tuple[Rows, int, int]:
+        mendings: dict[int, Mending] = {}
+        while True:
+            try:
+                return self._expand(generators, count, mendings)
+            except BatchFailed as failed:
+                position, count = failed.position, failed.position + 1 - self._task.start
+                sifted = self._retry.sifted(position, self._stage.expansion)
+                mendings[position] = failed.mending(sifted, self._within.get(position, []))
+
+    def _expand(
+        self, generators: dict[int, OpenGenerator], count: int, mendings: dict[int, Mending]
+    ) -> tuple[Rows, int, int]:
         stage, context, task = self._stage, self._context, self._task
         assert stage.expansion
         rows = self._before_expansion(task.start, count)
         context.byte_limit = math.inf  # from here on, the part limits itself
-        part = PartBuilder(context, stage.expansion, rows, self._wanted or None, task.part_bytes)
+        if context.last_failure:  # the last input has it, and those before are still to be done
+            assert rows.positions is not None
+            count, context.last_failure = int(rows.positions[-1, 0]) + 1 - task.start, None
+        wanted = self._wanted or None
+        part = PartBuilder(context, stage.expansion, rows, wanted, task.part_bytes, mendings)
         kept = generators.pop(task.start, None)
         kept = kept if kept and kept.made == task.skip else OpenGenerator()
         fill = partial(part.fill, task.start + count, task.skip, kept)
@@ -145,24 +171,56 @@ class ElementTask:
         return rows, position, left.made if left else 0
 
     def _before_expansion(self, start: int, count: int) -> Rows:
+        context = self._context
+        context.last_failure, node = None, self._stage.expansion or self._stage.output
+        if not self._nears_end and not may_lose_rows(context, node):
+            return self._through_chain(start, count)
+        parts = []
+        for position in range(start, start + count):
+            context.tolerated = []
+            parts.append(self._through_chain(position, 1))
+            self._within[position], context.tolerated = context.tolerated, []
+            if context.last_failure:
+                break
+        return join(parts)
+
+    def _through_chain(self, start: int, count: int) -> Rows:
         offset = start - self._spec.base
         rows = self._read(offset, offset + count)
         rows.positions = np.zeros((count, 2), np.int64)
         rows.positions[:, 0] = np.arange(start, start + count)
         for node in self._stage.before:
             rows = node.apply(self._context, rows)
-        return rows
+        assert rows.positions is not None
+        return self._retry.mended(rows, rows.positions[:, 0]) if self._stage.before else rows
 
-    def _read(self, start: int, stop: int) -> Rows:
+    @property
+    def _retry(self) -> BatchRetry:
+        stage, base = self._stage, self._spec.base
+        source, maps = stage.input, list[OneToOne]()
+        if source and not stage.is_given_elements:
+            source, maps = maps_up_to(source)
+
+        def read(position: int) -> Rows:
+            return self._read(position - base, position - base + 1, source)
+
+        return BatchRetry(self._context, [*maps, *stage.before], read)
+
+    @cached_property
+    def _given(self) -> Rows:
+        assert self._inputs
+        return Rows.unpacked(self._inputs.source)
+
+    def _read(self, start: int, stop: int, source: Node | None = None) -> Rows:
+        """From the stage's input, or from a `source` that has only maps between it and that."""
         stage, spec, inputs = self._stage, self._spec, self._inputs
         if stage.is_given_elements:
-            assert inputs
-            rows = Rows.unpacked(inputs.source).cut(start, stop)
+            rows = self._given.cut(start, stop)
             return rows if stage.is_light else rows.copied()
         index = inputs.source[start:stop] if inputs else spec.first + np.arange(start, stop)
         if stage.input is None:
             return Rows(position_keys(index, spec.pass_key), index, [None] * len(index))
-        return stage.input.read(self._context, index, spec.pass_key)
+        return (source or stage.input).read(self._context, index, spec.pass_key)
 
 
 def _stacked(rows: Rows) -> Rows:

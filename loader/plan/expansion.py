@@ -1,8 +1,9 @@
 """Making the outputs of an expansion, such as `flat_map`, a part at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from feedline.graph import calls
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import BadRow, Failure, OutputError
 from feedline.graph.node import UNKNOWN, Expansion
-from feedline.graph.origin_codes import Origins
+from feedline.graph.origin_codes import BatchOrigin, Origins
 from feedline.graph.random_keys import Indices, derive, derive_each
 from feedline.graph.rows import Rows
 from feedline.graph.values import safe_copy, weigh
+from feedline.plan.batch_retry import Sifted, of_whole_batch
 from feedline.plan.part_limit import PartLimit
 from feedline.workers.job import KEY
 
@@ -28,6 +30,40 @@ class OpenGenerator:
     outputs: Iterator[Any] | None = None
     made: int = 0
     restore_rngs: Callable[[], None] | None = None
+    is_mended: bool = False
+
+
+class Mending(NamedTuple):
+    """What follows the outputs that were `made` of a batch before the expansion failed on it."""
+
+    made: int
+    failures: list[Failure]
+    # The batch without its bad samples, if one is left, and how many of its outputs are made.
+    rest: list[Any]
+    made_of_rest: int
+
+    def outputs(self, node: Expansion, batch: Any) -> Iterator[Any]:
+        if self.made:
+            yield from islice(node.expand(batch), self.made)
+        yield from (replace(failure, is_one_element=False) for failure in self.failures)
+        for good in self.rest:
+            yield from islice(node.expand(good), self.made_of_rest, None)
+
+
+class BatchFailed(Exception):
+    """The part must be made again, with a `Mending` for the batch at this position."""
+
+    def __init__(self, position: int, made: int, failure: Failure) -> None:
+        self.position, self._made, self._failure = position, made, failure
+
+    def mending(self, sifted: Sifted | None, listed: list[Failure]) -> Mending:
+        """`listed` are the samples that the functions before the expansion have failed on."""
+        if sifted is None or (sifted.good and sifted.good.failures()):
+            return Mending(self._made, [self._failure], [], 0)
+        known = {failure.identity for failure in listed}
+        failures = [failure for failure in sifted.bad.values if failure.identity not in known]
+        rest = sifted.good.values if sifted.good else []
+        return Mending(self._made, failures, rest, max(self._made - sifted.outputs_of_bad, 0))
 
 
 class PartBuilder:
@@ -40,17 +76,21 @@ class PartBuilder:
         inputs: Rows,
         wanted: dict[int, list[int]] | None,
         most_bytes: int,
+        mendings: dict[int, Mending],
     ) -> None:
         self._context = context
         self._node = node
         self._inputs = inputs
+        self._traced = node.traced(context.epoch.graph.codes, inputs)
         self._wanted = wanted
+        self._mendings = mendings
         self._fatal = calls.fatal_calls(context, node)
         self._values: list[Any] = []
         self._ordinals: list[int] = []
         self._rows: list[int] = []
         self._numbers = [] if node.numbers_outputs else self._ordinals
         self._bytes = 0
+        self._ends_stream = False
         self._limit = PartLimit(node.part_size, most_bytes)
 
     def rows(self) -> Rows:
@@ -63,11 +103,20 @@ class PartBuilder:
 
     def _origins(self, rows: Indices, numbers: Sequence[int]) -> Origins:
         codes = self._context.epoch.graph.codes
-        return self._node.origins_of(codes, self._inputs.origins, rows, numbers)
+        return self._node.origins_of(codes, self._traced, rows, numbers)
 
-    def _failure(self, error: BaseException, row: int, number: int) -> Failure:
+    def _failure(self, error: BaseException, row: int, number: int, rows: int = 0) -> Failure:
+        """It stands for so many `rows`, if that is known."""
         (origin,) = self._origins(np.array([row]), [number]).tolist()
-        return calls.failure(self._context, error, self._node, origin)
+        failure = calls.failure(self._context, error, self._node, origin)
+        return failure if rows == 1 else replace(failure, is_one_element=False)
+
+    def _is_batch(self, row: int) -> bool:
+        origin = self._inputs.origins[row]
+        if not isinstance(origin, BatchOrigin) or len(origin.members) - origin.padding < 2:
+            return False
+        # A reader's batch is of files, and it sees to their damage itself.
+        return not self._node.gives_origins and not self._context.epoch.settings.as_written
 
     def fill(
         self, stop: int, skip: int, first: OpenGenerator, seed_each: bool
@@ -76,7 +125,9 @@ class PartBuilder:
         rngs, key = self._context.runtime.rngs, self._context.epoch.key(self._node)
         assert self._inputs.positions is not None
         for row, position in enumerate(self._inputs.positions[:, 0].tolist()):
-            if row and self._limit.is_reached(len(self._values), self._bytes):
+            if row and (
+                self._ends_stream or self._limit.is_reached(len(self._values), self._bytes)
+            ):
                 return position, None
             element = OpenGenerator() if row else first
             if seed_each and element.restore_rngs:
@@ -113,8 +164,11 @@ class PartBuilder:
             if key ^ element.made in fatal:
                 raise calls.CrashError(*fatal[key ^ element.made])
             if type(value) is Failure:
+                value = replace(value, is_one_element=False)
                 alone: Any = (value, UNKNOWN) if is_numbered else value
                 element.outputs = element.outputs or iter([alone])
+            elif element.outputs is None and (mending := self._mendings.get(position)):
+                element.outputs, element.is_mended = mending.outputs(node, value), True
             elif element.outputs is None:
                 element.outputs = iter(node.expand(value))
             for ordinal, output in enumerate(element.outputs, element.made):
@@ -123,7 +177,7 @@ class PartBuilder:
                     if is_numbered:
                         output, number = output
                         if type(output) is BadRow:
-                            output = self._failure(output.error, row, number)
+                            output = self._failure(output.error, row, number, output.rows)
                         numbers.append(number)
                     values.append(safe_copy(output) if copies else output)
                     ordinals.append(ordinal)
@@ -145,7 +199,14 @@ class PartBuilder:
                 cause, number = error.__cause__, error.number
             if is_numbered:
                 numbers.append(number)
-            values.append(self._failure(cause, row, number))
+            failure = self._failure(cause, row, number)
+            if self._is_batch(row):
+                failure = of_whole_batch(self._context, failure, node)
+                is_final = element.is_mended or isinstance(error, calls.CrashError)
+                if node.user_code and not is_final:
+                    raise BatchFailed(position, element.made, failure) from None
+            values.append(failure)
+            self._ends_stream = self._context.on_error == "raise"
         self._values += values
         self._ordinals += ordinals
         self._rows += [row] * len(values)

@@ -1,16 +1,20 @@
 """The readers of one epoch. Sequence operations run in this process, and stages in workers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from weakref import WeakKeyDictionary, WeakSet
 
 from feedline.graph.contexts import EpochContext, Runtime
-from feedline.graph.failure import BadSampleError, Failure
-from feedline.graph.graph import Graph
-from feedline.graph.node import Node
-from feedline.graph.reader import Item, Reader
-from feedline.graph.sequence import SequenceOp
+from feedline.graph.failure import BadSampleError, Failure, Place
+from feedline.graph.left_out import LeftOut, Sink
+from feedline.graph.node import ENDLESS, Node
+from feedline.graph.reader import Item, Reader, ReaderFactory
+from feedline.graph.sequence import IndexOp, SequenceOp
 from feedline.graph.snapshot import Address, Snapshot, StageSnapshot
+from feedline.ops.batch import Batch
+from feedline.ops.zipping import Zip
+from feedline.plan.error_count import ErrorCount, samples_each
 from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
 from feedline.stream.lane import Executor, Lane, LaneOptions
@@ -20,9 +24,14 @@ from feedline.stream.recompute import Recomputation
 from feedline.stream.snapshot_log import SnapshotLog
 from feedline.stream.stage_reader import ElementReader, RangeReader, StagePass
 
+# The loader knows more of the epoch's samples than one step does, so it is to raise first.
+_SLACK_IN_A_STEP = 1000
+
 
 class EpochReaders:
     """Opens a reader on any node of a plan, and gathers the bad samples that readers leave out."""
+
+    passes_failures = False
 
     def __init__(
         self,
@@ -42,45 +51,50 @@ class EpochReaders:
         self._lanes: WeakKeyDictionary[Lane, None] = WeakKeyDictionary()
         self._readers: WeakKeyDictionary[Reader, None] = WeakKeyDictionary()
         self._ranges: WeakSet[RangeReader] = WeakSet()
-        self._tolerated: list[tuple[Stage, Failure]] = []
-        self._bad_samples = 0
+        self.left_out = LeftOut(partial(_new_limit, plan, epoch.number))
 
     @property
     def is_nearly_done(self) -> bool:
         return all(reader.is_nearly_done for reader in self._ranges)
 
-    def open(self, node: Node, pass_key: int, snapshot: Snapshot | None = None) -> Reader:
+    def open(
+        self, node: Node, pass_key: int, snapshot: Snapshot | None = None, for_zip: bool = False
+    ) -> Reader:
+        """With `for_zip`, bad samples keep their places wherever the node can pass them on."""
         if node.runs_in_order:
             assert isinstance(node, SequenceOp)
-            reader = node.open(self, pass_key, snapshot)
+            reader = node.open(self._for_inputs_of(node, for_zip), pass_key, snapshot)
         else:
             assert isinstance(snapshot, StageSnapshot | None)
-            reader = self._open_stage(self._plan.stages[node], pass_key, snapshot)
+            reader = self._open_stage(self._plan.stages[node], pass_key, snapshot, for_zip)
         self._readers[reader] = None
         return reader
 
     def expand(self, node: Node, pass_key: int, item: Item, skip: int) -> Reader:
-        return ElementReader(self._stage_pass(self._plan.stages[node], pass_key, 0, skip), item)
+        stage_pass = self._stage_pass(self._plan.stages[node], pass_key, 0, skip, False)
+        return ElementReader(stage_pass, item)
 
-    def recompute(self, addresses: Sequence[Address]) -> list[Item]:
-        return self._recomputation.items(addresses) if addresses else []
+    def recompute(self, addresses: Sequence[Address], for_zip: bool = False) -> list[Item]:
+        if not addresses:
+            return []
+        return Recomputation(self._plan, self, self._open_lane, for_zip).items(addresses)
+
+    def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
+        could_differ = self.epoch.is_read_by_all_ranks(node) and not failure.is_in_data
+        if self.epoch.settings.on_error == "raise" or not failure.can_skip or could_differ:
+            raise BadSampleError(failure)
+        if failure.place:
+            return failure
+        return replace(failure, place=Place(element, (), 0, False, not node.sharded))
 
     def take_tolerated(self) -> tuple[Failure, ...]:
         """The bad samples that were left out since the last call."""
-        tolerated, self._tolerated = self._tolerated, []
-        return tuple([failure for _, failure in tolerated])
-
-    def forget_replayed(self) -> None:
-        """After a resume has caught up: don't list again what was listed before the checkpoint.
-
-        A stage that is read ahead, or that reports a whole task's batches at once, may have met
-        later samples too. Its bad samples are kept, since twice is better than never.
-        """
-        self._tolerated = [
-            (stage, failure)
-            for stage, failure in self._tolerated
-            if stage.distance or any(node.batched for node in Graph(stage.output).nodes)
-        ]
+        if not (failures := self.left_out.take()):
+            return ()
+        # Before a sharding_filter every shard meets the same bad samples. The first lists them.
+        if self._plan.shards and self.epoch.settings.rank:
+            failures = [bad for bad in failures if not (bad.place and bad.place.is_on_all_ranks)]
+        return tuple(failures)
 
     def close(self) -> None:
         for reader in list(self._readers):
@@ -89,19 +103,26 @@ class EpochReaders:
             lane.close()
 
     @cached_property
-    def _recomputation(self) -> Recomputation:
-        return Recomputation(self._plan, self, self._open_lane)
-
-    @cached_property
     def _in_this_process(self) -> LocalExecutor:
         # With a meter of its own, since its time is counted with that of the sequence operations.
         return LocalExecutor(self._plan, self.runtime, Meter())
 
-    def _open_stage(self, stage: Stage, pass_key: int, snapshot: StageSnapshot | None) -> Reader:
+    def _for_inputs_of(self, node: Node, for_zip: bool) -> ReaderFactory:
+        if isinstance(node, Zip):
+            is_before_zip = node.keeps_pairs(self.epoch)
+        else:  # an `IndexOp` never looks at its elements
+            is_before_zip = for_zip and isinstance(node, IndexOp)
+            is_before_zip &= not isinstance(node, Batch) and not node.input_names
+        return _BeforeZip(self, for_zip) if is_before_zip else self
+
+    def _open_stage(
+        self, stage: Stage, pass_key: int, snapshot: StageSnapshot | None, for_zip: bool
+    ) -> Reader:
         position, skip, save_point = snapshot or StageSnapshot(0, 0)
-        stage_pass = self._stage_pass(stage, pass_key, position, skip)
+        stage_pass = self._stage_pass(stage, pass_key, position, skip, for_zip)
         if stage.input and stage.is_given_elements:
-            source = SnapshotLog(self, stage.input, pass_key, save_point, position)
+            readers = _BeforeZip(self, True) if for_zip and not stage.expansion else self
+            source = SnapshotLog(readers, stage.input, pass_key, save_point, position)
             return ElementReader(stage_pass, source)
         size = self.epoch.length(stage.input) if stage.input else 1
         # An iterable source isn't opened early: it may not support two iterators at once.
@@ -109,7 +130,9 @@ class EpochReaders:
         self._ranges.add(reader)
         return reader
 
-    def _stage_pass(self, stage: Stage, pass_key: int, position: int, skip: int) -> StagePass:
+    def _stage_pass(
+        self, stage: Stage, pass_key: int, position: int, skip: int, for_zip: bool
+    ) -> StagePass:
         return StagePass(
             lane=self._open_lane(stage),
             spec=self._plan.task_spec(self.epoch.number, pass_key, position),
@@ -117,7 +140,9 @@ class EpochReaders:
             node=self._plan.graph.saved_numbers[stage.output],
             expands=stage.expansion is not None,
             counted=stage.input if stage.input in self._plan.graph.counted else None,
-            tolerate=partial(self._tolerate, stage),
+            left_out=self.left_out,
+            admitted=partial(self._admitted_from, stage, pass_key),
+            passes_failures=for_zip,
         )
 
     def _open_lane(self, stage: Stage) -> Lane:
@@ -133,14 +158,53 @@ class EpochReaders:
         self._lanes[lane] = None
         return lane
 
-    def _tolerate(self, stage: Stage, failure: Failure) -> None:
-        node = stage.output
-        could_differ = self.epoch.is_read_by_all_ranks(node) and not failure.is_in_data
-        if self.epoch.settings.on_error == "raise" or not failure.can_skip or could_differ:
-            raise BadSampleError(failure)
-        # Before a sharding_filter every shard meets the same bad samples. The first lists them.
-        if node.sharded or not (self._plan.shards and self.epoch.settings.rank):
-            self._tolerated.append((stage, failure))
-        self._bad_samples += 1
-        if self._bad_samples > self.epoch.settings.max_errors:
-            raise BadSampleError(failure)
+    def _admitted_from(
+        self, stage: Stage, pass_key: int, failure: Failure, position: int, ordinal: int, key: int
+    ) -> Failure:
+        node, source = stage.output, stage.input
+        if not failure.place:
+            size = self.epoch.size(source) if source else None
+            inputs = position + 1 if size is None or size == ENDLESS else size
+            # Of an expansion's other inputs it is only known that this one has had so many outputs.
+            among = inputs * max(ordinal + 1, samples_each(source) if source else 1)
+            is_among_all = inputs == size and not ordinal and not node.gives_origins
+            reading = self._plan.graph.numbers[node], pass_key, self.epoch.settings.rank
+            element = pass_key, position, ordinal, key
+            place = Place(element, reading, among, is_among_all, not node.sharded)
+            failure = replace(failure, place=place)
+        return self.admitted(node, failure, ())
+
+
+class _BeforeZip:
+    """Opens the inputs of a `zip`, or of an operation on the way to one."""
+
+    def __init__(self, readers: EpochReaders, passes_failures: bool) -> None:
+        self.epoch, self.runtime, self.left_out = readers.epoch, readers.runtime, readers.left_out
+        self.passes_failures = passes_failures
+        self._readers = readers
+
+    def open(self, node: Node, pass_key: int, snapshot: Snapshot | None = None) -> Reader:
+        return self._readers.open(node, pass_key, snapshot, for_zip=True)
+
+    def expand(self, node: Node, pass_key: int, item: Item, skip: int) -> Reader:
+        return self._readers.expand(node, pass_key, item, skip)
+
+    def recompute(self, addresses: Sequence[Address]) -> list[Item]:
+        return self._readers.recompute(addresses, for_zip=True)
+
+    def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
+        return self._readers.admitted(node, failure, element)
+
+
+def _new_limit(plan: Plan, epoch: int) -> Sink:
+    count = ErrorCount(plan, epoch, slack=_SLACK_IN_A_STEP)
+
+    def note(failure: Failure) -> None:
+        if count.add(failure) and count.is_over:
+            raise failure.error(
+                plan.graph.codes,
+                f"It is the last of {count.count} bad samples in one step, which is more than "
+                f"max_errors={plan.settings.max_errors}. Mend their cause, or raise the limit.",
+            )
+
+    return note

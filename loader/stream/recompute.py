@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import StateError
-from feedline.graph.failure import BadSampleError
+from feedline.graph.failure import BadSampleError, Failure
+from feedline.graph.left_out import ignore
 from feedline.graph.reader import Item, Pending, ReaderFactory, as_rows, copied
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import SequenceOp
@@ -35,15 +36,22 @@ class Recomputation:
     """
 
     def __init__(
-        self, plan: Plan, readers: ReaderFactory, open_lane: Callable[[Stage], Lane]
+        self,
+        plan: Plan,
+        readers: ReaderFactory,
+        open_lane: Callable[[Stage], Lane],
+        may_fail: bool,
     ) -> None:
+        """With `may_fail`, bad samples are among the elements, on their way to a `zip`."""
+        self._may_fail = may_fail
         self._plan = plan
         self._readers = readers
         self._open_lane = open_lane
         self._stages = {plan.graph.saved_numbers[node]: s for node, s in plan.stages.items()}
 
     def items(self, addresses: Sequence[Address]) -> list[Item]:
-        made = {item.address: copied(item) for item in self._make(addresses)}
+        with self._readers.left_out.diverted(ignore):
+            made = {item.address: copied(item) for item in self._make(addresses)}
         # An element that is held twice needs two copies.
         items, seen = [], set()
         for address in addresses:
@@ -104,7 +112,11 @@ class Recomputation:
                 if missing[index]:
                     continue
                 address = addresses[index]
-                value, origin = node.assemble([made[m] for m in address.members], address.detail)
+                members = [made[member] for member in address.members]
+                if self._may_fail and (bad := [m for m in members if type(m.value) is Failure]):
+                    value, origin = bad[0].value, bad[0].origin
+                else:
+                    value, origin = node.assemble(members, address.detail)
                 yield Item(value, address.key, origin, address)
                 for member in set(address.members):
                     uses[member] -= 1
@@ -140,9 +152,9 @@ class Recomputation:
                 ordinals = [list(wanted[each]) for each in inputs]
                 lane.ask(spec, len(inputs), tuple(StageInputs(source, ordinals)))
                 while lane.outstanding > len(inputs) * lane.tasks:
-                    yield from _received(lane, expected)
+                    yield from _received(lane, expected, self._may_fail)
             while lane.outstanding:
-                yield from _received(lane, expected)
+                yield from _received(lane, expected, self._may_fail)
         if any(expected):
             raise _changed(stage.output.label)
 
@@ -168,15 +180,19 @@ class Recomputation:
                 items, size = [], 0
 
 
-def _received(lane: Lane, expected: list[dict[int, StageAddress]]) -> Iterator[Item]:
+def _received(
+    lane: Lane, expected: list[dict[int, StageAddress]], may_fail: bool
+) -> Iterator[Item]:
     rows = Rows.unpacked(lane.receive()[0])
     assert rows.positions is not None
-    if failures := rows.failures():
+    if not may_fail and (failures := rows.failures()):
         raise BadSampleError(next(iter(failures.values())))
     columns = rows.values, rows.keys.tolist(), rows.origins.tolist(), rows.positions.tolist()
     for value, key, origin, (position, ordinal) in zip(*columns, strict=True):
         if address := expected[position].pop(ordinal, None):
             yield Item(value, key, origin, address)
+        elif type(value) is Failure:
+            raise BadSampleError(value)
 
 
 def _changed(label: str) -> StateError:

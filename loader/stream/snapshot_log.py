@@ -1,7 +1,9 @@
 """Save points for a reader that runs ahead of the trainer."""
 
 from collections import deque
+from functools import partial
 
+from feedline.graph.left_out import HeldBack, ignore
 from feedline.graph.node import Node
 from feedline.graph.reader import Item, Pending, ReaderFactory, as_rows
 from feedline.graph.rows import Rows, join
@@ -28,6 +30,8 @@ class SnapshotLog:
         """Go on after `count` elements, from a save point at or before that, or from the start."""
         start = start or SavePoint()
         self.count = count
+        self._left_out = readers.left_out
+        self._resumed_at, self._since_resume = count, HeldBack(readers.left_out)
         self._reader = readers.open(node, pass_key, start.snapshot)
         self.progress = self._reader.progress
         self._behind = count - start.elements
@@ -49,7 +53,9 @@ class SnapshotLog:
         if self._behind and (pending := self.catch_up()):
             return pending
         missing = count - sum(map(len, self._gathered))
-        while missing and (found := self._reader.poll_rows(missing)) is not None:
+        may_have_ended = self.count == self._resumed_at and self.count % count
+        poll = self._poll_after_short_step if may_have_ended else self._reader.poll_rows
+        while missing and (found := poll(missing)) is not None:
             if isinstance(found, Pending):
                 return found
             self._gathered.append(found)
@@ -63,10 +69,11 @@ class SnapshotLog:
 
     def catch_up(self) -> Pending | None:
         """Read from the save point to the position at which it was opened."""
-        while self._behind:
-            if isinstance(found := self._reader.poll(), Pending):
-                return found
-            self._behind = self._behind - 1 if found else 0
+        with self._left_out.diverted(ignore):
+            while self._behind:
+                if isinstance(found := self._reader.poll(), Pending):
+                    return found
+                self._behind = self._behind - 1 if found else 0
         return None
 
     def at(self, count: int) -> SavePoint:
@@ -84,6 +91,20 @@ class SnapshotLog:
     def close(self) -> None:
         self._reader.close()
         self._gathered = []
+
+    def _poll_after_short_step(self, most: int) -> Rows | Pending | None:
+        """If no element follows, that step has read to the end, and listed the last bad samples."""
+        if self._gathered:
+            return self._reader.poll_rows(most)
+        try:
+            with self._left_out.diverted(partial(self._since_resume.add, 0)):
+                found = self._reader.poll_rows(most)
+        except Exception:
+            self._since_resume.release()
+            raise
+        if isinstance(found, Rows):
+            self._since_resume.release()
+        return found
 
     def _add(self, save_point: SavePoint) -> None:
         self._save_points.append(save_point)

@@ -4,10 +4,11 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import repeat
-from operator import length_hint
+from operator import itemgetter, length_hint
 from typing import Any, NamedTuple
 
 from feedline.graph.failure import Failure
+from feedline.graph.left_out import HeldBack, LeftOut
 from feedline.graph.node import Node
 from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices
@@ -35,8 +36,21 @@ class StagePass(NamedTuple):
     expands: bool
     # The stage's input, if it is or follows a named mix whose progress is reported.
     counted: Node | None
-    # It is given each bad sample, and raises if that can't be left out.
-    tolerate: Callable[[Failure], None]
+    left_out: LeftOut
+    # It is given each bad sample with its position, ordinal and key, and raises if that is fatal.
+    admitted: Callable[[Failure, int, int, int], Failure]
+    # Whether a bad sample keeps its place as an element, for a `zip` to drop with its tuple.
+    passes_failures: bool
+
+
+class _Bad(NamedTuple):
+    """A bad sample of the stage. It has a `row` if it keeps its place."""
+
+    failure: Failure
+    position: int
+    ordinal: int
+    key: int
+    row: Rows | None
 
 
 class StageReader(Reader):
@@ -46,7 +60,8 @@ class StageReader(Reader):
         self._pass = stage_pass
         self._lane = stage_pass.lane
         self._lane.skip = stage_pass.skip
-        self._seen_failures: set[tuple[str, tuple[int, ...]]] = set()
+        # The bad samples that were met in reading ahead for its inputs, by the lane's positions.
+        self._before_inputs = HeldBack(stage_pass.left_out)
         # The lane's next position and ordinal, as of the last element taken before `_rows`.
         self._next = 0, stage_pass.skip
         self._rows = _NO_ROWS
@@ -54,8 +69,10 @@ class StageReader(Reader):
         self._run: Iterator[Entry] | None = None
         self._countdown: Iterator[int] = iter(())
         # What follows `_rows` in their part: rows of good elements, and the failures between.
-        self._rest: deque[Rows | Failure] = deque()
+        self._rest: deque[Rows | _Bad | Failure] = deque()
         self._is_closed = self._has_ended = False
+        # Whether it has left out bad samples after its last element. A resume mustn't meet them.
+        self._ended_in_failures = False
 
     @abstractmethod
     def _ask(self) -> Pending | None:
@@ -132,10 +149,7 @@ class StageReader(Reader):
         self._drop_rows()
         while not self._left and not self._is_closed:
             if self._rest:
-                if isinstance(found := self._rest.popleft(), Failure):
-                    self._pass.tolerate(found)
-                else:
-                    self._rows, self._countdown = found, iter(range(len(found)))
+                self._take_up(self._rest.popleft())
                 continue
             pending = self._ask()
             if self._lane.has_part:
@@ -145,21 +159,49 @@ class StageReader(Reader):
             elif pending:
                 return pending
             else:
+                self._ended_in_failures |= self._before_inputs.release()
                 self._has_ended = True
                 self.close()
         return None
 
+    def _take_up(self, found: Rows | _Bad | Failure) -> None:
+        if isinstance(found, _Bad):
+            failure, position, ordinal, key, row = found
+            failure = self._pass.admitted(failure, self._pass.spec.first + position, ordinal, key)
+            found = failure if row is None else row.with_values([failure])
+        if isinstance(found, Failure):
+            self._ended_in_failures = True
+            self._pass.left_out.add(found)
+        elif len(found):
+            self._rows, self._countdown = found, iter(range(len(found)))
+            self._ended_in_failures = False
+
     def _receive(self) -> None:
-        packed, tolerated = self._lane.receive()
-        rows, start = Rows.unpacked(packed), 0
-        # Each part of an expansion reads its inputs again, and so meets their bad samples again.
-        self._rest += [bad for bad in tolerated if bad.identity not in self._seen_failures]
-        if self._pass.expands:
-            self._seen_failures.update(bad.identity for bad in tolerated)
-        for row, failure in rows.failures().items():
-            self._rest += rows.cut(start, row), failure
-            start = row + 1
-        self._rest.append(rows.cut(start, len(rows)) if start else rows)
+        packed, within = self._lane.receive()
+        rows = Rows.unpacked(packed)
+        earlier = self._before_inputs.take(self._lane.position - (not self._lane.skip))
+        if not (failures := rows.failures()) and not within and not earlier:
+            self._rest.append(rows)
+            return
+        assert rows.positions is not None
+        # What comes before each position's first output, in the order in which it was met.
+        before: list[tuple[int, _Bad | Failure]] = [*earlier]
+        for at, some in within:
+            before += [(at, _Bad(bad, at, 0, number, None)) for number, bad in enumerate(some)]
+        before.sort(key=itemgetter(0))
+        firsts = rows.positions[:, 0].searchsorted([at for at, _ in before]).tolist()
+        # Each with the row at which the good elements stop, and that at which they go on.
+        breaks = [(row, row, bad) for row, (_, bad) in zip(firsts, before, strict=True)]
+        for row, failure in failures.items():
+            stays = self._pass.passes_failures and failure.is_one_element
+            position, ordinal = rows.positions[row].tolist()
+            key, own = int(rows.keys[row]), rows.cut(row, row + 1) if stays else None
+            breaks.append((row, row + 1, _Bad(failure, position, ordinal, key, own)))
+        start = 0
+        for stop, following, bad in sorted(breaks, key=itemgetter(0, 1)):
+            self._rest += rows.cut(start, stop), bad
+            start = following
+        self._rest.append(rows.cut(start, len(rows)))
 
 
 class RangeReader(StageReader):
@@ -184,7 +226,7 @@ class RangeReader(StageReader):
         return (self._pass.spec.first + positions).tolist()  # type: ignore[no-any-return]
 
     def snapshot(self) -> Snapshot:
-        position, skip = self._next_position()
+        position, skip = (self._lane.asked, 0) if self._ended_in_failures else self._next_position()
         return StageSnapshot(self._pass.spec.first + position, skip)
 
     def progress(self) -> tuple[Progress, ...]:
@@ -236,10 +278,18 @@ class ElementReader(StageReader):
             return None
         first = self._pass.spec.first
         self._source.forget_between(first + self._next[0], first + self._lane.position)
-        pending = self._read_ahead.top_up()
+        with self._pass.left_out.diverted(self._hold_back):
+            pending = self._read_ahead.top_up()
         if self._read_ahead.error and not self._lane.outstanding:
+            self._before_inputs.release()
             raise self._read_ahead.error
         return pending
+
+    def _hold_back(self, failure: Failure) -> None:
+        assert self._source
+        # A resume within the outputs of an input has listed what came before that input.
+        if (position := self._source.count - self._pass.spec.first) or not self._pass.skip:
+            self._before_inputs.add(position, failure)
 
     def _inputs_at(self, positions: Indices) -> list[Any]:
         return list(map(self._addresses.__getitem__, (positions - self._oldest).tolist()))
@@ -247,6 +297,8 @@ class ElementReader(StageReader):
     def snapshot(self) -> Snapshot:
         assert self._source
         position, skip = self._next_position()
+        if self._ended_in_failures:  # one further, so that catching up reads to the source's end
+            position, skip = self._lane.asked + 1, 0
         position += self._pass.spec.first
         return StageSnapshot(position, skip, self._source.at(position))
 
