@@ -29,8 +29,9 @@ class LeftOut:
 
     def take(self) -> list[Failure]:
         """Those since the last call."""
-        held, self._since_step = self._since_step, HeldBack(self)
-        return [failure for _, failure in held.take()]
+        if taken := self._since_step.take():
+            self._since_step = HeldBack(self)
+        return [failure for _, failure in taken]
 
     @contextlib.contextmanager
     def diverted(self, sink: Sink) -> Iterator[None]:

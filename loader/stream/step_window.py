@@ -119,7 +119,7 @@ class StepWindow:
 
     def _producer_for(self, reader: WindowReader) -> Producer:
         place, own = reader.place, reader.producer
-        # Bad samples are counted from a start, so an error holds only for those with the same.
+        # An error may not recur, so a reader that began elsewhere gets a try of its own.
         if own and own.failure and own.place == place and own.start in (reader.start, place):
             return own
         if not (producer := self._by_place.get(place)):
