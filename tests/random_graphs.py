@@ -377,7 +377,10 @@ class Builder:
 
     def op_zip(self, case, other=None):
         other = other or self.graph(1)
-        return combined([case, other], case.pipe.zip(other.pipe), zip)
+        if case.is_sharded or other.is_sharded:  # their lengths depend on the rank
+            return None
+        count = min(len(case.model(0, 1)), len(other.model(0, 1)))
+        return combined([case, other], case.pipe.take(count).zip(other.pipe.take(count)), zip)
 
     def op_mux(self, case, other=None):
         return muxed([case, other or self.graph(1)], self.flag())

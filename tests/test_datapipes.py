@@ -87,7 +87,7 @@ CASES = [
     ("sharding_filter", lambda s: s(NUMBERS).sharding_filter()),
     ("shuffle", lambda s: sorted(s(NUMBERS).batch(2).shuffle(buffer_size=4, unbatch_level=1))),
     ("unbatch", lambda s: s([[[1], [2, 3]], [[(4, 5)]]]).unbatch(-1)),
-    ("zip", lambda s: s(NUMBERS).zip(s(ROWS[:4]))),
+    ("zip", lambda s: s(NUMBERS[:4]).zip(s(ROWS[:4]))),
     ("trace_as_dataframe", lambda s: with_column(s(FRAMES).trace_as_dataframe())),
     ("_to_dataframes_pipe", lambda s: table(s).raw_iterator()),
     ("_to_dataframes_pipe", lambda s: s(NUMBERS)._to_dataframes_pipe()),

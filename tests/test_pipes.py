@@ -43,7 +43,10 @@ OPERATIONS = {
     "drop": (lambda p, n: p.batch(n + 1, True), lambda s, n: chunks(s, n + 1)[: len(s) // (n + 1)]),
     "pad": (lambda p, n: p.batch(n + 1, last="pad"), lambda s, n: padded(s, n + 1)),
     "concat": (lambda p, n: p.concat(numbers(n), p), lambda s, n: [*s, *range(n), *s]),
-    "zip": (lambda p, n: p.zip(numbers(n)), lambda s, n: list(zip(s, range(n), strict=False))),
+    "zip": (
+        lambda p, n: p.take(n).zip(numbers(n).take(len(p))),
+        lambda s, n: list(zip(s, range(n), strict=False)),
+    ),
     "mux": (lambda p, n: p.mux(numbers(n)), lambda s, n: in_turn(zip(s, range(n), strict=False))),
     "longest": (
         lambda p, n: p.mux(numbers(n), numbers(2), longest=True),

@@ -446,7 +446,7 @@ def peak_bytes(batches):
 FLAT = {name: operation for name, (operation, _) in HOLDING.items()} | {
     "reducer": lambda pipe: pipe.group_by_reducer(lambda x: x % 5, total()),
     "rejecting": lambda pipe: pipe.filter(bool).shuffle(9).filter(lambda x: False),
-    "zip": lambda pipe: pipe.filter(bool).zip(pipe).skip(1).concat(pipe).repeat(1),
+    "zip": lambda pipe: pipe.filter(bool).zip(pipe.skip(1)).skip(1).concat(pipe).repeat(1),
     "mix": lambda pipe: fl.mix([pipe.filter(bool), pipe], [9, 1]).sharding_filter(),
 }
 

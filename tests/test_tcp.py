@@ -290,6 +290,14 @@ def test_an_array_past_the_limit_is_refused(tcp):
         next(iter(tcp.loader(fl.source(huge))))
 
 
+@pytest.mark.slow
+def test_a_workers_array_past_the_limit_is_refused_without_a_traceback(tcp):
+    pipe = fl.source([sockets.LONGEST_FRAME + 1]).map(lambda size: np.zeros(size, np.uint8))
+    tcp.pool()
+    with tcp.loader(pipe) as loader, pytest.raises(fl.ServiceError, match=r"^An array of .* 2 GiB"):
+        next(iter(loader))
+
+
 def test_top_shows_a_busy_job_and_keeps_its_name_as_text(tcp):
     def spin(n):
         return sum(range(100_000))

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from feedline.protocol import messages
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
+from feedline.protocol.errors import ProtocolError
 from feedline.protocol.messages import Frame
 from feedline.protocol.payload import detached
 from feedline.protocol.slots import ClientArenas
@@ -139,6 +140,8 @@ class Worker:
             outputs, position, skip, *cache = self._job.perform(task, frames, resources)
             check_sizes(outputs)
             outputs = detached(outputs, writer)
+        except ProtocolError as error:
+            return messages.JobFailed(self._ready.job, str(error)), []
         except Exception:
             reason = f"A worker on {self._ready.host} failed:\n{traceback.format_exc()}"
             return messages.JobFailed(self._ready.job, reason), []

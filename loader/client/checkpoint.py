@@ -40,6 +40,8 @@ def _cursor_data(plan: Plan, cursor: Cursor) -> dict[str, Any]:
     step_samples = _samples_in_sharded_step(plan)
     position = EpochPosition(cursor.steps * step_samples) if step_samples else cursor.position
     data = {"epoch": cursor.epoch, "steps": cursor.steps, **_position_data(position)}
+    if cursor.bad_samples:
+        data["bad_samples"] = cursor.bad_samples
     if cursor.remixes:
         data["remixes"] = [remix._asdict() for remix in cursor.remixes]
     if plan.shards:
@@ -126,7 +128,7 @@ def _cursor_from(plan: Plan, state: dict[str, Any], difference: str | None) -> C
         Remix(each["node"], each["weights"], {k: n for k, n in each["ends"].items() if k in own})
         for each in (() if difference else state.get("remixes", ()))
     ]
-    return Cursor(epoch, steps, position, tuple(remixes))
+    return Cursor(epoch, steps, position, tuple(remixes), bad_samples=state.get("bad_samples", 0))
 
 
 def _among_shards(

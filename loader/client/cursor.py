@@ -20,6 +20,8 @@ class Cursor(NamedTuple):
     ended: "Cursor | None" = None
     # Only until the first step after a load, and not saved: the epoch ended here in the old pipe.
     is_at_raised_take: bool = False
+    # Those so far that every rank has met, so that a resume goes on counting.
+    bad_samples: int = 0
 
     def is_at_final_take(self, plan: Plan, count: int | None = None) -> bool:
         """`count` stands in for that of the pipe's `take`."""

@@ -13,6 +13,7 @@ from typing import Any, Self, get_args
 
 from feedline import arguments
 from feedline.client import checkpoint, outputs, ranks
+from feedline.client.bad_samples import BadSamples, checked_limit
 from feedline.client.control import PipeControl
 from feedline.client.cursor import Cursor
 from feedline.client.hand_over import HandOver, OnDevice
@@ -53,7 +54,8 @@ class Loader(WithSampler):
     `workers` is the size of the loader's own service: by default from the usable CPUs, and 0 to
     work in this process. With `address` it uses a running service instead. `prefetch` limits the
     batches kept ready. `on_error` is "raise", "skip" or "replace", for up to `max_errors` bad
-    samples an epoch. A call that takes a worker over `timeout` seconds is a bad sample too.
+    samples an epoch: a number, a fraction of its samples, or None for any. A call that takes a
+    worker over `timeout` seconds is a bad sample too.
     `start_method="fork"` forks the workers from this process, for a pipe that
     can't be pickled. `output` is "numpy", "torch" or "jax", and `device` where those arrays go.
     `on_device(batch, generator)` changes each batch there, with a keyed `torch.Generator`.
@@ -78,7 +80,7 @@ class Loader(WithSampler):
         group: Any = None,
         prefetch: int | None = None,
         on_error: OnError = "raise",
-        max_errors: int = 100,
+        max_errors: int | float | None = 100,
         timeout: float | None = None,
         output: outputs.Output = "numpy",
         device: Any = None,
@@ -103,7 +105,7 @@ class Loader(WithSampler):
             ranks.find_ranks(rank, world_size)
         self._prefetch = arguments.optional_integer("Loader: prefetch", prefetch, 1)
         self._on_error = arguments.choice("Loader: on_error", on_error, get_args(OnError))
-        self._max_errors = arguments.integer("Loader: max_errors", max_errors)
+        self._max_errors = checked_limit(max_errors)
         self._timeout = None if timeout is None else arguments.seconds("Loader: timeout", timeout)
         self._group = group
         self._hand_over = HandOver(output, device, on_device)
@@ -111,8 +113,7 @@ class Loader(WithSampler):
 
         self.info: BatchInfo | None = None
         self._short_step: ShortStep = "spread"
-        self.errors: list[BadSample] = []
-        self._tolerated: list[Failure] = []
+        self._bad = BadSamples(Cursor())
         # Always replaced whole, so that a signal handler never sees half a change.
         self._cursor = self._cursor_before = Cursor()
         self._epochs = OpenEpochs()
@@ -180,6 +181,11 @@ class Loader(WithSampler):
         for name in ("_runtime", "_executor"):
             vars(self).pop(name, None)
 
+    @property
+    def errors(self) -> list[BadSample]:
+        """The samples that were skipped or replaced in this epoch, or since a resume in it."""
+        return self._bad.listed
+
     def __iter__(self) -> Iterator[Any]:
         """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
         return _Batches(self)
@@ -216,7 +222,7 @@ class Loader(WithSampler):
         if self._chosen is not None:
             self._end_epoch()
         if not self._epochs.has_begun:
-            self.errors, self._tolerated = [], []
+            self._bad = BadSamples(self._cursor)
         epoch, start = self._epochs.begin_skip(), self._cursor
         if self._plan.stream or self._plan.shards:
             epoch = epoch or self._open(start)
@@ -306,7 +312,7 @@ class Loader(WithSampler):
             self._end_epoch()
         epoch = self._epochs.begin(self._cursor, self._open)
         if is_new:
-            self.errors, self._tolerated = [], []
+            self._bad = BadSamples(self._cursor)
         return epoch
 
     def _open(self, cursor: Cursor) -> Epoch:
@@ -345,7 +351,7 @@ class Loader(WithSampler):
             if isinstance(found, Ending) and not found.error:
                 return
             if found.left_out:
-                self._tolerate(found.left_out)
+                self._bad.add(found.left_out, self._plan, self._cursor.steps)
             if not isinstance(found, Ending):
                 self._move_on(1, found.position)
             elif isinstance(found.error, Failure):
@@ -355,7 +361,8 @@ class Loader(WithSampler):
 
     def _move_on(self, steps: int, position: EpochPosition) -> None:
         cursor = self._cursor
-        self._cursor = Cursor(cursor.epoch, cursor.steps + steps, position, cursor.remixes)
+        steps, bad = cursor.steps + steps, self._bad.in_state
+        self._cursor = Cursor(cursor.epoch, steps, position, cursor.remixes, bad_samples=bad)
         if self._plan.graph.counted:
             self._mix_meter.note(self._cursor)
 
@@ -364,7 +371,7 @@ class Loader(WithSampler):
         while step_and_position := epoch.next():
             (value, index, padding, tolerated, origins), position = step_and_position
             if tolerated:
-                self._tolerate(tolerated)
+                self._bad.add(tolerated, self._plan, self._cursor.steps)
             if type(value) is Failure:
                 raise sample_error(value, self._plan)
             if value is not LEFT_OUT:
@@ -391,17 +398,6 @@ class Loader(WithSampler):
                 return
         if not self._has_advised:
             self._has_advised = warn_of_repeated_work(self._plan, self._meter)
-
-    def _tolerate(self, failures: tuple[Failure, ...]) -> None:
-        self._tolerated += failures
-        codes = self._plan.graph.codes
-        self.errors += [BadSample.of(failure, codes) for failure in failures]
-        if (count := len(self._tolerated)) > self._max_errors:
-            raise self._tolerated[0].error(
-                codes,
-                f"It is the first of {count} bad samples in this epoch, which is more "
-                f"than max_errors={self._max_errors}. See loader.errors, or raise the limit.",
-            )
 
 
 class _LoaderControl(PipeControl):

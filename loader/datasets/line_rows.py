@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
-from feedline.datasets import scans, text
+from feedline.datasets import blank_lines, scans, text
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.scans import Facts, Places
 from feedline.datasets.text import Block, Record, Span
@@ -24,6 +24,8 @@ class LineFormat:
 
     # Whether `note` needs a survey of streamed files too.
     has_types = False
+    # Its last file, if the lines that it drops could be samples, which a `zip` would miss.
+    drops_lines_until: str | None = None
 
     def __init__(
         self, name: str, encoding: str, parse: Callable[[str], Any], keeps: Callable[[str], Any]
@@ -33,7 +35,10 @@ class LineFormat:
         self.options: list[Any] = [self.encoding, keeps.__name__]
 
     def __call__(self, block: Block | Span) -> Iterator[Any]:
-        for record in text.lines(block, self.encoding):
+        lines = text.lines(block, self.encoding)
+        if self.drops_lines_until and blank_lines.is_zipped(self):
+            lines = blank_lines.checked(lines, block, self.drops_lines_until)
+        for record in lines:
             if self._keeps(record.text):
                 try:
                     if record.problem:
@@ -103,6 +108,10 @@ class _LineIndex:
         number = self._file(index)
         return files.shown(self._paths[number]), index - (self._stops[number - 1] if number else 0)
 
+    def _check_for_zip(self) -> None:
+        if self._reader.drops_lines_until:
+            blank_lines.check_scanned(self._paths, self._places, self._stops)
+
     def _locate(self, index: int) -> str:
         block = self._block(index, index + 1)
         return text.place(block.path, block)
@@ -159,4 +168,6 @@ class TextLines(LineRows):
     ) -> None:
         arguments.choice("TextLines: scan", scan, (True, False))
         reader = LineFormat("TextLines", encoding, str, bool if keep_blank else str.strip)
-        super().__init__(files.expand("TextLines", paths), reader, scan)
+        found = files.expand("TextLines", paths)
+        reader.drops_lines_until = None if keep_blank else found[-1]
+        super().__init__(found, reader, scan)

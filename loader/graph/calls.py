@@ -60,6 +60,8 @@ def call_each(
     arguments: Iterable[Any] | None = None,
 ) -> list[Any]:
     """`function` of each argument (by default each value). Failures pass through."""
+    if context.last_failure:
+        return [context.last_failure] * len(rows)
     fatal = fatal_calls(context, node)
     call_marker, is_watched = (
         context.resources.call_marker,
@@ -71,7 +73,8 @@ def call_each(
         count = len(rows)
         values = rows.values if arguments is None else arguments
         until_weighing = 1 if context.byte_limit < math.inf else -1
-        outages_left = 0 if context.on_error == "raise" else context.epoch.settings.max_errors
+        most = 0 if context.on_error == "raise" else context.epoch.settings.max_errors
+        outages_left = most if isinstance(most, int) else math.inf
         for key, argument in zip(rows.keys.tolist(), values, strict=True):
             if type(argument) is Failure:
                 results.append(argument)
@@ -87,9 +90,11 @@ def call_each(
                 results.append(function(argument))
             except USER_ERRORS as error:
                 results.append(failure(context, error, node, rows.origins[len(results)]))
-                outages_left -= isinstance(error, OutageError)
+                outages_left -= isinstance(error, OutageError | CrashError)
                 # The loader stops here, and each later sample would wait out its own retries.
                 if outages_left < 0:
+                    if context.on_error == "raise" and isinstance(error, CrashError):
+                        context.last_failure = results[-1]
                     return results + results[-1:] * (count - len(results))
             if not (until_weighing := until_weighing - 1):
                 until_weighing = min(_WEIGHED_EVERY, count - len(results) + 1)
@@ -105,7 +110,7 @@ def call_whole(
 ) -> T | None:
     """One call that does the work for all of these elements. None means: use `call_each`."""
     context.resources.call_marker[KEY] = first = int(keys[0])
-    if first in fatal_calls(context, node, whole=True):
+    if context.last_failure or first in fatal_calls(context, node, whole=True):
         return None
 
     def attempt(seed_each: bool) -> T | None:

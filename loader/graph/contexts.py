@@ -49,7 +49,7 @@ class Settings(NamedTuple):
     rank: int = 0
     world_size: int = 1
     on_error: OnError = "raise"
-    max_errors: int = 0
+    max_errors: int | float | None = 0
     prefetch: int = 0
     short_step: ShortStep = "spread"
     timeout: float | None = None
@@ -135,6 +135,10 @@ class TaskContext:
         self.on_error = epoch.settings.on_error
         # The bad samples that were skipped or replaced.
         self.tolerated: list[Failure] = []
+        # One that has killed or stalled workers and ends the stream. No more calls are made.
+        self.last_failure: Failure | None = None
+        # What retries the samples of a batch that a map fails on (`plan/batch_retry.py`).
+        self.mend: Callable[..., Rows] | None = None
         self.was_asked_for_epoch = False
         # For each `Fork` node, the last request and its result, which the other branches reuse.
         self.forked: dict[Node, tuple[object, Rows]] = {}

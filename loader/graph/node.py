@@ -164,7 +164,8 @@ class OneToOne(Node):
         return epoch.size(self.input)
 
     def read(self, context: "TaskContext", index: Indices, pass_key: int) -> Rows:
-        return self.apply(context, self.input.read(context, index, pass_key))
+        rows = self.apply(context, self.input.read(context, index, pass_key))
+        return context.mend(context, self, rows, index, pass_key) if context.mend else rows
 
     @abstractmethod
     def apply(self, context: "TaskContext", rows: Rows) -> Rows: ...
@@ -217,16 +218,20 @@ class Expansion(ElementOp):
     def foresee(self, value: Any, later: list[Any]) -> None:
         """Called before `value` is expanded. The `later` inputs may go to other workers."""
 
+    def traced(self, codes: "OriginCodes", inputs: Rows) -> Origins:
+        """What `origins_of` is given for these inputs."""
+        return inputs.origins
+
     def origins_of(
         self, codes: "OriginCodes", inputs: Origins, rows: Indices, ordinals: Sequence[int]
     ) -> Origins:
         """The origins of outputs, given each one's row among the inputs and its ordinal there."""
         if inputs.dtype.hasobject:
-            inputs = as_origins([_shared(codes, origin) for origin in inputs])
+            inputs = as_origins([shared_origin(codes, origin) for origin in inputs])
         return inputs[rows]
 
 
-def _shared(codes: "OriginCodes", origin: OriginCode) -> OriginCode:
+def shared_origin(codes: "OriginCodes", origin: OriginCode) -> OriginCode:
     """Nothing says which of a batch's members an output is made of, so it gets them all."""
     if not isinstance(origin, BatchOrigin):
         return origin

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from feedline import arguments
 from feedline.errors import FeedlineError
-from feedline.graph.contexts import TaskContext
+from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import Node
 
 T = TypeVar("T")
@@ -31,6 +31,10 @@ def context() -> Context:
         )
     task.was_asked_for_epoch = True
     return Context(task.epoch.number)
+
+
+def current_epoch() -> EpochContext | None:
+    return task.epoch if (task := _current.get()) else None
 
 
 def skips_any_failure(node: Node) -> bool:

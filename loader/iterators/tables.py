@@ -15,6 +15,7 @@ from feedline.datasets.libsvm import LibSVM
 from feedline.datasets.line_rows import LineFormat, LineRows
 from feedline.errors import ArgumentError, DataError
 from feedline.iterators.base import DataIter, part_of
+from feedline.ops.zipping import Zip
 from feedline.pipes.pipe import Pipe
 from feedline.storage import files
 
@@ -44,7 +45,7 @@ class CSVIter(DataIter):
             labels = _arrays(label_csv, "label_shape", label_shape, dtype)
             if sum(1 for _ in labels) < sum(1 for _ in rows):
                 raise DataError(f"{label_csv} has fewer rows than {data_csv}. Check label_csv.")
-            rows = rows.zip(labels)
+            rows = Pipe(Zip(rows._node, labels._node))  # MXNet allows labels to spare
         super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
 
 

@@ -179,6 +179,8 @@ def apply_error_policy(
     failures = members.failures()
     if not failures or context.on_error == "raise":
         return as_batch(members, padding)
+    if fatal := [failure for failure in failures.values() if not failure.can_skip]:
+        return as_batch(members, padding).with_values(fatal[:1])
     real = len(members) - padding
     context.tolerated.extend(failure for row, failure in failures.items() if row < real)
     if context.on_error == "replace":
@@ -195,8 +197,8 @@ def replace_failures(rows: Rows, other: Callable[[int], Rows]) -> Rows:
     If no good sample turns up for one, it stays and ends the stream. So later ones stay too.
     """
     values, origins = list(rows.values), rows.origins.tolist()
-    for row in rows.failures():
-        if (substitute := _good_sample(int(rows.keys[row]), other)) is None:
+    for row, failure in rows.failures().items():
+        if not failure.can_skip or (substitute := _good_sample(int(rows.keys[row]), other)) is None:
             break
         values[row], origins[row] = substitute.values[0], substitute.origins.tolist()[0]
     return Rows(rows.keys, as_origins(origins), values, positions=rows.positions)

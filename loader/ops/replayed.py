@@ -13,7 +13,8 @@ from typing import Any
 
 from feedline.graph.calls import failure
 from feedline.graph.contexts import TaskContext
-from feedline.graph.failure import BadSampleError
+from feedline.graph.failure import BadSampleError, Failure
+from feedline.graph.left_out import HeldBack
 from feedline.graph.node import Node
 from feedline.graph.origin_codes import OriginCode
 from feedline.graph.random_keys import derive
@@ -70,6 +71,8 @@ class _ReplayReader(Reader):
         self._context = TaskContext(readers.epoch, readers.runtime, TaskResources())
         self._done = self._paused_at = done
         self._ready: deque[Item] = deque()
+        # The input's bad samples, by the output that was being made when they were met.
+        self._held, self._ended_in_failures = HeldBack(readers.left_out), False
         self._end: Exception | None = None
         self._deadline: float | None = None
         # The present run of the user's code, if there is one.
@@ -91,10 +94,12 @@ class _ReplayReader(Reader):
             else:
                 self._paused_at = self._done
         if self._ready:
+            self._held.release(self._done)
             self._done += 1
             return self._ready.popleft()
         if self._end is None:
             return Pending(self._make_some)
+        self._ended_in_failures |= self._held.release()
         if isinstance(self._end, StopIteration):
             return None
         raise self._end
@@ -106,7 +111,8 @@ class _ReplayReader(Reader):
     def _make_some(self, deadline: float | None) -> None:
         """Make one output by `deadline`, and a few more ahead."""
         rngs, self._deadline = self._readers.runtime.rngs, deadline
-        with rngs.preserved(), producing(self._context):
+        left_out = self._readers.left_out
+        with rngs.preserved(), producing(self._context), left_out.diverted(self._hold_back):
             try:
                 values = self._start() if self._values is None else self._values
                 self._restore_rngs()
@@ -126,7 +132,12 @@ class _ReplayReader(Reader):
                     self._end = BadSampleError(bad)
             self._restore_rngs = rngs.snapshot()
 
+    def _hold_back(self, bad: Failure) -> None:
+        if self._made >= self._done:
+            self._held.add(self._made, bad)
+
     def _start(self) -> Iterator[Any]:
+        self._held = HeldBack(self._readers.left_out)
         self._made, self._origin, self._began = 0, self._no_origin, time.monotonic()
         rngs = self._readers.runtime.rngs
         rngs.seed(derive(self._readers.epoch.key(self._node), self._pass_key))
@@ -165,7 +176,8 @@ class _ReplayReader(Reader):
         self._inputs.discard(reader)
 
     def snapshot(self) -> Snapshot:
-        return ReplaySnapshot(self._done)
+        # One further, so that a resume passes over the bad samples after the last output too.
+        return ReplaySnapshot(self._done + self._ended_in_failures)
 
     def close(self) -> None:
         self._values = None

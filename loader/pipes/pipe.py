@@ -379,8 +379,8 @@ class Pipe:
         return Pipe(combining.Concat(*nodes_of("concat", [self, *others])))
 
     def zip(self, *others: "Pipe") -> "Pipe":
-        """Tuples of one element from each pipe, until the shortest ends."""
-        return Pipe(zipping.Zip(*nodes_of("zip", [self, *others])))
+        """Tuples of one element from each pipe, which are equally long or endless."""
+        return Pipe(zipping.zip_node(nodes_of("zip", [self, *others])))
 
     def mux(self, *others: "Pipe", longest: bool = False) -> "Pipe":
         """One element from each pipe in turn: whole rounds only, or until the longest ends."""
@@ -573,7 +573,8 @@ def _frames(pipe: Pipe) -> Pipe:
 def _regrouped(rows: Pipe, frames: Pipe) -> FramePipe:
     """These records in frames as long as the first of `frames` that has any rows."""
     sizes = frames.map(len).filter(bool).take(1).flat_map(itertools.repeat)
-    windows = rows.zip(sizes).group_by_window(operator.itemgetter(1), one_frame, None, int)
+    sized = Pipe(zipping.Zip(rows._node, sizes._node))
+    windows = sized.group_by_window(operator.itemgetter(1), one_frame, None, int)
     return windows.trace_as_dataframe()
 
 

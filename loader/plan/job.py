@@ -110,16 +110,23 @@ class PipeJob:
             context = TaskContext(self._epoch_of(plan, spec.epoch), self.runtime, resources)
             return self._last_stage_of(plan).perform(context, task, spec, inputs)
 
+        def one_step(*arguments: Any) -> Step:
+            made = perform(*arguments).outputs
+            return next(made.unstacked() if isinstance(made, StackedSteps) else iter(made))
+
         def step_of_shard(given: StepInput) -> Step:
-            made = perform(
+            return one_step(
                 self.plan_for(spec.settings, given.shard),
                 task._replace(start=0, stop=1),
                 TaskSpec(spec.epoch, given.pass_key, given.first),
                 None if given.rows is None else [given],
-            ).outputs
-            return next(made.unstacked() if isinstance(made, StackedSteps) else iter(made))
+            )
 
         if not (plan.shards and inputs):
+            if task.fatal and plan.settings.on_error == "raise":
+                # The error mustn't wait for later steps, which may stall as well.
+                tasks = (task._replace(start=n, stop=n + 1) for n in range(task.start, task.stop))
+                return until_costly(task, (partial(one_step, plan, t, spec, inputs) for t in tasks))
             return perform(plan, task, spec, inputs)
         wanted = inputs[task.start - spec.base : task.stop - spec.base]
         return until_costly(task, (partial(step_of_shard, given) for given in wanted))

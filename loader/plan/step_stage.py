@@ -19,6 +19,7 @@ from feedline.graph.values import map_columns, weigh
 from feedline.ops.batch import apply_error_policy, replace_failures
 from feedline.ops.fusion import samples_at_once
 from feedline.ops.maps import Collate
+from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
 from feedline.plan.chunks import ChunkSize
 from feedline.plan.plan import Plan
 from feedline.plan.tasks import LEFT_OUT, Outcome, StackedSteps, Step, StepInput, TaskSpec
@@ -52,15 +53,16 @@ class StepStage:
         """Without `shares`, it reads each step's samples by index."""
         plan, offset, count = self._plan, task.start - spec.base, task.stop - task.start
         first = spec.first + offset * plan.stride
-        context.outgoing = self._outgoing
+        context.outgoing, context.mend = self._outgoing, mended_read
         fit = partial(self._chunk.fit, context, count, task.part_bytes)
         firsts = range(first, first + count * plan.stride, plan.stride)
         # One by one, so that each step comes with its own bad samples.
-        if plan.deals_lists and shares is None:
+        has_lists = plan.deals_lists or (not plan.batch and may_lose_rows(context, plan.samples))
+        if has_lists and shares is None:
             return until_costly(
                 task, (partial(self._list, context, spec.pass_key, n) for n in firsts)
             )
-        if plan.deals_lists and shares is not None:
+        if has_lists and shares is not None:
             lists = (partial(self._list_given, context, s) for s in shares[offset:][:count])
             return until_costly(task, lists)
         if plan.batch is None:
@@ -80,11 +82,12 @@ class StepStage:
                 return Outcome(stacked, task.start + len(stacked.indices))
         return until_costly(task, (partial(self._batch, context, spec.pass_key, n) for n in firsts))
 
-    def _own_share(self, context: TaskContext, rows: Rows) -> Rows:
-        rows = rows if self._plan.only_collates else rows.copied()
+    def _own_share(self, context: TaskContext, given: Rows) -> Rows:
+        rows = given if self._plan.only_collates else given.copied()
         for node in self._plan.share_maps:
             rows = node.apply(context, rows)
-        return rows
+        retry = BatchRetry(context, self._plan.share_maps, lambda row: given.cut(row, row + 1))
+        return retry.mended(rows, range(len(rows)))
 
     def _batch_given(self, context: TaskContext, share: StepInput) -> Step:
         given, padding = Rows.unpacked(share.rows), share.padding
@@ -216,6 +219,7 @@ class StepStage:
             (*context.tolerated,),
             rows.failures() if context.on_error != "raise" else {},
         )
+        failures = {row: failure for row, failure in failures.items() if failure.can_skip}
         leaves_out = self._plan.settings.world_size == 1 and (
             context.on_error == "skip" or not other
         )
@@ -236,6 +240,7 @@ def until_costly(task: Task, makers: Iterable[Callable[[], Step]]) -> Outcome:
     for make_step in makers:
         steps.append(retry_if_reseeded(make_step))
         size += weigh(steps[-1].value)
-        if time.perf_counter() > deadline or size > task.part_bytes:
+        is_last = type(steps[-1].value) is Failure  # it ends the stream
+        if is_last or time.perf_counter() > deadline or size > task.part_bytes:
             break
     return Outcome(steps, task.start + len(steps))

@@ -24,7 +24,7 @@ def GroupDataset(datasets: Sequence[Any]) -> Pipe:
     if None in lengths or len(set(lengths)) > 1:
         raise ArgumentError(
             f"GroupDataset: the data sets need one known length, but theirs are {lengths}. "
-            "To stop at the shortest, use pipe.zip(...)."
+            "To stop at the shortest, put .take(n) on the others."
         )
     return pipes[0].zip(*pipes[1:]).map(_joined)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from feedline.protocol import messages
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
+from feedline.protocol.errors import ProtocolError
 from feedline.protocol.messages import Frame
 from feedline.service.session import Session
 
@@ -83,6 +84,7 @@ class SequencerSession(Session):
     def report_failure(self, error: Exception) -> None:
         trace = "".join(traceback.format_exception(error))
         reason = f"The sequencer on {socket.gethostname()} failed:\n{trace}"
+        reason = str(error) if isinstance(error, ProtocolError) else reason
         self.send(messages.JobFailed(self._ready.job, reason))
 
     def _take_in(self, received: tuple[messages.Message, list[Frame]] | None) -> None:

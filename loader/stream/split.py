@@ -33,9 +33,6 @@ class Split:
         plan, stored, mixes = self._plan, position.save_point, position.mixes
         source, self._first_pass = self._first_pass or self._open(pass_key, position), None
         with contextlib.closing(source):
-            if position.samples:
-                yield from iter(source.catch_up, None)
-                self.readers.forget_replayed()
             while True:
                 if isinstance(rows := source.take(plan.stride), Pending):
                     yield rows
