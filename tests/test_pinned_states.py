@@ -31,7 +31,6 @@ WITH_WORKERS = [
 ]
 
 
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     pinned_files.write(path := tmp_path_factory.mktemp("pinned"))

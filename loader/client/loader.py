@@ -12,6 +12,7 @@ from typing import Any, Self, get_args
 
 from feedline import arguments
 from feedline.client import checkpoint, lightning_hooks, outputs, ranks
+from feedline.client.bad_samples import BadSamples, checked_limit
 from feedline.client.control import PipeControl
 from feedline.client.cursor import Cursor
 from feedline.client.hand_over import HandOver, OnDevice
@@ -55,7 +56,8 @@ class Loader(WithSampler):
     `workers` is the size of the loader's own service: by default from the usable CPUs, and 0 to
     work in this process. With `address` it uses a running service instead. `prefetch` limits the
     batches kept ready. `on_error` is "raise", "skip" or "replace", for up to `max_errors` bad
-    samples an epoch. A call that takes a worker over `timeout` seconds is a bad sample too.
+    samples an epoch: a number, a fraction of its samples, or None for any. A call that takes a
+    worker over `timeout` seconds is a bad sample too.
     `start_method="fork"` forks the workers from this process, for a pipe that
     can't be pickled. `output` is "numpy", "torch" or "jax", and `device` where those arrays go.
     `on_device(batch, generator)` changes each batch there, with a keyed `torch.Generator`.
@@ -84,7 +86,7 @@ class Loader(WithSampler):
         equal_steps: bool = True,
         prefetch: int | None = None,
         on_error: OnError = "raise",
-        max_errors: int = 100,
+        max_errors: int | float | None = 100,
         timeout: float | None = None,
         output: outputs.Output = "numpy",
         device: Any = None,
@@ -110,7 +112,7 @@ class Loader(WithSampler):
             ranks.find_ranks(rank, world_size)
         self._prefetch = arguments.optional_integer("Loader: prefetch", prefetch, 1)
         self._on_error = arguments.choice("Loader: on_error", on_error, get_args(OnError))
-        self._max_errors = arguments.integer("Loader: max_errors", max_errors)
+        self._max_errors = checked_limit(max_errors)
         self._timeout = None if timeout is None else arguments.seconds("Loader: timeout", timeout)
         self._group = group
         self._equal_steps = arguments.choice("Loader: equal_steps", equal_steps, (False, True))
@@ -121,8 +123,7 @@ class Loader(WithSampler):
 
         self.info: BatchInfo | None = None
         self._short_step: ShortStep = "spread"
-        self.errors: list[BadSample] = []
-        self._tolerated: list[Failure] = []
+        self._bad = BadSamples(Cursor())
         # Always replaced whole, so that a signal handler never sees half a change.
         self._cursor = self._cursor_before = Cursor()
         self._epochs = OpenEpochs()
@@ -204,6 +205,11 @@ class Loader(WithSampler):
             del self._plan
         self._answers.verify(self._plan)
 
+    @property
+    def errors(self) -> list[BadSample]:
+        """The samples that were skipped or replaced in this epoch, or since a resume in it."""
+        return self._bad.listed
+
     def __iter__(self) -> Iterator[Any]:
         """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
         lightning_hooks.attach()
@@ -248,7 +254,7 @@ class Loader(WithSampler):
         if self._cursor.epoch >= self._epoch_count:
             return 0
         if not self._epochs.has_begun:
-            self.errors, self._tolerated = [], []
+            self._bad = BadSamples(self._cursor)
         epoch, start = self._epochs.begin_skip(), self._cursor
         if self._plan.stream or self._plan.shards:
             epoch = epoch or self._open(start)
@@ -352,7 +358,7 @@ class Loader(WithSampler):
             raise StopIteration
         epoch = self._epochs.begin(self._cursor, self._open)
         if is_new:
-            self.errors, self._tolerated = [], []
+            self._bad = BadSamples(self._cursor)
         return epoch
 
     def _open(self, cursor: Cursor) -> Epoch:
@@ -379,7 +385,7 @@ class Loader(WithSampler):
             if isinstance(found, Ending) and not found.error:
                 return
             if found.left_out:
-                self._tolerate(found.left_out)
+                self._bad.add(found.left_out, self._plan, self._cursor.steps)
             if not isinstance(found, Ending):
                 self._move_on(1, found.position)
             elif isinstance(found.error, Failure):
@@ -389,7 +395,8 @@ class Loader(WithSampler):
 
     def _move_on(self, steps: int, position: EpochPosition) -> None:
         cursor = self._cursor
-        self._cursor = Cursor(cursor.epoch, cursor.steps + steps, position, cursor.remixes)
+        steps, bad = cursor.steps + steps, self._bad.in_state
+        self._cursor = Cursor(cursor.epoch, steps, position, cursor.remixes, bad_samples=bad)
         if self._plan.graph.counted:
             self._mix_meter.note(self._cursor)
 
@@ -398,7 +405,7 @@ class Loader(WithSampler):
         while step_and_position := epoch.next():
             (value, index, padding, tolerated, origins), position = step_and_position
             if tolerated:
-                self._tolerate(tolerated)
+                self._bad.add(tolerated, self._plan, self._cursor.steps)
             if type(value) is Failure:
                 raise sample_error(value, self._plan)
             if value is not LEFT_OUT:
@@ -428,19 +435,6 @@ class Loader(WithSampler):
                 return
         if not self._has_advised:
             self._has_advised = warn_of_repeated_work(self._plan, self._meter)
-
-    def _tolerate(self, failures: tuple[Failure, ...]) -> None:
-        if fatal := [failure for failure in failures if not failure.can_skip]:
-            raise sample_error(fatal[0], self._plan)
-        self._tolerated += failures
-        codes = self._plan.graph.codes
-        self.errors += [BadSample.of(failure, codes) for failure in failures]
-        if (count := len(self._tolerated)) > self._max_errors:
-            raise self._tolerated[0].error(
-                codes,
-                f"It is the first of {count} bad samples in this epoch, which is more "
-                f"than max_errors={self._max_errors}. See loader.errors, or raise the limit.",
-            )
 
 
 class _LoaderControl(PipeControl):

@@ -33,16 +33,15 @@ def context() -> Context:
     return Context(task.epoch.number)
 
 
+def current_epoch() -> EpochContext | None:
+    """That of the running task, for built-in code that is called as the user's is."""
+    return task.epoch if (task := _current.get()) else None
+
+
 def skips_any_failure(node: Node) -> bool:
     """Whether the running task's loader goes on even past a failure that may not recur."""
     task = _current.get()
     return bool(task and task.on_error != "raise" and not task.epoch.is_read_by_all_ranks(node))
-
-
-def running_epoch() -> EpochContext | None:
-    """That of the running task, for built-in code that is called as the user's is."""
-    task = _current.get()
-    return task.epoch if task else None
 
 
 @contextlib.contextmanager

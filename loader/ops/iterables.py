@@ -11,7 +11,7 @@ from feedline.graph.node import Expansion, Node, OpKind
 from feedline.graph.origin_codes import Origins
 from feedline.graph.origins import OriginCodes
 from feedline.graph.random_keys import Indices, derive
-from feedline.graph.user_context import running_epoch
+from feedline.graph.user_context import current_epoch
 from feedline.ops import hub_streams
 
 # Users add the epoch to a seed, which NumPy's legacy generator wants below 2**32.
@@ -49,7 +49,7 @@ class IterableSource(Expansion):
         data = self.user_code[0]
         is_iterable = hasattr(type(data), "__iter__") and not isinstance(data, type)
         opened: Iterable[Any] = data if is_iterable else data()
-        if not (epoch := running_epoch()) or epoch.settings.as_written:
+        if not (epoch := current_epoch()) or epoch.settings.as_written:
             return opened
         stream = hub_streams.stream_of(opened)
         if stream is not None and epoch.settings.world_size > 1:

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from feedline.graph.user_context import running_epoch
+from feedline.graph.user_context import current_epoch
 from feedline.transforms.ambiguity import AmbiguityError
 
 
@@ -33,7 +33,7 @@ def measured(function: Callable[[Any], Any], element: Any) -> Any:
     is_mapping = isinstance(element, Mapping)
     fields = element.items() if isinstance(element, Mapping) else enumerate(element)
     lengths = {name: len(field) for name, field in fields if _is_array(field)}
-    epoch = running_epoch()
+    epoch = current_epoch()
     if not (lengths or is_mapping) or (epoch and epoch.settings.as_written):
         return len(element)
     if len(distinct := set(lengths.values())) == 1:

@@ -44,9 +44,6 @@ class Split:
     def one_pass(self, pass_key: int, position: EpochPosition) -> Ranges:
         source, self._first_pass = self._first_pass or self._open(pass_key, position), None
         with contextlib.closing(source):
-            if position.samples:
-                yield from iter(source.catch_up, None)
-                self.readers.forget_replayed()
             yield from self._steps(source, pass_key, position)
 
     def _open(self, pass_key: int, position: EpochPosition) -> SnapshotLog:
