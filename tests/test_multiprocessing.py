@@ -200,13 +200,15 @@ def test_what_only_forks_can_share_is_refused(make):
 
 
 @pytest.mark.slow
-def test_a_service_warns_of_shared_memory_and_refuses_shared_objects(service):
+def test_a_service_follows_shared_memory_and_refuses_shared_objects(service):
     import torch
 
     raw = FORK.RawArray("d", [3, 4])
     for shared in (np.frombuffer(raw), torch.tensor([3, 4]).share_memory_()):
         pipe = fl.source([0, 1]).map(shared.__getitem__).map(int)
-        with pytest.warns(fl.FeedlineWarning, match="as a copy.*own workers"):
-            assert list(fl.Loader(pipe, address=service)) == [3, 4]
+        with fl.Loader(pipe, address=service) as loader:
+            assert list(loader) == [3, 4]
+            shared[0] = 5
+            assert list(loader) == [5, 4]
     with pytest.raises(fl.ArgumentError, match="shared with a service"):
         list(fl.Loader(fl.source([0]).map(lambda n: raw[n]), address=service))

@@ -1,8 +1,8 @@
 """Shared memory and multiprocessing's objects, which a copy would cut off from the trainer.
 
 A fresh interpreter that the trainer starts is handed their descriptors, as multiprocessing's
-"spawn" does it. A running service can't be: it gets copies of arrays and tensors, with a warning,
-and the other objects are refused.
+"spawn" does it. A running service can't be: it gets copies of arrays and tensors, and the other
+objects are refused.
 """
 
 import bisect
@@ -11,15 +11,12 @@ import mmap
 import multiprocessing
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from functools import cache, cached_property
 from multiprocessing import context, reduction, resource_tracker
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from feedline.protocol.errors import FeedlineWarning
 
 _DESCRIPTORS = "/proc/self/fd"
 # The modules of locks, queues, values, pipes, proxies and blocks of memory.
@@ -149,7 +146,7 @@ class Inheritance:
         mapping = self._mapping_at(array.ctypes.data)
         if not mapping or (_is_anonymous(mapping) and not _is_over_mmap(array)):
             return None
-        if not self._can_share("An array", ".copy()"):
+        if not self.for_own_workers:
             return None
         place = self._place(array, mapping, array.ctypes.data, "an array", ".copy()")
         if type(array) is not np.ndarray:
@@ -158,7 +155,15 @@ class Inheritance:
 
     def is_shared(self, storage: Any) -> bool:
         """Whether a tensor's untyped storage lies in memory that the workers are to share."""
-        return self._is_in_shared_memory(storage) and self._can_share("A tensor", ".clone()")
+        # No refusal for a service: torch.multiprocessing.spawn moves all its arguments there.
+        return self.for_own_workers and self._is_in_shared_memory(storage)
+
+    def holds_shared_memory(self, value: Any) -> bool:
+        """Whether other processes may write to this array, tensor or other object."""
+        if isinstance(value, np.ndarray):
+            return self._mapping_at(value.ctypes.data) is not None
+        is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+        return bool(value.is_shared()) if is_tensor else _is_from_multiprocessing(type(value))
 
     def _is_in_shared_memory(self, storage: Any) -> bool:
         mapping = self._mapping_at(storage.data_ptr())
@@ -183,17 +188,6 @@ class Inheritance:
                 self._owners.append(owner)
                 return file, mapping.offset + address - mapping.start
         raise TypeError(f"{what} lies in shared memory that only forks can reach{remedy}")
-
-    def _can_share(self, what: str, copy: str) -> bool:
-        # No refusal, since torch.multiprocessing.spawn moves all its arguments to shared memory.
-        if not self.for_own_workers:
-            message = (
-                f"{what} in shared memory reaches a service's workers as a copy, so they won't see "
-                f"later changes. If none are made, give the pipe its {copy}; or else use the "
-                "loader's own workers."
-            )
-            warnings.warn(message, FeedlineWarning, stacklevel=1)
-        return self.for_own_workers
 
     def _mapping_at(self, address: int) -> _Mapping | None:
         after = bisect.bisect(self._mappings, address, key=lambda mapping: mapping.start)

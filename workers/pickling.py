@@ -7,32 +7,38 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from feedline.workers import by_value
+from feedline.workers import by_value, variables
 from feedline.workers.inheritance import Inheritance
+from feedline.workers.own_code import MAIN, is_own
+from feedline.workers.reach import is_patch
+from feedline.workers.variables import Variable
 
-# The second is the script's name in a process that multiprocessing has spawned.
-_MAIN = ("__main__", "__mp_main__")
+_FUNCTION_TYPES = frozenset(
+    {"function", "builtin_function_or_method", "_ArrayFunctionDispatcher", "_lru_cache_wrapper"}
+)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle, extended to shared memory, tensors and more of what scripts define.
 
-    Use it in a `with` block.
+    Use it in a `with` block. `known` has, by id, the values that the other process finds in its
+    own variables.
     """
 
-    def __init__(self, inheritance: Inheritance) -> None:
+    def __init__(self, inheritance: Inheritance, known: Mapping[int, Variable] = {}) -> None:
+        self._known = known
         self.file, self.buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         super().__init__(self.file, 5, buffer_callback=self.buffers.append)
         self.copied_classes: list[type] = []
         self.script_globals: dict[str, Any] = {}
         self._inheritance = inheritance
-        self._is_copied = dict.fromkeys(_MAIN, True)
+        self._is_copied = dict.fromkeys(MAIN, True)
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "Pickler":
@@ -48,6 +54,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if variable := self._known.get(id(value)):
+            return Variable.get, (variable,)
+        if callable(value) and (home := _displaced_from(value)):
+            return variables.original, (home,)
         if issubclass(kind, type | types.FunctionType):
             return self._reduce_definition(value)
         if kind is types.CodeType:
@@ -67,8 +77,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         )
 
     def _reduce_definition(self, value: Any) -> Any:
-        self._travels_by_value(value.__module__)
+        self.travels_by_value(value.__module__)
         reduced = super().reducer_override(value)
+        if reduced is NotImplemented and _is_disguised(value):
+            reduced = self._dynamic_function_reduce(value)
         if reduced is NotImplemented:
             return reduced
         self._note_global(value, value.__qualname__)
@@ -102,7 +114,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(reduced, str):
             return reduced
         module = getattr(value, "__module__", None)
-        is_copied = self._travels_by_value(module)
+        is_copied = self.travels_by_value(module)
         if not is_copied and _look_up(module, reduced) is value:
             return reduced
         self._note_global(value, reduced)
@@ -114,10 +126,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         )
 
     def _note_global(self, value: Any, name: str) -> None:
-        if getattr(value, "__module__", None) in _MAIN and _look_up("__main__", name) is value:
+        if getattr(value, "__module__", None) in MAIN and _look_up("__main__", name) is value:
             self.script_globals[name] = value
 
-    def _travels_by_value(self, name: Any) -> bool:
+    def travels_by_value(self, name: Any) -> bool:
         """Whether a module must be copied, as one must that was loaded from off the import path."""
         module = sys.modules.get(name)
         if module and name not in self._is_copied:
@@ -128,6 +140,24 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             registered = cloudpickle.list_registry_pickle_by_value()
             self._is_copied[name] = any(f"{name}.".startswith(f"{outer}.") for outer in registered)
         return self._is_copied.get(name, False)
+
+
+def _displaced_from(value: Any) -> Variable | None:
+    """For a library's function or class whose place a patch has taken, and which that may call."""
+    if not issubclass(type(value), type) and type(value).__name__ not in _FUNCTION_TYPES:
+        return None
+    home = variables.home_of(value)
+    if not home or is_patch(value) or is_own(sys.modules[home.module]):
+        return None
+    return home if is_patch(home.get()) else None
+
+
+def _is_disguised(value: Any) -> bool:
+    """With `functools.wraps`, a patch has the name under which a worker finds the original."""
+    if type(value) is not types.FunctionType or not is_own(value):
+        return False
+    module = sys.modules.get(value.__module__)
+    return value.__globals__.get("__name__") in MAIN or not (module and is_own(module))
 
 
 def _look_up(module: Any, name: str) -> Any:

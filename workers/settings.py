@@ -7,10 +7,8 @@ import contextlib
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 # By module and name. Each is pickled on its own, since unpickling one may import its library.
 Values = Mapping[str, Mapping[str, bytes]]
@@ -94,58 +92,11 @@ def current() -> Values:
 def apply(values: Values) -> None:
     """To the libraries that have been imported."""
     for module in values.keys() & sys.modules.keys():
-        _apply_to(module, values)
+        apply_to(module, values)
 
 
-def apply_on_import(values: Values) -> None:
-    sys.meta_path.insert(0, _ImportHook(values))
-
-
-def _apply_to(module: str, values: Values) -> None:
+def apply_to(module: str, values: Values) -> None:
     for name, pickled in values.get(module, {}).items():
         setting, value = _SETTINGS[module][name], pickle.loads(pickled)
         if setting.get(sys.modules[module]) != value:
             setting.set(sys.modules[module], value)
-
-
-class _ImportHook:
-    """Applies a library's settings as soon as that library has been imported."""
-
-    def __init__(self, values: Values) -> None:
-        self._values = values
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        # OpenCV imports a second module under its own name while the first is still loading.
-        if name not in self._values or name in _Loader.loading:
-            return None
-        others = [finder for finder in sys.meta_path if finder is not self]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and spec.loader:
-            loader: Any = _Loader(spec, self._values)
-            spec.loader = loader
-        return spec
-
-
-class _Loader:
-    """Stands in for a module's own loader until that has run."""
-
-    loading: ClassVar[set[str]] = set()
-
-    def __init__(self, spec: ModuleSpec, values: Values) -> None:
-        self._spec = spec
-        self._loader: Any = spec.loader
-        self._values = values
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        module.__loader__ = self._spec.loader = self._loader
-        self.loading.add(self._spec.name)
-        try:
-            self._loader.exec_module(module)
-        finally:
-            self.loading.discard(self._spec.name)
-        _apply_to(self._spec.name, self._values)

@@ -27,6 +27,7 @@ from feedline.graph.values import weigh
 from feedline.protocol import slots
 from feedline.protocol.messages import NOWHERE
 from feedline.workers.job import CALLS, KEY, SITE
+from feedline.workers.variables import UnsentError
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class NeedsSeeding(Exception):
     """User code drew from a generator that wasn't seeded for it, so the work must be redone.
 
     The node has been noted as one that draws, and the next attempt seeds the generators for it.
+    It is also raised where the code turns out to write to memory that it keeps.
     """
 
 
@@ -66,8 +68,14 @@ def call_each(
         bool(fatal or context.epoch.settings.timeout),
     )
 
+    guard = context.runtime.guards.of(node)
+
     def loop(seed_each: bool) -> list[Any]:
         results: list[Any] = []
+        call = guard.begin(function, len(rows), context.epoch.number) if guard else function
+        if guard and guard.wants_other_draws:
+            context.runtime.rngs.seed(derive(context.epoch.key(node), guard.attempts))
+            seed_each = False
         count = len(rows)
         values = rows.values if arguments is None else arguments
         until_weighing = 1 if context.byte_limit < math.inf else -1
@@ -84,7 +92,7 @@ def call_each(
                     call_marker[CALLS] += 1
                     if key in fatal:
                         raise CrashError(*fatal[key])
-                results.append(function(argument))
+                results.append(call(argument))
             except USER_ERRORS as error:
                 results.append(failure(context, error, node, rows.origins[len(results)]))
                 outages_left -= isinstance(error, OutageError)
@@ -94,6 +102,8 @@ def call_each(
             if not (until_weighing := until_weighing - 1):
                 until_weighing = min(_WEIGHED_EVERY, count - len(results) + 1)
                 context.count_bytes(node, weigh(results[-1]) * until_weighing)
+        if guard and not guard.end():
+            raise NeedsSeeding
         return results
 
     with slots.writing_to(context.writer_for(node)):
@@ -108,12 +118,21 @@ def call_whole(
     if first in fatal_calls(context, node, whole=True):
         return None
 
+    guard = context.runtime.guards.of(node)
+    if guard and guard.needs_single_calls:
+        return None
+
     def attempt(seed_each: bool) -> T | None:
+        if seed_each:
+            return None
         try:
-            return None if seed_each else function()
+            results = guard.call_whole(function, context.epoch.number) if guard else function()
         except USER_ERRORS as error:  # the calls one by one will say which sample is to blame
             _raise_if_signalled(error)
             return None
+        if guard and not guard.end():
+            raise NeedsSeeding
+        return results
 
     with slots.writing_to(context.writer_for(node)):
         results = seeded(context, node, keys, attempt, whole=True)
@@ -138,6 +157,8 @@ def _raise_if_signalled(error: BaseException) -> None:
 
 def failure(context: TaskContext, error: BaseException, node: Node, origin: OriginCode) -> Failure:
     _raise_if_signalled(error)
+    if isinstance(error, UnsentError):
+        raise error
     row = error.row if isinstance(error, BatchError) else None
     if row is not None and isinstance(origin, BatchOrigin) and row < len(origin.members):
         origin = origin.members[row]
@@ -210,7 +231,7 @@ def _with_generators(context: TaskContext, node: Node, keys: Keys, work: Callabl
         if rngs.were_used():
             context.runtime.drawing.add(node)
             raise NeedsSeeding
-    if rngs.notice_torch():
+    if rngs.notice_imports():
         raise NeedsSeeding
     return result
 

@@ -4,19 +4,15 @@ import contextlib
 import functools
 import random
 import sys
-import types
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.graph.random_keys import derive
+from feedline.graph.random_keys import derive, name_key
+from feedline.workers.reach import Reach, is_generator
 
-# The search for stored generators must not walk through a data set's samples.
-_MOST_OBJECTS = 5000
-_MOST_ITEMS = 64
 _RESTING_KEY = 0
 _LARGEST_INT64 = (1 << 63) - 1
 
@@ -66,64 +62,35 @@ def _torch_controls(generator: Any) -> _Controls:
     )
 
 
-def _controls(candidate: Any) -> _Controls | None:
-    kind = type(candidate)
-    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return _python_controls(candidate)
-    if kind is np.random.RandomState:
-        return _legacy_numpy_controls(candidate)
-    if kind is np.random.Generator:
-        return _numpy_controls(candidate)
-    if "torch" in sys.modules and kind is sys.modules["torch"].Generator:
-        return _torch_controls(candidate)
-    return None
+def _controls(generator: Any) -> _Controls:
+    if isinstance(generator, random.Random):
+        return _python_controls(generator)
+    if isinstance(generator, np.random.RandomState):
+        return _legacy_numpy_controls(generator)
+    if isinstance(generator, np.random.Generator):
+        return _numpy_controls(generator)
+    return _torch_controls(generator)
 
 
-def _held_by(holder: Any) -> list[Any]:
-    """What an object or function refers to, without going on into other modules."""
-    if isinstance(holder, types.ModuleType):
-        return []
-    if isinstance(holder, list | tuple | dict):
-        return list(islice(holder.values() if isinstance(holder, dict) else holder, _MOST_ITEMS))
-    if isinstance(holder, types.FunctionType):
-        named = [holder.__globals__.get(name) for name in holder.__code__.co_names]
-        home = holder.__module__
-        near = [
-            item for item in named if _controls(item) or getattr(item, "__module__", "") == home
-        ]
-        return [*near, holder.__closure__, holder.__defaults__, holder.__kwdefaults__]
-    if isinstance(holder, types.CellType):
-        with contextlib.suppress(ValueError):  # an empty cell
-            return [holder.cell_contents]
-    if isinstance(holder, types.MethodType | types.BuiltinMethodType):
-        return [holder.__self__, getattr(holder, "__func__", None)]
-    if isinstance(holder, functools.partial):
-        return [holder.func, holder.args, holder.keywords]
-    classes = type(holder).__mro__
-    slotted = [
-        getattr(holder, name, None)
-        for cls in classes
-        if "__slots__" in vars(cls)
-        for name, member in vars(cls).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
-    # Asking an object that has no `__dict__` for it would call its `__getattr__`, which may raise
-    # anything.
-    attributes = getattr(holder, "__dict__", {}) if type(holder).__dictoffset__ else {}
-    return [*attributes.values(), *slotted, *classes[:-1]]
+def _is_global(generator: Any) -> bool:
+    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
+    shared: list[Any] = [random.random, np.random.random_sample]
+    return generator is torchs or any(generator is draw.__self__ for draw in shared)
 
 
-def _stored_in(roots: Sequence[Any]) -> list[_Controls]:
-    found, waiting = [], deque(roots)
-    seen: dict[int, Any] = {}
-    while waiting and len(seen) < _MOST_OBJECTS:
-        candidate = waiting.popleft()
-        if id(candidate) not in seen:
-            seen[id(candidate)] = candidate
-            if controls := _controls(candidate):
-                found.append(controls)
-            else:
-                waiting.extend(_held_by(candidate))
+def _numbered(reach: Reach) -> dict[int, _Controls]:
+    """The generators other than torch's own, by the number from which each one's seeds follow.
+
+    Far ones go by their names, since processes may have imported different modules.
+    """
+    found = {0: _python_controls(random), 1: _legacy_numpy_controls(np.random)}
+    namesakes = Counter[str]()
+    for place in (place for place in reach.places if is_generator(place.value)):
+        if not place.is_far:
+            found[len(found)] = _controls(place.value)
+        elif not _is_global(place.value):
+            namesakes[path := place.path] += 1
+            found[name_key(path, namesakes[path])] = _controls(place.value)
     return found
 
 
@@ -134,28 +101,35 @@ class GlobalRngs:
     """
 
     def __init__(self, user_code: Sequence[Any]) -> None:
+        self._user_code = user_code
         self._torch: _Controls | None = None
-        self._others = [
-            _python_controls(random),
-            _legacy_numpy_controls(np.random),
-            *_stored_in(user_code),
-        ]
         self._resting_draws: list[object] = []
-        self.notice_torch()
+        self._module_count = -1
+        self._search()
+        self.notice_imports()
 
-    def notice_torch(self) -> bool:
-        """Whether torch has been imported since the last call."""
-        if self._torch is not None or "torch" not in sys.modules:
+    def _search(self) -> None:
+        reach = Reach(self._user_code, is_thorough=True)
+        self._others, self._missing_modules = _numbered(reach), reach.missing_modules
+
+    def notice_imports(self) -> bool:
+        """Whether imports since the last call have brought more generators, as torch's does."""
+        if len(sys.modules) == self._module_count:
             return False
-        self._torch = _torch_controls(sys.modules["torch"].default_generator)
-        self._resting_draws = []
-        return True
+        self._module_count, before = len(sys.modules), len(self._all())
+        if self._torch is None and "torch" in sys.modules:
+            self._torch = _torch_controls(sys.modules["torch"].default_generator)
+        if any(name in sys.modules for name in self._missing_modules):
+            self._search()
+        if has_more := len(self._all()) != before:
+            self._resting_draws = []
+        return has_more
 
     def _all(self) -> list[_Controls]:
-        return [*self._others, self._torch] if self._torch else self._others
+        return [*self._others.values(), self._torch] if self._torch else [*self._others.values()]
 
     def seed(self, key: int) -> None:
-        for number, controls in enumerate(self._others):
+        for number, controls in self._others.items():
             controls.seed(derive(key, number))
         if self._torch:
             self._torch.seed(key)
@@ -183,7 +157,7 @@ class GlobalRngs:
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
-        self.notice_torch()
+        self.notice_imports()
         restore = self.snapshot()
         try:
             yield

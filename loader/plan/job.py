@@ -182,6 +182,7 @@ def _with_new_runtime(
 ) -> PipeJob:
     runtime = Runtime(graph, disk)
     runtime.open_stores()
+    runtime.guards.back_up()
     return kind(graph, timeout, runtime)
 
 

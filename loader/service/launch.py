@@ -50,6 +50,12 @@ class Placement(NamedTuple):
     cluster: Cluster | None = None
     share: str | bool = False
 
+    @property
+    def is_shared(self) -> bool:
+        """`share=True` names the ranks of a launcher's run, so without one it shares nothing."""
+        is_named = bool(self.share and (self.share is not True or launcher_run()))
+        return is_named and self.workers != 0
+
     @classmethod
     def checked(
         cls,
@@ -101,10 +107,12 @@ def launch(
 ) -> Executor:
     """`runtime` is this process's own, which forked workers inherit."""
     runtime.open_stores()
+    if placement.workers == 0 or placement.forks:
+        runtime.guards.back_up()
     if placement.workers == 0:
         return LocalExecutor(plan, runtime, meter)
     settings, opening = plan.settings, _new_job()
-    if placement.share and (placement.share is not True or launcher_run()):
+    if placement.is_shared:
         opening = _shared_job(plan, placement.share)
     opening = opening._replace(rank=settings.rank, world_size=settings.world_size)
     kind, has_sequencer = PipeJob, plan.needs_sequencer(bool(opening.share), feeds_gpu)
@@ -185,7 +193,7 @@ def _pack(
     job: Job, parts: Sequence[tuple[str, object]], modules: bytes, shared: Inheritance
 ) -> bundle.Bundle:
     try:
-        return bundle.pack(job, modules, shared)
+        return bundle.pack(job, modules, shared, [part for _, part in parts])
     except Exception as error:
         found = ((label, unpicklable.find(part, shared.for_own_workers)) for label, part in parts)
         label, path = next((each for each in found if each[1] is not None), ("The pipe", ""))

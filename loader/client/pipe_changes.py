@@ -1,0 +1,35 @@
+"""What becomes of a loader's job when the trainer changes the pipe's data or settings."""
+
+from feedline.errors import FeedlineError
+from feedline.graph.graph import Graph
+from feedline.service.launch import Placement
+from feedline.workers.changes import Watch
+
+
+class PipeChanges:
+    """Compares the pipe, before each epoch, with what it was when its job started."""
+
+    def __init__(self) -> None:
+        self._watch: Watch | None = None
+        self._is_shared = self._runs_here = False
+
+    def note_start(self, graph: Graph, placement: Placement) -> None:
+        self._is_shared, self._runs_here = placement.is_shared, placement.workers == 0
+        nodes = [node for node in graph.nodes if not node.runs_in_trainer]
+        local = [each for node in graph.nodes if node.runs_in_trainer for each in node.user_code]
+        code = [each for node in nodes for each in node.user_code]
+        # Without workers only caches can go stale, and what was found in the user's code.
+        is_needed = bool(code) or not self._runs_here or not all(n.is_in_state for n in nodes)
+        self._watch = Watch([*code, *nodes], local) if is_needed else None
+
+    def need_new_job(self) -> bool:
+        """Raises if one is needed and can't be had."""
+        counts_own_state = not (self._is_shared or self._runs_here)
+        name = self._watch and self._watch.first_change(counts_own_state)
+        if name and self._is_shared:
+            raise FeedlineError(
+                f"{name} has changed since this loader started, but the workers of a shared job "
+                "serve other loaders too, and keep the old value. Derive it from "
+                "feedline.context().epoch in the pipe's code, or leave out share."
+            )
+        return bool(name)

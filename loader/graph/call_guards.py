@@ -1,0 +1,266 @@
+"""Keeping one call of the user's code from changing what another has given or will read.
+
+A function may fill the same buffer each time, or change its own data in place. Most do neither, so
+a few results of each batch are examined, and only a function that is found out pays for copies.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline.graph.graph import Graph
+from feedline.graph.kept_results import kept_parts, own_copy, parts_within
+from feedline.graph.node import Node, OpKind
+from feedline.graph.stored_data import Stored, stored_in
+from feedline.workers.contents import as_array, checksum
+from feedline.workers.reach import SCALARS, Reach, is_array
+
+# So many of a function's first results are examined.
+_FIRST_RESULTS = 32
+# After that, examining takes up to this part of the time.
+_PART_OF_TIME = 0.01
+_MOST_BUFFERS = 64
+_BACKUP_BYTES = 256 << 20
+# Up to the first, data is always put back whole after a call that may have written to it. Up to the
+# second, it is if the result doesn't show where that was.
+_SMALL_BYTES, _LARGE_BYTES = 256 << 10, 16 << 20
+# Writes that a repeated batch leaves as they are, so many times, are those of a buffer or a cache.
+_HARMLESS_REPEATS = 3
+
+
+class CallGuards:
+    """The guard of each of a graph's nodes that calls the user's code."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._guards: dict[Node, CallGuard] = {}
+
+    def of(self, node: Node) -> "CallGuard | None":
+        if node.user_code and node not in self._guards:
+            self._guards[node] = CallGuard(node, partial(self._may_be_written, node))
+        return self._guards.get(node)
+
+    def back_up(self) -> None:
+        """Without this call, no write is undone. Processes forked after it share the copies."""
+        room = _BACKUP_BYTES
+        for node in self._graph.nodes:
+            is_called_each = not hasattr(node, "expand") and node.kind is not OpKind.SEQUENCE
+            if is_called_each and (guard := self.of(node)):
+                room -= guard.back_up(room)
+
+    def _may_be_written(self, node: Node) -> bool:
+        """Whether code that follows the node may change its results, the trainer's included."""
+        carriers = {node}
+        for reader in self._graph.nodes:
+            if not carriers.isdisjoint(reader.inputs):
+                if (guard := self.of(reader)) and guard.reach.may_write(in_libraries=True):
+                    return True
+                if guard or reader.name != "collate":
+                    carriers.add(reader)
+        return self._graph.output in carriers
+
+
+class CallGuard:
+    """Each batch of calls goes between `begin` and `end`."""
+
+    def __init__(self, node: Node, may_be_written: Callable[[], bool]) -> None:
+        self._node = node
+        self._results_may_be_written = may_be_written
+        self._copies = False
+        self._unexamined = _FIRST_RESULTS
+        self._examine_at = self._compare_at = 0.0
+        self._is_alone = self._is_late = False
+        # A result that its function has kept, and its checksum when it was returned.
+        self._kept: tuple[Any, int | None] | None = None
+        # What may be returned again and again, and how many references there were to all of it.
+        self._buffers: list[Any] = []
+        self._tensors: list[Any] = []
+        self._references = 0
+        self._epoch = -1
+        self._stored: list[Stored] = []
+        # Those whose writes are undone after each call: whole, or where the result shows.
+        self._undone: list[Stored] = []
+        self._undone_in_part: list[Stored] = []
+        # Those that have been written to, with their checksums, while the batch is repeated.
+        self._suspects: dict[Stored, int | None] = {}
+        self.attempts = self._harmless_repeats = 0
+
+    @cached_property
+    def reach(self) -> Reach:
+        return Reach(self._node.user_code)
+
+    @cached_property
+    def _may_write(self) -> bool:
+        return self.reach.may_write(in_libraries=False)
+
+    @cached_property
+    def _copies_kept_results(self) -> bool:
+        return self._may_write or self._results_may_be_written()
+
+    @cached_property
+    def _keeps_state(self) -> bool:
+        """Whether the code notes what its arrays hold, which an undone write would belie."""
+        own = {step.name for each in self._stored for step in each.place.route}
+        return bool(self.reach.state_names - own - {""})
+
+    @cached_property
+    def _held_arrays(self) -> list[Stored]:
+        """Found after the first call, which may have made a buffer."""
+        return stored_in(Reach(self._node.user_code))
+
+    @property
+    def needs_single_calls(self) -> bool:
+        return self._copies
+
+    @property
+    def wants_other_draws(self) -> bool:
+        """Erasing a random patch adds up only if it is another patch the next time."""
+        return bool(self._suspects) and self._can_undo(self._suspects)
+
+    def back_up(self, room: int) -> int:
+        """Returns the bytes that it took."""
+        if not self._may_write:
+            return 0
+        held = (place.value for place in self.reach.places if place.key != "__dict__")
+        self._buffers = [v for v in held if type(v) in (dict, list) or is_array(type(v))]
+        del self._buffers[_MOST_BUFFERS:]
+        self._tensors = [buffer for buffer in self._buffers if hasattr(buffer, "_use_count")]
+        self._stored, taken = stored_in(self.reach), 0
+        for stored in sorted(self._stored, key=lambda each: each.cost):
+            stored.remember(with_backup=taken + stored.cost <= room)
+            taken += stored.cost * stored.has_backup
+        return taken
+
+    def begin(self, function: Callable[[Any], Any], count: int, epoch: int) -> Callable[[Any], Any]:
+        """What to call in the function's place."""
+        self._is_alone, self._is_late, self._kept = count == 1, False, None
+        # Without workers, the trainer may have written to them since.
+        is_new_epoch, self._epoch = epoch != self._epoch, epoch
+        for stored in self._undone + self._undone_in_part:
+            if (is_new_epoch or stored.cost <= _SMALL_BYTES) and stored.contents.has_changed():
+                stored.remember(with_backup=True)
+        if self._copies:
+            return partial(self._call_and_copy, function)
+        self._references = self._count_references()
+        if self._unexamined <= 0 and time.perf_counter() >= self._examine_at:
+            self._unexamined = 1
+        return partial(self._call_and_examine, function) if self._unexamined > 0 else function
+
+    def _count_references(self) -> int:
+        """A view refers to its array, so this grows with each result that shows a buffer."""
+        of_views = sum(tensor._use_count() for tensor in self._tensors) if self._tensors else 0
+        return sum(map(sys.getrefcount, self._buffers)) + of_views
+
+    def call_whole(self, function: Callable[[], Any], epoch: int) -> Any:
+        """For a call that makes a whole batch. Its samples may all be one buffer."""
+        results = self.begin(lambda _: function(), 1, epoch)(None)
+        self._is_late |= self._copies
+        return results
+
+    def _call_and_copy(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        result = None
+        try:
+            result = function(argument)
+            return own_copy(result)
+        finally:
+            for stored in self._undone:
+                stored.restore()
+            for stored in self._undone_in_part:
+                for part in parts_within(result, with_bases=False)[0]:
+                    stored.restore_part(part)
+
+    def _call_and_examine(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        if self._unexamined <= 0:
+            return own_copy(function(argument)) if self._copies else function(argument)
+        began = time.perf_counter()
+        # Taken first, since the function may move things out of its argument.
+        given = parts_within(argument)[0]
+        spent = time.perf_counter() - began
+        results = [function(argument)]
+        began = time.perf_counter()
+        self._unexamined -= 1
+        if type(results[0]) not in SCALARS and kept_parts(results, given, self._is_stored):
+            if self._is_alone or self._copies_kept_results:
+                self._copies, self._unexamined = True, 0
+            elif not self._kept:
+                self._kept = results[0], checksum(results[0], only_spots=True)
+        now = time.perf_counter()
+        self._examine_at = now + (spent + now - began) / _PART_OF_TIME
+        return own_copy(results[0]) if self._copies else results[0]
+
+    def _is_stored(self, array: Any) -> bool:
+        """For an array over a tensor's memory or the reverse, whose owner has no count to go by."""
+        is_bridged = is_array(type(array.base)) if isinstance(array, np.ndarray) else True
+        if not is_bridged or isinstance(getattr(array, "base", None), np.ndarray):
+            return False
+        view = as_array(array)
+        return view is not None and any(s.number_of(view) is not None for s in self._held_arrays)
+
+    def end(self) -> bool:
+        """Whether the batch's results are good. If not, its calls must be made again."""
+        kept, self._kept = self._kept, None
+        is_good = not self._is_late
+        if kept and checksum(kept[0], only_spots=True) != kept[1]:
+            self._copies, is_good = True, False
+        if self._buffers and not self._copies and self._count_references() > self._references:
+            self._copies, is_good = True, False
+        if self._suspects:
+            self._judge()
+            return False
+        began = time.perf_counter()
+        is_due = began >= self._compare_at
+        watched = [s for s in self._stored if is_due or s.cost <= _SMALL_BYTES // 16]
+        written = [s for s in watched if s not in self._undone and s.contents.has_changed()]
+        if is_due:
+            self._compare_at = began + (time.perf_counter() - began) / _PART_OF_TIME
+        if written:
+            self._note_writes(written)
+        return is_good and not written
+
+    def _note_writes(self, written: list[Stored]) -> None:
+        self._copies, self._compare_at = True, 0.0
+        self.attempts += 1
+        for stored in written:
+            if stored not in self._undone_in_part:
+                self._suspects[stored] = checksum(stored.place.value)
+                continue
+            stored.restore()
+            if stored.cost > _LARGE_BYTES:
+                raise self._refusal(stored)
+            self._undone_in_part.remove(stored)
+            self._undone.append(stored)
+
+    def _can_undo(self, written: Any) -> bool:
+        return not self._keeps_state and all(stored.has_backup for stored in written)
+
+    def _judge(self) -> None:
+        """After the same calls were made again: writes that add up are undone from now on."""
+        suspects = self._suspects
+        growing = [s for s, before in suspects.items() if checksum(s.place.value) != before]
+        if not growing and self.wants_other_draws and self._harmless_repeats < _HARMLESS_REPEATS:
+            self._harmless_repeats += 1
+            self.attempts += 1
+            return
+        self._suspects, self._harmless_repeats = {}, 0
+        if growing and self._can_undo(suspects):
+            for stored in suspects:
+                stored.restore()
+                is_small = stored.cost <= _SMALL_BYTES
+                (self._undone if is_small else self._undone_in_part).append(stored)
+            return
+        for stored in growing:
+            if not (self._keeps_state and stored.place.name in self.reach.state_names):
+                raise self._refusal(stored)
+        self._stored = [stored for stored in self._stored if stored not in suspects]
+
+    def _refusal(self, stored: Stored) -> ArgumentError:
+        return ArgumentError(
+            f"{self._node.label} changes {stored.place.path} in place, so each reading of a sample "
+            "would start from the last one's result. Take a .copy() or .clone() of the sample "
+            "before changing it."
+        )

@@ -1,0 +1,154 @@
+"""Noticing that the trainer has changed something which the pipe's code reads."""
+
+import os
+import time
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from feedline.workers import settings
+from feedline.workers.contents import Contents, checksum, has_contents
+from feedline.workers.inheritance import Inheritance
+from feedline.workers.own_code import is_feedlines, is_own
+from feedline.workers.reach import CONTAINERS, SCALARS, Place, Reach, is_written_by_user, parts_of
+
+_FIRST_LOOK_SECONDS = 2
+# Data that takes longer than this to compare in full is paid for out of an allowance, which
+# is so many seconds at first, and grows by this part of the time that passes.
+_FREE_SECONDS, _ALLOWANCE_SECONDS, _PART_OF_TIME = 0.005, 0.5, 0.02
+# The private attributes in which Feedline's objects hold the user's data as it was given.
+_GIVEN = "_data", "_columns"
+_ABSENT = object()
+
+
+class Watch:
+    """Remembers what can be reached from `roots`, to say later what of it differs.
+
+    The search doesn't go into the objects that are `left_out`.
+    """
+
+    def __init__(self, roots: Sequence[Any], left_out: Sequence[Any] = ()) -> None:
+        self._roots, self._left_out = roots, left_out
+        self._allowance, self._looked_at = _ALLOWANCE_SECONDS, time.monotonic()
+        self._remember()
+
+    def _remember(self) -> None:
+        self._reach = Reach(self._roots, left_out=self._left_out)
+        self._parts: list[tuple[Place, dict[Any, Any]]] = []
+        self._contents: list[tuple[Place, Contents]] = []
+        seconds: float = _FIRST_LOOK_SECONDS
+        for place in _watched(self._reach):
+            if has_contents(place.value):
+                self._contents.append((place, contents := Contents(place.value, seconds)))
+                seconds = max(seconds - contents.seconds, _FREE_SECONDS / 10)
+            if (parts := self._read_parts(place.value)) or _may_grow(place.value):
+                self._parts.append((place, parts))
+        self._process = self._process_state()
+        self._has_copies = False
+
+    def _read_parts(self, holder: Any) -> dict[Any, Any]:
+        parts, is_read = parts_of(holder), self._reach.is_read
+        return {key: part for key, part in parts.items() if is_read(holder, key, part)}
+
+    def _process_state(self) -> dict[str, object]:
+        state: dict[str, object] = {
+            f"{module}'s setting {name}": value
+            for module, values in settings.current().items()
+            for name, value in values.items()
+            if module not in ("decimal", "sys")  # ordinary work changes these
+        }
+        if not self._reach.names.isdisjoint(("environ", "getenv")):
+            state |= {f"os.environ[{name!r}]": os.environ.get(name) for name in self._reach.names}
+        return state
+
+    def first_change(self, counts_own_state: bool) -> str | None:
+        """The name of something that has changed, if anything has.
+
+        What the pipe's functions write to themselves, such as a cache, counts only with
+        `counts_own_state`. It never does in shared memory, where the workers write to it.
+        """
+        now = self._process_state()
+        if name := next((n for n, value in self._process.items() if now.get(n) != value), None):
+            return name
+        for place in self._changed_parts():
+            if counts_own_state or not self._is_own_state(place):
+                return place.path
+        for place in self._changed_contents():
+            may_count = counts_own_state and not Inheritance(True).holds_shared_memory(place.value)
+            if may_count or not self._is_own_state(place):
+                return place.path
+        if self._has_copies:
+            self._remember()
+        return None
+
+    def _is_own_state(self, place: Place) -> bool:
+        kept = self._reach.state_names
+        return any(type(step.name) is str and step.name in kept for step in place.route)
+
+    def _changed_parts(self) -> Iterator[Place]:
+        for place, before in self._parts:
+            now, is_ours = self._read_parts(place.value), _is_feedlines_object(place.value)
+            for key in before if is_ours else {**before, **now}:
+                old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
+                is_same = old is new or (is_ours and _is_private(key))
+                if not is_same and not self._is_copy(old, new):
+                    yield Place(new, key, place)
+            if issubclass(type(place.value), dict) and list(before) != list(now):
+                yield place
+
+    def _is_copy(self, old: Any, new: Any) -> bool:
+        if type(old) is not type(new):
+            return False
+        # From now on it is the copy that may be changed.
+        self._has_copies |= type(new) not in SCALARS
+        first = checksum(old, _FIRST_LOOK_SECONDS)
+        return first is not None and first == checksum(new, _FIRST_LOOK_SECONDS)
+
+    def _changed_contents(self) -> Iterator[Place]:
+        now = time.monotonic()
+        self._allowance += (now - self._looked_at) * _PART_OF_TIME
+        self._looked_at = now
+        for place, contents in self._contents:
+            cost = contents.seconds if contents.seconds > _FREE_SECONDS else 0
+            in_full = cost <= self._allowance
+            self._allowance -= cost * in_full
+            if contents.has_changed(in_full):
+                yield place
+
+
+def _is_feedlines_object(value: Any) -> bool:
+    return is_feedlines(type(value).__module__)
+
+
+def _is_private(key: Any) -> bool:
+    return type(key) is str and key.startswith("_") and key not in _GIVEN
+
+
+def _may_grow(value: Any) -> bool:
+    return issubclass(type(value), (*CONTAINERS, types.CellType, types.ModuleType))
+
+
+def _watched(reach: Reach) -> Iterator[Place]:
+    """All but libraries' functions, and the indexes and caches of Feedline's own objects."""
+    hidden: set[int] = set()
+    for place in reach.places:
+        value, kind, holder = place.value, type(place.value), place.holder
+        is_inside = holder and (
+            id(holder.value) in hidden
+            or (_is_feedlines_object(holder.value) and _is_private(place.key))
+        )
+        if kind is types.FunctionType and not is_written_by_user(value):
+            if is_feedlines(value.__module__):
+                hidden.add(id(value))
+        elif is_inside and not _may_be_given(value):
+            hidden.add(id(value))
+        elif not (issubclass(kind, type) and is_feedlines(value.__module__)):
+            yield place
+
+
+def _may_be_given(value: Any) -> bool:
+    """Whether it is a function, a transform or a data set, as a user hands to a built-in one."""
+    kind = type(value)
+    is_data_set = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+    is_plain = issubclass(kind, CONTAINERS) or has_contents(value)
+    return callable(value) or is_own(kind) or (is_data_set and not is_plain)

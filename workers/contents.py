@@ -1,0 +1,191 @@
+"""Checksums that tell whether data has been changed in place."""
+
+import array
+import contextlib
+import io
+import math
+import mmap
+import pickle
+import sys
+import time
+import types
+import zlib
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from feedline.workers import reach
+
+_SPOTS = 1024
+_PIECE_BYTES = 4 << 20
+_PIECE_ITEMS = 2048
+# No machine is expected to do better, so a larger array isn't even begun.
+_BYTES_A_SECOND = 4 << 30
+_DEFINITIONS = type, types.FunctionType, types.ModuleType, types.CodeType
+_FLAT = set, bytearray, memoryview, array.array
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+def as_array(value: Any) -> "np.ndarray[Any, Any] | None":
+    """An array or tensor as a plain array over the same memory, if there is such a thing."""
+    if issubclass(type(value), np.ndarray):
+        return np.asarray(value)
+    with contextlib.suppress(TypeError, RuntimeError):  # such as one that is sparse or on a GPU
+        tensor = value.detach()
+        if tensor.is_floating_point() and tensor.element_size() < 4:  # NumPy lacks most of these
+            torch = sys.modules["torch"]
+            tensor = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
+        return np.asarray(tensor.numpy())
+    return None
+
+
+def is_from_file(data: "np.ndarray[Any, Any]") -> bool:
+    """Whether it is mapped from a file, so that reading all of it may take long."""
+    owner: Any = data
+    while isinstance(owner, np.ndarray | memoryview) and not isinstance(owner, np.memmap):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, np.memmap):
+        return owner.filename is not None
+    return isinstance(owner, mmap.mmap) and not data.flags.writeable
+
+
+def _shared_state(value: Any) -> Any:
+    """What one of multiprocessing's objects holds at the moment, or else None."""
+    names = {kind.__name__ for kind in type(value).__mro__}
+    with contextlib.suppress(Exception):  # it has been closed, or its manager has
+        if "_CData" in names:
+            return bytes(value)
+        if "SynchronizedBase" in names:
+            return bytes(value.get_obj())
+        if names & {"SharedMemory", "ShareableList"}:
+            return np.frombuffer(getattr(value, "shm", value).buf, np.uint8)
+        if names & {"DictProxy", "ListProxy", "NamespaceProxy", "ValueProxy", "ArrayProxy"}:
+            return value._getvalue()
+        if names & {"Event", "EventProxy"}:
+            return value.is_set()
+    return None
+
+
+def has_contents(value: Any) -> bool:
+    """Whether it can change in ways that `reach.parts_of` doesn't show."""
+    kind = type(value)
+    if reach.is_array(kind) or reach.is_table(kind) or issubclass(kind, _FLAT):
+        return True
+    is_shared = reach.is_machinery(kind) or any(k.__name__ == "_CData" for k in kind.__mro__)
+    return reach.is_long(value) or (is_shared and _shared_state(value) is not None)
+
+
+class _Checksum(pickle.Pickler):
+    """Goes through data at pickle's speed. Code and handles count by their identity."""
+
+    def __init__(self, deadline: float, only_spots: bool) -> None:
+        super().__init__(file := io.BytesIO(), 5)
+        self._file, self._deadline, self._only_spots = file, deadline, only_spots
+
+    def of(self, value: Any) -> int:
+        pieces: Any = [value]
+        if reach.is_long(value) and self._only_spots:
+            pieces = [len(value), reach.spread(value)]
+        elif reach.is_long(value):
+            is_dict = isinstance(value, dict)
+            sources = (
+                [iter(dict.keys(value)), iter(dict.values(value))] if is_dict else [iter(value)]
+            )
+            pieces = iter(
+                lambda: [item for s in sources for item in [*islice(s, _PIECE_ITEMS)]], []
+            )
+        total = 0
+        for piece in pieces:
+            self._check_time()
+            self.dump(piece)
+            total = zlib.crc32(self._file.getvalue(), total)
+            self._file.seek(0)
+            self._file.truncate()
+            self.clear_memo()
+        return total
+
+    def _check_time(self, seconds_needed: float = 0) -> None:
+        if time.thread_time() + seconds_needed > self._deadline:
+            raise _OutOfTime
+
+    def reducer_override(self, value: Any) -> Any:
+        # As a state, since that may lead back to the object.
+        state = NotImplemented if value is object else self._state(value)
+        return state if state is NotImplemented else (object, (), state)
+
+    def _state(self, value: Any) -> Any:
+        kind = type(value)
+        if reach.is_array(kind):
+            data = as_array(value)
+            return (id(value), version(value)) if data is None else self._array(data)
+        if issubclass(kind, _DEFINITIONS) or reach.is_generator(value):
+            return id(value)
+        if kind is memoryview:
+            return self._array(np.asarray(value))
+        self._check_time()
+        if not reach.is_table(kind) and (shared := _shared_state(value)) is not None:
+            return [shared]
+        is_open = not issubclass(kind, (*reach.CONTAINERS, *_FLAT))
+        if is_open and len(parts := reach.parts_of(value)) > 1:
+            return parts
+        with contextlib.suppress(Exception):
+            if not reach.is_machinery(kind):
+                return NotImplemented if isinstance(value.__reduce_ex__(5), tuple) else id(value)
+        return id(value)
+
+    def _array(self, data: "np.ndarray[Any, Any]") -> Any:
+        form = data.dtype.str, data.shape
+        if is_from_file(data) and not data.flags.writeable:
+            return form, data.ctypes.data
+        if (self._only_spots or is_from_file(data)) and data.size > _SPOTS:
+            data = data.flat[:: data.size // _SPOTS | 1]
+        if data.dtype.hasobject:
+            return form, data.tolist()
+        self._check_time(data.nbytes / _BYTES_A_SECOND)
+        data, total = np.atleast_1d(data.T if data.flags.f_contiguous else data), 0
+        rows = max(_PIECE_BYTES * len(data) // max(data.nbytes, 1), 1)
+        for start in range(0, len(data), rows):
+            self._check_time()
+            piece = np.ascontiguousarray(data[start : start + rows])
+            total = zlib.crc32(piece.reshape(-1).view(np.uint8).data, total)
+        return form, total
+
+
+def checksum(value: Any, seconds: float = math.inf, only_spots: bool = False) -> int | None:
+    """None if it would take longer than `seconds`, or if the value can't be gone through."""
+    try:
+        return _Checksum(time.thread_time() + seconds, only_spots).of(value)
+    except Exception:
+        return None
+
+
+def version(value: Any) -> int | None:
+    """torch counts the changes that are made to a tensor in place."""
+    is_tensor = reach.is_array(type(value)) and not isinstance(value, np.ndarray)
+    return value._version if is_tensor and not value.is_inference() else None
+
+
+class Contents:
+    """What an array or a long container holds now. Taking it in may use up to `seconds`."""
+
+    def __init__(self, value: Any, seconds: float) -> None:
+        self._value = value
+        self._version = version(value)
+        self._spots = self._checksum_of_spots()
+        began = time.thread_time()
+        self._whole = checksum(value, seconds)
+        self.seconds = time.thread_time() - began
+
+    def _checksum_of_spots(self) -> int | None:
+        return checksum(self._value, 1, only_spots=True)
+
+    def has_changed(self, in_full: bool = True) -> bool:
+        """Without `in_full`, evenly spaced items stand for the whole."""
+        was_written = version(self._value) != self._version
+        if self._whole is not None and (in_full or was_written):
+            return checksum(self._value) != self._whole
+        return was_written or self._checksum_of_spots() != self._spots

@@ -1,0 +1,210 @@
+"""Giving a fresh interpreter the trainer's values of module variables, and its patches."""
+
+import importlib
+import pickle
+import sys
+import types
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
+
+from feedline.protocol.messages import Frame
+from feedline.workers import variables
+from feedline.workers.inheritance import Inheritance
+from feedline.workers.own_code import is_own
+from feedline.workers.pickling import Pickler
+from feedline.workers.reach import SCALARS, Reach, attributes_of, is_generator, is_long
+from feedline.workers.variables import ABSENT, Item, UnsentError, Variable
+
+_MOST_STEPS = 6
+
+
+class Assignment(NamedTuple):
+    """A variable's value in the trainer."""
+
+    variable: Variable
+    # None if it can't be pickled. Its arrays are these of the state's buffers.
+    pickled: bytes | None
+    buffers: range
+    kind: str
+    problem: str = ""
+
+
+class ModuleState(NamedTuple):
+    """`imports` are the user's modules that the job needs. The others may never be imported."""
+
+    assignments: list[Assignment]
+    imports: list[str]
+
+
+def _kind_of(value: Any) -> str:
+    """Enough to tell whether an import has made the like of a value that can't be pickled."""
+    if type(value) is types.FunctionType:
+        return value.__code__.co_qualname
+    name = attributes_of(value).get("filename")
+    with suppress(Exception):
+        name = value.name if hasattr(type(value), "fileno") else name
+    return f"{type(value).__qualname__} {name if isinstance(name, str) else ''}"
+
+
+def _pickled(value: Any, inheritance: Inheritance, known: dict[int, Variable]) -> Pickler:
+    with Pickler(inheritance, known) as pickler:
+        pickler.dump(value)
+    return pickler
+
+
+def _note(known: dict[int, Variable], variable: Variable, value: Any, imports: Any) -> None:
+    if variable.module in imports and type(value) not in SCALARS and not _has_own_name(value):
+        known.setdefault(id(value), variable)
+
+
+def _has_own_name(value: Any) -> bool:
+    return issubclass(type(value), types.ModuleType) or (
+        callable(value) and bool(variables.home_of(value))
+    )
+
+
+class Sender:
+    """Collects the state that the reached code depends on."""
+
+    def __init__(self, reach: Reach, inheritance: Inheritance) -> None:
+        self._reach, self._inheritance = reach, inheritance
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.copied_classes: list[type] = []
+        # By id, the values that whatever is pickled later can refer to by their variables.
+        self.known: dict[int, Variable] = {}
+        with Pickler(inheritance) as pickler:
+            modules = variables.imported_modules(reach)
+            imports = sorted(name for name in modules if not pickler.travels_by_value(name))
+            late = {place.key for place in reach.places if place.holder is None}
+            found = dict(variables.read_by(reach, modules | late))
+            found = {
+                v: value for v, value in found.items() if not pickler.travels_by_value(v.module)
+            }
+        self.state = ModuleState([], imports)
+
+        def order(variable: Variable) -> tuple[bool, ...]:
+            """What others may hold comes first, so that they refer to it and not to a copy."""
+            value = found[variable]
+            is_leaf = is_generator(value) or type(value) is object
+            return variable.module not in imports, not is_leaf, len(variable.steps) > 1
+
+        for variable in sorted(found, key=order):
+            self._add(variable, found[variable])
+        for variable, value in variables.patches():
+            self._add(variable, value)
+
+    def _add(self, variable: Variable, value: Any) -> None:
+        try:
+            pickler = _pickled(value, self._inheritance, self.known)
+        except Exception as error:
+            return self._add_in_parts(variable, value, str(error).rstrip("."))
+        first = len(self.buffers)
+        self.buffers += pickler.buffers
+        self.copied_classes += pickler.copied_classes
+        pickled, buffers = pickler.file.getvalue(), range(first, len(self.buffers))
+        self.state.assignments.append(Assignment(variable, pickled, buffers, _kind_of(value)))
+        return _note(self.known, variable, value, self.state.imports)
+
+    def _add_in_parts(self, variable: Variable, value: Any, problem: str) -> None:
+        """A worker's own import may well make its like, as it does of a lock or a logger."""
+        if self._reach.state_names.intersection(s for s in variable.steps if isinstance(s, str)):
+            return  # the pipe's code fills it, as with a file that is opened at first use
+        self.state.assignments.append(
+            Assignment(variable, None, range(0), _kind_of(value), problem)
+        )
+        if len(variable.steps) < _MOST_STEPS:
+            for step, part in self._parts(value):
+                self._add(variable.then(step), part)
+
+    def _parts(self, value: Any) -> Iterator[tuple[str | Item, Any]]:
+        kind = type(value)
+        if issubclass(kind, dict | list) and not is_long(value):
+            items = value.items() if issubclass(kind, dict) else enumerate(value)
+            yield from ((Item(key), item) for key, item in items if type(key) in SCALARS)
+        elif kind.__module__ == "multiprocessing.sharedctypes":
+            yield "_obj", value.get_obj()
+        elif is_own(kind) or kind.__name__ in ("Namespace", "SimpleNamespace"):
+            parts = attributes_of(value).items()
+            yield from ((key, part) for key, part in parts if self._reach.is_read(value, key, part))
+
+
+class _Unsent:
+    """Stands in for a value that couldn't be sent, and raises if it is ever used."""
+
+    def __init__(self, message: str) -> None:
+        object.__setattr__(self, "message", message)
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise UnsentError(object.__getattribute__(self, "message"))
+
+    __getattribute__ = __setattr__ = __call__ = __getitem__ = __setitem__ = __iter__ = _refuse
+    __bool__ = __len__ = __contains__ = __next__ = __enter__ = __exit__ = __repr__ = _refuse
+    __eq__ = _refuse
+
+
+class Receiver:
+    """Makes the assignments in this process. A value that is the same here already is kept."""
+
+    def __init__(self, state: ModuleState, buffers: Sequence[Frame]) -> None:
+        self._waiting, self._imports = state
+        self._buffers = buffers
+        self._known: dict[int, Variable] = {}
+        self._unsent: list[Variable] = []
+        self.modules = {assignment.variable.module for assignment in self._waiting}
+
+    def import_modules(self) -> None:
+        for name in self._imports:
+            with suppress(ImportError):  # if the job needs it, loading that will say so
+                importlib.import_module(name)
+        self._assign_in(set(self._imports))
+
+    def catch_up(self) -> None:
+        """Assign in all modules that have been imported."""
+        self._assign_in(self.modules)
+
+    def _assign_in(self, modules: set[str]) -> None:
+        # Unpickling a value may import further modules.
+        while due := [
+            each
+            for each in self._waiting
+            if each.variable.module in modules and each.variable.module in sys.modules
+        ]:
+            self._waiting = [each for each in self._waiting if each not in due]
+            for assignment in due:
+                self._assign(assignment)
+
+    def _assign(self, assignment: Assignment) -> None:
+        variable, pickled, numbers, kind, problem = assignment
+        if any(map(variable.is_within, self._unsent)):
+            return
+        value = own = variable.get()
+        buffers = [self._buffers[number] for number in numbers]
+        is_set = pickled is not None and self._is_same(own, pickled, buffers)
+        if pickled is not None and not is_set:
+            try:
+                value, is_set = pickle.loads(pickled, buffers=buffers), True
+            except Exception as error:
+                problem = repr(error)
+        if not is_set and (own is ABSENT or _kind_of(own) != kind):
+            self._unsent.append(variable)
+            value = _Unsent(
+                f"{variable} was set in the trainer, and can't be sent to the workers: {problem}. "
+                'Open that object in each worker with feedline.per_worker, or pass '
+                'start_method="fork".'
+            )
+        if value is not own:
+            variables.displaced[variable] = own
+            with suppress(AttributeError, LookupError):  # this machine's version has no such place
+                variable.set(value)
+        if is_set:
+            _note(self._known, variable, value, self._imports)
+
+    def _is_same(self, own: Any, pickled: bytes, buffers: Sequence[Frame]) -> bool:
+        with suppress(Exception):
+            here = _pickled(own, Inheritance(for_own_workers=False), self._known)
+            pairs = zip(here.buffers, buffers, strict=True)
+            is_alike = own is not ABSENT and here.file.getvalue() == pickled
+            return is_alike and all(zlib.crc32(a.raw()) == zlib.crc32(b) for a, b in pairs)
+        return False
