@@ -108,9 +108,10 @@ def test_a_reused_buffer_is_collated_rightly(workers):
     assert rows.tolist() == [[n] * 5 for n in range(64)]
 
 
-def test_a_data_set_may_reuse_a_buffer_in_getitems():
+@pytest.mark.parametrize("kind", ["array", "no sign"])
+def test_a_data_set_may_reuse_a_buffer_in_getitems(kind):
     class Data:
-        __getitem__ = staticmethod(filling(np.zeros(1)))
+        __getitem__ = staticmethod(REUSING[kind]())
 
         def __len__(self):
             return 8
@@ -216,6 +217,30 @@ def test_changes_to_a_tensor_in_place_do_not_add_up(options):
     data = Halving(torch.full((4, 50_000), 8.0))
     with fl.Loader(fl.source(data).map(lambda row: row[-1].item()), **options) as loader:
         assert [list(loader) for _ in range(3)] == [[4] * 4] * 3
+
+
+@any_workers
+def test_an_iterable_that_changes_its_data_starts_from_it_each_time(workers):
+    class Shuffling:
+        def __init__(self):
+            self.order, self.rows = list(range(300)), np.full((300, 1), 8.0)
+
+        def __iter__(self):
+            random.shuffle(self.order)
+            for index in self.order:
+                yield index, halved(self.rows[index])[0]
+
+    def epoch(loader, number):
+        loader.set_epoch(number)
+        return list(loader)
+
+    source = fl.source(Shuffling())
+    with fl.Loader(source.zip(source.repeat(2).skip(300)), workers=workers) as loader:
+        last = [epoch(loader, number) for number in range(3)][-1]
+    for side in zip(*last, strict=True):
+        assert sorted(side) == [(index, 4) for index in range(300)]
+    source = fl.source(Shuffling())
+    assert epoch(fl.Loader(source.zip(source.repeat(2).skip(300)), workers=0), 2) == last
 
 
 def test_random_erasing_in_place_does_not_add_up():

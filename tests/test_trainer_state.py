@@ -291,6 +291,18 @@ def test_a_shared_job_names_what_has_changed(own_tmpdir):
             list(loader)
 
 
+@pytest.mark.slow
+def test_a_change_to_a_data_frame_is_noticed():
+    import pandas as pd
+
+    frame = pd.DataFrame({"label": [0, 1], "path": ["a", "b"]})
+    pipe = fl.source([1]).map(lambda row: (*frame.iloc[row].tolist(), os.getpid()))
+    with fl.Loader(pipe, workers=1, start_method="fork") as loader:
+        assert list(loader) == list(loader)
+        frame.loc[1, "path"] = "c"
+        assert next(iter(loader))[:2] == (1, "c")
+
+
 def test_a_cache_forgets_what_was_made_before_a_change():
     data = Data()
     loader = fl.Loader(fl.source(data).cache(), workers=0)

@@ -10,16 +10,18 @@ import sys
 import time
 import types
 import zlib
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from feedline.workers import reach
+from feedline.workers.own_code import is_own
 
 _SPOTS = 1024
 _PIECE_BYTES = 4 << 20
-_PIECE_ITEMS = 2048
+_PIECE_ITEMS, _PIECES_TO_JUDGE_BY = 2048, 4
 # No machine is expected to do better, so a larger array isn't even begun.
 _BYTES_A_SECOND = 4 << 30
 _DEFINITIONS = type, types.FunctionType, types.ModuleType, types.CodeType
@@ -79,6 +81,10 @@ def has_contents(value: Any) -> bool:
     return reach.is_long(value) or (is_shared and _shared_state(value) is not None)
 
 
+def _is_its_dict(kind: type) -> bool:
+    return kind.__bases__ == (object,) and "__dict__" in vars(kind) and is_own(kind)
+
+
 class _Checksum(pickle.Pickler):
     """Goes through data at pickle's speed. Code and handles count by their identity."""
 
@@ -87,26 +93,32 @@ class _Checksum(pickle.Pickler):
         self._file, self._deadline, self._only_spots = file, deadline, only_spots
 
     def of(self, value: Any) -> int:
-        pieces: Any = [value]
-        if reach.is_long(value) and self._only_spots:
-            pieces = [len(value), reach.spread(value)]
-        elif reach.is_long(value):
-            is_dict = isinstance(value, dict)
-            sources = (
-                [iter(dict.keys(value)), iter(dict.values(value))] if is_dict else [iter(value)]
-            )
-            pieces = iter(
-                lambda: [item for s in sources for item in [*islice(s, _PIECE_ITEMS)]], []
-            )
-        total = 0
-        for piece in pieces:
-            self._check_time()
+        total, began = 0, time.thread_time()
+        for number, piece in enumerate(self._pieces(value), 1):
             self.dump(piece)
             total = zlib.crc32(self._file.getvalue(), total)
             self._file.seek(0)
             self._file.truncate()
             self.clear_memo()
+            if number == _PIECES_TO_JUDGE_BY:
+                seconds_each = (time.thread_time() - began) / number / _PIECE_ITEMS
+                self._check_time(seconds_each * len(value) / 2)
         return total
+
+    def _pieces(self, value: Any) -> Iterator[Any]:
+        if not reach.is_long(value):
+            yield value
+        elif self._only_spots:
+            yield len(value), reach.spread(value)
+        else:
+            for items in (
+                (dict.keys(value), dict.values(value)) if isinstance(value, dict) else [value]
+            ):
+                rest = iter(items)
+                while piece := list(islice(rest, _PIECE_ITEMS)):
+                    self._check_time()
+                    kinds = set(map(type, piece))
+                    yield list(map(vars, piece)) if all(map(_is_its_dict, kinds)) else piece
 
     def _check_time(self, seconds_needed: float = 0) -> None:
         if time.thread_time() + seconds_needed > self._deadline:
@@ -127,7 +139,9 @@ class _Checksum(pickle.Pickler):
         if kind is memoryview:
             return self._array(np.asarray(value))
         self._check_time()
-        if not reach.is_table(kind) and (shared := _shared_state(value)) is not None:
+        if reach.is_table(kind):
+            return self._table(value)
+        if (shared := _shared_state(value)) is not None:
             return [shared]
         is_open = not issubclass(kind, (*reach.CONTAINERS, *_FLAT))
         if is_open and len(parts := reach.parts_of(value)) > 1:
@@ -136,6 +150,12 @@ class _Checksum(pickle.Pickler):
             if not reach.is_machinery(kind):
                 return NotImplemented if isinstance(value.__reduce_ex__(5), tuple) else id(value)
         return id(value)
+
+    def _table(self, table: Any) -> Any:
+        rows = table.iloc[:: len(table) // _SPOTS + 1] if self._only_spots else table
+        columns = list(rows.items()) if rows.ndim == 2 else [(rows.name, rows)]
+        named = [(None, rows.index), *columns]
+        return len(table), [(name, column.to_numpy()) for name, column in named]
 
     def _array(self, data: "np.ndarray[Any, Any]") -> Any:
         form = data.dtype.str, data.shape

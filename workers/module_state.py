@@ -191,7 +191,7 @@ class Receiver:
             self._unsent.append(variable)
             value = _Unsent(
                 f"{variable} was set in the trainer, and can't be sent to the workers: {problem}. "
-                'Open that object in each worker with feedline.per_worker, or pass '
+                "Open that object in each worker with feedline.per_worker, or pass "
                 'start_method="fork".'
             )
         if value is not own:

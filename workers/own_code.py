@@ -33,9 +33,12 @@ def is_feedlines(module: object) -> bool:
 
 
 @functools.cache
+def _library_folders() -> tuple[str, ...]:
+    return tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+
+
 def _is_installed(file: str) -> bool:
-    folders = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-    return file.startswith(folders) or "site-packages" in file or "dist-packages" in file
+    return file.startswith(_library_folders()) or "site-packages" in file or "dist-packages" in file
 
 
 def is_own_namespace(names: Mapping[str, Any]) -> bool:
@@ -126,7 +129,7 @@ def state_kept_by(code: types.CodeType) -> frozenset[str]:
             start = step.positions and (step.positions.lineno, step.positions.col_offset)
             is_load = step.opname in _NAMED_LOADS
             is_captured = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-            is_of_self = step.opname == "STORE_ATTR" and before.argval == "self"
+            is_of_self = step.opname == "STORE_ATTR" and before.argval in ("self", "cls")
             if step.opname == "STORE_GLOBAL" or is_captured or is_of_self:
                 kept.add(step.argval)
             elif step.opname in _STORES_INSIDE or (is_load and step.argval in _CHANGING_CONTAINERS):

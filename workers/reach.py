@@ -35,6 +35,14 @@ _MACHINERY = frozenset(
     | {"threading", "tqdm", "weakref", "_weakrefset", "pyarrow", "fsspec", "botocore", "urllib3"}
 )
 _METHODS = types.FunctionType, property, staticmethod, classmethod, functools.cached_property
+WRAPPERS = (
+    staticmethod,
+    classmethod,
+    types.MethodType,
+    functools.partial,
+    functools.partialmethod,
+    property,
+)
 # The key of an object's class among its parts.
 CLASS = "__class__"
 
@@ -61,10 +69,10 @@ class Place(NamedTuple):
         """As the user would write it, such as `settings.SIZE` or `Photos.transform.size`."""
         steps = ""
         for place in self.route:
-            key, holder = place.key, place.holder and place.holder.value
-            kind = type(holder)
             if place.holder is None:
                 break
+            key, holder = place.key, place.holder.value
+            kind = type(holder)
             if issubclass(kind, types.ModuleType):
                 return f"{globals_of(holder).get('__name__')}.{key}{steps}"
             if issubclass(kind, type):
@@ -178,8 +186,10 @@ def parts_of(value: Any) -> dict[Any, Any]:
         with contextlib.suppress(ValueError):  # an empty cell
             return {"cell_contents": value.cell_contents}
         return {}
-    if kind in (types.MethodType, types.BuiltinMethodType):
+    if kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
         return {"__self__": value.__self__, "__func__": getattr(value, "__func__", None)}
+    if kind is types.MappingProxyType:
+        return {"mapping": gc.get_referents(value)[0]}
     if issubclass(kind, functools.partial):
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if issubclass(kind, property):

@@ -4,12 +4,12 @@ import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from feedline.protocol.errors import ServiceError
 from feedline.workers.own_code import MAIN, globals_of, is_feedlines, is_own
-from feedline.workers.reach import SCALARS, Reach, is_patch, parts_of
+from feedline.workers.reach import SCALARS, WRAPPERS, Reach, is_patch, parts_of
 
 ABSENT = object()
 # What is patched here concerns the trainer's own output, or how workers are run.
@@ -179,27 +179,57 @@ def _of_function(function: Any, modules: set[str]) -> Iterator[tuple[Variable, A
         yield from ((home.then(key), part) for key, part in vars(function).items() if key[0] != "_")
 
 
+class _MayBePatch(dict[type, bool]):
+    """By type, whether `is_patch` is worth asking."""
+
+    def __missing__(self, kind: type) -> bool:
+        self[kind] = answer = kind in WRAPPERS or issubclass(kind, type) or is_own(kind)
+        return answer
+
+
 def patches() -> Iterator[tuple[Variable, Any]]:
     """The user's functions and classes in the modules of libraries, and in their classes."""
-    for name, module in sys.modules.copy().items():
-        if not issubclass(type(module), types.ModuleType) or is_feedlines(name) or is_own(module):
+    modules = sys.modules.copy().items()
+    libraries = {
+        name: globals_of(module)
+        for name, module in modules
+        if issubclass(type(module), types.ModuleType) and not is_own(module)
+    }
+    theirs, may_be_patch, function = (
+        set(map(id, libraries.values())),
+        _MayBePatch(),
+        types.FunctionType,
+    )
+
+    def candidates(names: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """A process with torch has several hundred thousand values to go through."""
+        return [
+            (key, value)
+            for key, value in list(names.items())
+            if (
+                id(value.__globals__) not in theirs
+                if type(value) is function
+                else may_be_patch[type(value)]
+            )
+        ]
+
+    for name, known in libraries.items():
+        if _is_left_alone(name) or known.get("__name__") != name:
             continue
-        known = globals_of(module)
-        if name.partition(".")[0] in _NOT_PATCHED or known.get("__name__") != name:
-            continue
-        for key, value in known.copy().items():
-            if issubclass(type(value), type) and value.__module__ == name:
-                members = list(vars(value).items())
+        for key, value in candidates(known):
+            home = vars(value).get("__module__") if issubclass(type(value), type) else None
+            if type(home) is str and home in libraries:
+                # Once for each class, though many modules import it.
+                members = (
+                    [] if id(value) in theirs or _is_left_alone(home) else candidates(vars(value))
+                )
+                theirs.add(id(value))
                 for inner, member in members:
-                    if _is_foreign(member, known) and is_patch(member):
-                        yield Variable(name, (key, inner)), member
-            elif name == "builtins" and key in _BUILT_INS_NOT_PATCHED:
-                continue
-            elif _is_foreign(value, known) and is_patch(value):
+                    if is_patch(member):
+                        yield (named_home(value) or Variable(name, (key,))).then(inner), member
+            elif is_patch(value) and not (name == "builtins" and key in _BUILT_INS_NOT_PATCHED):
                 yield Variable(name, (key,)), value
 
 
-def _is_foreign(value: Any, known: dict[str, Any]) -> bool:
-    """A quick test, since a process with torch has several hundred thousand such values."""
-    kind = type(value)
-    return value.__globals__ is not known if kind is types.FunctionType else kind not in SCALARS
+def _is_left_alone(module: str) -> bool:
+    return is_feedlines(module) or module.partition(".")[0] in _NOT_PATCHED

@@ -14,9 +14,9 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline.graph.graph import Graph
-from feedline.graph.kept_results import kept_parts, own_copy, parts_within
-from feedline.graph.node import Node, OpKind
-from feedline.graph.stored_data import Stored, stored_in
+from feedline.graph.kept_results import kept_parts, own_copy, parts_within, share_memory
+from feedline.graph.node import Expansion, Node, OpKind
+from feedline.graph.stored_data import Readings, Stored, stored_in
 from feedline.workers.contents import as_array, checksum
 from feedline.workers.reach import SCALARS, Reach, is_array
 
@@ -49,8 +49,8 @@ class CallGuards:
         """Without this call, no write is undone. Processes forked after it share the copies."""
         room = _BACKUP_BYTES
         for node in self._graph.nodes:
-            is_called_each = not hasattr(node, "expand") and node.kind is not OpKind.SEQUENCE
-            if is_called_each and (guard := self.of(node)):
+            is_flat_map = isinstance(node, Expansion) and node.kind is not OpKind.SOURCE
+            if not (is_flat_map or node.runs_in_order) and (guard := self.of(node)):
                 room -= guard.back_up(room)
 
     def _may_be_written(self, node: Node) -> bool:
@@ -72,6 +72,8 @@ class CallGuard:
         self._node = node
         self._results_may_be_written = may_be_written
         self._copies = False
+        # A kept result is watched while the batch's other calls are made. A single call has none.
+        self._copies_single_results = False
         self._unexamined = _FIRST_RESULTS
         self._examine_at = self._compare_at = 0.0
         self._is_alone = self._is_late = False
@@ -88,6 +90,7 @@ class CallGuard:
         self._undone_in_part: list[Stored] = []
         # Those that have been written to, with their checksums, while the batch is repeated.
         self._suspects: dict[Stored, int | None] = {}
+        self.readings: Readings | None = None
         self.attempts = self._harmless_repeats = 0
 
     @cached_property
@@ -105,7 +108,8 @@ class CallGuard:
     @cached_property
     def _keeps_state(self) -> bool:
         """Whether the code notes what its arrays hold, which an undone write would belie."""
-        own = {step.name for each in self._stored for step in each.place.route}
+        data = (stored for stored in self._stored if not stored.is_only_an_order)
+        own = {step.name for stored in data for step in stored.place.route}
         return bool(self.reach.state_names - own - {""})
 
     @cached_property
@@ -130,10 +134,14 @@ class CallGuard:
         self._buffers = [v for v in held if type(v) in (dict, list) or is_array(type(v))]
         del self._buffers[_MOST_BUFFERS:]
         self._tensors = [buffer for buffer in self._buffers if hasattr(buffer, "_use_count")]
-        self._stored, taken = stored_in(self.reach), 0
+        is_iterable = isinstance(self._node, Expansion)
+        self._stored, taken = stored_in(self.reach, with_any_list=is_iterable), 0
         for stored in sorted(self._stored, key=lambda each: each.cost):
             stored.remember(with_backup=taken + stored.cost <= room)
             taken += stored.cost * stored.has_backup
+        if is_iterable and self._stored:
+            undone = [s for s in self._stored if s.is_only_an_order or not self._keeps_state]
+            self.readings = Readings([stored for stored in undone if stored.has_backup])
         return taken
 
     def begin(self, function: Callable[[Any], Any], count: int, epoch: int) -> Callable[[Any], Any]:
@@ -144,7 +152,7 @@ class CallGuard:
         for stored in self._undone + self._undone_in_part:
             if (is_new_epoch or stored.cost <= _SMALL_BYTES) and stored.contents.has_changed():
                 stored.remember(with_backup=True)
-        if self._copies:
+        if self._copies or (self._is_alone and self._copies_single_results):
             return partial(self._call_and_copy, function)
         self._references = self._count_references()
         if self._unexamined <= 0 and time.perf_counter() >= self._examine_at:
@@ -158,8 +166,10 @@ class CallGuard:
 
     def call_whole(self, function: Callable[[], Any], epoch: int) -> Any:
         """For a call that makes a whole batch. Its samples may all be one buffer."""
-        results = self.begin(lambda _: function(), 1, epoch)(None)
-        self._is_late |= self._copies
+        results = self.begin(lambda _: function(), 0, epoch)(None)
+        if self._kept and type(results) is list and share_memory(*results[:2]):
+            self._copies = True
+        self._is_late = self._copies
         return results
 
     def _call_and_copy(self, function: Callable[[Any], Any], argument: Any) -> Any:
@@ -185,8 +195,10 @@ class CallGuard:
         began = time.perf_counter()
         self._unexamined -= 1
         if type(results[0]) not in SCALARS and kept_parts(results, given, self._is_stored):
-            if self._is_alone or self._copies_kept_results:
+            if self._copies_kept_results:
                 self._copies, self._unexamined = True, 0
+            elif self._is_alone:
+                self._copies_single_results, results[0] = True, own_copy(results[0])
             elif not self._kept:
                 self._kept = results[0], checksum(results[0], only_spots=True)
         now = time.perf_counter()

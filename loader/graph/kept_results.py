@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.graph.values import like
+from feedline.workers.contents import as_array
 from feedline.workers.own_code import is_own
 from feedline.workers.reach import SCALARS, attributes_of, is_array, is_constant, is_table
 
@@ -88,6 +89,18 @@ def kept_parts(results: list[Any], given: list[Any], is_stored: Callable[[Any], 
         elif is_held or (is_array(type(part)) and is_stored(part)):
             kept.append(part)
     return kept
+
+
+def share_memory(first: Any = None, second: Any = None) -> bool:
+    """Whether two results have an array's memory, or a changeable object, in common."""
+    parts = (parts_within(result, with_bases=False)[0] for result in (first, second))
+    for one, other in zip(*parts, strict=False):
+        arrays = [as_array(part) for part in (one, other) if is_array(type(part))]
+        if len(arrays) == 2 and np.may_share_memory(*map(np.asarray, arrays)):
+            return True
+        if one is other and _can_change(one):
+            return True
+    return False
 
 
 def own_copy(value: Any, depth: int = 16) -> Any:
