@@ -51,6 +51,11 @@ def without_a_sign_of_writing():
     return lambda n: np.multiply(n, 1.0, buffer)
 
 
+def with_equal_first_results():
+    buffer, fill = np.zeros(1), np.multiply
+    return lambda n: fill(n * (n >= 40), 1.0, buffer)
+
+
 def from_a_ring():
     ring = np.zeros((3, 1))
     return lambda n: filling(ring[n % 3])(n)
@@ -97,6 +102,11 @@ def number_in(sample):
 def test_a_reused_buffer_gives_each_sample_its_own_value(make, size):
     batches = list(fl.source(range(64)).map(make()).batch(size))
     assert [number_in(sample) for batch in batches for sample in batch] == list(range(64))
+
+
+def test_a_buffer_is_found_before_its_contents_differ():
+    batches = list(fl.source(range(64)).map(with_equal_first_results()).batch(8).collate())
+    assert np.ravel(batches).tolist() == [0] * 40 + list(range(40, 64))
 
 
 @any_workers

@@ -133,6 +133,9 @@ class CallGuard:
         held = (place.value for place in self.reach.places if place.key != "__dict__")
         self._buffers = [v for v in held if type(v) in (dict, list) or is_array(type(v))]
         del self._buffers[_MOST_BUFFERS:]
+        # A view of a view refers to what that one does.
+        bases = (b.base for b in self._buffers if isinstance(b, np.ndarray))
+        self._buffers += [base for base in bases if isinstance(base, np.ndarray)]
         self._tensors = [buffer for buffer in self._buffers if hasattr(buffer, "_use_count")]
         is_iterable = isinstance(self._node, Expansion)
         self._stored, taken = stored_in(self.reach, with_any_list=is_iterable), 0
@@ -201,6 +204,8 @@ class CallGuard:
                 self._copies_single_results, results[0] = True, own_copy(results[0])
             elif not self._kept:
                 self._kept = results[0], checksum(results[0], only_spots=True)
+            elif share_memory(self._kept[0], results[0]):
+                self._copies = self._is_late = True
         now = time.perf_counter()
         self._examine_at = now + (spent + now - began) / _PART_OF_TIME
         return own_copy(results[0]) if self._copies else results[0]

@@ -92,11 +92,14 @@ def kept_parts(results: list[Any], given: list[Any], is_stored: Callable[[Any], 
 
 
 def share_memory(first: Any = None, second: Any = None) -> bool:
-    """Whether two results have an array's memory, or a changeable object, in common."""
+    """Whether two results have the same changeable object, or arrays at one address."""
     parts = (parts_within(result, with_bases=False)[0] for result in (first, second))
     for one, other in zip(*parts, strict=False):
         arrays = [as_array(part) for part in (one, other) if is_array(type(part))]
-        if len(arrays) == 2 and np.may_share_memory(*map(np.asarray, arrays)):
+        starts = [
+            array.ctypes.data for array in arrays if array is not None and array.flags.writeable
+        ]
+        if len(starts) == 2 and starts[0] == starts[1]:
             return True
         if one is other and _can_change(one):
             return True
@@ -121,7 +124,7 @@ def own_copy(value: Any, depth: int = 16) -> Any:
         return value
     other = copy.copy(value)
     if issubclass(kind, dict):
-        for key, item in value.items():
+        for key, item in () if SCALARS.issuperset(map(type, value.values())) else value.items():
             other[key] = own_copy(item, depth - 1)
     elif not issubclass(kind, list):
         for name, item in attributes_of(other).items():
