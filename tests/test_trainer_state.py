@@ -18,6 +18,7 @@ import feedline as fl
 
 OPTIONS = """
 import enum, functools, threading
+from random import random
 import numpy as np
 
 SIZE = 224
@@ -62,7 +63,7 @@ def query(_):
     return DATABASE.locked()
 
 def noise():
-    return rng.random()
+    return rng.random() + random()
 
 def step():
     return "old"

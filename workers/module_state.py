@@ -87,8 +87,13 @@ class Sender:
         def order(variable: Variable) -> tuple[bool, ...]:
             """What others may hold comes first, so that they refer to it and not to a copy."""
             value = found[variable]
-            is_leaf = is_generator(value) or type(value) is object
-            return variable.module not in imports, not is_leaf, len(variable.steps) > 1
+            is_leaf = is_generator(value) or type(value) is object or type(value) in SCALARS
+            return (
+                variable.module not in imports,
+                not is_leaf,
+                callable(value),
+                len(variable.steps) > 1,
+            )
 
         for variable in sorted(found, key=order):
             self._add(variable, found[variable])

@@ -1,6 +1,7 @@
 """Pickling a job for a fresh interpreter, which has nothing of the trainer's main script."""
 
 import contextlib
+import importlib
 import io
 import mmap
 import os
@@ -16,7 +17,7 @@ import numpy as np
 from feedline.workers import by_value, variables
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.own_code import MAIN, is_own
-from feedline.workers.reach import is_patch
+from feedline.workers.reach import global_generators, is_patch
 from feedline.workers.variables import Variable
 
 _FUNCTION_TYPES = frozenset(
@@ -33,6 +34,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, inheritance: Inheritance, known: Mapping[int, Variable] = {}) -> None:
         self._known = known
+        self._generators = {id(each): number for number, each in enumerate(global_generators())}
         self.file, self.buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         super().__init__(self.file, 5, buffer_callback=self.buffers.append)
         self.copied_classes: list[type] = []
@@ -56,6 +58,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if variable := self._known.get(id(value)):
             return Variable.get, (variable,)
+        if id(value) in self._generators:  # which `from random import random` brings along
+            return _global_generator, (self._generators[id(value)],)
         if callable(value) and (home := _displaced_from(value)):
             return variables.original, (home,)
         if issubclass(kind, type | types.FunctionType):
@@ -140,6 +144,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             registered = cloudpickle.list_registry_pickle_by_value()
             self._is_copied[name] = any(f"{name}.".startswith(f"{outer}.") for outer in registered)
         return self._is_copied.get(name, False)
+
+
+def _global_generator(number: int) -> Any:
+    if number >= len(global_generators()):
+        importlib.import_module("torch")
+    return global_generators()[number]
 
 
 def _displaced_from(value: Any) -> Variable | None:

@@ -112,6 +112,13 @@ def is_generator(value: Any) -> bool:
     return kind is getattr(torch, "Generator", None)
 
 
+def global_generators() -> list[Any]:
+    """Those behind the functions of `random`, NumPy and, once it is imported, torch."""
+    draws: list[Any] = [random.random, np.random.random_sample]
+    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
+    return [draw.__self__ for draw in draws] + ([torchs] if torchs else [])
+
+
 def is_array(kind: type) -> bool:
     """NumPy's or torch's."""
     return issubclass(kind, (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)))

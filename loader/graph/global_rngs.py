@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.graph.random_keys import derive, name_key
-from feedline.workers.reach import Reach, is_generator
+from feedline.workers.reach import Reach, global_generators, is_generator
 
 _RESTING_KEY = 0
 _LARGEST_INT64 = (1 << 63) - 1
@@ -72,12 +72,6 @@ def _controls(generator: Any) -> _Controls:
     return _torch_controls(generator)
 
 
-def _is_global(generator: Any) -> bool:
-    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
-    shared: list[Any] = [random.random, np.random.random_sample]
-    return generator is torchs or any(generator is draw.__self__ for draw in shared)
-
-
 def _numbered(reach: Reach) -> dict[int, _Controls]:
     """The generators other than torch's own, by the number from which each one's seeds follow.
 
@@ -88,7 +82,7 @@ def _numbered(reach: Reach) -> dict[int, _Controls]:
     for place in (place for place in reach.places if is_generator(place.value)):
         if not place.is_far:
             found[len(found)] = _controls(place.value)
-        elif not _is_global(place.value):
+        elif place.value not in global_generators():
             namesakes[path := place.path] += 1
             found[name_key(path, namesakes[path])] = _controls(place.value)
     return found
