@@ -19,6 +19,7 @@ from feedline.client.hand_over import HandOver, OnDevice
 from feedline.client.lightning_sampler import WithSampler
 from feedline.client.mix_meter import MixMeter
 from feedline.client.open_epochs import OpenEpochs
+from feedline.client.pipe_changes import PipeChanges
 from feedline.client.rank_warnings import warn_of_repeated_work, warn_of_sharding
 from feedline.client.records import BadSample, BatchInfo
 from feedline.client.remedies import sample_error
@@ -116,6 +117,7 @@ class Loader(WithSampler):
         # Always replaced whole, so that a signal handler never sees half a change.
         self._cursor = self._cursor_before = Cursor()
         self._epochs = OpenEpochs()
+        self._changes = PipeChanges()
         # What `set_epoch` was given while an epoch was being read.
         self._chosen: int | None = None
         self._urgencies = count()
@@ -150,7 +152,9 @@ class Loader(WithSampler):
 
     @cached_property
     def _executor(self) -> Executor:
-        self._meter.started_at = time.perf_counter()
+        began = time.perf_counter()
+        self._meter.started_at = self._meter.started_at or began
+        self._changes.note_start(self._plan.graph, self._placement)
         executor = launch(
             self._plan,
             self._runtime,
@@ -159,7 +163,7 @@ class Loader(WithSampler):
             self._require_open,
             self._hand_over.feeds_gpu(self._placement.forks),
         )
-        self._meter.blocked += time.perf_counter() - self._meter.started_at
+        self._meter.blocked += time.perf_counter() - began
         closing = contextlib.ExitStack()
         closing.callback(self._runtime.stores.clear)
         closing.callback(executor.close)
@@ -179,6 +183,10 @@ class Loader(WithSampler):
         self._stop_executor = None
         for name in ("_runtime", "_executor"):
             vars(self).pop(name, None)
+
+    def _follow_changes(self) -> None:
+        if self._stop_executor and self._changes.need_new_job():
+            self._end_job()
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
@@ -216,6 +224,7 @@ class Loader(WithSampler):
         if self._chosen is not None:
             self._end_epoch()
         if not self._epochs.has_begun:
+            self._follow_changes()
             self.errors, self._tolerated = [], []
         epoch, start = self._epochs.begin_skip(), self._cursor
         if self._plan.stream or self._plan.shards:
@@ -265,8 +274,7 @@ class Loader(WithSampler):
         if self._stop_executor or self._placement.cluster:
             assert isinstance(self._executor, Session)
             self._executor.service.scale(workers)
-        else:
-            self._placement = self._placement._replace(workers=workers)
+        self._placement = self._placement._replace(workers=workers)
 
     def stats(self) -> Stats:
         """Each operation's time, how long the trainer has waited, and what named mixes gave."""
@@ -304,6 +312,8 @@ class Loader(WithSampler):
         is_new = not self._epochs.is_after_skip
         if self._epochs.current:
             self._end_epoch()
+        if is_new:
+            self._follow_changes()
         epoch = self._epochs.begin(self._cursor, self._open)
         if is_new:
             self.errors, self._tolerated = [], []

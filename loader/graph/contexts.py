@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from feedline.graph.call_guards import CallGuards
 from feedline.graph.disk_options import DiskOptions
 from feedline.graph.failure import Failure
 from feedline.graph.global_rngs import GlobalRngs
@@ -69,6 +70,7 @@ class Runtime:
         self.stores: dict[Node, Store] = {}
         # The nodes that this process has seen drawing from the global generators.
         self.drawing: set[Node] = set()
+        self.guards = CallGuards(graph)
 
     def open_stores(self) -> None:
         """Without this call, caches keep nothing. Processes forked after it share them."""

@@ -21,7 +21,7 @@ from feedline.workers.job import KEY
 _FIRST_PART = 256
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class OpenGenerator:
     """The outputs of one element, of which so many have been `made`."""
 
@@ -96,6 +96,9 @@ class PartBuilder:
             self._inputs.values[row],
             derive(0, int(self._inputs.keys[row])),
         )
+        guard = self._context.runtime.guards.of(node)
+        if readings := guard.readings if guard else None:
+            readings.before_part(element)
         wanted = set(self._wanted[position]) if self._wanted else None
         earlier, is_full = len(self._values), self._limit.is_reached
         room = node.part_size - earlier
@@ -146,6 +149,8 @@ class PartBuilder:
             if is_numbered:
                 numbers.append(number)
             values.append(self._failure(cause, row, number))
+        if readings:
+            readings.after_part()
         self._values += values
         self._ordinals += ordinals
         self._rows += [row] * len(values)

@@ -23,6 +23,7 @@ def elements(node: Node) -> Iterator[Any]:
     plan = Plan.of(Graph(node), Settings())
     runtime = Runtime(plan.graph)
     runtime.open_stores()
+    runtime.guards.back_up()
     executor = LocalExecutor(plan, runtime, Meter())
     with contextlib.closing(open_epoch(plan, runtime, executor, 0, EpochPosition())) as epoch:
         while step_and_position := epoch.next():
