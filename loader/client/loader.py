@@ -19,6 +19,7 @@ from feedline.client.hand_over import HandOver, OnDevice
 from feedline.client.lightning_sampler import WithSampler
 from feedline.client.mix_meter import MixMeter
 from feedline.client.open_epochs import OpenEpochs
+from feedline.client.pipe_changes import PipeChanges
 from feedline.client.rank_check import RankCheck
 from feedline.client.records import BadSample, BatchInfo
 from feedline.client.remedies import sample_error
@@ -129,6 +130,7 @@ class Loader(WithSampler):
         self._epochs = OpenEpochs()
         # The graph in which a state of an earlier format finishes its epoch.
         self._earlier_order: Node | None = None
+        self._changes = PipeChanges()
         # What `set_epoch` was given while an epoch was being read.
         self._chosen: int | None = None
         self._urgencies = count()
@@ -166,7 +168,9 @@ class Loader(WithSampler):
 
     @cached_property
     def _executor(self) -> Executor:
-        self._meter.started_at = time.perf_counter()
+        began = time.perf_counter()
+        self._meter.started_at = self._meter.started_at or began
+        self._changes.note_start(self._plan.graph, self._placement)
         executor = launch(
             self._plan,
             self._runtime,
@@ -175,7 +179,7 @@ class Loader(WithSampler):
             self._require_open,
             self._hand_over.feeds_gpu(self._placement.forks),
         )
-        self._meter.blocked += time.perf_counter() - self._meter.started_at
+        self._meter.blocked += time.perf_counter() - began
         closing = contextlib.ExitStack()
         closing.callback(self._runtime.stores.clear)
         closing.callback(executor.close)
@@ -209,6 +213,10 @@ class Loader(WithSampler):
     def errors(self) -> list[BadSample]:
         """The samples that were skipped or replaced in this epoch, or since a resume in it."""
         return self._bad.listed
+
+    def _follow_changes(self) -> None:
+        if self._stop_executor and self._changes.need_new_job():
+            self._end_job()
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
@@ -254,6 +262,7 @@ class Loader(WithSampler):
         if self._cursor.epoch >= self._epoch_count:
             return 0
         if not self._epochs.has_begun:
+            self._follow_changes()
             self._bad = BadSamples(self._cursor)
         epoch, start = self._epochs.begin_skip(), self._cursor
         if self._plan.stream or self._plan.shards:
@@ -307,8 +316,7 @@ class Loader(WithSampler):
         if self._stop_executor or self._placement.cluster:
             assert isinstance(self._executor, Session)
             self._executor.service.scale(workers)
-        else:
-            self._placement = self._placement._replace(workers=workers)
+        self._placement = self._placement._replace(workers=workers)
 
     def stats(self) -> Stats:
         """Each operation's time, how long the trainer has waited, and what named mixes gave."""
@@ -356,6 +364,8 @@ class Loader(WithSampler):
             self._end_epoch()
         if self._cursor.epoch >= self._epoch_count:
             raise StopIteration
+        if is_new:
+            self._follow_changes()
         epoch = self._epochs.begin(self._cursor, self._open)
         if is_new:
             self._bad = BadSamples(self._cursor)

@@ -23,7 +23,7 @@ from feedline.workers.job import KEY
 _FIRST_PART = 256
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class OpenGenerator:
     """The outputs of one element, of which so many have been `made`."""
 
@@ -147,6 +147,9 @@ class PartBuilder:
             self._inputs.values[row],
             derive(0, int(self._inputs.keys[row])),
         )
+        guard = self._context.runtime.guards.of(node)
+        if readings := guard.readings if guard else None:
+            readings.before_part(element)
         wanted = set(self._wanted[position]) if self._wanted else None
         earlier, is_full = len(self._values), self._limit.is_reached
         room = node.part_size - earlier
@@ -207,6 +210,8 @@ class PartBuilder:
                     raise BatchFailed(position, element.made, failure) from None
             values.append(failure)
             self._ends_stream = self._context.on_error == "raise"
+        if readings:
+            readings.after_part()
         self._values += values
         self._ordinals += ordinals
         self._rows += [row] * len(values)
