@@ -66,13 +66,20 @@ def after_the_loop(pipe):
     return loader.state_dict()
 
 
-@pytest.mark.parametrize(("before", "now", "strict"), [(5, 5, True), (50, 60, True), (5, 9, False)])
-def test_the_next_epoch_begins_if_take_was_not_what_ended_it_or_is_not_raised(before, now, strict):
+@pytest.mark.parametrize(("before", "now"), [(5, 5), (50, 60)])
+def test_the_next_epoch_begins_if_take_was_not_what_ended_it_or_is_not_raised(before, now):
     batches = fl.source(range(20)).shuffle().batch(2)
     loader = fl.Loader(batches.take(now), workers=0)
-    loader.load_state_dict(after_the_loop(batches.take(before)), strict)
+    loader.load_state_dict(after_the_loop(batches.take(before)))
     next(iter(loader))
     assert (loader.info.epoch, loader.info.step) == (1, 0)
+
+
+def test_a_raised_take_goes_on_whatever_strict_is():
+    batches = fl.source(range(20)).shuffle().batch(2)
+    loader = fl.Loader(batches.take(9), workers=0)
+    loader.load_state_dict(after_the_loop(batches.take(5)), strict=False)
+    assert list(loader) == list(fl.Loader(batches.take(9), workers=0))[5:]
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.client import format_1, identity, mixes
+from feedline.client import format_1, identity, migration, mixes
 from feedline.client.cursor import Cursor
-from feedline.client.sealing import sealed, unsealed
+from feedline.client.merging import merged
+from feedline.client.sealing import LOADER, sealed
 from feedline.errors import FeedlineWarning, StateError
 from feedline.graph.contexts import ALL_SHARDS, Remix
 from feedline.graph.progress import MixPosition
@@ -23,16 +24,16 @@ _REMEDY = "or pass strict=False to keep only the epoch and the number of samples
 
 def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
     state = {
-        "loader": "feedline.Loader",
+        "loader": LOADER,
         "seed": plan.settings.seed,
         "pipe": identity.identity(plan),
         "layout": identity.layout(plan),
+        "as_written": plan.settings.as_written,
+        "data": [],
+        "mixes": mixes.described(plan.graph),
+        "ended": cursor.ended and _cursor_data(plan, cursor.ended),
         **_cursor_data(plan, cursor),
     }
-    if described := mixes.described(plan.graph):
-        state["mixes"] = described
-    if cursor.ended:
-        state["ended"] = _cursor_data(plan, cursor.ended)
     return sealed(state)
 
 
@@ -68,20 +69,33 @@ def _position_from(data: Mapping[str, Any]) -> EpochPosition:
 
 
 def opened(saved: Any) -> dict[str, Any]:
-    """The checked data of a `feedline.Loader`'s state."""
-    state = unsealed(saved)
-    if state.get("loader") != "feedline.Loader":
-        raise StateError(f"This state is from a {state.get('loader')}. Load it into one of those.")
-    return state
+    """What a `feedline.Loader`'s state of any format says, in the terms of format 3."""
+    if migration.has_lost_its_mixes(saved):
+        return migration.from_format_2(saved)  # only `load` has the pipe to check it with
+    states = migration.states_of_ranks(saved)
+    return merged(states) if len(states) > 1 else states[0]
+
+
+def _opened_for(plan: Plan, saved: Any) -> dict[str, Any]:
+    if migration.has_lost_its_mixes(saved):
+        states = migration.with_mixes(saved, mixes.described(plan.graph))
+    else:
+        states = migration.states_of_ranks(saved)
+    if len(states) == 1:
+        return states[0]
+    return next((state for state in states if _is_own(plan, state)), None) or merged(states)
+
+
+def _is_own(plan: Plan, state: dict[str, Any]) -> bool:
+    shards, settings = state["shards"], plan.settings
+    return (shards["rank"], shards["world_size"]) == (settings.rank, settings.world_size)
 
 
 def load(plan: Plan, saved: Any, strict: bool, remix: bool = False) -> Cursor:
-    state = opened(saved)
+    state = _opened_for(plan, saved)
     if raised := identity.with_raised_take(plan, state["pipe"]):
-        # A program that passes strict=False expects the epoch that the state names.
-        ended = state.pop("ended", {})
-        state |= {"pipe": raised[0], **(ended if strict else {})}
-    changes = mixes.MixChanges(plan.graph, state.get("mixes", []))
+        state |= {"pipe": raised[0], "ended": None, **(state["ended"] or {})}
+    changes = mixes.MixChanges(plan.graph, state["mixes"])
     if in_mixes := changes.difference(remix):
         if strict:
             raise StateError(f"This state doesn't fit the loader: {in_mixes}.")
@@ -96,7 +110,7 @@ def load(plan: Plan, saved: Any, strict: bool, remix: bool = False) -> Cursor:
         return cursor
     if raised and cursor.is_at_final_take(plan, raised[1]):
         cursor = cursor._replace(is_at_raised_take=True)
-    if "ended" in state:
+    if state["ended"]:
         # The next epoch can begin even where that one couldn't go on, as on another rank.
         with contextlib.suppress(StateError):
             ended = _cursor_from(plan, state | state["ended"], None)
@@ -110,7 +124,7 @@ def _cursor_from(plan: Plan, state: dict[str, Any], difference: str | None) -> C
         counting = plan.rank_counting if plan.shards else plan.counting
         counters = position.counters if len(position.counters) == len(counting) else ()
         position = EpochPosition(position.samples, counters)
-    elif state["format"] == 1 and state["bookmark"]:
+    elif state.get("bookmark"):
         save_point = format_1.decode(state["bookmark"], plan.graph)
         # One from after the end would hide the rest of a `take` that has been raised.
         if not (plan.final_take and isinstance(save_point.snapshot, EndSnapshot)):
@@ -143,8 +157,7 @@ def _among_shards(
     saved, settings = state["shards"], plan.settings
     known = {each["shard"]: each for each in saved["positions"]}
     own = plan.own_shards(position.samples)
-    is_own = (saved["rank"], saved["world_size"]) == (settings.rank, settings.world_size)
-    if not is_own and len(known) < plan.shards:
+    if not _is_own(plan, state) and len(known) < plan.shards:
         raise StateError(
             f"This is the state of rank {saved['rank']} of {saved['world_size']}, which knows only "
             f"its own shards, and this loader is rank {settings.rank} of {settings.world_size}. "

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from feedline.client.checkpoint import opened
+from feedline.client.migration import states_of_ranks
 from feedline.client.sealing import sealed
 from feedline.errors import StateError
 
@@ -20,8 +20,13 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     has run out of batches gives the state that it has after its loop. Other pipes have the same
     state on all ranks, which is returned.
     """
-    if isinstance(states, Mapping) or not (saved := list(map(opened, states))):
+    listed = () if isinstance(states, Mapping) else states
+    if not (saved := [state for each in listed for state in states_of_ranks(each)]):
         raise StateError("merge_states takes a list with the state_dict() of every rank.")
+    return sealed(merged(saved))
+
+
+def merged(saved: list[dict[str, Any]]) -> dict[str, Any]:
     for key in ("seed", "pipe", "mixes", "layout"):
         if any(state.get(key) != saved[0].get(key) for state in saved):
             raise StateError(
@@ -30,17 +35,18 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
             )
     if "shards" not in saved[0]:
         _require_one_step(dict(enumerate(saved)), "state")
-        return sealed(saved[0])
+        return saved[0]
     # A rank that a final `take` has ended knows where its shards stood.
-    ended = [state.pop("ended", {}) for state in saved]
+    ended = [state["ended"] or {} for state in saved]
+    saved = [state | {"ended": None} for state in saved]
     stood = [state | cursor for state, cursor in zip(saved, ended, strict=True)]
     if not any(ended) or any(state["steps"] for state in saved):
-        return sealed(_with_all_shards(stood))
-    merged = _with_all_shards(saved)
+        return _with_all_shards(stood)
+    joined = _with_all_shards(saved)
     with contextlib.suppress(StateError):  # the next epoch doesn't need it
         whole = _with_all_shards(stood)
-        merged["ended"] = {key: whole[key] for key in next(filter(None, ended))}
-    return sealed(merged)
+        joined["ended"] = {key: whole[key] for key in next(filter(None, ended))}
+    return joined
 
 
 def _with_all_shards(saved: list[dict[str, Any]]) -> dict[str, Any]:
@@ -57,10 +63,10 @@ def _with_all_shards(saved: list[dict[str, Any]]) -> dict[str, Any]:
     for state in running.values():
         positions |= {each["shard"]: each for each in state["shards"]["positions"]}
     shards = {"count": count, "rank": 0, "world_size": 1, "positions": list(positions.values())}
-    merged = first | {"shards": shards}
+    joined = first | {"shards": shards}
     if remixes := _all_remixes([state.get("remixes", []) for state in running.values()]):
-        merged["remixes"] = remixes
-    return merged
+        joined["remixes"] = remixes
+    return joined
 
 
 def _all_remixes(by_rank: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
@@ -79,7 +85,7 @@ def _by_rank(states: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
             "one run's ranks."
         )
     # Tensor-parallel peers have one rank, and equal states.
-    states = list({json.dumps(state): state for state in states}.values())
+    states = list({json.dumps(state, sort_keys=True): state for state in states}.values())
     (world_size,), ranks = sizes, Counter(state["shards"]["rank"] for state in states)
     if missing := set(range(world_size)) - ranks.keys():
         raise StateError(

@@ -1,13 +1,50 @@
-"""A state's format version and checksum."""
+"""The form in which a state is stored: fixed keys, one of which has all of it as checked text.
 
+`torch.distributed.checkpoint` dictates that form. It stores each leaf of the dict under its own
+key, from any one of the ranks that have the key. It loads only the keys of a new loader's state,
+and fails if one is missing. So the keys never change, and all of them were in format 2.
+"""
+
+import codecs
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self
 
 from feedline.errors import StateError
 
-FORMAT = 2
+FORMAT = 3
+LOADER = "feedline.Loader"
+# What a `Loader`'s state repeats beside its text, for people and scripts to read.
+_SHOWN = "format", "loader", "seed", "pipe", "layout", "epoch", "steps", "samples", "counters"
+_SHOWN_OF_SHARDS = "count", "rank", "world_size"
+# The drop-in shows nothing, since its ranks' values differ and any rank's whole state will do.
+_UNUSED_BY_DROP_IN = "draws", "persistent seed", "generators", "checksum"
+_DAMAGED = (
+    "This state was changed or damaged after it was saved. Load it unchanged; to choose an epoch, "
+    "call set_epoch."
+)
+
+
+class _OfAnotherRank(str):
+    """An empty text that `torch.distributed.checkpoint` leaves for another rank to write."""
+
+    __slots__ = ()
+
+    def __create_write_items__(self, name: str, value: object) -> list[Any]:
+        return []
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A plain "", made by one of the few functions that `torch.load` allows by default.
+        return codecs.encode, ("", "rot13")
+
+
+# An asynchronous save may hand the state to another process, which then writes it.
+ForkingPickler.register(_OfAnotherRank, lambda _: (_OfAnotherRank, ()))
 
 
 def _canonical(state: Mapping[str, Any]) -> str:
@@ -19,33 +56,94 @@ def _checksum(text: str) -> str:
 
 
 def sealed(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy as JSON data, with the format's version and a checksum."""
-    state = {"format": FORMAT, **state}
-    # Text needs no copy, and a save point's may have megabytes.
-    texts = {key: value for key, value in state.items() if isinstance(value, str)}
-    copy: dict[str, Any] = json.loads(_canonical(state | dict.fromkeys(texts))) | texts
-    return copy | {"checksum": _checksum(_canonical(state))}
+    """The state as the JSON data that users store."""
+    state = {**state, "format": FORMAT}
+    checksum = _checksum(text := _canonical(state))
+    text = f'{{"checksum":"{checksum}",{text[1:]}'
+    if state["loader"] != LOADER:
+        unused = dict.fromkeys(_UNUSED_BY_DROP_IN)
+        return {"format": FORMAT, "loader": state["loader"], "epoch": text, **unused}
+    shown: dict[str, Any] = json.loads(_canonical(_shown(state | {"checksum": checksum})))
+    if not (shards := state.get("shards")):
+        return shown | {"save_point": text}
+    shown["shards"]["positions"] = [_slot(n, shards, text) for n in range(shards["count"])]
+    return shown | {"save_point": None}
+
+
+def _shown(state: Mapping[str, Any]) -> dict[str, Any]:
+    shown = {key: state[key] for key in (*_SHOWN, "checksum")}
+    if shards := state.get("shards"):
+        shown["shards"] = {key: shards[key] for key in _SHOWN_OF_SHARDS}
+    return shown
+
+
+def _slot(number: int, shards: Mapping[str, Any], text: str) -> dict[str, Any]:
+    """There is one for each rank of the largest world size. Rank r has its text in slot r."""
+    if number != shards["rank"]:
+        text = _OfAnotherRank() if number < shards["world_size"] else ""
+    position = {"samples": None, "counters": None, "save_point": text}
+    return {"shard": None, "steps": None, "position": position}
 
 
 def unsealed(saved: Any) -> dict[str, Any]:
+    return unsealed_of_ranks(saved)[0]
+
+
+def unsealed_of_ranks(saved: Any) -> list[dict[str, Any]]:
+    """The checked states in it: one, unless a checkpoint has joined those of several ranks."""
     if not isinstance(saved, Mapping) or "format" not in saved:
         raise StateError(
             f"This {type(saved).__name__} is not a loader's state. Pass what Loader.state_dict() "
             "returned."
         )
     try:
-        text = _canonical({key: value for key, value in saved.items() if key != "checksum"})
+        stored: dict[str, Any] = json.loads(_canonical(dict(saved)))
     except (TypeError, ValueError, RecursionError) as error:
         raise StateError(f"This state is not the JSON data that was saved: {error}.") from None
-    state: dict[str, Any] = json.loads(text)
-    if state["format"] not in range(1, FORMAT + 1):
+    if stored["format"] not in range(1, FORMAT + 1):
         raise StateError(
-            f"This state has format {state['format']!r:.20}, and this release of Feedline reads "
+            f"This state has format {stored['format']!r:.20}, and this release of Feedline reads "
             f"formats 1 to {FORMAT}. Upgrade Feedline."
         )
-    if not isinstance(saved.get("checksum"), str) or saved["checksum"] != _checksum(text):
-        raise StateError(
-            "This state was changed or damaged after it was saved. Load it unchanged; to choose an "
-            "epoch, call set_epoch."
+    try:
+        return _states_in(stored) if stored["format"] == FORMAT else [_checked(_own_part(stored))]
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError):
+        raise StateError(_DAMAGED) from None
+
+
+def _own_part(stored: dict[str, Any]) -> dict[str, Any]:
+    """A partial load of a rank's state of format 2 leaves the new loader's later slots in it."""
+    if shards := stored.get("shards"):
+        del shards["positions"][shards["count"] // shards["world_size"] :]
+    return stored
+
+
+def _states_in(stored: dict[str, Any]) -> list[dict[str, Any]]:
+    if stored["loader"] != LOADER:
+        return [_checked(json.loads(stored["epoch"]))]
+    texts = [stored["save_point"]]
+    if "shards" in stored:
+        texts = [slot["position"]["save_point"] for slot in stored["shards"]["positions"]]
+    states = [json.loads(text) for text in texts if text]
+    originals = list(map(_leaves_shown, states))
+    if any(
+        all(own[key] != value for own in originals) for key, value in _leaves_shown(stored).items()
+    ):
+        hint = (
+            " If torch.distributed.checkpoint saved it: after sharding_filter() each rank has "
+            "another state, so give each its own key, or use sharding_filter(shards=n)."
         )
+        raise StateError(_DAMAGED + hint * stored["layout"].startswith("rank"))
+    return list(map(_checked, states))
+
+
+def _leaves_shown(state: Mapping[str, Any]) -> dict[str, Any]:
+    shown = _shown(state)
+    shards: dict[str, Any] = shown.pop("shards", {})
+    return shown | shards
+
+
+def _checked(state: dict[str, Any]) -> dict[str, Any]:
+    if state.pop("checksum") != _checksum(_canonical(state)):
+        raise StateError(_DAMAGED)
     return state

@@ -1,0 +1,39 @@
+"""Reading a `Loader`'s stored state of any format, as format 3."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.client.sealing import FORMAT, LOADER, unsealed_of_ranks
+from feedline.errors import StateError
+
+
+def states_of_ranks(saved: Any) -> list[dict[str, Any]]:
+    """One state, or with fixed shards perhaps that of each rank."""
+    states = unsealed_of_ranks(saved)
+    if (owner := states[0].get("loader")) != LOADER:
+        raise StateError(f"This state is from a {owner}. Load it into one of those.")
+    return [state if state["format"] == FORMAT else from_format_2(state) for state in states]
+
+
+def from_format_2(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 differs only in its `bookmark`, which stays until a graph is there to read it."""
+    return {"ended": None, "mixes": [], **state, "format": FORMAT, "as_written": True, "data": []}
+
+
+def has_lost_its_mixes(saved: Any) -> bool:
+    """`torch.distributed.checkpoint` doesn't load them from format 2: format 3 has no such keys."""
+    if not isinstance(saved, Mapping) or saved.get("format") != 2 or "mixes" in saved:
+        return False
+    return "mix(named=True" in str(saved.get("pipe"))
+
+
+def with_mixes(saved: Mapping[str, Any], mixes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Its checksum tells whether these are the mixes that such a state had."""
+    try:
+        return states_of_ranks({**saved, "mixes": mixes})
+    except StateError:
+        raise StateError(
+            "This state has format 2 and lacks its mix's weights, as it does when "
+            "torch.distributed.checkpoint loads it, and it doesn't fit those of this pipe. Load it "
+            "with the inputs and weights that it was saved with, save it again, and then remix."
+        ) from None
