@@ -5,7 +5,8 @@
     torchrun --nproc-per-node 3 examples/pretraining.py run 40 web=2 code=1 books=1 math=4
 
 The second run has more steps, other weights, a fourth corpus and another world size. Each rank logs
-every step's loss with the documents that it came from.
+every step's loss with the documents that it came from. With `--shards 6` in both runs, each rank
+reads only its own files, and takes two rows a step on any world size.
 """
 
 import argparse
@@ -14,8 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch import distributed
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.optim import AdamW, Optimizer
 
 import feedline as fl
 from feedline import batchify, datasets
@@ -43,10 +47,12 @@ def documents(folder: Path, weights: dict[str, float]) -> fl.Pipe:
     return fl.mix(corpora, weights, stop="never", size=len)
 
 
-def make_loader(folder: Path, weights: dict[str, float], steps: int) -> fl.Loader:
-    rows = documents(folder, weights).pack(LENGTH, eos=END_OF_TEXT)
-    batches = rows.batch(GLOBAL_BATCH // distributed.get_world_size()).collate(batchify.Packed())
-    return fl.Loader(batches.take(steps), workers=1, share=True, output="torch")
+def batches(folder: Path, weights: dict[str, float], ranks: int, shards: int | None) -> fl.Pipe:
+    mixed = documents(folder, weights)
+    if shards:
+        mixed = mixed.sharding_filter(shards=shards)
+    rows = mixed.pack(LENGTH, eos=END_OF_TEXT)
+    return rows.batch(GLOBAL_BATCH // (shards or ranks)).collate(batchify.Packed())
 
 
 def make_model() -> torch.nn.Module:
@@ -66,36 +72,45 @@ def log_step(folder: Path, loader: fl.Loader, loss: float) -> None:
         print(json.dumps({"step": loader.info.step, "loss": loss, "origins": rows}), file=log)
 
 
+def save(path: Path, model: torch.nn.Module, optimizer: Optimizer, loader: fl.Loader) -> None:
+    weights, moments = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": moments, "loader": loader}, checkpoint_id=path)
+
+
+def resume(path: Path, model: torch.nn.Module, optimizer: Optimizer, loader: fl.Loader) -> None:
+    weights, moments = get_state_dict(model, optimizer)
+    # Given the loader itself, `dcp.load` would load its state too, but without `remix`.
+    state = {"model": weights, "optimizer": moments, "loader": loader.state_dict()}
+    dcp.load(state, checkpoint_id=path)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    loader.load_state_dict(state["loader"], remix=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("steps", type=int)
     parser.add_argument("weights", nargs="+", metavar="CORPUS=WEIGHT")
+    parser.add_argument("--shards", type=int)
     options = parser.parse_args()
     weights = {name: float(weight) for name, weight in (w.split("=") for w in options.weights)}
-    checkpoint = options.folder / "checkpoint.pt"
+    checkpoint = options.folder / "checkpoint"
 
     distributed.init_process_group("gloo")
     model = make_model()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    with make_loader(options.folder, weights, options.steps) as loader:
+    optimizer = AdamW(model.parameters(), lr=0.01)
+    pipe = batches(options.folder, weights, distributed.get_world_size(), options.shards)
+    with fl.Loader(pipe.take(options.steps), workers=1, share=True, output="torch") as loader:
         if checkpoint.exists():
-            model_state, optimizer_state, loader_state = torch.load(checkpoint)
-            model.load_state_dict(model_state)
-            optimizer.load_state_dict(optimizer_state)
-            loader.load_state_dict(loader_state, remix=True)
+            resume(checkpoint, model, optimizer, loader)
         for batch in loader:
-            # With a cache, the documents of a row would attend to one another.
-            loss = model(**batch, use_cache=False).loss
+            loss = model(**batch).loss
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             log_step(options.folder, loader, loss.item())
-        # All ranks have the same state, so one of them saves it.
+        save(checkpoint, model, optimizer, loader)
         if distributed.get_rank() == 0:
-            torch.save(
-                [model.state_dict(), optimizer.state_dict(), loader.state_dict()], checkpoint
-            )
             for name, given in loader.stats().inputs.items():
                 print(f"{name}: {given.elements} documents, {given.size} tokens")
     distributed.destroy_process_group()

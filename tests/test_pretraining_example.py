@@ -18,10 +18,10 @@ FIRST = {"web": 6, "code": 3, "books": 1}
 SECOND = {"web": 2, "code": 1, "books": 1, "math": 4}
 
 
-def train(folder, ranks, steps, weights):
+def train(folder, ranks, steps, weights, options=()):
     """What the ranks logged, in the order of steps and ranks."""
     arguments = [folder, str(steps), *(f"{name}={weight}" for name, weight in weights.items())]
-    command = [*torchrun(ranks), EXAMPLES / "pretraining.py", *arguments]
+    command = [*torchrun(ranks), EXAMPLES / "pretraining.py", *arguments, *options]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-6000:]
     logs = sorted(folder.glob("steps-*.jsonl"))
@@ -68,3 +68,20 @@ def test_no_document_is_repeated_or_lost(tmp_path):
         for name, weight in weights.items():
             share = tokens.total() * weight / sum(weights.values())
             assert abs(tokens[name] - share) <= max(lengths.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [None, 6])
+def test_three_ranks_go_on_from_a_distributed_checkpoint_of_two(tmp_path, shards):
+    subprocess.run([sys.executable, EXAMPLES / "write_corpora.py", tmp_path], check=True)
+    options = ["--shards", str(shards)] if shards else []
+    entries = train(tmp_path, 2, 7, FIRST, options) + train(tmp_path, 3, 14, FIRST, options)
+    trained = [row for entry in entries for row in entry["origins"]]
+    assert len(trained) == (7 * 4 + 7 * 6 if shards else 14 * 12)
+
+    example = runpy.run_path(str(EXAMPLES / "pretraining.py"))
+    unbroken = fl.Loader(example["batches"](tmp_path, FIRST, 1, shards), workers=0)
+    rows = (row for _ in unbroken for row in unbroken.info.origins)
+    assert trained == [
+        [[o.input, o.path, o.index] for o in row] for row in islice(rows, len(trained))
+    ]
