@@ -284,7 +284,7 @@ def test_without_remix_the_refusal_names_it(weights, message):
     loader, state = fl.Loader(mix(weights), workers=0), saved(mix(FIRST))
     with pytest.raises(fl.StateError, match=f"{message}. Pass remix=True"):
         loader.load_state_dict(state)
-    with pytest.warns(fl.FeedlineWarning, match=r"will repeat or lose samples.*remix=True"):
+    with pytest.raises(fl.StateError, match=f"{message}. Pass remix=True"):
         loader.load_state_dict(state, strict=False)
 
 

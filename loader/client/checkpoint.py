@@ -1,25 +1,27 @@
 """A loader's cursor as the JSON data in which users store it."""
 
 import contextlib
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from feedline.client import format_1, identity, migration, mixes
+from feedline.client import format_1, identity, migration, mixes, remixing
 from feedline.client.cursor import Cursor
+from feedline.client.exact_places import refusal
 from feedline.client.merging import merged
 from feedline.client.sealing import LOADER, sealed
-from feedline.errors import FeedlineWarning, StateError
+from feedline.errors import StateError
 from feedline.graph.contexts import ALL_SHARDS, Remix
+from feedline.graph.node import Node
 from feedline.graph.progress import MixPosition
-from feedline.graph.save_point_format import StoredSavePoint
+from feedline.graph.save_point_format import StoredSavePoint, without_marks
 from feedline.graph.snapshot import EndSnapshot
 from feedline.plan.indexed import advanced
 from feedline.plan.plan import Plan
 from feedline.plan.shard_turns import shard_positions
 from feedline.plan.step_ranges import EpochPosition, ShardPosition
 
-_REMEDY = "or pass strict=False to keep only the epoch and the number of samples done"
+_REMIX = "To have every source go on where it stood, pass remix=True"
+_OR_AN_EPOCH = "To begin an epoch, call set_epoch in place of the load."
 
 
 def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
         "pipe": identity.identity(plan),
         "layout": identity.layout(plan),
         "as_written": plan.settings.as_written,
-        "data": [],
+        "data": identity.data(plan),
         "mixes": mixes.described(plan.graph),
         "ended": cursor.ended and _cursor_data(plan, cursor.ended),
         **_cursor_data(plan, cursor),
@@ -59,13 +61,16 @@ def _cursor_data(plan: Plan, cursor: Cursor) -> dict[str, Any]:
 def _position_data(position: EpochPosition) -> dict[str, Any]:
     save_point = position.save_point and position.save_point.text
     data = {"samples": position.samples, "counters": position.counters, "save_point": save_point}
-    return {**data, "mixed": position.mixes} if position.mixes else data
+    mark = {} if position.mark is None else {"mark": position.mark}
+    return data | mark | ({"mixed": position.mixes} if position.mixes else {})
 
 
 def _position_from(data: Mapping[str, Any]) -> EpochPosition:
     save_point = data.get("save_point") and StoredSavePoint(data["save_point"])
     mixed = tuple(map(MixPosition.from_data, data.get("mixed", ())))
-    return EpochPosition(data["samples"], tuple(data["counters"]), save_point, (), mixed)
+    return EpochPosition(
+        data["samples"], tuple(data["counters"]), save_point, (), mixed, data.get("mark")
+    )
 
 
 def opened(saved: Any) -> dict[str, Any]:
@@ -76,46 +81,103 @@ def opened(saved: Any) -> dict[str, Any]:
     return merged(states) if len(states) > 1 else states[0]
 
 
-def _opened_for(plan: Plan, saved: Any) -> dict[str, Any]:
-    if migration.has_lost_its_mixes(saved):
-        states = migration.with_mixes(saved, mixes.described(plan.graph))
-    else:
-        states = migration.states_of_ranks(saved)
-    if len(states) == 1:
-        return states[0]
-    return next((state for state in states if _is_own(plan, state)), None) or merged(states)
-
-
 def _is_own(plan: Plan, state: dict[str, Any]) -> bool:
     shards, settings = state["shards"], plan.settings
     return (shards["rank"], shards["world_size"]) == (settings.rank, settings.world_size)
 
 
 def load(plan: Plan, saved: Any, strict: bool, remix: bool = False) -> Cursor:
-    state = _opened_for(plan, saved)
-    if raised := identity.with_raised_take(plan, state["pipe"]):
-        state |= {"pipe": raised[0], "ended": None, **(state["ended"] or {})}
+    if migration.has_lost_its_mixes(saved):
+        states = migration.with_mixes(saved, mixes.described(plan.graph))
+    else:
+        states = migration.states_of_ranks(saved)
+
+    def of_all_ranks() -> dict[str, Any]:
+        return merged(states) if len(states) > 1 else states[0]
+
+    own = next((each for each in states if "shards" in each and _is_own(plan, each)), None)
+    state, old_count = _with_raised_take(plan, own or of_all_ranks())
     changes = mixes.MixChanges(plan.graph, state["mixes"])
-    if in_mixes := changes.difference(remix):
-        if strict:
-            raise StateError(f"This state doesn't fit the loader: {in_mixes}.")
-        if state["steps"]:
-            text = f"With strict=False, this state will repeat or lose samples: {in_mixes}."
-            warnings.warn(text, FeedlineWarning, stacklevel=3)
-    difference = in_mixes or identity.difference(plan, state, changes.added)
-    if difference and strict:
-        raise StateError(f"This state doesn't fit the loader: {difference}, {_REMEDY}.")
-    cursor = _cursor_from(plan, state, difference)
-    if difference:
-        return cursor
-    if raised and cursor.is_at_final_take(plan, raised[1]):
-        cursor = cursor._replace(is_at_raised_take=True)
+    if (in_mixes := changes.difference(remix)) and (strict or state["steps"]):
+        raise StateError(f"This state doesn't fit the loader: {in_mixes}.")
+    difference = in_mixes or _difference(plan, state, changes.added)
+    if not difference:
+        cursor = _fitted(plan, state, strict)
+    elif remix and not in_mixes and not identity.other_seed(plan, state):
+        if not state["steps"] and not (plan.batch and plan.batch.last == "rollover"):
+            return Cursor(state["epoch"])
+        cursor = remixing.remixed(
+            plan,
+            state,
+            lambda: _with_raised_take(plan, of_all_ranks())[0],
+            changes.added,
+            _fitted_or_refused,
+        )
+    elif strict:
+        raise StateError(f"This state doesn't fit the loader: {difference}. {_OR_AN_EPOCH}")
+    elif not in_mixes and not _difference(plan, state | {"data": []}, changes.added):
+        cursor = _fitted(plan, state, strict)
+    elif state["steps"] and (other := identity.other_kind_of_sample(plan, state)):
+        raise StateError(
+            f"Even with strict=False, this state's count of samples doesn't fit: {other}. "
+            f"{_REMIX}. {_OR_AN_EPOCH}"
+        )
+    else:
+        return _cursor_from(plan, state, difference)
+    is_at_raised_take = old_count is not None and cursor.is_at_final_take(plan, old_count)
+    return cursor._replace(is_at_raised_take=is_at_raised_take)
+
+
+def _with_raised_take(plan: Plan, state: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
+    """The state as if it had been saved with this pipe's higher final `take`, and the old count."""
+    if not (raised := identity.with_raised_take(plan, state["pipe"])):
+        return state, None
+    return state | {"pipe": raised[0], "ended": None, **(state["ended"] or {})}, raised[1]
+
+
+def _difference(plan: Plan, state: dict[str, Any], added: Collection[Node]) -> str | None:
+    """Why the state doesn't fit, and what to do."""
+    if other := identity.other_seed(plan, state):
+        return f"{other}. Use the same seed"
+    if other := identity.other_operation(plan, state, added):
+        return f"{other}. Build the same pipe. {_REMIX}"
+    if other := identity.other_layout(plan, state):
+        return f"{other}. Use the same" + ", or pass remix=True" * bool(plan.shards)
+    if other := identity.other_data(plan, state, added):
+        return f"{other}. Use the same" + ", or pass remix=True" * other.endswith("eos")
+    return None
+
+
+def _fitted_or_refused(plan: Plan, state: dict[str, Any]) -> Cursor:
+    added = mixes.MixChanges(plan.graph, state["mixes"]).added
+    if other := identity.other_operation(plan, state, added):
+        raise refusal(f"{other}. {remixing.WHAT_CAN}")
+    if other := identity.other_layout(plan, state) or identity.other_data(plan, state, added):
+        raise refusal(f"{other}. Use the same")
+    return _fitted(plan, state, True)
+
+
+def _fitted(plan: Plan, state: dict[str, Any], strict: bool) -> Cursor:
+    """The cursor of a state that differs from the pipe at most in its mixes and its data."""
+    changes = mixes.MixChanges(plan.graph, state["mixes"])
+    cursor = _cursor_from(plan, state, None)
     if state["ended"]:
         # The next epoch can begin even where that one couldn't go on, as on another rank.
         with contextlib.suppress(StateError):
             ended = _cursor_from(plan, state | state["ended"], None)
             cursor = cursor._replace(ended=changes.applied(plan, ended))
-    return changes.applied(plan, cursor)
+    cursor = changes.applied(plan, cursor)
+    return cursor if strict else cursor._replace(position=_unmarked(cursor.position))
+
+
+def _unmarked(position: EpochPosition) -> EpochPosition:
+    stored = position.save_point
+    shards = [
+        each._replace(position=each.position and _unmarked(each.position))
+        for each in position.shards
+    ]
+    save_point = stored and StoredSavePoint(without_marks(stored.text))
+    return position._replace(save_point=save_point, shards=tuple(shards), mark=None)
 
 
 def _cursor_from(plan: Plan, state: dict[str, Any], difference: str | None) -> Cursor:
@@ -131,15 +193,15 @@ def _cursor_from(plan: Plan, state: dict[str, Any], difference: str | None) -> C
             position = position._replace(save_point=StoredSavePoint(save_point))
     if plan.shards or "shards" in state:
         position = _among_shards(plan, state, position, difference)
-    elif step_samples := _samples_in_sharded_step(plan):
-        steps = position.samples // step_samples
-        position, _ = advanced(plan, epoch, EpochPosition(), steps)
     # A merged state has those of all shards, and they go to the workers with every task.
     own = {ALL_SHARDS, *(str(each.shard) for each in position.shards)}
     remixes = [
         Remix(each["node"], each["weights"], {k: n for k, n in each["ends"].items() if k in own})
         for each in (() if difference else state.get("remixes", ()))
     ]
+    if step_samples := _samples_in_sharded_step(plan):
+        steps, grown = position.samples // step_samples, (*remixes, *plan.settings.remixes)
+        position, _ = advanced(plan.with_remixes(grown), epoch, EpochPosition(), steps)
     return Cursor(epoch, steps, position, tuple(remixes))
 
 

@@ -80,6 +80,13 @@ def renumbered(text: str, numbers: Sequence[int]) -> str:
     return _dumps(json.loads(text, object_hook=with_new_node))
 
 
+def without_marks(text: str) -> str:
+    document = json.loads(text)
+    for reader in document["readers"]:
+        reader.pop("mark", None)
+    return _dumps(document)
+
+
 def _decode(text: str) -> SavePoint:
     document = json.loads(text)
     parser = _Parser()
@@ -121,9 +128,10 @@ class _Writer:
         match snapshot:
             case None:
                 return None
-            case StageSnapshot(position, skip, source):
+            case StageSnapshot(position, skip, source, mark):
                 entry = {"kind": "stage", "position": position, "skip": skip}
                 entry["source"] = source and self.save_point(source)
+                entry |= {} if mark is None else {"mark": mark}
             case SequenceSnapshot(outputs, counters, inputs, held):
                 entry = {"kind": "sequence", "outputs": outputs, "counters": counters}
                 entry["inputs"] = [[i.number, i.pass_key, self._reader(i.snapshot)] for i in inputs]
@@ -207,7 +215,9 @@ class _Parser:
         match entry["kind"]:
             case "stage":
                 source = entry["source"] and self.save_point(entry["source"])
-                snapshot = StageSnapshot(entry["position"], entry["skip"], source)
+                snapshot = StageSnapshot(
+                    entry["position"], entry["skip"], source, entry.get("mark")
+                )
             case "sequence":
                 inputs = [InputSnapshot(n, key, self._readers[r]) for n, key, r in entry["inputs"]]
                 held = self._addresses(entry["held"])

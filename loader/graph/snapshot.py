@@ -54,6 +54,8 @@ class StageSnapshot(NamedTuple):
     skip: int
     # If the stage's inputs come from another reader, the save point from which that one resumes.
     source: "SavePoint | None" = None
+    # After a filter: what that reader's mark must be at `position`. See `stream/marks.py`.
+    mark: int | None = None
 
 
 class InputSnapshot(NamedTuple):

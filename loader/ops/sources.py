@@ -1,8 +1,8 @@
 """Sources with random access: users' objects, and arrays and lists in memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,16 @@ from feedline.graph.node import Node, OpKind
 from feedline.graph.random_keys import Indices, position_keys
 from feedline.graph.rows import Rows
 from feedline.graph.values import map_columns, safe_copy, unstack
-from feedline.ops.compact import compacted
+from feedline.ops.compact import CompactList, compacted
+from feedline.ops.growth import earlier_length
+
+
+class FileList(NamedTuple):
+    """The files of built-in data, by which a state knows it. Such data has one as `_file_list`."""
+
+    paths: "Sequence[str] | CompactList"
+    # One for each file, or none at all.
+    sizes: Sequence[int | None] = ()
 
 
 class Stacked(ABC):
@@ -39,7 +48,13 @@ class Collatable(ABC):
         """What the default collate makes of these samples, or None unless that is all arrays."""
 
 
-class _Arrays(Stacked):
+class InMemory:
+    """Built-in data whose samples are made of the rows of `_columns`."""
+
+    _columns: Any
+
+
+class _Arrays(Stacked, InMemory):
     """Numeric arrays of one length, alone or in tuples and dicts."""
 
     def __init__(self, columns: Any, length: int) -> None:
@@ -57,7 +72,7 @@ class _Arrays(Stacked):
         return map_columns(read, self._columns)
 
 
-class Sequences:
+class Sequences(InMemory):
     """Sequences of one length, alone or in tuples and dicts, whose items are copied out."""
 
     def __init__(self, columns: Any, length: int) -> None:
@@ -94,6 +109,14 @@ class Source(Node):
         if not (self._is_stacked or reader is Sequences.__getitem__ or self._is_collatable):
             self.user_code = (data,)
         self._reads_many = _has_current_getitems(type(data))
+        # Not through the data's `__getattr__`: a wrapper may choose other samples than it wraps.
+        self.files: FileList | None = getattr(data, "__dict__", {}).get("_file_list")
+
+    @property
+    def columns(self) -> list[Any]:
+        """The arrays and lists in memory that it reads, if it does."""
+        data = self._data
+        return _leaves(data._columns) if isinstance(data, InMemory) else []
 
     @property
     def label(self) -> str:
@@ -104,7 +127,7 @@ class Source(Node):
         return {"length": self._length}
 
     def size(self, epoch: EpochContext) -> int:
-        return self._length
+        return earlier_length(epoch, self) or self._length
 
     def origin_at(self, index: int, detail: int) -> tuple[str | None, int]:
         find = getattr(type(self._data), "_file_and_row", None)

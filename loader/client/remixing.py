@@ -1,0 +1,177 @@
+"""`remix=True` for a pipe with other operations after its sources, or with more files in them.
+
+The old pipe is rebuilt, and read from the state's save points up to its position. What each
+operation then holds is carried over to the new pipe.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from feedline.client import data_digests, identity
+from feedline.client.added_files import growth_of, repeater_of
+from feedline.client.carrying import Carrier
+from feedline.client.cursor import Cursor
+from feedline.client.earlier_pipes import EarlierPipe, earlier_pipes, paired
+from feedline.client.exact_places import LocalReading, refusal
+from feedline.errors import FeedlineError
+from feedline.graph.contexts import Remix
+from feedline.graph.failure import BadSampleError
+from feedline.graph.node import Node
+from feedline.ops.growth import Growth
+from feedline.ops.packing import Pack
+from feedline.ops.sources import Source
+from feedline.plan.plan import Plan
+from feedline.plan.step_ranges import EpochPosition
+
+# The cursor that a state gives under a plan that it fits. Otherwise it raises `StateError`.
+Fit = Callable[[Plan, dict[str, Any]], Cursor]
+WHAT_CAN = (
+    "It can add and remove maps and filters, change the length of pack, and add files after a "
+    "source's old ones. Build the same pipe otherwise"
+)
+
+
+def remixed(
+    plan: Plan,
+    state: dict[str, Any],
+    whole: Callable[[], dict[str, Any]],
+    added: Collection[Node],
+    fit: Fit,
+) -> Cursor:
+    """`whole` gives the state of all ranks, and `added` are the nodes of a mix's new inputs."""
+    if (numbers := paired(plan.graph, state["pipe"], added)) is None:
+        raise refusal(f"{identity.other_operation(plan, state, added)}. {WHAT_CAN}")
+    lines, data = list(state["pipe"]), state["data"] or [""] * len(state["pipe"])
+    data, lengths = list(data), dict[Node, int]()
+    for node, number in numbers.items():
+        if isinstance(node, Source) and (length := _old_length(node, lines[number], data[number])):
+            lengths[node], lines[number], data[number] = length, identity.line_of(plan, node), ""
+        elif isinstance(node, Pack):
+            data[number] = ""
+    # A shard counts its samples, so its batches can take another number of them.
+    amended = {"pipe": lines, "data": data} | (
+        {"layout": identity.layout(plan)} if plan.shards else {}
+    )
+    outcomes, errors = list[Cursor](), list[Exception]()
+    for earlier in earlier_pipes(plan.graph, lines, numbers, added):
+        remix = _Remix(plan, earlier, lengths, fit)
+        try:
+            outcomes.append(remix.cursor(state | amended, lambda: whole() | amended))
+        except BadSampleError as error:  # as when a function gets what was meant for another
+            errors.append(refusal(f"{error.failure.error(earlier.graph.codes)}".rstrip(". \n")))
+        except FeedlineError as error:
+            errors.append(error)
+        else:
+            if remix.is_confirmed and len(outcomes) == 1:
+                break
+    if not outcomes:
+        raise errors[0]
+    if any(other != outcomes[0] for other in outcomes):
+        raise refusal(
+            "the state doesn't tell which of several maps or filters in a row are the new ones. "
+            "Load it with the old pipe, take a step and save again, or add one operation at a time"
+        )
+    return outcomes[0]
+
+
+def _old_length(source: Source, line: str, digest: str) -> int | None:
+    """If the source has become longer."""
+    found = re.fullmatch(r"source\(length=(\d+)\)", line)
+    if not found or not 0 < int(found[1]) < source.index_limit:
+        return None
+    if not digest or not data_digests.digest_of(source):
+        raise refusal(
+            f"{identity.source_name(source)} is longer, and the state doesn't know its data. "
+            "If it is from an older release, load it with the old data and save it again"
+        )
+    if not data_digests.begins_with(source, digest):
+        raise refusal(
+            f"{identity.source_name(source)} doesn't begin with the data that it had. List the old "
+            "files first, in their old order, and then the new ones"
+        )
+    return int(found[1])
+
+
+class _Remix:
+    """The remix under one reading of the state's lines."""
+
+    def __init__(
+        self, plan: Plan, earlier: EarlierPipe, lengths: dict[Node, int], fit: Fit
+    ) -> None:
+        self._plan, self._earlier, self._fit = plan, earlier, fit
+        self._old = Plan.of(earlier.graph, plan.settings)
+        self._olds = {node: old for old, node in earlier.twins.items()}
+        self._lengths = lengths
+        self._readings: list[LocalReading] = []
+
+    @property
+    def is_confirmed(self) -> bool:
+        return all(reading.is_confirmed for reading in self._readings)
+
+    def cursor(self, state: dict[str, Any], whole: Callable[[], dict[str, Any]]) -> Cursor:
+        plan, old, earlier = self._plan, self._old, self._earlier
+        cursor = self._fitted(old, state)
+        if bool(plan.batch) != bool(old.batch) or len(plan.counting) != len(old.counting):
+            raise refusal(
+                "a filter after the last batch changes what the ranks share. Put it before"
+            )
+        if old.stream and not plan.stream and plan.graph.output.sharded and not plan.shards:
+            raise refusal("without its filter, the ranks count their steps together. Keep it")
+        history = cursor.remixes[: len(cursor.remixes) - len(self._lengths)]
+        remixes = tuple(map(self._renumbered, (*history, *self._growths(whole))))
+        position = cursor.position
+        if earlier.edits:
+            carried = {}
+            for shard, reading, at in self._parts(old, cursor):
+                own = plan.with_remixes(remixes)
+                new = LocalReading(own if shard is None else own.for_shard(shard), cursor.epoch)
+                carried[shard] = Carrier(earlier, reading, new).carried(at, reading.place_at(at))
+            shards = [
+                each._replace(position=carried.get(each.shard, each.position))
+                for each in position.shards
+            ]
+            position = carried.get(None) or position._replace(shards=tuple(shards))
+        return cursor._replace(position=position, remixes=remixes, ended=None)
+
+    def _fitted(self, old: Plan, state: dict[str, Any]) -> Cursor:
+        """With the sources' old lengths for the whole epoch, as the last of its remixes."""
+        numbers = old.graph.saved_numbers
+        kept = tuple(
+            Growth(numbers[self._olds[n]], length).as_remix() for n, length in self._lengths.items()
+        )
+        cursor = self._fit(old.with_remixes(kept), state)
+        return cursor._replace(remixes=(*cursor.remixes, *kept))
+
+    def _parts(
+        self, old: Plan, cursor: Cursor
+    ) -> Iterator[tuple[int | None, LocalReading, EpochPosition]]:
+        """The stream, or each shard that hasn't run out."""
+        old, position = old.with_remixes(cursor.remixes), cursor.position
+        shards = [(each.shard, each.position) for each in position.shards]
+        for shard, at in shards if old.shards else [(None, position)]:
+            if at is not None:
+                own = old if shard is None else old.for_shard(shard)
+                self._readings.append(LocalReading(own, cursor.epoch, self._earlier.stand_ins))
+                yield shard, self._readings[-1], at
+
+    def _growths(self, whole: Callable[[], dict[str, Any]]) -> Iterator[Remix]:
+        repeaters, old = {node: repeater_of(self._plan, node) for node in self._lengths}, self._old
+        places = []
+        if any(repeaters.values()):
+            if old.shards:
+                old = Plan.of(old.graph, old.settings._replace(rank=0, world_size=1))
+            parts = self._parts(old, self._fitted(old, whole()))
+            places = [(reading, reading.place_at(at)) for _, reading, at in parts]
+        for node, length in self._lengths.items():
+            growth = Growth(old.graph.saved_numbers[self._olds[node]], length)
+            if (repeater := repeaters[node]) and places:
+                growth = growth_of(self._olds[node], length, self._olds[repeater], places)
+                is_streamed = growth.key is not None and not repeater.random_access
+                growth = growth._replace(is_streamed=is_streamed)
+            if growth.passes:
+                yield growth.as_remix()
+
+    def _renumbered(self, remix: Remix) -> Remix:
+        node = self._earlier.twins[self._old.graph.saved_nodes[remix.node]]
+        return remix._replace(node=self._plan.graph.saved_numbers[node])
