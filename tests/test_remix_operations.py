@@ -194,6 +194,15 @@ def test_a_filter_may_leave_out_the_element_that_flat_map_is_in():
         assert rest == list(filter(is_odd, flat(list(before)[steps:])))
 
 
+def test_a_buffer_two_stages_after_the_new_filter_keeps_all_that_passes():
+    before, after = (
+        p.shuffle(1).flat_map(lambda n: [n]).map(int).shuffle(9).batch(2)
+        for p in (NUMBERS.flat_map(lambda n: [n]), NUMBERS.flat_map(lambda n: [n]).filter(is_odd))
+    )
+    done, rest = changed(before, after, 4)
+    assert sorted(flat(rest)) == [n for n in range(1, 30, 2) if n not in flat(done)]
+
+
 def test_weights_inputs_and_operations_change_together(folder):
     before = mix_of(documents(streamed(folder), [is_good])).pack(16).batch(2)
     inputs = {
@@ -275,6 +284,11 @@ DOCUMENTS = NUMBERS.map(tokenize)
         (DOCUMENTS.pack(4).shuffle(9), DOCUMENTS.pack(8).shuffle(9), "rows that were packed"),
         (DOCUMENTS.pack(4, split=False), DOCUMENTS.pack(9, split=False), "longer than a row"),
         (DOCUMENTS.map(list).pack(4), DOCUMENTS.pack(4), "a map is gone"),
+        (
+            NUMBERS.filter(bool).batch(7).unbatch(),
+            NUMBERS.filter(bool).filter(is_odd).batch(7).unbatch(),
+            "stands within an element",
+        ),
         (NUMBERS, fl.source(range(-5, 30)).shuffle(), "List the old files first"),
         (NUMBERS, fl.source(range(20)).shuffle(), "length=30"),
         (NUMBERS.repeat(2), fl.source(range(40)).shuffle().repeat(2), "between two epochs"),

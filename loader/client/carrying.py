@@ -110,7 +110,17 @@ class Carrier:
         old = next(n for n, stage in stages.items() if stage.expansion is self._olds[expansion])
         first = self._old.first_output(old, key, place.snapshot)
         assert first
-        return place.skip if self._new.still_given([self._address(node, first.address)]) else 0
+        address = self._address(node, first.address)
+        if _is_one_sample(address) and not self._new.still_given([address]):
+            return 0
+        start = self._snapshot(node, key, place._replace(skip=0))
+        again = self._new.first_output(node, key, start)
+        if not again or _made_of(again.address) != _made_of(address):
+            raise refusal(
+                f"{expansion.label} stands within an element that would no longer come next. Make "
+                "the change after it"
+            )
+        return place.skip
 
     def _edits_before(self, node: Node) -> set[str]:
         return set().union(*map(self._earlier.edits_up_to, node.inputs))
@@ -166,7 +176,8 @@ class Carrier:
             if not taken:
                 continue
             passes, last = self._within(old, number, key, taken - 1)
-            own, before = (last.pass_key, last.position + 1), taken - last.position - 1
+            own: tuple[int, Place] = last.pass_key, last.position + 1
+            before = taken - last.position - 1
             if isinstance(node, Concat):
                 counters["input"], inputs = number, [InputSnapshot(number, *own)]
             elif node.input_names:
@@ -281,6 +292,19 @@ def _inputs_towards(node: Node) -> dict[Node, list[Node]]:
         for earlier in Graph(source).nodes:
             found.setdefault(earlier, []).append(source)
     return found
+
+
+def _made_of(address: Address) -> Any:
+    """What is left of an address without the keys that depend on how it was reached."""
+    match address:
+        case StageAddress(input=int()) | ReplayAddress():
+            return address
+        case StageAddress(_, _, inner, ordinal) if not isinstance(inner, int):
+            return _made_of(inner), ordinal
+        case ForwardedAddress(member=member):
+            return _made_of(member)
+        case AssembledAddress(_, _, detail, members):
+            return [detail, *map(_made_of, members)]
 
 
 def _is_one_sample(address: Address | int) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from feedline.errors import StateError
@@ -9,18 +10,21 @@ from feedline.graph.contexts import Runtime
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node, OneToOne, Selection
 from feedline.graph.random_keys import derive
-from feedline.graph.reader import Item, Pending, copied
+from feedline.graph.reader import Item, Pending, as_rows, copied
 from feedline.graph.snapshot import Address, SavePoint, SequenceSnapshot, Snapshot, StageSnapshot
 from feedline.ops.slicing import Repeat
 from feedline.plan.plan import Plan
+from feedline.plan.stages import Stage
 from feedline.plan.step_ranges import EpochPosition
 from feedline.stream.epoch_readers import EpochReaders
-from feedline.stream.lane import LaneOptions
+from feedline.stream.lane import Lane, LaneOptions
 from feedline.stream.local import LocalExecutor
 from feedline.stream.marks import require_mark
 from feedline.stream.meter import Meter
 from feedline.stream.recompute import Recomputation
 from feedline.stream.snapshot_log import SnapshotLog
+
+_INPUTS_A_REQUEST = 32
 
 # Where an operation stands, whatever maps and filters follow it: None at its start, a count with
 # random access, an `Expanding`, or a sequence operation's snapshot with its inputs' places in it.
@@ -36,10 +40,16 @@ class Expanding(NamedTuple):
     snapshot: StageSnapshot
 
 
+_REFUSED = "remix=True can't make this change within an epoch"
+
+
+def is_refusal(error: Exception) -> bool:
+    return str(error).startswith(_REFUSED)
+
+
 def refusal(reason: str) -> StateError:
     return StateError(
-        f"remix=True can't make this change within an epoch: {reason}. Or begin an epoch with "
-        "set_epoch, in place of the load."
+        f"{_REFUSED}: {reason}. Or begin an epoch with set_epoch, in place of the load."
     )
 
 
@@ -69,13 +79,11 @@ class LocalReading:
     def place_at(self, position: EpochPosition) -> Place:
         if self.plan.stream is None:
             return position.samples
-        start, key = (
-            position.save_point and position.save_point.parsed,
-            pass_key_at(self.plan, position),
-        )
+        start = position.save_point.parsed if position.save_point else None
+        key = pass_key_at(self.plan, position)
         return self._caught_up(self.plan.stream, key, start, position.samples, position.mark, True)
 
-    def first_output(self, node: Node, pass_key: int, snapshot: Snapshot) -> Item | None:
+    def first_output(self, node: Node, pass_key: int, snapshot: Snapshot | None) -> Item | None:
         with self._readers() as readers:
             reader = readers.open(node, pass_key, snapshot)
             while isinstance(found := reader.poll(), Pending):
@@ -157,3 +165,12 @@ class _WithoutMissing(Recomputation):
     def _run_stage(self, *arguments: Any, **options: Any) -> Iterator[Item]:
         with contextlib.suppress(StateError):  # raised after all that is there
             yield from super()._run_stage(*arguments, **options)
+
+    def _requests(self, stage: Stage, inputs: list[Any], lane: Lane) -> Iterator[Any]:
+        if not stage.is_given_elements:
+            yield from super()._requests(stage, inputs, lane)
+            return
+        # Fewer items may come than there are inputs, so their number can't end the last request.
+        items = map(copied, self._make(inputs))
+        while some := list(islice(items, _INPUTS_A_REQUEST)):
+            yield [item.address for item in some], as_rows(some).packed()

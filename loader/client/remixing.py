@@ -13,7 +13,7 @@ from feedline.client.added_files import growth_of, repeater_of
 from feedline.client.carrying import Carrier
 from feedline.client.cursor import Cursor
 from feedline.client.earlier_pipes import EarlierPipe, earlier_pipes, paired
-from feedline.client.exact_places import LocalReading, refusal
+from feedline.client.exact_places import LocalReading, is_refusal, refusal
 from feedline.errors import FeedlineError
 from feedline.graph.contexts import Remix
 from feedline.graph.failure import BadSampleError
@@ -59,14 +59,14 @@ def remixed(
         try:
             outcomes.append(remix.cursor(state | amended, lambda: whole() | amended))
         except BadSampleError as error:  # as when a function gets what was meant for another
-            errors.append(refusal(f"{error.failure.error(earlier.graph.codes)}".rstrip(". \n")))
+            errors.append(error.failure.error(earlier.graph.codes))
         except FeedlineError as error:
             errors.append(error)
         else:
             if remix.is_confirmed and len(outcomes) == 1:
                 break
     if not outcomes:
-        raise errors[0]
+        raise next(filter(is_refusal, errors), errors[0])  # the others may be of wrong readings
     if any(other != outcomes[0] for other in outcomes):
         raise refusal(
             "the state doesn't tell which of several maps or filters in a row are the new ones. "

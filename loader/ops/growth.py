@@ -1,5 +1,6 @@
 """Sources that got more files in a remix. The passes that had begun keep their old length."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -99,8 +100,7 @@ class Passes:
 
     @classmethod
     def of(cls, epoch: EpochContext, node: Node, key: int) -> "Passes":
-        passes: Passes = epoch.table(_PassesOver(node, key))
-        return passes
+        return epoch.table(_PassesOver(node, key))
 
     def locate(self, index: Indices) -> tuple[Indices, Indices]:
         """Each position's pass, and its position in that."""
@@ -123,7 +123,8 @@ class Passes:
         return gather(passes, read_pass)
 
 
-class _PassesOver(NamedTuple):
+@dataclass(frozen=True)
+class _PassesOver:
     node: Node
     key: int
 
