@@ -16,7 +16,7 @@ def texts(line: str, part: int) -> list[str]:
 
 def write_corpora(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for part in range(2):
+    for part in range(6):
         table = pa.table({"text": texts("Page {} links to page {}. ", part)})
         pq.write_table(table, folder / f"web-{part}.parquet", row_group_size=100)
         for name, line in ("code", "x = f({}, {})\n"), ("math", "Twice {} is {}. "):

@@ -186,7 +186,8 @@ class Loader(WithSampler):
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
-        steps = self._plan.steps(self._cursor.epoch if self._chosen is None else self._chosen)
+        cursor = self._cursor if self._chosen is None else Cursor(self._chosen)
+        steps = self._plan.with_remixes(cursor.remixes).steps(cursor.epoch)
         if steps is None or steps == ENDLESS:
             why = "never end" if steps else "can't be counted ahead"
             raise TypeError(f"This loader has no length: its steps {why}.")
@@ -243,9 +244,10 @@ class Loader(WithSampler):
     ) -> None:
         """Make the next iterator go on from a saved position.
 
-        A state from another seed or pipe is refused, unless `strict` is false: then only its epoch
-        and its number of samples count. The count of a final `take` may have been raised. With
-        `remix`, a named mix may have other weights and more inputs: each goes on from where it was.
+        A state from another seed, pipe or data is refused, but a final `take` may have been raised.
+        With `remix` every source goes on where it stood, under other maps, filters, lengths of
+        `pack`, weights and inputs of a named mix, and with added files. If `strict` is false, the
+        state's epoch and number of samples are applied to another order of the same samples.
         """
         remix = arguments.choice("load_state_dict: remix", remix, (False, True))
         self._cursor = self._cursor_before = checkpoint.load(self._plan, state_dict, strict, remix)

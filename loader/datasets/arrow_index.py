@@ -19,6 +19,7 @@ from feedline.datasets.arrow_rows import (
     rows_of,
 )
 from feedline.datasets.arrow_schemas import conformed
+from feedline.datasets.file_lists import file_list
 from feedline.datasets.recent import Recent
 from feedline.errors import DataError
 from feedline.ops.sources import Collatable
@@ -35,6 +36,7 @@ class ArrowIndex(Collatable):
         self, layouts: Sequence[Layout], fields: list[list[int]], types: dict[str, Any]
     ) -> None:
         self._parts, self._fields, self._types = [each.part for each in layouts], fields, types
+        self._file_list = file_list(part.path for part in self._parts)
         owned = [(n, batch) for n, each in enumerate(layouts) for batch in each.batches or ()]
         self._places = np.array([(n, *batch.span) for n, batch in owned], np.int64).reshape(-1, 3)
         self._firsts = np.cumsum([0, *(batch.rows for _, batch in owned)])

@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline import arguments
 from feedline.datasets.block_origins import BlockPlaces, NumberedRows, OpenBlock
+from feedline.datasets.file_lists import files_of_blocks
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.error_causes import may_differ_by_host
 from feedline.graph.failure import OutputError
@@ -37,6 +38,7 @@ class BlockRows(Pipe):
         indexed: Node | None = None,
     ) -> None:
         self._blocks, self._read = source(listed := list(blocks)), read
+        self._blocks._node.files = None if indexed else files_of_blocks(listed, read)  # type: ignore[attr-defined]
         self._places = BlockPlaces(listed, read)
         self._are_urls = all(isinstance(block, str) and files.is_url(block) for block in blocks)
         reader = _UrlReader if self._are_urls else NumberedRows

@@ -123,6 +123,9 @@ class _Shards:
         self._dataset, self._count = dataset.shard(1, 0), dataset.num_shards
         self._dataset._epoch = 0  # a tensor in shared memory, of which a service would warn
 
+    # Finding the file of each shard takes too long to do for all of them.
+    lists_files = False
+
     def start_of(self, number: int) -> tuple[str, int]:
         return _file_of(self._dataset.shard(self._count, number)) or f"shard {number}", 0
 

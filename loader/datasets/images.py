@@ -12,6 +12,7 @@ from feedline.datasets import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.ops.compact import CompactList
+from feedline.ops.sources import FileList
 from feedline.pipes.dataset import Dataset
 from feedline.storage import compression, files, urls
 from feedline.vision.images import EXTENSIONS
@@ -24,6 +25,7 @@ class _ImageFiles(Dataset):
     def __init__(self, root: str, paths: Sequence[str], labels: Any) -> None:
         self._root = root
         self._paths = CompactList(paths)
+        self._file_list = FileList(self._paths)
         self.targets = labels
 
     def __len__(self) -> int:

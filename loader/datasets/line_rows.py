@@ -10,6 +10,7 @@ import numpy as np
 from feedline import arguments
 from feedline.datasets import scans, text
 from feedline.datasets.blocks import BlockRows
+from feedline.datasets.file_lists import file_list
 from feedline.datasets.scans import Facts, Places
 from feedline.datasets.text import Block, Record, Span
 from feedline.graph.failure import BadRow
@@ -63,6 +64,7 @@ class LineFormat:
 class _LineIndex:
     def __init__(self, paths: list[str], found: dict[str, Places], reader: LineFormat) -> None:
         self._paths, self._reader = paths, reader
+        self._file_list = file_list(paths)
         self._places = np.concatenate([found[path] for path in paths]).reshape(-1, 3)
         self._stops = list(accumulate(len(found[path]) // 3 for path in paths))
 

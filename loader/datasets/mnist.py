@@ -12,13 +12,14 @@ from feedline.batchify.deferred import Deferred
 from feedline.datasets.idx_format import read_idx
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
+from feedline.ops.sources import InMemory
 from feedline.pipes.dataset import StackedDataset
 
 _FOLDERS = (".", "raw", "MNIST/raw", "FashionMNIST/raw")
 _SCALE = np.array(1 / 255, np.float32)
 
 
-class MNIST(StackedDataset):
+class MNIST(StackedDataset, InMemory):
     """The training or test set of MNIST or Fashion-MNIST, from IDX files, plain or gzipped.
 
     The files are looked for in `root`, `root/raw`, `root/MNIST/raw` and `root/FashionMNIST/raw`,
@@ -45,6 +46,7 @@ class MNIST(StackedDataset):
         self._path = str(image_path)
         self._pixels = images[:, np.newaxis]
         self._labels = labels.astype(np.int64)
+        self._columns = self._pixels, self._labels
 
     def __len__(self) -> int:
         return len(self._labels)

@@ -10,6 +10,7 @@ import msgpack
 import numpy as np
 
 from feedline.datasets import scans
+from feedline.datasets.file_lists import file_list
 from feedline.errors import DataError
 from feedline.storage import disk_cache, files
 from feedline.storage.byte_ranges import read_exactly
@@ -23,6 +24,7 @@ class RecordIndex(ABC):
 
     def __init__(self, paths: list[str], counts: Sequence[int]) -> None:
         self._paths, self._firsts = paths, np.cumsum([0, *counts])
+        self._file_list = file_list(paths)
 
     @abstractmethod
     def __getitems__(self, indices: list[int]) -> list[Any]: ...

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.datasets import recordio_format
+from feedline.datasets.file_lists import file_list
 from feedline.errors import ArgumentError
 from feedline.example import Example
 from feedline.pipes.dataset import Dataset
@@ -27,6 +28,7 @@ class RecordIO(Dataset):
             )
         index = None if index is None else files.located(owner, index)
         self._bounds = files.each(lambda file: _bounds(file, index), self._paths)
+        self._file_list = file_list(self._paths)
         self._firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in self._bounds)])
 
     def __len__(self) -> int:

@@ -88,6 +88,10 @@ class Reader(ABC):
         """How far the elements that it has given reach back into named mixes."""
         return ()
 
+    def mark(self) -> int | None:
+        """The sum of the positions that its stages have got to, or None while that is unknown."""
+        return 0
+
     @abstractmethod
     def close(self) -> None: ...
 

@@ -239,6 +239,10 @@ class SequenceState(Reader):
                 progress += reader.progress()
         return progress
 
+    def mark(self) -> int | None:
+        marks = [reader.mark() for _, reader in self._inputs.values()]
+        return None if None in marks else sum(filter(None, marks))
+
     def snapshot(self) -> Snapshot:
         if self._has_ended:
             return EndSnapshot()

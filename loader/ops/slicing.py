@@ -11,6 +11,7 @@ from feedline.graph.node import ENDLESS, Node
 from feedline.graph.random_keys import Indices, derive
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
+from feedline.ops.growth import Passes, growths
 
 
 class Counting(IndexOp):
@@ -123,6 +124,8 @@ class Repeat(Counting):
 
 def read_passes(context: TaskContext, node: Node, index: Indices, pass_key: int) -> Rows:
     """Read `node` as if it began again at its end, with new shuffles and draws each time."""
+    if growths(context.epoch.graph, context.epoch.settings):
+        return Passes.of(context.epoch, node, pass_key).read(context, index)
     passes, index = np.divmod(index, context.epoch.length(node))
     return gather(
         passes, lambda number, rows: node.read(context, index[rows], derive(pass_key, number))

@@ -10,6 +10,7 @@ from feedline.graph.contexts import EpochContext, Remix, Settings
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node, OneToOne, Selection
 from feedline.ops.batch import Batch, Share, share_of
+from feedline.ops.growth import settings_of_pass
 from feedline.ops.map_each import MapEach
 from feedline.ops.maps import Collate
 from feedline.ops.sharding import fixed_shards
@@ -94,6 +95,11 @@ class Plan:
 
     def with_remixes(self, remixes: tuple[Remix, ...]) -> "Plan":
         return replace(self, settings=self.settings._replace(remixes=remixes)) if remixes else self
+
+    def for_pass(self, pass_key: int) -> "Plan":
+        """For a stage that is read with this key: files that a remix added may have joined it."""
+        settings = settings_of_pass(self.graph, self.settings, pass_key)
+        return self if settings is self.settings else replace(self, settings=settings)
 
     def own_shards(self, place: int = 0) -> range:
         """This rank's shards, if rank 0 goes on at that place among all shards' batches."""

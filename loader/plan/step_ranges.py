@@ -27,6 +27,8 @@ class EpochPosition(NamedTuple):
     shards: "tuple[ShardPosition, ...]" = ()
     # Without random access: how far the named mixes have got.
     mixes: tuple[MixPosition, ...] = ()
+    # After a filter: what a resume must find once it has caught up. See `stream/marks.py`.
+    mark: int | None = None
 
 
 class ShardPosition(NamedTuple):

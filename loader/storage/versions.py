@@ -28,6 +28,10 @@ def note(url: str, stat: Stat) -> None:
     _known[url] = stat, job_epoch.get(), time.monotonic()
 
 
+def known_size(url: str) -> int | None:
+    return _known[url][0].size if url in _known else None
+
+
 def current(url: str) -> Stat:
     """What the store says now."""
     if len(_known) > _MOST_ASKED and not threads.is_making_source():

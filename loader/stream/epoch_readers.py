@@ -11,6 +11,7 @@ from feedline.graph.node import Node
 from feedline.graph.reader import Item, Reader
 from feedline.graph.sequence import SequenceOp
 from feedline.graph.snapshot import Address, Snapshot, StageSnapshot
+from feedline.ops.growth import epoch_of_pass
 from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
 from feedline.stream.lane import Executor, Lane, LaneOptions
@@ -98,12 +99,12 @@ class EpochReaders:
         return LocalExecutor(self._plan, self.runtime, Meter())
 
     def _open_stage(self, stage: Stage, pass_key: int, snapshot: StageSnapshot | None) -> Reader:
-        position, skip, save_point = snapshot or StageSnapshot(0, 0)
+        position, skip, save_point, mark = snapshot or StageSnapshot(0, 0)
         stage_pass = self._stage_pass(stage, pass_key, position, skip)
         if stage.input and stage.is_given_elements:
-            source = SnapshotLog(self, stage.input, pass_key, save_point, position)
+            source = SnapshotLog(self, stage.input, pass_key, save_point, position, mark)
             return ElementReader(stage_pass, source)
-        size = self.epoch.length(stage.input) if stage.input else 1
+        size = epoch_of_pass(self.epoch, pass_key).length(stage.input) if stage.input else 1
         # An iterable source isn't opened early: it may not support two iterators at once.
         reader = RangeReader(stage_pass, size - position, asks_at_once=stage.input is not None)
         self._ranges.add(reader)
@@ -112,7 +113,7 @@ class EpochReaders:
     def _stage_pass(self, stage: Stage, pass_key: int, position: int, skip: int) -> StagePass:
         return StagePass(
             lane=self._open_lane(stage),
-            spec=self._plan.task_spec(self.epoch.number, pass_key, position),
+            spec=self._plan.for_pass(pass_key).task_spec(self.epoch.number, pass_key, position),
             skip=skip,
             node=self._plan.graph.saved_numbers[stage.output],
             expands=stage.expansion is not None,

@@ -24,6 +24,7 @@ from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
 from feedline.plan.tasks import StageInputs
 from feedline.stream.lane import Lane
+from feedline.stream.marks import CHANGED_FUNCTION
 
 _INPUTS_A_REQUEST = 128
 
@@ -127,7 +128,7 @@ class Recomputation:
     ) -> Iterator[Item]:
         stage, spec = (
             self._stages[number],
-            self._plan.task_spec(self._readers.epoch.number, pass_key),
+            self._plan.for_pass(pass_key).task_spec(self._readers.epoch.number, pass_key),
         )
         wanted: defaultdict[Any, dict[int, StageAddress]] = defaultdict(dict)
         for address in addresses:
@@ -181,6 +182,5 @@ def _received(lane: Lane, expected: list[dict[int, StageAddress]]) -> Iterator[I
 
 def _changed(label: str) -> StateError:
     return StateError(
-        f"{label} no longer gives the elements that the saved state names. The data or a function "
-        "has changed; load the state with strict=False."
+        f"{label} no longer gives the elements that the saved state names. {CHANGED_FUNCTION}"
     )

@@ -41,28 +41,28 @@ def change(before: EpochPosition, after: EpochPosition) -> tuple[Any, ...]:
     is_same = after.save_point is before.save_point or after.save_point == before.save_point
     save_point = is_same or (after.save_point and after.save_point.text)
     if not (after.counters or after.shards or after.mixes):
-        return after.samples, save_point, None
+        return after.samples, save_point, after.mark, None
     shards = [
         None if shard == old else [*shard[:2], _change_in_shard(old, shard)]
         for old, shard in zip(_padded(before.shards, after.shards), after.shards, strict=True)
     ]
     mixes = [[*mix[:2], list(map(list, mix.inputs))] for mix in after.mixes]
     # As bytes, since the codec would make a Python call for each list.
-    return after.samples, save_point, pickle.dumps((after.counters, shards, mixes))
+    return after.samples, save_point, after.mark, pickle.dumps((after.counters, shards, mixes))
 
 
 def changed(before: EpochPosition, data: Sequence[Any]) -> EpochPosition:
-    samples, text, rest = data
+    samples, text, mark, rest = data
     save_point = before.save_point if text is True else text and StoredSavePoint(text)
     if rest is None:
-        return EpochPosition(samples, (), save_point)
+        return EpochPosition(samples, (), save_point, mark=mark)
     counters, changes, mixes = pickle.loads(rest)
     shards = [
         _changed_shard(old, each)
         for old, each in zip(_padded(before.shards, changes), changes, strict=True)
     ]
     mixes = tuple(map(MixPosition.from_data, mixes))
-    return EpochPosition(samples, counters, save_point, tuple(shards), mixes)
+    return EpochPosition(samples, counters, save_point, tuple(shards), mixes, mark)
 
 
 def _padded(shards: Sequence[ShardPosition], like: Sequence[Any]) -> Sequence[ShardPosition]:

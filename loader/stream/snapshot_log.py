@@ -6,8 +6,11 @@ from feedline.graph.node import Node
 from feedline.graph.reader import Item, Pending, ReaderFactory, as_rows
 from feedline.graph.rows import Rows, join
 from feedline.graph.snapshot import SavePoint, snapshot_size
+from feedline.stream.marks import Trail, follows_filter
 
 _SHORTEST_GAP = 32
+# After a filter, a snapshot of this size is taken at every step, so that the filter may change.
+_SMALL_SNAPSHOT = 4
 
 
 class SnapshotLog:
@@ -23,7 +26,13 @@ class SnapshotLog:
     """
 
     def __init__(
-        self, readers: ReaderFactory, node: Node, pass_key: int, start: SavePoint | None, count: int
+        self,
+        readers: ReaderFactory,
+        node: Node,
+        pass_key: int,
+        start: SavePoint | None,
+        count: int,
+        mark: int | None = None,
     ) -> None:
         """Go on after `count` elements, from a save point at or before that, or from the start."""
         start = start or SavePoint()
@@ -31,6 +40,9 @@ class SnapshotLog:
         self._reader = readers.open(node, pass_key, start.snapshot)
         self.progress = self._reader.progress
         self._behind = count - start.elements
+        self.trail = Trail(count, mark, self._reader.mark()) if follows_filter(node) else None
+        if self.trail and not self._behind:
+            self.trail.note(count)
         self._save_points: deque[SavePoint] = deque()
         self._add(start)
         self._gathered: list[Rows] = []
@@ -40,8 +52,14 @@ class SnapshotLog:
             return pending
         if type(found := self._reader.poll()) is Item:
             self.count += 1
+            if trail := self.trail:
+                trail.advance(found.address)
             if self.count >= self._due:
-                self._add(SavePoint(self.count, self._reader.snapshot()))
+                self._add(self.save_point())
+                if trail:
+                    trail.latest = self._reader.mark()
+            if trail:
+                trail.note(self.count)
         return found
 
     def take(self, count: int) -> Rows | Pending:
@@ -57,9 +75,16 @@ class SnapshotLog:
         rows, self._gathered = join(self._gathered) if self._gathered else as_rows([]), []
         self.count += len(rows)
         # None is taken after the end, which a final `take` with a higher count would move.
-        if self.count >= self._due and not missing:
-            self._add(SavePoint(self.count, self._reader.snapshot()))
+        if (self.count >= self._due or self._is_small) and not missing:
+            self._add(self.save_point())
         return rows
+
+    def save_point(self) -> SavePoint:
+        return SavePoint(self.count, self._reader.snapshot())
+
+    def mark(self) -> int | None:
+        """Where the reader itself stands, if a filter comes before."""
+        return self._reader.mark() if self.trail else None
 
     def catch_up(self) -> Pending | None:
         """Read from the save point to the position at which it was opened."""
@@ -67,6 +92,10 @@ class SnapshotLog:
             if isinstance(found := self._reader.poll(), Pending):
                 return found
             self._behind = self._behind - 1 if found else 0
+            if self.trail and found:
+                self.trail.advance(found.address)
+            if self.trail and not self._behind:
+                self.trail.confirm(self.count)
         return None
 
     def at(self, count: int) -> SavePoint:
@@ -77,6 +106,8 @@ class SnapshotLog:
 
     def forget_between(self, first: int, last: int) -> None:
         """Keep the save point for `first`, but drop the later ones that `last` doesn't need."""
+        if self.trail:
+            self.trail.forget_between(first, last)
         kept = self.at(first)
         if self.at(last) is not kept:
             self._save_points.appendleft(kept)
@@ -87,4 +118,6 @@ class SnapshotLog:
 
     def _add(self, save_point: SavePoint) -> None:
         self._save_points.append(save_point)
-        self._due = save_point.elements + max(snapshot_size(save_point.snapshot), _SHORTEST_GAP)
+        size = snapshot_size(save_point.snapshot)
+        self._due = save_point.elements + max(size, _SHORTEST_GAP)
+        self._is_small = self.trail is not None and size <= _SMALL_SNAPSHOT

@@ -13,6 +13,7 @@ from feedline.graph.save_point_format import StoredSavePoint
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange, StepSamples, first_pass_key
 from feedline.stream.epoch_readers import EpochReaders
+from feedline.stream.marks import require_mark
 from feedline.stream.snapshot_log import SnapshotLog
 
 
@@ -35,6 +36,7 @@ class Split:
         with contextlib.closing(source):
             if position.samples:
                 yield from iter(source.catch_up, None)
+                require_mark(position.mark, source.mark())
                 self.readers.forget_replayed()
             while True:
                 if isinstance(rows := source.take(plan.stride), Pending):
@@ -46,7 +48,9 @@ class Split:
                     if plan.stream in plan.graph.counted:
                         mixes = mix_positions(self.readers.epoch, source.progress(), mixes)
                     samples = StepSamples(pass_key, first, rows)
-                    after = EpochPosition(end, (), stored, (), mixes)
+                    is_behind = save_point.elements < end and len(rows) == plan.stride
+                    mark = source.mark() if is_behind else None
+                    after = EpochPosition(end, (), stored, (), mixes, mark)
                     yield StepRange(pass_key, first, end, plan.stride, 1, (), samples, after)
                 else:
                     return self._note_if_short(source.count)

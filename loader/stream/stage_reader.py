@@ -101,6 +101,9 @@ class StageReader(Reader):
         self._lane.close()
         self._rest.clear()
 
+    def mark(self) -> int | None:
+        return self._pass.spec.first + sum(self._next_position())
+
     def _next_position(self) -> tuple[int, int]:
         """The lane's position and ordinal that follow the last element taken."""
         if not (taken := len(self._rows) - self._left):
@@ -248,7 +251,14 @@ class ElementReader(StageReader):
         assert self._source
         position, skip = self._next_position()
         position += self._pass.spec.first
-        return StageSnapshot(position, skip, self._source.at(position))
+        mark = self._source.trail.at(position) if self._source.trail else None
+        return StageSnapshot(position, skip, self._source.at(position), mark)
+
+    def mark(self) -> int | None:
+        position, skip = self._next_position()
+        position += self._pass.spec.first
+        below = self._source.trail.at(position) if self._source and self._source.trail else 0
+        return None if below is None else position + skip + below
 
     def progress(self) -> tuple[Progress, ...]:
         if self._has_ended and self._source:
