@@ -1,6 +1,7 @@
 """`Loader`: the iterable in the training loop."""
 
 import contextlib
+import dataclasses
 import os
 import time
 import weakref
@@ -11,7 +12,7 @@ from types import ModuleType
 from typing import Any, Self, get_args
 
 from feedline import arguments
-from feedline.client import checkpoint, lightning_hooks, outputs, ranks
+from feedline.client import checkpoint, earlier_order, lightning_hooks, outputs, ranks
 from feedline.client.bad_samples import BadSamples, checked_limit
 from feedline.client.control import PipeControl
 from feedline.client.cursor import Cursor
@@ -19,7 +20,7 @@ from feedline.client.hand_over import HandOver, OnDevice
 from feedline.client.lightning_sampler import WithSampler
 from feedline.client.mix_meter import MixMeter
 from feedline.client.open_epochs import OpenEpochs
-from feedline.client.pipe_changes import PipeChanges
+from feedline.client.pipe_changes import PipeChanges, require_same_lengths
 from feedline.client.rank_check import RankCheck
 from feedline.client.records import BadSample, BatchInfo
 from feedline.client.remedies import sample_error
@@ -174,7 +175,7 @@ class Loader(WithSampler):
         executor = launch(
             self._plan,
             self._runtime,
-            self._placement,
+            earlier_order.placement_for(self._plan, self._placement),
             self._meter,
             self._require_open,
             self._hand_over.feeds_gpu(self._placement.forks),
@@ -214,9 +215,27 @@ class Loader(WithSampler):
         """The samples that were skipped or replaced in this epoch, or since a resume in it."""
         return self._bad.listed
 
-    def _follow_changes(self) -> None:
+    def _prepare_epoch(self) -> None:
+        """Before an epoch's first step here, see that the job is the one that it needs."""
+        if self._is_past_earlier_order(self._cursor):
+            self._cursor = self._cursor_before = Cursor(self._cursor.epoch)
+            self._follow(self._plan_of(None))
         if self._stop_executor and self._changes.need_new_job():
             self._end_job()
+        require_same_lengths(self._plan.graph)
+        self._bad = BadSamples(self._cursor)
+
+    def _is_past_earlier_order(self, cursor: Cursor) -> bool:
+        return bool(self._earlier_order) and not cursor.steps and not cursor.position.samples
+
+    def _follow(self, plan: Plan) -> None:
+        """Change between today's order and that of an earlier state."""
+        self._end_job()
+        self._earlier_order = plan.graph.output if plan.settings.as_written else None
+        self._plan = plan
+        # Both know the operations by their numbers.
+        self._meter.in_operations.clear()
+        self._mix_meter = MixMeter(Cursor())
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
@@ -226,9 +245,10 @@ class Loader(WithSampler):
     def __len__(self) -> int:
         """The steps in a whole epoch."""
         self._find_ranks_again()
-        epoch = self._cursor.epoch if self._chosen is None else self._chosen
-        self._answers.note("len(loader)", self._plan, lambda plan: plan.steps(epoch))
-        steps = self._plan.steps(epoch)
+        cursor = self._cursor if self._chosen is None else Cursor(self._chosen)
+        plan = self._plan_of(None) if self._is_past_earlier_order(cursor) else self._plan
+        self._answers.note("len(loader)", plan, partial(_steps_in_epoch, cursor=cursor))
+        steps = _steps_in_epoch(plan, cursor)
         if steps is None or steps == ENDLESS:
             why = "never end" if steps else "can't be counted ahead"
             raise TypeError(f"This loader has no length: its steps {why}.")
@@ -262,8 +282,7 @@ class Loader(WithSampler):
         if self._cursor.epoch >= self._epoch_count:
             return 0
         if not self._epochs.has_begun:
-            self._follow_changes()
-            self._bad = BadSamples(self._cursor)
+            self._prepare_epoch()
         epoch, start = self._epochs.begin_skip(), self._cursor
         if self._plan.stream or self._plan.shards:
             epoch = epoch or self._open(start)
@@ -291,14 +310,20 @@ class Loader(WithSampler):
     ) -> None:
         """Make the next iterator go on from a saved position.
 
-        A state from another seed or pipe is refused, unless `strict` is false: then only its epoch
-        and its number of samples count. The count of a final `take` may have been raised. With
-        `remix`, a named mix may have other weights and more inputs: each goes on from where it was.
+        A state from another seed, pipe or data is refused, but a final `take` may have been raised.
+        With `remix` every source goes on where it stood, under other maps, filters, lengths of
+        `pack`, weights and inputs of a named mix, and with added files. If `strict` is false, the
+        state's epoch and number of samples are applied to another order of the same samples.
         """
         remix = arguments.choice("load_state_dict: remix", remix, (False, True))
         self._find_ranks_again()
+        order, state_dict = earlier_order.for_state(self._node, state_dict, self._plan_of)
+        plan = self._plan_of(order) if order or self._earlier_order else self._plan
         load = partial(checkpoint.load, saved=state_dict, strict=strict, remix=remix)
-        self._cursor = self._cursor_before = load(self._plan)
+        cursor = load(plan)
+        if plan is not self._plan:
+            self._follow(plan)
+        self._cursor = self._cursor_before = cursor
         self._answers.note("load_state_dict", self._plan, lambda p: checkpoint.save(p, load(p)))
         self._mix_meter = MixMeter(self._cursor)
         self._chosen = None
@@ -358,18 +383,15 @@ class Loader(WithSampler):
         self._require_open()
         ranks.require_known(self._rank, self._world_size)
         self._find_ranks_again()
-        self._check.begin(self._group)
         is_new = not self._epochs.is_after_skip
         if self._epochs.current:
             self._end_epoch()
         if self._cursor.epoch >= self._epoch_count:
             raise StopIteration
         if is_new:
-            self._follow_changes()
-        epoch = self._epochs.begin(self._cursor, self._open)
-        if is_new:
-            self._bad = BadSamples(self._cursor)
-        return epoch
+            self._prepare_epoch()
+        self._check.begin(self._group)
+        return self._epochs.begin(self._cursor, self._open)
 
     def _open(self, cursor: Cursor) -> Epoch:
         epoch, steps, position, remixes, *_ = cursor
@@ -445,6 +467,12 @@ class Loader(WithSampler):
                 return
         if not self._has_advised:
             self._has_advised = warn_of_repeated_work(self._plan, self._meter)
+
+
+def _steps_in_epoch(plan: Plan, cursor: Cursor) -> int | None:
+    settings = plan.settings._replace(counts_stored_rows=plan.settings.on_error == "raise")
+    plan = dataclasses.replace(plan, settings=settings)
+    return plan.with_remixes(cursor.remixes).steps(cursor.epoch)
 
 
 class _LoaderControl(PipeControl):

@@ -2,6 +2,7 @@
 
 from feedline.errors import FeedlineError
 from feedline.graph.graph import Graph
+from feedline.ops.sources import Source
 from feedline.service.launch import Placement
 from feedline.workers.changes import Watch
 
@@ -33,3 +34,15 @@ class PipeChanges:
                 "feedline.context().epoch in the pipe's code, or leave out share."
             )
         return bool(name)
+
+
+def require_same_lengths(graph: Graph) -> None:
+    """Positions, states and `len(loader)` all rest on the lengths that the sources had."""
+    for node in graph.nodes:
+        if isinstance(node, Source) and node.user_code:
+            then, now = node.index_limit, len(node.user_code[0])
+            if then != now:
+                raise FeedlineError(
+                    f"{node.label} had {then:,} samples when the pipe was built, and has {now:,} "
+                    "now. Build the pipe and its loader again, and call set_epoch."
+                )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.datasets.block_origins import BlockPlaces, NumberedRows, OpenBlock
+from feedline.datasets.file_lists import files_of_blocks
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.error_causes import may_differ_by_host
 from feedline.graph.failure import OutputError
@@ -39,7 +40,9 @@ class BlockRows(Pipe):
         indexed: Node | None = None,
     ) -> None:
         places = BlockPlaces(listed := list(blocks), read)
-        super().__init__(indexed or _Rows(source_node(listed), read, places))
+        listing = source_node(listed)
+        listing.files = None if indexed else files_of_blocks(listed, read)
+        super().__init__(indexed or _Rows(listing, read, places))
 
     def shuffle(
         self,

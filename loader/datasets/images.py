@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,11 +13,14 @@ from feedline.datasets import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.ops.compact import CompactList
+from feedline.ops.sources import FileList
 from feedline.pipes.dataset import Dataset
 from feedline.storage import compression, files, urls
 from feedline.vision.images import EXTENSIONS, UNREAD_EXTENSIONS
 
 _EXTENSIONS = tuple(f".{name}" for name in EXTENSIONS)
+# Those that counted for a state of format 1 or 2.
+_FIRST_EXTENSIONS = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|p[pgbn]m)$", re.IGNORECASE)
 _UNREAD = tuple(f".{name}" for name in UNREAD_EXTENSIONS)
 _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. Correct it."
 
@@ -25,6 +29,7 @@ class _ImageFiles(Dataset):
     def __init__(self, root: str, paths: Sequence[str], labels: Any) -> None:
         self._root = root
         self._paths = CompactList(paths)
+        self._file_list = FileList(self._paths)
         self.targets = labels
 
     def __len__(self) -> int:
@@ -77,6 +82,9 @@ class ImageFolder(_ImageFiles):
                 "class, and needs at least one."
             )
         super().__init__(root, [path for _, path in labelled], labels)
+
+    def _may_have_had(self, length: int) -> bool:
+        return length == sum(bool(_FIRST_EXTENSIONS.search(path)) for path in self._paths)
 
 
 def _refuse_unread(root: str, paths: list[str], images: list[str]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from feedline import arguments
 from feedline.datasets import blank_lines, scans, text
 from feedline.datasets.blocks import BlockRows
+from feedline.datasets.file_lists import file_list
 from feedline.datasets.scans import Facts, Places
 from feedline.datasets.text import Block, Record, Span
 from feedline.graph.failure import BadRow
@@ -26,6 +27,8 @@ class LineFormat:
     has_types = False
     # Its last file, if the lines that it drops could be samples, which a `zip` would miss.
     drops_lines_until: str | None = None
+    # Whether it has an argument that the changelog asks for, and that gives more rows.
+    may_have_regained_rows = False
 
     def __init__(
         self, name: str, encoding: str, parse: Callable[[str], Any], keeps: Callable[[str], Any]
@@ -68,6 +71,7 @@ class LineFormat:
 class _LineIndex:
     def __init__(self, paths: list[str], found: dict[str, Places], reader: LineFormat) -> None:
         self._paths, self._reader = paths, reader
+        self._file_list = file_list(paths)
         self._places = np.concatenate([found[path] for path in paths]).reshape(-1, 3)
         self._stops = list(accumulate(len(found[path]) // 3 for path in paths))
 
@@ -107,6 +111,9 @@ class _LineIndex:
     def _file_and_row(self, index: int) -> tuple[str, int]:
         number = self._file(index)
         return files.shown(self._paths[number]), index - (self._stops[number - 1] if number else 0)
+
+    def _may_have_had(self, length: int) -> bool:
+        return self._reader.may_have_regained_rows
 
     def _check_for_zip(self) -> None:
         if self._reader.drops_lines_until:
@@ -173,5 +180,6 @@ class TextLines(LineRows):
         arguments.choice("TextLines: scan", scan, (True, False))
         reader = LineFormat("TextLines", encoding, str, bool if keep_blank else str.strip)
         found = files.expand("TextLines", paths)
+        reader.may_have_regained_rows = keep_blank
         reader.drops_lines_until = None if keep_blank else found[-1]
         super().__init__(found, reader, scan)

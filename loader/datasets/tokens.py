@@ -148,6 +148,11 @@ class TokenWindows(Stacked, _TokenIndex):
 
     __len__ = RecordIndex.__len__
 
+    def _may_have_had(self, length: int) -> bool:
+        """Windows used to end with each file."""
+        windows = (np.diff(self._first_tokens) - self._length) // self._stride + 1
+        return bool(length == windows.clip(0).sum())
+
     def __getitems__(self, indices: list[int]) -> list[Any]:
         return list(self._read_stacked(np.array(indices)))
 

@@ -80,12 +80,19 @@ def _numbered(reach: Reach) -> dict[int, _Controls]:
     found = {0: _python_controls(random), 1: _legacy_numpy_controls(np.random)}
     namesakes = Counter[str]()
     for place in (place for place in reach.places if is_generator(place.value)):
+        if place.holder and _only_copies_it(place.holder.value):
+            continue
         if not place.is_far:
             found[len(found)] = _controls(place.value)
         elif place.value not in global_generators():
             namesakes[path := place.path] += 1
             found[name_key(path, namesakes[path])] = _controls(place.value)
     return found
+
+
+def _only_copies_it(holder: Any) -> bool:
+    """A Hugging Face stream never draws from its generator, which stands for the user's seed."""
+    return type(holder).__module__ == "datasets.iterable_dataset"
 
 
 class GlobalRngs:

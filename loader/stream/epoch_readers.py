@@ -13,6 +13,7 @@ from feedline.graph.reader import Item, Reader, ReaderFactory
 from feedline.graph.sequence import IndexOp, SequenceOp
 from feedline.graph.snapshot import Address, Snapshot, StageSnapshot
 from feedline.ops.batch import Batch
+from feedline.ops.growth import epoch_of_pass
 from feedline.ops.zipping import Zip
 from feedline.plan.error_count import ErrorCount, samples_each
 from feedline.plan.plan import Plan
@@ -118,13 +119,13 @@ class EpochReaders:
     def _open_stage(
         self, stage: Stage, pass_key: int, snapshot: StageSnapshot | None, for_zip: bool
     ) -> Reader:
-        position, skip, save_point = snapshot or StageSnapshot(0, 0)
+        position, skip, save_point, mark = snapshot or StageSnapshot(0, 0)
         stage_pass = self._stage_pass(stage, pass_key, position, skip, for_zip)
         if stage.input and stage.is_given_elements:
             readers = _BeforeZip(self, True) if for_zip and not stage.expansion else self
-            source = SnapshotLog(readers, stage.input, pass_key, save_point, position)
+            source = SnapshotLog(readers, stage.input, pass_key, save_point, position, mark)
             return ElementReader(stage_pass, source)
-        size = self.epoch.length(stage.input) if stage.input else 1
+        size = epoch_of_pass(self.epoch, pass_key).length(stage.input) if stage.input else 1
         # An iterable source isn't opened early: it may not support two iterators at once.
         reader = RangeReader(stage_pass, size - position, asks_at_once=stage.input is not None)
         self._ranges.add(reader)
@@ -135,7 +136,7 @@ class EpochReaders:
     ) -> StagePass:
         return StagePass(
             lane=self._open_lane(stage),
-            spec=self._plan.task_spec(self.epoch.number, pass_key, position),
+            spec=self._plan.for_pass(pass_key).task_spec(self.epoch.number, pass_key, position),
             skip=skip,
             node=self._plan.graph.saved_numbers[stage.output],
             expands=stage.expansion is not None,

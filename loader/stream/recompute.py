@@ -25,6 +25,7 @@ from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
 from feedline.plan.tasks import StageInputs
 from feedline.stream.lane import Lane
+from feedline.stream.marks import CHANGED_FUNCTION
 
 _INPUTS_A_REQUEST = 128
 
@@ -139,7 +140,7 @@ class Recomputation:
     ) -> Iterator[Item]:
         stage, spec = (
             self._stages[number],
-            self._plan.task_spec(self._readers.epoch.number, pass_key),
+            self._plan.for_pass(pass_key).task_spec(self._readers.epoch.number, pass_key),
         )
         wanted: defaultdict[Any, dict[int, StageAddress]] = defaultdict(dict)
         for address in addresses:
@@ -197,6 +198,5 @@ def _received(
 
 def _changed(label: str) -> StateError:
     return StateError(
-        f"{label} no longer gives the elements that the saved state names. The data or a function "
-        "has changed; load the state with strict=False."
+        f"{label} no longer gives the elements that the saved state names. {CHANGED_FUNCTION}"
     )

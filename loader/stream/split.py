@@ -19,6 +19,7 @@ from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange, StepSamples, first_pass_key
 from feedline.plan.tails import tail_of_two
 from feedline.stream.epoch_readers import EpochReaders
+from feedline.stream.marks import require_mark
 from feedline.stream.snapshot_log import SnapshotLog
 
 
@@ -44,6 +45,9 @@ class Split:
     def one_pass(self, pass_key: int, position: EpochPosition) -> Ranges:
         source, self._first_pass = self._first_pass or self._open(pass_key, position), None
         with contextlib.closing(source):
+            if position.samples:
+                yield from iter(source.catch_up, None)
+                require_mark(position.mark, source.mark())
             yield from self._steps(source, pass_key, position)
 
     def _open(self, pass_key: int, position: EpochPosition) -> SnapshotLog:
@@ -52,7 +56,7 @@ class Split:
         return SnapshotLog(self.readers, self._plan.stream, pass_key, start, position.samples)
 
     def _steps(self, source: SnapshotLog, pass_key: int, position: EpochPosition) -> Ranges:
-        plan, (first, counters, stored, _, mixes) = self._plan, position
+        plan, (first, counters, stored, _, mixes, _) = self._plan, position
         tail = plan.tail(self.readers.epoch, first)
         members_done = counters[0] if counters and not plan.batch else 0
         following: Rows | Exception | None = None
@@ -67,6 +71,7 @@ class Split:
             if not plan.steps_for(len(rows)):
                 return
             key, end = pass_key, first + len(rows)
+            mark = source.mark() if len(rows) == plan.stride else None
             if members_done:
                 # With a key of its own, since the step before may have begun with the same list.
                 key = derive(pass_key, members_done)
@@ -82,7 +87,8 @@ class Split:
                     return
             if (save_point := source.at(end)) is not (stored and stored.parsed):
                 stored = StoredSavePoint(save_point)
-            after = EpochPosition(end, (), stored, (), mixes)
+            mark = mark if save_point.elements < end else None
+            after = EpochPosition(end, (), stored, (), mixes, mark)
             samples = StepSamples(key, first, rows)
             yield StepRange(pass_key, first, end, plan.stride, 1, (), samples, after)
             first, self._is_ahead = end, False
