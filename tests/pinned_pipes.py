@@ -8,6 +8,7 @@ give a few hundred.
 
 import contextlib
 import random
+from functools import partial
 
 import numpy as np
 
@@ -428,6 +429,12 @@ def labelled(n):
     return {"input_ids": document(n), "labels": document(n) + 1}
 
 
+def packed_as_stored(rows):
+    """The stored batches have no `use_cache`, and labels on their filler."""
+    batch = batchify.Packed()(list(rows))
+    return {key: value for key, value in batch.items() if key != "use_cache"}
+
+
 def named(weights, stop="never", size=None, make=numbers):
     inputs = {name: make(40 + 9 * n, 1000 * n) for n, name in enumerate(("web", "code", "math"))}
     return fl.mix({name: inputs[name] for name in weights}, weights, stop, size)
@@ -480,7 +487,7 @@ LISTS = {
     "pack, fields": lambda: numbers(150).map(labelled).pack(7, eos=1).batch(4).collate(),
     "pack, repeated": lambda: corpus(30).pack(7).repeat(4).batch(4),
     "pack, whole documents": lambda: corpus(200).pack(9, split=False, buffer_size=40).batch(4),
-    "Packed": lambda: corpus(150).pack(7, eos=1).batch(4).collate(batchify.Packed()),
+    "Packed": lambda: corpus(150).pack(7, eos=1).batch(4).collate(packed_as_stored),
 }
 
 
@@ -723,6 +730,13 @@ LOADERS = {
     **{f"iterators/{name}": of_iterator(build) for name, build in ITERATORS.items()},
 }
 
+# Their steps can't be counted ahead.
+for name in (
+    *("streamed/sharding_filter before", "streamed/sharding_filter after"),
+    *("nested/sharded buffers", "shards/streamed"),
+):
+    LOADERS[name] = partial(LOADERS[name], equal_steps=False)
+
 # Loaders that differ from the one that saved the state, with what `load_state_dict` then needs.
 CHANGED = {
     "indexed/source": (of_pipe(lambda: fl.source(range(101)).batch(5)), {}),
@@ -740,4 +754,20 @@ REGAINED = {
     name for name in LOADERS if name.startswith(("files/Tokens, several", "files/ImageFolder, ."))
 }
 # On one rank, their streams today differ from the stored ones.
-CORRECTED = set()
+CORRECTED = {
+    # A shuffle has moved, or has been fixed for a split.
+    *("blocks/map, shuffle", "frames/rows", "frames/shuffle, buffer", "indexed/select"),
+    *("indexed/take, skip, repeat", "nested/shuffle of repeat", "shards/shuffled later"),
+    *("streamed/cache", "streamed/take, skip, repeat", "written/filter, shuffle"),
+    *("written/flat_map, shuffle", "written/mix, shuffle", "written/pack, shuffle"),
+    *("written/repeat, shuffle", "written/split"),
+    # `pack` keeps its last row.
+    *(f"nested/pack of {n}" for n in ("flat_map", "interleave", "pack", "shuffle", "window")),
+    *("lists/Packed", "lists/pack, fields", "lists/pack, repeated", "nested/packed twice"),
+    *("streamed/pack", "streamed/pack, long documents"),
+    # Replacements are marked, and a bad sample takes its tuple along.
+    *("replace/indexed", "replace/no batch", "replace/own share", "skip/zip"),
+    *("lists/batch_by_size, own buffer", "shards/uneven"),
+    *("written/hub stream", "written/hub stream, shuffled"),
+    *("written/views", "written/views, streamed"),
+}

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from feedline.graph.origin_codes import BatchOrigin, unpacked_origins
+
 FOLDER = Path(__file__).parent / "stored"
 SEED = 2024
 # In a stream, the end of an epoch.
@@ -45,8 +47,25 @@ def plain(value):
     raise TypeError(f"There is no digest for a {type(value).__name__}.")
 
 
+def opened(origin):
+    is_batch = isinstance(origin, BatchOrigin)
+    return (
+        [leaf for each in origin.members.tolist() for leaf in opened(each)]
+        if is_batch
+        else [origin]
+    )
+
+
+def indices(info):
+    """The stored digests have an index for each member of a batch within a batch."""
+    if (coded := getattr(info, "_origins", None)) is None:
+        return np.asarray(info.index).tolist()
+    rows = unpacked_origins(coded).tolist()
+    return [info._codes.index(leaf) for row in rows for leaf in opened(row)]
+
+
 def digest(batch, info):
-    told = info and [info.epoch, info.step, np.asarray(info.index).tolist(), info.padding]
+    told = info and [info.epoch, info.step, indices(info), info.padding]
     return hashlib.blake2b(json.dumps([plain(batch), told]).encode(), digest_size=3).hexdigest()
 
 

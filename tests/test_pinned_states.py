@@ -69,7 +69,7 @@ def check_run(make, run, today):
         count = resume["count"] if number in (2, 3) else min(resume["count"], 4)
         check_resume(make, run, {**resume, "count": count}, today=today)
     # Saves on the epoch's last batch, and after it.
-    check_resume(make, run, run["resumes"][-4], restarts=True, today=today)
+    check_resume(make, run, run["resumes"][-4:][0], restarts=True, today=today)
 
 
 def late_in_first_epoch(run):

@@ -84,7 +84,9 @@ class ImageFolder(_ImageFiles):
         super().__init__(root, [path for _, path in labelled], labels)
 
     def _may_have_had(self, length: int) -> bool:
-        return length == sum(bool(_FIRST_EXTENSIONS.search(path)) for path in self._paths)
+        return length == sum(
+            bool(_FIRST_EXTENSIONS.search(path)) for path in map(self._path, range(len(self)))
+        )
 
 
 def _refuse_unread(root: str, paths: list[str], images: list[str]) -> None:

@@ -260,7 +260,8 @@ class StepStage:
             if row in failures and not is_filler[row]:
                 value = LEFT_OUT if leaves_out else value
                 tolerated += (failures[row],)
-            steps.append(self._step(value, origin, tolerated, is_filler[row] or row in failures))
+            is_replaced = row in failures and not self._plan.settings.as_written
+            steps.append(self._step(value, origin, tolerated, is_filler[row] or is_replaced))
         return steps
 
 
