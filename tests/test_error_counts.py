@@ -56,7 +56,7 @@ def check_resumes(pipe, **options):
     return steps
 
 
-@fl.functional_datapipe("passed_on")
+@fl.functional_datapipe("handed_on")
 class PassedOn:
     def __init__(self, source):
         self.source = source
@@ -76,7 +76,7 @@ PIPES = {
     "inner batches": CHECKED.batch(5).unbatch().batch(3),
     "shuffled batches": CHECKED.batch(5).shuffle(),
     "map_each": STREAM.batch(4).shuffle(2).map_each(abs).filter(bool).unbatch().batch(2),
-    "a user's operation": STREAM.passed_on().shuffle(20).batch(1),
+    "a user's operation": STREAM.handed_on().shuffle(20).batch(1),
 }
 
 

@@ -245,7 +245,7 @@ def test_source_reads_a_stream_by_shard(stream):
     "given", [lambda rows: rows, lambda rows: lambda: rows, lambda rows: rows["n"]]
 )
 def test_a_stream_that_shuffles_itself_does_so_anew_in_each_epoch_and_pass(stream, given):
-    shuffled = stream.shuffle(seed=0, buffer_size=20)
+    shuffled = stream.shuffle(seed=0, buffer_size=20, max_buffer_input_shards=1)
     pipe = fl.source(given(shuffled)).map(lambda row: row if type(row) is int else row["n"])
     loader = fl.Loader(pipe, workers=0)
     orders = [list(loader), list(loader), list(pipe.repeat(2))[len(ALL) :]]
@@ -255,7 +255,7 @@ def test_a_stream_that_shuffles_itself_does_so_anew_in_each_epoch_and_pass(strea
 
 
 def test_a_split_by_the_librarys_take_and_skip_stays_apart(stream):
-    shuffled = stream.shuffle(seed=0, buffer_size=20)
+    shuffled = stream.shuffle(seed=0, buffer_size=20, max_buffer_input_shards=1)
     train = fl.Loader(fl.source(shuffled.skip(10)), workers=0)
     assert {*numbers(train), *numbers(train)} == set(ALL) - set(numbers(shuffled.take(10)))
 
