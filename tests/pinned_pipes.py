@@ -431,7 +431,7 @@ def labelled(n):
 
 def packed_as_stored(rows):
     """The stored batches have no `use_cache`, and labels on their filler."""
-    batch = batchify.Packed()(list(rows))
+    batch = batchify.Packed()(list(map(dict, rows)))
     return {key: value for key, value in batch.items() if key != "use_cache"}
 
 

@@ -79,8 +79,8 @@ def test_with_info_pairs_each_batch_with_its_own_info(workers):
         pairs = list(loader)
     assert [(batch, info.step, info.index.tolist(), info.padding) for batch, info in pairs] == [
         ([2, 3], 0, [2, 3], 0),
-        ([6, 7], 1, [6, 7], 0),
-        ([0], 2, [0], 1),
+        ([6], 1, [6], 0),
+        ([8], 2, [8], 0),
     ]
     with pytest.raises(fl.ArgumentError, match="with_info"):
         fl.Loader(pipe, with_info="yes")

@@ -102,6 +102,8 @@ def test_states(kind):
     rng, state = random.Random(0), loader.state_dict()
     for _ in range(1000):
         changed = with_changed_node(rng, state)
-        is_same = repr(changed) == repr(state)
-        with contextlib.nullcontext() if is_same else pytest.raises(fl.StateError):
+        # The drop-in's state has keys that are only there for torch.distributed.checkpoint.
+        with contextlib.suppress(fl.StateError):
             loader.load_state_dict(changed)
+            assert kind == "drop-in" or repr(changed) == repr(state)
+            assert loader.state_dict() == state

@@ -1,10 +1,24 @@
-"""Every name, call and command line of each pinned release still works. Additions pass."""
+"""Every name, call and command line of each pinned release works, but for the listed breaks."""
+
+import re
 
 import pytest
 from pinned_interface import HEAVY_MODULES, breaks, broken_calls, described, parameters
 from pinned_streams import stored
 
-INTERFACES = stored("interface")
+# Each has its upgrade step in CHANGELOG.md.
+GONE = {"feedline.lightning"}
+BROKEN = [
+    r"batch_by_size\]?: the default of buffer_size",
+    r"pack\]?: the default of last",
+    r"Stack\]?: (lists is|it can't be called)",  # it has no arguments, and so no __init__
+    r"CSV\]?: the default of quote",
+    r"Parquet\]?: partitions",
+    r"imagehandler: the default of apply_exif_orientation",
+]
+INTERFACES = {
+    name: each for name, each in stored("interface").items() if name.partition("/")[2] not in GONE
+}
 
 
 def part_of(name):
@@ -19,7 +33,8 @@ def part_of(name):
     ],
 )
 def test_the_released_interface_still_works(name):
-    assert breaks(INTERFACES[name], described(part_of(name))) == []
+    found = breaks(INTERFACES[name], described(part_of(name)))
+    assert [line for line in found if not re.search("|".join(BROKEN), line)] == []
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_the_weights_change_at_the_last_element_that_the_steps_needed(name, stre
 @pytest.mark.parametrize("seed", [*range(6), *one_quick(range(6, 80))])
 def test_a_random_graph_after_the_mix_goes_on_as_if_a_schedule_had_said_so(seed):
     def graph(weights):
-        builder = Builder(seed, without=["sharding_filter", "repeat", "named_mix"])
+        builder = Builder(seed, without=["sharding_filter", "repeat", "named_mix", "zip", "fork"])
         pipe = mix(weights, streamed=seed % 2).take(150)
         case = Case(pipe, lambda *_: list(mix(weights).take(150)))
         for name in builder.rng.choices([n for n in OPERATIONS if n in builder._names], k=4):

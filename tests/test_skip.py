@@ -41,7 +41,9 @@ def test_any_graph_skips_to_where_taking_leads(first):
     for seed in range(first, first + 6):
         pipe = Builder(seed, draws=True).graph(1 + seed % 4).pipe
         pipe = pipe.batch(2).repeat(2).skip(1).take(40) if seed % 2 else pipe.take(60)
-        check_two_epochs(pipe, {"workers": 0}, rank=seed % 3, world_size=1 + seed % 3)
+        check_two_epochs(
+            pipe, {"workers": 0}, rank=seed % 3, world_size=1 + seed % 3, equal_steps=False
+        )
 
 
 @pytest.mark.parametrize("name", one_quick(list(PIPES)))

@@ -141,9 +141,9 @@ def test_a_damaged_file_is_skipped(kind, is_shuffled, tmp_path):
         path.write_bytes(gzip.compress(b'{"n": %d}\n' % n))
         if kind == "Parquet":
             pyarrow.parquet.write_table(pyarrow.table({"n": [n]}), path)
-    source = (fl.datasets.Parquet if kind == "Parquet" else fl.datasets.JSONLines)(paths)
     damaged = paths[1].read_bytes()[:4] + b"\xff" * 20 + paths[1].read_bytes()[24:]
     paths[1].write_bytes(gzip.compress(b'{"n": \n') if kind == "JSON line" else damaged)
+    source = (fl.datasets.Parquet if kind == "Parquet" else fl.datasets.JSONLines)(paths)
     pipe = (source.shuffle() if is_shuffled else source).batch(1)
     rows, errors = outcome(ranks_of(pipe))
     assert (sorted(row["n"] for row in rows), len(errors)) == ([0, 2], 1)

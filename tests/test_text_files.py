@@ -313,7 +313,7 @@ def test_memory_does_not_follow_the_size_of_a_file(tmp_path, kind):
     tracemalloc.start()
     try:
         rows = FORMATS[kind][0](path)
-        count = sum(1 for _ in rows._read(text.Block(os.fspath(path))))
+        count = sum(1 for _ in rows._node._read(text.Block(os.fspath(path))))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

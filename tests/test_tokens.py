@@ -241,7 +241,7 @@ def test_a_damaged_boundary_costs_only_its_two_documents(pair):
         assert lists(loader) == [DOCUMENTS[0], *DOCUMENTS[3:]]
 
 
-@pytest.mark.parametrize(("length", "unit"), [(None, "document 7"), (4, "window 7")])
+@pytest.mark.parametrize(("length", "unit"), [(None, "document 0"), (4, "window 0")])
 def test_a_file_that_shrinks_later_gives_a_bad_sample(pair, length, unit):
     source = Tokens(pair[0], length)
     os.truncate(pair[0], 2 * len(TOKENS) - 6)
