@@ -101,7 +101,8 @@ def is_long_enough(tokens: NDArray[np.int32]) -> bool:
 
 
 def packed(documents: fl.Pipe) -> fl.Pipe:
-    shuffled = documents.filter(is_long_enough).shuffle(SHUFFLE_BUFFER)
+    # After a skip the shuffle stays a buffer of documents, as it is in the peers.
+    shuffled = documents.filter(is_long_enough).skip(0).shuffle(SHUFFLE_BUFFER)
     return shuffled.pack(ROW_LENGTH, eos=EOS, last="drop").batch(BATCH_SIZE).collate()
 
 

@@ -27,7 +27,8 @@ def _write_rows(path: Path, rows: int) -> None:
 
 def _pipe(path: Path, buffer_size: int) -> fl.Pipe:
     numbers = datasets.Parquet(path).map(itemgetter("number"))
-    return numbers.shuffle(buffer_size).batch(_BATCH_SIZE).collate()
+    # After a skip the shuffle stays a buffer, which is what makes a state large.
+    return numbers.skip(0).shuffle(buffer_size).batch(_BATCH_SIZE).collate()
 
 
 def _run(path: Path, buffer_size: int, saves_every: int) -> Run:

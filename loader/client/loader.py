@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import count
 from types import ModuleType
@@ -18,6 +18,7 @@ from feedline.client.control import PipeControl
 from feedline.client.cursor import Cursor
 from feedline.client.hand_over import HandOver, OnDevice
 from feedline.client.lightning_sampler import WithSampler
+from feedline.client.loader_control import LoaderControl
 from feedline.client.mix_meter import MixMeter
 from feedline.client.open_epochs import OpenEpochs
 from feedline.client.pipe_changes import PipeChanges, require_same_lengths
@@ -26,7 +27,6 @@ from feedline.client.records import BadSample, BatchInfo
 from feedline.client.remedies import sample_error
 from feedline.client.repeated_work import warn_of_repeated_work
 from feedline.client.stats import Stats, summarize
-from feedline.client.steps_behind import steps_behind
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.contexts import OnError, Runtime, Settings, ShortStep
 from feedline.graph.disk_options import DiskOptions
@@ -369,7 +369,7 @@ class Loader(WithSampler):
         raise TypeError("A Loader can't be pickled. Save loader.state_dict() instead.")
 
     def _control(self) -> PipeControl:
-        return _LoaderControl(self)
+        return LoaderControl(self)
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -473,79 +473,6 @@ def _steps_in_epoch(plan: Plan, cursor: Cursor) -> int | None:
     settings = plan.settings._replace(counts_stored_rows=plan.settings.on_error == "raise")
     plan = dataclasses.replace(plan, settings=settings)
     return plan.with_remixes(cursor.remixes).steps(cursor.epoch)
-
-
-class _LoaderControl(PipeControl):
-    """A `Loader` as adapters see it."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    @property
-    def has_state_by_rank(self) -> bool:
-        return self._loader._plan.graph.output.sharded
-
-    @property
-    def has_fixed_shards(self) -> bool:
-        return bool(self._loader._plan.shards)
-
-    @property
-    def steps_behind(self) -> int:
-        return steps_behind(self._loader._plan, self._loader._cursor)
-
-    def bookmark(self, before_fetch: bool) -> Callable[[], dict[str, Any]]:
-        loader = self._loader
-        cursor = loader._cursor_before if before_fetch else loader._cursor
-        return partial(checkpoint.save, loader._plan, cursor)
-
-    def set_data_ranks(self, rank: int, world_size: int) -> None:
-        loader = self._loader
-        if loader._rank is None and loader._world_size is None and loader._group is None:
-            settings = loader._plan.settings if "_plan" in vars(loader) else None
-            if settings and (settings.rank, settings.world_size) != (rank, world_size):
-                if loader._cursor.position.shards:
-                    raise ArgumentError(
-                        "This loader has a position. Prepare it before loading one."
-                    )
-                self._plan_anew()
-            loader._rank, loader._world_size = rank, world_size
-
-    def end_epoch(self) -> None:
-        self._loader._end_epoch()
-
-    def go_to_epoch(self, epoch: int) -> None:
-        self._loader._go_to_epoch(epoch)
-
-    @property
-    def batch_size(self) -> int:
-        return self._loader._plan.batch_size
-
-    @property
-    def world_size(self) -> int:
-        return self._loader._plan.settings.world_size
-
-    @property
-    def with_info(self) -> bool:
-        return self._loader._with_info
-
-    @property
-    def open_epoch(self) -> int | None:
-        current = self._loader._epochs.current
-        return current.number if current else None
-
-    @property
-    def is_at_raised_take(self) -> bool:
-        return self._loader._cursor.is_at_raised_take
-
-    def set_short_step(self, policy: ShortStep) -> None:
-        if policy != self._loader._short_step:
-            self._plan_anew()
-            self._loader._short_step = policy
-
-    def _plan_anew(self) -> None:
-        if self._loader._stop_executor:
-            raise ArgumentError("This loader has started. Prepare it before taking a batch.")
-        vars(self._loader).pop("_plan", None)  # `len` may have made one
 
 
 class _Batches:

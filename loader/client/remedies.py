@@ -15,6 +15,8 @@ def sample_error(failure: Failure, plan: Plan) -> Exception:
 
 def _remedy(failure: Failure, plan: Plan) -> str:
     on_error = plan.settings.on_error
+    if not failure.can_skip and on_error == "raise":
+        return _REPLAY
     if on_error == "raise":
         return f'{_REPLAY} To go on past bad samples, pass on_error="skip" or "replace".'
     if plan.settings.world_size > 1 and failure.can_skip and not failure.is_in_data:
