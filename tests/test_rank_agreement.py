@@ -125,7 +125,9 @@ def test_files_of_one_name_in_a_folder_for_each_rank_are_refused(in_turn, tmp_pa
         (tmp_path / str(rank) / "train").write_text(f"{rank}\n" * 10)
         return fl.datasets.TextLines(tmp_path / str(rank) / "train")
 
-    with pytest.raises(fl.ArgumentError, match=r"in source\(TextLines\), data.paths.0 differs"):
+    with pytest.raises(
+        fl.ArgumentError, match=r"in source\(TextLines\), the list of files differs"
+    ):
         in_turn(pipe_of)
 
 

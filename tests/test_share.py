@@ -100,7 +100,9 @@ def test_each_document_is_processed_once_for_all_ranks(served, tmp_path):
 @pytest.mark.parametrize("is_streamed", [pytest.param(False, marks=slow), True])
 def test_twins_have_a_step_made_once_and_each_may_write_to_its_own(is_streamed, served, tmp_path):
     numbers = fl.source(range(10**6))
-    numbers = numbers.filter(lambda n: True).shuffle(buffer_size=1) if is_streamed else numbers
+    numbers = (
+        numbers.filter(lambda n: True).skip(0).shuffle(buffer_size=1) if is_streamed else numbers
+    )
     pipe = numbers.map(noted(tmp_path / "log")).map(lambda n: np.full(3000, n)).batch(2).collate()
     with clients(pipe, [{}] * 3, prefetch=4, **served) as loaders:
         streams = list(map(iter, loaders))

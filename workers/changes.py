@@ -8,6 +8,7 @@ from typing import Any
 
 from feedline.workers import settings
 from feedline.workers.contents import Contents, checksum, has_contents
+from feedline.workers.fields import Fields
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.own_code import is_feedlines, is_own
 from feedline.workers.reach import CONTAINERS, SCALARS, Place, Reach, is_written_by_user, parts_of
@@ -34,6 +35,7 @@ class Watch:
 
     def _remember(self) -> None:
         self._reach = Reach(self._roots, left_out=self._left_out)
+        self._fields = Fields(self._reach)
         self._parts: list[tuple[Place, dict[Any, Any]]] = []
         self._contents: list[tuple[Place, Contents]] = []
         seconds: float = _FIRST_LOOK_SECONDS
@@ -70,10 +72,12 @@ class Watch:
         now = self._process_state()
         if name := next((n for n, value in self._process.items() if now.get(n) != value), None):
             return name
-        for place in self._changed_parts():
-            if counts_own_state or not self._is_own_state(place):
+        for place, was_empty in self._changed_parts():
+            # Workers open their own handles at first use, and mustn't be given the trainer's.
+            may_count = counts_own_state and not (was_empty and _is_handle(place.value))
+            if (may_count or not self._is_own_state(place)) and self._fields.may_be_read(place):
                 return place.path
-        for place in self._changed_contents():
+        for place in filter(self._fields.may_be_read, self._changed_contents()):
             may_count = counts_own_state and not Inheritance(True).holds_shared_memory(place.value)
             if may_count or not self._is_own_state(place):
                 return place.path
@@ -85,16 +89,17 @@ class Watch:
         kept = self._reach.state_names
         return any(type(step.name) is str and step.name in kept for step in place.route)
 
-    def _changed_parts(self) -> Iterator[Place]:
+    def _changed_parts(self) -> Iterator[tuple[Place, bool]]:
+        """Each with whether there was nothing in its place before."""
         for place, before in self._parts:
             now, is_ours = self._read_parts(place.value), _is_feedlines_object(place.value)
             for key in before if is_ours else {**before, **now}:
                 old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
                 is_same = old is new or (is_ours and _is_private(key))
                 if not is_same and not self._is_copy(old, new):
-                    yield Place(new, key, place)
-            if issubclass(type(place.value), dict) and list(before) != list(now):
-                yield place
+                    yield Place(new, key, place), old is None or old is _ABSENT
+            if issubclass(type(place.value), dict) and list(before) != list(now)[: len(before)]:
+                yield place, False
 
     def _is_copy(self, old: Any, new: Any) -> bool:
         if type(old) is not type(new):
@@ -118,6 +123,10 @@ class Watch:
 
 def _is_feedlines_object(value: Any) -> bool:
     return is_feedlines(type(value).__module__)
+
+
+def _is_handle(value: Any) -> bool:
+    return hasattr(type(value), "close")
 
 
 def _is_private(key: Any) -> bool:

@@ -2,10 +2,12 @@
 
 import dis
 import functools
+import importlib.util
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from feedline.workers.by_value import nested_code
@@ -24,7 +26,10 @@ _CHANGING_ARRAYS = frozenset(
     {"at", "copyto", "dst", "fill", "inplace", "out", "paste", "putmask", "putpixel", "readinto"}
     | {"shuffle", "sort", "thumbnail"}
 )
-_NAMED_LOADS = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_METHOD")
+_LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_LOADS_VARIABLE = (*_LOADS_GLOBAL, "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_NAMED_LOADS = _LOADS_VARIABLE + _LOADS_ATTRIBUTE
 _STORES_INSIDE = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_ATTR")
 
 
@@ -33,22 +38,42 @@ def is_feedlines(module: object) -> bool:
 
 
 @functools.cache
-def _library_folders() -> tuple[str, ...]:
-    return tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-
-
 def _is_installed(file: str) -> bool:
-    return file.startswith(_library_folders()) or "site-packages" in file or "dist-packages" in file
+    folders = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib", "platlib"))
+    return file.startswith(folders) or "/site-packages/" in file or "/dist-packages/" in file
+
+
+def _location(names: Mapping[str, Any]) -> str | None:
+    """A namespace package has only a path, and a built-in module not even that."""
+    if not isinstance(file := names.get("__file__"), str):
+        file = next(iter(names.get("__path__") or ()), None)
+    return file if isinstance(file, str) else None
 
 
 def is_own_namespace(names: Mapping[str, Any]) -> bool:
     """Whether these are the globals of the script, or of a module that isn't installed."""
-    name, file = names.get("__name__"), names.get("__file__")
+    name = names.get("__name__")
     if name in MAIN or is_feedlines(name):
         return name in MAIN
-    if not isinstance(file, str):  # a namespace package has a path, and a built-in module neither
-        file = next(iter(names.get("__path__") or ()), None)
-    return isinstance(file, str) and not _is_installed(file)
+    return (file := _location(names)) is not None and not _is_installed(file)
+
+
+def is_library(module: str | None) -> bool:
+    """Whether it is installed, so that its name and version say what its code is.
+
+    It needn't be imported. One that has no file, such as a notebook's, is no library.
+    """
+    package = (module or "").partition(".")[0]
+    if not package or package in MAIN or is_feedlines(package):
+        return is_feedlines(package)
+    if imported := sys.modules.get(package):
+        file = _location(getattr(imported, "__dict__", {}))
+    elif package.isidentifier() and (spec := importlib.util.find_spec(package)):
+        origin = spec.origin if spec.has_location else None
+        file = _location({"__file__": origin, "__path__": spec.submodule_search_locations})
+    else:
+        file = None
+    return _is_installed(file) if file else package in sys.stdlib_module_names
 
 
 def globals_of(module: Any) -> dict[str, Any]:
@@ -72,12 +97,28 @@ def is_own(definition: Any) -> bool:
     return issubclass(type(module), types.ModuleType) and is_own(module)
 
 
+class Import(NamedTuple):
+    """An import statement. `module` has its leading dots."""
+
+    module: str
+    members: tuple[str, ...]
+
+    @property
+    def modules(self) -> list[str]:
+        """All that it may bind."""
+        prefix = self.module if self.module.endswith(".") else f"{self.module}."
+        inner = [prefix + member for member in self.members]
+        return [self.module, *(inner or [self.module.partition(".")[0]])]
+
+
 class Reads(NamedTuple):
     """What a function and those within it look up."""
 
     globals: tuple[str, ...]
-    # Each module that it imports when it is called, with its leading dots.
-    imports: tuple[str, ...]
+    # Each look-up, as `variable`, `.attribute` or `[key]`, with the one that is then made in its
+    # value, or with None where that is used as a whole.
+    uses: frozenset[tuple[str, str | None]]
+    imports: tuple[Import, ...]
     is_reflective: bool
 
 
@@ -98,24 +139,58 @@ def names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def _look_up(steps: Sequence[dis.Instruction]) -> str | None:
+    """The attribute or the constant key that these steps begin by taking."""
+    match [(step.opname, step.argval) for step in steps]:
+        case [("LOAD_CONST", str(key)), ("BINARY_SUBSCR", _), *_]:
+            return f"[{key}]"
+        case [(operation, name), *_] if operation in _LOADS_ATTRIBUTE:
+            return f".{name}"
+    return None
+
+
+def _uses(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, str | None]]:
+    calls_getattr = any(step.argval == "getattr" for step in steps if step.opname in _NAMED_LOADS)
+    for number, step in enumerate(steps):
+        name = (
+            step.argval if step.opname in _LOADS_VARIABLE else _look_up(steps[number : number + 2])
+        )
+        if name:
+            after = number + 1 + name.startswith("[")
+            rest = steps[after : after + 5]
+            taken = _look_up(rest)
+            if taken == ".get" and (key := _key_given_to_get(rest[1:])):
+                yield key, None
+                taken = key
+            yield name, taken
+        elif step.opname == "IMPORT_FROM" or (calls_getattr and step.opname == "LOAD_CONST"):
+            yield f".{step.argval}", None
+
+
+def _key_given_to_get(steps: Sequence[dis.Instruction]) -> str | None:
+    """If the key and the default are constants."""
+    arguments = list(takewhile(lambda step: step.opname == "LOAD_CONST", steps))
+    is_all = any(step.opname in ("PRECALL", "CALL") for step in steps[len(arguments) :][:1])
+    is_text = arguments and type(arguments[0].argval) is str
+    return f"[{arguments[0].argval}]" if is_all and is_text else None
+
+
 @functools.lru_cache(maxsize=4096)
 def reads(code: types.CodeType) -> Reads:
-    loaded, imports = list[str](), list[str]()
+    loaded, uses, imports = list[str](), set[tuple[str, str | None]](), list[Import]()
     is_reflective = not _REFLECTION.isdisjoint(names_in(code))
     for steps in _instructions(code):
+        uses.update(_uses(steps))
         for number, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            if step.opname in _LOADS_GLOBAL:
                 loaded.append(step.argval)
             if step.opname == "LOAD_GLOBAL" and step.argval == "getattr":
                 rest = (s for s in steps[number + 2 :] if s.opname != "LOAD_ATTR")
-                is_reflective |= next(rest).opname != "LOAD_CONST"
+                is_reflective |= not any(s.opname == "LOAD_CONST" for s in islice(rest, 1))
             elif step.opname == "IMPORT_NAME":
                 level, members = steps[number - 2].argval, steps[number - 1].argval
-                name = "." * level + step.argval
-                prefix = f"{name}." if step.argval else name
-                imports += [name, *(prefix + member for member in members or ())]
-                imports += [] if level or members else [name.partition(".")[0]]
-    return Reads(tuple(dict.fromkeys(loaded)), tuple(imports), is_reflective)
+                imports.append(Import("." * level + step.argval, members or ()))
+    return Reads(tuple(dict.fromkeys(loaded)), frozenset(uses), tuple(imports), is_reflective)
 
 
 @functools.lru_cache(maxsize=4096)

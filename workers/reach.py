@@ -1,6 +1,8 @@
 """Finding all that a pipe's functions and data sets can read, without running any of their code."""
 
+import argparse
 import contextlib
+import dataclasses
 import enum
 import functools
 import gc
@@ -126,6 +128,12 @@ def is_array(kind: type) -> bool:
 
 def is_constant(kind: type) -> bool:
     return kind in SCALARS or issubclass(kind, np.generic | np.dtype | pathlib.PurePath | enum.Enum)
+
+
+def is_options(kind: type) -> bool:
+    """Whether its objects are only their attributes, as parsed arguments are."""
+    is_namespace = issubclass(kind, argparse.Namespace | types.SimpleNamespace)
+    return (is_namespace or dataclasses.is_dataclass(kind)) and not hasattr(kind, "__getattr__")
 
 
 def is_table(kind: type) -> bool:
@@ -258,8 +266,10 @@ class Reach:
         # The modules that functions import when they are called, and that nothing has imported yet.
         self.missing_modules: set[str] = set()
         self._is_thorough = self._is_reflective = is_thorough
-        self._reads_any_global = False
+        self.reads_any_global = False
         self._seen = set(map(id, left_out))
+        # By id, the further ways to an object that is among the places.
+        self.other_places: defaultdict[int, list[Place]] = defaultdict(list)
         self._near = deque(Place(root, number, None) for number, root in enumerate(roots))
         self._far, self._imported = deque[Place](), deque[Place]()
         self._unnamed: defaultdict[str, list[Place]] = defaultdict(list)
@@ -269,7 +279,9 @@ class Reach:
                 self.places.append(place)
                 if len(self.places) < _MOST_OBJECTS:
                     self._open(place)
-            elif place.key != CLASS and issubclass(type(place.value), type):
+            elif not issubclass(type(place.value), type):
+                self.other_places[id(place.value)].append(place)
+            elif place.key != CLASS:
                 self._note_call_of(place)
 
     @functools.cached_property
@@ -297,7 +309,7 @@ class Reach:
         kind = type(holder)
         if issubclass(kind, types.ModuleType):
             if is_own(holder):
-                return key in self.names or self._reads_any_global
+                return key in self.names or self.reads_any_global
             return key in self.names and (_is_setting(key, value, True) or is_patch(value))
         if kind is types.FunctionType:
             if key not in holder.__globals__ or is_written_by_user(holder):
@@ -305,8 +317,8 @@ class Reach:
             return is_patch(value) or (self._is_thorough and _is_beside(holder, value))
         if issubclass(kind, type):
             return self._is_read_of_class(holder, key, value)
-        is_options = kind.__name__ in ("Namespace", "SimpleNamespace")
-        if issubclass(kind, CONTAINERS) or not (is_options or is_own(kind)):
+        is_namespace = kind.__name__ in ("Namespace", "SimpleNamespace")
+        if issubclass(kind, CONTAINERS) or not (is_namespace or is_own(kind)):
             return True
         return key in self.names or key == CLASS or self._is_reflective
 
@@ -370,10 +382,10 @@ class Reach:
         if is_written_by_user(function):
             reads = own_code.reads(function.__code__)
             is_run = function.__code__.co_name not in _NOT_RUN
-            if reads.is_reflective and is_run and not self._reads_any_global:
-                self._is_reflective = self._reads_any_global = True
+            if reads.is_reflective and is_run and not self.reads_any_global:
+                self._is_reflective = self.reads_any_global = True
                 names = list(self._unnamed)
-            for name in reads.imports:
+            for name in (name for each in reads.imports for name in each.modules):
                 self._note_import(name, function.__globals__.get("__package__"))
         for name in names:
             for found in self._unnamed.pop(name, ()):

@@ -10,7 +10,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -132,7 +132,7 @@ def _elements(graph: Graph) -> Generator[Any, None, None]:
         # Not through a plan, whose first task would ask for hundreds.
         context = TaskContext(epoch, Runtime(graph), TaskResources())
         context.runtime.rngs.seed(0)
-        with producing(context):
+        with producing(context), _writes_undone(context.runtime, node):
             yield from node.expand(None)
     elif node.random_access and not node.endless:
         last = epoch.length(node) - 1
@@ -140,3 +140,16 @@ def _elements(graph: Graph) -> Generator[Any, None, None]:
         yield from (in_process.element(node, index) for index in dict.fromkeys(spread))
     else:
         yield from in_process.elements(node)
+
+
+@contextlib.contextmanager
+def _writes_undone(runtime: Runtime, node: Node) -> Iterator[None]:
+    """As they are for a real reading, so an iterable may shuffle its own list."""
+    runtime.guards.back_up()
+    guard = runtime.guards.of(node)
+    try:
+        yield
+    finally:
+        if guard and guard.readings:
+            guard.readings.after_part()
+            guard.readings.restore()

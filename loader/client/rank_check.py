@@ -26,8 +26,8 @@ from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.node import Node
 from feedline.ops.iterables import IterableSource
 from feedline.plan.plan import Plan
-from feedline.service.code_reads import is_library
 from feedline.service.digests import digest
+from feedline.workers.own_code import is_library
 
 # The first batch waits this long for the other ranks, and for first elements. What takes longer is
 # judged at a later batch.

@@ -38,11 +38,10 @@ USER_ERRORS = (Exception, SystemExit)
 _WEIGHED_EVERY = 16
 
 
-class NeedsSeeding(Exception):
-    """User code drew from a generator that wasn't seeded for it, so the work must be redone.
+class RedoTask(Exception):
+    """The user's code drew from an unseeded generator, or wrote to memory that it keeps.
 
-    The node has been noted as one that draws, and the next attempt seeds the generators for it.
-    It is also raised where the code turns out to write to memory that it keeps.
+    That has been noted, and the next attempt seeds the generators or copies the results.
     """
 
 
@@ -108,7 +107,7 @@ def call_each(
                 until_weighing = min(_WEIGHED_EVERY, count - len(results) + 1)
                 context.count_bytes(node, weigh(results[-1]) * until_weighing)
         if guard and not guard.end():
-            raise NeedsSeeding
+            raise RedoTask
         return results
 
     with slots.writing_to(context.writer_for(node)):
@@ -136,7 +135,7 @@ def call_whole(
             _raise_if_signalled(error)
             return None
         if guard and not guard.end():
-            raise NeedsSeeding
+            raise RedoTask
         return results
 
     with slots.writing_to(context.writer_for(node)):
@@ -235,16 +234,16 @@ def _with_generators(context: TaskContext, node: Node, keys: Keys, work: Callabl
         result = work(False)
         if rngs.were_used():
             context.runtime.drawing.add(node)
-            raise NeedsSeeding
+            raise RedoTask
     if rngs.notice_imports():
-        raise NeedsSeeding
+        raise RedoTask
     return result
 
 
-def retry_if_reseeded(work: Callable[[], T]) -> T:
-    """Call `work` until it raises no `NeedsSeeding`. It must read its inputs anew each time."""
+def redo_as_needed(work: Callable[[], T]) -> T:
+    """Call `work` until it raises no `RedoTask`. It must read its inputs anew each time."""
     while True:
         try:
             return work()
-        except NeedsSeeding:
+        except RedoTask:
             continue

@@ -177,10 +177,10 @@ class Readings:
             return
         if current:
             self._set_aside[current] = [(stored, stored.copy()) for stored in self._written]
-            self._restore()
+            self.restore()
         for stored, copy in self._set_aside.pop(reading, ()):
             stored.restore(copy)
-        self._current = weakref.ref(reading, self._restore)
+        self._current = weakref.ref(reading, self.restore)
 
     def after_part(self) -> None:
         if self._parts_to_watch:
@@ -188,6 +188,7 @@ class Readings:
             self._written += [stored for stored in self._unwritten if stored.contents.has_changed()]
             self._unwritten = [stored for stored in self._unwritten if stored not in self._written]
 
-    def _restore(self, ended: object = None) -> None:
+    def restore(self, ended: object = None) -> None:
+        """Undo the present reading's writes."""
         for stored in self._written:
             stored.restore()

@@ -24,17 +24,21 @@ from feedline.batchify.tensors import is_tensor
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.ops.compact import CompactList
-from feedline.ops.sources import Sequences
+from feedline.ops.sources import Sequences, Source
 from feedline.service import kinds
-from feedline.service.code_reads import digest_of_source, is_library, reads_of
 from feedline.service.digests import (
+    FILES,
     Description,
     Parts,
     digest,
     digest_of_array,
     leaf,
 )
+from feedline.service.source_digests import digest_of_source
+from feedline.workers import own_code
 from feedline.workers.by_value import nested_code, reduce_unpicklable
+from feedline.workers.own_code import is_library
+from feedline.workers.reach import is_options
 
 _NUMBERS = frozenset({type(None), type(...), bool, int, float, complex, range})
 _MARSHALLED = frozenset({type(None), bool, int, float, complex})
@@ -72,7 +76,7 @@ class Describer:
         # By id, each object with its description. It is kept so that its id isn't used again.
         self._done: dict[int, tuple[Any, Description]] = {}
         self._depth = 0
-        # The union of `Reads.uses` over the user's code.
+        # By each look-up in the user's code, the attributes that it takes. None stands for all.
         self._uses: dict[str, set[str | None]] = defaultdict(set)
         self._words: set[str] = set()
         # Options and modules, with the names under which code reads them.
@@ -91,6 +95,8 @@ class Describer:
             if not any(code is field for field in fields.values()):
                 fields[f"code{number}" if number or "function" in fields else "function"] = code
         parts = {name: self.describe(fields[name]) for name in sorted(fields)}
+        if isinstance(node, Source) and node.files:
+            parts[FILES] = leaf(parts.pop("files"))
         parts["class"] = self.describe(type(node))
         # Which of the options count is known only when all the code has been seen.
         while read := list(self._fields_read()):
@@ -389,16 +395,16 @@ class Describer:
     def _reached_by(
         self, function: types.FunctionType, captured: dict[str, Any]
     ) -> dict[str, Description]:
-        reads, namespace = reads_of(function.__code__), function.__globals__
-        for name, attribute in reads.uses:
-            self._uses[name].add(attribute)
-        called = reads.globals | {name[1:] for name, _ in reads.uses if name == ".import_module"}
-        for name in sorted(called & _OPAQUE_CALLS):
+        reads, namespace = own_code.reads(function.__code__), function.__globals__
+        for name, taken in reads.uses:
+            self._uses[name].add(taken[1:] if taken and taken[0] == "." else None)
+        called = {name[1:] for name, _ in reads.uses if name == ".import_module"}
+        for name in sorted(called.union(reads.globals) & _OPAQUE_CALLS):
             self._gap(f"a call of {name}() in {function.__name__}")
-        captured = {name: namespace[name] for name in reads.globals & namespace.keys()} | captured
+        captured = {name: namespace[name] for name in reads.globals if name in namespace} | captured
         parts = {name: self._holding(name, captured[name]) for name in sorted(captured)}
-        for level, module, names in reads.imports:
-            module = importlib.util.resolve_name("." * level + module, namespace.get("__package__"))
+        for module, names in reads.imports:
+            module = importlib.util.resolve_name(module, namespace.get("__package__"))
             parts[" ".join(["import", module, *names])] = self._import(module, names)
         return parts
 
@@ -428,7 +434,7 @@ class Describer:
         So only the fields that the code takes from them count, unless it also uses them whole.
         """
         is_module = isinstance(value, types.ModuleType)
-        if not is_module and not (kinds.is_options(value) and hasattr(value, "__dict__")):
+        if not is_module and not (is_options(type(value)) and hasattr(value, "__dict__")):
             return self.describe(value)
         self._held[key := (name, id(value))] = value
         kind = self._library_name(value.__name__, "") if is_module else kinds.full_name(type(value))

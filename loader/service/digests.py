@@ -13,6 +13,8 @@ from feedline.protocol import system
 # Past this many names, the largest branches are kept only as their digests.
 _MOST_NAMES = 400
 _PIECE_BYTES = 16 << 20
+# The part that says best how two sources differ, where it does.
+FILES = "the list of files"
 
 
 class Parts(dict[str, "Description"]):
@@ -73,7 +75,8 @@ def difference(there: Any, here: Any, their_place: str, our_place: str) -> str:
     """The first part in which two descriptions differ, with both values unless they are hidden."""
     path = []
     while isinstance(there, dict) and isinstance(here, dict) and there != here:
-        name = next(n for n in sorted({*there, *here}) if there.get(n) != here.get(n))
+        names = [FILES, *sorted({*there, *here})]
+        name = next(n for n in names if there.get(n) != here.get(n))
         there, here = there.get(name, "missing"), here.get(name, "missing")
         path.append(name.lstrip("_"))
     theirs, ours = (

@@ -1,7 +1,5 @@
 """Telling apart the kinds of objects, classes and members that descriptions treat differently."""
 
-import argparse
-import dataclasses
 import functools
 import inspect
 import io
@@ -14,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.service.code_reads import is_library
 from feedline.service.digests import digest_of_file
+from feedline.workers.own_code import is_library
 
 _IS_HEAP_TYPE = 1 << 9
 # Their objects hold the user's dicts, whose order counts.
@@ -29,12 +27,6 @@ _LONGEST_COLUMN = 1 << 22
 def full_name(definition: Any) -> str:
     module = str(getattr(definition, "__module__", "")).replace("__mp_main__", "__main__")
     return f"{module}.{getattr(definition, '__qualname__', '')}"
-
-
-def is_options(value: Any) -> bool:
-    kind = type(value)
-    is_record = issubclass(kind, argparse.Namespace | types.SimpleNamespace)
-    return (is_record or dataclasses.is_dataclass(kind)) and not hasattr(kind, "__getattr__")
 
 
 def is_channel(value: Any) -> bool:
