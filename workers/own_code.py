@@ -3,11 +3,12 @@
 import dis
 import functools
 import importlib.util
+import inspect
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, takewhile
+from itertools import islice, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from feedline.workers.by_value import nested_code
@@ -30,6 +31,7 @@ _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_VARIABLE = (*_LOADS_GLOBAL, "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _NAMED_LOADS = _LOADS_VARIABLE + _LOADS_ATTRIBUTE
+_BUILDS_DICT = ("BUILD_MAP", "BUILD_CONST_KEY_MAP")
 _STORES_INSIDE = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_ATTR")
 
 
@@ -196,7 +198,9 @@ def reads(code: types.CodeType) -> Reads:
 @functools.lru_cache(maxsize=4096)
 def state_kept_by(code: types.CodeType) -> frozenset[str]:
     """The globals, captured variables and attributes of `self` that it assigns to or fills."""
-    kept = set()
+    kept, selves = set(), ["self", "cls"]
+    if code.co_argcount and code.co_qualname.rpartition(".")[0][-1:] not in ("", ">"):
+        selves.append(code.co_varnames[0])  # a method's, under any name
     for steps in _instructions(code):
         # An expression begins where its first name does, which is how a store's target is found.
         last_named: dict[object, str] = {}
@@ -204,7 +208,7 @@ def state_kept_by(code: types.CodeType) -> frozenset[str]:
             start = step.positions and (step.positions.lineno, step.positions.col_offset)
             is_load = step.opname in _NAMED_LOADS
             is_captured = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-            is_of_self = step.opname == "STORE_ATTR" and before.argval in ("self", "cls")
+            is_of_self = step.opname == "STORE_ATTR" and before.argval in selves
             if step.opname == "STORE_GLOBAL" or is_captured or is_of_self:
                 kept.add(step.argval)
             elif step.opname in _STORES_INSIDE or (is_load and step.argval in _CHANGING_CONTAINERS):
@@ -222,8 +226,29 @@ def may_write(code: types.CodeType) -> bool:
         return True
     if any(name.endswith("_") and not name.startswith("_") for name in names):  # as torch's do
         return True
-    return any(
-        step.opname in _STORES_INSIDE or (step.opname == "BINARY_OP" and step.argrepr[-1] == "=")
-        for steps in _instructions(code)
-        for step in steps
-    )
+    return any(map(_stores_into_others, nested_code(code)))
+
+
+def _stores_into_others(code: types.CodeType) -> bool:
+    """Filling a dict that it has just made, as in `sample["label"] = label`, doesn't count."""
+    steps = next(_instructions(code))
+    made, others = set[object](), set[object](code.co_varnames[: _argument_count(code)])
+    for before, step in pairwise(steps):
+        if "STORE_FAST" in step.opname:
+            is_made = before.opname in _BUILDS_DICT and not step.is_jump_target
+            names = step.argval if type(step.argval) is tuple else [step.argval]
+            (made if is_made and step.opname == "STORE_FAST" else others).update(names)
+    for number, step in enumerate(steps):
+        if step.opname == "BINARY_OP" and step.argrepr[-1] == "=":
+            return True
+        if step.opname in _STORES_INSIDE:
+            holder, key = steps[number - 2 : number]
+            is_own_dict = holder.opname == "LOAD_FAST" and holder.argval in made - others
+            if not (step.opname == "STORE_SUBSCR" and is_own_dict and key.opname == "LOAD_CONST"):
+                return True
+    return False
+
+
+def _argument_count(code: types.CodeType) -> int:
+    starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return code.co_argcount + code.co_kwonlyargcount + starred.bit_count()
