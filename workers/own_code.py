@@ -40,9 +40,13 @@ def is_feedlines(module: object) -> bool:
 
 
 @functools.cache
+def _library_folders() -> tuple[str, ...]:
+    return tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib", "platlib"))
+
+
 def _is_installed(file: str) -> bool:
-    folders = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib", "platlib"))
-    return file.startswith(folders) or "/site-packages/" in file or "/dist-packages/" in file
+    is_in_packages = "/site-packages/" in file or "/dist-packages/" in file
+    return is_in_packages or file.startswith(_library_folders())
 
 
 def _location(names: Mapping[str, Any]) -> str | None:

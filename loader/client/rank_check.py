@@ -32,6 +32,8 @@ from feedline.workers.own_code import is_library
 # The first batch waits this long for the other ranks, and for first elements. What takes longer is
 # judged at a later batch.
 _PATIENCE_SECONDS, _POLL_SECONDS = 3, 0.01
+# One rank loses nothing before a resume, so a source that is slow to open holds it up less.
+_PATIENCE_ALONE_SECONDS = 1
 # A rank that comes even later still finds this one's claim.
 _GIVE_UP_SECONDS = 600
 # Each note repeats the earlier claims, and a fault would have shown in those.
@@ -80,7 +82,8 @@ class RankCheck:
             return self._comparison.go_on(0)
         self.close()
         self._comparison = _Comparison(plan, group, self._place)
-        return self._comparison.go_on(_PATIENCE_SECONDS)
+        is_alone = plan.settings.world_size == 1
+        return self._comparison.go_on(_PATIENCE_ALONE_SECONDS if is_alone else _PATIENCE_SECONDS)
 
     def poll(self) -> None:
         """Judge what has come since."""

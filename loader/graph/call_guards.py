@@ -23,7 +23,7 @@ from feedline.workers.reach import SCALARS, Reach, is_array
 # So many of a function's first results are examined.
 _FIRST_RESULTS = 32
 # After that, examining takes up to this part of the time.
-_PART_OF_TIME = 0.01
+_PART_OF_TIME = 0.005
 _MOST_BUFFERS = 64
 _BACKUP_BYTES = 256 << 20
 # Up to the first, data is always put back whole after a call that may have written to it. Up to the
@@ -41,9 +41,10 @@ class CallGuards:
         self._guards: dict[Node, CallGuard] = {}
 
     def of(self, node: Node) -> "CallGuard | None":
-        if node.user_code and node not in self._guards:
-            self._guards[node] = CallGuard(node, partial(self._may_be_written, node))
-        return self._guards.get(node)
+        guard = self._guards.get(node)
+        if guard is None and node.user_code:
+            guard = self._guards[node] = CallGuard(node, partial(self._may_be_written, node))
+        return guard
 
     def back_up(self) -> None:
         """Without this call, no write is undone. Processes forked after it share the copies."""
@@ -157,7 +158,8 @@ class CallGuard:
                 stored.remember(with_backup=True)
         if self._copies or (self._is_alone and self._copies_single_results):
             return partial(self._call_and_copy, function)
-        self._references = self._count_references()
+        if self._buffers:
+            self._references = self._count_references()
         if self._unexamined <= 0 and time.perf_counter() >= self._examine_at:
             self._unexamined = 1
         return partial(self._call_and_examine, function) if self._unexamined > 0 else function
@@ -229,6 +231,8 @@ class CallGuard:
         if self._suspects:
             self._judge()
             return False
+        if not self._stored:
+            return is_good
         began = time.perf_counter()
         is_due = began >= self._compare_at
         watched = [s for s in self._stored if is_due or s.cost <= _SMALL_BYTES // 16]
