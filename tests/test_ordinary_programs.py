@@ -129,3 +129,13 @@ def test_rows_are_not_copied_for_the_sake_of_a_dict_that_is_filled():
 
     pipe = fl.source(range(4)).map(read).map(lambda sample: sample["row"].base is rows)
     assert next(iter(fl.Loader(pipe.batch(4).collate(), workers=0))).all()
+
+
+def test_a_count_that_numpy_keeps_is_not_refused():
+    counts = np.zeros(2, int)
+
+    def counted(n):
+        np.add.at(counts, n % 2, 1)
+        return n
+
+    assert list(fl.Loader(fl.source(range(4)).map(counted).batch(2), workers=0)) == [[0, 1], [2, 3]]

@@ -6,6 +6,8 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline.workers import settings
 from feedline.workers.contents import Contents, checksum, has_contents
 from feedline.workers.fields import Fields
@@ -126,7 +128,7 @@ def _is_feedlines_object(value: Any) -> bool:
 
 
 def _is_handle(value: Any) -> bool:
-    return hasattr(type(value), "close")
+    return hasattr(type(value), "close") or issubclass(type(value), np.memmap)
 
 
 def _is_private(key: Any) -> bool:

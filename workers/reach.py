@@ -287,7 +287,12 @@ class Reach:
     @functools.cached_property
     def state_names(self) -> set[str]:
         """The variables and attributes in which the functions keep something, such as a cache."""
-        return set().union(*map(own_code.state_kept_by, self._run_for_samples(self.functions)))
+        return {
+            name
+            for function in self._run_for_samples(self.functions)
+            for name in own_code.state_kept_by(function.__code__)
+            if type(function.__globals__.get(name)) is not types.ModuleType  # as in `np.append`
+        }
 
     def may_write(self, in_libraries: bool) -> bool:
         """Whether anything on the way looks as if it changed an object in place."""
@@ -295,14 +300,14 @@ class Reach:
         if any(parts_of(each).get("inplace") is True for each in callables):
             return True
         functions = [f for f in self.functions if in_libraries or is_written_by_user(f)]
-        return any(map(own_code.may_write, self._run_for_samples(functions)))
+        return any(own_code.may_write(f.__code__) for f in self._run_for_samples(functions))
 
     @staticmethod
-    def _run_for_samples(functions: Iterable[types.FunctionType]) -> Iterator[types.CodeType]:
+    def _run_for_samples(functions: Iterable[types.FunctionType]) -> Iterator[types.FunctionType]:
         for function in functions:
             is_ours = is_feedlines(function.__globals__.get("__name__"))
             if function.__code__.co_name not in SET_UP and not is_ours:
-                yield function.__code__
+                yield function
 
     def is_read(self, holder: Any, key: Any, value: Any) -> bool:
         """Whether this part of `holder` counts, given the functions that have been found."""
