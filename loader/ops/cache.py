@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError, FeedlineWarning
-from feedline.graph.calls import NeedsSeeding, timed
+from feedline.graph.calls import RedoTask, timed
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
@@ -88,8 +88,8 @@ class Cache(OneToOne):
                 rows = self.input.read(context, index, pass_key)
             if context.was_asked_for_epoch:
                 context.runtime.drawing.add(self.input)
-                raise NeedsSeeding
-        except NeedsSeeding:
+                raise RedoTask
+        except RedoTask:
             if self._is_bypassed(context):
                 message = (
                     "cache keeps nothing, because a function before it draws random numbers or "

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from feedline.graph.calls import NeedsSeeding
+from feedline.graph.calls import RedoTask
 from feedline.graph.contexts import TaskContext, TooLarge
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class ChunkSize:
             context.tolerated.clear()
             try:
                 result = work(size)
-            except NeedsSeeding:
+            except RedoTask:
                 continue
             except TooLarge:
                 self._most = max(size // 4, 1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.deferred import evaluated
-from feedline.graph.calls import retry_if_reseeded, timed
+from feedline.graph.calls import redo_as_needed, timed
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne
@@ -279,7 +279,7 @@ def _follows_lists(node: Node) -> bool:
 def until_costly(task: Task, makers: Iterable[Callable[[], Step]]) -> Outcome:
     steps, size, deadline = [], 0, time.perf_counter() + LONG_TASK_SECONDS
     for make_step in makers:
-        steps.append(retry_if_reseeded(make_step))
+        steps.append(redo_as_needed(make_step))
         size += weigh(steps[-1].value)
         is_last = type(steps[-1].value) is Failure  # it ends the stream
         if is_last or time.perf_counter() > deadline or size > task.part_bytes:

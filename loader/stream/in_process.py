@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.graph.calls import retry_if_reseeded
+from feedline.graph.calls import redo_as_needed
 from feedline.graph.contexts import EpochContext, Runtime, Settings, TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
@@ -34,7 +34,7 @@ def element(node: Node, index: int) -> Any:
     graph = Graph(node)
     context = TaskContext(EpochContext(graph, Settings(), 0), Runtime(graph), TaskResources())
     with context.runtime.rngs.preserved():
-        rows = retry_if_reseeded(lambda: node.read(context, np.array([index]), 0))
+        rows = redo_as_needed(lambda: node.read(context, np.array([index]), 0))
     return _checked(rows.values[0], graph)
 
 
