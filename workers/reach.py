@@ -1,6 +1,8 @@
 """Finding all that a pipe's functions and data sets can read, without running any of their code."""
 
+import argparse
 import contextlib
+import dataclasses
 import enum
 import functools
 import gc
@@ -126,6 +128,12 @@ def is_array(kind: type) -> bool:
 
 def is_constant(kind: type) -> bool:
     return kind in SCALARS or issubclass(kind, np.generic | np.dtype | pathlib.PurePath | enum.Enum)
+
+
+def is_options(kind: type) -> bool:
+    """Whether its objects are only their attributes, as parsed arguments are."""
+    is_namespace = issubclass(kind, argparse.Namespace | types.SimpleNamespace)
+    return (is_namespace or dataclasses.is_dataclass(kind)) and not hasattr(kind, "__getattr__")
 
 
 def is_table(kind: type) -> bool:
@@ -258,8 +266,10 @@ class Reach:
         # The modules that functions import when they are called, and that nothing has imported yet.
         self.missing_modules: set[str] = set()
         self._is_thorough = self._is_reflective = is_thorough
-        self._reads_any_global = False
+        self.reads_any_global = False
         self._seen = set(map(id, left_out))
+        # By id, the further ways to an object that is among the places.
+        self.other_places: defaultdict[int, list[Place]] = defaultdict(list)
         self._near = deque(Place(root, number, None) for number, root in enumerate(roots))
         self._far, self._imported = deque[Place](), deque[Place]()
         self._unnamed: defaultdict[str, list[Place]] = defaultdict(list)
@@ -269,13 +279,20 @@ class Reach:
                 self.places.append(place)
                 if len(self.places) < _MOST_OBJECTS:
                     self._open(place)
-            elif place.key != CLASS and issubclass(type(place.value), type):
+            elif not issubclass(type(place.value), type):
+                self.other_places[id(place.value)].append(place)
+            elif place.key != CLASS:
                 self._note_call_of(place)
 
     @functools.cached_property
     def state_names(self) -> set[str]:
         """The variables and attributes in which the functions keep something, such as a cache."""
-        return set().union(*map(own_code.state_kept_by, self._run_for_samples(self.functions)))
+        return {
+            name
+            for function in self._run_for_samples(self.functions)
+            for name in own_code.state_kept_by(function.__code__)
+            if type(function.__globals__.get(name)) is not types.ModuleType  # as in `np.append`
+        }
 
     def may_write(self, in_libraries: bool) -> bool:
         """Whether anything on the way looks as if it changed an object in place."""
@@ -283,21 +300,21 @@ class Reach:
         if any(parts_of(each).get("inplace") is True for each in callables):
             return True
         functions = [f for f in self.functions if in_libraries or is_written_by_user(f)]
-        return any(map(own_code.may_write, self._run_for_samples(functions)))
+        return any(own_code.may_write(f.__code__) for f in self._run_for_samples(functions))
 
     @staticmethod
-    def _run_for_samples(functions: Iterable[types.FunctionType]) -> Iterator[types.CodeType]:
+    def _run_for_samples(functions: Iterable[types.FunctionType]) -> Iterator[types.FunctionType]:
         for function in functions:
             is_ours = is_feedlines(function.__globals__.get("__name__"))
             if function.__code__.co_name not in SET_UP and not is_ours:
-                yield function.__code__
+                yield function
 
     def is_read(self, holder: Any, key: Any, value: Any) -> bool:
         """Whether this part of `holder` counts, given the functions that have been found."""
         kind = type(holder)
         if issubclass(kind, types.ModuleType):
             if is_own(holder):
-                return key in self.names or self._reads_any_global
+                return key in self.names or self.reads_any_global
             return key in self.names and (_is_setting(key, value, True) or is_patch(value))
         if kind is types.FunctionType:
             if key not in holder.__globals__ or is_written_by_user(holder):
@@ -305,8 +322,8 @@ class Reach:
             return is_patch(value) or (self._is_thorough and _is_beside(holder, value))
         if issubclass(kind, type):
             return self._is_read_of_class(holder, key, value)
-        is_options = kind.__name__ in ("Namespace", "SimpleNamespace")
-        if issubclass(kind, CONTAINERS) or not (is_options or is_own(kind)):
+        is_namespace = kind.__name__ in ("Namespace", "SimpleNamespace")
+        if issubclass(kind, CONTAINERS) or not (is_namespace or is_own(kind)):
             return True
         return key in self.names or key == CLASS or self._is_reflective
 
@@ -370,10 +387,10 @@ class Reach:
         if is_written_by_user(function):
             reads = own_code.reads(function.__code__)
             is_run = function.__code__.co_name not in _NOT_RUN
-            if reads.is_reflective and is_run and not self._reads_any_global:
-                self._is_reflective = self._reads_any_global = True
+            if reads.is_reflective and is_run and not self.reads_any_global:
+                self._is_reflective = self.reads_any_global = True
                 names = list(self._unnamed)
-            for name in reads.imports:
+            for name in (name for each in reads.imports for name in each.modules):
                 self._note_import(name, function.__globals__.get("__package__"))
         for name in names:
             for found in self._unnamed.pop(name, ()):
