@@ -13,8 +13,10 @@ WORDS = ["red", "green", "blue", "one", "two", "three"]
 
 
 def conversations(count: int) -> list[dict[str, str]]:
-    rng = random.Random(0)
-    texts = [" ".join(rng.choices(WORDS, k=rng.randint(1, 8))) for _ in range(count)]
+    """No two are alike, so a held-out one is new to the model."""
+    rng, texts = random.Random(0), {}
+    while len(texts) < count:
+        texts[" ".join(rng.choices(WORDS, k=rng.randint(1, 8)))] = None
     return [{"prompt": f"Shout {text}: ", "answer": text.upper()} for text in texts]
 
 
@@ -24,9 +26,21 @@ def tokenize(chat: dict[str, str]) -> dict[str, list[int]]:
     return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
 
 
-def training_pipe(chats: list[dict[str, str]]) -> fl.Pipe:
-    documents = fl.source(chats).shuffle().map(tokenize)
-    return documents.pack(256, eos=EOS, split=False).batch(4).collate(batchify.Packed())
+def packed(chats: fl.Pipe) -> fl.Pipe:
+    return chats.map(tokenize).pack(256, eos=EOS, split=False).batch(4).collate(batchify.Packed())
+
+
+def training_pipe(chats: fl.Pipe | list[dict[str, str]]) -> fl.Pipe:
+    return packed(fl.source(chats).shuffle())
+
+
+@torch.no_grad()
+def loss_per_token(model: LlamaForCausalLM, chats: fl.Pipe) -> float:
+    total = tokens = 0
+    for batch in fl.Loader(packed(chats), workers=0, output="torch"):
+        total += model(**batch, num_items_in_batch=1).loss.item()  # the sum, not the mean
+        tokens += int((batch["labels"] != IGNORED).sum())
+    return total / tokens
 
 
 def tiny_model() -> LlamaForCausalLM:
@@ -44,7 +58,8 @@ def tiny_model() -> LlamaForCausalLM:
 if __name__ == "__main__":
     model = tiny_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    with fl.Loader(training_pipe(conversations(400)), seed=0, output="torch") as loader:
+    train, held_out = fl.source(conversations(440)).random_split([400, 40])
+    with fl.Loader(training_pipe(train), seed=0, output="torch") as loader:
         for epoch in range(2):
             answers = 0
             for batch in loader:
@@ -53,4 +68,5 @@ if __name__ == "__main__":
                 optimizer.step()
                 optimizer.zero_grad()
                 answers += int((batch["labels"] == EOS).sum())
-            print(f"Epoch {epoch}: {answers} answers, loss {loss.item():.2f}")
+            validation = loss_per_token(model, held_out)
+            print(f"Epoch {epoch}: {answers} answers, held-out loss {validation:.2f}")

@@ -6,7 +6,8 @@
 
 The second run has more steps, other weights, a fourth corpus and another world size. Each rank logs
 every step's loss with the documents that it came from. With `--shards 6` in both runs, each rank
-reads only its own files, and takes two rows a step on any world size.
+reads only its own files, and takes two rows a step on any world size. Each run ends by validating
+on a held-out part of its corpora.
 """
 
 import argparse
@@ -25,6 +26,7 @@ import feedline as fl
 from feedline import batchify, datasets
 
 GLOBAL_BATCH, LENGTH, END_OF_TEXT = 12, 128, 256
+FRACTIONS = [0.99, 0.01]
 
 
 def tokenize(row: dict[str, str]) -> np.ndarray:
@@ -32,18 +34,20 @@ def tokenize(row: dict[str, str]) -> np.ndarray:
     return np.frombuffer(row["text"].encode(), np.uint8).astype(np.int32)
 
 
-def corpus(folder: Path, name: str) -> fl.Pipe:
+def parts(folder: Path, name: str) -> list[fl.Pipe]:
+    """The training and the held-out part, which are the same in every run."""
     if name == "books":
-        return datasets.Tokens(folder / "books").shuffle()
+        return datasets.Tokens(folder / "books").random_split(FRACTIONS)
     if name == "web":
         rows = datasets.Parquet(folder / "web-*.parquet", columns=["text"])
     else:
         rows = datasets.JSONLines(folder / f"{name}-*.jsonl.zst")
-    return rows.shuffle().map(tokenize).filter(lambda tokens: len(tokens) >= 20)
+    texts = rows.random_split(FRACTIONS)
+    return [part.map(tokenize).filter(lambda tokens: len(tokens) >= 20) for part in texts]
 
 
 def documents(folder: Path, weights: dict[str, float]) -> fl.Pipe:
-    corpora = {name: corpus(folder, name) for name in weights}
+    corpora = {name: parts(folder, name)[0].shuffle() for name in weights}
     return fl.mix(corpora, weights, stop="never", size=len)
 
 
@@ -70,6 +74,19 @@ def log_step(folder: Path, loader: fl.Loader, loss: float) -> None:
     rows = [[[o.input, o.path, o.index] for o in row] for row in loader.info.origins]
     with open(folder / f"steps-{distributed.get_rank()}.jsonl", "a") as log:
         print(json.dumps({"step": loader.info.step, "loss": loss, "origins": rows}), file=log)
+
+
+@torch.no_grad()
+def held_out_loss(folder: Path, names: list[str], model: torch.nn.Module) -> float:
+    """Each token counts once on any world size, since filler rows have no labels."""
+    first, *others = (parts(folder, name)[1] for name in names)
+    rows = first.concat(*others).pack(LENGTH, eos=END_OF_TEXT)
+    sums = torch.zeros(2)
+    for batch in fl.Loader(rows.batch(4).collate(batchify.Packed()), workers=0, output="torch"):
+        sums[0] += model(**batch, num_items_in_batch=1).loss  # the sum, not the mean
+        sums[1] += (batch["labels"] != -100).sum()
+    distributed.all_reduce(sums)
+    return float(sums[0] / sums[1])
 
 
 def save(path: Path, model: torch.nn.Module, optimizer: Optimizer, loader: fl.Loader) -> None:
@@ -110,7 +127,9 @@ def main() -> None:
             optimizer.step()
             log_step(options.folder, loader, loss.item())
         save(checkpoint, model, optimizer, loader)
+        validation = held_out_loss(options.folder, sorted(weights), model)
         if distributed.get_rank() == 0:
+            print(f"Held-out loss: {validation:.3f}")
             for name, given in loader.stats().inputs.items():
                 print(f"{name}: {given.elements} documents, {given.size} tokens")
     distributed.destroy_process_group()
