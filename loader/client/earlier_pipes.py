@@ -14,7 +14,7 @@ from feedline.ops.packing import Pack
 
 # The operations that a remix can add and remove. A state knows only their names.
 MAPS = frozenset({"map", "random_map", "map_each", "decode", "collate"})
-_STATELESS = MAPS | {"filter"}
+STATELESS = MAPS | {"filter"}
 _MOST_READINGS = 8
 
 # How a run of maps and filters was: each is a node of the new pipe, or the name of a lost one.
@@ -41,7 +41,7 @@ class EarlierPipe:
         gone = {before: names for node, run in runs.items() for before, names in _gone(node, run)}
         for node in new.nodes:
             inputs = [olds[each] for each in node.inputs]
-            is_added = node.name in _STATELESS and node not in known and self._follows(node, lines)
+            is_added = node.name in STATELESS and node not in known and self._follows(node, lines)
             if is_added or not node.is_in_state:
                 olds[node] = inputs[0]
                 self._note(node, is_added and node.name)
@@ -75,15 +75,15 @@ class EarlierPipe:
     @staticmethod
     def _follows(node: Node, lines: dict[Node, str]) -> bool:
         """Whether it is in the old part of the pipe, and not in a new input of a mix."""
-        while node.name in _STATELESS or not node.is_in_state:
+        while node.name in STATELESS or not node.is_in_state:
             node = node.input
         return node in lines
 
 
 def paired(graph: Graph, lines: list[str], without: Collection[Node]) -> dict[Node, int] | None:
     """The line of each operation that is no map or filter, if the pipes have the same ones."""
-    nodes = [n for n in graph.saved_nodes if n not in without and n.name not in _STATELESS]
-    numbers = [n for n, line in enumerate(lines) if name_in(line) not in _STATELESS]
+    nodes = [n for n in graph.saved_nodes if n not in without and n.name not in STATELESS]
+    numbers = [n for n, line in enumerate(lines) if name_in(line) not in STATELESS]
     are_same = [node.name for node in nodes] == [name_in(lines[n]) for n in numbers]
     return dict(zip(nodes, numbers, strict=True)) if are_same else None
 

@@ -28,8 +28,12 @@ def identity(plan: Plan, without: Collection[Node] = ()) -> list[str]:
 
 
 def line_of(plan: Plan, node: Node) -> str:
+    return call_of(node, node is plan.batch)
+
+
+def call_of(node: Node, is_split: bool = False) -> str:
     arguments = node.order_arguments()
-    if node is plan.batch:
+    if is_split:
         del arguments["batch_size"]
     return f"{node.name}({', '.join(f'{name}={value}' for name, value in arguments.items())})"
 

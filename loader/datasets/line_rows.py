@@ -27,8 +27,7 @@ class LineFormat:
     has_types = False
     # Its last file, if the lines that it drops could be samples, which a `zip` would miss.
     drops_lines_until: str | None = None
-    # Whether it has an argument that the changelog asks for, and that gives more rows.
-    may_have_regained_rows = False
+    keeps_blank_lines = False
 
     def __init__(
         self, name: str, encoding: str, parse: Callable[[str], Any], keeps: Callable[[str], Any]
@@ -112,8 +111,12 @@ class _LineIndex:
         number = self._file(index)
         return files.shown(self._paths[number]), index - (self._stops[number - 1] if number else 0)
 
-    def _may_have_had(self, length: int) -> bool:
-        return self._reader.may_have_regained_rows
+    def _without_blank_lines(self) -> "_LineIndex | None":
+        if not self._reader.keeps_blank_lines:
+            return None
+        reader = _text_format(self._reader.encoding, keep_blank=False)
+        found = _scanned(self._paths, reader, is_indexed=True, is_optional=True)
+        return _LineIndex(self._paths, found, reader)
 
     def _check_for_zip(self) -> None:
         if self._reader.drops_lines_until:
@@ -141,20 +144,22 @@ class LineRows(BlockRows):
             super().__init__([s for path in paths for s in _spans(path, sizes.get(path))], reader)
             return
         is_indexed = len(plain) == len(paths) and not any(map(files.is_url, paths))
-        found = scans.scanned(
-            reader.__name__,
-            surveyed,
-            reader.survey,
-            reader.note,
-            reader.options,
-            is_indexed=is_indexed,
-            is_optional=scan is not None,
-        )
+        found = _scanned(surveyed, reader, is_indexed=is_indexed, is_optional=scan is not None)
         reader.settle(paths[0])
         if is_indexed:
             super().__init__([], reader, Source(_LineIndex(paths, found, reader), reader.__name__))
         else:
             super().__init__(list(scans.blocks_of(paths, found, reader.encoding)), reader)
+
+
+def _scanned(paths: list[str], reader: LineFormat, **kind: bool) -> dict[str, Places]:
+    return scans.scanned(reader.__name__, paths, reader.survey, reader.note, reader.options, **kind)
+
+
+def _text_format(encoding: str, keep_blank: bool) -> LineFormat:
+    reader = LineFormat("TextLines", encoding, str, bool if keep_blank else str.strip)
+    reader.keeps_blank_lines = keep_blank
+    return reader
 
 
 def _spans(path: str, size: int | None) -> list[Block | Span]:
@@ -178,8 +183,7 @@ class TextLines(LineRows):
         scan: bool = True,
     ) -> None:
         arguments.choice("TextLines: scan", scan, (True, False))
-        reader = LineFormat("TextLines", encoding, str, bool if keep_blank else str.strip)
+        reader = _text_format(encoding, keep_blank)
         found = files.expand("TextLines", paths)
-        reader.may_have_regained_rows = keep_blank
         reader.drops_lines_until = None if keep_blank else found[-1]
         super().__init__(found, reader, scan)

@@ -131,6 +131,11 @@ class Source(Node):
         check = getattr(type(self._data), "_may_have_had", None)
         return bool(check and check(self._data, length))
 
+    def without_blank_lines(self) -> "Source | None":
+        """For text that keeps its blank lines: the source that drops them."""
+        drop = getattr(type(self._data), "_without_blank_lines", None)
+        return Source(data, self._shown_as) if drop and (data := drop(self._data)) else None
+
     def size(self, epoch: EpochContext) -> int:
         return earlier_length(epoch, self) or self._length
 
