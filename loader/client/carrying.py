@@ -139,7 +139,7 @@ class Carrier:
             InputSnapshot(number, own, self._snapshot(node.reads(number), own, inner))
             for number, own, inner in place.inputs
         ]
-        source = node.reads(0) if len(node.inputs) == 1 else None
+        source = node.input if len(node.inputs) == 1 else None
         held = [self._address(source, a) if source else self._member(node, a) for a in place.held]
         return self._refilled(node, place._replace(inputs=inputs, held=held), edits)
 

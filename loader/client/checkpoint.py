@@ -106,6 +106,7 @@ def load(plan: Plan, saved: Any, strict: bool, remix: bool = False) -> Cursor:
     if not difference:
         cursor = _fitted(plan, state, strict)
     elif remix and not in_mixes and not identity.other_seed(plan, state):
+        remixing.require_same_parts(plan, state, changes.added)
         if not state["steps"] and not (plan.batch and plan.batch.last == "rollover"):
             return Cursor(state["epoch"])
         cursor = remixing.remixed(

@@ -14,13 +14,14 @@ from feedline.client.carrying import Carrier
 from feedline.client.cursor import Cursor
 from feedline.client.earlier_pipes import EarlierPipe, earlier_pipes, paired
 from feedline.client.exact_places import LocalReading, is_refusal, refusal
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, StateError
 from feedline.graph.contexts import Remix
 from feedline.graph.failure import BadSampleError
 from feedline.graph.node import Node
 from feedline.ops.growth import Growth
 from feedline.ops.packing import Pack
 from feedline.ops.sources import Source
+from feedline.ops.splitting import split_by_length
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition
 
@@ -73,6 +74,21 @@ def remixed(
             "Load it with the old pipe, take a step and save again, or add one operation at a time"
         )
     return outcomes[0]
+
+
+def require_same_parts(plan: Plan, state: dict[str, Any], added: Collection[Node]) -> None:
+    """Between epochs too, since the model has been trained on the old part."""
+    split = split_by_length(plan.graph)
+    for node, number in (paired(plan.graph, state["pipe"], added) or {}).items():
+        is_same = state["pipe"][number] == identity.line_of(plan, node)
+        if isinstance(node, Source) and node in split and not is_same:
+            raise StateError(
+                f"remix=True: {identity.source_name(node)} has another length, so its split would "
+                "deal all samples anew, and the held-out set would get some that were trained on. "
+                "Keep the old data as it is, and make the new data another input of a named mix, "
+                "or concat it after the split in a new epoch. A random_split with key= survives "
+                "new data."
+            )
 
 
 def _old_length(source: Source, line: str, digest: str) -> int | None:

@@ -25,9 +25,9 @@ from feedline.ops.elements import Filter, Unbatch
 from feedline.ops.grouping import Grouping
 from feedline.ops.iterables import IterableSource
 from feedline.ops.permutation import permute
-from feedline.ops.sampling import Reorder, Shuffle, checked_weights
+from feedline.ops.sampling import Reorder, Select, Shuffle, checked_weights
 from feedline.ops.sharding import BlockReader, ShardingFilter
-from feedline.ops.slicing import Repeat
+from feedline.ops.slicing import Repeat, Skip, Take
 
 _NAME = "random_split"
 
@@ -37,8 +37,7 @@ def refuse_leak(operation: str, source: Node) -> None:
     waiting, seen = [source], set[Node]()
     while waiting:
         node = waiting.pop()
-        # After these, it passes over steps or over a stretch of a long run.
-        if node in seen or node.endless or isinstance(node, Batch | Grouping | Repeat):
+        if node in seen or _counts_steps(node):
             continue
         seen.add(node)
         if _reorders_each_epoch(node):
@@ -48,6 +47,30 @@ def refuse_leak(operation: str, source: Node) -> None:
                 "reshuffle=False. To pass over steps, use loader.skip."
             )
         waiting += node.inputs
+
+
+def split_by_length(graph: Graph) -> set[Node]:
+    """The nodes before a split that would deal all elements anew if they became longer."""
+    sliced, found = set[Node](), set[Node]()
+    for node in reversed(graph.nodes):
+        is_slice = isinstance(node, Take | Select) or (isinstance(node, Skip) and node.count > 0)
+        if is_slice or (node in sliced and not _counts_steps(node)):
+            sliced.update(node.inputs)
+        is_part = isinstance(node, _Part | _ByOrigin) and node.depends_on_length
+        if node in found or is_part or (node in sliced and _has_one_order(node)):
+            found.update(node.inputs)
+    return found
+
+
+def _counts_steps(node: Node) -> bool:
+    """Whether a slice after it is one of steps or of a long run, and so no part of the data."""
+    return node.endless or isinstance(node, Batch | Grouping | Repeat)
+
+
+def _has_one_order(node: Node) -> bool:
+    if isinstance(node, BlockReader):
+        return bool(node.shuffling and not node.shuffling.reshuffle)
+    return isinstance(node, Shuffle) and not node.varies
 
 
 def _reorders_each_epoch(node: Node) -> bool:
@@ -77,6 +100,7 @@ class _Part(Reorder):
     """With random access: a stretch of one fixed permutation."""
 
     name = _NAME
+    depends_on_length = True
 
     def __init__(self, source: Node, share: _Share) -> None:
         super().__init__(source)
@@ -105,12 +129,19 @@ class _ByOrigin(Selection):
         # In the reader's own stage, the other parts' rows are never sent anywhere.
         self.reads_ordinals = expansion is not None
         self._shares_origins = expansion is not None and not expansion.gives_origins
+        while source.inputs and not isinstance(source, BlockReader | Merge):
+            source = source.input
+        self._blocks = max(source.count, 1) if isinstance(source, BlockReader) else 1
+        # After a merge, it can't tell whose blocks a place counts.
+        self.depends_on_length = isinstance(source, Merge)
 
     def order_arguments(self) -> dict[str, Any]:
         return self.share.order_arguments()
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        places = context.epoch.graph.codes.identities(rows.origins)
+        # Row and block apart, so that a place stays the same when blocks are added.
+        row, block = np.divmod(context.epoch.graph.codes.identities(rows.origins), self._blocks)
+        places = row + (block << 40)
         if self._shares_origins:
             assert rows.positions is not None
             places = derive_each(0, places) + rows.positions[:, 1].view(np.uint64)
