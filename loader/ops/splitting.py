@@ -5,6 +5,7 @@ import json
 import math
 import os
 import reprlib
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -34,37 +35,41 @@ _NAME = "random_split"
 
 def refuse_leak(operation: str, source: Node) -> None:
     """`skip` and `select` leave out other samples in each epoch, unless their input stays put."""
-    waiting, seen = [source], set[Node]()
-    while waiting:
-        node = waiting.pop()
-        if node in seen or _counts_steps(node):
-            continue
-        seen.add(node)
-        if _reorders_each_epoch(node):
-            raise ArgumentError(
-                f"{operation} after a shuffle leaves out other samples in each epoch, so a "
-                "held-out set would leak into training. Split with random_split, or shuffle with "
-                "reshuffle=False. To pass over steps, use loader.skip."
-            )
-        waiting += node.inputs
+    if any(map(_reorders_each_epoch, _sliced([source]))):
+        raise ArgumentError(
+            f"{operation} after a shuffle leaves out other samples in each epoch, so a "
+            "held-out set would leak into training. Split with random_split, or shuffle with "
+            "reshuffle=False. To pass over steps, use loader.skip."
+        )
 
 
 def split_by_length(graph: Graph) -> set[Node]:
     """The nodes before a split that would deal all elements anew if they became longer."""
-    sliced, found = set[Node](), set[Node]()
+    slices = (
+        node.input
+        for node in graph.nodes
+        if isinstance(node, Take | Select) or (isinstance(node, Skip) and node.count)
+    )
+    found = set(filter(_has_one_order, _sliced(slices)))
     for node in reversed(graph.nodes):
-        is_slice = isinstance(node, Take | Select) or (isinstance(node, Skip) and node.count > 0)
-        if is_slice or (node in sliced and not _counts_steps(node)):
-            sliced.update(node.inputs)
-        is_part = isinstance(node, _Part | _ByOrigin) and node.depends_on_length
-        if node in found or is_part or (node in sliced and _has_one_order(node)):
+        if node in found or (isinstance(node, _Part | _ByOrigin) and node.depends_on_length):
             found.update(node.inputs)
     return found
 
 
-def _counts_steps(node: Node) -> bool:
-    """Whether a slice after it is one of steps or of a long run, and so no part of the data."""
-    return node.endless or isinstance(node, Batch | Grouping | Repeat)
+def _sliced(sources: Iterable[Node]) -> Iterator[Node]:
+    """The nodes whose order decides which samples a slice of these holds.
+
+    A slice of batches or passes is one of steps or of a long run, and no part of the data.
+    """
+    waiting, seen = [(node, False) for node in sources], set[tuple[Node, bool]]()
+    while waiting:
+        node, is_opened = entry = waiting.pop()
+        is_steps = isinstance(node, Batch | Grouping) and not is_opened
+        if not (entry in seen or is_steps or node.endless or isinstance(node, Repeat)):
+            seen.add(entry)
+            yield node
+            waiting += [(each, is_opened or isinstance(node, Expansion)) for each in node.inputs]
 
 
 def _has_one_order(node: Node) -> bool:
@@ -248,9 +253,19 @@ def _is_fixed(node: Node) -> bool:
     return not any(
         isinstance(each, Repeat)
         or (isinstance(each, Reorder | Batch) and each.varies)
-        or (isinstance(each, Merge) and not all(map(each.reads_once, each.inputs)))
+        or (isinstance(each, Merge) and _repeats_samples(each))
         for each in Graph(node).nodes
     )
+
+
+def _repeats_samples(merge: Merge) -> bool:
+    """Whether it goes round an input, or has several views of one."""
+    unmapped = set[Node]()
+    for node in merge.inputs:
+        while isinstance(node, OneToOne):
+            node = node.input
+        unmapped.add(node)
+    return len(unmapped) < len(merge.inputs) or not all(map(merge.reads_once, merge.inputs))
 
 
 def _expansion_of(node: Node) -> Expansion | None:
