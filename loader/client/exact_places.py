@@ -61,6 +61,11 @@ def before_maps(node: Node) -> Node:
 
 def pass_key_at(plan: Plan, position: EpochPosition) -> int:
     key, counters = 0, position.counters or (0,) * len(plan.counting)
+    if len(counters) > len(plan.counting):
+        raise refusal(
+            "the state stands within a list that the epoch's last two steps divide. Load the state "
+            "of another step"
+        )
     for node, counter in zip(plan.counting, counters, strict=True):
         key = derive(key, counter) if isinstance(node, Repeat) else key
     return key

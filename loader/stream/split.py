@@ -1,7 +1,7 @@
 """The split of a streamed pipe: cutting its samples into steps, and a rank's share from each."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
 import numpy as np
 
@@ -83,7 +83,8 @@ class Split:
                 if isinstance(following, Rows) and self._ends_unevenly(rows, following):
                     # The save point stays, as it must lie before the first of these steps' ends.
                     start = EpochPosition(first, (), stored, (), mixes)
-                    yield from self._last_steps(key, start, rows, following)
+                    source.close()
+                    yield from self._last_steps(pass_key, key, start, rows, following)
                     return
             if (save_point := source.at(end)) is not (stored and stored.parsed):
                 stored = StoredSavePoint(save_point)
@@ -121,8 +122,8 @@ class Split:
         return left < plan.world_size and list_division.members_in(rows) + left >= 2 * plan.stride
 
     def _last_steps(
-        self, key: int, start: EpochPosition, rows: Rows, following: Rows
-    ) -> Iterator[StepRange]:
+        self, pass_key: int, key: int, start: EpochPosition, rows: Rows, following: Rows
+    ) -> Ranges:
         plan, first = self._plan, start.samples
         rows = join([rows, following]) if len(following) else rows
         end, members_done = first + len(rows), 0
@@ -139,11 +140,31 @@ class Split:
                 samples = rows.cut(0, done := tail.size_at(first))
             else:
                 samples, done, members_done = list_division.first_of_two_rounds(rows, plan.stride)
+            met, later = self._left_out + self.readers.take_tolerated(), 0
+            if met:
+                later = yield from self._left_out_after(
+                    pass_key, start._replace(samples=first + done)
+                )
+            self._left_out = met[: (earlier := max(len(met) - later, 0))]
             yield step(samples, first + done, ((members_done, 0),) if members_done else ())
+            self._left_out += met[earlier:]
             rows = list_division.without_members(rows.cut(done, len(rows)), members_done)
             first, key = first + done, derive(key, members_done) if members_done else key
         self._is_ahead = False
         yield step(rows if plan.batch else list_division.divided(rows, plan.stride), end)
+
+    def _left_out_after(
+        self, pass_key: int, position: EpochPosition
+    ) -> Generator[Pending, None, int]:
+        """How many bad samples a resume between the last two steps meets, and so lists itself."""
+        met: list[Failure] = []
+        with contextlib.closing(self._open(pass_key, position)) as source:
+            while True:
+                with self.readers.left_out.diverted(met.append):
+                    found = source.take(2 * self._plan.stride)
+                if not isinstance(found, Pending):
+                    return len(met)
+                yield found
 
 
 def share_of_step(plan: Plan, epoch: EpochContext, step: StepSamples) -> tuple[Rows, int]:

@@ -118,9 +118,6 @@ class StageReader(Reader):
         self._lane.close()
         self._rest.clear()
 
-    def mark(self) -> int | None:
-        return self._pass.spec.first + sum(self._next_position())
-
     def _next_position(self) -> tuple[int, int]:
         """The lane's position and ordinal that follow the last element taken."""
         if not (taken := len(self._rows) - self._left):
@@ -228,9 +225,13 @@ class RangeReader(StageReader):
     def _inputs_at(self, positions: Indices) -> list[Any]:
         return (self._pass.spec.first + positions).tolist()  # type: ignore[no-any-return]
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> StageSnapshot:
         position, skip = (self._lane.asked, 0) if self._ended_in_failures else self._next_position()
         return StageSnapshot(self._pass.spec.first + position, skip)
+
+    def mark(self) -> int:
+        snapshot = self.snapshot()
+        return snapshot.position + snapshot.skip
 
     def progress(self) -> tuple[Progress, ...]:
         node = self._pass.counted
@@ -307,6 +308,8 @@ class ElementReader(StageReader):
         return StageSnapshot(position, skip, self._source.at(position), mark)
 
     def mark(self) -> int | None:
+        if self._ended_in_failures:  # its snapshot lies past the end, where the trail has no mark
+            return None
         position, skip = self._next_position()
         position += self._pass.spec.first
         below = self._source.trail.at(position) if self._source and self._source.trail else 0
