@@ -5,6 +5,7 @@ import json
 import math
 import os
 import reprlib
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -25,29 +26,56 @@ from feedline.ops.elements import Filter, Unbatch
 from feedline.ops.grouping import Grouping
 from feedline.ops.iterables import IterableSource
 from feedline.ops.permutation import permute
-from feedline.ops.sampling import Reorder, Shuffle, checked_weights
+from feedline.ops.sampling import Reorder, Select, Shuffle, checked_weights
 from feedline.ops.sharding import BlockReader, ShardingFilter
-from feedline.ops.slicing import Repeat
+from feedline.ops.slicing import Repeat, Skip, Take
 
 _NAME = "random_split"
 
 
 def refuse_leak(operation: str, source: Node) -> None:
     """`skip` and `select` leave out other samples in each epoch, unless their input stays put."""
-    waiting, seen = [source], set[Node]()
+    if any(map(_reorders_each_epoch, _sliced([source]))):
+        raise ArgumentError(
+            f"{operation} after a shuffle leaves out other samples in each epoch, so a "
+            "held-out set would leak into training. Split with random_split, or shuffle with "
+            "reshuffle=False. To pass over steps, use loader.skip."
+        )
+
+
+def split_by_length(graph: Graph) -> set[Node]:
+    """The nodes before a split that would deal all elements anew if they became longer."""
+    slices = (
+        node.input
+        for node in graph.nodes
+        if isinstance(node, Take | Select) or (isinstance(node, Skip) and node.count)
+    )
+    found = set(filter(_has_one_order, _sliced(slices)))
+    for node in reversed(graph.nodes):
+        if node in found or (isinstance(node, _Part | _ByOrigin) and node.depends_on_length):
+            found.update(node.inputs)
+    return found
+
+
+def _sliced(sources: Iterable[Node]) -> Iterator[Node]:
+    """The nodes whose order decides which samples a slice of these holds.
+
+    A slice of batches or passes is one of steps or of a long run, and no part of the data.
+    """
+    waiting, seen = [(node, False) for node in sources], set[tuple[Node, bool]]()
     while waiting:
-        node = waiting.pop()
-        # After these, it passes over steps or over a stretch of a long run.
-        if node in seen or node.endless or isinstance(node, Batch | Grouping | Repeat):
-            continue
-        seen.add(node)
-        if _reorders_each_epoch(node):
-            raise ArgumentError(
-                f"{operation} after a shuffle leaves out other samples in each epoch, so a "
-                "held-out set would leak into training. Split with random_split, or shuffle with "
-                "reshuffle=False. To pass over steps, use loader.skip."
-            )
-        waiting += node.inputs
+        node, is_opened = entry = waiting.pop()
+        is_steps = isinstance(node, Batch | Grouping) and not is_opened
+        if not (entry in seen or is_steps or node.endless or isinstance(node, Repeat)):
+            seen.add(entry)
+            yield node
+            waiting += [(each, is_opened or isinstance(node, Expansion)) for each in node.inputs]
+
+
+def _has_one_order(node: Node) -> bool:
+    if isinstance(node, BlockReader):
+        return bool(node.shuffling and not node.shuffling.reshuffle)
+    return isinstance(node, Shuffle) and not node.varies
 
 
 def _reorders_each_epoch(node: Node) -> bool:
@@ -77,6 +105,7 @@ class _Part(Reorder):
     """With random access: a stretch of one fixed permutation."""
 
     name = _NAME
+    depends_on_length = True
 
     def __init__(self, source: Node, share: _Share) -> None:
         super().__init__(source)
@@ -105,12 +134,19 @@ class _ByOrigin(Selection):
         # In the reader's own stage, the other parts' rows are never sent anywhere.
         self.reads_ordinals = expansion is not None
         self._shares_origins = expansion is not None and not expansion.gives_origins
+        while source.inputs and not isinstance(source, BlockReader | Merge):
+            source = source.input
+        self._blocks = max(source.count, 1) if isinstance(source, BlockReader) else 1
+        # After a merge, it can't tell whose blocks a place counts.
+        self.depends_on_length = isinstance(source, Merge)
 
     def order_arguments(self) -> dict[str, Any]:
         return self.share.order_arguments()
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        places = context.epoch.graph.codes.identities(rows.origins)
+        # Row and block apart, so that a place stays the same when blocks are added.
+        row, block = np.divmod(context.epoch.graph.codes.identities(rows.origins), self._blocks)
+        places = row + (block << 40)
         if self._shares_origins:
             assert rows.positions is not None
             places = derive_each(0, places) + rows.positions[:, 1].view(np.uint64)
@@ -217,9 +253,19 @@ def _is_fixed(node: Node) -> bool:
     return not any(
         isinstance(each, Repeat)
         or (isinstance(each, Reorder | Batch) and each.varies)
-        or (isinstance(each, Merge) and not all(map(each.reads_once, each.inputs)))
+        or (isinstance(each, Merge) and _repeats_samples(each))
         for each in Graph(node).nodes
     )
+
+
+def _repeats_samples(merge: Merge) -> bool:
+    """Whether it goes round an input, or has several views of one."""
+    unmapped = set[Node]()
+    for node in merge.inputs:
+        while isinstance(node, OneToOne):
+            node = node.input
+        unmapped.add(node)
+    return len(unmapped) < len(merge.inputs) or not all(map(merge.reads_once, merge.inputs))
 
 
 def _expansion_of(node: Node) -> Expansion | None:
