@@ -133,7 +133,7 @@ def streamed(source, kind):
         documents = source.shuffle().map(lambda n: np.full(1 + n % 7, n))
         return documents.pack(16).map(lambda row: row["tokens"].tolist()).batch(4)
     if kind == "shuffled":
-        return source.filter(lambda n: n % 3 > 0).map(lambda n: -n).shuffle(8).batch(4)
+        return source.filter(lambda n: n % 3 > 0).map(lambda n: -n).skip(0).shuffle(8).batch(4)
     twice = source.concat(source.filter(bool)).shuffle(20).flat_map(lambda n: [n, -n])
     return twice.shuffle(20).batch(16)
 

@@ -62,7 +62,7 @@ def test_it_equals_what_iterating_gives(pipe):
 def test_sizes_are_added_up_also_for_a_pipe_that_cannot_be_pickled():
     lock = threading.Lock()
     assert DOCUMENTS.filter(lambda _: not lock.locked()).shuffle().count(len) == 820
-    with pytest.raises(fl.SampleError, match="size must return a number"):
+    with pytest.raises(fl.SampleError, match="can't be a size"):
         DOCUMENTS.count(str)
 
 

@@ -100,7 +100,8 @@ import feedline as fl
 
 def loader(**ranks):
     numbers = fl.source(range(61)).shuffle().filter(lambda n: n % 9 > 0)
-    return fl.Loader(numbers.sharding_filter(shards=4).batch(2), workers=0, **ranks)
+    pipe = numbers.sharding_filter(shards=4).batch(2)
+    return fl.Loader(pipe, workers=0, equal_steps=False, **ranks)
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")

@@ -90,7 +90,7 @@ def test_samples():
 @pytest.mark.parametrize("kind", ["Loader", "drop-in"])
 def test_states(kind):
     if kind == "Loader":
-        pipe = fl.source(range(99)).filter(bool).shuffle(buffer_size=5).batch(4)
+        pipe = fl.source(range(99)).filter(bool).skip(0).shuffle(buffer_size=5).batch(4)
         loader = fl.Loader(pipe, workers=0)
     else:
         tracemalloc.stop()  # importing torch is not what is measured

@@ -11,7 +11,7 @@ import feedline as fl
 
 def numbers(streamed):
     pipe = fl.source(range(90)).shuffle().repeat()
-    return pipe.filter(bool).shuffle(8) if streamed else pipe
+    return pipe.filter(bool).skip(0).shuffle(8) if streamed else pipe
 
 
 # With 35 samples the last step is short, and a save point is due in it.

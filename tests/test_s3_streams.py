@@ -44,11 +44,10 @@ def test_open_blocks_says_how_many_tars_a_batch_spans(tars, open_blocks, spanned
     assert sorted(keys) == KEYS
 
 
-def test_tars_are_one_operation_and_a_later_shuffle_warns(tars, capsys):
+def test_tars_are_one_operation_that_a_later_shuffle_reaches(tars, capsys):
     tars.batch(2).explain()
     assert capsys.readouterr().out.splitlines()[0].endswith("  TarShards(8 blocks)")
-    with pytest.warns(fl.FeedlineWarning, match="on the source"):
-        tars.map(dict).shuffle()
+    assert keys_of(tars.map(dict).shuffle()) == keys_of(tars.shuffle())
 
 
 @pytest.mark.parametrize(("status", "workers"), [(403, 2), (404, 0), (503, 0)])

@@ -179,7 +179,10 @@ def test_a_rank_that_lags_beyond_the_window_costs_only_time(served, tmp_path):
     size, count = 1 << 20, 2 * WINDOW_BYTES >> 20
     numbers = fl.source(range(count)).map(noted(tmp_path / "log"))
     rows = (
-        numbers.map(lambda n: np.full(size // 8, n)).filter(lambda row: True).shuffle(buffer_size=4)
+        numbers.map(lambda n: np.full(size // 8, n))
+        .filter(lambda row: True)
+        .skip(0)
+        .shuffle(buffer_size=4)
     )
 
     def labels(loader):

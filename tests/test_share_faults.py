@@ -181,7 +181,7 @@ def test_a_sequencer_that_dies_again_and_again_ends_in_an_error():
 
     numbers = fl.source(range(999)).map(lambda n: Fatal() if n == 500 else n).filter(bool)
     with (
-        fl.Loader(numbers.shuffle(buffer_size=5).batch(2), workers=1) as loader,
+        fl.Loader(numbers.skip(0).shuffle(buffer_size=5).batch(2), workers=1) as loader,
         pytest.raises(fl.FeedlineError, match=r"8 sequencers died in a row.*SIGKILL"),
     ):
         list(loader)
@@ -197,7 +197,7 @@ def test_a_client_that_stops_reading_holds_bounded_memory_and_stalls_nobody(is_s
     size, steps = 1 << 20, 1500
     rows = fl.source(range(10**6)).map(noted(tmp_path / "log"))
     rows = rows.map(lambda n: np.full(size // 8, n))
-    rows = rows.filter(lambda row: True).shuffle(buffer_size=1) if is_streamed else rows
+    rows = rows.filter(lambda row: True).skip(0).shuffle(buffer_size=1) if is_streamed else rows
     with clients(rows.batch(1).collate(), ranks(2), share="job", workers=2) as (idle, busy):
         assert next(stream := iter(idle))[0, 0] == 0
         labels = [int(batch[0, -1]) for batch in islice(busy, steps)]

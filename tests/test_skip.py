@@ -39,8 +39,9 @@ def check_two_epochs(pipe, placement, **options):
 @pytest.mark.parametrize("first", one_quick(range(0, 48, 6)))
 def test_any_graph_skips_to_where_taking_leads(first):
     for seed in range(first, first + 6):
-        pipe = Builder(seed, draws=True).graph(1 + seed % 4).pipe
-        pipe = pipe.batch(2).repeat(2).skip(1).take(40) if seed % 2 else pipe.take(60)
+        case = (builder := Builder(seed, draws=True)).graph(1 + seed % 4)
+        is_repeated = seed % 2 and not builder._may_be_empty(case)
+        pipe = case.pipe.batch(2).repeat(2).skip(1).take(40) if is_repeated else case.pipe.take(60)
         check_two_epochs(
             pipe, {"workers": 0}, rank=seed % 3, world_size=1 + seed % 3, equal_steps=False
         )
@@ -65,7 +66,7 @@ def test_a_client_of_a_shared_job_skips_alone(name, service):
 @pytest.mark.parametrize("has_workers", one_quick([False, True]))
 def test_shards_skip_the_same(is_streamed, has_workers, service):
     samples = fl.source(range(150)).shuffle().sharding_filter(shards=4)
-    pipe = (samples.filter(bool).shuffle(5) if is_streamed else samples).batch(3).map(sum)
+    pipe = (samples.filter(bool).skip(0).shuffle(5) if is_streamed else samples).batch(3).map(sum)
     placement = {"address": service} if has_workers else {"workers": 0}
     check_two_epochs(pipe, placement, rank=1, world_size=2, equal_steps=not is_streamed)
 

@@ -410,7 +410,13 @@ def test_a_worker_killed_within_a_long_flat_map(tmp_path):
 
 def test_the_coordinator_killed_in_a_plan_of_several_stages():
     shards = numbers(6).interleave(lambda x: range(600 * x, 600 * x + 600), 2)
-    pipe = shards.filter(lambda x: time.sleep(1e-5) or x % 5 > 0).shuffle(50).map(abs).batch(20)
+    pipe = (
+        shards.filter(lambda x: time.sleep(1e-5) or x % 5 > 0)
+        .skip(0)
+        .shuffle(50)
+        .map(abs)
+        .batch(20)
+    )
     before = descendants()
     with fl.Loader(pipe, workers=2) as loader:
         batches = iter(loader)
@@ -444,7 +450,7 @@ def peak_bytes(batches):
 
 FLAT = {name: operation for name, (operation, _) in HOLDING.items()} | {
     "reducer": lambda pipe: pipe.group_by_reducer(lambda x: x % 5, total()),
-    "rejecting": lambda pipe: pipe.filter(bool).shuffle(9).filter(lambda x: False),
+    "rejecting": lambda pipe: pipe.filter(bool).skip(0).shuffle(9).filter(lambda x: False),
     "zip": lambda pipe: pipe.filter(bool).zip(pipe.skip(1)).skip(1).concat(pipe).repeat(1),
     "mix": lambda pipe: fl.mix([pipe.filter(bool), pipe], [9, 1]).sharding_filter(),
 }

@@ -81,5 +81,5 @@ def _common_pass(
         yield found
     for steps in range(done + 1, wanted + 1):
         given = yield from filled(filler, plan, epoch, rank)
-        after = position._replace(samples=samples_after(steps))
+        after = position._replace(samples=samples_after(steps), mark=None)
         yield StepRange(pass_key, given.first, given.first, plan.stride, 1, (), given, after)
