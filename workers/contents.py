@@ -125,6 +125,8 @@ class _Checksum(pickle.Pickler):
             raise _OutOfTime
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.size <= _SPOTS and not value.dtype.hasobject:
+            return object, (), (value.dtype.str, value.shape, zlib.crc32(value.tobytes()))
         # As a state, since that may lead back to the object.
         state = NotImplemented if value is object else self._state(value)
         return state if state is NotImplemented else (object, (), state)

@@ -20,8 +20,9 @@ class PipeChanges:
         local = [each for node in graph.nodes if node.runs_in_trainer for each in node.user_code]
         code = [each for node in nodes for each in node.user_code]
         # Without workers only caches can go stale, and what was found in the user's code.
-        is_needed = bool(code) or not self._runs_here or not all(n.is_in_state for n in nodes)
-        self._watch = Watch([*code, *nodes], local) if is_needed else None
+        has_copies = not self._runs_here or not all(node.is_in_state for node in nodes)
+        roots = [*code, *nodes] if has_copies else code
+        self._watch = Watch(roots, local) if roots else None
 
     def need_new_job(self) -> bool:
         """Raises if one is needed and can't be had."""

@@ -62,35 +62,39 @@ class MixPass:
         readers: dict[int, Reader] = {}
         log, end = [each for each in totals if each.elements], self._end()
         is_counted = bool(mix.input_names) and mix in self._epoch.graph.counted
-        for number in self._turns_by_size() if mix.by_size else self._turns_by_count():
-            if counters["amount"] >= end:
+        by_size, keys = mix.by_size, [f"totals {name}" for name in mix.labels]
+        amount, largest = counters["amount"], counters["largest"]
+        for number in self._turns_by_size() if by_size else self._turns_by_count():
+            if amount >= end:
                 return
-            name, elements, given, passes = totals[number]
-            passes = passes or 1
+            elements, given, passes = counters.get(key := keys[number]) or (0, 0, 1)
             if number not in readers:
-                readers[number] = self._reader(number, passes)
+                readers[number] = self._reader(number, passes := passes or 1)
             while (item := (yield readers[number])) is None:
+                name = mix.labels[number]
                 if mix.stop == "first" and elements:
                     return
                 if given == counters.get(f"before {name}", 0):
                     raise gave_nothing(name)
                 counters[f"before {name}"] = given
-                if counters["amount"] >= (end := self._end()):
+                if amount >= (end := self._end()):
                     return
                 passes += 1
                 readers[number] = self._reader(number, passes)
-            size = item.value[0] if mix.by_size else 1
-            counters[f"totals {name}"] = now = elements + 1, given + size, passes
-            counters["amount"] += size
-            counters["largest"] = max(counters["largest"], size)
-            totals[number] = tuple.__new__(InputTotals, (name, *now))
+            size = item.value[0] if by_size else 1
+            counters[key] = now = elements + 1, given + size, passes
+            counters["amount"] = amount = amount + size
+            if size > largest:
+                counters["largest"] = largest = size
+            if by_size or is_counted:
+                totals[number] = tuple.__new__(InputTotals, (mix.labels[number], *now))
             if is_counted:
                 log = latest_totals(log) if len(log) > 2 * len(totals) + 32 else log
                 log.append(totals[number])
                 state.own_progress = (
                     tuple.__new__(Progress, (mix, state.count + 1, log, len(log))),
                 )
-            yield state.assembled((item,)) if mix.by_size else state.forwarded(item)
+            yield state.assembled((item,)) if by_size else state.forwarded(item)
 
     def _reader(self, number: int, passes: int) -> Reader:
         state, key = self._state, self._mix.name_keys[number]

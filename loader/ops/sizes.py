@@ -6,8 +6,13 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from feedline.graph.user_context import current_epoch
 from feedline.transforms.ambiguity import AmbiguityError
+
+_SEQUENCES = frozenset({np.ndarray, list, str})
+_RECORDS = tuple, Mapping
 
 
 def is_size(value: Any) -> bool:
@@ -18,6 +23,8 @@ def is_size(value: Any) -> bool:
 def size_of(function: Callable[[Any], Any], element: Any) -> float:
     """What the user's function says of the element, checked."""
     size = measured(function, element)
+    if type(size) is int and size >= 0:
+        return size
     size = size.item() if getattr(size, "ndim", None) == 0 else size
     if not is_size(size):
         raise ValueError(
@@ -28,7 +35,7 @@ def size_of(function: Callable[[Any], Any], element: Any) -> float:
 
 def measured(function: Callable[[Any], Any], element: Any) -> Any:
     """`function(element)`, except that `len` of a record is the length of its arrays."""
-    if function is not len or not isinstance(element, dict | tuple | Mapping):
+    if function is not len or type(element) in _SEQUENCES or not isinstance(element, _RECORDS):
         return function(element)
     is_mapping = isinstance(element, Mapping)
     fields = element.items() if isinstance(element, Mapping) else enumerate(element)
