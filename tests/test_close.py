@@ -45,6 +45,7 @@ def test_from_another_thread(moment):
 
 @pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 2}, {"start_method": "fork"}, {}])
 @pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.slow
 def test_a_closed_loader_keeps_no_descriptor(options, is_streamed, service):
     pipe = fl.source(range(400)).map(lambda n: np.full(9000, n)).cache()
     pipe = pipe.filter(np.any).skip(0).shuffle(20).map(np.negative) if is_streamed else pipe

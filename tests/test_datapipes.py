@@ -142,6 +142,7 @@ PIPES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("name", PIPES)
+@pytest.mark.slow
 def test_workers_and_resume_give_the_same_stream(name, source, service):
     pipe = PIPES[name](SOURCES[source])
     with fl.Loader(pipe, workers=0) as loader:

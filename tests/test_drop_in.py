@@ -162,6 +162,7 @@ def test_without_order_it_gives_the_same_batches():
     "case", one_quick(["shuffle", "generator", "distributed", "iterable", "datapipe"])
 )
 @pytest.mark.parametrize("stop", one_quick([4, 1]))
+@pytest.mark.slow
 def test_resumes_on_another_number_of_workers(case, stop):
     first = build(DataLoader, case, {"num_workers": 2})
     list(first)
@@ -374,6 +375,7 @@ class Unshared(data.IterableDataset):
 
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.slow
 def test_warns_when_torch_does_of_more_batches_than_the_length(workers, batch_size):
     def warned(kind):
         loader, counts = kind(Unshared(), batch_size, **WORKERS[workers]), []
@@ -403,6 +405,7 @@ def test_the_profiler_shows_the_wait_for_a_batch():
 
 @pytest.mark.parametrize("is_iterable", [False, True])
 @pytest.mark.parametrize("ending", one_quick(["exhausted", "closed", "dropped"]))
+@pytest.mark.slow
 def test_an_ended_epoch_keeps_no_descriptors(is_iterable, ending):
     def descriptors():
         return len(os.listdir("/proc/self/fd"))

@@ -34,6 +34,7 @@ print(len(list(batches)))
 
 
 @pytest.mark.parametrize("ending", ["close", "with", "collection"])
+@pytest.mark.slow
 def test_ending_a_loader_leaves_nothing(ending, private_folder, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(private_folder))
     gc.collect()

@@ -90,6 +90,7 @@ def test_a_blocked_sample_is_named_with_its_stack(holds_gil):
     assert (info.value.index, info.value.stage) == (13, "map(<lambda>)")
 
 
+@pytest.mark.slow
 def test_a_blocked_sample_that_ignores_signals_is_skipped():
     def deaf():
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -129,6 +130,7 @@ def test_a_sample_that_blocks_once_is_read_again(tmp_path):
         assert list(loader) == np.arange(20).reshape(5, 4).tolist()
 
 
+@pytest.mark.slow
 def test_the_timeout_is_for_one_call_and_not_for_a_batch_or_a_generator(caplog):
     def slowly(n):
         for _ in range(30):

@@ -244,6 +244,7 @@ def test_source_reads_a_stream_by_shard(stream):
 @pytest.mark.parametrize(
     "given", [lambda rows: rows, lambda rows: lambda: rows, lambda rows: rows["n"]]
 )
+@pytest.mark.slow
 def test_a_stream_that_shuffles_itself_does_so_anew_in_each_epoch_and_pass(stream, given):
     shuffled = stream.shuffle(seed=0, buffer_size=20, max_buffer_input_shards=1)
     pipe = fl.source(given(shuffled)).map(lambda row: row if type(row) is int else row["n"])

@@ -87,6 +87,7 @@ def test_changing_what_was_returned_does_not_reach_the_trainer(kind, transport):
 
 
 @pytest.mark.parametrize("kind", ["map-style", "iterable", "pipe"])
+@pytest.mark.slow
 def test_code_that_keeps_nothing_goes_on_writing_into_slots(kind):
     def collate(rows):
         batch = np.asarray(Stack()(rows) if kind == "pipe" else data.default_collate(rows))

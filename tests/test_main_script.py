@@ -249,6 +249,7 @@ def test_an_object_that_is_pickled_by_name_is_refused_in_the_trainer(tmp_path):
 
 
 @pytest.mark.parametrize("entry", ["lib", "", "."])
+@pytest.mark.slow
 def test_a_relative_import_path_survives_chdir(entry, tmp_path):
     (folder := tmp_path / "project" / entry).mkdir(parents=True)
     (folder / "reading.py").write_text("def read(n):\n    import sizes\n    return n + sizes.SIDE")

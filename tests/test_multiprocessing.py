@@ -44,6 +44,7 @@ def test_the_drop_in_reads_a_managers_list():
 
 
 @both_start_methods
+@pytest.mark.slow
 def test_a_queue_is_flushed_when_a_worker_exits(start_method, tmp_path):
     script = """
         import multiprocessing, sys, time

@@ -72,6 +72,7 @@ def test_the_stream_survives_a_join_a_cut_link_and_a_restart(hosts, key, private
         ("only-ipv6", True, ["only-ipv6"]),
     ],
 )
+@pytest.mark.slow
 def test_both_families_of_addresses(key, tmp_path, bind, has_ipv6, reached_as):
     if subprocess.run(
         ["unshare", "--net", "--mount", "ip", "link"], capture_output=True

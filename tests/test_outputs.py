@@ -31,6 +31,7 @@ def mapped_file(address):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_tensors_lie_in_shared_memory_and_stay_unchanged(dtype):
     expected = torch.from_numpy(IMAGES).to(dtype)
     samples = [{"image": image, "label": n, "name": str(n)} for n, image in enumerate(expected)]

@@ -120,6 +120,7 @@ def check_workers(pipe, service, **options):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::16])
+@pytest.mark.slow
 def test_workers_give_and_resume_the_same(seed, service):
     world_size = 1 + seed % 3
     pipe = built(seed, draws=True)[0].pipe
@@ -127,6 +128,7 @@ def test_workers_give_and_resume_the_same(seed, service):
 
 
 @pytest.mark.parametrize("first", one_quick(SEEDS[::20]))
+@pytest.mark.slow
 def test_workers_give_the_same_for_many_graphs_in_one_job(first, service):
     pipes = [built(seed, draws=seed % 2 == 1)[0].pipe for seed in range(first, first + 20)]
     check_workers(fl.Pipe.concat(*pipes).batch(16), service)
@@ -225,6 +227,7 @@ def check_against_model(case, seed, service):
 
 @pytest.mark.parametrize("seed", one_quick(SEEDS[::27]))
 @pytest.mark.parametrize("how", ["mix", "mux", "concat"])
+@pytest.mark.slow
 def test_a_wide_graph_gives_what_plain_python_gives(how, seed, service):
     case = Builder(f"{how} {seed}", without=["sharding_filter"]).wide(how)
     assert len(Plan.of(Graph(case.pipe._node), Settings()).stages) >= 24
@@ -232,6 +235,7 @@ def test_a_wide_graph_gives_what_plain_python_gives(how, seed, service):
 
 
 @pytest.mark.parametrize("seed", one_quick(SEEDS[::27]))
+@pytest.mark.slow
 def test_a_deep_graph_gives_what_plain_python_gives(seed, service):
     case = Builder(seed, without=["sharding_filter"]).deep()
     nodes = len(Graph(case.pipe._node).nodes)
@@ -243,6 +247,7 @@ def test_a_deep_graph_gives_what_plain_python_gives(seed, service):
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("seed", one_quick(SEEDS[::20]))
 @pytest.mark.parametrize("has_custom_operation", [False, True])
+@pytest.mark.slow
 def test_an_endless_input_may_dry_up_after_what_is_taken(
     has_custom_operation, seed, service, monkeypatch
 ):
@@ -275,6 +280,7 @@ def check_memory(case, bound, **placement):
 
 @pytest.mark.parametrize("seed", one_quick(SEEDS[::54]))
 @pytest.mark.parametrize("has_workers", [False, True])
+@pytest.mark.slow
 def test_memory_stays_bounded_when_elements_grow_suddenly(has_workers, seed, service):
     # The large ones weigh 600 MB together. A shuffle of batches may hold 60 MB of them.
     case = Builder(seed, without=OPERATIONS[1:]).uneven(tiny=3000, large=2000, size=300_000)
@@ -285,6 +291,7 @@ def test_memory_stays_bounded_when_elements_grow_suddenly(has_workers, seed, ser
 
 
 @pytest.mark.parametrize("how", one_quick(["mux", "mix", "concat"]))
+@pytest.mark.slow
 def test_the_inputs_of_a_wide_graph_share_one_memory_bound(how, service):
     # They weigh 512 MB together, and each would fit in a budget of its own.
     builder = Builder(0)

@@ -96,6 +96,7 @@ def test_the_weights_change_at_the_last_element_that_the_steps_needed(name, stre
 
 
 @pytest.mark.parametrize("seed", [*range(6), *one_quick(range(6, 80))])
+@pytest.mark.slow
 def test_a_random_graph_after_the_mix_goes_on_as_if_a_schedule_had_said_so(seed):
     def graph(weights):
         builder = Builder(seed, without=["sharding_filter", "repeat", "named_mix", "zip", "fork"])
@@ -186,6 +187,7 @@ def test_over_several_remixes_and_world_sizes_nothing_is_repeated_or_lost(kind, 
 
 @pytest.mark.parametrize("shards", one_quick([None, 4]))
 @pytest.mark.parametrize("kind", one_quick(KINDS))
+@pytest.mark.slow
 def test_a_shared_job_remixes_as_one_process_does(kind, shards, service):
     def build(weights):
         rows = pretraining(weights, *kind, shards)

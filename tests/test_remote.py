@@ -176,6 +176,7 @@ def roots(s3, tmp_path):
     return str(tmp_path), s3.url
 
 
+@pytest.mark.slow
 def test_patterns_mean_the_same_on_s3_as_locally(roots):
     for root in roots:
         for pattern, names in PATTERNS.items():

@@ -43,6 +43,7 @@ def test_a_large_source_is_paid_for_once(kind):
         assert np.array_equal(*loader, data[7])
 
 
+@pytest.mark.slow
 def test_a_trainer_that_pauses_leaves_memory_bounded_and_workers_idle(caplog):
     before, size = descendants(), 16 << 20
     pipe = fl.source(range(60)).map(lambda n: np.full(size, n, np.uint8))
@@ -63,6 +64,7 @@ def test_a_trainer_that_pauses_leaves_memory_bounded_and_workers_idle(caplog):
 
 
 @pytest.mark.parametrize("start_method", [None, "fork"])
+@pytest.mark.slow
 def test_workers_have_one_thread_each_after_the_trainer_has_used_many(start_method):
     import cv2
     import torch
@@ -111,6 +113,7 @@ with fl.Loader(pipe, workers=2) as loader:
 """
 
 
+@pytest.mark.slow
 def test_batches_larger_than_dev_shm():
     if subprocess.run(["unshare", "--mount", "true"]).returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs `unshare --mount`")

@@ -50,6 +50,7 @@ TAILS = [
     st.sampled_from(TAILS),
     st.integers(1, 3),
 )
+@pytest.mark.slow
 def test_exact_from_every_step_without_reading_again(length, size, last, tail, world_size):
     dataset = Counted(length)
     pipe = dataset.shuffle().random_map(lambda x, rng: (x, rng.random()))

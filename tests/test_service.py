@@ -105,6 +105,7 @@ def test_a_service_that_never_comes(private_folder, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("kind", ["loader", pytest.param("drop-in", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_loader_says_that_it_waits_for_a_service_and_then_uses_it(kind, private_folder, caplog):
     address = f"ipc://{private_folder}/not/made/yet/s"
     if kind == "loader":

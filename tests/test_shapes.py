@@ -67,6 +67,7 @@ def test_a_mix_of_a_thousand_filtered_sources_gives_what_one_process_does():
     assert len(set(np.concatenate(batches) // 50)) == 1000
 
 
+@pytest.mark.slow
 def test_a_resume_takes_about_the_memory_of_the_run(tmp_path):
     script = """
     documents = fl.source(range(4000)).map(lambda n: np.full(200_000, n, np.int32))
@@ -124,6 +125,7 @@ fl.Pipe.register_datapipe_as_function("passed_on", PassedOn)
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("is_custom", [False, True])
+@pytest.mark.slow
 def test_reading_ahead_never_blocks_a_step_that_can_be_made(workers, is_custom):
     few = fl.source(count).filter(lambda n: n < 100).shuffle(4)
     pipe = (few.passed_on() if is_custom else few).map(str).filter(bool).take(90).batch(9)
@@ -143,6 +145,7 @@ def chained(length, link, is_streamed):
 
 @pytest.mark.parametrize("is_streamed", [False, True])
 @pytest.mark.parametrize("link", ["map", "concat"])
+@pytest.mark.slow
 def test_a_chain_of_a_thousand_operations_runs_and_resumes(link, is_streamed):
     pipe = chained(1000, link, is_streamed)
     with fl.Loader(pipe, workers=2) as loader:

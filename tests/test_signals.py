@@ -54,6 +54,7 @@ def trainer(script, *arguments, **environment):
 
 
 @pytest.mark.parametrize("victim", ["worker", "coordinator"])
+@pytest.mark.slow
 def test_a_process_that_stays_stopped_is_replaced(victim, caplog):
     before, stopped = descendants(), []
 
@@ -101,6 +102,7 @@ def test_the_work_of_a_frozen_machine_goes_to_others_and_it_may_return(private_f
     assert "are silent" in caplog.messages[0]
 
 
+@pytest.mark.slow
 def test_a_frozen_coordinator_ends_the_wait_but_a_slow_sample_does_not(private_folder, monkeypatch):
     monkeypatch.setattr(services, "PATIENCE_SECONDS", 2)
     address = f"ipc://{private_folder}/s"
@@ -146,6 +148,7 @@ print(seen + sum(batches, []) == list(range(400)))
     ("kind", "moment"),
     [*(("Loader", m) for m in ("start", "epoch", "close")), ("drop-in", "epoch")],
 )
+@pytest.mark.slow
 def test_ctrl_c_gives_one_traceback_and_leaves_nothing(kind, moment, private_folder):
     script = f"""
 from feedline.workers.processes import Child

@@ -230,6 +230,7 @@ def _waiting_in(client):
 
 
 @quick_and_slow(SEEDS[: len(SEEDS) // 300 + 1])
+@pytest.mark.slow
 def test_a_wide_pipe_stays_within_one_budget_for_the_job(seeds, monkeypatch):
     width, size, small_budget = 90, 20_000, 100_000
     monkeypatch.setattr(budget, "BUDGET_BYTES", small_budget)

@@ -103,6 +103,7 @@ del dropped
 """
 
 
+@pytest.mark.slow
 def test_a_link_closes_after_more_lost_connections_than_its_monitor_holds(key):
     program = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n{UNREAD_EVENTS}"
     with subprocess.Popen([sys.executable, "-c", program, key], stdout=subprocess.PIPE) as process:

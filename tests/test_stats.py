@@ -77,6 +77,7 @@ def test_work_in_the_trainer_is_named_too():
     assert loader.stats().operations["group_by_reducer in the trainer"] >= 0.4
 
 
+@pytest.mark.slow
 def test_bench_names_the_planted_map_and_writes_a_timeline(command, tmp_path):
     result = command("bench mine:pipe --workers 1 --workers 4 --seconds 1 --trace trace.json")
     assert "The slowest operation is map(planted)" in result.stdout, result.stderr

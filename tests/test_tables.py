@@ -58,6 +58,7 @@ def test_parquet_through_workers_and_a_resume(tmp_path):
         assert frozen([first, *loader]) == frozen(expected)
 
 
+@pytest.mark.slow
 def test_fuzzed_libsvm_is_read_or_refused_by_line(saved):
     rng, refusals = random.Random(0), []
     for _ in range(300):

@@ -298,6 +298,7 @@ def test_a_workers_array_past_the_limit_is_refused_without_a_traceback(tcp):
         next(iter(loader))
 
 
+@pytest.mark.slow
 def test_top_shows_a_busy_job_and_keeps_its_name_as_text(tcp):
     def spin(n):
         return sum(range(100_000))
@@ -318,6 +319,7 @@ def test_top_shows_a_busy_job_and_keeps_its_name_as_text(tcp):
     assert row[4].strip() == r"source > map([red]\x1b)"
 
 
+@pytest.mark.slow
 def test_metrics(private_folder):
     from prometheus_client.parser import text_string_to_metric_families
 

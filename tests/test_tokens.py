@@ -214,6 +214,7 @@ def test_a_file_that_is_cut_or_has_grown_is_refused(tmp_path, kind):
         path.write_bytes(whole)
 
 
+@pytest.mark.slow
 def test_a_damaged_length_or_start_never_gives_other_tokens(pair):
     rng, whole, bad = random.Random(0), pair[1].read_bytes(), 0
     for _ in range(150):
