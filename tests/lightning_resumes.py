@@ -163,7 +163,7 @@ def with_other_data():
 
 def from_stored_checkpoints():
     """An earlier release wrote them. Each holds the batches that its unbroken run went on with."""
-    for path in sorted(Path(__file__).with_name("lightning_checkpoints").glob("*.ckpt")):
+    for path in sorted(Path(__file__).parent.glob("stored/format-2-lightning/*.ckpt")):
         stored = torch.load(path)
         make = (lambda: EARLY) if path.stem == "unsized-callback-1" else KINDS[stored["kind"]]
         epochs = (stored["global_step"] + len(stored["following"])) // STEPS

@@ -313,9 +313,9 @@ class Reach:
         """Whether this part of `holder` counts, given the functions that have been found."""
         kind = type(holder)
         if issubclass(kind, types.ModuleType):
-            if is_own(holder):
-                return key in self.names or self.reads_any_global
-            return key in self.names and (_is_setting(key, value, True) or is_patch(value))
+            if key not in self.names:
+                return self.reads_any_global and is_own(holder)
+            return is_own(holder) or _is_setting(key, value, True) or is_patch(value)
         if kind is types.FunctionType:
             if key not in holder.__globals__ or is_written_by_user(holder):
                 return True
