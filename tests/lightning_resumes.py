@@ -171,11 +171,28 @@ def from_stored_checkpoints():
         assert [rows for _, rows, _ in resumed] == stored["following"], path.name
 
 
+def with_a_batch_of_bad_samples():
+    """Lightning validates only after as many steps as the loader's length."""
+    validated = []
+
+    class Validating(Model):
+        def validation_step(self, batch):
+            validated.append(self.current_epoch)
+
+    pipe = fl.source(range(4)).map(lambda n: n // n * n).batch(1).collate()
+    model = Validating(lambda: fl.Loader(pipe, workers=0, output="torch", on_error="skip"))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = pl.Trainer(max_epochs=2, num_sanity_val_steps=0, **quiet)
+    trainer.fit(model, val_dataloaders=of_pipe(ROWS.batch(6).collate()))
+    assert validated == [0, 1]
+
+
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", fl.FeedlineWarning)
     from_stored_checkpoints()
+    with_a_batch_of_bad_samples()
     for kind in KINDS if pl.__name__ == "lightning.pytorch" else ["unsized"]:
         from_every_checkpoint(kind, max_epochs=3)
         from_every_checkpoint(kind, max_steps=2 * STEPS + 1, validates=True)

@@ -73,6 +73,9 @@ class PipeControl(Control, Protocol):
     def steps_behind(self) -> int:
         """The epoch's steps that aren't left. A state may have counted steps of another size."""
 
+    def keep_steps(self) -> None:
+        """Have a skipped batch's step taken by filler, so that the epoch keeps its length."""
+
     def set_short_step(self, policy: ShortStep) -> None:
         """Choose how ranks share a short last step. Refused once the loader has started."""
 

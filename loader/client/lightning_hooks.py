@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.client import lightning_positions, lightning_resume
-from feedline.client.control import control_of, is_controllable
+from feedline.client.control import PipeControl, control_of, is_controllable
+from feedline.client.lightning_sampler import WithSampler
 from feedline.client.ranks import running_distributed
 
 Method = Callable[..., Any]
@@ -38,12 +39,16 @@ def _wrapped(method: Method, wrapper: Method) -> Method:
     return wrapped
 
 
-def _prepare_dataloader(theirs: Method, connector: Any) -> Any:
+def _prepare_dataloader(theirs: "functools.partial[Any]", connector: Any) -> Any:
     loader, trainer = theirs(), connector.trainer
     if is_controllable(loader) and (split := trainer.distributed_sampler_kwargs):
         rank, world_size = split["rank"], split["num_replicas"]
         if world_size != trainer.world_size or not running_distributed():
             control_of(loader).set_data_ranks(rank, world_size)
+    # Lightning doesn't validate after an epoch that ends short of its length.
+    if theirs.keywords.get("mode") == "train" and isinstance(loader, WithSampler):
+        control: PipeControl = control_of(loader)  # type: ignore[arg-type]
+        control.keep_steps()
     return loader
 
 

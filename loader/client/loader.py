@@ -125,6 +125,7 @@ class Loader(WithSampler):
 
         self.info: BatchInfo | None = None
         self._short_step: ShortStep = "spread"
+        self._keeps_steps = False
         self._bad = BadSamples(Cursor())
         # Always replaced whole, so that a signal handler never sees half a change.
         self._cursor = self._cursor_before = Cursor()
@@ -160,6 +161,7 @@ class Loader(WithSampler):
             timeout=self._timeout,
             as_written=earlier_order is not None,
             equal_steps=self._equal_steps,
+            keeps_steps=self._keeps_steps,
         )
         return Plan.of(Graph(earlier_order or rewritten(self._node)), settings)
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from feedline.client import checkpoint
-from feedline.client.control import PipeControl
+from feedline.client.control import PipeControl, has_length
 from feedline.client.steps_behind import steps_behind
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import ShortStep
@@ -75,6 +75,15 @@ class LoaderControl(PipeControl):
     @property
     def is_at_raised_take(self) -> bool:
         return self._loader._cursor.is_at_raised_take
+
+    def keep_steps(self) -> None:
+        loader = self._loader
+        if loader._on_error == "skip" and not loader._keeps_steps and has_length(loader):
+            if loader._epochs.current:
+                loader._end_epoch()
+            loader._end_job()
+            self._plan_anew()
+            loader._keeps_steps = True
 
     def set_short_step(self, policy: ShortStep) -> None:
         if policy != self._loader._short_step:

@@ -63,6 +63,8 @@ class Settings(NamedTuple):
     counts_stored_rows: bool = False
     # False if the ranks never wait for each other, so that sharded ones may end apart.
     equal_steps: bool = True
+    # True if a batch with no good sample is still a step on one rank with random access.
+    keeps_steps: bool = False
 
 
 class Runtime:

@@ -202,7 +202,8 @@ class StepStage:
         """Whether it has no real row left, and no other rank that it must keep in step with."""
         settings, origin = self._plan.settings, batch.origins[0]
         has_real_rows = origin.padding < len(origin.members)
-        if has_real_rows or settings.on_error != "skip" or settings.world_size > 1:
+        is_needed = settings.world_size > 1 or (settings.keeps_steps and not self._plan.stream)
+        if has_real_rows or settings.on_error != "skip" or is_needed:
             return False
         # With random access a failure stays only if no good sample is found in the whole epoch.
         return self._plan.stream is not None or not batch.failures()
