@@ -125,8 +125,12 @@ def test_a_failure_that_passes_is_not_kept_for_twins(served, tmp_path):
     with clients(fl.source(range(99)).map(read).batch(1), [{}] * 2, prefetch=2, **served) as twins:
         with pytest.raises(fl.FeedlineError, match="the disk is away"):
             list(zip(*twins, strict=True))
-        twins[0].load_state_dict(twins[0].state_dict())
-        assert list(twins[0]) == [[n] for n in range(50, 99)]
+        # The failure goes to whichever asks first, so the first twin may have got past it.
+        states = [twin.state_dict() for twin in twins]
+        assert [state["steps"] for state in states] in ([50, 50], [51, 50])
+        for twin, state in zip(twins, states, strict=True):
+            twin.load_state_dict(state)
+            assert list(twin) == [[n] for n in range(state["steps"], 99)]
 
 
 def test_ranks_share_one_cache(served, tmp_path):
