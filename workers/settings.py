@@ -66,6 +66,7 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
     "PIL.ImageFile": _attributes("LOAD_TRUNCATED_IMAGES"),
     "PIL.PngImagePlugin": _attributes("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"),
     "PIL.GifImagePlugin": _attributes("LOADING_STRATEGY"),
+    "fsspec.config": {"conf": _Setting(lambda m: m.conf, lambda m, conf: m.conf.update(conf))},
     "cv2": _functions("useOptimized", "setUseOptimized"),
     "pandas": _pandas_options("future.infer_string", "mode.string_storage"),
     "jax": {
@@ -79,9 +80,11 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
 }
 
 
-def current() -> Values:
+def current(for_own_workers: bool = True) -> Values:
     values: dict[str, dict[str, bytes]] = {}
-    for module in _SETTINGS.keys() & sys.modules.keys():
+    # It may hold credentials for any store, and the hosts of a service have their own.
+    withheld = set() if for_own_workers else {"fsspec.config"}
+    for module in (_SETTINGS.keys() & sys.modules.keys()) - withheld:
         for name, setting in _SETTINGS[module].items():
             with contextlib.suppress(Exception):  # this version of the library lacks it
                 value = pickle.dumps(setting.get(sys.modules[module]))

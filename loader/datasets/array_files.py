@@ -18,16 +18,16 @@ from feedline.storage import files
 class IDX(Pipe):
     """The rows of an IDX file, plain or gzipped. It is read into memory, which workers share."""
 
-    def __init__(self, path: files.Path) -> None:
-        path = files.located("IDX", path)
+    def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
+        path = files.located("IDX", files.labelled("IDX", path, storage_options))
         super().__init__(_rows(path, read_idx(path)))
 
 
 class Npy(Pipe):
     """The rows of a .npy file. A local one is mapped into memory, and a remote one downloaded."""
 
-    def __init__(self, path: files.Path) -> None:
-        path = files.located("Npy", path)
+    def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
+        path = files.located("Npy", files.labelled("Npy", path, storage_options))
         try:
             array = (
                 _downloaded(path) if files.is_url(path) else np.lib.format.open_memmap(path, "r")

@@ -41,7 +41,14 @@ class Arrow(BlockRows):
     It has random access if all files are local and uncompressed, and is streamed otherwise.
     """
 
-    def __init__(self, paths: files.Paths, columns: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        paths: files.Paths,
+        columns: Sequence[str] | None = None,
+        *,
+        storage_options: files.StorageOptions = None,
+    ) -> None:
+        paths = files.labelled("Arrow", paths, storage_options)
         columns = checked_columns("Arrow", columns)
         layouts = files.each(partial(survey, Schemas()), _found(paths))
         readable = distinct((x.part.path, x.schema) for x in layouts if x.schema is not None)

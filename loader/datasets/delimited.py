@@ -46,7 +46,9 @@ class CSV(BlockRows):
         quote: str | None = AUTO,
         missing: Sequence[str] = (),
         scan: bool = True,
+        storage_options: files.StorageOptions = None,
     ) -> None:
+        paths = files.labelled("CSV", paths, storage_options)
         quote_mark = '"' if quote == AUTO else quote
         for name, mark in {"delimiter": delimiter, "quote": quote_mark}.items():
             if mark is not None and (not isinstance(mark, str) or len(mark) != 1 or mark in "\r\n"):

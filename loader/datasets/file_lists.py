@@ -6,13 +6,15 @@ from itertools import groupby
 from typing import Any
 
 from feedline.ops.sources import FileList
-from feedline.storage import files, versions
+from feedline.storage import files, options, versions
 
 
 def file_list(paths: Iterable[str]) -> FileList:
     """It asks no server, so a remote file has a size only if making the source has learnt it."""
     listed = list(paths)
-    return FileList(list(map(files.shown, listed)), list(map(_size, listed)))
+    return FileList(
+        list(map(files.shown, listed)), list(map(_size, listed)), options.carriers(listed)
+    )
 
 
 def files_of_blocks(blocks: Sequence[Any], read: Any) -> FileList | None:

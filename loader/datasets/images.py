@@ -15,7 +15,7 @@ from feedline.example import Example
 from feedline.ops.compact import CompactList
 from feedline.ops.sources import FileList
 from feedline.pipes.dataset import Dataset
-from feedline.storage import compression, files, urls
+from feedline.storage import compression, files, options, urls
 from feedline.vision.images import EXTENSIONS, UNREAD_EXTENSIONS
 
 _EXTENSIONS = tuple(f".{name}" for name in EXTENSIONS)
@@ -29,7 +29,7 @@ class _ImageFiles(Dataset):
     def __init__(self, root: str, paths: Sequence[str], labels: Any) -> None:
         self._root = root
         self._paths = CompactList(paths)
-        self._file_list = FileList(self._paths)
+        self._file_list = FileList(self._paths, (), options.carriers([root, *paths]))
         self.targets = labels
 
     def __len__(self) -> int:
@@ -60,7 +60,8 @@ class ImageFolder(_ImageFiles):
     `classes` holds the folders' names, by label. Hidden files and folders don't count.
     """
 
-    def __init__(self, root: files.Path) -> None:
+    def __init__(self, root: files.Path, *, storage_options: files.StorageOptions = None) -> None:
+        root = files.labelled("ImageFolder", root, storage_options)
         root = files.located("ImageFolder", root).rstrip("/")
         folders, paths = _remote_tree(root) if files.is_url(root) else _local_tree(root)
         self.classes = sorted(folders)
@@ -143,17 +144,23 @@ class ImageList(_ImageFiles):
         labels: Sequence[Any] | None = None,
         root: files.Path | None = None,
         encoding: str = "utf-8",
+        *,
+        storage_options: files.StorageOptions = None,
     ) -> None:
+        root = files.labelled("ImageList", root, storage_options)
         given: Any = labels
         self._faults: dict[int, str] = {}
         if isinstance(paths, str | os.PathLike):
             if labels is not None:
                 raise ArgumentError("ImageList: a .lst file has its own labels. Leave labels out.")
-            listing = files.located("ImageList", paths)
+            listing = files.located(
+                "ImageList", files.labelled("ImageList", paths, storage_options)
+            )
             names, given, self._faults = _read_listing(listing, text.codec("ImageList", encoding))
             root = posixpath.dirname(listing) if root is None else root
         else:
             names = [os.fspath(path) for path in paths]
+        names = files.labelled("ImageList", names, storage_options)
         targets = np.arange(len(names)) if given is None else np.asarray(given)
         if targets.shape[:1] != (len(names),):
             raise ArgumentError(f"ImageList: give {len(names):,} labels, one for each path.")

@@ -45,7 +45,9 @@ class JSONLines(LineRows):
         *,
         encoding: str = "utf-8",
         scan: bool = True,
+        storage_options: files.StorageOptions = None,
     ) -> None:
+        paths = files.labelled("JSONLines", paths, storage_options)
         arguments.choice("JSONLines: scan", scan, (True, False))
         names = checked_columns("JSONLines", columns)
         found = files.expand("JSONLines", paths)

@@ -27,7 +27,9 @@ class LibSVM(LineRows):
         *,
         zero_based: bool = False,
         encoding: str = "utf-8",
+        storage_options: files.StorageOptions = None,
     ) -> None:
+        paths = files.labelled("LibSVM", paths, storage_options)
         width = arguments.integer("LibSVM: num_features", num_features, 1)
         arguments.choice("LibSVM: zero_based", zero_based, (True, False))
         parse = partial(_parse, width, 0 if zero_based else 1)

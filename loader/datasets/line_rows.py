@@ -181,7 +181,9 @@ class TextLines(LineRows):
         encoding: str = "utf-8",
         keep_blank: bool = False,
         scan: bool = True,
+        storage_options: files.StorageOptions = None,
     ) -> None:
+        paths = files.labelled("TextLines", paths, storage_options)
         arguments.choice("TextLines: scan", scan, (True, False))
         reader = _text_format(encoding, keep_blank)
         found = files.expand("TextLines", paths)

@@ -32,7 +32,14 @@ class MDS(BlockRows):
     Plain shards have random access, wherever they are. Compressed ones are streamed.
     """
 
-    def __init__(self, path: files.Path, columns: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        path: files.Path,
+        columns: Sequence[str] | None = None,
+        *,
+        storage_options: files.StorageOptions = None,
+    ) -> None:
+        path = files.labelled("MDS", path, storage_options)
         shards = read_index(files.located("MDS", path), checked_columns("MDS", columns))
         if any(shard.compression in UNPACKED_WHOLE for shard in shards):
             extras.require("pyarrow", "tables")  # now, or each shard would be a bad sample

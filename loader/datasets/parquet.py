@@ -43,7 +43,14 @@ class Parquet(BlockRows):
     Folders such as `kind=a/` below the pattern's fixed part are columns.
     """
 
-    def __init__(self, paths: files.Paths, columns: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        paths: files.Paths,
+        columns: Sequence[str] | None = None,
+        *,
+        storage_options: files.StorageOptions = None,
+    ) -> None:
+        paths = files.labelled("Parquet", paths, storage_options)
         columns = checked_columns("Parquet", columns)
         matches = files.matched("Parquet", paths)
         found = [path for path, _ in matches]

@@ -19,8 +19,16 @@ class RecordIO(Dataset):
     The .idx file of the same name, or `index`, saves a scan of the file.
     """
 
-    def __init__(self, paths: files.Paths, index: files.Path | None = None) -> None:
+    def __init__(
+        self,
+        paths: files.Paths,
+        index: files.Path | None = None,
+        *,
+        storage_options: files.StorageOptions = None,
+    ) -> None:
         owner = type(self).__name__
+        paths = files.labelled(owner, paths, storage_options)
+        index = files.labelled(owner, index, storage_options)
         self._paths = files.all_pinned(files.expand(owner, paths))
         if index is not None and len(self._paths) > 1:
             raise ArgumentError(

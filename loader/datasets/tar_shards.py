@@ -27,7 +27,8 @@ class TarShards(BlockRows):
     compressed or remote ones are streamed.
     """
 
-    def __init__(self, paths: files.Paths) -> None:
+    def __init__(self, paths: files.Paths, *, storage_options: files.StorageOptions = None) -> None:
+        paths = files.labelled("TarShards", paths, storage_options)
         shards = files.expand("TarShards", paths)
         is_plain = not any(map(files.is_url, shards)) and all(
             files.read(shard, _MAGIC_OFFSET, 5) == _PLAIN_MAGIC for shard in shards

@@ -36,7 +36,14 @@ class TFRecord(BlockRows):
     streamed.
     """
 
-    def __init__(self, paths: files.Paths, columns: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        paths: files.Paths,
+        columns: Sequence[str] | None = None,
+        *,
+        storage_options: files.StorageOptions = None,
+    ) -> None:
+        paths = files.labelled("TFRecord", paths, storage_options)
         reader = _Reader(checked_columns("TFRecord", columns))
         found = files.expand("TFRecord", paths)
         # A pattern such as "train.*" matches these too.

@@ -42,7 +42,9 @@ class Tokens(Pipe):
         *,
         dtype: DTypeLike | None = None,
         overlap: int = 0,
+        storage_options: files.StorageOptions = None,
     ) -> None:
+        paths = files.labelled("Tokens", paths, storage_options)
         length = arguments.optional_integer("Tokens: length", length, 1)
         overlap = arguments.integer("Tokens: overlap", overlap)
         if overlap and (length is None or overlap >= length):

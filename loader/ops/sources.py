@@ -25,6 +25,8 @@ class FileList(NamedTuple):
     paths: "Sequence[str] | CompactList"
     # One for each file, or none at all.
     sizes: Sequence[int | None] = ()
+    # They bring its `storage_options` to the workers, and are no part of what it is known by.
+    carriers: tuple[Any, ...] = ()
 
 
 class Stacked(ABC):

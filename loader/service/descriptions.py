@@ -24,7 +24,7 @@ from feedline.batchify.tensors import is_tensor
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.ops.compact import CompactList
-from feedline.ops.sources import Sequences, Source
+from feedline.ops.sources import FileList, Sequences, Source
 from feedline.service import kinds
 from feedline.service.digests import (
     FILES,
@@ -189,6 +189,8 @@ class Describer:
             return self._tensor(value)
         if issubclass(kind, enum.Enum):
             return self._parts(kind=kind, name=value.name, value=value.value)
+        if kind is FileList:  # ranks may each have credentials of their own
+            return self._parts(paths=value.paths, sizes=value.sizes)
         if kind is Sequences:  # pickling compacts them, into bytes that vary
             return self._parts(**vars(value))
         return self._instance(value)

@@ -8,6 +8,8 @@ from typing import BinaryIO
 
 from feedline.errors import UnreachableError
 from feedline.storage import local_files, patterns, pins, remote_ranges, remote_stream, versions
+from feedline.storage.options import StorageOptions as StorageOptions
+from feedline.storage.options import labelled as labelled
 from feedline.storage.patterns import Path as Path
 from feedline.storage.patterns import Paths as Paths
 from feedline.storage.patterns import expand as expand

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from feedline import extras
 from feedline.errors import DataError, FeedlineError, OutageError, UnreachableError
-from feedline.storage import replies
+from feedline.storage import options, replies
 from feedline.storage.replies import Reply
 
 T = TypeVar("T")
@@ -60,14 +60,21 @@ def split_query(path: str) -> tuple[str, str]:
 
 def shown(path: str) -> str:
     """The path as messages show it: without a URL's password and signature."""
-    return split_query(re.sub(r"//[^/@]*@", "//", path))[0] if is_url(path) else str(path)
+    return (
+        split_query(re.sub(r"//[^/@]*@", "//", options.unlabelled(path)[0]))[0]
+        if is_url(path)
+        else str(path)
+    )
 
 
 def _filesystem(url: str) -> tuple[Any, str]:
     """fsspec's file system for a URL, and the path within it."""
     fsspec = extras.require("fsspec", "remote")
     try:
-        system, inner = fsspec.core.url_to_fs(str(url), **_client_options(url, fsspec.config.conf))
+        url, own = options.unlabelled(url)
+        system, inner = fsspec.core.url_to_fs(
+            str(url), **_client_options(url, fsspec.config.conf) | own
+        )
     except (ImportError, ValueError) as error:
         raise DataError(f"{shown(url)} can't be read: {error}") from error
     # s3fs and others would answer from the first listing that this process ever made.

@@ -1,0 +1,77 @@
+"""A source's `storage_options`, which go to fsspec with each request for its files.
+
+A source marks its URLs with a label for the options, as in `options1f2e3d4c5b6a+s3://bucket/a`.
+The paths that it derives from them, such as an index's or a listing's, then have the label too,
+and two sources may read one bucket name at two endpoints. No path holds the options themselves.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+import cloudpickle
+
+from feedline.errors import ArgumentError
+
+P = TypeVar("P")
+StorageOptions = Mapping[str, Any] | None
+
+_LABEL = re.compile(r"options[0-9a-f]{12}\+")
+_by_label: dict[str, dict[str, Any]] = {}
+
+
+class Carrier:
+    """Whichever process unpickles it knows the options of its label."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (self._label, cloudpickle.dumps(_by_label[self._label]))
+
+
+def _arrived(label: str, pickled: bytes) -> Carrier:
+    _by_label.setdefault(label, cloudpickle.loads(pickled))
+    return Carrier(label)
+
+
+def labelled(owner: str, paths: P, options: StorageOptions) -> P:
+    """One path or a list of them, with the label on each URL."""
+    if options is not None and not isinstance(options, Mapping):
+        raise ArgumentError(
+            f"{owner}: storage_options must be a dict of arguments for fsspec's file system, "
+            f"not a {type(options).__name__}."
+        )
+    if not options:
+        return paths
+    try:
+        pickled = cloudpickle.dumps(dict(options))
+    except Exception as error:
+        raise ArgumentError(
+            f"{owner}: storage_options can't be pickled for the workers ({type(error).__name__}). "
+            "Pass keys, tokens or a profile's name, and no open session or client."
+        ) from None
+    label = f"options{hashlib.blake2b(pickled, digest_size=6).hexdigest()}+"
+    _arrived(label, pickled)
+
+    def mark(path: Any) -> Any:
+        text = os.fspath(path) if isinstance(path, os.PathLike) else path
+        is_remote = isinstance(text, str) and "://" in text.removeprefix("file://")
+        return label + text if is_remote else path
+
+    return cast(P, list(map(mark, paths)) if isinstance(paths, list | tuple) else mark(paths))
+
+
+def unlabelled(url: str) -> tuple[str, dict[str, Any]]:
+    """The URL as the user wrote it, and its options."""
+    if found := _LABEL.match(url):
+        return url[found.end() :], _by_label[found[0]]
+    return url, {}
+
+
+def carriers(paths: Iterable[str]) -> tuple[Carrier, ...]:
+    """What a source that reads these paths must hold, so that workers get their options."""
+    labels = {found[0] for found in map(_LABEL.match, paths) if found} if _by_label else ()
+    return tuple(map(Carrier, sorted(labels)))
