@@ -21,7 +21,7 @@ LAYERS = ["cli", "loader", "workers", "protocol"]
 # The folders and modules of loader/, lowest first. Each may import itself and those before it.
 LOADER_LAYERS = [
     *["lazy", "errors", "arguments", "extras", "signatures", "example", "decompression"],
-    *["batchify", "transforms", "audio", "vision", "video"],
+    *["ffmpeg", "batchify", "transforms", "audio", "vision", "video"],
     *["graph", "ops", "decoding", "frames", "plan", "stream", "coordinator", "service"],
     *["pipes", "client"],
     *["storage", "datasets", "iterators", "registry"],

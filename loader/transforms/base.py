@@ -14,6 +14,7 @@ from feedline.errors import ArgumentError
 from feedline.transforms import companions
 from feedline.transforms.ambiguity import AmbiguityError
 from feedline.transforms.companions import Path
+from feedline.transforms.encoded import is_file_struct
 
 # Some of a sample's fields, by name or position.
 Fields = dict[Any, Any]
@@ -162,6 +163,8 @@ class TensorTransform(Transform):
         if isinstance(example, numbers.Number | bytes):
             return None
         if isinstance(example, Mapping):
+            if is_file_struct(example):
+                return None
             if "data" in example:
                 return "data"
             found = f'a mapping with the keys {list(example)} and no "data"'
