@@ -3,13 +3,14 @@
 import io
 import socket
 import tarfile
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import psutil
 import pytest
 from example_pipes import check_same_bytes, names_in, output_of
-from video_files import COUNT, KINDS, all_frames, encoded, file_of, remuxed
+from video_files import COUNT, KINDS, OTHER_KINDS, all_frames, encoded, file_of, remuxed, steady
 
 import feedline as fl
 from feedline import datasets, transforms, video, vision
@@ -49,6 +50,39 @@ def test_clips_are_those_of_decoding_the_whole_file(kind):
         starts = [start_of(c, counted, stride) for c in results(clip, plain, count)]
         for start, found in zip(starts, results(clip, data, count), strict=True):
             np.testing.assert_array_equal(found, whole[start::stride][:length])
+
+
+@pytest.mark.parametrize(
+    "kind", [k if k == "AVI" else pytest.param(k, marks=pytest.mark.slow) for k in OTHER_KINDS]
+)
+def test_every_position_in_other_files_is_that_of_decoding_them_whole(kind):
+    data, whole = file_of(kind), all_frames(file_of(kind))
+    np.testing.assert_array_equal(video.Clip(len(whole))(data), whole)
+    with pytest.raises(fl.DataError, match=f"has {len(whole)} frames"):
+        video.Clip(len(whole) + 1)(data)
+    for number in range(len(whole)):
+        rng = SimpleNamespace(random=lambda number=number: (number + 0.5) / len(whole))
+        np.testing.assert_array_equal(video.Clip(1)._draw(data, rng)[0], whole[number])
+
+
+@pytest.mark.parametrize("name", ["matroska", "avi"])
+def test_a_cover_before_the_video_is_passed_over(name):
+    file, parts = io.BytesIO(), (steady("avi", "mjpeg", None, "yuvj420p", count=1), file_of("grey"))
+    sources = [av.open(io.BytesIO(part)) for part in parts]
+    with sources[0], sources[1], av.open(file, "w", name) as output:
+        streams = [output.add_stream_from_template(each.streams.video[0]) for each in sources]
+        for source, stream in zip(sources, streams, strict=True):
+            for packet in [packet for packet in source.demux() if packet.size]:
+                packet.stream = stream
+                output.mux(packet)
+    np.testing.assert_array_equal(video.Clip(COUNT)(file.getvalue()), all_frames(parts[1]))
+
+
+@pytest.mark.parametrize("kind", ["B-frames", "AVI"])
+def test_a_short_file_is_padded_with_the_last_frame_taken(kind):
+    data, whole = file_of(kind), all_frames(file_of(kind))
+    np.testing.assert_array_equal(video.Clip(5, 15, pad=True)(data), whole[[0, 15, 30, 30, 30]])
+    np.testing.assert_array_equal(video.Clip(2, random=False, pad=True)(data), whole[19:21])
 
 
 @pytest.mark.parametrize("kind", ["count too high", "count too low"])
@@ -128,6 +162,13 @@ def scrambled(data):
     return data[:start] + bytes(range(200)) + data[start + 200 :]
 
 
+def with_a_gap(data):
+    """A transport stream without a packet that continues a frame, from its second half."""
+    places = range(len(data) // 376 * 188, len(data), 188)
+    place = next(place for place in places if data.startswith(b"G\1\0", place))
+    return data[:place] + data[place + 188 :]
+
+
 def only_sound():
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as output:
@@ -142,11 +183,14 @@ def only_sound():
     ("make", "cause"),
     [
         (lambda: b"", "is empty"),
-        (lambda: b"<html>Not found</html>", "neither MP4 nor WebM"),
-        (lambda: file_of()[:32], "can't be decoded"),
+        (lambda: b"<html>Not found</html>", "<html>.*FFmpeg can't read it"),
+        (lambda: file_of()[:32], "FFmpeg can't read it"),
         (lambda: file_of()[:2000], "cut short"),
         (lambda: file_of("fragments")[:-400], "cut short"),
         (lambda: file_of("VP9")[:-400], "cut short"),
+        *[(lambda k=k: file_of(k)[:-400], "cut short") for k in ("AVI", "FLV", "WMV", "Ogg")],
+        (lambda: file_of("AVI")[:7000] + bytes(range(200)) + file_of("AVI")[7200:], "decoded|dama"),
+        (lambda: with_a_gap(file_of("TS")), "damaged"),
         (lambda: scrambled(file_of()), "can't be decoded|damaged"),
         (lambda: encoded(times=range(3)), "has 3 frames, and 20 at a stride of 2 need 39"),
         (only_sound, "no video stream"),
@@ -209,6 +253,7 @@ def test_playlists_are_not_followed(tmp_path, monkeypatch):
         url = f"http://127.0.0.1:{server.getsockname()[1]}/other.mp4"
         for text in (
             "ffconcat version 1.0\nfile other.mp4\n",
+            f"v=0\nc=IN IP4 127.0.0.1\nm=video {server.getsockname()[1]} RTP/AVP 32\n",
             f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{url}\n#EXT-X-ENDLIST\n",
         ):
             for disguise in b"", b"\0\0\0\x08free", b"\x1a\x45\xdf\xa3":
@@ -242,6 +287,16 @@ def test_decode_gives_clips_only_with_the_handler(shard):
         assert len({start_of(sample[name], all_frames(file_of(kind)), 2) for sample in part}) > 1
     with pytest.raises(fl.SampleError, match=r"a\.mp4.*is empty"):
         list(fl.source([("a.mp4", b"")]).decode(video.Clip(4)))
+
+
+def test_decode_offers_what_ffmpeg_knows_by_its_content():
+    still = steady("gif", "gif", pixels="rgb8", count=1)
+    sample = {"AVI": file_of("AVI"), "vob": file_of("PS"), "gif": file_of("GIF")}
+    rest = {"still.gif": still, "m4a": only_sound(), "srt": b"1", "bin": file_of("AVI")}
+    (found,) = fl.source([sample | rest]).decode(video.Clip(COUNT))
+    for name, data in sample.items():
+        np.testing.assert_array_equal(found.pop(name), all_frames(data))
+    assert found == rest
 
 
 @pytest.mark.slow

@@ -12,20 +12,25 @@ _TICK = Fraction(1, 1000)
 _B_FRAMES = "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0"
 
 
-def encoded(container="mp4", codec="libx264", options=None, *, times=None, size=(32, 48), **more):
-    """A moving texture. `times` are in milliseconds, and `more` are the container's options."""
-    times = range(0, 40 * COUNT, 40) if times is None else times
+def _pictures(count, size):
+    """A moving texture."""
     coarse = np.random.default_rng(0).integers(0, 256, (size[0] // 4 + 1, 64, 3), np.uint8)
-    texture, file = coarse.repeat(4, 0).repeat(4, 1), io.BytesIO()
+    texture = coarse.repeat(4, 0).repeat(4, 1)
+    for number in range(count):
+        pixels = np.roll(texture, number, 1)[: size[0], : size[1]]
+        yield av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
+
+
+def encoded(container="mp4", codec="libx264", options=None, *, times=None, size=(32, 48), **more):
+    """`times` are in milliseconds, and `more` are the container's options."""
+    times, file = range(0, 40 * COUNT, 40) if times is None else times, io.BytesIO()
     if options is None:
         options = {"x264-params": _B_FRAMES} if codec == "libx264" else {"g": "12"}
     with av.open(file, "w", container, container_options=more) as output:
         stream = output.add_stream(codec, 25, options | {"threads": "1"})
         stream.height, stream.width = size
         stream.time_base = stream.codec_context.time_base = _TICK
-        for number, time in enumerate(times):
-            pixels = np.roll(texture, number, 1)[: size[0], : size[1]]
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
+        for frame, time in zip(_pictures(len(times), size), times, strict=True):
             frame.pts, frame.time_base = time, _TICK
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
@@ -40,6 +45,18 @@ def remuxed(data, container="mp4", change=lambda packets: packets, prepare=lambd
         for packet in change([p for p in source.demux(video=0) if p.size]):
             packet.stream = stream
             output.mux(packet)
+    return file.getvalue()
+
+
+def steady(container, codec, options=None, pixels="yuv420p", size=(32, 48), count=COUNT, **more):
+    """At 25 frames a second, which the older formats and codecs need."""
+    file = io.BytesIO()
+    with av.open(file, "w", container, container_options=more) as output:
+        stream = output.add_stream(codec, 25, (options or {"g": "12"}) | {"threads": "1"})
+        (stream.height, stream.width), stream.pix_fmt = size, pixels
+        for frame in _pictures(count, size):
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
     return file.getvalue()
 
 
@@ -103,7 +120,58 @@ KINDS = {
     "VP8, live": lambda: encoded("webm", "libvpx", live="1"),
     "VP8, hidden frames": lambda: remuxed(file_of("VP8, live"), "webm", _with_hidden_frames),
     "equal times": lambda: remuxed(file_of("VP8, live"), "webm", _in_pairs),
+    "TS": lambda: steady("mpegts", "libx264", _OPEN, output_ts_offset="95442"),  # its clock wraps
     "AV1": lambda: encoded("webm", "libsvtav1", size=(64, 64)),
+}
+
+
+def _from_second_key_frame(packets):
+    start = [number for number, packet in enumerate(packets) if packet.is_keyframe][1]
+    shift = packets[start].pts
+    for packet in packets[start:]:
+        packet.pts, packet.dts = packet.pts - shift, packet.dts - shift
+    return packets[start:]
+
+
+def _packed(packets):
+    """As DivX does, store each B-frame with the frame before it, and a stand-in in its place."""
+    start, parts = b"\0\0\1\xb6", list(map(bytes, packets))
+    for number, part in enumerate(parts):
+        if part.startswith(start) and part[4] >> 6 == 2:
+            parts[number - 1 : number + 1] = parts[number - 1] + part, start + b"\x50\x4f"
+    parts[0] = parts[0].replace(start, b"\0\0\1\xb2DivX503b1393p" + start, 1)
+    for old, part in zip(packets, parts, strict=True):
+        new = av.Packet(part)
+        new.pts = new.dts = old.dts
+        new.time_base, new.is_keyframe = old.time_base, old.is_keyframe
+        yield new
+
+
+_OPEN = {"x264-params": f"{_B_FRAMES}:open-gop=1"}
+_TWO_B = {"g": "12", "bf": "2"}
+# Those whose clips may need more than the frames since a key frame.
+OTHER_KINDS = {
+    "AVI": lambda: steady("avi", "mpeg4", _TWO_B),
+    "AVI, open groups": lambda: steady("avi", "libx264", _OPEN),
+    "AVI, packed": lambda: remuxed(steady("avi", "mpeg4", {"g": "9", "bf": "1"}), "avi", _packed),
+    "Matroska, packed": lambda: remuxed(
+        steady("avi", "mpeg4", {"g": "9", "bf": "1"}), "matroska", _packed
+    ),
+    "Matroska, cut": lambda: remuxed(file_of("open groups"), "matroska", _from_second_key_frame),
+    "HEVC, cut": lambda: remuxed(file_of("HEVC"), "matroska", lambda packets: packets[3:]),
+    "TS, cut": lambda: file_of("TS")[188 * 8 :],
+    "TS, joined": lambda: steady("mpegts", "libx264", count=14) * 2,
+    "TS, MPEG-2": lambda: steady("mpegts", "mpeg2video", _TWO_B),
+    "PS": lambda: steady("mpeg", "mpeg2video", _TWO_B),
+    "FLV": lambda: steady("flv", "flv"),
+    "WMV": lambda: steady("asf", "wmv2"),
+    "Ogg": lambda: steady("ogg", "libvpx"),
+    "GIF": lambda: steady("gif", "gif", pixels="rgb8"),
+    "raw H.264": lambda: steady("h264", "libx264", _OPEN),
+    "raw HEVC": lambda: steady("hevc", "libx265", _X265, size=(128, 128), count=16),
+    "MJPEG": lambda: steady("mjpeg", "mjpeg", pixels="yuvj420p", size=(33, 47)),
+    "grey": lambda: steady("avi", "ffv1", pixels="gray", size=(33, 47)),
+    "alpha": lambda: steady("mov", "qtrle", pixels="argb"),
 }
 
 
@@ -114,4 +182,4 @@ def file_of(kind="B-frames"):
 
 @functools.cache
 def _encoded_once(kind):
-    return KINDS[kind]()
+    return (KINDS | OTHER_KINDS)[kind]()

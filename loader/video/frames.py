@@ -1,5 +1,6 @@
 """Finding frames by their numbers, as decoding the whole file would count them."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -15,6 +16,14 @@ class Unpredictable(Exception):
     """The packets' timestamps don't tell which frames the decoder gives."""
 
 
+class Miscounted(DataError):
+    """The file has `count` frames, and another number of packets."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__("the video is damaged: frames are missing. Replace or remove it.")
+        self.count = count
+
+
 def from_key_frame(
     stream: Any, packets: list[Any], choose: Choice, open_gop: bool = False
 ) -> Iterator[Any]:
@@ -28,6 +37,11 @@ def from_key_frame(
         if codec.name != "h264":
             raise Unpredictable
         codec.options = {"err_detect": "0"}
+    if stream.container.format.name == "mpegts":
+        # Its clock may jump back, and older codecs have packets that give no frame.
+        clock = [packet.dts for packet in packets]
+        if codec.name not in ("h264", "hevc") or None in clock or clock != sorted(clock):
+            raise Unpredictable
     # VP8 has packets that are only referred to, and an edit list hides those outside it.
     is_vp8 = codec.name == "vp8"
     times = [p.pts for p in packets if not p.is_discard and (not is_vp8 or _vp8_shows(p))]
@@ -55,8 +69,14 @@ def from_key_frame(
                 codec.skip_frame = "DEFAULT" if packet.pts in kept else "NONREF"
             yield packet
 
+    def checked() -> Iterator[int]:
+        yield from expected
+        # If the times are those of decoding, an open GOP shows only in the frame after its first.
+        if len(expected) == 1 and times == shown and codec.has_b_frames:
+            yield from shown[shown.index(expected[0]) + 1 :][:1]
+
     frames = _decoded(codec, fed())
-    for time in expected:
+    for time in checked():
         try:
             frame = next((f for f in frames if f.pts is None or f.pts >= time), None)
         except (pyav().FFmpegError, DataError):
@@ -68,14 +88,27 @@ def from_key_frame(
             yield frame
 
 
-def from_start(stream: Any, packets: list[Any], choose: Choice) -> Iterator[Any]:
-    """Decodes the file once to count its frames, and again to take them."""
-    codec = stream.codec_context
-    wanted = choose(sum(1 for _ in _decoded(codec, packets)))
-    codec.flush_buffers()
-    for number, frame in zip(range(wanted[-1] + 1), _decoded(codec, packets), strict=False):
-        if number in wanted:
+def from_start(
+    stream: Any, packets: list[Any], choose: Choice, count: int | None = None
+) -> Iterator[Any]:
+    """Decodes the whole file, or with the `count` of its frames only up to the last one chosen.
+
+    Without it each packet is taken for a frame, and `Miscounted` says if that chose wrongly.
+    """
+    codec, wanted, found = stream.codec_context, range(0), 0
+    with contextlib.suppress(DataError):  # too few, by a count that is still a guess
+        wanted = choose(count or len(packets))
+    # These take the start of a cut for damage. Only H.264's also marks the frames that have some.
+    if codec.name == "h264" or (codec.name == "hevc" and packets and not packets[0].is_keyframe):
+        codec.options = {"err_detect": "0"}
+    for frame in _decoded(codec, packets):
+        if found in wanted:
             yield frame
+        found += 1
+        if count and found > wanted[-1]:
+            return
+    if choose(found) != wanted:
+        raise Miscounted(found)
 
 
 def _decoded(codec: Any, packets: Iterable[Any]) -> Iterator[Any]:
