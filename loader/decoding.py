@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline import arguments
+from feedline import arguments, audio, video
 from feedline.extras import require
 from feedline.ops.decode import ByExtension, Handler, extension, is_decoder
-from feedline.vision import Decode, images
+from feedline.vision import Decode
 from feedline.vision.image_file import ImageFile
 
 __all__ = ["basichandlers", "extension", "handle_extension", "imagehandler"]
@@ -46,7 +46,7 @@ def imagehandler(spec: str, apply_exif_orientation: bool = True) -> Handler:
     arguments.choice("imagehandler: spec", spec, list(_IMAGE_SPECS))
     arguments.choice("imagehandler: apply_exif_orientation", apply_exif_orientation, (False, True))
     function = partial(_image, *_IMAGE_SPECS[spec], apply_exif_orientation)
-    return handle_extension(" ".join(images.EXTENSIONS), function)
+    return ByExtension({Decode._extensions: function}, "image")
 
 
 def _image(kind: str, mode: str, keeps_bytes: bool, turns: bool, data: bytes) -> Any:
@@ -100,6 +100,7 @@ basichandlers: Handler = ByExtension(
         "npy": _array,
     }
 )
+_KINDS = {Decode: "image", audio.Decode: "sound", video.Clip: "video"}
 _PICKLES = {"pickle pyd": pickle.loads, "pt": _torch_object}
 
 
@@ -111,10 +112,9 @@ def chosen_handlers(given: Sequence[Any], allow_pickle: bool) -> list[Handler]:
 
 
 def _as_handler(given: Any) -> Handler:
-    if isinstance(given, Decode):
-        given = {" ".join(images.EXTENSIONS): given}
-    elif is_decoder(given):
-        given = {given._extensions: given}
+    if is_decoder(given):
+        kind = next((kind for cls, kind in _KINDS.items() if isinstance(given, cls)), None)
+        return ByExtension({given._extensions: given}, kind)
     if isinstance(given, Mapping):
         return ByExtension(given)
     handler: Handler = arguments.function("decode: a handler that is no dict", given)

@@ -16,12 +16,16 @@ from feedline.ops.compact import CompactList
 from feedline.ops.sources import FileList
 from feedline.pipes.dataset import Dataset
 from feedline.storage import compression, files, urls
-from feedline.vision.images import EXTENSIONS, UNREAD_EXTENSIONS
+from feedline.vision.images import EXTENSIONS, readable_extensions
 
-_EXTENSIONS = tuple(f".{name}" for name in EXTENSIONS)
 # Those that counted for a state of format 1 or 2.
 _FIRST_EXTENSIONS = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|p[pgbn]m)$", re.IGNORECASE)
-_UNREAD = tuple(f".{name}" for name in UNREAD_EXTENSIONS)
+# Images that Pillow may have no reader for, which must not be passed over as if they were none.
+_OTHER_IMAGES = re.compile(
+    r"\.(hei[cf]|hif|jx[lr]|exr|hdr|pam|svg|eps|dcm|dng|cr[23]|nef|arw|orf|raf|rw2|[we]mf|avifs"
+    r"|psd|tga|pcx|dds|dib|ico)$",
+    re.IGNORECASE,
+)
 _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. Correct it."
 
 
@@ -64,7 +68,10 @@ class ImageFolder(_ImageFiles):
         root = files.located("ImageFolder", root).rstrip("/")
         folders, paths = _remote_tree(root) if files.is_url(root) else _local_tree(root)
         self.classes = sorted(folders)
-        images = [path for path in paths if path.lower().endswith(_EXTENSIONS)]
+        usual = tuple(f".{name}" for name in EXTENSIONS)
+        every = (*usual, *(f".{name}" for name in readable_extensions()))
+        # A rarer extension in the root itself is no stray sample, but such as the folder's icon.
+        images = [p for p in paths if p.lower().endswith(every if "/" in p else usual)]
         _refuse_unread(root, paths, images)
         if loose := [path for path in images if "/" not in path]:
             raise DataError(
@@ -78,8 +85,8 @@ class ImageFolder(_ImageFiles):
         if empty.size:
             folder = posixpath.join(files.shown(root), *self.classes[empty[0] :][:1])
             raise DataError(
-                f"{folder} holds no image ({', '.join(_EXTENSIONS)}). Each folder in the root is a "
-                "class, and needs at least one."
+                f"{folder} holds no image with an extension that Pillow knows. Each folder in the "
+                "root is a class, and needs at least one."
             )
         super().__init__(root, [path for _, path in labelled], labels)
 
@@ -91,7 +98,9 @@ class ImageFolder(_ImageFiles):
 
 def _refuse_unread(root: str, paths: list[str], images: list[str]) -> None:
     """One in another format counts as read if it has been converted, and lies beside the result."""
-    unread = [path for path in paths if "/" in path and path.lower().endswith(_UNREAD)]
+    unread = [
+        path for path in set(paths) - set(images) if "/" in path and _OTHER_IMAGES.search(path)
+    ]
     converted = {path.rpartition(".")[0] for path in images} if unread else set()
     if unread := [path for path in unread if path.rpartition(".")[0] not in converted]:
         raise DataError(

@@ -8,16 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from feedline import arguments, decompression
+from feedline import arguments, decompression, ffmpeg
+from feedline.batchify.containers import rebuild
 from feedline.errors import ArgumentError, DataError
+from feedline.extras import MissingExtraError
 from feedline.ops.maps import Map, RandomMap
 from feedline.transforms.base import RandomTransform, TensorTransform
+from feedline.transforms.encoded import encoded_bytes, is_file_list, is_file_struct
+from feedline.vision import images
 
 Handler = Callable[[Any, bytes], Any]
 Rng = np.random.Generator | None
 
 LARGEST_UNPACKED = 256 << 20
 _UNHANDLED = object()
+_STILLS = set(images.EXTENSIONS) - {"gif", "apng"}
 
 
 def extension(path: Any) -> str:
@@ -26,9 +31,13 @@ def extension(path: Any) -> str:
 
 
 class ByExtension:
-    """A handler made of a function of bytes for each extension."""
+    """A handler made of a function of bytes for each extension.
 
-    def __init__(self, functions: Mapping[str, Any]) -> None:
+    With a `kind` it has one function, which also takes other files that prove to be of that kind.
+    """
+
+    def __init__(self, functions: Mapping[str, Any], kind: str | None = None) -> None:
+        self.by_kind = {kind: next(iter(functions.values()))} if kind else {}
         self._functions: dict[str, Callable[[bytes], Any]] = {}
         for names, function in functions.items():
             if not isinstance(names, str) or not names.split():
@@ -77,21 +86,27 @@ class RandomDecodeMap(RandomMap):
 
 
 class Decoder:
-    """Decodes a pair of a path and its content, or each field of a dict."""
+    """Decodes a pair of a path and its content, each field of a dict, or Hugging Face's files."""
 
     def __init__(self, handlers: list[Handler], key_fn: Any) -> None:
         self._key_fn = arguments.function("decode: key_fn", key_fn)
         self._handlers = handlers
         tables = [handler for handler in handlers if isinstance(handler, ByExtension)]
         self.draws = any(isinstance(d, RandomTransform) for t in tables for d in t.decoders())
+        self._by_kind = {kind: f for table in tables[::-1] for kind, f in table.by_kind.items()}
 
     def __call__(self, element: Any, rng: Rng = None) -> Any:
-        if isinstance(element, Mapping):
+        if isinstance(element, Mapping) and not is_file_struct(element):
             stem = element.get("__key__", "sample")
             return {
-                name: self._decoded(f"{stem}.{name}", data, rng) if _is_file(name, data) else data
+                name: data if _is_meta(name) else self._field(f"{stem}.{name}", data, rng)
                 for name, data in element.items()
             }
+        if _holds_structs(element):
+            return self._field("sample", element, rng)
+        if isinstance(element, tuple | list) and any(map(_holds_structs, element)):
+            fields = (self._field("sample", v, rng) if _holds_structs(v) else v for v in element)
+            return rebuild(element, dict(enumerate(fields)))
         if not isinstance(element, tuple | list) or len(element) != 2:
             raise TypeError(
                 "it needs pairs of a path and its bytes or stream, or dicts of bytes by extension, "
@@ -99,18 +114,51 @@ class Decoder:
                 ".map(lambda path: (path, open(path, 'rb')))."
             )
         path, data = element
-        return path, self._decoded(path, data, rng) if _is_content(data) else data
+        return path, self._field(path, data, rng)
 
-    def _decoded(self, path: Any, content: Any, rng: Rng) -> Any:
-        data = _read(content)
+    def _field(self, path: Any, value: Any, rng: Rng) -> Any:
+        if _is_content(value):
+            found = self._decoded(path, data := _read(value), rng)
+            return data if found is _UNHANDLED else found
+        if not _holds_structs(value):
+            return value
+        if isinstance(value, list):
+            return [self._field(path, each, rng) for each in value]
+        # Hugging Face writes a member of an archive as "zip://a.jpg::https://host/all.zip?query".
+        name = os.path.basename(str(value.get("path") or "").partition("::")[0].partition("?")[0])
+        if value["bytes"] is None and not self._may_handle(name):
+            return value
+        path = name if extension(name) else path
+        found = self._decoded(path, encoded_bytes(value, "a"), rng, is_media=True)
+        return value if found is _UNHANDLED else found
+
+    def _decoded(self, path: Any, data: bytes, rng: Rng, is_media: bool = False) -> Any:
         key, ending = self._keys(path)
         try:
             if (value := self._handled(key, ending, data, rng)) is _UNHANDLED:
                 value = self._handled_unpacked(path, data, rng)
+            if value is _UNHANDLED and (function := self._by_content(key, data, is_media)):
+                value = _called(function, data, rng)
         except Exception as error:
             reason = f"{type(error).__name__}: {error}" if data else "the file is empty"
             raise DataError(f"{path} can't be decoded: {reason}") from error
-        return data if value is _UNHANDLED else value
+        return value
+
+    def _by_content(self, key: Any, data: bytes, is_media: bool) -> Any:
+        """A library is asked only if it knows the extension, or if the file `is_media`."""
+        kinds, key = self._by_kind, str(key)
+        is_asked = "image" in kinds and (is_media or key in images.readable_extensions())
+        if is_asked and images.is_image_file(data):
+            return kinds["image"]
+        if ("sound" in kinds or "video" in kinds) and key not in _STILLS:
+            with contextlib.suppress(MissingExtraError):  # sound may do without PyAV
+                if is_media or key in ffmpeg.extensions():
+                    return kinds.get(ffmpeg.kind_of(data) or "")
+        return None
+
+    def _may_handle(self, path: str) -> bool:
+        ending = self._keys(path)[1]
+        return any(not isinstance(h, ByExtension) or h.find(ending) for h in self._handlers)
 
     def _keys(self, path: Any) -> tuple[Any, Any]:
         """What functions are given, and what tables are."""
@@ -123,9 +171,7 @@ class Decoder:
         for handler in self._handlers:
             if isinstance(handler, ByExtension):
                 if (function := handler.find(ending)) is not None:
-                    if rng and isinstance(function, RandomTransform) and is_decoder(function):
-                        return function._draw(data, rng)
-                    return function(data)
+                    return _called(function, data, rng)
             elif (value := handler(key, data)) is not None:
                 return value
         return _UNHANDLED
@@ -137,21 +183,30 @@ class Decoder:
         if not packed or (data and packed is not decompression.by_content(data)):
             return _UNHANDLED
         inner = name.rpartition(".")[0]
-        key, ending = self._keys(inner)
-        if all(isinstance(h, ByExtension) and h.find(ending) is None for h in self._handlers):
+        if not self._may_handle(inner):
             return _UNHANDLED
         data = decompression.read_up_to(packed.opened(io.BytesIO(data)), LARGEST_UNPACKED + 1)
         if len(data) > LARGEST_UNPACKED:
             raise DataError("it unpacks to over the limit of 256 MiB. Give its suffix a handler.")
-        return self._handled(key, ending, data, rng)
+        return self._handled(*self._keys(inner), data, rng)
+
+
+def _called(function: Any, data: bytes, rng: Rng) -> Any:
+    if rng and isinstance(function, RandomTransform) and is_decoder(function):
+        return function._draw(data, rng)
+    return function(data)
 
 
 def _is_content(data: Any) -> bool:
     return isinstance(data, bytes | bytearray | memoryview) or hasattr(data, "read")
 
 
-def _is_file(name: Any, data: Any) -> bool:
-    return _is_content(data) and not str(name).startswith("__")
+def _is_meta(name: Any) -> bool:
+    return str(name).startswith("__")
+
+
+def _holds_structs(value: Any) -> bool:
+    return is_file_struct(value) or (is_file_list(value) and any(value))
 
 
 def _read(content: Any) -> bytes:

@@ -14,7 +14,7 @@ from feedline.errors import ArgumentError
 from feedline.transforms import companions
 from feedline.transforms.ambiguity import AmbiguityError
 from feedline.transforms.companions import Path
-from feedline.transforms.encoded import is_file_struct
+from feedline.transforms.encoded import is_file_list, is_file_struct
 
 # Some of a sample's fields, by name or position.
 Fields = dict[Any, Any]
@@ -101,9 +101,13 @@ class TensorTransform(Transform):
         return None
 
     def _with_data_changed(self, example: Any, change: Callable[[Any], Any]) -> Any:
+        if self._extensions and is_file_list(example):
+            return list(map(change, example))
         key = self._data_key(example)
         if key is None:
             return change(example)
+        if self._extensions and is_file_list(example[key]):
+            return companions.replaced(example, (key,), list(map(change, example[key])))
         if not companions.has_only_labels(example):
             if self._takes_views and (views := self._views(example, key)):
                 return self._with_views_changed(example, views)

@@ -11,7 +11,12 @@ from feedline.transforms.ambiguity import AmbiguityError
 
 def is_file_struct(value: Any) -> bool:
     """Whether it is a file as Hugging Face's data sets store one."""
-    return isinstance(value, Mapping) and len(value) == 2 and "bytes" in value and "path" in value
+    return isinstance(value, Mapping) and "bytes" in value and len(value) == 1 + ("path" in value)
+
+
+def is_file_list(value: Any) -> bool:
+    """Whether it is a row of a column with any number of such files, of which some may be null."""
+    return isinstance(value, list) and all(v is None or is_file_struct(v) for v in value)
 
 
 def encoded_bytes(data: Any, kind: str) -> bytes:
@@ -19,7 +24,7 @@ def encoded_bytes(data: Any, kind: str) -> bytes:
     if type(data) is bytes:
         return data
     if is_file_struct(data):
-        if data["bytes"] is None and data["path"]:
+        if data["bytes"] is None and data.get("path"):
             raise AmbiguityError(
                 f"it needs {kind} file's bytes, and the data holds only a path, which could name "
                 "any file or URL. If you trust the data, read it first: .map(lambda file: "

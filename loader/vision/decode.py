@@ -7,17 +7,16 @@ import numpy as np
 from feedline import arguments, extras
 from feedline.errors import ArgumentError, DataError
 from feedline.transforms.base import TensorTransform
-from feedline.transforms.encoded import encoded_bytes
+from feedline.transforms.encoded import encoded_bytes, is_file_list
 from feedline.vision import jpeg
 from feedline.vision.image_file import ImageFile, check_size
-from feedline.vision.images import Image, opencv, readable_formats
+from feedline.vision.images import EXTENSIONS, Image, opencv
 
 _MODES = "RGB", "L", "RGBA", "unchanged"
-_DAMAGE = OSError, SyntaxError, ValueError, RuntimeError, IndexError
 
 
 class Decode(TensorTransform):
-    """Decodes JPEG, PNG, WebP, BMP, GIF, TIFF, PNM, AVIF, JPEG 2000 or QOI to HWC uint8 RGB.
+    """Decodes any image that Pillow reads, by content, to HWC uint8 RGB.
 
     `mode` may also be "L" (HW), "RGBA", or "unchanged", which keeps the file's channels, 16 bits,
     floats and a palette's indices. An image of floats needs it. With `min_size`, a JPEG is decoded
@@ -26,6 +25,7 @@ class Decode(TensorTransform):
     """
 
     _bulky = True
+    _extensions = " ".join(EXTENSIONS)
 
     def __init__(
         self, min_size: int | None = None, apply_exif_orientation: bool = True, mode: str = "RGB"
@@ -48,10 +48,14 @@ class Decode(TensorTransform):
     def _apply_for(self, reader: Any, example: Any) -> Any:
         if self._min_size or self._mode != "RGB" or not getattr(reader, "_takes_undecoded", False):
             return self.apply(example)
+        if is_file_list(example) or is_file_list(
+            example if (key := self._data_key(example)) is None else example[key]
+        ):
+            return self.apply(example)  # the crop would finish only the first
         return self._with_data_changed(example, self._undecoded)
 
     def _undecoded(self, data: Any) -> Image | jpeg.Undecoded:
-        header = _opencv_header(data) if type(data) is bytes else None
+        header = _opencv_header(data := encoded_bytes(data, "an image"))
         return jpeg.Undecoded(data, header, self) if header and header.is_top_down else self(data)
 
     def _with_opencv(self, data: bytes, header: jpeg.Header) -> Image | None:
@@ -66,15 +70,15 @@ class Decode(TensorTransform):
     def _with_pillow(self, data: bytes) -> Image:
         pillow = extras.require("PIL.Image", "vision")
         try:
-            file = ImageFile(data, readable_formats(), self._before_load)
-        except DataError:
+            file = ImageFile(data, self._before_load)
+        except (DataError, MemoryError):
             raise
         except pillow.UnidentifiedImageError:
             raise DataError(
-                f"the file begins with {data[:12]!r} and is no whole image in a known format "
-                f"({', '.join(readable_formats())}). Replace or remove it."
+                f"the file begins with {data[:12]!r} and is no whole image in a format that Pillow "
+                "reads without another program. Replace or remove it."
             ) from None
-        except (*_DAMAGE, pillow.DecompressionBombError) as error:
+        except Exception as error:  # Pillow's readers raise many kinds
             raise DataError(f"the image can't be decoded: {error}. Replace or remove it.") from None
         if self._mode == "unchanged":
             return file.unchanged(self._turns_upright)

@@ -1,7 +1,7 @@
 """An image file's pixels through Pillow, and through OpenCV where Pillow would lose bits."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from feedline import extras
 from feedline.errors import DataError
 from feedline.vision import metadata
-from feedline.vision.images import Image, opencv
+from feedline.vision.images import Image, opencv, readable_formats
 
 # Above a 150-megapixel photograph, and below what Pillow takes for a decompression bomb.
 MOST_PIXELS = 175_000_000
@@ -30,13 +30,8 @@ def check_size(height: int, width: int) -> None:
 class ImageFile:
     """A decoded file. `before_load` is given the Pillow image when only its header is read."""
 
-    def __init__(
-        self,
-        data: bytes,
-        formats: Sequence[str] | None = None,
-        before_load: Callable[[Any], None] | None = None,
-    ) -> None:
-        self._data, self._formats, self._before_load = data, formats, before_load
+    def __init__(self, data: bytes, before_load: Callable[[Any], None] | None = None) -> None:
+        self._data, self._before_load = data, before_load
         self._image: Any = None  # stays so for a TIFF that only OpenCV can read
         # The value of white in a PNM file, which Pillow scales to the whole range.
         self._white: int | None = None
@@ -51,7 +46,7 @@ class ImageFile:
         self.orientation = 1 if self._image is None else metadata.orientation(self._image)
 
     def _load(self, data: bytes) -> None:
-        image = _pillow().open(io.BytesIO(data), formats=self._formats)
+        image = _pillow().open(io.BytesIO(data), formats=readable_formats())
         if self._before_load:
             self._before_load(image)
         if image.format == "PPM" and image.mode != "1" and image.tile[0][0].startswith("ppm"):

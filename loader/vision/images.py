@@ -1,6 +1,7 @@
 """What all image transforms need: the libraries, and checks of images and arguments."""
 
 import functools
+import io
 import numbers
 import reprlib
 from collections.abc import Callable
@@ -11,33 +12,19 @@ from numpy.typing import NDArray
 
 from feedline import arguments, extras
 from feedline.errors import ArgumentError
+from feedline.transforms.encoded import is_file_struct
 
 Image = NDArray[Any]
 Size = int | tuple[int, int] | list[int]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-# Pillow's name of each format that `Decode` reads, and its extensions. Pillow knows more, but some
-# of those run other programs, and some have no signature, so a damaged file would pass for one.
-FORMATS = {
-    "JPEG": "jpg jpeg jfif jpe mpo",
-    "PNG": "png apng",
-    "WEBP": "webp",
-    "BMP": "bmp",
-    "GIF": "gif",
-    "TIFF": "tif tiff",
-    "PPM": "ppm pgm pbm pnm pfm",
-    "AVIF": "avif",
-    "JPEG2000": "jp2 j2k j2c jpc jpf jpx",
-    "QOI": "qoi",
-}
-EXTENSIONS = tuple(" ".join(FORMATS.values()).split())
-# Images in other formats, which must not be passed over as if they were no images.
-UNREAD_EXTENSIONS = (
-    *("heic", "heif", "hif", "jxl", "jxr", "exr", "hdr", "psd", "tga", "pcx", "dds", "dib", "ico"),
-    *("sgi", "ras", "xbm", "xpm", "pam", "svg", "eps", "dcm", "fits", "dng", "cr2", "cr3", "nef"),
-    *("arw", "orf", "raf", "rw2", "avifs", "blp", "cur", "dcx", "icns", "msp", "pcd", "pxr", "fit"),
-    *("rgb", "rgba", "bw", "wmf", "emf"),
+# A file with one of these is an image, whatever is in it and whether or not Pillow is installed.
+EXTENSIONS = (
+    *("jpg", "jpeg", "jfif", "jpe", "mpo", "png", "apng", "webp", "bmp", "gif", "tif", "tiff"),
+    *("ppm", "pgm", "pbm", "pnm", "pfm", "avif", "jp2", "j2k", "j2c", "jpc", "jpf", "jpx", "qoi"),
 )
+# Pillow runs Ghostscript for EPS, which IPTC may hold, and only recognizes the others.
+_UNREAD_FORMATS = {"EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 
 
 @functools.cache
@@ -46,18 +33,51 @@ def opencv() -> Any:
 
 
 @functools.cache
+def _pillow_with_plugins() -> Any:
+    """None if it isn't installed."""
+    try:
+        pillow = extras.require("PIL.Image", "vision")
+    except extras.MissingExtraError:
+        return None
+    pillow.preinit()  # so that the usual formats are tried first
+    pillow.init()
+    return pillow
+
+
+@functools.lru_cache(1)
+def _readable(extension_count: int) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The count is the cache's key, since a plugin such as pillow-heif may come at any time."""
+    pillow = _pillow_with_plugins()
+    formats = [name for name in pillow.ID if name not in _UNREAD_FORMATS]
+    formats.sort(key=lambda name: pillow.OPEN[name][1] is None)  # without a signature, it is slow
+    endings = frozenset(end[1:] for end, name in pillow.EXTENSION.items() if name in formats)
+    return tuple(formats), endings
+
+
 def readable_formats() -> tuple[str, ...]:
-    """AVIF and JPEG 2000 depend on Pillow's version and on how it was built."""
-    features = extras.require("PIL.features", "vision")
-    built = {*features.get_supported_modules(), *features.get_supported_codecs()}
-    needs = {"AVIF": "avif", "JPEG2000": "jpg_2000"}
-    return tuple(name for name in FORMATS if name not in needs or needs[name] in built)
+    return _readable(len(pillow.EXTENSION))[0] if (pillow := _pillow_with_plugins()) else ()
+
+
+def readable_extensions() -> frozenset[str]:
+    pillow = _pillow_with_plugins()
+    return _readable(len(pillow.EXTENSION))[1] if pillow else frozenset()
+
+
+def is_image_file(data: bytes) -> bool:
+    """Whether it begins like one."""
+    if not (pillow := _pillow_with_plugins()):
+        return False
+    try:
+        pillow.open(io.BytesIO(data), formats=readable_formats())
+    except Exception as error:  # any other than this one is from the reader of a damaged image
+        return not isinstance(error, pillow.UnidentifiedImageError)
+    return True
 
 
 def as_image(value: Any) -> Image:
     """An HW or HWC array, or a Pillow image as one."""
     if type(value) is not np.ndarray:
-        if isinstance(value, bytes | bytearray | memoryview):
+        if isinstance(value, bytes | bytearray | memoryview) or is_file_struct(value):
             raise TypeError("it needs an image, not encoded bytes. Put vision.Decode() before it.")
         first: Any = value[0] if isinstance(value, tuple) and value else None
         if isinstance(value, dict) or (
