@@ -1,38 +1,35 @@
 """Encoded bytes to samples."""
 
-import io
+from collections.abc import Iterator
+from itertools import groupby
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline import arguments
-from feedline.audio import framing
+from feedline.audio import framing, libraries
+from feedline.audio.libraries import Sound
 from feedline.errors import ArgumentError, DataError
 from feedline.extras import require
 from feedline.transforms.base import TensorTransform
 from feedline.transforms.encoded import encoded_bytes
 
-Sound = NDArray[np.float32]
-
 # Of all channels together: 1 GiB of float32, or 46 minutes of stereo at 48 kHz.
 MOST_SAMPLES = 1 << 28
 # Far above any microphone's. The resampler's buffers grow with the ratio of the rates.
 HIGHEST_RATE = 10_000_000
-_FORMATS = "WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG"
-_UNKNOWN_LENGTH = (1 << 63) - 1
 
 
 class Decode(TensorTransform):
-    """Decodes WAV, FLAC, MP3 or Ogg, by content, to float32 samples with a full scale of 1.
+    """Decodes what soundfile or PyAV reads, by content, to float32 with a full scale of 1.
 
     It resamples to `rate`; with None each file keeps its own. With `mono` the channels are averaged
-    to a 1-D array; without it the shape is (samples, channels).
+    to a 1-D array; without it the shape is (samples, channels), in WAV's order.
     """
 
     _bulky = True
-    _extensions = "wav flac mp3 ogg oga opus"
+    _extensions = "wav flac mp3 ogg oga opus m4a aac weba wma amr aif aiff caf sph w64 rf64"
 
     def __init__(self, rate: int | EllipsisType | None = ..., mono: bool = True) -> None:
         if rate is ...:
@@ -47,60 +44,58 @@ class Decode(TensorTransform):
             require("soxr", "audio")
 
     def __call__(self, data: Any, /) -> Sound:
-        sound, rate = self._read(encoded_bytes(data, "a sound"))
-        if self._mono:
-            sound = _averaged(sound)
-        if self._rate not in (None, rate):
-            sound = require("soxr", "audio").resample(sound, rate, self._rate)
-        if not len(sound):
-            raise DataError("the sound is too short to give one sample. Replace or remove it.")
-        return sound
-
-    def _read(self, data: bytes) -> tuple[Sound, int]:
-        if not data:
+        if not (data := encoded_bytes(data, "a sound")):
             raise DataError("the sound file is empty. Replace or remove it.")
-        soundfile, lengths = require("soundfile", "audio"), framing.check(data)
-        try:
-            file = soundfile.SoundFile(io.BytesIO(data))
-        except soundfile.LibsndfileError:
-            raise _unknown_format(data) from None
-        with file:
-            if file.format not in _FORMATS:
-                raise _unknown_format(data)
-            self._check_size(file.frames, file.channels, file.samplerate)
-            try:
-                sound = file.read(file.frames, "float32", always_2d=True)
-            except soundfile.LibsndfileError as error:
-                reason = error.error_string.removeprefix("Error : ").rstrip(".")
-                raise framing.damaged(reason) from None
-            lengths.check(len(sound), file.frames)
-            return sound, file.samplerate
-
-    def _check_size(self, length: int, channels: int, rate: int) -> None:
-        if length == _UNKNOWN_LENGTH:
-            raise DataError(
-                "the sound file doesn't state its length, as happens when it is written to a "
-                "pipe. Encode it again, into a file."
-            )
-        if self._rate and rate > HIGHEST_RATE:
-            raise DataError(
-                f"the sound has a rate of {rate:,}, and the limit for resampling is "
-                f"{HIGHEST_RATE:,}. Decode it with rate=None, or remove it."
-            )
-        resampled = -(-length * (self._rate or rate) // rate) * (1 if self._mono else channels)
-        for count, when in ((length * channels, ""), (resampled, " after resampling")):
-            if count > MOST_SAMPLES:
+        # Pieces of one rate are joined first, since resampling each would leave seams.
+        runs = groupby(self._pieces(data), lambda piece: (piece[1], piece[0].shape[1:]))
+        sounds, first = [], None
+        for (rate, channels), pieces in runs:
+            first = first or (rate, channels)
+            if rate != first[0] and not self._rate:
                 raise DataError(
-                    f"the sound has {count:,} samples in all channels{when}, and the limit is "
-                    f"{MOST_SAMPLES:,}. Cut it into shorter files."
+                    f"the sound changes its rate from {first[0]:,} to {rate:,}, as joined files "
+                    "may. Give audio.Decode a rate, or split the file."
                 )
+            if channels != first[1]:
+                raise DataError(
+                    f"the sound changes from {first[1][0]} to {channels[0]} channels, as joined "
+                    "files may. Decode it with mono=True, or split the file."
+                )
+            sound = _joined([sound for sound, _ in pieces])
+            if self._rate not in (None, rate):
+                sound = require("soxr", "audio").resample(sound, rate, self._rate)
+            sounds.append(sound)
+        if not any(map(len, sounds)):
+            raise DataError("the sound is too short to give one sample. Replace or remove it.")
+        return _joined(sounds)
+
+    def _pieces(self, data: bytes) -> Iterator[libraries.Piece]:
+        decoded = resampled = 0.0
+
+        def limit(length: int, channels: int, rate: int) -> tuple[float, float]:
+            if self._rate and rate > HIGHEST_RATE:
+                raise DataError(
+                    f"the sound has a rate of {rate:,}, and the limit for resampling is "
+                    f"{HIGHEST_RATE:,}. Decode it with rate=None, or remove it."
+                )
+            kept = length * (1 if self._mono else channels) * (self._rate or rate) / rate
+            totals = decoded + length * channels, resampled + kept
+            for count, when in zip(totals, ("", " after resampling"), strict=True):
+                if count > MOST_SAMPLES:
+                    raise DataError(
+                        f"the sound has at least {count:,.0f} samples in all channels{when}, and "
+                        f"the limit is {MOST_SAMPLES:,}. Cut it into shorter files."
+                    )
+            return totals
+
+        for part in framing.parts(data):
+            for sound, rate in libraries.read(part, limit, orders_channels=not self._mono):
+                decoded, resampled = limit(len(sound), sound.shape[1], rate)
+                yield _averaged(sound) if self._mono else sound, rate
 
 
-def _unknown_format(data: bytes) -> DataError:
-    return DataError(
-        f"the file begins with {data[:12]!r} and is no whole sound in a known format "
-        "(WAV, FLAC, MP3, Ogg). Convert or remove it."
-    )
+def _joined(sounds: list[Sound]) -> Sound:
+    return sounds[0] if len(sounds) == 1 else np.concatenate(sounds)
 
 
 def _averaged(sound: Sound) -> Sound:
