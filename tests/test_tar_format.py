@@ -2,12 +2,14 @@
 
 import io
 import random
+import re
 import subprocess
 import tarfile
 import tracemalloc
 
 import pytest
 from compressors import COMPRESSORS
+from remote_stores import serving_folder
 
 import feedline as fl
 from feedline.datasets import TarShards, tar_shards
@@ -15,7 +17,7 @@ from feedline.datasets import TarShards, tar_shards
 
 def archive(contents, dialect=tarfile.PAX_FORMAT, **fields):
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=dialect) as tar:
-        for name, content in contents.items():
+        for name, content in contents.items() if isinstance(contents, dict) else contents:
             member = tarfile.TarInfo(name)
             member.size = len(content or b"")
             member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
@@ -26,15 +28,17 @@ def archive(contents, dialect=tarfile.PAX_FORMAT, **fields):
 
 
 def as_tarfile_reads(data):
-    samples = {}
+    """Grouped by WebDataset's rules, but without hidden files, and without "./" in the keys."""
+    samples = [{"__key__": None}]
     with tarfile.open(fileobj=io.BytesIO(data)) as tar:
         for member in tar:
-            folder, slash, base = member.name.removeprefix("./").rpartition("/")
-            if member.isreg() and not base.startswith("."):
-                stem, _, extension = base.partition(".")
-                sample = samples.setdefault(key := folder + slash + stem, {"__key__": key})
-                sample[extension] = tar.extractfile(member).read()
-    return list(samples.values())
+            name = member.name.removeprefix("./")
+            parts = re.fullmatch(r"((?:.*/)?[^./]+)\.([^/]*)", name)
+            if member.isreg() and parts and not re.match(r"__[^/]*__($|/)", name):
+                if parts[1] != samples[-1]["__key__"]:
+                    samples.append({"__key__": parts[1]})
+                samples[-1][parts[2].lower()] = tar.extractfile(member).read()
+    return samples[1:]
 
 
 def both_ways(tmp_path, data):
@@ -47,18 +51,46 @@ def both_ways(tmp_path, data):
     return results
 
 
+def random_archive(seed, dialect):
+    rng, members, keys = random.Random(seed), [], []
+    others = ["._a.jpg", "d/._a.jpg", ".DS_Store", "README", "v1.0/LICENSE", "__index__", "__a.b__"]
+    others += ["__meta__/info.json", "./__meta__/d/a.json", "__MACOSX/d/._a.jpg"]
+    for n in range(25):
+        folder = rng.choice(["", "./", "v1.0/", "é\udcff/", "x path=y/", "long" * 30 + "/"])
+        folder = rng.choice([folder, folder, "d/__meta__/", ".d/", "__"])
+        stem = str(n) + "k" * rng.choice([0, 80] if dialect == tarfile.USTAR_FORMAT else [0, 600])
+        keys.append(rng.choice([folder + stem, *(set(keys[:1]) - set(keys[-1:]))]))
+        endings = rng.sample(["", ".", ".a", ".Seg.PNG", ".É"], rng.randrange(3))
+        endings.insert(rng.randrange(3), rng.choice([".JPG", ".jpg"]))
+        for ending in endings:
+            members += [(keys[-1] + ending, rng.randbytes(rng.choice([0, 1, 511, 512, 513])))]
+            members += rng.choice([[], [(rng.choice(others), bytes(700))], [(f"d.{n}", None)]])
+    return archive(members, dialect, mtime=1.5)
+
+
 @pytest.mark.parametrize("dialect", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_archives(tmp_path, dialect, seed):
-    rng, contents = random.Random(seed), {}
-    for n in range(25):
-        folder = rng.choice(["", "./", "v1.0/", "é\udcff/", "x path=y/", "long" * 30 + "/"])
-        stem = str(n) + "k" * rng.choice([0, 80] if dialect == tarfile.USTAR_FORMAT else [0, 600])
-        for ending in rng.sample(["", ".a", ".seg.png", ".JPG"], rng.randrange(1, 4)):
-            contents[folder + stem + ending] = rng.randbytes(rng.choice([0, 1, 511, 512, 513]))
-            contents |= rng.choice([{}, {f"._{n}": bytes(700)}, {f"folder{n}": None}])
-    data = archive(contents, dialect, mtime=1.5)
-    assert both_ways(tmp_path, data) == [(as_tarfile_reads(data), [])] * 2
+    samples = as_tarfile_reads(data := random_archive(seed, dialect))
+    assert len({sample["__key__"] for sample in samples}) < len(samples) == 25
+    assert both_ways(tmp_path, data) == [(samples, [])] * 2
+
+
+@pytest.mark.slow
+def test_a_url_gives_the_same_samples(tmp_path):
+    (tmp_path / "s.tar").write_bytes(data := random_archive(0, tarfile.PAX_FORMAT))
+    with serving_folder(tmp_path) as web:
+        assert list(TarShards(f"{web.url}/s.tar")) == as_tarfile_reads(data)
+
+
+def test_labels_listings_and_links_that_are_no_samples_are_passed_over(tmp_path):
+    (folder := tmp_path / "d").mkdir()
+    for name in ("a.x", "a.y", "README"):
+        (folder / name).write_text(name)
+    (folder / "latest").symlink_to("a.x")
+    options = ["--format=gnu", "--label=v1.0", "--incremental", "--sort=name"]
+    data = subprocess.check_output(["tar", "-c", *options, "-C", tmp_path, "d"])
+    assert both_ways(tmp_path, data) == [([{"__key__": "d/a", "x": b"a.x", "y": b"a.y"}], [])] * 2
 
 
 @pytest.mark.parametrize("dialect", ["v7", "oldgnu", "gnu", "ustar", "posix"])

@@ -50,10 +50,38 @@ def test_shuffles_and_resumes_in_workers(tmp_path, mode, service):
         assert epoch_of(loader) == epoch_of(here)
 
 
-@pytest.mark.parametrize("names", [["a.x", "b.x", "a.y"], ["a.x", "a.x"]])
-def test_a_split_sample_is_reported(tmp_path, mode, names):
-    with pytest.raises(fl.FeedlineError, match=r"s\.tar: the members of 'a' are not adjacent"):
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["a.x", "b.x", "a.y"], "the members of 'a' are not adjacent"),
+        (["a.x", "b.x", "a.y", "b.y"], "the members of 'a' are not adjacent"),
+        (["a.x", "a.x"], "the sample 'a' has 'x' twice"),
+        (["a.x", "a.X"], "the sample 'a' has 'x' twice"),
+        (["a.__key__"], "the sample 'a' has '__key__' twice"),
+        (["README", "v1.0/a", "__meta__/a.json", "._a.x"], "none of its members is a sample"),
+    ],
+)
+def test_members_that_make_no_whole_samples_are_reported(tmp_path, mode, names, words):
+    with pytest.raises(fl.FeedlineError, match=rf"s\.tar: {words}"):
         list(TarShards(shard(tmp_path / "s.tar", mode, names)))
+
+
+def test_a_shard_without_samples_costs_no_other(tmp_path, mode):
+    shard(tmp_path / "0.tar", mode, ["README"])
+    shard(tmp_path / "1.tar", mode, ["a.x"])
+    loader = fl.Loader(TarShards(tmp_path / "*.tar"), workers=0, on_error="skip")
+    assert [sample["__key__"] for sample in loader] == ["a"]
+    (error,) = loader.errors
+    assert "0.tar: none of its members is a sample" in error.message
+
+
+def test_webdatasets_conventions(tmp_path, mode):
+    names = ["README", "a.JPG", "__meta__/a.json", "a.cls", "b.jpg", "b", "a.jpg", "a.txt"]
+    assert list(TarShards(shard(tmp_path / "s.tar", mode, names))) == [
+        {"__key__": "a", "jpg": b"a.JPG", "cls": b"a.cls"},
+        {"__key__": "b", "jpg": b"b.jpg"},
+        {"__key__": "a", "jpg": b"a.jpg", "txt": b"a.txt"},
+    ]
 
 
 @pytest.mark.parametrize("kept", [0, 0.1, 0.25, 0.5])

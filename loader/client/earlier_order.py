@@ -73,6 +73,8 @@ def _with_regained_rows(plan: Plan, saved: Any, lines: list[str]) -> Any:
 
 
 def _with_old_default(node: Node, _: Node) -> Node:
+    if isinstance(node, Source):
+        return node.as_it_was()
     if isinstance(node, Shuffle) and node.is_implied:
         return node.input
     if isinstance(node, IterableSource) and (stream := stream_of(node.user_code[0])) is not None:

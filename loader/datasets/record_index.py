@@ -79,7 +79,7 @@ def scanned(
         return Scan(extents.tobytes(), damage)
 
     versions = repr([(path, files.version(path)) for path in paths])
-    key = f"{owner} extents 1 {hashlib.sha256(versions.encode()).hexdigest()}"
+    key = f"{owner} extents 2 {hashlib.sha256(versions.encode()).hexdigest()}"
     options = {"unicode_errors": "surrogateescape"}
     packed = disk_cache.remembered(key, lambda: msgpack.packb(list(map(scan, paths)), **options))
     return [Scan(*fields) for fields in msgpack.unpackb(packed, **options)]

@@ -19,7 +19,9 @@ _END = bytes(BLOCK)
 _REGULAR = b"0\x007"
 # Links, devices, folders and pipes, whose size field says nothing of the archive.
 _WITHOUT_CONTENT = b"123456"
-_FOLDER, _OLD_REGULAR, _SPARSE, _LONG_NAME = b"5\x00SL"
+# Folders, GNU's listings of folders, and the archive's label.
+_NO_FILES = b"5DV"
+_SPARSE, _LONG_NAME = b"SL"
 _PAX, _EXTENDING = b"xX", b"xXgLK"
 _PAX_KEYS_IN_USE = re.compile(rb" (?:path=|size=|GNU\.sparse\.)")
 _PAX_RECORD = re.compile(rb"(\d{1,10}) ([^=]+)=")
@@ -60,12 +62,14 @@ def _number(field: bytes) -> int:
     raise Damage("a header's size is no number")
 
 
-def members(file: BinaryIO, skip: Callable[[int], object]) -> Iterator[tuple[str, int, int, int]]:
-    """Each file's name, and the offsets of its first header, its content and the content's end.
+def members(
+    file: BinaryIO, skip: Callable[[int], object], is_wanted: Callable[[str], object]
+) -> Iterator[tuple[str, int, int, int]]:
+    """Each wanted file's name, and the offsets of its first header, its content and its end.
 
-    The caller reads or skips each content. Folders and hidden files are passed with `skip`.
+    The caller reads or skips each content. All else is passed over with `skip`.
     """
-    at = start = 0
+    at = start = last_wanted = 0
     extended: dict[bytes, bytes] = {}
     while True:
         padding = -at % BLOCK
@@ -79,30 +83,36 @@ def members(file: BinaryIO, skip: Callable[[int], object]) -> Iterator[tuple[str
             raise Damage(f"the header at byte {at - BLOCK:,} is damaged")
         kind, size = header[156], _number(header[124:136])
         if kind in _EXTENDING:
+            if at + size - start > LARGEST_HEADER:
+                raise Damage(f"the headers at byte {start:,} are over the limit of 16 MiB")
             extended = _extension(file, kind, size) | extended
             at += size
             continue
         raw_name = header[:100].partition(b"\0")[0]
-        if header[345] and kind != _SPARSE:
+        if header[345] and header[257:263] != b"ustar ":  # GNU's headers have times there
             raw_name = header[345:500].partition(b"\0")[0] + b"/" + raw_name
         if extended:
             raw_name = extended.get(b"GNU.sparse.name") or extended.get(b"path", raw_name)
             size = int(extended.get(b"size", size))
-            kind = _SPARSE if any(key.startswith(b"GNU.sparse.") for key in extended) else kind
+            kind = _SPARSE if b"GNU.sparse" in extended else kind
             extended = {}
         name = raw_name.decode("utf-8", "surrogateescape")
         size = 0 if kind in _WITHOUT_CONTENT else size
-        is_folder = kind == _FOLDER or (kind == _OLD_REGULAR and name.endswith("/"))
         if size > LARGEST_MEMBER:
             raise Unsupported(f"{name} is over the limit of 2 GiB. Split it.")
-        if is_folder or name.startswith(".", name.rfind("/") + 1):
+        if kind != _SPARSE and (kind in _NO_FILES or not is_wanted(name)):
+            if start + size - last_wanted > LARGEST_MEMBER:
+                raise Unsupported(
+                    f"the members up to {name} that are no samples are over the limit of 2 GiB in "
+                    "a row. Pack the shard without them."
+                )
             skip(size)
         elif kind in _REGULAR:
-            yield name, start, at, at + size
+            yield name, start, at, (last_wanted := at + size)
         else:
             raise Unsupported(
                 f"{name} is a link or a special file. Pack the shard with "
-                "`tar --dereference --hard-dereference`."
+                "`tar --dereference --hard-dereference`, and without `--sparse`."
             )
         at += size
         start = at + -at % BLOCK
@@ -110,8 +120,6 @@ def members(file: BinaryIO, skip: Callable[[int], object]) -> Iterator[tuple[str
 
 def _extension(file: BinaryIO, kind: int, size: int) -> dict[bytes, bytes]:
     """What a header says about the member after it, by pax's keys."""
-    if size > LARGEST_HEADER:
-        raise Damage(f"a header of {size:,} bytes is over the limit of 16 MiB")
     data = file.read(size)
     if kind == _LONG_NAME:
         return {b"path": data.partition(b"\0")[0]}
@@ -122,7 +130,10 @@ def _extension(file: BinaryIO, kind: int, size: int) -> dict[bytes, bytes]:
             record = _PAX_RECORD.match(data, at)
             if not record or not record.end() < (at := at + int(record[1])) <= len(data):
                 raise Damage("a pax header is cut short or damaged")
-            fields[record[2]] = data[record.end() : at - 1]
+            if record[2] in (b"path", b"size", b"GNU.sparse.name"):
+                fields[record[2]] = data[record.end() : at - 1]
+            if record[2].startswith(b"GNU.sparse."):
+                fields[b"GNU.sparse"] = b""
         if not re.fullmatch(rb"\d{1,20}", fields.get(b"size", b"0")):
             raise Damage("a pax header's size is no number")
     return fields

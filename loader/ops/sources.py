@@ -131,6 +131,11 @@ class Source(Node):
         check = getattr(type(self._data), "_may_have_had", None)
         return bool(check and check(self._data, length))
 
+    def as_it_was(self) -> "Source":
+        """The source with the samples that the releases of formats 1 and 2 saw in its files."""
+        earlier = getattr(type(self._data), "_as_it_was", None)
+        return Source(earlier(self._data), self._shown_as) if earlier else self
+
     def without_blank_lines(self) -> "Source | None":
         """For text that keeps its blank lines: the source that drops them."""
         drop = getattr(type(self._data), "_without_blank_lines", None)
