@@ -83,6 +83,13 @@ def _gzip(file: BinaryIO) -> Pieces:
         raise _Damage(error) from None
 
 
+def _complaint(error: Exception) -> Exception:
+    """Zstandard and xz report a window that is too large as they do damage."""
+    if re.search("too much memory|usage limit", str(error)):
+        return _Damage("its window is over the limit of 2 GiB; if it was packed so, use less")
+    return MemoryError(str(error)) if "not enough memory" in str(error) else _Damage(error)
+
+
 def _frames(
     file: BinaryIO, begin: Callable[[], Any], errors: type[Exception], padding: bytes = b""
 ) -> Pieces:
@@ -94,7 +101,7 @@ def _frames(
             try:
                 piece = frame.decompress(data, _PIECE_BYTES)
             except errors as error:
-                raise _Damage(error) from None
+                raise _complaint(error) from None
             data = getattr(frame, "unconsumed_tail", b"")  # all but zlib keep it themselves
             if piece:
                 yield piece

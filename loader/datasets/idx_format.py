@@ -31,6 +31,7 @@ _TYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _GZIP_MAGIC = b"\x1f\x8b"
 # No deflate stream grows by more than this factor when it is unpacked.
 _GZIP_MOST_GROWTH = 1032
+LARGEST_UNPACKED = 2 << 30
 _CHUNK_BYTES = 1 << 20
 _FETCH_AGAIN = "Download or copy the file again."
 
@@ -79,6 +80,8 @@ def _read_array(stream: io.BufferedIOBase, path: str, most_bytes: int) -> NDArra
     promise = f"its header promises {size:,} bytes of {dtype.name} in the shape {shape}"
     if size > most_bytes:
         raise DataError(f"{path} is truncated: {promise}, more than it can hold. {_FETCH_AGAIN}")
+    if size > LARGEST_UNPACKED and isinstance(stream, gzip.GzipFile):
+        raise DataError(f"{path} is over the limit of 2 GiB for gzip: {promise}. Unpack it.")
     # Memory grows with what the file really holds, not with what its header claims.
     content = bytearray()
     while len(content) < size and (chunk := stream.read(min(_CHUNK_BYTES, size - len(content)))):

@@ -22,6 +22,8 @@ from feedline.storage.byte_ranges import read_ranges
 
 # For the compressions whose shards are unpacked in one piece.
 LARGEST_WHOLE_SHARD = 1 << 30
+# All offsets of a streamed shard are held while it is read.
+MOST_STREAMED_SAMPLES = 1 << 26
 # Offsets are read in pages, of which each process keeps some.
 _PAGE_SAMPLES, _KEPT_BYTES = 4096, 16 << 20
 
@@ -121,6 +123,9 @@ class _Reader:
 
     def __call__(self, number: int) -> Iterator[Any]:
         shard, row = self._shards[number], 0
+        if shard.samples > MOST_STREAMED_SAMPLES:
+            problem = f"{shard.samples:,} samples are over the limit of {MOST_STREAMED_SAMPLES:,}"
+            raise shard.fault(0, f"{problem} for a streamed shard. Write smaller shards.")
         # Mosaic deletes a downloaded shard once it has unpacked it.
         if shard.compression and not os.path.exists(shard.path):
             unpacked = shard.path.removesuffix(f".{shard.compression}")

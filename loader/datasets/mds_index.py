@@ -56,6 +56,8 @@ class Shard(NamedTuple):
     def sample(self, row: int, data: bytes) -> dict[str, Any]:
         try:
             return self.layout(data)
+        except DataError as error:  # a limit
+            raise self.fault(row, error) from None
         except ValueError as error:
             raise self.damaged(row, f"it is damaged ({error})") from None
 

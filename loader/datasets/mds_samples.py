@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.errors import DataError
 from feedline.extras import require
 
 Decode = Callable[[bytes], Any]
@@ -26,6 +27,7 @@ _DTYPES = {
     for number, kind in enumerate("uif" if bits > 8 else "ui")
 }
 _DTYPES_BY_NAME = {dtype.name: dtype for dtype in _DTYPES.values()}
+MOST_ITEMS, MOST_PIXELS = 1 << 20, 1 << 28
 # What decoding damaged bytes may raise.
 _ERRORS = (ValueError, LookupError, ArithmeticError, struct.error, RecursionError)
 
@@ -54,6 +56,8 @@ class Layout:
         for name, number, decode in self._columns:
             try:
                 sample[name] = decode(data[bounds[number] : bounds[number + 1]])
+            except DataError as error:
+                raise DataError(f"in column {name!r}, {error}. Split the value.") from None
             except _ERRORS as error:
                 raise ValueError(f"in column {name!r}, {type(error).__name__}: {error}") from None
         return sample
@@ -99,12 +103,16 @@ def _pixels(data: bytes) -> NDArray[Any]:
     # Pillow allocates first. No mode has less than a bit for a pixel.
     if max(width, 1) * max(height, 1) > 8 * max(len(pixels), 1):
         raise ValueError(f"{len(pixels):,} bytes are no image of {width:,} by {height:,}")
+    if width * height > MOST_PIXELS:
+        raise DataError(f"{width:,} by {height:,} pixels are over the limit of {MOST_PIXELS:,}")
     return np.array(require("PIL.Image", "vision").frombytes(mode, (width, height), pixels))
 
 
 def _items(decode: Decode, at: int, data: bytes) -> Any:
     """A count at the offset `at`, that many sizes, and the items."""
     (count,) = struct.unpack_from("<I", data, at)
+    if count > MOST_ITEMS:
+        raise DataError(f"{count:,} items are over the limit of {MOST_ITEMS:,}")
     sizes = struct.unpack_from(f"<{count}I", data, at + 4)
     bounds = list(accumulate(sizes, initial=at + 4 + 4 * count))
     if bounds[-1] != len(data):

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.errors import DataError
+
 # A tag is a field's number, times eight, plus its wire type.
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A
 _BYTES, _FLOATS, _INTEGERS = _FIRST, _SECOND, _THIRD
@@ -19,26 +21,41 @@ _FIXED_SIZES = {1: 8, 5: 4}
 _LONGEST_VARINT = 10
 # Up to this many bytes of integers, a loop is quicker than NumPy.
 _FEW_BYTES = 96
+MOST_FIELDS, MOST_INTEGER_BYTES = 4_000_000, 64 << 20
 
 # The offsets of a message's first byte, and of the one after its last.
 Span = tuple[int, int]
 
 
+class _Record:
+    """The bytes, and how much more may be made of them: a field of two bytes takes some 200."""
+
+    __slots__ = ("data", "fields_left", "integer_bytes_left")
+
+    def __init__(self, data: bytes) -> None:
+        self.data, self.fields_left, self.integer_bytes_left = data, MOST_FIELDS, MOST_INTEGER_BYTES
+
+
+def _too_large(limit: str) -> DataError:
+    return DataError(f"the record is over the limit of {limit}. Write smaller ones.")
+
+
 def parse(data: bytes, names: Collection[str] | None = None) -> dict[str, Any]:
     """The features, or those in `names`, with a list of steps for each feature list.
 
-    Raises ValueError if `data` is no such message.
+    Raises ValueError if `data` is no such message, and DataError if it is over a limit.
     """
-    fields = _fields(data, [(0, len(data))])
+    record = _Record(data)
+    fields = _fields(record, [(0, len(data))])
     if fields and not any(tag in (_FIRST, _SECOND) for tag, _ in fields):
         raise ValueError("it has other fields")
-    context, lists = (_entries(data, _only(tag, fields), names) for tag in (_FIRST, _SECOND))
-    features = {name: _feature(data, spans) for name, spans in context.items()}
+    context, lists = (_entries(record, _only(tag, fields), names) for tag in (_FIRST, _SECOND))
+    features = {name: _feature(record, spans) for name, spans in context.items()}
     for name, spans in lists.items():
         if name in features:
             raise ValueError(f"{name!r} is both a feature and a feature list")
-        steps = _only(_FIRST, _fields(data, spans))
-        features[name] = [_feature(data, [step]) for step in steps]
+        steps = _only(_FIRST, _fields(record, spans))
+        features[name] = [_feature(record, [step]) for step in steps]
     return features
 
 
@@ -52,9 +69,9 @@ def _varint(data: bytes, at: int, stop: int) -> tuple[int, int]:
     raise ValueError("a number is cut short or too long")
 
 
-def _fields(data: bytes, spans: Iterable[Span]) -> list[tuple[int, Span]]:
+def _fields(record: _Record, spans: Iterable[Span]) -> list[tuple[int, Span]]:
     """The tag and the value of each field in these parts of one message."""
-    fields = []
+    data, left, fields = record.data, record.fields_left, []
     for at, stop in spans:
         while at < stop:
             tag, start = data[at], at + 1
@@ -75,7 +92,10 @@ def _fields(data: bytes, spans: Iterable[Span]) -> list[tuple[int, Span]]:
                 raise ValueError("a field is of no known type")
             if at > stop or tag < 8:
                 raise ValueError("a field is cut short or has no number")
+            if (left := left - 1) < 0:
+                raise _too_large(f"{MOST_FIELDS:,} fields")
             fields.append((tag, (start, at)))
+    record.fields_left = left
     return fields
 
 
@@ -84,15 +104,15 @@ def _only(wanted: int, fields: list[tuple[int, Span]]) -> list[Span]:
 
 
 def _entries(
-    data: bytes, spans: list[Span], names: Collection[str] | None
+    record: _Record, spans: list[Span], names: Collection[str] | None
 ) -> dict[str, list[Span]]:
     """The values in a map, of which the last with a name counts."""
     entries = {}
-    for entry in _only(_FIRST, _fields(data, spans)):
+    for entry in _only(_FIRST, _fields(record, spans)):
         name, value = "", []
-        for tag, span in _fields(data, [entry]):
+        for tag, span in _fields(record, [entry]):
             if tag == _FIRST:
-                name = data[span[0] : span[1]].decode()
+                name = record.data[span[0] : span[1]].decode()
             elif tag == _SECOND:
                 value.append(span)
         if names is None or name in names:
@@ -100,23 +120,28 @@ def _entries(
     return entries
 
 
-def _feature(data: bytes, spans: list[Span]) -> Any:
-    kind, lists = _BYTES, list[Span]()
-    for tag, span in _fields(data, spans):
+def _feature(record: _Record, spans: list[Span]) -> Any:
+    data, kind, lists = record.data, _BYTES, list[Span]()
+    for tag, span in _fields(record, spans):
         if tag == kind:
             lists.append(span)
         elif tag in (_BYTES, _FLOATS, _INTEGERS):  # the last kind counts
             kind, lists = tag, [span]
     # An unpacked number has the same bytes as a packed run of one.
     unpacked = _ONE_FLOAT if kind == _FLOATS else _ONE_INTEGER if kind == _INTEGERS else _FIRST
-    runs = [data[a:b] for tag, (a, b) in _fields(data, lists) if tag in (_FIRST, unpacked)]
+    runs = [data[a:b] for tag, (a, b) in _fields(record, lists) if tag in (_FIRST, unpacked)]
     if kind == _BYTES:
         return runs
     for run in runs:
         if len(run) % 4 if kind == _FLOATS else run and run[-1] >= 0x80:
             raise ValueError("a list ends within a number")
     packed = b"".join(runs)
-    return np.frombuffer(packed, "<f4").astype(np.float32) if kind == _FLOATS else _integers(packed)
+    if kind == _FLOATS:
+        return np.frombuffer(packed, "<f4").astype(np.float32)
+    record.integer_bytes_left -= len(packed)
+    if record.integer_bytes_left < 0:
+        raise _too_large("64 MiB of stored integers")
+    return _integers(packed)
 
 
 def _integers(packed: bytes) -> NDArray[np.int64]:

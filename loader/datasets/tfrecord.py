@@ -118,6 +118,8 @@ class _Reader:
             raise _fault(path, offset, "the record's checksum is wrong. Copy the file again.")
         try:
             features = tf_example.parse(data, self._columns)
+        except DataError as error:
+            raise _fault(path, offset, error) from None
         except ValueError as error:
             problem = f"the record is no Example or SequenceExample ({error}). Write it as one."
             raise _fault(path, offset, problem) from None

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,9 +16,32 @@ from feedline.graph.random_keys import Indices, position_keys
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
 
+# Each use of a pipe is copied or read by itself, so nested uses cost exponential time.
+MOST_OPERATIONS = 100_000
+
+
+def checked_operations(name: str, inputs: Iterable[Node]) -> int:
+    """How many operations these have, counting a pipe once for each use."""
+    count = 0
+    for node in inputs:
+        while node.inputs and not isinstance(node, Combine):
+            count, node = count + 1, node.input
+        count += node.operations if isinstance(node, Combine) else 1
+        if count > MOST_OPERATIONS:
+            raise ArgumentError(
+                f"{name}: the pipe would be over the limit of {MOST_OPERATIONS:,} operations, "
+                "counting an input again for each use of it. Give each pipe once, with a larger "
+                "weight or `repeat`, and give many files to one source."
+            )
+    return count
+
 
 class Combine(IndexOp):
     """An operation with several inputs, whose size follows from theirs."""
+
+    def __init__(self, *inputs: Node) -> None:
+        super().__init__(*inputs)
+        self.operations = 1 + checked_operations(self.name, inputs)
 
     def size(self, epoch: EpochContext) -> int | None:
         sizes = [epoch.size(node) for node in self.inputs]

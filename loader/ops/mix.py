@@ -13,7 +13,7 @@ from feedline.graph.random_keys import Indices, derive, name_key
 from feedline.graph.reader import Item
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import SequenceState, Stream
-from feedline.ops.combining import Merge, Routing
+from feedline.ops.combining import Merge, Routing, checked_operations
 from feedline.ops.maps import Annotate
 from feedline.ops.mix_pass import MixPass, gave_nothing
 from feedline.ops.schedule import PhasedSchedule, Schedule
@@ -62,6 +62,7 @@ class Mix(Merge):
             self.input_names = self.labels = tuple(sorted(inputs))
             self.weights = named_weights(weights, self.labels)
             self.name_keys = list(map(name_key, self.labels))
+            checked_operations(self.name, inputs.values())  # before they are copied
             nodes = [Graph(inputs[name]).copied() for name in self.labels]
         else:
             self.weights = listed_weights(weights, len(inputs))
