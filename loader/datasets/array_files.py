@@ -29,9 +29,7 @@ class Npy(Pipe):
     def __init__(self, path: files.Path) -> None:
         path = files.located("Npy", path)
         try:
-            array = (
-                _downloaded(path) if files.is_url(path) else np.lib.format.open_memmap(path, "r")
-            )
+            array = _downloaded(path) if files.is_url(path) else npy_format.mapped(path)
         except (OSError, *npy_format.HEADER_ERRORS) as error:
             raise DataError(
                 f"{files.shown(path)} can't be read as one array: {error}. It must be a whole file "

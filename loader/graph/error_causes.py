@@ -12,6 +12,12 @@ _ARROW_READER = "feedline.datasets.arrow_rows"
 _NAMES_OF_HOST_ERRORS = ("timeout", "outofmemory")
 
 
+def described(error: BaseException) -> str:
+    """Its type and text. Python's own MemoryError has no text."""
+    blank = "the process ran out of memory. Allow it more, or use smaller samples and buffers."
+    return f"{type(error).__name__}: {str(error) or blank * isinstance(error, MemoryError)}"
+
+
 def may_differ_by_host(error: BaseException) -> bool:
     """Whether another host could succeed, judged by the error and those that led to it."""
     seen, waiting = set[int](), [error]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from feedline.errors import SampleError
-from feedline.graph.error_causes import may_differ_by_host
+from feedline.graph.error_causes import described, may_differ_by_host
 from feedline.graph.origin_codes import OriginCode, codes_in
 from feedline.graph.origins import Lazy, OriginCodes
 from feedline.transforms.ambiguity import AmbiguityError
@@ -55,7 +55,7 @@ class Failure:
         cls, error: BaseException, codes: OriginCodes, origin: OriginCode, stage: str
     ) -> "Failure":
         return replace(
-            cls.at(codes, origin, stage, f"{type(error).__name__}: {error}"),
+            cls.at(codes, origin, stage, described(error)),
             trace="".join(traceback.format_exception(error)),
             can_skip=not isinstance(error, AmbiguityError),
             is_in_data=not may_differ_by_host(error),

@@ -4,18 +4,21 @@ import contextlib
 import io
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline import arguments, decompression
 from feedline.errors import ArgumentError, DataError
+from feedline.graph.error_causes import described
 from feedline.ops.maps import Map, RandomMap
 from feedline.transforms.base import RandomTransform, TensorTransform
 
 Handler = Callable[[Any, bytes], Any]
 Rng = np.random.Generator | None
 
+# Of all the members of one sample together.
 LARGEST_UNPACKED = 256 << 20
 _UNHANDLED = object()
 
@@ -86,10 +89,11 @@ class Decoder:
         self.draws = any(isinstance(d, RandomTransform) for t in tables for d in t.decoders())
 
     def __call__(self, element: Any, rng: Rng = None) -> Any:
+        decoded = partial(self._decoded, rng=rng, unpacked=[])
         if isinstance(element, Mapping):
             stem = element.get("__key__", "sample")
             return {
-                name: self._decoded(f"{stem}.{name}", data, rng) if _is_file(name, data) else data
+                name: decoded(f"{stem}.{name}", data) if _is_file(name, data) else data
                 for name, data in element.items()
             }
         if not isinstance(element, tuple | list) or len(element) != 2:
@@ -99,16 +103,17 @@ class Decoder:
                 ".map(lambda path: (path, open(path, 'rb')))."
             )
         path, data = element
-        return path, self._decoded(path, data, rng) if _is_content(data) else data
+        return path, decoded(path, data) if _is_content(data) else data
 
-    def _decoded(self, path: Any, content: Any, rng: Rng) -> Any:
+    def _decoded(self, path: Any, content: Any, rng: Rng, unpacked: list[int]) -> Any:
+        """`unpacked` has the sizes that the sample's compressed members have come to so far."""
         data = _read(content)
         key, ending = self._keys(path)
         try:
             if (value := self._handled(key, ending, data, rng)) is _UNHANDLED:
-                value = self._handled_unpacked(path, data, rng)
+                value = self._handled_unpacked(path, data, rng, unpacked)
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}" if data else "the file is empty"
+            reason = described(error) if data else "the file is empty"
             raise DataError(f"{path} can't be decoded: {reason}") from error
         return data if value is _UNHANDLED else value
 
@@ -130,7 +135,7 @@ class Decoder:
                 return value
         return _UNHANDLED
 
-    def _handled_unpacked(self, path: Any, data: bytes, rng: Rng) -> Any:
+    def _handled_unpacked(self, path: Any, data: bytes, rng: Rng, unpacked: list[int]) -> Any:
         """The value of a file such as "a.json.gz", as if it were "a.json"."""
         name = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
         packed = decompression.by_suffix(name)
@@ -140,9 +145,13 @@ class Decoder:
         key, ending = self._keys(inner)
         if all(isinstance(h, ByExtension) and h.find(ending) is None for h in self._handlers):
             return _UNHANDLED
-        data = decompression.read_up_to(packed.opened(io.BytesIO(data)), LARGEST_UNPACKED + 1)
-        if len(data) > LARGEST_UNPACKED:
-            raise DataError("it unpacks to over the limit of 256 MiB. Give its suffix a handler.")
+        room = LARGEST_UNPACKED - sum(unpacked)
+        data = decompression.read_up_to(packed.opened(io.BytesIO(data)), room + 1)
+        if len(data) > room:
+            raise DataError(
+                "its sample unpacks to over the limit of 256 MiB. Give its suffix a handler."
+            )
+        unpacked.append(len(data))
         return self._handled(key, ending, data, rng)
 
 
