@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from feedline import arguments, decompression, ffmpeg
 from feedline.batchify.containers import rebuild
 from feedline.errors import ArgumentError, DataError
 from feedline.extras import MissingExtraError
+from feedline.graph.error_causes import described
 from feedline.ops.maps import Map, RandomMap
 from feedline.transforms.base import RandomTransform, TensorTransform
 from feedline.transforms.encoded import encoded_bytes, is_file_list, is_file_struct
@@ -85,6 +87,14 @@ class RandomDecodeMap(RandomMap):
         return self.name
 
 
+@dataclass(slots=True)
+class _Sample:
+    """What the fields of one sample share: a generator, and the bytes left to unpack to."""
+
+    rng: Rng
+    room: int = LARGEST_UNPACKED
+
+
 class Decoder:
     """Decodes a pair of a path and its content, each field of a dict, or Hugging Face's files."""
 
@@ -96,16 +106,17 @@ class Decoder:
         self._by_kind = {kind: f for table in tables[::-1] for kind, f in table.by_kind.items()}
 
     def __call__(self, element: Any, rng: Rng = None) -> Any:
+        sample = _Sample(rng)
         if isinstance(element, Mapping) and not is_file_struct(element):
             stem = element.get("__key__", "sample")
             return {
-                name: data if _is_meta(name) else self._field(f"{stem}.{name}", data, rng)
+                name: data if _is_meta(name) else self._field(f"{stem}.{name}", data, sample)
                 for name, data in element.items()
             }
         if _holds_structs(element):
-            return self._field("sample", element, rng)
+            return self._field("sample", element, sample)
         if isinstance(element, tuple | list) and any(map(_holds_structs, element)):
-            fields = (self._field("sample", v, rng) if _holds_structs(v) else v for v in element)
+            fields = (self._field("sample", v, sample) if _holds_structs(v) else v for v in element)
             return rebuild(element, dict(enumerate(fields)))
         if not isinstance(element, tuple | list) or len(element) != 2:
             raise TypeError(
@@ -114,33 +125,33 @@ class Decoder:
                 ".map(lambda path: (path, open(path, 'rb')))."
             )
         path, data = element
-        return path, self._field(path, data, rng)
+        return path, self._field(path, data, sample)
 
-    def _field(self, path: Any, value: Any, rng: Rng) -> Any:
+    def _field(self, path: Any, value: Any, sample: _Sample) -> Any:
         if _is_content(value):
-            found = self._decoded(path, data := _read(value), rng)
+            found = self._decoded(path, data := _read(value), sample)
             return data if found is _UNHANDLED else found
         if not _holds_structs(value):
             return value
         if isinstance(value, list):
-            return [self._field(path, each, rng) for each in value]
+            return [self._field(path, each, sample) for each in value]
         # Hugging Face writes a member of an archive as "zip://a.jpg::https://host/all.zip?query".
         name = os.path.basename(str(value.get("path") or "").partition("::")[0].partition("?")[0])
         if value["bytes"] is None and not self._may_handle(name):
             return value
         path = name if extension(name) else path
-        found = self._decoded(path, encoded_bytes(value, "a"), rng, is_media=True)
+        found = self._decoded(path, encoded_bytes(value, "a"), sample, is_media=True)
         return value if found is _UNHANDLED else found
 
-    def _decoded(self, path: Any, data: bytes, rng: Rng, is_media: bool = False) -> Any:
+    def _decoded(self, path: Any, data: bytes, sample: _Sample, is_media: bool = False) -> Any:
         key, ending = self._keys(path)
         try:
-            if (value := self._handled(key, ending, data, rng)) is _UNHANDLED:
-                value = self._handled_unpacked(path, data, rng)
+            if (value := self._handled(key, ending, data, sample.rng)) is _UNHANDLED:
+                value = self._handled_unpacked(path, data, sample)
             if value is _UNHANDLED and (function := self._by_content(key, data, is_media)):
-                value = _called(function, data, rng)
+                value = _called(function, data, sample.rng)
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}" if data else "the file is empty"
+            reason = described(error) if data else "the file is empty"
             raise DataError(f"{path} can't be decoded: {reason}") from error
         return value
 
@@ -176,7 +187,7 @@ class Decoder:
                 return value
         return _UNHANDLED
 
-    def _handled_unpacked(self, path: Any, data: bytes, rng: Rng) -> Any:
+    def _handled_unpacked(self, path: Any, data: bytes, sample: _Sample) -> Any:
         """The value of a file such as "a.json.gz", as if it were "a.json"."""
         name = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
         packed = decompression.by_suffix(name)
@@ -185,10 +196,13 @@ class Decoder:
         inner = name.rpartition(".")[0]
         if not self._may_handle(inner):
             return _UNHANDLED
-        data = decompression.read_up_to(packed.opened(io.BytesIO(data)), LARGEST_UNPACKED + 1)
-        if len(data) > LARGEST_UNPACKED:
-            raise DataError("it unpacks to over the limit of 256 MiB. Give its suffix a handler.")
-        return self._handled(*self._keys(inner), data, rng)
+        data = decompression.read_up_to(packed.opened(io.BytesIO(data)), sample.room + 1)
+        sample.room -= len(data)
+        if sample.room < 0:
+            raise DataError(
+                "its sample unpacks to over the limit of 256 MiB. Give its suffix a handler."
+            )
+        return self._handled(*self._keys(inner), data, sample.rng)
 
 
 def _called(function: Any, data: bytes, rng: Rng) -> Any:
