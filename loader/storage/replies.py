@@ -3,6 +3,9 @@
 from typing import Any, NamedTuple
 
 from feedline import extras
+from feedline.storage import clients, failures, hub
+
+_PAST_THE_END = 416
 
 
 class Reply(NamedTuple):
@@ -11,29 +14,48 @@ class Reply(NamedTuple):
     mark: str = ""
     # False if only the closing of the connection ended it, as a cut would.
     is_delimited: bool = True
+    # Whether the server has sent the file from its beginning, whatever range it was asked for.
+    is_whole: bool = False
 
 
 def get(system: Any, url: str, inner: str, offset: int, size: int | None) -> Reply:
     """`system` and `inner` are fsspec's file system for the URL, and the path within it."""
-    scheme, stop = url.partition("://")[0].lower(), size and offset + size
-    if scheme in ("s3", "s3a"):
+    try:
+        return _get(system, clients.scheme_of(url), inner, offset, size and offset + size)
+    except Exception as error:
+        if failures.of(error).status == _PAST_THE_END:
+            return Reply(b"")
+        raise
+
+
+def _get(system: Any, scheme: str, inner: str, offset: int, stop: int | None) -> Reply:
+    if scheme in clients.S3:
         sync = extras.require("fsspec.asyn", "remote").sync
         reply: Reply = sync(system.loop, _from_s3, system, inner, offset, stop)
         return reply
+    if isinstance(system, hub.Repository):
+        response, mark = system.download(offset, stop)
+        return _of_http(response.content, mark, response.status_code, response.headers)
     # Plain HTTP may not know ranges.
-    start = offset if offset or not scheme.endswith(("http", "https")) else None
-    if scheme not in ("http", "https"):
-        return Reply(bytes(system.cat_file(inner, start=start, end=stop)))
+    start = offset if offset or not scheme.endswith(clients.HTTP) else None
+    # The Hub's buckets are read through a file object, which would fetch 5 MiB more.
+    options = {"cache_type": "none"} if scheme == "hf" else {}
     seen: list[Any] = []
-
-    async def note(response: Any) -> None:
-        seen.append(response.headers)
-
-    # aiohttp shows each response to this hook, and fsspec then raises for its status.
-    data = system.cat_file(inner, start=start, end=stop, raise_for_status=note)
-    headers = seen[-1]
+    token = clients.responses.set(seen)
+    try:
+        data = bytes(system.cat_file(inner, start=start, end=stop, **options))
+    finally:
+        clients.responses.reset(token)
+    if not seen or scheme not in clients.HTTP + clients.GCS:
+        return Reply(data)
+    headers = seen[-1].headers
     mark = headers.get("ETag") or headers.get("Last-Modified", "")
-    return Reply(data, mark, "Content-Length" in headers or "Transfer-Encoding" in headers)
+    return _of_http(data, mark, seen[-1].status, headers)
+
+
+def _of_http(data: bytes, mark: str, status: int, headers: Any) -> Reply:
+    is_delimited = "Content-Length" in headers or "Transfer-Encoding" in headers
+    return Reply(data, mark, is_delimited, status == 200 and "Content-Range" not in headers)
 
 
 async def _from_s3(system: Any, inner: str, offset: int, stop: int | None) -> Reply:

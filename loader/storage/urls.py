@@ -1,26 +1,35 @@
 """The requests that are made of a remote store, through fsspec. All are retried alike."""
 
-import http
+import itertools
 import os
+import random
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from feedline import extras
 from feedline.errors import DataError, FeedlineError, OutageError, UnreachableError
-from feedline.storage import replies
+from feedline.storage import clients, failures, hub, replies
 from feedline.storage.replies import Reply
 
 T = TypeVar("T")
 
 _RETRY_PAUSES = (0.1, 0.5, 2, 5)
-_MISSING, _REFUSED, _PAST_THE_END = (404, 410), (401, 403), 416
+# How long throttling is waited out. The Hub's quotas are renewed every five minutes.
+_THROTTLED_SECONDS, _ASKED_SECONDS = 120, 360
+_LONGEST_PAUSE = 30
+# It draws nothing from the global generator, and other numbers in each fork.
+_jitter = random.SystemRandom()
 # What fsspec's file systems call a version, in lower case. Only tags are taken from a listing,
 # since it may give a time in another form than a request for one file does.
 _TAGS = "etag", "generation", "blob_id", "content-md5", "digest"
 _TIMES = "last-modified", "lastmodified", "last_modified", "mtime", "modify", "created"
+
+
+class AbsentError(UnreachableError):
+    """A remote file is missing, or the store won't say whether it is there."""
 
 
 class Stat(NamedTuple):
@@ -66,23 +75,20 @@ def shown(path: str) -> str:
 def _filesystem(url: str) -> tuple[Any, str]:
     """fsspec's file system for a URL, and the path within it."""
     fsspec = extras.require("fsspec", "remote")
-    try:
-        system, inner = fsspec.core.url_to_fs(str(url), **_client_options(url, fsspec.config.conf))
-    except (ImportError, ValueError) as error:
-        raise DataError(f"{shown(url)} can't be read: {error}") from error
+    # In a chain such as `zip://a::s3://b`, the store comes first, so that it is set up when used.
+    for part in dict.fromkeys([re.split(r"::(?=\w+://)", url)[-1], str(url)]):
+        schemes = re.findall(r"(?:^|::)(\w+)://", part)
+        try:
+            options = {scheme: clients.options(scheme, fsspec.config.conf) for scheme in schemes}
+            system, inner = fsspec.core.url_to_fs(part, **options)
+        except (ImportError, ValueError) as error:
+            raise DataError(f"{shown(url)} can't be read: {_scrubbed(str(error))}") from None
+        clients.stop_retries(clients.scheme_of(part), system)
+    if hub.is_repository(url):
+        return hub.Repository(url, system), inner
     # s3fs and others would answer from the first listing that this process ever made.
     system.invalidate_cache()
     return system, inner
-
-
-def _client_options(url: str, configured: Mapping[str, Any]) -> dict[str, Any]:
-    """botocore's own retries draw from the global `random`, which would change a map's draws."""
-    options = {}
-    for scheme in re.findall(r"(?:^|::)(s3a?)://", url):
-        own = configured.get("s3", {}) | configured.get("s3a", {})
-        config = own.get("config_kwargs", {}) | {"retries": {"total_max_attempts": 1}}
-        options[scheme] = {"config_kwargs": config}
-    return options
 
 
 def _forget_fsspec_loop() -> None:
@@ -99,70 +105,61 @@ os.register_at_fork(after_in_child=_forget_fsspec_loop)
 
 def retried(path: str, action: Callable[[], T]) -> T:
     """Do `action`, again if a URL's server fails. Raises DataError if the file can't be had."""
-    for pause in (*(_RETRY_PAUSES if is_url(path) else ()), None):
+    outages, throttled, began = 0, 0.0, time.monotonic()
+    for tries in itertools.count(1):
         try:
             return action()
         except (FeedlineError, MemoryError):
             raise
         except Exception as error:  # each client library has its own types
-            if pause is None or _status(error) in (*_MISSING, *_REFUSED):
-                kind = OutageError if pause is None and is_url(path) else UnreachableError
-                raise kind(f"{shown(path)} {_problem(path, error)}") from error
-            time.sleep(pause)
+            if not is_url(path):
+                reason = getattr(error, "strerror", None) or type(error).__name__
+                raise UnreachableError(
+                    f"{path} can't be read ({reason}). Check the path."
+                ) from error
+            # The client's error isn't kept as a cause: it may hold passwords and signed URLs.
+            failure = failures.of(error)
+        problem = f"{shown(path)} can't be read ({_scrubbed(failure.reason)})"
+        if failure.kind == "throttled":
+            pause = max(failure.wait or 0, min(throttled or 0.5, _LONGEST_PAUSE))
+            throttled += pause
+            is_over = throttled > (_THROTTLED_SECONDS if failure.wait is None else _ASKED_SECONDS)
+        elif failure.kind == "outage":
+            pause, outages = (*_RETRY_PAUSES, 0)[outages], outages + 1
+            is_over = outages > len(_RETRY_PAUSES)
+        else:
+            kind = AbsentError if failure.kind in ("missing", "refused") else UnreachableError
+            raise kind(f"{problem}. {failure.remedy}")
+        if is_over:
+            effort = f", in {tries} tries over {time.monotonic() - began:.0f} seconds"
+            asked = f", and its server asks to wait {failure.wait:.0f} s" if failure.wait else ""
+            raise OutageError(f"{problem}{effort if tries > 1 else ''}{asked}. {failure.remedy}")
+        # Otherwise all workers would come back at the same moment.
+        time.sleep(pause + _jitter.uniform(0, min(pause, _LONGEST_PAUSE) / 4))
     raise AssertionError
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status behind an error, or the one that means the same.
-
-    Its own type says little: fsspec reports a 503 or a refused connection as a missing file.
-    """
-    for cause in _causes(error):
-        if isinstance(status := getattr(cause, "status", None), int):  # aiohttp
-            return status
-        if isinstance(response := getattr(cause, "response", None), dict):  # botocore
-            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-            return int(status) if status else None
-    if isinstance(cause, FileNotFoundError):
-        return 404
-    return 403 if isinstance(cause, PermissionError) else None
-
-
-def _problem(path: str, error: BaseException) -> str:
-    if not is_url(path):
-        reason = getattr(error, "strerror", None) or type(error).__name__
-        return f"can't be read ({reason}). Check the path."
-    status, (*_, cause) = _status(error), _causes(error)
-    if status in _MISSING:
-        return "can't be read (no such file). Check the path."
-    if status in list(http.HTTPStatus):
-        reason = f"{status} {http.HTTPStatus(status).phrase}"
-    else:
-        text = re.sub(r"\w+://\S+", lambda url: shown(url[0]), str(cause))
-        reason = f"{type(cause).__name__}: {text}".removesuffix(": ")
-    if status in _REFUSED or "Credentials" in type(cause).__name__:
-        return f"can't be read ({reason}). Check the credentials, or that its signature is valid."
-    return (
-        f"can't be read ({reason}), in {len(_RETRY_PAUSES) + 1} tries over "
-        f"{sum(_RETRY_PAUSES):.0f} seconds. Check the server and the connection to it."
-    )
+def _scrubbed(text: str) -> str:
+    return re.sub(r"\w+://\S+", lambda url: shown(url[0]), re.sub(r"\?\S+=\S*", "", text))
 
 
 def is_absent(error: UnreachableError) -> bool:
     """S3 refuses to tell of a missing file to those who may not list the bucket."""
-    return _status(error) in (*_MISSING, *_REFUSED)
+    return isinstance(error, AbsentError)
 
 
 def stat(url: str) -> Stat:
     def ask() -> Stat:
         system, inner = _filesystem(url)
-        return Stat.of(system.info(inner), _TAGS + _TIMES)
+        try:
+            return Stat.of(system.info(inner), _TAGS + _TIMES)
+        except Exception as error:
+            failure = failures.of(error)
+            is_bare = failure.status and not failure.code and failure.kind != "missing"
+            # S3 gives its reason in the body, which the reply to a HEAD lacks.
+            if is_bare and failure.wait is None and clients.scheme_of(url) in clients.S3:
+                replies.get(system, url, inner, 0, 1)
+            raise
 
     return retried(url, ask)
 
@@ -182,7 +179,7 @@ def listing(folder: str, is_deep: bool = False) -> dict[str, Stat]:
             else:
                 infos = system.ls(inner, detail=True)
         except Exception as error:
-            if _status(error) in _MISSING:
+            if failures.of(error).is_missing_file:
                 return {}
             raise
         prefix = f"{inner.strip('/')}/".lstrip("/")
@@ -208,18 +205,13 @@ def fetch(url: str, offset: int, size: int | None) -> Reply:
 
     def ask() -> Reply:
         system, inner = _filesystem(url)
-        try:
-            reply = replies.get(system, url, inner, offset, size)
-        except Exception as error:
-            if _status(error) == _PAST_THE_END:
-                return Reply(b"")
-            raise
+        reply = replies.get(system, url, inner, offset, size)
         may_be_cut = size is None and not reply.is_delimited
         if may_be_cut and offset + len(reply.data) < (system.info(inner)["size"] or 0):
             raise ConnectionError("the reply was cut short")
         return reply
 
     reply = retried(url, ask)
-    if size is not None and len(reply.data) > size:
+    if (offset and reply.is_whole) or (size is not None and len(reply.data) > size):
         raise DataError(f"The server can't send parts of {shown(url)}. Download it first.")
     return reply

@@ -5,9 +5,10 @@ A new source, a new job and a new epoch all ask again.
 
 import os
 import time
+from concurrent.futures import Future
 
 from feedline.graph.disk_options import JobEpoch, job_epoch
-from feedline.storage import threads, urls
+from feedline.storage import hub, threads, urls
 from feedline.storage.urls import Stat
 
 # A shuffle over many cached files would otherwise spend its time asking.
@@ -15,10 +16,12 @@ _TRUSTED_SECONDS = 600
 _MOST_ASKED = 100_000
 
 _known: dict[str, tuple[Stat, JobEpoch | None, float]] = {}
+_listed: dict[str, Future[None]] = {}
 
 
 def forget() -> None:
     _known.clear()
+    _listed.clear()
 
 
 os.register_at_fork(after_in_child=forget)
@@ -41,9 +44,23 @@ def current(url: str) -> Stat:
 
 
 def recent(url: str, seconds: float = _TRUSTED_SECONDS) -> Stat:
+    if url not in _known and threads.is_making_source() and hub.is_repository(url):
+        _note_neighbours(url)
     if known := _known.get(url):
         stat, learnt_for, learnt_at = known
         is_recent = time.monotonic() - learnt_at < seconds or threads.is_making_source()
         if is_recent and learnt_for == job_epoch.get():
             return stat
     return current(url)
+
+
+def _note_neighbours(url: str) -> None:
+    """A request for each of a source's files would use up the Hub's quota. One thread lists."""
+    folder, own = url[: url.rindex("/") + 1], Future[None]()
+    if (listed := _listed.setdefault(folder, own)) is own:
+        try:
+            for name, stat in urls.listing(folder).items() if hub.is_repository(folder) else ():
+                note(folder + name, stat)
+        finally:
+            own.set_result(None)
+    listed.result()
