@@ -1,16 +1,19 @@
 """Sources over URLs, against an HTTP server and an S3-compatible one on loopback."""
 
+import base64
+import gzip
 import io
 import os
 import random
 import socket
 import threading
+import traceback
 import zipfile
 
 import pytest
 from every_format import SOURCES, source_at, with_every_format
 from real_processes import wait_until
-from remote_stores import serving_folder, serving_s3
+from remote_stores import note_pauses, serving_calls, serving_folder, serving_s3
 from support import frozen
 
 import feedline as fl
@@ -380,6 +383,11 @@ def test_a_source_is_made_through_half_a_second_of_503(web):
     assert len(list(datasets.Parquet(f"{web.url}/t.parquet"))) == 30
 
 
+def test_a_garbled_reply_is_an_outage(empty_web, short_pauses):
+    empty_web.fail(1, 200, {"Content-Length": 1, "Transfer-Encoding": "chunked"}, b"x")
+    assert files.read(empty_web.write("a", b"abc")) == b"abc"
+
+
 def test_a_refused_connection_is_named(short_pauses):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -395,6 +403,85 @@ def test_a_missing_or_forbidden_file_is_not_tried_again(store, status, advice):
     with pytest.raises(fl.DataError, match=advice):
         files.read(f"{store.url}/a")
     assert len(store.requests) == 1
+
+
+NOON = "Fri, 01 Jan 2021 12:00:00 GMT"
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (429, {"Retry-After": "10"}, 10),
+        (503, {"Retry-After": "300"}, 300),
+        (429, {"Retry-After": NOON.replace("00:00", "01:30"), "Date": NOON}, 90),
+        (429, {"Retry-After": NOON}, 0.5),
+        (429, {"Retry-After": "soon"}, 0.5),
+        (429, {"RateLimit": '"api";r=0;t=55'}, 55),
+    ],
+)
+def test_a_server_is_left_alone_for_as_long_as_it_asks(
+    empty_web, monkeypatch, status, headers, seconds
+):
+    url, pauses, state = empty_web.write("a", b"abc"), note_pauses(monkeypatch), random.getstate()
+    for _ in range(2):
+        empty_web.fail(1, status, headers, b"")
+        assert files.read(url) == b"abc"
+    assert len(set(pauses)) == 2
+    assert seconds <= min(pauses) <= max(pauses) <= 1.25 * seconds
+    assert random.getstate() == state
+
+
+@pytest.mark.parametrize(
+    ("headers", "least", "most"),
+    [({}, 90, 150), ({"Retry-After": "1"}, 300, 450), ({"Retry-After": "3600"}, 0, 0)],
+)
+def test_throttling_is_waited_out_for_minutes(empty_web, monkeypatch, headers, least, most):
+    pauses = note_pauses(monkeypatch)
+    empty_web.fail(1000, 429, headers, b"")
+    with pytest.raises(fl.DataError, match=r"429 Too Many Requests.*limits requests"):
+        files.read(f"{empty_web.url}/a")
+    assert least <= sum(pauses) <= most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("answer", [(None, {}, b""), (200, {"Content-Length": 3}, b"a")])
+def test_a_silent_server_is_asked_again(empty_web, monkeypatch, answer):
+    monkeypatch.setattr("feedline.storage.clients.SILENCE_SECONDS", 0.3)
+    empty_web.fail(1, *answer)
+    assert files.read(empty_web.write("a", b"abc")) == b"abc"
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message", "advice"),
+    [
+        (403, "AccessDenied", "Request has expired", "Renew them"),
+        (400, "ExpiredToken", "The provided token has expired", "Renew them"),
+        (403, "SignatureDoesNotMatch", "It differs", "Check the credentials"),
+        (403, "InvalidObjectState", "Not for this class", "Restore it"),
+        (400, "InvalidArgument", "Bad", "Check the URL"),
+    ],
+)
+def test_a_refusal_is_named_in_the_stores_words_and_not_tried_again(
+    store, monkeypatch, status, code, message, advice
+):
+    pauses = note_pauses(monkeypatch)
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    store.fail(1000, status, {}, body.encode())
+    for call in ("size", "read", "glob"):
+        with pytest.raises(fl.DataError, match=f"{status} .*: {code}: {message}.*{advice}"):
+            CALLS[call](store.url)
+    assert pauses == []
+
+
+@pytest.mark.parametrize("status", [403, 404, 503])
+def test_no_error_keeps_a_cause_with_the_urls_secrets(empty_web, short_pauses, status):
+    url = empty_web.url.replace("//", "//me:hidden@") + "/a b?sig=hidden"
+    empty_web.fail_for(1000, status)
+    for call in (files.read, files.size_of):
+        with pytest.raises(fl.DataError) as caught:
+            call(url)
+        assert "hidden" not in "".join(traceback.format_exception(caught.value))
+        assert caught.value.__context__ is None
 
 
 @pytest.mark.slow
@@ -421,6 +508,66 @@ def test_a_server_without_ranges_serves_small_files(empty_web):
     assert len(list(datasets.TextLines(url))) == 200
     with pytest.raises(fl.DataError, match="can't send parts"):
         files.read(url, 5, 5)
+    with pytest.raises(fl.DataError, match="can't send parts"):
+        files.read(url, 5)
+
+
+@pytest.mark.parametrize("is_redirected", [False, True])
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ("/a%26b%7E.txt?key=x%2Fy%3d&at=1%3A2+3", None),
+        ("/a b.txt?key=x%2Fy", "/a%20b.txt?key=x%2Fy"),
+        ("/größe 100%.txt", "/gr%C3%B6%C3%9Fe%20100%25.txt"),
+        ("/d/../a.txt", "/a.txt"),
+    ],
+)
+def test_a_url_is_quoted_only_where_it_must_be(given, sent, is_redirected):
+    def respond(request):
+        if request.path == "/old.txt":
+            return 302, {"Location": (root + given).encode().decode("latin-1")}, b""
+        return (200, {}, b"line\n") if request.path == (sent or given) else (403, {}, b"")
+
+    with serving_calls(respond) as root:
+        assert list(datasets.TextLines(root + ("/old.txt" if is_redirected else given))) == ["line"]
+
+
+def test_a_server_that_offers_gzip_sends_parts_and_gets_the_configured_headers(monkeypatch):
+    def respond(request):
+        if "gzip" in request.headers["Accept-Encoding"]:
+            return 200, {"Content-Encoding": "gzip"}, gzip.compress(b"abcd")
+        return (206, {}, b"bc") if request.headers["X-Key"] == "k" else (401, {}, b"")
+
+    conf = pytest.importorskip("fsspec.config").conf
+    monkeypatch.setitem(conf, "http", {"client_kwargs": {"headers": {"X-Key": "k"}}})
+    with serving_calls(respond) as root:
+        assert files.read(f"{root}/a", 1, 2) == b"bc"
+
+
+def test_a_urls_password_is_sent():
+    def respond(request):
+        return 200, {}, base64.b64decode(request.headers["Authorization"].split()[1])
+
+    with serving_calls(respond) as root:
+        assert files.read(root.replace("//", "//me:p%40ss@") + "/a") == b"me:p@ss"
+
+
+def test_the_environments_proxy_is_used(empty_web, monkeypatch):
+    url, asked = empty_web.write("a", b"direct"), []
+
+    def respond(request):
+        asked.append(request.path)
+        return (407, {}, b"") if request.command == "CONNECT" else (200, {}, b"by proxy")
+
+    with serving_calls(respond) as proxy:
+        for name, value in {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": ""}.items():
+            monkeypatch.setenv(name, value)
+        assert files.read(f"{url}?key=x%2Fy") == b"by proxy"
+        with pytest.raises(fl.DataError, match="407 Proxy Authentication Required"):
+            files.read(url.replace("http", "https"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert files.read(url) == b"direct"
+    assert asked == [f"{url}?key=x%2Fy", empty_web.url.removeprefix("http://")]
 
 
 # Cost
@@ -434,6 +581,13 @@ def test_an_s3_listing_gives_the_sizes_and_versions(s3):
     versions = files.each(files.version, found)
     assert len(s3.requests) <= 3
     assert files.version(files.located("Test", found[7])) == versions[7]
+
+
+@pytest.mark.slow
+def test_s3_is_asked_for_32_files_at_a_time(s3):
+    paths, together = [s3.write(str(n), b"x") for n in range(32)], threading.Barrier(32, timeout=10)
+    s3.before = lambda *_: together.wait() and None
+    assert files.each(files.read, paths) == [b"x"] * 32
 
 
 def test_naming_files_costs_no_request(store):

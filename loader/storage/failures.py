@@ -7,10 +7,11 @@ import json
 import re
 import time
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["missing", "refused", "expired", "anonymous", "rejected", "throttled", "outage"]
 
+PAST_THE_END = 416
 _REMEDIES: dict[Kind, str] = {
     "missing": "Check the path.",
     "refused": "Check the credentials, or that its signature is valid.",
@@ -69,7 +70,9 @@ def of(error: BaseException) -> Failure:
     causes = [error]
     while cause := causes[-1].__cause__:
         causes.append(cause)
-    if failure := next(filter(None, map(_of_reply, causes)), None):
+    # aiohttp gives a cut or garbled reply the status 400.
+    is_garbled = any(type(cause).__module__ == "aiohttp.http_exceptions" for cause in causes)
+    if not is_garbled and (failure := next(filter(None, map(_of_reply, causes)), None)):
         return failure
     names, root = " ".join(type(cause).__name__ for cause in causes), causes[-1]
     if isinstance(root, FileNotFoundError):
@@ -85,18 +88,17 @@ def of(error: BaseException) -> Failure:
 
 
 def _of_reply(error: BaseException) -> Failure | None:
-    response = getattr(error, "response", None)
+    response: Any = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         about, said = response.get("ResponseMetadata", {}), response.get("Error", {})
         status, headers = about.get("HTTPStatusCode"), about.get("HTTPHeaders")
         body = f"<Code>{said.get('Code', '')}</Code><Message>{said.get('Message', '')}</Message>"
-    elif response is not None:  # Azure's client, and the Hub's
-        status, headers = getattr(response, "status_code", None), getattr(response, "headers", None)
-        body = str(error)
-    else:
-        status, headers = getattr(error, "status", None), getattr(error, "headers", None)
-        body = getattr(error, "body", "")
-    if not isinstance(status, int) or status < 300:
+    elif hasattr(response, "status_code"):  # Azure's client, and the Hub's
+        status, headers, body = response.status_code, getattr(response, "headers", None), str(error)
+    else:  # aiohttp has `status`, and Google's libraries have `code`
+        status = getattr(error, "status", None) or getattr(error, "code", None)
+        headers, body = getattr(error, "headers", None), getattr(error, "body", "")
+    if not isinstance(status, int) or not 300 <= status < 600:
         return None
     return _of_status(status, {k.lower(): v for k, v in (headers or {}).items()}, str(body))
 

@@ -6,8 +6,10 @@ don't count as API calls, and each names its file's hash.
 """
 
 import re
-import urllib.parse
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+from urllib.parse import quote, unquote
 
 from feedline import extras
 from feedline.storage import clients, failures
@@ -25,18 +27,19 @@ def is_repository(url: str) -> bool:
 class Repository:
     """It answers as a file system of fsspec's does, but only about its own URL."""
 
-    def __init__(self, url: str, system: Any) -> None:
+    def __init__(self, url: str, system: Any, retried: Callable[[Callable[[], Any]], Any]) -> None:
         parts = _URL.fullmatch(url)
         assert parts
-        self._hub, self._system = extras.require("huggingface_hub", "remote"), system
+        self._endpoint, self._token = system.endpoint.rstrip("/"), system.token
         self._root, self._id, self._type = parts["root"], parts["id"], parts["type"] or "model"
-        self._revision = urllib.parse.unquote(parts["revision"] or "main")
+        self._revision = quote(unquote(parts["revision"] or "main"), safe="")
         self._path = (parts["path"] or "").strip("/")
+        self._retried = retried
 
     def download(self, offset: int, stop: int | None) -> tuple[Any, str]:
         """The response, and the hash that a listing has for the file."""
-        where = {"repo_type": self._type, "revision": self._revision}
-        url = self._hub.hf_hub_url(self._id, self._path, endpoint=self._system.endpoint, **where)
+        name = self._id if self._type == "model" else f"{self._type}s/{self._id}"
+        url = f"{self._endpoint}/{name}/resolve/{self._revision}/{quote(self._path)}"
         wanted = f"bytes={offset}-{stop - 1 if stop else ''}"
         response = self._get(url, {"Range": wanted, "Accept-Encoding": "identity"})
         # A large file's hash comes with the redirect. Its storage has another ETag.
@@ -53,10 +56,10 @@ class Repository:
             if size.isdigit() and re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", tag):
                 return {"type": "file", "size": int(size), "etag": tag}
         except Exception as error:
-            # It may be a folder, unless it is named as the index beside each of many files is.
-            failure = failures.of(error)
-            may_be_folder = failure.is_missing_file and not re.search(r"\.[a-z]\w*$", self._path)
-            if not may_be_folder and failure.status != 416:  # which an empty file gives
+            # Only a listing shows a folder. A missing index or a pattern isn't worth one.
+            failure, is_no_folder = failures.of(error), re.search(r"[*?]|\.[a-z]\w*$", self._path)
+            is_empty = failure.status == failures.PAST_THE_END
+            if not is_empty and (is_no_folder or not failure.is_missing_file):
                 raise
         listed = self._tree(self._path.rpartition("/")[0], False)
         if (info := listed.get(f"{self._root}/{self._path}")) is None:
@@ -70,20 +73,21 @@ class Repository:
         return self._tree(self._path, True)
 
     def _tree(self, path: str, is_deep: bool) -> dict[str, dict[str, Any]]:
-        place = "/".join(urllib.parse.quote(each, safe="") for each in (self._revision, path))
-        url = f"{self._system.endpoint}/api/{self._type}s/{self._id}/tree/{place.rstrip('/')}"
-        url, found = f"{url}?recursive={str(is_deep).lower()}", {}
-        while url:
-            response = self._get(url, {})
+        place = f"{self._revision}/{quote(path, safe='')}".rstrip("/")
+        url = f"{self._endpoint}/api/{self._type}s/{self._id}/tree/{place}"
+        response, found = self._get(f"{url}?recursive={str(is_deep).lower()}", {}), {}
+        while True:
             for entry in response.json():
                 name, tag = f"{self._root}/{entry['path']}", (entry.get("lfs") or entry)["oid"]
                 found[name] = entry | {"name": name, "etag": tag}
-            url = response.links.get("next", {}).get("url")
-        return found
+            if "next" not in response.links:
+                return found
+            # A listing of more pages than the quota allows must not begin anew.
+            response = self._retried(partial(self._get, response.links["next"]["url"], {}))
 
     def _get(self, url: str, headers: dict[str, str]) -> Any:
         utils = extras.require("huggingface_hub.utils", "remote")
-        headers = utils.build_hf_headers(token=self._system.token) | headers
+        headers = utils.build_hf_headers(token=self._token) | headers
         response = utils.get_session().get(url, headers=headers, timeout=clients.SILENCE_SECONDS)
         if response.status_code >= 300:
             raise failures.StatusError(response.status_code, response.headers, response.text)

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from feedline import extras
 from feedline.storage import clients, failures, hub
 
-_PAST_THE_END = 416
-
 
 class Reply(NamedTuple):
     data: bytes
@@ -23,7 +21,7 @@ def get(system: Any, url: str, inner: str, offset: int, size: int | None) -> Rep
     try:
         return _get(system, clients.scheme_of(url), inner, offset, size and offset + size)
     except Exception as error:
-        if failures.of(error).status == _PAST_THE_END:
+        if failures.of(error).status == failures.PAST_THE_END:
             return Reply(b"")
         raise
 

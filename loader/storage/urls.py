@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from feedline import extras
@@ -26,10 +27,6 @@ _jitter = random.SystemRandom()
 # since it may give a time in another form than a request for one file does.
 _TAGS = "etag", "generation", "blob_id", "content-md5", "digest"
 _TIMES = "last-modified", "lastmodified", "last_modified", "mtime", "modify", "created"
-
-
-class AbsentError(UnreachableError):
-    """A remote file is missing, or the store won't say whether it is there."""
 
 
 class Stat(NamedTuple):
@@ -80,12 +77,14 @@ def _filesystem(url: str) -> tuple[Any, str]:
         schemes = re.findall(r"(?:^|::)(\w+)://", part)
         try:
             options = {scheme: clients.options(scheme, fsspec.config.conf) for scheme in schemes}
+            if "::" not in part:  # older versions of fsspec take options by scheme only in a chain
+                options = options.get(clients.scheme_of(part), {})
             system, inner = fsspec.core.url_to_fs(part, **options)
         except (ImportError, ValueError) as error:
             raise DataError(f"{shown(url)} can't be read: {_scrubbed(str(error))}") from None
         clients.stop_retries(clients.scheme_of(part), system)
     if hub.is_repository(url):
-        return hub.Repository(url, system), inner
+        return hub.Repository(url, system, partial(retried, url)), inner
     # s3fs and others would answer from the first listing that this process ever made.
     system.invalidate_cache()
     return system, inner
@@ -128,8 +127,9 @@ def retried(path: str, action: Callable[[], T]) -> T:
             pause, outages = (*_RETRY_PAUSES, 0)[outages], outages + 1
             is_over = outages > len(_RETRY_PAUSES)
         else:
-            kind = AbsentError if failure.kind in ("missing", "refused") else UnreachableError
-            raise kind(f"{problem}. {failure.remedy}")
+            final = UnreachableError(f"{problem}. {failure.remedy}")
+            vars(final)["kind"] = failure.kind
+            raise final
         if is_over:
             effort = f", in {tries} tries over {time.monotonic() - began:.0f} seconds"
             asked = f", and its server asks to wait {failure.wait:.0f} s" if failure.wait else ""
@@ -145,7 +145,7 @@ def _scrubbed(text: str) -> str:
 
 def is_absent(error: UnreachableError) -> bool:
     """S3 refuses to tell of a missing file to those who may not list the bucket."""
-    return isinstance(error, AbsentError)
+    return vars(error).get("kind") in ("missing", "refused")
 
 
 def stat(url: str) -> Stat:

@@ -44,7 +44,13 @@ def current(url: str) -> Stat:
 
 
 def recent(url: str, seconds: float = _TRUSTED_SECONDS) -> Stat:
-    if url not in _known and threads.is_making_source() and hub.is_repository(url):
+    # A pattern is asked for as a file before it is listed.
+    if (
+        threads.is_making_source()
+        and url not in _known
+        and hub.is_repository(url)
+        and "*" not in url
+    ):
         _note_neighbours(url)
     if known := _known.get(url):
         stat, learnt_for, learnt_at = known
