@@ -166,7 +166,7 @@ LATE = "<AuthenticationErrorDetail>Signed expiry time is past</AuthenticationErr
         (Hub, from_hub(404, "RepoNotFound"), "RepoNotFound.*If it is private"),
         (Hub, from_hub(404, "RevisionNotFound"), "Check the revision"),
         (Hub, from_hub(403, "GatedRepo"), "GatedRepo.*Accept the repository's terms"),
-        (Hub, (401, {"X-Error-Message": "Invalid username"}, b""), "Invalid user.*credentials"),
+        (Hub, (401, {"X-Error-Message": "Invalid username or password."}, b""), "is private"),
         (Hub, (401, {"X-Error-Message": "Token is expired"}, b""), "Renew them"),
         (GCS, from_gcs(403, "forbidden", "No get access"), "forbidden: No get.*credentials"),
         (GCS, from_gcs(401, "authError", "Invalid Credentials"), "authError.*the credentials"),

@@ -130,8 +130,10 @@ def _said(headers: dict[str, str], body: str) -> tuple[str, str]:
         return str(said.get("errors", [{}])[0].get("reason", "")), str(said["message"])
     if xml := re.search(r"(?s)<Code>([A-Za-z][\w.]*)</Code>(?:\s*<Message>(.*?)</Message>)?", body):
         return xml[1], xml[2] or ""
-    code = headers.get("x-error-code") or headers.get("x-ms-error-code", "")
-    return code, headers.get("x-error-message", "")
+    message = headers.get("x-error-message", "")
+    # To a client without a token, the Hub says only this of a missing or private repository.
+    implied = "RepoNotFound" if message.startswith("Invalid username or password") else ""
+    return headers.get("x-error-code") or headers.get("x-ms-error-code", implied), message
 
 
 def _wait(headers: dict[str, str]) -> float | None:
