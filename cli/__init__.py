@@ -21,6 +21,7 @@ from feedline.cli.status import status
 from feedline.cli.top import top
 from feedline.cli.worker import worker
 from feedline.errors import FeedlineError
+from feedline.protocol.errors import scrub, scrubbed
 
 
 class _Commands(click.Group):
@@ -29,6 +30,16 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except FeedlineError as error:
             raise click.ClickException(str(error)) from error
+        except Exception as error:  # as from the module that makes the pipe
+            scrub(error)
+            raise
+
+
+class _Scrubbing(logging.Formatter):
+    """HTTP clients log the URL of each request."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return scrubbed(super().format(record))
 
 
 _COMMANDS = [
@@ -52,6 +63,8 @@ _COMMANDS = [
 @click.version_option(package_name="feedline")
 def main() -> None:
     """Load training data in worker processes."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Scrubbing("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
     # An exit by exception stops child processes and removes sockets on its way out.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -13,6 +13,7 @@ from rich.text import Text
 from feedline.cli.batch_rows import Sample
 from feedline.cli.media_fields import is_named
 from feedline.cli.tables import plain
+from feedline.protocol.errors import scrubbed
 
 
 def caption(fields: Sample, name_of: Callable[[Any], str]) -> str:
@@ -29,17 +30,18 @@ def label(value: Any, classes: list[Any]) -> str:
         return str(classes[value])
     if len(shape := getattr(value, "shape", ())) > 1 and math.prod(shape) > 10:
         return f"{value.dtype}{list(shape)}"
-    return str(value) if isinstance(value, str) else _described(value)
+    return scrubbed(value) if isinstance(value, str) else _described(value)
 
 
 def _described(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return np.array2string(value.ravel(), 200, 2, True, threshold=10) + (
+        return scrubbed(np.array2string(value.ravel(), 200, 2, True, threshold=10)) + (
             f" {value.dtype}{list(value.shape)}" if value.size > 10 or value.ndim > 1 else ""
         )
     if isinstance(value, str):
-        return repr(value[:80]) + "…" * (len(value) > 80)
-    return str(value) if isinstance(value, np.generic) else reprlib.repr(value)
+        text = scrubbed(value)
+        return repr(text[:80]) + "…" * (len(text) > 80)
+    return scrubbed(str(value) if isinstance(value, np.generic) else reprlib.repr(value))
 
 
 def print_table(samples: list[Sample]) -> None:

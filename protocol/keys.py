@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,11 +40,19 @@ def read_key(path: str | Path) -> Key:
     try:
         with open(path, "rb") as file:
             content = json.loads(file.read(_LONGEST_FILE))
+            mode = os.fstat(file.fileno()).st_mode
         if content["format"] != FORMAT:
             raise ServiceError(f"The key {path} is from a later release. Upgrade Feedline.")
         server, peer = content["server"].encode(), content["peer"].encode()
-        return Key(server, zmq.curve_public(server), peer, zmq.curve_public(peer))
+        key = Key(server, zmq.curve_public(server), peer, zmq.curve_public(peer))
     except OSError as error:
         raise ServiceError(f"Can't read the key {path}: {error.strerror}. {remedy}") from None
     except (ValueError, KeyError, TypeError, AttributeError, zmq.ZMQError):
         raise ServiceError(f"{path} is not a Feedline key. {remedy}") from None
+    # The group may, since that is how Kubernetes gives a secret to a container's user.
+    if mode & (stat.S_IROTH | stat.S_IWOTH):
+        raise ServiceError(
+            f"Every user can read or write the key {path}, and it equals a login. Run `chmod 600 "
+            f"{path}`, or make a new key if someone may have copied it."
+        )
+    return key

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from multiprocessing import popen_fork, util
 from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
+
+from feedline.protocol.errors import scrubbed
 
 
 def fork(run: Callable[[int], int]) -> popen_fork.Popen:
@@ -22,11 +24,15 @@ def fork(run: Callable[[int], int]) -> popen_fork.Popen:
         try:
             return run(parent_sentinel)
         except BaseException:
-            traceback.print_exc()
-            os._exit(1)
+            _die()
 
     process: Any = SimpleNamespace(_bootstrap=bootstrap)
     return popen_fork.Popen(process)
+
+
+def _die() -> NoReturn:
+    print(scrubbed(traceback.format_exc()), end="", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def may_have_cleanup() -> bool:
@@ -56,9 +62,7 @@ class WorkerProcess(BaseProcess):
         try:
             self._work()
         except BaseException:
-            # At once, since a thread that never ends would keep it from being replaced.
-            traceback.print_exc()
-            os._exit(1)
+            _die()  # at once, since a thread that never ends would keep it from being replaced
         if not may_have_cleanup():
             os._exit(0)
         # Python 3.11 would wait for a ProcessPoolExecutor's processes before telling them to end.

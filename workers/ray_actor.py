@@ -14,6 +14,7 @@ class PoolActor:
     def __init__(self, url: str, key: bytes, processes: int) -> None:
         # The key gets no name on disk, so a killed actor leaves no copy.
         descriptor = system.anonymous_file("feedline-key")
+        os.fchmod(descriptor, 0o600)
         os.write(descriptor, key)
         pool = Pool(Endpoint(url, f"/proc/{os.getpid()}/fd/{descriptor}"), processes)
         threading.Thread(target=pool.run, daemon=True).start()

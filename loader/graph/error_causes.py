@@ -3,6 +3,7 @@
 import traceback
 
 from feedline.errors import UnreachableError
+from feedline.protocol.errors import chain_of
 
 # These report damaged data as an OSError that has no error number.
 _DECODERS = {"PIL", "bz2", "gzip", "_compression", "compression"}
@@ -12,17 +13,15 @@ _ARROW_READER = "feedline.datasets.arrow_rows"
 _NAMES_OF_HOST_ERRORS = ("timeout", "outofmemory")
 
 
+def described(error: BaseException) -> str:
+    """Its type and text. Python's own MemoryError has no text."""
+    blank = "the process ran out of memory. Allow it more, or use smaller samples and buffers."
+    return f"{type(error).__name__}: {str(error) or blank * isinstance(error, MemoryError)}"
+
+
 def may_differ_by_host(error: BaseException) -> bool:
     """Whether another host could succeed, judged by the error and those that led to it."""
-    seen, waiting = set[int](), [error]
-    while waiting:
-        if _lies_in_host(error := waiting.pop()):
-            return True
-        seen.add(id(error))
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        earlier = (error.__cause__, error.__context__, *members)
-        waiting += [e for e in earlier if e is not None and id(e) not in seen]
-    return False
+    return any(map(_lies_in_host, chain_of(error)))
 
 
 def _lies_in_host(error: BaseException) -> bool:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from feedline.errors import SampleError
-from feedline.graph.error_causes import may_differ_by_host
+from feedline.graph.error_causes import described, may_differ_by_host
 from feedline.graph.origin_codes import OriginCode, codes_in
 from feedline.graph.origins import Lazy, OriginCodes
+from feedline.protocol.errors import scrub, scrubbed
 from feedline.transforms.ambiguity import AmbiguityError
 
 
@@ -47,16 +48,18 @@ class Failure:
 
     @classmethod
     def at(cls, codes: OriginCodes, origin: OriginCode, stage: str, message: str) -> "Failure":
-        (subject, where), samples = codes.describe(origin), tuple(codes_in(origin))
+        message, subject, where = map(scrubbed, (message, *codes.describe(origin)))
+        samples = tuple(codes_in(origin))
         return cls(codes.index(origin), stage, message, where, samples=samples, subject=subject)
 
     @classmethod
     def of(
         cls, error: BaseException, codes: OriginCodes, origin: OriginCode, stage: str
     ) -> "Failure":
+        scrub(error)
         return replace(
-            cls.at(codes, origin, stage, f"{type(error).__name__}: {error}"),
-            trace="".join(traceback.format_exception(error)),
+            cls.at(codes, origin, stage, described(error)),
+            trace=scrubbed("".join(traceback.format_exception(error))),
             can_skip=not isinstance(error, AmbiguityError),
             is_in_data=not may_differ_by_host(error),
             cause=error,
