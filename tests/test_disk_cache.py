@@ -1,16 +1,18 @@
 """The disk cache, with real servers and processes."""
 
 import contextlib
-import fcntl
 import io
+import math
 import os
 import random
 import shutil
 import signal
+import stat
 import sys
 import tarfile
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from real_processes import running, serving, wait_until
@@ -18,7 +20,7 @@ from remote_stores import serving_folder, serving_s3
 
 import feedline as fl
 from feedline import datasets
-from feedline.datasets import recordio_format
+from feedline.datasets import recordio_format, scans
 from feedline.service.fingerprints import fingerprint
 from feedline.storage import disk_cache, files, remote_ranges, threads
 
@@ -78,7 +80,7 @@ def read(pattern, **options):
 
 def held(folder):
     total = 0
-    for path in list(folder.glob("*")):
+    for path in list(folder.glob("*/*")):
         with contextlib.suppress(FileNotFoundError):
             total += path.stat().st_size
     return total
@@ -104,7 +106,7 @@ def test_loaders_in_one_process_have_their_own_caches(web, tmp_path):
     ]
     assert [sample["__key__"] for _, sample, _ in zip(*loaders, strict=True)] == keys
     assert web.sent == [SHARD_BYTES] * 9
-    assert [len(list((tmp_path / name).glob("*.cached"))) for name in "ab"] == [3, 3]
+    assert [len(list((tmp_path / name).rglob("*.cached"))) for name in "ab"] == [3, 3]
 
 
 def test_states_and_shared_jobs_know_nothing_of_it(web, cache):
@@ -151,7 +153,7 @@ def test_the_limit_holds_and_the_least_recently_used_go(web, cache):
     web.before = lambda *_: sizes.append(held(cache))
     assert read(pattern, **options) == keys
     assert 3 * SHARD_BYTES < max(*sizes, held(cache)) <= options["cache_bytes"]
-    for age, path in enumerate(sorted(cache.glob("*.cached"), key=lambda p: p.read_bytes()[:3])):
+    for age, path in enumerate(sorted(cache.rglob("*.cached"), key=lambda p: p.read_bytes()[:3])):
         os.utime(path, (age, age))
     web.sent.clear()
     for shard in (3, 0, 3, 5):
@@ -161,18 +163,17 @@ def test_the_limit_holds_and_the_least_recently_used_go(web, cache):
 
 def test_a_lower_limit_holds_at_once_and_spares_other_files(web, cache):
     pattern, _ = write_shards(web, 4)
-    cache.mkdir()
-    (cache / ("0" * 32)).write_text("the user's own")
     read(pattern, cache_dir=cache)
+    (own := next(cache.iterdir()) / ("0" * 32)).write_text("the user's own")
     read(f"{web.url}/3.tar", cache_dir=cache, cache_bytes=30_000)
     assert SHARD_BYTES < held(cache) <= 30_000
-    assert (cache / ("0" * 32)).exists()
+    assert own.exists()
 
 
 def test_a_file_over_the_limit_is_streamed(web, cache, small_chunks):
     pattern, keys = write_shards(web, 1)
     assert read(pattern, cache_dir=cache, cache_bytes=SHARD_BYTES - 1) == keys
-    assert list(cache.glob("*.cached")) == []
+    assert list(cache.rglob("*.cached")) == []
     assert sum(web.sent) == SHARD_BYTES
 
 
@@ -195,7 +196,7 @@ def test_ranges_fill_the_cache_ahead_but_not_while_a_source_is_made(
     files.each(lambda path: files.read(path, 0, 10), [url])
     assert web.sent == [10]
     files.read(url, 0, 10)
-    wait_until(lambda: len(list(cache.glob("*.cached"))) == 5)
+    wait_until(lambda: len(list(cache.rglob("*.cached"))) == 5)
 
 
 def check_a_change_is_seen(store, cache):
@@ -232,12 +233,12 @@ def test_a_change_during_a_download_is_neither_mixed_nor_kept(
     url = web.write("a", b"o" * size)
     files.read(url, 1000, 1000)
     wait_until(lambda: not remote_ranges._under_way)
-    before = set(cache.glob("*.cached"))
+    before = set(cache.rglob("*.cached"))
     with files.opened(url) as file:
         web.write("a", new := b"n" * (size + growth))
         with pytest.raises(fl.DataError, match="changed while it was read"):
             file.read()
-    assert set(cache.glob("*.cached")) == before
+    assert set(cache.rglob("*.cached")) == before
     assert files.read(url) == new
     files.size_of(files.located("Test", other := web.write("b", b"o" * size)))
     web.write("b", new)
@@ -266,13 +267,13 @@ def test_files_without_a_version_are_not_kept(web, cache):
     pattern, keys = write_shards(web, 1)
     with pytest.warns(fl.FeedlineWarning, match="no ETag or time"):
         assert read(pattern, cache_dir=cache) == keys
-    assert list(cache.glob("*.cached")) == []
+    assert list(cache.rglob("*.cached")) == []
 
 
 def test_it_recovers_from_a_cut_entry_and_a_deleted_folder(web, cache):
     pattern, keys = write_shards(web, 2)
     read(pattern, cache_dir=cache)
-    os.truncate(next(cache.glob("*.cached")), 5000)
+    os.truncate(next(cache.rglob("*.cached")), 5000)
     assert read(pattern, cache_dir=cache) == read(pattern, cache_dir=cache) == keys
     assert len(web.sent) == 3
     shutil.rmtree(cache)
@@ -289,11 +290,167 @@ def test_a_folder_that_cant_be_written_gets_one_warning(web, cache):
     assert "can't be written (Not a directory)" in text
 
 
-def test_a_stopped_writer_is_not_waited_for_for_ever(cache):
+def test_a_stuck_writer_is_not_waited_for_for_ever(cache):
     store = disk_cache.DiskCache(str(cache), 1000)
-    with open(f"{store._path('key')}.partial", "w") as partial:
-        fcntl.flock(partial, fcntl.LOCK_EX)
+    with store._claimed(f"{store._path('key')}.partial", 0):
         assert store.get_or_make("key", lambda: b"data", patience=0.01) == b"data"
+
+
+def test_a_stopped_holder_of_the_ledger_is_waited_for_only_once(cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(disk_cache, "_PATIENCE_SECONDS", math.inf)
+    store = disk_cache.DiskCache(str(cache), 1000)
+    with store._ledger():
+        assert store.get_or_make("a", lambda: b"a") == b"a"
+        monkeypatch.setattr(disk_cache, "_SILENCE_SECONDS", math.inf)
+        assert store.get_or_make("b", lambda: b"b") == b"b"
+    store.get_or_make("c", lambda: b"c")
+    assert list(map(store.has, "abc")) == [False, False, True]
+
+
+def test_those_who_waited_for_a_result_too_large_to_keep_dont_take_turns(cache, monkeypatch):
+    store, waiting, together = disk_cache.DiskCache(str(cache), 100), set(), threading.Barrier(2)
+    try_lock, first = disk_cache._try_lock, threading.Lock()
+
+    def noting(descriptor):
+        return try_lock(descriptor) or waiting.add(threading.get_ident())
+
+    def make():
+        if first.acquire(blocking=False):
+            wait_until(lambda: len(waiting) == 2)
+        else:
+            together.wait(20)
+        return bytes(1000)
+
+    monkeypatch.setattr(disk_cache, "_try_lock", noting)
+    with ThreadPoolExecutor(3) as ranks:
+        assert list(ranks.map(store.get_or_make, "kkk", [make] * 3)) == [bytes(1000)] * 3
+
+
+def test_entries_are_private_in_a_folder_that_all_share(web, cache):
+    pattern, keys = write_shards(web, 1)
+    (taken := cache / f"feedline-{os.getuid()}").mkdir(parents=True)
+    cache.chmod(0o1777)
+    taken.chmod(0o777)
+    assert read(pattern, cache_dir=cache) == keys
+    modes = sorted(stat.filemode(path.stat().st_mode) for path in set(cache.rglob("*")) - {taken})
+    assert (modes, list(taken.iterdir())) == (["-rw-------"] * 2 + ["drwx------"], [])
+
+
+def test_an_entry_that_another_user_could_have_put_there_is_not_read(cache):
+    store = disk_cache.DiskCache(str(cache), 1000)
+    store.get_or_make("key", lambda: b"data")
+    (path,) = cache.rglob("*.cached")
+    path.chmod(0o666)
+    assert store.get("key") is None
+    path.chmod(0o600)
+    assert store.get("key") == b"data"
+    path.symlink_to(path.rename(cache / "elsewhere"))
+    assert store.get("key") is None
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "home").mkdir()
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def scanned(monkeypatch):
+    """Gets an item for each text file that is scanned."""
+    calls, places = [], scans._places
+    monkeypatch.setattr(scans, "_places", lambda *given: calls.append(1) or places(*given))
+    return calls
+
+
+def large_text(path, width=999):
+    """Of the same size for any width that is one less than a factor of 200,000."""
+    path.write_text(("x" * width + "\n") * (200_000 // (width + 1)))
+    return path
+
+
+def test_scans_are_kept_by_default_for_the_same_file_options_and_code(
+    home, tmp_path, scanned, monkeypatch
+):
+    path = large_text(tmp_path / "a.txt")
+    assert ([len(datasets.TextLines(path)) for _ in range(2)], len(scanned)) == ([200] * 2, 1)
+    (entry,) = home.glob(".cache/feedline/**/*.cached")
+    assert stat.filemode(entry.stat().st_mode) == "-rw-------"
+    before = path.stat()
+    os.utime(large_text(path, 499), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (len(datasets.TextLines(path)), len(scanned)) == (400, 2)
+    datasets.TextLines(path, keep_blank=True)
+    monkeypatch.setattr(scans, "_code_digest", lambda: "another release")
+    datasets.TextLines(path)
+    assert len(scanned) == 4
+
+
+def test_a_file_that_is_rewritten_at_once_is_scanned_again(home, tmp_path):
+    for width in (9999, 4999) * 3:
+        assert len(datasets.TextLines(large_text(tmp_path / "a", width))) * (width + 1) == 200_000
+
+
+def test_by_default_no_small_scan_and_no_download_is_kept(home, web):
+    pattern, keys = write_shards(web, 2)
+    assert read(pattern) == read(f"{web.folder}/*.tar") == keys
+    assert list(datasets.TextLines(web.write("a.txt", b"line"))) == ["line"]
+    assert list(home.iterdir()) == []
+    web.has_tags = False
+    assert len(list(datasets.TextLines(f"{web.url}/{large_text(web.folder / 'b').name}"))) == 200
+    assert list(home.iterdir()) == []
+
+
+def test_of_many_files_that_are_quick_to_scan_only_the_first_are_kept(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(scans, "_TIMED_FILES", 2)
+    monkeypatch.setattr(scans, "_LEAST_KEPT_SECONDS", math.inf)
+    assert len(datasets.TextLines([large_text(tmp_path / name) for name in "abcd"])) == 800
+    assert len(list(home.rglob("*.cached"))) == 2
+
+
+def test_the_default_cache_is_bounded_in_bytes_and_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(disk_cache, "_SCANS_BYTES", 100_000)
+    for number in range(20):
+        disk_cache.remembered(str(number), bytes)
+    assert 0 < len(list(tmp_path.glob("feedline/**/*.cached"))) <= 6
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fault", ["missing", "blocked"])
+def test_a_home_that_cant_be_written_goes_unnoticed(home, tmp_path, fault):
+    home.rmdir() if fault == "missing" else (home / ".cache").touch()
+    before = {large_text(tmp_path / "a"), *tmp_path.rglob("*")}
+    assert [len(datasets.TextLines(tmp_path / "a")) for _ in range(2)] == [200] * 2
+    assert set(tmp_path.rglob("*")) == before
+
+
+SLOW_SCAN = """
+import sys
+from feedline.datasets import TextLines, scans
+from feedline.storage import disk_cache
+disk_cache._TOUCH_SECONDS, places = 0.01, scans._places
+scans._places = lambda *given: print(flush=True) or input() or places(*given)
+print(len(TextLines(sys.argv[1])))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_suspended", [False, True])
+def test_anothers_scan_is_waited_for_only_while_it_runs(
+    from_environment, tmp_path, scanned, monkeypatch, is_suspended
+):
+    monkeypatch.setattr(disk_cache, "_SILENCE_SECONDS", 1, raising=False)
+    path = large_text(tmp_path / "a")
+    with ThreadPoolExecutor() as rank, running(sys.executable, "-c", SLOW_SCAN, path) as first:
+        assert first.stdout.readline() == "\n"
+        first.send_signal(signal.SIGSTOP if is_suspended else signal.SIGCONT)
+        second = rank.submit(datasets.TextLines, path)
+        is_done = bool(wait([second], 20 if is_suspended else 1.5).done)
+        first.send_signal(signal.SIGCONT)
+        assert first.communicate("\n")[0] == "200\n"
+        assert (is_done, len(second.result()), len(scanned)) == (is_suspended, 200, is_suspended)
 
 
 def test_remembered_is_made_once_and_a_failure_is_not_kept(cache, monkeypatch):
@@ -309,7 +466,7 @@ def test_remembered_is_made_once_and_a_failure_is_not_kept(cache, monkeypatch):
         disk_cache.remembered("key", (cache / "missing").read_bytes)
     results = threads.side_by_side(lambda key: disk_cache.remembered(key, make), ["key"] * 8)
     assert (results, len(calls)) == ([b"result"] * 8, 2)
-    assert list(cache.glob("*.partial")) == []
+    assert list(cache.rglob("*.partial")) == []
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: bytes(len(data))])
@@ -317,7 +474,7 @@ def test_remembered_is_made_once_and_a_failure_is_not_kept(cache, monkeypatch):
 def test_a_damaged_result_is_made_again(cache, from_environment, damage, result):
     disk_cache.remembered("key", lambda: result)
     assert disk_cache.remembered("key", lambda: b"again") == result
-    (path,) = cache.glob("*.cached")
+    (path,) = cache.rglob("*.cached")
     path.write_bytes(damage(path.read_bytes()))
     assert disk_cache.remembered("key", lambda: b"again") == b"again"
 
@@ -408,7 +565,7 @@ def test_processes_wait_for_one_download_and_take_over_from_a_killed_one(web, ca
         go_on.set()
         assert [output_of(process)[0] for process in others] == [keys] * 3
     assert web.count("GET") == 2
-    assert list(cache.glob("*.partial")) == []
+    assert list(cache.rglob("*.partial")) == []
 
 
 @pytest.mark.slow
@@ -418,9 +575,9 @@ def test_a_kill_while_writing_leaves_nothing_that_is_read_or_stays(web, cache, c
     prelude = f"import os; os.{call} = lambda *_: os.kill(os.getpid(), 9)"
     with reader(pattern, cache, prelude, FEEDLINE_CACHE_BYTES=limit) as process:
         assert process.wait() == -signal.SIGKILL
-    assert len(list(cache.glob("*.partial"))) == 1
+    assert len(list(cache.rglob("*.partial"))) == 1
     assert read(f"{web.url}/{{1..2}}.tar", cache_dir=cache, cache_bytes=limit) == keys[4:]
-    assert sorted(path.suffix for path in cache.iterdir()) == [".cached", ".cached", ".ledger"]
+    assert sorted(path.suffix for path in cache.glob("*/*")) == [".cached", ".cached", ".ledger"]
     assert read(pattern, cache_dir=cache, cache_bytes=limit) == keys
 
 
@@ -431,7 +588,7 @@ def test_a_full_disk_costs_only_speed(web, cache):
     with reader(pattern, cache, prelude, PYTHONDONTWRITEBYTECODE=1) as process:
         output, errors = output_of(process)
     assert (output, errors.count("can't be written")) == (keys, 1)
-    assert [path.suffix for path in cache.iterdir()] == [".ledger"]
+    assert [path.suffix for path in cache.glob("*/*")] == [".ledger"]
     assert read(pattern, cache_dir=cache) == keys
 
 
@@ -464,5 +621,5 @@ def test_the_limit_and_the_entries_hold_while_processes_race_and_are_killed(cach
                 threading.Event().wait(0.01)
             process.kill()
             assert process.wait() == -signal.SIGKILL, process.stderr.read()
-    entries = [path.read_bytes()[:-4] for path in cache.glob("*.cached")]
+    entries = [path.read_bytes()[:-4] for path in cache.rglob("*.cached")]
     assert entries and all(data == data[:1] * (1000 + 500 * data[0]) for data in entries)

@@ -1,12 +1,17 @@
 """The pass over text files that finds their samples and types when a source is made."""
 
+import functools
+import hashlib
 import json
 import logging
+import os
+import sys
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from feedline.datasets import text
@@ -17,10 +22,12 @@ from feedline.storage import compression, disk_cache, files
 _log = logging.getLogger("feedline")
 
 BLOCK_BYTES = 1 << 20
-# Raise it when a scan would give another result, since the disk cache keeps the old ones.
-_FORMAT = 3
 # A smaller file is scanned in less time than an entry takes to reach the disk.
 LEAST_KEPT_BYTES = 1 << 17
+# So is a larger one with long lines. The first files of a source show whether its others are such.
+_TIMED_FILES, _LEAST_KEPT_SECONDS = 32, 0.005
+# Two writes this close may leave a file the same times: in whole seconds, or else in clock ticks.
+_COARSE_SECONDS, _TICK_SECONDS = 2, 0.02
 # The facts of a wide table are large, so only so many files' are held.
 _FILES_AT_ONCE = 256
 _FIRST_RECORDS = 100
@@ -50,25 +57,29 @@ def scanned(
     """
     paths = list(dict.fromkeys(paths))
     progress = Progress(owner, len(paths), is_optional)
-    has_cache = disk_cache.current() is not None
+    seconds_a_byte: list[float] = []
 
     def made(path: str) -> tuple[Facts, Places]:
         facts: Facts = {}
         return facts, _places(of_right_kind(path, survey(path, facts)), is_indexed, progress)
 
-    def kept(path: str) -> tuple[Facts, Places]:
+    def cached(path: str, size: int) -> tuple[Facts, Places]:
         def packed() -> bytes:
+            began = time.perf_counter()
             facts, places = made(path)
+            if len(seconds_a_byte) < _TIMED_FILES:
+                seconds_a_byte.append((time.perf_counter() - began) / max(size, 1))
             return b"".join([json.dumps(facts).encode(), b"\n", places])
 
-        key = [_FORMAT, owner, options, is_indexed, BLOCK_BYTES, path, files.version(path)]
-        facts, _, places = disk_cache.remembered(f"scan {json.dumps(key)}", packed).partition(b"\n")
+        key = json.dumps([owner, options, is_indexed, BLOCK_BYTES])
+        facts, _, places = kept(key, [path], packed).partition(b"\n")
         return json.loads(facts), array("q", places)
 
     def scan(path: str) -> tuple[Facts, Places]:
         progress.advance(0)  # a rank that waits for another's scans reads nothing itself
-        is_kept = has_cache and files.size_of(path) >= LEAST_KEPT_BYTES
-        result = kept(path) if is_kept else made(path)
+        size, is_timed = files.size_of(path), len(seconds_a_byte) >= _TIMED_FILES
+        is_quick = is_timed and size * min(seconds_a_byte) < _LEAST_KEPT_SECONDS
+        result = made(path) if size < LEAST_KEPT_BYTES or is_quick else cached(path, size)
         progress.files += 1
         return result
 
@@ -79,6 +90,41 @@ def scanned(
             note(path, facts)
             found[path] = places
     return found
+
+
+def kept(key: str, paths: Sequence[str], scan: Callable[[], bytes]) -> bytes:
+    """`scan()`, or its result from another rank or run with the same key, files and code."""
+    is_asked_for = disk_cache.current() is not None
+    sizes = accumulate(map(files.size_of, paths))
+    if not is_asked_for and all(size < LEAST_KEPT_BYTES for size in sizes):
+        return scan()
+    versions = [(path, files.version(path)) for path in paths]
+    # A store that gives a time of day for an ETag may hide a change within one second.
+    is_vague = not is_asked_for and any(":" in mark or " " not in mark for _, mark in versions)
+    if is_vague or not all(map(_would_show_change, paths)):
+        return scan()
+    return disk_cache.remembered(json.dumps([_code_digest(), key, versions]), scan)
+
+
+def _would_show_change(path: str) -> bool:
+    """Whether a write from now on would give the file other times. It waits a tick for that."""
+    if files.is_url(path):
+        return True
+    changed = files.retried(path, lambda: os.stat(path)).st_ctime_ns
+    age = abs(time.time() - changed / 1e9)
+    if changed % 10**9 and age < _TICK_SECONDS:
+        time.sleep(_TICK_SECONDS - age)
+    return bool(changed % 10**9) or age > _COARSE_SECONDS
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Of the code that scans, so that no other release's result is taken for this one's."""
+    root, digest = Path(__file__).parent.parent, hashlib.sha256(sys.version.encode())
+    for pattern in ("datasets/*.py", "storage/*.py", "decompression.py"):
+        for path in sorted(root.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def blocks_of(paths: Sequence[str], found: dict[str, Places], encoding: str) -> Iterator[Block]:
@@ -140,7 +186,6 @@ class Progress:
         self._next_report = seconds + _SECONDS_BETWEEN_REPORTS
         _log.warning(
             f"{self._owner}: scanning file {self.files + 1:,} of {self._total:,}, with "
-            f"{self._bytes / 1e6:,.0f} MB covered in {seconds:,.0f} s. "
-            f"{'Pass scan=False to start at once. ' if self._is_optional else ''}"
-            "With FEEDLINE_CACHE_DIR set, the result is kept for other ranks and runs."
+            f"{self._bytes / 1e6:,.0f} MB covered in {seconds:,.0f} s."
+            f"{' Pass scan=False to start at once.' if self._is_optional else ''}"
         )

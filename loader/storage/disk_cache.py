@@ -1,4 +1,4 @@
-"""A folder of entries that all processes on a host share, within a limit in bytes.
+"""A private folder of entries that all of a user's processes share, within a limit in bytes.
 
 An entry is written as NAME.partial by whoever holds that file's lock, and renamed to NAME.cached
 once it is whole. So a reader needs no lock, and a writer that dies leaves nothing that is
@@ -9,6 +9,7 @@ synced before it is renamed. Any other ends with a checksum, which costs far les
 """
 
 import contextlib
+import errno
 import fcntl
 import functools
 import hashlib
@@ -17,6 +18,7 @@ import os
 import re
 import shutil
 import struct
+import threading
 import time
 import warnings
 import zlib
@@ -24,16 +26,20 @@ from collections.abc import Callable, Iterator
 
 from feedline.errors import FeedlineWarning
 from feedline.graph.disk_options import DiskOptions, job_epoch
+from feedline.protocol.addresses import private_folder
 
 # At least the bytes in the folder, and at most the time when the oldest entry was last used. So
 # the folder is listed only when something can and must be evicted.
 _LEDGER = struct.Struct("<qd")
 _ENTRY = re.compile(r"[0-9a-f]{32}\.(cached|partial)")
-# A lock's holder may be stopped, as by Ctrl-Z.
+# A lock's holder may be stuck in a request.
 _PATIENCE_SECONDS = 30
+# Or it may be stopped, as by Ctrl-Z. One that runs keeps touching the file, on whichever host.
+_TOUCH_SECONDS, _SILENCE_SECONDS = 0.5, 5
 # Each eviction frees this much more of the limit than it must, to make listings rare.
 _SLACK = 0.05
 _CHECKSUM_BYTES = 4
+_SCANS_BYTES = 256 << 20
 
 
 def current() -> "DiskCache | None":
@@ -44,9 +50,18 @@ def current() -> "DiskCache | None":
 
 
 def remembered(key: str, make: Callable[[], bytes]) -> bytes:
-    """`make()`, from the disk cache if there is one. One process computes it, and others wait."""
-    cache = current()
+    """`make()`, from the loader's cache or else the user's. One process computes, others wait."""
+    cache = current() or _users_own()
     return cache.get_or_make(f"remembered {key}", make, patience=math.inf) if cache else make()
+
+
+def _users_own() -> "DiskCache | None":
+    if not os.path.isabs(base := os.environ.get("XDG_CACHE_HOME", "")):
+        if not os.path.isabs(home := os.path.expanduser("~")) or not os.path.isdir(home):
+            return None
+        base = os.path.join(home, ".cache")
+    # A folder of its own, since its small limit would evict the downloads of a cache_dir.
+    return _scans_in(os.path.join(base, "feedline", "scans"), _SCANS_BYTES)
 
 
 class DiskCache:
@@ -55,14 +70,26 @@ class DiskCache:
     Room is made by evicting the least recently used entries, but none used after `spared_since`.
     """
 
-    def __init__(self, folder: str, most_bytes: int | None) -> None:
-        self._folder = folder
-        self._has_warned = False
+    # What the smallest entry counts for.
+    _least_bytes = 0
+
+    def __init__(self, parent: str, most_bytes: int | None) -> None:
+        # Nothing can be opened below the null device, which stands in until there is a folder.
+        self._parent, self._folder = parent, os.devnull
+        self._has_failed = False
+        # For each lock whose holder fell silent, when that last touched it.
+        self._silent: dict[str, int] = {}
         self.most_bytes = most_bytes or 0
-        with self._tolerating(), self._ledger() as ledger:
+        with self._tolerating():
+            os.makedirs(parent, 0o700, exist_ok=True)
+            # Private, since it holds what took credentials to read.
+            self._folder = os.fspath(private_folder(parent))
             if most_bytes is None:
-                self.most_bytes = (shutil.disk_usage(folder).free + self._totals(ledger)[0]) // 2
-            self._make_room(ledger, 0, math.inf)  # the last run's limit may have been higher
+                self.most_bytes = shutil.disk_usage(parent).free // 2
+            with self._ledger() as ledger:
+                if most_bytes is None:
+                    self.most_bytes += self._totals(ledger)[0] // 2
+                self._make_room(ledger, 0, math.inf)  # the last run's limit may have been higher
 
     def has(self, key: str) -> bool:
         return os.path.exists(f"{self._path(key)}.cached")
@@ -71,8 +98,9 @@ class DiskCache:
         self, key: str, length: int | None = None, start: int = 0, size: int = -1
     ) -> bytes | None:
         """An entry, if it is there and whole. Given its `length`, a part of it will do."""
-        with contextlib.suppress(OSError), open(f"{self._path(key)}.cached", "rb") as file:
-            with contextlib.suppress(OSError):  # it may be another user's
+        path = f"{self._path(key)}.cached"
+        with contextlib.suppress(OSError), open(path, "rb", opener=_open_own) as file:
+            with contextlib.suppress(OSError):  # the disk may be read-only
                 os.utime(file.fileno())
             if length is None:
                 stored = file.read()
@@ -97,6 +125,7 @@ class DiskCache:
             path, partial = self._path(key), None
             with self._tolerating():
                 partial = stack.enter_context(self._claimed(f"{path}.partial", patience))
+                stack.enter_context(_touching(partial))
             if (data := self.get(key, length)) is None:
                 data = make()
                 if partial is not None:
@@ -121,15 +150,18 @@ class DiskCache:
         except TimeoutError:
             pass
         except OSError as error:
-            if not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
-                    f"The disk cache in {self._folder} can't be written ({error.strerror}), so "
-                    "what it lacks is downloaded each time. Make room there, lower cache_bytes, or "
-                    "choose another cache_dir.",
-                    FeedlineWarning,
-                    stacklevel=1,
-                )
+            if not self._has_failed:
+                self._has_failed = True
+                self._on_failure(error)
+
+    def _on_failure(self, error: OSError) -> None:
+        warnings.warn(
+            f"The disk cache in {self._parent} can't be written ({error.strerror}), so what it "
+            "lacks is downloaded each time. Make room there, lower cache_bytes, or choose another "
+            "cache_dir.",
+            FeedlineWarning,
+            stacklevel=1,
+        )
 
     @contextlib.contextmanager
     def _claimed(self, path: str, patience: float) -> Iterator[int]:
@@ -147,32 +179,41 @@ class DiskCache:
 
     @contextlib.contextmanager
     def _locked(self, path: str, patience: float) -> Iterator[int]:
-        deadline, pause = time.monotonic() + patience, 0.001
-        # Private, since it holds what took credentials to read. It may be deleted at any time.
-        os.makedirs(self._folder, 0o700, exist_ok=True)
-        while True:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                # The last holder may have renamed or removed the file that was opened here.
-                if _try_lock(descriptor) and _is_at(descriptor, path):
-                    yield descriptor
-                    return
-            finally:
-                with contextlib.suppress(OSError):
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing leaves it with a fork
-                os.close(descriptor)
-            if time.monotonic() >= deadline:
+        """Raises TimeoutError if the lock isn't worth waiting for, or no longer needed."""
+        os.makedirs(self._folder, 0o700, exist_ok=True)  # it may be deleted at any time
+        descriptor = _open_own(path, os.O_RDWR | os.O_CREAT)
+        try:
+            self._wait_for(descriptor, path, patience)
+            # The holder has finished. If it could keep nothing, taking turns would only be slower.
+            if not _is_at(descriptor, path):
+                raise TimeoutError
+            os.utime(descriptor)
+            yield descriptor
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing leaves it with a fork
+            os.close(descriptor)
+
+    def _wait_for(self, descriptor: int, path: str, patience: float) -> None:
+        deadline, pause, silence, touched = time.monotonic() + patience, 0.001, 0.0, None
+        while not _try_lock(descriptor):
+            before, touched = touched, os.fstat(descriptor).st_mtime_ns
+            silence = silence + pause if touched == before else 0
+            if silence > _SILENCE_SECONDS:
+                self._silent[path] = touched
+            if self._silent.get(path) == touched or time.monotonic() >= deadline:
                 raise TimeoutError
             time.sleep(pause := min(pause * 1.2, 0.05))
 
     def _store(
         self, path: str, partial: int, data: bytes, spared_since: float, syncs: bool
     ) -> None:
+        size = max(len(data), self._least_bytes)
         with self._ledger() as ledger:
-            if not self._make_room(ledger, len(data), spared_since):
+            if not self._make_room(ledger, size, spared_since):
                 return
             total, oldest = self._totals(ledger)
-            os.pwrite(ledger, _LEDGER.pack(total + len(data), oldest), 0)
+            os.pwrite(ledger, _LEDGER.pack(total + size, oldest), 0)
             os.ftruncate(partial, len(data))  # so that a listing counts it in full
         with open(partial, "wb", closefd=False) as file:
             file.write(data)
@@ -205,9 +246,9 @@ class DiskCache:
                     continue
             with contextlib.suppress(FileNotFoundError):
                 stat = entry.stat()
-                total += stat.st_size
+                total += (size := max(stat.st_size, self._least_bytes))
                 if match[1] == "cached":
-                    entries.append((stat.st_mtime, stat.st_size, entry.path))
+                    entries.append((stat.st_mtime, size, entry.path))
         goal = most - _SLACK * self.most_bytes if total > most else most
         for used_at, size, path in sorted(entries):
             if total <= goal or used_at >= spared_since:
@@ -220,7 +261,51 @@ class DiskCache:
         return total, oldest
 
 
+class _Scans(DiskCache):
+    """Nobody asked for this cache. So it never warns, and writes no more once that has failed."""
+
+    _least_bytes = 16 << 10  # which bounds the number of files
+
+    def _on_failure(self, error: OSError) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def _claimed(self, path: str, patience: float) -> Iterator[int]:
+        if self._has_failed:
+            raise TimeoutError
+        with super()._claimed(path, patience) as descriptor:
+            yield descriptor
+
+
 opened = functools.lru_cache(maxsize=16)(DiskCache)
+_scans_in = functools.lru_cache(maxsize=1)(_Scans)
+
+
+def _open_own(path: str, flags: int) -> int:
+    """Where others may write to the parent, they could have put another folder in its place."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    if (status := os.fstat(descriptor)).st_uid != os.geteuid() or status.st_mode & 0o007:
+        os.close(descriptor)
+        raise PermissionError(errno.EPERM, "other users have access to its files")
+    return descriptor
+
+
+@contextlib.contextmanager
+def _touching(descriptor: int) -> Iterator[None]:
+    """Shows those who wait for this file's lock that its holder still runs."""
+
+    def touch() -> None:
+        with contextlib.suppress(OSError):
+            while not done.wait(_TOUCH_SECONDS):
+                os.utime(descriptor)
+
+    done, thread = threading.Event(), threading.Thread(target=touch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def _checksum(data: bytes) -> bytes:
