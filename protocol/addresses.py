@@ -71,13 +71,20 @@ def shared_endpoint(name: str) -> Endpoint:
     return endpoint_at(private_folder() / f"{_SHARED}{digest}")
 
 
-def private_folder() -> Path:
-    """A temporary folder that this user's processes share, and nobody else can enter."""
+def private_folder(parent: str | None = None) -> Path:
+    """A folder that this user's processes share, and nobody else can enter.
+
+    It lies in `parent`, or else among the temporary files.
+    """
+    first = Path(parent, f"feedline-{os.getuid()}") if parent else _user_folder()
     # Another user may have made a folder with this user's name for it.
     for number in count():
-        folder = Path(f"{_user_folder()}{f'-{number}' if number else ''}")
+        folder = Path(f"{first}{f'-{number}' if number else ''}")
         with contextlib.suppress(FileExistsError):
             folder.mkdir(0o700)
+            if not _is_private(folder):
+                folder.rmdir()
+                raise PermissionError(errno.EPERM, "its file system keeps nothing private", first)
         if _is_private(folder):
             break
     return folder

@@ -15,7 +15,9 @@ from feedline.protocol import keys
 
 
 @pytest.fixture(autouse=True)
-def _plain_environment(monkeypatch):
+def _plain_environment(monkeypatch, tmp_path_factory):
+    scans = tmp_path_factory.getbasetemp() / "caches" / secrets.token_hex(8)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(scans))  # made only if a scan is kept
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "FEEDLINE_ADDRESS", "FEEDLINE_KEY"):
         monkeypatch.delenv(name, raising=False)
     for name in ("FEEDLINE_CACHE_DIR", "FEEDLINE_CACHE_BYTES"):
@@ -92,7 +94,11 @@ def _no_process_is_left_behind():
     assert [process.info["cmdline"] for process in alive if is_alive(process)] == []
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # For fixtures that outlive a test, which must not write to the real home either.
+    caches = tempfile.TemporaryDirectory(prefix="caches-")
+    config.add_cleanup(caches.cleanup)
+    os.environ["XDG_CACHE_HOME"] = caches.name
     # Otherwise importing Albumentations asks the internet for its latest version.
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
     os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", JAX_PLATFORMS="cpu")

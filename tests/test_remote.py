@@ -50,7 +50,7 @@ def test_a_source_downloads_nothing_that_the_cache_has(web, folder, tmp_path, na
         with fl.Loader(source, workers=0, cache_dir=tmp_path) as loader:
             assert frozen(list(loader)) == expected
     assert web.sent == []
-    assert list(tmp_path.glob("*.cached"))
+    assert list(tmp_path.rglob("*.cached"))
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def service_on_tcp(key, workers):
 
 @pytest.mark.timeout(30)
 def test_a_send_after_a_refused_handshake_returns_and_the_loss_is_reported(key, tmp_path):
-    other = tmp_path / "other"
+    (other := tmp_path / "other").touch(0o600)
     peer = zmq.curve_keypair()[1].decode()
     other.write_text(json.dumps(json.loads(Path(key).read_text()) | {"peer": peer}))
     with (

@@ -93,7 +93,7 @@ def test_tcp_without_a_key_is_refused(arguments):
 def test_a_wrong_key_gets_an_error_and_runs_nothing(tcp, tmp_path, wrong):
     tcp.pool()
     content = json.loads((tmp_path / "key").read_text())
-    other = tmp_path / "other"
+    (other := tmp_path / "other").touch(0o600)
     other.write_text(json.dumps(content | {wrong: zmq.curve_keypair()[1].decode()}))
     marker = tmp_path / "ran"
     pipe = fl.source([1]).map(lambda _: marker.touch())

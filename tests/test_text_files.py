@@ -254,7 +254,7 @@ def test_the_disk_cache_keeps_a_scan_until_the_file_changes(tmp_path, cache, ope
 def test_the_scan_of_a_small_file_is_not_worth_keeping(tmp_path, monkeypatch, cache):
     monkeypatch.setattr(scans, "LEAST_KEPT_BYTES", 10)
     TextLines([saved(tmp_path, "a\n" * n, str(n)) for n in (1, 2, 5)])
-    assert len(list(cache.glob("*.cached"))) == 1
+    assert len(list(cache.rglob("*.cached"))) == 1
 
 
 def test_ranks_that_start_together_scan_each_file_once(tmp_path, cache, opened):

@@ -1,6 +1,5 @@
 """Random access to the records of many files."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 from feedline.datasets import scans
 from feedline.datasets.file_lists import file_list
 from feedline.errors import DataError
-from feedline.storage import disk_cache, files
+from feedline.storage import files
 from feedline.storage.byte_ranges import read_exactly
 
 
@@ -78,10 +77,8 @@ def scanned(
         progress.files += 1
         return Scan(extents.tobytes(), damage)
 
-    versions = repr([(path, files.version(path)) for path in paths])
-    key = f"{owner} extents 1 {hashlib.sha256(versions.encode()).hexdigest()}"
     options = {"unicode_errors": "surrogateescape"}
-    packed = disk_cache.remembered(key, lambda: msgpack.packb(list(map(scan, paths)), **options))
+    packed = scans.kept(owner, paths, lambda: msgpack.packb(list(map(scan, paths)), **options))
     return [Scan(*fields) for fields in msgpack.unpackb(packed, **options)]
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datasets import recordio_format
+from feedline.datasets import recordio_format, scans
 from feedline.datasets.file_lists import file_list
 from feedline.errors import ArgumentError
 from feedline.example import Example
 from feedline.pipes.dataset import Dataset
-from feedline.storage import disk_cache, files
+from feedline.storage import files
 
 
 class RecordIO(Dataset):
@@ -69,6 +69,5 @@ def _bounds(path: str, index: str | None) -> Any:
     beside = f"{posixpath.splitext(name)[0]}.idx{query}"
     if index or (beside != path and files.exists(beside)):
         return recordio_format.read_index(index or beside, path)
-    key = f"RecordIO bounds of {files.version(path)} of {path}"
-    kept = disk_cache.remembered(key, lambda: recordio_format.scan(path).tobytes())
+    kept = scans.kept("RecordIO", [path], lambda: recordio_format.scan(path).tobytes())
     return np.frombuffer(kept, np.int64)

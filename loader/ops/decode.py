@@ -11,6 +11,7 @@ import numpy as np
 from feedline import arguments, decompression
 from feedline.errors import ArgumentError, DataError
 from feedline.ops.maps import Map, RandomMap
+from feedline.protocol.errors import public_url
 from feedline.transforms.base import RandomTransform, TensorTransform
 
 Handler = Callable[[Any, bytes], Any]
@@ -103,6 +104,8 @@ class Decoder:
 
     def _decoded(self, path: Any, content: Any, rng: Rng) -> Any:
         data = _read(content)
+        if self._key_fn is extension and isinstance(path, str) and "://" in path:
+            path = public_url(path)  # a signature follows the extension
         key, ending = self._keys(path)
         try:
             if (value := self._handled(key, ending, data, rng)) is _UNHANDLED:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from feedline import extras
 from feedline.errors import DataError, FeedlineError, OutageError, UnreachableError
+from feedline.protocol.errors import public_url
 from feedline.storage import replies
 from feedline.storage.replies import Reply
 
@@ -60,7 +61,7 @@ def split_query(path: str) -> tuple[str, str]:
 
 def shown(path: str) -> str:
     """The path as messages show it: without a URL's password and signature."""
-    return split_query(re.sub(r"//[^/@]*@", "//", path))[0] if is_url(path) else str(path)
+    return public_url(path) if is_url(path) else str(path)
 
 
 def _filesystem(url: str) -> tuple[Any, str]:

@@ -10,6 +10,7 @@ from torch.utils import data
 from feedline.client.ranks import running_distributed
 from feedline.errors import FeedlineWarning, SampleError, StateError
 from feedline.graph.random_keys import name_key
+from feedline.protocol.errors import scrub
 from feedline.torch import pinning, sampling
 from feedline.torch.batches import END, Batches, IndexedBatches, ReplicaBatches
 from feedline.torch.replicas import Replica
@@ -74,11 +75,15 @@ class EpochIterator:
             loader._IterableDataset_len_called = promised
 
     def __next__(self) -> Any:
-        if not torch.autograd._profiler_enabled():
-            return self._next()
-        # Tools that read profiles know the wait for data by the start of this name.
-        with torch.profiler.record_function("enumerate(DataLoader)#EpochIterator.__next__"):
-            return self._next()
+        try:
+            if not torch.autograd._profiler_enabled():
+                return self._next()
+            # Tools that read profiles know the wait for data by the start of this name.
+            with torch.profiler.record_function("enumerate(DataLoader)#EpochIterator.__next__"):
+                return self._next()
+        except Exception as error:
+            scrub(error)
+            raise
 
     def _next(self) -> Any:
         if self._is_finished:
