@@ -70,6 +70,15 @@ def test_a_refusal_shows_no_option(web):
     assert "wrong-token" not in "".join(traceback.format_exception(caught.value))
 
 
+def test_a_credential_that_is_quoted_back_is_hidden(web):
+    def quote(row):
+        raise PermissionError(f"{TOKEN} may not read {web.url}")
+
+    options = OPTIONS | {"proxy_headers": {"Via": web.url}}
+    with pytest.raises(fl.SampleError, match=rf"\*\*\* may not read {web.url}"):
+        list(private_source(web, "CSV", options).map(quote))
+
+
 def test_a_state_loads_with_renewed_credentials(web):
     first = fl.Loader(private_source(web, "Parquet").batch(4), workers=0)
     next(iter(first))

@@ -3,6 +3,7 @@
 import traceback
 
 from feedline.errors import UnreachableError
+from feedline.protocol.errors import chain_of
 
 # These report damaged data as an OSError that has no error number.
 _DECODERS = {"PIL", "bz2", "gzip", "_compression", "compression"}
@@ -20,15 +21,7 @@ def described(error: BaseException) -> str:
 
 def may_differ_by_host(error: BaseException) -> bool:
     """Whether another host could succeed, judged by the error and those that led to it."""
-    seen, waiting = set[int](), [error]
-    while waiting:
-        if _lies_in_host(error := waiting.pop()):
-            return True
-        seen.add(id(error))
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        earlier = (error.__cause__, error.__context__, *members)
-        waiting += [e for e in earlier if e is not None and id(e) not in seen]
-    return False
+    return any(map(_lies_in_host, chain_of(error)))
 
 
 def _lies_in_host(error: BaseException) -> bool:

@@ -15,6 +15,7 @@ from feedline.errors import ArgumentError, DataError
 from feedline.extras import MissingExtraError
 from feedline.graph.error_causes import described
 from feedline.ops.maps import Map, RandomMap
+from feedline.protocol.errors import public_url
 from feedline.transforms.base import RandomTransform, TensorTransform
 from feedline.transforms.encoded import encoded_bytes, is_file_list, is_file_struct
 from feedline.vision import images
@@ -144,6 +145,8 @@ class Decoder:
         return value if found is _UNHANDLED else found
 
     def _decoded(self, path: Any, data: bytes, sample: _Sample, is_media: bool = False) -> Any:
+        if self._key_fn is extension and isinstance(path, str) and "://" in path:
+            path = public_url(path)  # a signature follows the extension
         key, ending = self._keys(path)
         try:
             if (value := self._handled(key, ending, data, sample.rng)) is _UNHANDLED:

@@ -14,11 +14,13 @@ from typing import Any, TypeVar, cast
 import cloudpickle
 
 from feedline.errors import ArgumentError
+from feedline.protocol.errors import keep_secret
 
 P = TypeVar("P")
 StorageOptions = Mapping[str, Any] | None
 
 _LABEL = re.compile(r"options[0-9a-f]{12}\+")
+_SECRET_NAME = re.compile(r"(?i)key|secret|token|pass|credential|auth|cookie|connection_string")
 _by_label: dict[str, dict[str, Any]] = {}
 
 
@@ -33,8 +35,17 @@ class Carrier:
 
 
 def _arrived(label: str, pickled: bytes) -> Carrier:
-    _by_label.setdefault(label, cloudpickle.loads(pickled))
+    _keep_secrets(_by_label.setdefault(label, cloudpickle.loads(pickled)))
     return Carrier(label)
+
+
+def _keep_secrets(options: Mapping[str, Any]) -> None:
+    """A server may quote them. An endpoint's or a region's name must stay in messages."""
+    for name, value in options.items():
+        if _SECRET_NAME.search(str(name)):
+            keep_secret(value)
+        elif isinstance(value, Mapping):
+            _keep_secrets(value)
 
 
 def labelled(owner: str, paths: P, options: StorageOptions) -> P:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from feedline import extras
 from feedline.errors import DataError, FeedlineError, OutageError, UnreachableError
+from feedline.protocol.errors import public_url
 from feedline.storage import clients, failures, hub, replies
 from feedline.storage.options import unlabelled
 from feedline.storage.replies import Reply
@@ -67,7 +68,7 @@ def split_query(path: str) -> tuple[str, str]:
 
 def shown(path: str) -> str:
     """The path as messages show it: without a URL's password and signature."""
-    return split_query(re.sub(r"//[^/@]*@", "//", unlabelled(path)[0]))[0] if is_url(path) else str(path)
+    return public_url(unlabelled(path)[0]) if is_url(path) else str(path)
 
 
 def _filesystem(url: str) -> tuple[Any, str]:
@@ -88,7 +89,7 @@ def _filesystem(url: str) -> tuple[Any, str]:
                 options = options.get(clients.scheme_of(part), {})
             system, inner = fsspec.core.url_to_fs(part, **options)
         except (ImportError, ValueError) as error:
-            raise DataError(f"{shown(url)} can't be read: {_scrubbed(str(error))}") from None
+            raise DataError(f"{shown(url)} can't be read: {error}") from None
         clients.stop_retries(clients.scheme_of(part), system)
     if hub.is_repository(url):
         return hub.Repository(url, system, partial(retried, url)), inner
@@ -125,7 +126,7 @@ def retried(path: str, action: Callable[[], T]) -> T:
                 ) from error
             # The client's error isn't kept as a cause: it may hold passwords and signed URLs.
             failure = failures.of(error)
-        problem = f"{shown(path)} can't be read ({_scrubbed(failure.reason)})"
+        problem = f"{shown(path)} can't be read ({failure.reason})"
         if failure.kind == "throttled":
             pause = max(failure.wait or 0, min(throttled or 0.5, _LONGEST_PAUSE))
             throttled += pause
@@ -144,10 +145,6 @@ def retried(path: str, action: Callable[[], T]) -> T:
         # Otherwise all workers would come back at the same moment.
         time.sleep(pause + _jitter.uniform(0, min(pause, _LONGEST_PAUSE) / 4))
     raise AssertionError
-
-
-def _scrubbed(text: str) -> str:
-    return re.sub(r"\w+://\S+", lambda url: shown(url[0]), re.sub(r"\?\S+=\S*", "", text))
 
 
 def is_absent(error: UnreachableError) -> bool:
