@@ -50,6 +50,16 @@ def test_every_format_gives_what_the_local_files_give(store, tmp_path):
         assert frozen(list(source_at(store.url, name))) == frozen(list(source_at(tmp_path, name)))
 
 
+def test_storage_options_go_with_patterns_and_reads(store):
+    for name in "ab":
+        store.write(f"texts/{name}.txt", f"{name}\n".encode())
+    options = {"use_listings_cache": False}
+    lines = datasets.TextLines(f"{store.url}/texts/*.txt", storage_options=options)
+    with fl.Loader(lines, workers=0, with_info=True) as loader:
+        read = [(line, info.origins[0][0].path) for line, info in loader]
+    assert read == [(name, f"{store.url}/texts/{name}.txt") for name in "ab"]
+
+
 def test_empty_missing_and_oddly_named_files_and_folders(store, monkeypatch):
     pauses = note_pauses(monkeypatch)
     for name, data in {"d/empty": b"", "d/ö +%41.bin": b"abc"}.items():
