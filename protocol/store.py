@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any
 
-from feedline.protocol import system
+from feedline.protocol import local_ranks, system
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.messages import Frame
 from feedline.protocol.slots import ALIGNMENT, MADV_POPULATE_WRITE, aligned
@@ -23,16 +23,19 @@ _LARGEST_TABLE_BYTES = _WORD.size << 32
 
 
 class Store:
-    """Holds up to `max_bytes`, or half of the memory that is free. A pickled one arrives empty.
+    """Holds up to `max_bytes`, or this rank's part of half of the memory that is free.
 
-    Under a limit on the process it is smaller, and may have no place for high numbers.
+    A pickled one arrives empty. Under a limit on the process it is smaller, and may have no place
+    for high numbers.
     """
 
     def __init__(self, max_bytes: int | None) -> None:
         self._max_bytes = max_bytes
         self._descriptor = system.anonymous_file("feedline-cache")
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        wanted = system.free_memory() // 2 if max_bytes is None else max_bytes
+        wanted = (
+            system.free_memory() // 2 // local_ranks.count() if max_bytes is None else max_bytes
+        )
         most = system.mappable_bytes()
         self._room = min(wanted, most - most // 8)
         table_bytes = min(most - self._room, _LARGEST_TABLE_BYTES)

@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 _LINUX = sys.platform == "linux"
@@ -15,6 +16,7 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _MFD_CLOEXEC = 1
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def anonymous_file(name: str) -> int:
@@ -64,14 +66,45 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of all above it, in either version."""
+    for line in _words(_OWN_CGROUPS, separator="\n"):
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = _CGROUPS / (controllers and controller)
+            parts = [part for part in path.split("/") if part not in ("", "..")]
+            # A container may see only its own branch, and still be told the whole path.
+            while parts and not os.path.isdir(root.joinpath(*parts)):
+                del parts[0]
+            yield from (root.joinpath(*parts[:depth]) for depth in range(len(parts) + 1))
+
+
+def _words(file: Path, separator: str | None = None) -> list[str]:
+    try:
+        return list(filter(None, os.fsdecode(file.read_bytes()).split(separator)))
+    except OSError:  # the other version's, or a controller that is off
+        return []
+
+
+def _numbers(folder: Path, *files: str) -> list[int]:
+    """Without "max" and -1, which stand for no limit."""
+    return [int(word) for file in files for word in _words(folder / file) if word.isdecimal()]
+
+
 def free_memory() -> int:
-    """The bytes that this process can still have, within its container's limit."""
+    """The bytes that this process can still have, within the limits of its job or container."""
     import psutil  # only here, since it is a twentieth of a job's start
 
     free: int = psutil.virtual_memory().available
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # no such cgroup version, or "max"
-            free = min(free, int(Path("/sys/fs/cgroup", file).read_text()))
+    for group in _cgroups("memory"):
+        if limits := _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes"):
+            used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=True))
+            # The kernel drops cached files to make room. Shared memory isn't among these.
+            for name in ("active_file", "inactive_file", "slab_reclaimable"):
+                used -= int(stat.get(f"total_{name}", stat.get(name, 0)))
+            free = min(free, max(min(limits) - max(used, 0), 0))
     return free
 
 
@@ -88,15 +121,29 @@ def mappable_bytes() -> int:
     return most
 
 
+def affinity(pid: int = 0) -> set[int]:
+    """The CPUs on which a process may run, by default this one."""
+    return os.sched_getaffinity(pid) if _LINUX else set(range(os.cpu_count() or 1))
+
+
+def bind_family(cpus: set[int]) -> None:
+    """Set the affinity of every thread of this process and its descendants."""
+    import psutil
+
+    own = psutil.Process()
+    for process in (own, *own.children(recursive=True)) if _LINUX else ():
+        with contextlib.suppress(OSError):  # it has ended
+            for thread in os.listdir(f"/proc/{process.pid}/task"):
+                os.sched_setaffinity(int(thread), cpus)
+
+
+def cpu_quota() -> int:
+    """How many CPUs' time this process's job or container may take."""
+    files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
+    found = [_numbers(group, *files) for group in _cgroups("cpu")]
+    return min((math.ceil(pair[0] / pair[1]) for pair in found if pair[1:]), default=sys.maxsize)
+
+
 def usable_cpus() -> int:
-    """How many CPUs this process may use, by its affinity and its container's quota."""
-    if not _LINUX:
-        return os.cpu_count() or 1
-    cpus = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # no such cgroup version, or "max"
-            text = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                cpus = min(cpus, math.ceil(quota / period))
-    return cpus
+    """How many CPUs this process may use, by its affinity and its quota."""
+    return min(len(affinity()), cpu_quota())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.plan.plan import Plan
+from feedline.protocol.local_ranks import is_slurm_task
 
 
 class Tasks(NamedTuple):
@@ -25,8 +26,6 @@ TASKS = (
     Tasks("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     Tasks("srun", "SLURM_PROCID", "SLURM_NTASKS"),
 )
-# Slurm numbers a job's batch script and its interactive shell as steps from here on.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 def running_distributed() -> Any:
@@ -85,13 +84,9 @@ def have_changed(plan: Plan, rank: int | None, world_size: int | None, group: An
 
 def launchers_tasks() -> Tasks | None:
     """The variables of the `srun` or `mpirun` of which this process is a task."""
-    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID", "")
-    # With --pty, only the first task runs the command.
-    is_in_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
-    is_in_step = is_in_step and "SLURM_PTY_PORT" not in os.environ
     for tasks in TASKS:
         are_set = all(os.environ.get(name, "").isdecimal() for name in (tasks.number, tasks.total))
-        if are_set and (is_in_step or tasks.launcher != "srun"):
+        if are_set and (is_slurm_task() or tasks.launcher != "srun"):
             return tasks
     return None
 

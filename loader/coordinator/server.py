@@ -28,6 +28,11 @@ class Server:
         self._core = Coordinator()
         self.report = self._core.report
 
+    @property
+    def loader_pids(self) -> set[int]:
+        loaders = (loader for job in self._core.jobs.values() for loader in job.loaders.values())
+        return {loader.opening.pid for loader in loaders if loader.opening}
+
     def run(self, each_tick: Callable[[], None] = lambda: None) -> NoReturn:
         probes, next_tick = 0, time.monotonic()
         while True:

@@ -12,7 +12,7 @@ from feedline.errors import ArgumentError
 from feedline.graph.contexts import Runtime
 from feedline.plan.job import PipeJob
 from feedline.plan.plan import Plan
-from feedline.protocol import addresses, system
+from feedline.protocol import addresses, local_ranks, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame, OpenJob
@@ -182,11 +182,11 @@ def start(
 
 def default_workers(is_shared: bool = False) -> int:
     """This rank's part of the CPUs, or all ranks'; of many, each training loop is left one."""
-    text = os.environ.get("LOCAL_WORLD_SIZE", "")
-    local_ranks, usable = max(int(text) if text.isdecimal() else 1, 1), system.usable_cpus()
-    cpus = usable // local_ranks
+    ranks = local_ranks.count()
+    of_all = min(len(system.affinity()) * ranks // local_ranks.sharing_cpus(), system.cpu_quota())
+    cpus = of_all // ranks
     each = min(max(cpus - (cpus > 4), 1), _MOST_DEFAULT_WORKERS)
-    return min(each * local_ranks, usable) if is_shared else each
+    return min(each * ranks, of_all) if is_shared else each
 
 
 def _pack(

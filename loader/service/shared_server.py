@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from feedline.coordinator.server import Server
+from feedline.protocol import local_ranks, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.workers.lifetime import WAKE
@@ -17,6 +18,8 @@ from feedline.workers.processes import Child
 
 _log = logging.getLogger("feedline")
 _EXIT_SECONDS = 1
+# A process that is being forked just as the pool is bound keeps its parent's old CPUs.
+_BINDINGS = 3
 
 
 @contextlib.contextmanager
@@ -34,9 +37,30 @@ def holding(lock: Path) -> Iterator[None]:
             lock.unlink(missing_ok=True)
 
 
+class _Binding:
+    """Keeps the service on the CPUs of all its loaders, and not only of the one that started it."""
+
+    def __init__(self) -> None:
+        self._cpus = self._first = system.affinity()
+        self._due = 0
+
+    def follow(self, pids: set[int]) -> None:
+        cpus = set(self._first)
+        for pid in pids:
+            with contextlib.suppress(OSError):  # it has ended
+                cpus |= system.affinity(pid)
+        if cpus != self._cpus:
+            self._cpus, self._due = cpus, _BINDINGS
+        if self._due:
+            self._due -= 1
+            system.bind_family(cpus)
+
+
 def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
     """Run a coordinator and a pool until `WAKE`, unless another process does so already."""
     signal.signal(WAKE, lambda *_: sys.exit())
+    os.environ[local_ranks.VARIABLE] = "1"  # its caches serve all ranks, and so take all their room
+    binding = _Binding()
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(holding(Path(lock)))
@@ -49,6 +73,7 @@ def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
         stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
 
         def look_after() -> None:
+            binding.follow(server.loader_pids)
             if news := pool.revive():
                 _log.warning("%s", news)
 
