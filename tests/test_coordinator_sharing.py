@@ -1,7 +1,10 @@
 """The coordinator's rules for jobs with several clients or a sequencer, driven by events alone."""
 
+import random
 from collections import Counter, defaultdict
 from itertools import count
+
+import pytest
 
 from feedline.coordinator.core import Coordinator, PeerLost, Received, TimePassed
 from feedline.coordinator.cost import TASK_SECONDS
@@ -202,3 +205,28 @@ def test_only_sequencers_that_die_without_making_a_step_fail_the_job():
         assert not bench.take("a", m.JobFailed)
         bench.bury_sequencer()
     assert "8 sequencers died in a row" in bench.take("a", m.JobFailed)[0].reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slowest", ["workers", "trainers"])
+def test_the_clients_of_a_large_pool_settle_on_few_slots(slowest):
+    clients, workers = [f"c{n}" for n in range(8)], [f"w{n}" for n in range(216)]
+    bench, rng = Bench(*clients), random.Random(0)
+    for number, worker in enumerate(workers):
+        bench.join(worker, number)
+    for client in clients:  # the first has all the workers' credit for a moment
+        bench.ask(client, stop=10**6)
+    in_use, arrived, slots = set(), defaultdict(dict), defaultdict(list)
+    while min(len(slots[client]) for client in clients) < 1200:
+        for worker in rng.sample(workers, 8 if slowest == "workers" else 40):
+            for task in bench.take(worker, m.Task):
+                assert (task.arena, task.slot) not in in_use
+                in_use.add((task.arena, task.slot))
+                bench.send(worker, m.Result(task.number, task.stop, 0, 38 << 20, 1.0))
+        for client in clients:
+            arrived[client] |= {part.start: part.slot for part in bench.take(client, m.Part)}
+            if (slot := arrived[client].pop(len(slots[client]), None)) is not None:
+                slots[client].append(slot)
+                in_use.remove((client, slot))
+                bench.send(client, m.Taken(0, (slot,)))
+    assert max(len(set(slots[client][700:])) for client in clients) <= 96

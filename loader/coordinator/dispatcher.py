@@ -86,6 +86,9 @@ class Dispatcher:
         groups = max(self._groups[bool(group.client.opening)], 1)
         return max(-(-len(self._workers.connected) // groups), 1)
 
+    def _shares_pool(self, group: LaneGroup) -> bool:
+        return bool(group.client.opening) and self._groups[True] > 1
+
     def add_worker(self, worker: WorkerRecord) -> None:
         self._workers.add(worker)
         for number in self.lanes:  # credit grows with the workers
@@ -162,8 +165,10 @@ class Dispatcher:
         while self._give_copy(group):
             pass
         if self._workers.has_room:
+            # A client stays with the workers that have its slots mapped, while they are free.
+            preferred = group.client.slots.kept if self._shares_pool(group) else ()
             for lane, index in group.work_with_credit(self._workers_for(group)):
-                if worker := self._workers.free_for(lane.pending[index]):
+                if worker := self._workers.free_for(lane.pending[index], preferred):
                     self._assign(worker, group, lane, index)
                     return True
         return bool(group.runnable) and not self._workers.has_room
@@ -194,7 +199,8 @@ class Dispatcher:
         work, made = lane.cut(index, workers, copy_until), None
         if is_wanted_again and not copy_until:
             made = self._recent.add(lane.request, work.start, work.stop, worker.peer)
-        slot, number = group.client.slots.lend(worker.peer), next(self._task_numbers)
+        slot = group.client.slots.lend(worker.peer, workers if self._shares_pool(group) else None)
+        number = next(self._task_numbers)
         worker.tasks.append(Assignment(lane, work, slot, number, group, made, bool(copy_until)))
         self._workers.refile(worker)
         task = messages.Task(

@@ -1,6 +1,7 @@
 """A job's workers: who is connected, and who has room for a task."""
 
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -85,7 +86,7 @@ class WorkerTable:
             if seconds is not None and seconds < _SHORT_TASK_SECONDS:
                 self._nearly_idle[worker.peer] = worker
 
-    def free_for(self, work: WorkRange) -> WorkerRecord | None:
+    def free_for(self, work: WorkRange, preferred: Iterable[bytes]) -> WorkerRecord | None:
         """A worker that can take this work now, or None if the only one that may is busy.
 
         Call it only while the table `has_room`.
@@ -93,4 +94,5 @@ class WorkerTable:
         number = work.request.worker
         if holder := work.holder if number < 0 else self._numbered.get(number, b"?"):
             return self._idle.get(holder) or self._nearly_idle.get(holder)
-        return next(iter((self._idle or self._nearly_idle).values()))
+        free = self._idle or self._nearly_idle
+        return free[next(filter(free.__contains__, preferred), None) or next(iter(free))]
