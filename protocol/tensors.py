@@ -116,6 +116,23 @@ def reduced(tensor: Any) -> Any:
     return _of_kind, (kind, plain, names, requires_grad, state)
 
 
+def reduced_array(array: Any) -> Any:
+    """For pickle. NumPy's way drops the attributes of a subclass, which only its own can spare."""
+    kind = type(array)
+    if kind.__module__.partition(".")[0] == "numpy" or any(
+        getattr(kind, method) is not getattr(np.ndarray, method)
+        for method in ("__reduce__", "__reduce_ex__")
+    ):
+        return NotImplemented
+    return array_of_kind, (np.asarray(array), kind, vars(array))
+
+
+def array_of_kind(array: NDArray[Any], kind: type, attributes: dict[str, Any]) -> Any:
+    view: Any = array.view(kind)
+    getattr(view, "__dict__", {}).update(attributes)
+    return view
+
+
 def _of_kind(kind: type, plain: Any, names: Any, requires_grad: bool, state: Any) -> Any:
     torch = sys.modules["torch"]
     named = plain.rename_(*names) if any(names) else plain

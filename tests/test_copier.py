@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from real_processes import kill_coordinator
 
 import feedline as fl
 from feedline.client import hand_over
+from feedline.client.cuda import Cuda
 from feedline.torch import DataLoader, pinning
 
 WIDTH = 1 << 17
@@ -95,7 +97,7 @@ class LateEvent:
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = LateGpu()
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(hand_over, "Cuda", lambda device: gpu)
     yield gpu
     assert gpu.pinned == {}
@@ -267,6 +269,72 @@ def test_a_batch_that_was_copied_ahead_in_inference_mode_can_be_trained_on(gpu):
         with torch.inference_mode():
             take_until_one_is_ahead(batches, gpu)
         assert not next(batches)[0].is_inference()
+
+
+@pytest.mark.slow
+def test_an_object_is_moved_by_its_own_to_from_memory_that_is_not_pinned(gpu):
+    class Graph:
+        def __init__(self, nodes):
+            self.nodes = torch.from_numpy(nodes)
+
+        def to(self, device):
+            self.device = device
+            return self
+
+    def with_graph(batch):
+        return (*batch, Graph(batch[0]) if batch[1][0] >= 10 else None)
+
+    gpu.lag = 3
+    pipe = rows(20).batch(2).collate().map(with_graph)
+    with fl.Loader(pipe, workers=1, output="torch", device="cuda") as loader:
+        batches = [(*batch, dict(gpu.pinned)) for batch in loader]
+        gpu.synchronize()
+    assert numbers_in(batches) == list(range(20))
+    assert batches[0][3]
+    for images, _, graph, pinned in batches[5:]:
+        assert (graph.device, pinned) == (gpu.device, {})
+        assert graph.nodes.equal(images)
+
+
+def test_making_a_loader_does_not_start_the_driver(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("it starts the driver"))
+    monkeypatch.setattr(hand_over, "Cuda", lambda _: pytest.fail("it starts the driver"))
+    with on_gpu(rows(20)) as loader:
+        assert len(loader) == 10
+
+
+def test_the_side_stream_makes_no_context_on_the_first_gpu(monkeypatch):
+    """Torch's own context managers run here, over a stand-in for the calls beneath them."""
+    current, contexts = [0], set()
+
+    def choose(index, makes_context=True):
+        before, current[0] = current[0], index
+        contexts.update([index] * makes_context)
+        return before
+
+    def stream_on(device=None):
+        return types.SimpleNamespace(device=device or torch.device("cuda", current[0]))
+
+    monkeypatch.setattr(torch.cuda, "Stream", stream_on)
+    monkeypatch.setattr(torch.cuda, "current_stream", stream_on)
+    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: choose(stream.device.index))
+    monkeypatch.setattr(torch.cuda, "_exchange_device", choose)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", lambda index: choose(index, False))
+    monkeypatch.setattr(torch._utils, "_get_current_device_index", lambda: current[0])
+    with Cuda(torch.device("cuda:3")).side_stream():
+        assert current == [3]
+    assert (current, contexts) == ([0], {3})
+
+
+@pytest.mark.parametrize(("current", "chosen"), [(0, []), (3, [3])])
+def test_the_pinning_thread_never_chooses_the_first_gpu(monkeypatch, current, chosen):
+    seen = []
+    monkeypatch.setattr(pinning, "pin_memory", lambda batch: batch)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: current)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", seen.append)
+    with contextlib.closing(pinning.PinningThread()) as thread:
+        assert thread.start(7).result() == 7
+    assert seen == chosen
 
 
 def test_a_loader_is_closed_with_the_owner_of_its_on_device(gpu):

@@ -250,6 +250,45 @@ def test_the_drop_in_pins_and_its_batches_outlive_a_late_copy(workers):
     assert_counts_up(summaries, 160)
 
 
+def test_objects_survive_a_consumer_that_lags(registered):
+    def packed(batch):
+        images, labels = map(torch.from_numpy, batch)
+        return torch.nn.utils.rnn.PackedSequence(images, torch.tensor([4])), labels
+
+    summaries = []
+    pipe = rows(160).batch(4).collate().map(packed)
+    with fl.Loader(pipe, workers=2, output="torch", device="cuda") as loader:
+        for sequence, labels in loader:
+            assert sequence.batch_sizes.is_cpu
+            torch.cuda._sleep(CYCLES)
+            summaries.append(summary((sequence.data, labels)))
+    assert_counts_up(summaries, 160)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_a_rank_on_another_gpu_makes_no_context_on_the_first():
+    script = """
+import numpy as np, torch, feedline as fl
+from feedline import vision
+from feedline.torch import DataLoader
+images = np.zeros((40, 400, 400, 3), np.uint8)
+normalize = vision.NormalizeOnDevice(0.5, 0.5)
+def on_device(batch, generator):
+    return normalize(batch) + torch.rand(1, device="cuda", generator=generator)
+for workers in (0, 2):
+    pipe = fl.source(images).batch(4).collate()
+    loader = fl.Loader(pipe, workers=workers, output="torch", device="cuda:1", on_device=on_device)
+    assert workers or not torch.cuda.is_initialized()
+    with loader:
+        assert {batch.device.index for batch in loader} == {1}
+    for batch in DataLoader(images, 4, num_workers=workers, pin_memory=True):
+        batch.to("cuda:1", non_blocking=True)
+assert torch._C._cuda_hasPrimaryContext(1) and not torch._C._cuda_hasPrimaryContext(0)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+
+
 def test_jax_on_the_gpu():
     # In a process of its own, since JAX's threads make later forks warn.
     script = """

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batchify import tensors
+from feedline.batchify import subclasses, tensors
 from feedline.batchify.containers import Kind, kind_of
 from feedline.batchify.mismatch import mismatch
 from feedline.errors import BatchError
@@ -67,6 +67,13 @@ def holds(dtype: np.dtype[Any], value: float) -> bool:
 
 
 def _as_array(value: Any, field: str, row: int) -> Array:
+    if subclasses.would_lose(value):
+        raise BatchError(
+            f"{field} is a {type(value).__name__} in row {row} of the batch, whose mask or "
+            "attributes would be lost here. Map it to plain arrays, or keep it with "
+            "batchify.Stack or batchify.AsList.",
+            row=row,
+        )
     # The exceptions are those of ragged lists, and of sparse or quantized tensors.
     with contextlib.suppress(ValueError, TypeError, RuntimeError):
         if tensors.is_tensor(value):

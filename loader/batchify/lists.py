@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline import arguments
-from feedline.batchify import tensors
+from feedline.batchify import subclasses, tensors
 from feedline.batchify.arrays import as_arrays
 from feedline.batchify.base import FieldBatchify
 from feedline.errors import BatchError
@@ -30,9 +30,12 @@ class Append(FieldBatchify):
 
     def combine(self, values: Sequence[Any], field: str) -> list[Any]:
         batch = []
-        for row, array in enumerate(as_arrays(values, field)):
+        for row, array in enumerate(as_arrays(list(map(subclasses.plain, values)), field)):
             shape = self._expanded(array.shape, field, row) if self.expand else array.shape
-            if tensors.must_stay_tensors([values[row]]):
+            if subclasses.is_special(values[row]):
+                view = values[row].reshape(shape)
+                batch.append(view.clone() if tensors.is_tensor(view) else view.copy())
+            elif tensors.must_stay_tensors([values[row]]):
                 batch.append(values[row].detach().reshape(shape).clone())
             else:
                 copy = slots.empty(shape, array.dtype)

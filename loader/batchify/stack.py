@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
 import numpy as np
 
-from feedline.batchify import containers, tensors
+from feedline.batchify import containers, subclasses, tensors
 from feedline.batchify.arrays import (
     LARGEST_EXACT_IN_FLOAT64,
     NUMBER_KINDS,
@@ -43,7 +44,8 @@ class Stack(FieldBatchify):
 
     Tuples, mappings and dataclasses are records, and keep their type at any depth. Arrays, tensors
     and numbers become NumPy arrays, of a dtype wide enough for every value; only tensors of a dtype
-    that NumPy lacks stay tensors. Strings, None and other objects are gathered in a list.
+    that NumPy lacks stay tensors. Masked arrays and other subclasses keep their type, those of
+    tensors as in torch's `default_collate`. Strings, None and other objects are gathered in a list.
 
     A list is one value, so row i of the batch is sample i's list. Rectangles of numbers stack as
     arrays do, and other lists are gathered in a list. Only a sample that is itself a list of unlike
@@ -182,11 +184,21 @@ def _stack_numeric(values: Sequence[Any], types: set[type], field: str) -> Any:
     stacked = None
     if len(types) == 1 and type(values[0]) in _SCALAR_DTYPES:
         stacked = _stack_scalars(values, _SCALAR_DTYPES[type(values[0])])
+    elif any(
+        map(subclasses.is_special, dict(zip(map(type, values), values, strict=True)).values())
+    ):
+        _require_one_shape(values, field)
+        return subclasses.stacked(values, field, partial(_stack_plain, field=field))
     elif tensors.must_stay_tensors(values):
-        stacked = _stack_as_tensor(values, field)
+        _require_one_shape(values, field)
+        return tensors.loaded_torch().stack(values).detach()
     elif len(types) == 1 and tensors.is_tensor(values[0]):
         stacked = _stack_tensors(values)
-    return _stack_arrays(as_arrays(values, field), field) if stacked is None else stacked
+    return _stack_plain(values, field) if stacked is None else stacked
+
+
+def _stack_plain(values: Sequence[Any], field: str) -> Array:
+    return _stack_arrays(as_arrays(values, field), field)
 
 
 def _stack_arrays(arrays: Sequence[Array], field: str) -> Array:
@@ -261,12 +273,11 @@ def _stack_tensors(values: Sequence[Any]) -> Array | None:
     return batch
 
 
-def _stack_as_tensor(values: Sequence[Any], field: str) -> Any:
-    if any(value.shape != values[0].shape for value in values):
+def _require_one_shape(values: Sequence[Any], field: str) -> None:
+    if len(set(map(np.shape, values))) > 1:
         raise _ragged(values, field)
-    return tensors.loaded_torch().stack(values).detach()
 
 
 def _ragged(values: Sequence[Any], field: str) -> BatchError:
-    shapes = [tuple(value.shape) for value in values]
+    shapes = [tuple(np.shape(value)) for value in values]
     return mismatch(field, shapes, [f"has shape {shape}" for shape in shapes])

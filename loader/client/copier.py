@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from feedline.client.gpu import Event, Gpu
-from feedline.client.outputs import map_arrays
+from feedline.client.outputs import map_arrays, to_device
 from feedline.client.pinned_slots import PinnedSlots
 from feedline.protocol import tensors
 
@@ -42,9 +42,8 @@ class Copier:
         copies = []
 
         def copied(tensor: Any) -> Any:
-            if not tensors.is_dense(tensor):
-                self._slots.close()
-                return tensor
+            if type(tensor) is not sys.modules["torch"].Tensor or not tensors.is_dense(tensor):
+                return self._left_on_host(tensor)
             copies.append(self._gpu.start_copy(self._pinned(tensor)))
             return copies[-1]
 
@@ -54,7 +53,7 @@ class Copier:
             self._slots.unpin_unused()
             # The step that takes this batch may train, even if the present one only infers.
             with self._gpu.side_stream(), sys.modules["torch"].inference_mode(False):
-                moved = map_arrays(copied, batch, self._note_left_on_host)
+                moved = map_arrays(copied, batch, self._left_on_host)
             event = self._gpu.record_event()
             self._under_way.append((event, batch))
         return Transfer(moved, copies, event)
@@ -62,8 +61,10 @@ class Copier:
     def finish(self, transfer: Transfer) -> Any:
         """The batch, for use on the caller's stream."""
         self._gpu.hand_over(transfer.copies, transfer.event)
-        if self._slots.is_closed:  # sparse tensors and the like can't change streams
-            return map_arrays(lambda tensor: tensor.to(self._gpu.device), transfer.batch)
+        # The memory of sparse tensors, subclasses and objects can't be told of a second stream,
+        # so they are moved on the caller's.
+        if self._slots.is_closed:
+            return to_device(transfer.batch, self._gpu.device)
         return transfer.batch
 
     def close(self) -> None:
@@ -73,14 +74,12 @@ class Copier:
                 self._under_way.clear()
 
     def _pinned(self, tensor: Any) -> Any:
-        if type(tensor) is not sys.modules["torch"].Tensor:  # staging would lose its class
-            self._slots.close()
-            return tensor
         is_in_place = tensor.nbytes >= _SMALLEST_IN_PLACE and self._slots.pin(tensor.data_ptr())
         return tensor if is_in_place else self._gpu.staged(tensor)
 
-    def _note_left_on_host(self, value: Any) -> None:
-        # The trainer may copy such an object's arrays itself. From a pinned slot, the GPU could
-        # then read them after the slot has been reused.
+    def _left_on_host(self, value: Any) -> Any:
+        # Its `to`, or the trainer, may copy its arrays without waiting. From a pinned slot, the GPU
+        # could then read them after the slot has been reused.
         if not isinstance(value, _WITHOUT_ARRAYS):
             self._slots.close()
+        return value

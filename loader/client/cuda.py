@@ -42,7 +42,8 @@ class Cuda:
 
     @contextlib.contextmanager
     def side_stream(self) -> Iterator[None]:
-        with self._torch.cuda.stream(self._stream):
+        # On leaving, `stream` sets the device that was current, which makes a context there.
+        with self._torch.cuda.device(self.device), self._torch.cuda.stream(self._stream):
             yield
 
     def start_copy(self, tensor: Any) -> Any:

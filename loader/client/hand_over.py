@@ -75,10 +75,14 @@ class HandOver:
         batch = self._copier.finish(started) if self._copier else started
         if self._on_device is None:
             return batch
-        generator = extras.require("torch", "torch").Generator(self._device)
+        torch = extras.require("torch", "torch")
+        generator = torch.Generator(self._device)
         generator.manual_seed(name_key("on_device", settings.seed, epoch, step, settings.rank))
         try:
-            return self._on_device(batch, generator)
+            # So that "cuda" means the batch's GPU there, and not the first.
+            is_cuda = self._device.type == "cuda"
+            with torch.cuda.device(self._device) if is_cuda else contextlib.nullcontext():
+                return self._on_device(batch, generator)
         except StopIteration as error:  # which would pass for the end of the epoch
             raise FeedlineError(
                 f"on_device raised StopIteration at step {step} of epoch {epoch}. Catch it there."

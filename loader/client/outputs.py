@@ -1,7 +1,8 @@
 """Handing batches over as NumPy arrays, torch tensors or JAX arrays."""
 
-from collections.abc import Callable
-from functools import partial
+import copy
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -19,12 +20,12 @@ Output = Literal["numpy", "torch", "jax"]
 def map_arrays(
     function: Callable[[Any], Any],
     value: Any,
-    on_object: Callable[[Any], None] | None = None,
+    on_object: Callable[[Any], Any] | None = None,
     with_scalars: bool = False,
 ) -> Any:
     """`value` with `function` applied to each tensor and numeric array in its containers.
 
-    `on_object` is told of each object that is neither, nor a number, and so stays as it is.
+    `on_object` is applied to each other object but numbers, and to a container with its own `to`.
     `with_scalars` takes NumPy's numbers for arrays without an axis.
     """
     if with_scalars and isinstance(value, np.generic) and value.dtype.kind in "biufc":
@@ -37,13 +38,45 @@ def map_arrays(
         return function(value)
     else:
         kind = containers.kind_of(value.__class__)
-    if kind is Kind.OPAQUE and on_object:
-        on_object(value)
+    if on_object and (kind is Kind.OPAQUE or _moves_itself(value.__class__)):
+        return on_object(value)
     if kind in (Kind.NUMERIC, Kind.OPAQUE):
         return value
-    fields = containers.split([value], {type(value)}, kind, "batch").items()
-    mapped = {key: map_arrays(function, one[0], on_object, with_scalars) for key, one in fields}
+    fields = containers.split([value], {type(value)}, kind, "batch")
+    mapped = {k: map_arrays(function, one[0], on_object, with_scalars) for k, one in fields.items()}
+    # Such a container may hold more than its fields, as a TensorDict does.
+    if _moves_itself(value.__class__) and all(mapped[key] is fields[key][0] for key in fields):
+        return value
     return containers.rebuild(value, mapped)
+
+
+@lru_cache(maxsize=256)
+def _moves_itself(cls: type) -> bool:
+    """Whether it has a `to`, which may know better: a PackedSequence keeps its sizes on the CPU."""
+    to = getattr(cls, "to", None)
+    # Those of Transformers only move each value, which is faster done as for a dict.
+    is_dict = issubclass(cls, Mapping) and getattr(to, "__module__", "").startswith("transformers.")
+    return callable(to) and not is_dict and not issubclass(cls, np.ndarray)
+
+
+def to_device(batch: Any, device: Any) -> Any:
+    """With its tensors, and its objects that have a `to`, on this torch device."""
+
+    def moved(value: Any) -> Any:
+        if not _moves_itself(value.__class__):
+            return value
+        try:
+            # A graph's `to` works in place, and without workers the graph may be the data set's.
+            clone = copy.copy(value)
+            return clone if (result := clone.to(device)) is None else result
+        except Exception as error:
+            error.add_note(
+                f"The loader was moving a batch's {type(value).__name__} with its to({device!r}). "
+                "If that isn't what its `to` is for, turn it into arrays with a map."
+            )
+            raise
+
+    return map_arrays(lambda tensor: tensor.to(device), batch, moved)
 
 
 def converter(output: Output, device: Any) -> Callable[[Any], Any] | None:
@@ -57,10 +90,11 @@ def converter(output: Output, device: Any) -> Callable[[Any], Any] | None:
         device = _jax_device(device, jax)
         # JAX itself would wrap an np.int64 around when it meets it.
         return partial(map_arrays, partial(_on_jax_device, jax, device), with_scalars=True)
-    torch = extras.require("torch", "torch")
     target = torch_device(device)
-    target = torch.device("cpu") if target.type == "cuda" else target
-    return lambda batch: map_arrays(lambda array: _as_tensor(array, torch).to(target), batch)
+    if target.type not in ("cpu", "cuda"):
+        return lambda batch: to_device(as_tensors(batch), target)
+    torch = extras.require("torch", "torch")
+    return partial(map_arrays, lambda array: _as_tensor(array, torch).to("cpu"))
 
 
 def as_tensors(batch: Any) -> Any:
@@ -75,7 +109,8 @@ def torch_device(device: Any) -> Any:
         target = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:
         raise ArgumentError(f"Loader: {device!r} is no torch device: {error}") from None
-    if target.type == "cuda" and not torch.cuda.is_available():
+    # Counting comes first, since `is_available` starts the driver, which no later fork can use.
+    if target.type == "cuda" and not (torch.cuda.device_count() or torch.cuda.is_available()):
         raise ArgumentError(f"Loader: device is {device!r}, but torch finds no GPU. Leave it out.")
     return target
 
@@ -100,9 +135,18 @@ def _jax_device(device: Any, jax: Any) -> Any:
         ) from None
 
 
+def _require_unmasked(array: Any) -> None:
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise FeedlineError(
+            "A batch holds a masked array, whose masked values would pass for data in a tensor. "
+            'Map it to array.filled(value) and its mask, or use output="numpy".'
+        )
+
+
 def _as_tensor(array: Any, torch: Any) -> Any:
     if not isinstance(array, np.ndarray):
         return array
+    _require_unmasked(array)
     if not (array.flags.writeable and array.dtype.isnative) or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype.name == "bfloat16":
@@ -125,6 +169,8 @@ def _for_jax(array: Any, jax: Any) -> Any:
         if numpy_dtype(array.dtype) is None:  # such as bfloat16, which JAX keeps as it is
             return jax.numpy.from_dlpack(array.detach().contiguous())
         array = to_array(array)
+    _require_unmasked(array)
+    array = np.asarray(array)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype == array.dtype:
         return array

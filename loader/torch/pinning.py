@@ -8,7 +8,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 
 def can_pin() -> bool:
-    return bool(torch.accelerator.is_available()) and not torch.backends.mps.is_available()
+    # Unlike `is_available`, counting doesn't start CUDA, which workers may yet be forked before.
+    return bool(torch.accelerator.device_count()) and not torch.backends.mps.is_available()
 
 
 def pinned(batch: Any) -> Any:
@@ -36,4 +37,7 @@ class PinningThread:
 
 def _prepare(device: int) -> None:
     torch.set_num_threads(1)  # of this thread, whose copies would take the workers' cores
-    torch.accelerator.set_device_index(device)  # or it would start CUDA on the first GPU
+    # A trainer that never chose a device is on 0 too, where choosing it would make a context.
+    # Left alone, torch pins through whichever GPU has one.
+    if device:
+        torch.accelerator.set_device_index(device)
