@@ -268,6 +268,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
             return tensors.reduced(value)
+        if isinstance(value, np.ndarray) and getattr(value, "__dict__", None):
+            return tensors.reduced_array(value)
         return super().reducer_override(value)
 
 
