@@ -82,8 +82,10 @@ def original(variable: Variable) -> Any:
 
 def home_of(definition: Any) -> Variable | None:
     """Where a function or class says that it is defined, if that is an imported module."""
-    module = getattr(definition, "__module__", None)
-    name = getattr(definition, "__qualname__", None)
+    try:
+        module, name = definition.__module__, definition.__qualname__
+    except Exception:  # a stand-in for a missing import may raise anything
+        return None
     if not isinstance(name, str) or module in MAIN or module not in sys.modules or "<" in name:
         return None
     return Variable(module, tuple(name.split(".")))
