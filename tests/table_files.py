@@ -43,14 +43,15 @@ def random_table(rng, rows, names=TYPES):
     return pa.table(columns)
 
 
-def plain(rows):
-    """As `to_pylist` gives them: no arrays, and None for NaN."""
-
-    def value_of(value):
-        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-        return None if value != value else value
-
-    return [{name: value_of(value) for name, value in row.items()} for row in rows]
+def plain(value):
+    """As `to_pylist` gives it: no arrays, and None for NaN."""
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, list | tuple | fl.Pipe):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return None if value != value else value
 
 
 def skipping(pipe):

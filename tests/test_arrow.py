@@ -97,6 +97,16 @@ def test_files_of_both_formats_and_other_schemas_are_read_together(write, tmp_pa
         Arrow(tmp_path / "*")
 
 
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_partition_folders_are_columns(write, tmp_path, compression):
+    for year in 1, 2:
+        (tmp_path / f"year={year}").mkdir()
+        write({"n": [year * 10] * 2}, name=f"year={year}/t.arrow", compression=compression)
+    (batch,) = Arrow(tmp_path / "*/*").batch(4).collate()
+    assert (batch["n"].tolist(), batch["year"].tolist()) == ([10, 10, 20, 20], [1, 1, 2, 2])
+    assert list(Arrow(tmp_path / "*/*", ["year"])) == [{"year": year} for year in (1, 1, 2, 2)]
+
+
 @pytest.mark.slow
 def test_workers_give_batches_of_arrays_around_a_damaged_row(write):
     path = write({"n": range(400), "x": [[n] * 7 for n in range(400)]}, rows=400)
@@ -204,7 +214,10 @@ def test_extension_types_are_never_unpickled(write, tmp_path, new):
     schema = pa.schema([pa.field("x", pa.int64(), metadata=metadata), ("t", tensors.type)])
     table = pa.table([pa.array([1, 2]), tensors], schema=schema)
     (batch,) = Arrow(write(table, new)).batch(2).collate()
-    assert (batch["x"].tolist(), batch["t"].tolist()) == ([1, 2], table["t"].to_pylist())
+    assert (batch["x"].tolist(), batch["t"].tolist()) == (
+        [1, 2],
+        tensors.to_numpy_ndarray().tolist(),
+    )
     assert not (tmp_path / "trap").exists()
 
 
@@ -395,3 +408,4 @@ def test_s3_with_a_saved_folder_a_file_and_partitions(write, tmp_path):
         assert list(Arrow(f"{s3.url}/data/*.feather")) == [{"n": 7}]
         rows = Parquet(f"{s3.url}/data/*/*.parquet")
         assert list(rows) == [{"n": 1, "k": "a b"}, {"n": 2, "k": "c"}]
+        assert list(Parquet(f"{s3.url}/data/k=c/")) == [{"n": 2}]

@@ -120,6 +120,14 @@ def test_partitions_below_the_fixed_part_are_columns(partitioned):
     assert [row["year"] for row in years] == [1, 20, 20, None]
 
 
+def test_a_folder_stands_for_its_files_as_in_pyarrow(partitioned):
+    (partitioned / "_temporary").mkdir()
+    for name in "_SUCCESS", ".part.crc", "_temporary/part":
+        (partitioned / name).touch()
+    expected = pq.read_table(partitioned, partitioning=pa_hive()).to_pylist()
+    assert list(Parquet(partitioned)) == list(Parquet(f"{partitioned}/")) == expected
+
+
 def pa_hive():
     import pyarrow.dataset
 
@@ -154,12 +162,12 @@ def noise(rows, size, seed=0):
 def test_a_map_may_change_a_row_in_place(write, shuffles):
     def doubled(row):
         row["x"] *= 2
-        row["y"][0].append(0)
+        row["y"][0] += 1
         return row
 
     source = Parquet(write("t", {"x": [[1, 2]] * 40, "y": [[[1]]] * 40}))
     pipe = (source.shuffle() if shuffles else source).map(doubled).repeat(2)
-    assert plain(pipe) == [{"x": [2, 4], "y": [[1, 0]]}] * 80
+    assert plain(pipe) == [{"x": [2, 4], "y": [[2]]}] * 80
 
 
 def test_memory_follows_the_rows_in_flight_and_not_the_row_group(write):
@@ -179,7 +187,7 @@ def test_rows_are_made_by_the_size_of_the_chosen_columns_once_decoded(write):
         reader = Parquet(path, [column])._node._read
         return [len(batch) for batch in reader._batches(reader._parts[0], 0, "")]
 
-    assert sizes("n") == [16, 84]
+    assert sizes("n") == [1, 99]
     assert max(sizes("ones")[1:]) * 80_000 <= 1 << 20
 
 

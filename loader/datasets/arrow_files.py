@@ -20,9 +20,15 @@ from feedline.datasets.arrow_rows import (
     rows_at_once,
     rows_of,
 )
-from feedline.datasets.arrow_schemas import Schemas, column_names, common_types, conformed, distinct
+from feedline.datasets.arrow_schemas import (
+    Schemas,
+    common_schema,
+    conformed,
+    distinct,
+)
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.columns import checked_columns, chosen
+from feedline.datasets.columns import checked_columns
+from feedline.datasets.partitions import Partition, partitions_of
 from feedline.datasets.recent import Recent
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
@@ -43,31 +49,36 @@ class Arrow(BlockRows):
 
     def __init__(self, paths: files.Paths, columns: Sequence[str] | None = None) -> None:
         columns = checked_columns("Arrow", columns)
-        layouts = files.each(partial(survey, Schemas()), _found(paths))
+        matches = _matched(paths)
+        layouts = files.each(partial(survey, Schemas()), [path for path, _ in matches])
         readable = distinct((x.part.path, x.schema) for x in layouts if x.schema is not None)
         damage = [batch.damage for x in layouts for batch in x.batches or () if batch.damage]
         report_damage("Arrow", damage, bool(readable))
-        types = common_types(readable, chosen(readable[0][0], column_names(readable), columns))
+        folders = partitions_of(matches)
+        names, common = common_schema(readable, folders, columns)
+        wanted = set(names)
         by_schema = {
-            id(schema): [n for n, name in enumerate(schema.names) if name in types]
+            id(schema): [n for n, name in enumerate(schema.names) if name in wanted]
             for _, schema in readable
         }
         fields = [by_schema.get(id(layout.schema), []) for layout in layouts]
-        reader = _Blocks([layout.part for layout in layouts], fields, types)
+        reader = _Blocks([layout.part for layout in layouts], fields, folders, common)
         if all(layout.is_mappable for layout in layouts):
-            super().__init__([], reader, Source(ArrowIndex(layouts, fields, types), "Arrow"))
+            super().__init__(
+                [], reader, Source(ArrowIndex(layouts, fields, folders, common), "Arrow")
+            )
         else:
             blocks = [block for pair in enumerate(layouts) for block in _blocks(*pair)]
             super().__init__(blocks, reader)
 
 
-def _found(paths: files.Paths) -> list[str]:
+def _matched(paths: files.Paths) -> list[tuple[str, str]]:
     listed: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
     saved = files.each(_saved_files, [files.located("Arrow", path) for path in listed])
     if not any(saved):
-        return files.expand("Arrow", paths)
+        return files.matched("Arrow", paths)
     pairs = zip(saved, listed, strict=True)
-    return [path for names, given in pairs for path in names or files.expand("Arrow", given)]
+    return files.matched("Arrow", [path for names, given in pairs for path in names or [given]])
 
 
 def _saved_files(path: str) -> list[str]:
@@ -143,9 +154,11 @@ def _row_count(message: ipc.Bytes) -> int:
 class _Blocks:
     """Reads the rows of a block, and holds one record batch at a time or `BLOCK_BYTES`."""
 
-    def __init__(self, parts: list[Part], fields: list[list[int]], types: dict[str, Any]) -> None:
+    def __init__(
+        self, parts: list[Part], fields: list[list[int]], folders: list[Partition], common: bytes
+    ) -> None:
         self.__name__ = "Arrow"
-        self._parts, self._fields, self._types = parts, fields, types
+        self._parts, self._fields, self._folders, self._common = parts, fields, folders, common
         # Schemas and dictionaries, which many blocks of a file need.
         self._shared = Recent(_read_span, _SPANS_KEPT)
 
@@ -202,8 +215,9 @@ class _Blocks:
             yield BadRow(error, _row_count(messages[-1]))
             return
         step = rows_at_once(len(batch), batch.get_total_buffer_size())
+        convert = partial(self._converted, self._folders[number])
         for first in range(0, len(batch), step):
-            yield from each_row(batch.slice(first, step), self._converted, place, first, "Arrow")
+            yield from each_row(batch.slice(first, step), convert, place, first, "Arrow")
 
-    def _converted(self, batch: Any) -> list[Row]:
-        return rows_of(conformed(batch, self._types, {}))
+    def _converted(self, folder: Partition, batch: Any) -> list[Row]:
+        return rows_of(conformed(batch, self._common, folder))

@@ -11,15 +11,15 @@ from feedline.datasets.arrow_ipc import Span
 from feedline.datasets.arrow_layout import Layout, Part
 from feedline.datasets.arrow_rows import (
     Row,
-    arrow,
     changed,
     collated,
-    is_list,
     naming_damage,
     rows_of,
 )
 from feedline.datasets.arrow_schemas import conformed
+from feedline.datasets.arrow_values import arrow, is_list
 from feedline.datasets.file_lists import file_list
+from feedline.datasets.partitions import Partition
 from feedline.datasets.recent import Recent
 from feedline.errors import DataError
 from feedline.ops.sources import Collatable
@@ -33,18 +33,26 @@ class ArrowIndex(Collatable):
     """The rows of all files. `fields` are the places of the wanted columns in each file."""
 
     def __init__(
-        self, layouts: Sequence[Layout], fields: list[list[int]], types: dict[str, Any]
+        self,
+        layouts: Sequence[Layout],
+        fields: list[list[int]],
+        folders: list[Partition],
+        common: bytes,
     ) -> None:
-        self._parts, self._fields, self._types = [each.part for each in layouts], fields, types
+        self._parts, self._fields, self._common = [each.part for each in layouts], fields, common
+        self._folders = folders
         self._file_list = file_list(part.path for part in self._parts)
         owned = [(n, batch) for n, each in enumerate(layouts) for batch in each.batches or ()]
         self._places = np.array([(n, *batch.span) for n, batch in owned], np.int64).reshape(-1, 3)
         self._firsts = np.cumsum([0, *(batch.rows for _, batch in owned)])
         self._dictionaries = {n: b.dictionaries for n, (_, b) in enumerate(owned) if b.dictionaries}
         self._damage = {n: batch.damage for n, (_, batch) in enumerate(owned) if batch.damage}
-        # Only rows of one schema can be joined, so each batch has the number of its own.
-        numbers: dict[int, int] = {}
-        schemas = [numbers.setdefault(id(each.schema), len(numbers)) for each in layouts]
+        # Only rows of one schema and partition can be joined, so each such pair has a number.
+        numbers: dict[tuple[Any, ...], int] = {}
+        pairs = [
+            (id(x.schema), *folder.items()) for x, folder in zip(layouts, folders, strict=True)
+        ]
+        schemas = [numbers.setdefault(pair, len(numbers)) for pair in pairs]
         self._schemas = np.array(schemas, np.int32)[self._places[:, 0]]
         self._has_one_schema = len(numbers) == 1
         self._mapped = Recent(self._file, _FILES_KEPT)
@@ -88,7 +96,8 @@ class ArrowIndex(Collatable):
         runs = zip(batches[starts].tolist(), rows[starts].tolist(), lengths.tolist(), strict=True)
         joined = pa.concat_arrays([batch_of(n).slice(row, length) for n, row, length in runs])
         joined.validate(full=True)
-        return conformed(pa.RecordBatch.from_struct_array(joined), self._types, {})
+        folder = self._folders[self._places[batches[0], 0]]
+        return conformed(pa.RecordBatch.from_struct_array(joined), self._common, folder)
 
     def _batch(self, number: int) -> Any:
         if number in self._damage:

@@ -5,10 +5,10 @@ lie nor limits what they make it allocate. Damage raises ValueError.
 """
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from feedline.datasets.arrow_rows import arrow
+from feedline.datasets.arrow_values import arrow
 
 T = TypeVar("T")
 Bytes = bytes | memoryview
@@ -181,17 +181,19 @@ class _Messages:
         self.closed = True
 
 
-def _checked(message: Bytes) -> Bytes:
-    """The message alone, if it is whole and doesn't unpack to more than the limit."""
-    header = read_header(_Messages([message]).read)
-    if header is None or header.size > len(message):
-        raise ValueError("a message is cut short")
-    body = memoryview(message)[len(header.data) :]
-    # Each compressed buffer begins with its full size, or with -1 if it is stored as it is.
-    sizes = [body[offset : offset + 8] for offset, size in header.buffers or () if size]
-    total = sum(max(int.from_bytes(size, "little", signed=True), 0) for size in sizes)
-    within("a record batch", total, LARGEST_BATCH)
-    return memoryview(message)[: header.size]
+def _checked(messages: Iterable[Bytes]) -> Iterator[Bytes]:
+    """Each message alone, if it is whole and they don't unpack to more than the limit together."""
+    total = 0
+    for message in messages:
+        header = read_header(_Messages([message]).read)
+        if header is None or header.size > len(message):
+            raise ValueError("a message is cut short")
+        body = memoryview(message)[len(header.data) :]
+        # Each compressed buffer begins with its full size, or with -1 if it is stored as it is.
+        sizes = [body[offset : offset + 8] for offset, size in header.buffers or () if size]
+        total += sum(max(int.from_bytes(size, "little", signed=True), 0) for size in sizes)
+        within("a record batch", total, LARGEST_BATCH)
+        yield memoryview(message)[: header.size]
 
 
 def is_little_endian(schema: bytes) -> bool:
@@ -207,7 +209,7 @@ def decode_batch(schema: bytes, messages: Iterable[Bytes], fields: list[int]) ->
     """These fields of the last message, which its dictionaries precede. It isn't validated."""
     ipc = arrow("ipc")
     options = ipc.IpcReadOptions(use_threads=False, included_fields=fields)
-    file = arrow().PythonFile(_Messages([schema, *map(_checked, messages)]), "r")
+    file = arrow().PythonFile(_Messages([schema, *_checked(messages)]), "r")
     for batch in ipc.open_stream(file, options=options):
         return batch
     raise ValueError("a record batch is missing")

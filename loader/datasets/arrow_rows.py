@@ -3,12 +3,10 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise, repeat
+from itertools import repeat
 from typing import Any
 
-import numpy as np
-
-from feedline import extras
+from feedline.datasets.arrow_values import LARGEST_ROW, array_of, arrow, size_of, values_of
 from feedline.errors import DataError, FeedlineError, FeedlineWarning
 from feedline.graph.failure import BadRow
 from feedline.storage import files
@@ -17,10 +15,6 @@ Row = dict[str, Any]
 
 # How much is turned into Python objects at a time.
 _MOST_ROWS, _MOST_BYTES = 1024, 1 << 20
-
-
-def arrow(module: str = "") -> Any:
-    return extras.require(f"pyarrow.{module}".rstrip("."), "tables")
 
 
 @contextmanager
@@ -63,29 +57,29 @@ def rows_at_once(rows: int, size: int) -> int:
     return max(1, min(_MOST_ROWS, rows * _MOST_BYTES // max(size, 1)))
 
 
+def check_row_size(size: int) -> None:
+    if size > LARGEST_ROW:
+        raise ValueError(
+            f"a row unpacks to about {size:,} bytes, and the limit is {LARGEST_ROW:,}. Leave its "
+            "largest column out with columns=, or split the row"
+        )
+
+
 def rows_of(batch: Any) -> list[Row]:
-    columns = map(_values, batch.columns)
-    return list(map(dict, map(zip, repeat(batch.schema.names), zip(*columns, strict=True))))
+    """Rows that are too large together raise too, and the caller then takes them one by one."""
+    columns, schema = batch.columns, batch.schema
+    check_row_size(sum(map(size_of, columns)))
+    values = map(values_of, columns, schema)
+    return list(map(dict, map(zip, repeat(schema.names), zip(*values, strict=True))))
 
 
 def collated(batch: Any) -> Row | None:
-    """What collate makes of `rows_of(batch)`, if it has only numbers and equally long lists."""
+    """What collate makes of `rows_of(batch)`, if each column makes one array."""
     arrays = {}
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if column.null_count:
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if size_of(column) > LARGEST_ROW or (array := array_of(column, field)) is None:
             return None
-        if _is_number(column.type):
-            numbers = _writable(column)
-            if numbers.dtype == np.uint64:  # whose dtype in a batch depends on the values
-                return None
-            arrays[name] = numbers if numbers.dtype.kind == "f" else numbers.astype(np.int64)
-        elif is_list(column.type) and _is_number(column.type.value_type):
-            flat, bounds = _flattened(column)
-            if flat.null_count or (np.diff(bounds) != bounds[1]).any():
-                return None
-            arrays[name] = _writable(flat).reshape(len(column), bounds[1])
-        else:
-            return None
+        arrays[field.name] = array
     return arrays
 
 
@@ -105,66 +99,3 @@ def each_row(
         return
     for row in range(len(batch)):
         yield from each_row(batch.slice(row, 1), convert, place, first + row, format_name)
-
-
-def is_list(kind: Any) -> bool:
-    pa = arrow()
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _is_number(kind: Any) -> bool:
-    types = arrow().types
-    return bool(types.is_floating(kind) or types.is_integer(kind))
-
-
-def _values(column: Any) -> list[Any]:
-    types, kind = arrow().types, column.type
-    if types.is_floating(kind):
-        return list(column.to_numpy(zero_copy_only=False))
-    if is_list(kind) and _is_number(kind.value_type):
-        return _vectors(column)
-    return _plain(column)
-
-
-def _vectors(column: Any) -> list[Any]:
-    """Lists of numbers as arrays. Integers with a null among them stay a list."""
-    if not column.null_count:
-        flat, bounds = _flattened(column)
-        if not flat.null_count:
-            numbers = _writable(flat)
-            return [numbers[a:b] for a, b in pairwise(bounds)]
-    dtype = arrow().nulls(0, column.type.value_type).to_numpy().dtype
-    return [
-        v if v is None or (dtype.kind != "f" and None in v) else np.array(v, dtype)
-        for v in column.to_pylist()
-    ]
-
-
-def _writable(flat: Any) -> Any:
-    """Without a copy if the numbers are all of a buffer that pyarrow has just made for them."""
-    numbers, buffer = flat.to_numpy(), flat.buffers()[1]
-    if len(flat) and buffer.is_mutable and buffer.size == numbers.nbytes:
-        return np.frombuffer(buffer, numbers.dtype)
-    return numbers.copy()
-
-
-def _plain(column: Any) -> list[Any]:
-    """What `to_pylist` gives, sooner."""
-    types, kind = arrow().types, column.type
-    if not column.null_count:
-        if types.is_integer(kind):
-            return list(column.to_numpy().tolist())
-        if is_list(kind) and not types.is_map(kind):
-            flat, bounds = _flattened(column)
-            items = _plain(flat)
-            return [items[a:b] for a, b in pairwise(bounds)]
-    values: list[Any] = column.to_pylist()
-    return values
-
-
-def _flattened(lists: Any) -> tuple[Any, list[int]]:
-    """The items of lists of which none is null, and where each list begins and the last ends."""
-    if arrow().types.is_fixed_size_list(lists.type):
-        return lists.flatten(), (np.arange(len(lists) + 1) * lists.type.list_size).tolist()
-    offsets = lists.offsets.to_numpy() if len(lists) else np.zeros(1, np.int64)
-    return lists.flatten(), (offsets - offsets[0]).tolist()

@@ -1,9 +1,12 @@
 """One schema for the parts of a table, which may each have been written with their own."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
-from feedline.datasets.arrow_rows import arrow, is_list
+from feedline.datasets.arrow_values import arrow, is_list
+from feedline.datasets.columns import chosen
+from feedline.datasets.partitions import Partition, partition_types
 from feedline.errors import DataError
 from feedline.storage import files
 
@@ -29,16 +32,23 @@ def distinct(parts: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return list(firsts.values())
 
 
-def column_names(parts: Sequence[tuple[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for _, schema in parts for name in schema.names))
+def common_schema(
+    parts: Sequence[tuple[str, Any]], partitions: Sequence[Partition], columns: list[str] | None
+) -> tuple[list[str], bytes]:
+    """The chosen columns, and a schema that holds their values in all the parts and folders.
+
+    It is serialized, since some extension types can't be pickled and others would bring their
+    whole library into each worker.
+    """
+    stored = list(dict.fromkeys(name for _, schema in parts for name in schema.names))
+    others = partition_types(partitions, stored)
+    names = list(dict.fromkeys(chosen(parts[0][0], [*stored, *others], columns)))
+    fields = [(n, others[n]) if n in others else _common_field(n, parts) for n in names]
+    return names, bytes(arrow().schema(fields).serialize())
 
 
-def common_types(parts: Sequence[tuple[str, Any]], names: Iterable[str]) -> dict[str, Any]:
-    """For each column, a type that holds its values in all the parts that have it."""
-    return {name: _common_type(name, parts) for name in names}
-
-
-def _common_type(name: str, parts: Sequence[tuple[str, Any]]) -> Any:
+def _common_field(name: str, parts: Sequence[tuple[str, Any]]) -> Any:
+    metadata = []
     common, seen = None, list[tuple[str, Any]]()
     for path, schema in parts:
         places = schema.get_all_field_indices(name)
@@ -50,6 +60,8 @@ def _common_type(name: str, parts: Sequence[tuple[str, Any]]) -> Any:
         if not places:
             continue
         own = schema.field(places[0]).type
+        if not arrow().types.is_null(own):
+            metadata.append(_extension_metadata(schema.field(places[0])))
         common = own if common is None else _merged(common, own)
         if common is None:
             other_path, other = next((p for p in seen if _merged(p[1], own) is None), seen[0])
@@ -58,7 +70,12 @@ def _common_type(name: str, parts: Sequence[tuple[str, Any]]) -> Any:
                 f"{files.shown(path)}. Leave it out with columns=, or write it with one type."
             )
         seen.append((path, own))
-    return common
+    agree = metadata and all(each == metadata[0] for each in metadata)
+    return arrow().field(name, common, metadata=metadata[0] if agree else None)
+
+
+def _extension_metadata(field: Any) -> dict[bytes, bytes]:
+    return {k: v for k, v in (field.metadata or {}).items() if k.startswith(b"ARROW:extension:")}
 
 
 def _merged(one: Any, other: Any) -> Any:
@@ -87,14 +104,21 @@ def _decoded(kind: Any) -> Any:
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
-def conformed(batch: Any, types: Mapping[str, Any], constants: Mapping[str, str | None]) -> Any:
-    """The batch with these columns. One that it lacks holds its constant, or else nulls."""
+@lru_cache(64)
+def _parsed(schema: bytes) -> tuple[Any, list[tuple[str, Any]]]:
+    parsed = arrow("ipc").read_schema(arrow().py_buffer(schema))
+    return parsed, list(zip(parsed.names, parsed.types, strict=True))
+
+
+def conformed(batch: Any, schema: bytes, constants: Partition) -> Any:
+    """The batch with this schema. A column that it lacks holds its constant, or else nulls."""
     pa, own, columns = arrow(), dict(zip(batch.schema.names, batch.columns, strict=True)), []
-    for name, kind in types.items():
+    parsed, types = _parsed(schema)
+    for name, kind in types:
         if name in own:
             columns.append(own[name] if own[name].type == kind else own[name].cast(kind))
         elif (text := constants.get(name)) is not None:
             columns.append(pa.repeat(text, len(batch)).cast(kind))
         else:
             columns.append(pa.nulls(len(batch), kind))
-    return pa.RecordBatch.from_arrays(columns, list(types))
+    return pa.RecordBatch.from_arrays(columns, schema=parsed)

@@ -1,26 +1,33 @@
 """`Parquet`."""
 
+import os
 import zlib
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from feedline.datasets.arrow_rows import (
     Row,
-    arrow,
     changed,
+    check_row_size,
     each_row,
     naming_damage,
     report_damage,
     rows_at_once,
     rows_of,
 )
-from feedline.datasets.arrow_schemas import Schemas, column_names, common_types, conformed, distinct
+from feedline.datasets.arrow_schemas import (
+    Schemas,
+    common_schema,
+    conformed,
+    distinct,
+)
+from feedline.datasets.arrow_values import arrow, size_of
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.columns import checked_columns, chosen
+from feedline.datasets.columns import checked_columns
 from feedline.datasets.parquet_ranges import Ranges, RowGroupFile, all_fit
-from feedline.datasets.partitions import Partition, partition_type, partitions_of
+from feedline.datasets.partitions import Partition, partitions_of
 from feedline.datasets.recent import Recent
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
@@ -33,8 +40,8 @@ _USUAL_FOOTER_BYTES = 64 << 10
 _FOOTER_BYTES_KEPT = 8 << 20
 # With a buffer, pyarrow reads a column page by page instead of whole.
 _COLUMN_BUFFER_BYTES = 64 << 10
-# Of a row group, before the size of the chosen columns is known.
-_FIRST_ROWS = 16
+# A page is unpacked whole, and one of each column is held at a time.
+LARGEST_PAGES = 2 << 30
 
 
 class Parquet(BlockRows):
@@ -45,20 +52,31 @@ class Parquet(BlockRows):
 
     def __init__(self, paths: files.Paths, columns: Sequence[str] | None = None) -> None:
         columns = checked_columns("Parquet", columns)
-        matches = files.matched("Parquet", paths)
+        matches = _matched(paths)
         found = [path for path, _ in matches]
         parts, sizes, schemas = zip(*files.each(partial(_survey, Schemas()), found), strict=True)
         layouts = distinct(pair for pair in zip(found, schemas, strict=True) if pair[1] is not None)
         report_damage("Parquet", [part.damage for part in parts if part.damage], bool(layouts))
-        stored = column_names(layouts)
         folders = partitions_of(matches)
-        keys = list(dict.fromkeys(key for folder in folders for key in folder if key not in stored))
-        names = chosen(layouts[0][0], stored + keys, columns)
-        types = common_types(layouts, names)
-        types |= {key: partition_type(key, folders) for key in keys if key in types}
+        names, schema = common_schema(layouts, folders, columns)
         groups = [(n, group) for n, rows in enumerate(sizes) for group in range(len(rows))]
         firsts = [list(accumulate(rows, initial=0)) for rows in sizes]
-        super().__init__(groups, _RowGroups(parts, firsts, folders, types))
+        super().__init__(groups, _RowGroups(parts, firsts, folders, names, schema))
+
+
+def _matched(paths: files.Paths) -> list[tuple[str, str]]:
+    """As in pyarrow, a folder stands for the files below it, but for such as Spark's `_SUCCESS`."""
+    listed: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
+    texts = [files.located("Parquet", path) for path in listed]
+    folders = {text.rstrip("/") for text in texts if text.endswith("/") or os.path.isdir(text)}
+    if not folders:
+        return files.matched("Parquet", paths)
+    patterns = [f"{x.rstrip('/')}/**/[!_]*" if x.rstrip("/") in folders else x for x in texts]
+    matches = files.matched("Parquet", patterns)
+    # Where every file is in a folder such as `_year=2024`, those are the data.
+    return [
+        (p, at) for p, at in matches if at not in folders or "/_" not in p[len(at) :]
+    ] or matches
 
 
 class _Part(NamedTuple):
@@ -127,6 +145,43 @@ def _decoded_size(chunks: list[Any]) -> int:
     return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
 
 
+def _check_sizes(path: str, chunks: list[Any], rows: int) -> None:
+    # pyarrow holds two levels of two bytes beside each value of four or more.
+    sizes = [max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks]
+    check_row_size(sum(sizes) // max(rows, 1))
+    if sum(chunk.total_uncompressed_size for chunk in chunks) > LARGEST_PAGES:
+        starts = {at for x in chunks for at in (x.dictionary_page_offset, x.data_page_offset) if at}
+        if (size := sum(_page_size(path, start) for start in starts)) > LARGEST_PAGES:
+            raise ValueError(
+                f"its columns' first pages unpack to {size:,} bytes, and the limit is "
+                f"{LARGEST_PAGES:,}. Choose fewer with columns=, or write smaller pages"
+            )
+
+
+def _page_size(path: str, start: int) -> int:
+    """Thrift writes a tag, the page's kind, a tag, and twice the size in groups of seven bits."""
+    size = 0
+    for place, byte in enumerate(files.read(path, start + 3, 5)):
+        size |= (byte & 0x7F) << (7 * place)
+        if byte < 0x80:
+            break
+    return size // 2
+
+
+class _CheckedFirst:
+    """A file that calls `check` when pyarrow has opened the columns but has unpacked nothing."""
+
+    def __init__(self, file: Any, check: Callable[[], None]) -> None:
+        self._file, self._check = file, cache(check)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def read(self, size: int = -1) -> Any:
+        self._check()
+        return self._file.read(size)
+
+
 class _RowGroups:
     """Workers read the footers for themselves, since those of all files may take gigabytes."""
 
@@ -135,10 +190,11 @@ class _RowGroups:
         parts: Sequence[_Part],
         firsts: list[list[int]],
         partitions: list[Partition],
-        types: dict[str, Any],
+        names: list[str],
+        schema: bytes,
     ) -> None:
         self.__name__ = "Parquet"
-        self._parts, self._partitions, self._types = parts, partitions, types
+        self._parts, self._partitions, self._names, self._schema = parts, partitions, names, schema
         self._firsts, self.rows = firsts, sum(each[-1] for each in firsts)
         self._ranges = Ranges(all_fit(part.length for part in parts))
         kept = _FOOTER_BYTES_KEPT * len(parts) // sum(part.footer_length for part in parts)
@@ -157,7 +213,7 @@ class _RowGroups:
             return
 
         def convert(batch: Any) -> list[Row]:
-            return rows_of(conformed(batch, self._types, self._partitions[number]))
+            return rows_of(conformed(batch, self._schema, self._partitions[number]))
 
         for batch in self._batches(part, group, place):
             yield from each_row(batch, convert, place, first, "Parquet")
@@ -165,25 +221,27 @@ class _RowGroups:
 
     def _batches(self, part: _Part, number: int, place: str) -> Iterator[Any]:
         with naming_damage(place, "Parquet"):
-            footer, names = self._footers.get(part), list(self._types)
-            group, chunks = footer.row_group(number), partial(_column_chunks, footer, number, names)
+            footer, names = self._footers.get(part), self._names
+            chunks = cache(partial(_column_chunks, footer, number, names))
+            rows, count = footer.row_group(number).num_rows, 0
             with (
                 RowGroupFile(self._ranges, part.path, part.length, chunks)
                 if files.is_url(part.path)
                 else files.opened(part.path)
             ) as file:
                 reader = arrow("parquet").ParquetFile(
-                    file,
+                    _CheckedFirst(file, lambda: _check_sizes(part.path, chunks(), rows)),
                     metadata=footer,
                     pre_buffer=False,
                     buffer_size=_COLUMN_BUFFER_BYTES,
                     page_checksum_verification=True,
                 )
-                rows, count = group.num_rows, 0
-                first = min(rows_at_once(rows, group.total_byte_size), _FIRST_ROWS)
-                for batch in reader.iter_batches(first, [number], names, use_threads=False):
+                for batch in reader.iter_batches(1, [number], names, use_threads=False):
                     if not count:
-                        reader.reader.set_batch_size(rows_at_once(rows, _decoded_size(chunks())))
+                        # The footer counts a repeated value once, so the first row has a say too.
+                        alike = rows * sum(map(size_of, batch.columns)) // 16
+                        size = max(_decoded_size(chunks()), alike)
+                        reader.reader.set_batch_size(rows_at_once(rows, size))
                     count += len(batch)
                     yield batch
             if count != rows:

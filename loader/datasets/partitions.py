@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from feedline.datasets.arrow_rows import arrow
+from feedline.datasets.arrow_values import arrow
 from feedline.storage import files
 
 Partition = dict[str, str | None]
@@ -33,7 +33,13 @@ def _partition(folder: str) -> Partition:
     }
 
 
-def partition_type(name: str, partitions: Sequence[Partition]) -> Any:
+def partition_types(partitions: Sequence[Partition], stored: Sequence[str]) -> dict[str, Any]:
+    """Of the folders' columns that no file has `stored` itself."""
+    keys = dict.fromkeys(key for partition in partitions for key in partition)
+    return {key: _partition_type(key, partitions) for key in keys if key not in stored}
+
+
+def _partition_type(name: str, partitions: Sequence[Partition]) -> Any:
     """As in pyarrow: int32 if that holds every value, and else text."""
     texts = {partition.get(name) for partition in partitions}
     are_integers = all(
