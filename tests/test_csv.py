@@ -59,6 +59,17 @@ def test_a_quotation_mark_that_has_one_meaning_is_read(tmp_path):
     assert list(CSV(saved(tmp_path, 'n|s\n1|"a|\nb"\n'))) == [{"n": 1, "s": "a|\nb"}]
 
 
+@either_way
+@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC])
+def test_a_quoted_header_shows_that_marks_enclose_cells(tmp_path, monkeypatch, quoting, scan):
+    monkeypatch.setattr(scans, "BLOCK_BYTES", 1)
+    rows, out = [{"n": 1, "s": '"a"\tb'}, {"n": 2, "s": "c\nd"}], io.StringIO()
+    writer = csv.DictWriter(out, "ns", delimiter="\t", quoting=quoting)
+    writer.writeheader()
+    writer.writerows(rows)
+    assert list(CSV(saved(tmp_path, out.getvalue()), scan=scan)) == rows
+
+
 def test_without_a_scan_a_later_file_is_refused_when_it_is_read(tmp_path):
     paths = [saved(tmp_path, "a\tb\n1\tx\n", "1"), saved(tmp_path, 'a\tb\n1\t"x\n2\ty"\n', "2")]
     rows = CSV(paths, delimiter="\t", scan=False)
@@ -163,8 +174,46 @@ def test_an_open_quote_holds_few_lines_and_takes_linear_time(tmp_path, monkeypat
     assert (rows, len(errors)) == ([{"a": 1, "b": "x"}], 2)
     assert "line 4: up to line 5002" in errors[1]
     monkeypatch.setattr(csv_rows, "MOST_LINES_IN_ROW", 3)
-    rows, (error,) = skipping(CSV(saved(tmp_path, 'a,b\n0,"x\n' + "1,y\n" * 9)))
-    assert (len(rows), "line 2: a quotation mark is not closed" in error) == (9, True)
+    with pytest.raises(fl.DataError, match=r"line 2: .* not closed within 3 lines.*quote=None"):
+        CSV(saved(tmp_path, 'a,b\n0,"x\n' + "1,y\n" * 9))
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("cells", "dtype"),
+    [
+        ([-(2**63), 2**63 - 1, 0, -1], "int64"),
+        ([2**64 - 1, 2**63, 0, 1], "uint64"),
+        ([True, False, False, True], "bool"),
+        ([10**20, 0.5, -(10**19), 1], "float64"),
+    ],
+)
+def test_a_column_keeps_its_values_and_has_one_dtype(tmp_path, cells, dtype, scan):
+    path = saved(tmp_path, "".join(f"{cell}\n" for cell in ["x", *cells]))
+    options = pyarrow.csv.ConvertOptions(column_types={"x": dtype})
+    assert pyarrow.csv.read_csv(path, convert_options=options)["x"].to_pylist() == cells
+    batches = [batch["x"] for batch in CSV(path, scan=scan).batch(2).collate()]
+    assert [(x.dtype, x.tolist()) for x in batches] == [(dtype, cells[:2]), (dtype, cells[2:])]
+
+
+@pytest.mark.parametrize("cells", [(2**64, 1), (2**63, -1), (-(2**63) - 1, 1), ("9" * 5000, 1)])
+def test_integers_that_no_dtype_holds_stay_text(tmp_path, cells):
+    rows = CSV(saved(tmp_path, "x\n{}\n{}\n".format(*cells)))
+    assert [row["x"] for row in rows] == list(map(str, cells))
+
+
+def test_booleans_with_gaps_and_among_words(tmp_path):
+    path = saved(tmp_path, "a,b\nTRUE,true\n,perhaps\nfalse,false\n")
+    assert repr(list(CSV(path))) == repr(pyarrow.csv.read_csv(path).to_pylist())
+
+
+@pytest.mark.parametrize(
+    ("first", "later"), [(1, "2024_01"), (0.5, "1_0.5"), (2**63, -1), (True, "perhaps")]
+)
+def test_a_later_cell_is_not_bent_to_fit(tmp_path, monkeypatch, first, later):
+    monkeypatch.setattr(delimited, "FIRST_ROWS", 1)
+    rows, (error,) = skipping(CSV(saved(tmp_path, f"x\n{first}\n{later}\n"), scan=False))
+    assert (rows, f"line 3: 'x' is '{later}'" in error) == ([{"x": first}], True)
 
 
 @either_way

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, dropwhile, islice
 from typing import Any
 
@@ -15,16 +15,19 @@ from feedline.storage import compression
 
 # A quotation mark that is never closed would otherwise hold all the rest of a file in memory.
 MOST_LINES_IN_ROW = 1_000_000
+MOST_CELLS_IN_ROW = 1 << 22
 # Stands for '"' wherever that can't be plain text.
 AUTO = "auto"
 
+# A file's delimiter and quotation mark.
+Marks = tuple[str, str | None]
 Lines = Iterator[Record]
 Rows = Iterator[tuple[Record, list[str]]]
 
 _DELIMITERS = ";\t|,"
 _CONFIRMING_LINES = 100
-_QUOTED = re.compile(r'"[^"]*"')
 _EXCEL_LINE = re.compile(r'"?sep=([^"\r\n])"?\1*[\r\n]*', re.IGNORECASE)
+_QUOTED_NAMES = re.compile(r'(?:\t?"[^"]*")+\s*')
 _AS_TEXT = "If quotation marks are plain text in this file, pass quote=None."
 
 
@@ -37,22 +40,26 @@ class Layout:
     # The columns of files without a header.
     names: list[str]
 
-    def whole_file(self, path: str) -> tuple[str, list[str], Rows]:
-        """Its delimiter, its columns' names, of which an empty file has none, and its rows."""
+    def whole_file(self, path: str) -> tuple[Marks, list[str], Rows]:
+        """Its marks, its columns' names, of which an empty file has none, and its rows."""
         lines, delimiter = text.lines(Block(path), self.encoding), self.delimiter
         first = list(islice(lines, 1))
         if first and (declared := _EXCEL_LINE.fullmatch(first[0].text)):
             first, delimiter = [], delimiter or declared[1]
         lines = dropwhile(self._is_before_table, chain(first, lines))
+        head, lines = _with_head(lines, 1)
+        # Names have no quotation marks of their own, so such a header shows that its writer quotes.
+        is_quoted = head and not self.names and _QUOTED_NAMES.fullmatch(head[0].text)
+        quote = '"' if self.quote == AUTO and is_quoted else self.quote
         if not delimiter:
-            delimiter, lines = self._shown_delimiter(path, lines)
-        rows = _rows(path, lines, delimiter, self.quote)
+            delimiter, lines = replace(self, quote=quote)._shown_delimiter(path, lines)
+        rows = _rows(path, lines, delimiter, quote)
         names = self.names or _header(path, rows, delimiter)
-        return delimiter, names, _of_width(len(names), rows)
+        return (delimiter, quote), names, _of_width(len(names), rows)
 
-    def part(self, block: Block, delimiter: str, width: int) -> Rows:
+    def part(self, block: Block, marks: Marks, width: int) -> Rows:
         lines = text.lines(block, self.encoding)
-        return _of_width(width, _rows(block.path, lines, delimiter, self.quote))
+        return _of_width(width, _rows(block.path, lines, *marks))
 
     def _is_before_table(self, line: Record) -> bool:
         return line.line <= self.skip_rows or not line.text.strip()
@@ -62,7 +69,7 @@ class Layout:
         is_tsv = compression.inner_name(path).lower().endswith((".tsv", ".tab"))
         usual = "\t" if is_tsv else ","
         head, lines = _with_head(lines, 1)
-        unquoted = _QUOTED.sub("", head[0].text) if head else ""
+        unquoted = text.QUOTED.sub("", head[0].text) if head else ""
         marks = [mark for mark in _DELIMITERS if mark in unquoted]
         if marks in ([], [usual]) or (is_tsv and usual in marks):
             return usual, lines
@@ -91,7 +98,10 @@ def _with_head(lines: Lines, count: int) -> tuple[list[Record], Lines]:
         raise damage
 
     try:
-        head += islice(lines, count)
+        for line in islice(lines, count):
+            head.append(line)
+            if line.offset - head[0].offset > text.LONGEST_LINE:
+                break
     except compression.DamagedStream as error:
         return head, up_to(error)
     return head, chain(head, lines)
@@ -140,10 +150,13 @@ def _rows(path: str, lines: Lines, delimiter: str, quote: str | None) -> Rows:
             taken.append(record)
             is_long = record.offset - taken[0].offset > text.LONGEST_LINE
             if is_long or len(taken) > MOST_LINES_IN_ROW:
-                raise csv.Error("a quotation mark is not closed")
+                raise text.fault(path, taken[0], _never_closed())
+            if len(record.text) > MOST_CELLS_IN_ROW and len(taken) == 1:
+                _check_cells(record, delimiter, quote)
             yield record.text
 
-    csv.field_size_limit(max(csv.field_size_limit(), text.LONGEST_LINE))
+    # More than `feed` lets through.
+    csv.field_size_limit(max(csv.field_size_limit(), 3 * text.LONGEST_LINE))
     while True:
         try:
             for cells in csv.reader(feed(), **dialect):
@@ -154,6 +167,9 @@ def _rows(path: str, lines: Lines, delimiter: str, quote: str | None) -> Rows:
                     yield record, cells
                 taken.clear()
             return
+        except _TooLarge as error:
+            yield taken.pop()._replace(text="", problem=str(error)), []
+            continue
         except csv.Error as error:
             reason = str(error)
         if "expected after" in reason:
@@ -168,6 +184,26 @@ def _rows(path: str, lines: Lines, delimiter: str, quote: str | None) -> Rows:
             again.extendleft(reversed(taken[1:]))
             last_retried = max(last_retried, taken[-1].line)
         taken.clear()
+
+
+class _TooLarge(Exception):
+    """A line isn't cut into cells, since they would take too much memory."""
+
+
+def _check_cells(line: Record, delimiter: str, quote: str | None) -> None:
+    if len(line.text) > text.LONGEST_LINE:
+        raise _TooLarge(line.problem)
+    if line.text.count(delimiter) >= MOST_CELLS_IN_ROW:
+        unquoted = text.QUOTED.sub("", line.text) if quote else line.text
+        if unquoted.count(delimiter) >= MOST_CELLS_IN_ROW:
+            raise _TooLarge(f"over {MOST_CELLS_IN_ROW:,} cells. Split the row.")
+
+
+def _never_closed() -> str:
+    return (
+        f"a quotation mark is not closed within {MOST_LINES_IN_ROW:,} lines or "
+        f"{text.LONGEST_LINE:,} bytes. Correct the row. {_AS_TEXT}"
+    )
 
 
 def _without_quotes(path: str, lines: Lines) -> Lines:

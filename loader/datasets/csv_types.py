@@ -1,4 +1,4 @@
-"""Telling from its cells whether a CSV column is int, float or str."""
+"""Telling from its cells whether a CSV column holds numbers, booleans or text."""
 
 import re
 import reprlib
@@ -6,21 +6,27 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64
 from feedline.errors import DataError
 from feedline.storage import files
 
-# Leading zeros mark a code, and long integers an identifier: both stay text.
+# Leading zeros mark a code, which stays text.
 _KINDS = re.compile(
-    r"(?P<integer>[-+]?(?:0|[1-9][0-9]{0,17}))"
+    r"(?P<integer>\+?[1-9][0-9]*|[-+]?0)"
+    r"|(?P<negative>-[1-9][0-9]*)"
     r"|(?P<code>[0-9]+)"
-    r"|(?P<float>(?![-+]?(?:0[0-9]|[0-9]+$))[-+]?"
+    r"|(?P<float>(?![-+]?0[0-9])[-+]?"
     r"(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf|infinity))"
+    r"|(?P<boolean>true|false)"
     r"|(?P<with_comma>[-+]?[0-9][0-9.\xa0 ]*,[0-9][0-9,.]*)"
     r"|(?P<empty>)",
     re.IGNORECASE | re.ASCII,
 )
-_INTEGERS = {"integer", "long"}
+# Integers that a float would round: those of int64, of uint64 alone, and of neither.
+_LONG = {"long", "long negative", "unsigned", "huge"}
+_INTEGERS = {"integer", "negative", *_LONG}
 _NUMBERS = {*_INTEGERS, "float"}
 # Each is a kind of its own, so that a message can list those that it met.
 _USUAL_MISSING = {"NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NULL", "null", "None", "\\N", "?", "-"}
@@ -33,8 +39,25 @@ def _kind(cell: str) -> str:
     if not (match := _KINDS.fullmatch(cell)):
         return cell if cell in _USUAL_MISSING else "text"
     kind = str(match.lastgroup)
-    is_long = len(cell) > 15 and kind == "integer" and abs(int(cell)) > LARGEST_EXACT_IN_FLOAT64
-    return "long" if is_long else kind
+    if len(cell) <= 15 or kind not in _INTEGERS:
+        return kind
+    if len(cell) > 21 or not -(1 << 63) <= (number := int(cell)) < 1 << 64:
+        return "huge"
+    if abs(number) <= LARGEST_EXACT_IN_FLOAT64:
+        return kind
+    return "unsigned" if number >= 1 << 63 else "long" if number > 0 else "long negative"
+
+
+def _boolean(word: str) -> bool | None:
+    return {"true": True, "1": True, "false": False, "0": False, "nan": None}[word.lower()]
+
+
+def _unsigned(word: str) -> np.uint64:
+    """Python's integers would collate to int64 in some batches, and to uint64 in others."""
+    return np.uint64(int(word))
+
+
+PARSERS: dict[type, Any] = {bool: _boolean, np.uint64: _unsigned}
 
 
 def is_number(cell: str) -> bool:
@@ -61,9 +84,15 @@ def settled(name: str, total: Seen) -> type:
         return str
     numbers = sum(counts[kind] for kind in _NUMBERS)
     if not (words := [kind for kind in counts if kind not in _NUMBERS and kind != "empty"]):
-        if numbers and _INTEGERS.issuperset(counts):
-            return int
-        return str if not numbers or ("long" in counts and "float" not in counts) else float
+        if "float" in counts or ("empty" in counts and _LONG.isdisjoint(counts)):
+            return float if numbers else str
+        if not numbers or "huge" in counts or "empty" in counts:
+            return str
+        if "unsigned" in counts:
+            return str if "negative" in counts or "long negative" in counts else np.uint64
+        return int
+    if words == ["boolean"] and not numbers:
+        return bool
     _, line, cell, path = total[words[0]]
     found = f"{files.shown(path)}, line {line}: {name!r} has {cell} among numbers"
     as_text = f"types={{{name!r}: str}}"

@@ -10,8 +10,8 @@ from typing import Any
 from feedline import arguments
 from feedline.datasets import csv_types, scans, text
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.columns import checked_columns, chosen
-from feedline.datasets.csv_rows import AUTO, Layout
+from feedline.datasets.columns import checked_columns, chosen, listed
+from feedline.datasets.csv_rows import AUTO, Layout, Marks
 from feedline.datasets.scans import Facts
 from feedline.datasets.text import Block, Record
 from feedline.errors import ArgumentError, DataError
@@ -19,16 +19,18 @@ from feedline.graph.failure import BadRow
 from feedline.storage import compression, files
 
 FIRST_ROWS = 1000
+# Settling a column's type takes tens of microseconds and about a kilobyte.
+MOST_COLUMNS = 500_000
 _TALLIED_TOGETHER_BYTES = 1 << 18
 
 
 class CSV(BlockRows):
-    """A dict for each row. A column is int, float or str in all files alike.
+    """A dict for each row. A column is int, float, bool or str in all files alike.
 
     Without `delimiter`, each file's name or first lines must show it. `quote=None` reads quotation
     marks as text. Left unsaid they enclose cells, and a file is refused if they may be either.
 
-    `names` are the columns of files without a header. `types` maps names to int, float or str.
+    `names` are the columns of files without a header. `types` maps names to one of those types.
     `missing` lists words that stand for an empty cell.
     With `scan=False` the other types come from the first rows, and each file is one block.
     """
@@ -53,8 +55,8 @@ class CSV(BlockRows):
                 raise ArgumentError(f"CSV: {name} must be one character, not {mark!r}.")
         if quote_mark == (delimiter or ","):
             raise ArgumentError(f"CSV: quote and delimiter are both {quote_mark!r}. Change one.")
-        if any(kind not in (int, float, str) for kind in (types or {}).values()):
-            raise ArgumentError("CSV: the values of types must be int, float or str.")
+        if any(kind not in (int, float, bool, str) for kind in (types or {}).values()):
+            raise ArgumentError("CSV: the values of types must be int, float, bool or str.")
         is_list = isinstance(missing, list | tuple | set | frozenset)
         if not is_list or not all(isinstance(word, str) for word in missing):
             raise ArgumentError(f"CSV: missing must be a list of words, not {missing!r}.")
@@ -80,7 +82,7 @@ class _Reader:
         self._names: list[str] = []
         self._headers: dict[str, list[str]] = {}
         self._seen: dict[str, csv_types.Seen] = {}
-        self._delimiters: dict[str, str] = {}
+        self._marks: dict[str, Marks] = {}
         self._has_damaged_header = False
 
     def __call__(self, block: Block) -> Iterator[dict[str, Any] | BadRow]:
@@ -89,23 +91,29 @@ class _Reader:
             _, names, rows = self._layout.whole_file(path)
         else:
             names = self._headers.get(path, self._names)
-            rows = self._layout.part(block, self._delimiters[path], len(names))
+            rows = self._layout.part(block, self._marks[path], len(names))
         if not names:
             return
         self._check_header(path, names, list(self._types))
         places, missing = _places(names), set(self._missing)
-        fields = [(name, places[name], kind) for name, kind in self._types.items()]
+        fields = [
+            (name, places[name], csv_types.PARSERS.get(kind, kind))
+            for name, kind in self._types.items()
+        ]
         for record, cells in rows:
             if record.problem:
                 yield BadRow(text.fault(path, record, record.problem))
                 continue
             row = {}
             try:
-                for name, place, kind in fields:
+                for name, place, parse in fields:
                     cell = "" if missing and cells[place].strip() in missing else cells[place]
-                    row[name] = cell if kind is str else kind(cell.strip() or "nan")
-            except ValueError:
-                problem = f"{name!r} is {reprlib.repr(cells[place])}, no {kind.__name__}. "
+                    if parse is not str and "_" in cell:  # Python would read 2024_01 as 202401
+                        raise ValueError
+                    row[name] = cell if parse is str else parse(cell.strip() or "nan")
+            except (ValueError, KeyError, OverflowError):
+                kind = self._types[name].__name__
+                problem = f"{name!r} is {reprlib.repr(cells[place])}, no {kind}. "
                 yield BadRow(text.fault(path, record, problem + "Check types= and missing=."))
             else:
                 yield row
@@ -138,11 +146,16 @@ class _Reader:
         return list(map(Block, paths))
 
     def _survey(self, path: str, facts: Facts, most: int | None = None) -> Iterator[Record]:
-        delimiter, names, rows = self._layout.whole_file(path)
+        marks, names, rows = self._layout.whole_file(path)
+        if len(self._columns or names) > MOST_COLUMNS:
+            raise DataError(
+                f"{files.shown(path)} has {len(names):,} columns, and the limit is "
+                f"{MOST_COLUMNS:,}. Choose some with columns=."
+            )
         places = _places(names)
         untyped = [n for n in self._columns or names if n in places and n not in self._types]
         seen: dict[str, csv_types.Seen] = {name: {} for name in untyped}
-        facts.update(delimiter=delimiter, names=names, seen=seen)
+        facts.update(marks=marks, names=names, seen=seen)
         lines, table, size, missing = list[int](), list[list[str]](), 0, set(self._missing)
 
         def tally() -> None:
@@ -176,7 +189,7 @@ class _Reader:
         self._check_header(path, names, self._names)
         if names != self._names:
             self._headers[path] = names
-        self._delimiters[path] = facts["delimiter"]
+        self._marks[path] = tuple(facts["marks"])
         for name, seen in facts["seen"].items():
             csv_types.merge(self._seen.setdefault(name, {}), seen, path)
 
@@ -192,8 +205,8 @@ class _Reader:
             chosen(path, names, self._columns)
         elif set(names) != set(wanted):
             raise DataError(
-                f"{files.shown(path)}: the header is {names}, not {wanted}. Choose with columns=, "
-                "or read the files apart."
+                f"{files.shown(path)}: the header is {listed(names)}, not {listed(wanted)}. "
+                "Choose with columns=, or read the files apart."
             )
 
 

@@ -22,6 +22,8 @@ from feedline.storage import compression, files
 
 # Every sample gets every key, which can't be meant if the keys are themselves data.
 MOST_KEYS = 100_000
+# Of one line. Each takes 20 to 80 times as much memory as it has characters.
+MOST_CONTAINERS = 1 << 22
 # So many keys besides the chosen ones are noted, to be listed if `columns` has a typo.
 _LISTED_KEYS = 100
 
@@ -155,7 +157,15 @@ def _too_many_keys() -> str:
     return f"over {MOST_KEYS:,} different keys. Pass columns=, or scan=False."
 
 
+def _has_too_many_containers(line: str) -> bool:
+    return line.count("[") + line.count("{") > MOST_CONTAINERS
+
+
 def _loaded(line: str) -> Any:
+    if len(line) > MOST_CONTAINERS and _has_too_many_containers(line):
+        unescaped = line.replace("\\\\", "").replace('\\"', "")
+        if _has_too_many_containers(text.QUOTED.sub("", unescaped)):
+            raise ValueError(f"over {MOST_CONTAINERS:,} lists and objects. Split the line.")
     try:
         return json.loads(line)
     except (ValueError, RecursionError) as error:

@@ -11,12 +11,13 @@ from feedline.errors import ArgumentError, DataError
 from feedline.storage import compression, files
 
 LONGEST_LINE = 1 << 26
-_LONGEST_LINE_BYTES = 4 * (LONGEST_LINE + 1)
+# A small compressed file may hold a line that would take hours to pass over.
+MOST_PASSED_OVER = 1 << 29
 # How far a span's first read goes past its end, where its last line is likely to end.
 _OVERHANG_BYTES = 16 << 10
-_LINE_END = re.compile(rb"\r\n?|\n")
 # Text may hold a NUL, but these come from UTF-16, binary data or a hole in the file.
 _STRAY_NULS = re.compile(r"^\0|\0[^\0]\0")
+QUOTED = re.compile(r'"[^"]*"')
 _COMPRESSED = "this is compressed. End its name with {!r}."
 _OTHER_KINDS = {
     b"\xff\xfe\0\0": "this is UTF-32 text. Pass encoding='utf-32'.",
@@ -105,26 +106,33 @@ def changed(block: Block) -> DataError:
 
 
 def _whole_lines(span: Span) -> tuple[Block, bytes]:
+    """A line that is too long is cut, once enough has been read to show that."""
     # The byte before the span tells whether a line begins at its start.
     offset = max(span.start - 1, 0)
-    size, more = span.stop - offset, _OVERHANG_BYTES
-    data = files.read(span.path, offset, size + more)
+    size, asked = span.stop - offset, span.stop - offset + _OVERHANG_BYTES
+    data = bytearray(files.read(span.path, offset, asked))
     if len(data) < size:
         raise changed(Block(span.path, span.start, line=0))
-    first = 0
-    if span.start:
-        before = _LINE_END.search(data)
-        first = before.end() if before else size
+    first = (_line_end(data, 0) or size) if span.start else 0
     if first >= size:
         return Block(span.path), b""
-    while True:
-        end = _LINE_END.search(data, size - 1)
-        is_found = end and end.end() < len(data)  # a CR at the very end may be half of a CRLF
-        if is_found or len(data) < size + more or more > _LONGEST_LINE_BYTES:
-            data = data[first : end.end() if end else None]
-            return Block(span.path, offset + first, len(data), 0 if span.start else 1), data
-        data += files.read(span.path, offset + len(data), more)
-        more *= 2
+    decode = codecs.getincrementaldecoder("utf-8")("feedline.surrogates").decode
+    searched, characters = size - 1, 0
+    # A CR at the very end may be half of a CRLF.
+    while (end := _line_end(data, searched) or len(data)) == len(data) == asked:
+        if characters > LONGEST_LINE:
+            break
+        searched, more = asked - 1, min(asked - size, 1 << 22)
+        data += (piece := files.read(span.path, offset + asked, more))
+        asked, characters = asked + more, characters + len(decode(piece))
+    block = Block(span.path, offset + first, end - first, 0 if span.start else 1)
+    return block, bytes(memoryview(data)[first:end])
+
+
+def _line_end(data: bytearray, start: int) -> int:
+    """Where the next line begins, or 0. A regular expression would search 100 times as long."""
+    feed = data.find(b"\n", start)
+    return data.find(b"\r", start, len(data) if feed < 0 else max(feed - 1, 0)) + 1 or feed + 1
 
 
 def _as_surrogates(error: Any) -> tuple[str, int]:
@@ -141,7 +149,7 @@ def _as_text(stream: BinaryIO, encoding: str) -> TextIO:
 
 def _decoded(block: Block, encoding: str, data: bytes | None = None) -> Iterator[Record]:
     path, offset, _, number, _ = block
-    step = 1 if number else 0
+    step, passed_over = 1 if number else 0, 0
     raw = files.opened(path) if data is None else io.BytesIO(data)
     with raw, _as_text(compression.decompressed(raw, path), encoding) as file:
         try:
@@ -162,6 +170,12 @@ def _decoded(block: Block, encoding: str, data: bytes | None = None) -> Iterator
                     # Record(...) would make a scan a quarter slower.
                     yield tuple.__new__(Record, (number, offset, size, text, problem))
                 while is_too_long and text and text[-1] not in "\r\n":
+                    passed_over += len(text)
+                    if passed_over > MOST_PASSED_OVER and compression.is_compressed(path):
+                        raise compression.DamagedStream(
+                            f"lines that are too long have over {MOST_PASSED_OVER:,} characters "
+                            "so far, so the rest of the file isn't read. Split them."
+                        )
                     text = file.readline(1 << 20)
                     size += len(text.encode(errors="replace"))
                 number, offset = number + step, offset + size
