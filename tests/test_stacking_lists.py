@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import frozen
+from table_files import plain
 
 import feedline as fl
 from feedline.batchify import AsList, Group, Pad, Stack
@@ -46,7 +47,7 @@ def check(batch):
     assert frozen(batch["inner"]["size"]) == frozen(np.array([r["inner"]["size"] for r in rows]))
     assert batch["inner"]["tags"] == [r["inner"]["tags"] for r in rows]
     for name in ("words", "turns", "lines"):
-        assert batch[name] == [r[name] for r in rows]
+        assert plain(batch[name]) == [r[name] for r in rows]
 
 
 def through_codec(samples):
@@ -93,7 +94,7 @@ def file_source(kind, path, rows):
 @pytest.mark.parametrize("kind", ["Parquet", "Arrow", "JSONLines", "TarShards"])
 def test_each_source_through_a_shuffle_buffer(tmp_path, kind, workers):
     source = file_source(kind, tmp_path / "t", rows := [row(n) for n in range(40)])
-    assert json.dumps(list(source)) == json.dumps(rows)
+    assert plain(source) == rows
     pipe = source.shuffle().map(dict).filter(bool).shuffle(8).map(dict).batch(5).collate()
     with fl.Loader(pipe, workers=workers) as loader:
         batches = list(loader)

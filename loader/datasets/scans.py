@@ -18,7 +18,7 @@ _log = logging.getLogger("feedline")
 
 BLOCK_BYTES = 1 << 20
 # Raise it when a scan would give another result, since the disk cache keeps the old ones.
-_FORMAT = 3
+_FORMAT = 4
 # A smaller file is scanned in less time than an entry takes to reach the disk.
 LEAST_KEPT_BYTES = 1 << 17
 # The facts of a wide table are large, so only so many files' are held.
