@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -75,17 +76,29 @@ def _integer(data: bytes) -> int | bytes:
 
 
 def _array(data: bytes) -> Any:
-    if data.startswith(_NPY_VERSION_1):
-        start = 10 + int.from_bytes(data[8:10], "little")
-        shape, is_fortran, dtype = _array_header(data[8:start])
-        if dtype.kind in "biufc":
-            return np.ndarray(shape, dtype, data, start, order="F" if is_fortran else "C").copy("K")
+    length_end = 10 if data.startswith(_NPY_VERSION_1) else 12
+    start = length_end + int.from_bytes(data[8:length_end], "little")
+    shape, is_fortran, dtype, size = _array_header(data[:start])
+    if size > len(data) - start and not dtype.hasobject:  # NumPy would allocate before it reads
+        raise ValueError(
+            f"its shape {shape} needs {size:,} bytes, and the limit is the {len(data) - start:,} "
+            "that it holds. Replace or remove it."
+        )
+    if dtype.kind in "biufc":
+        return np.ndarray(shape, dtype, data, start, order="F" if is_fortran else "C").copy("K")
     return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
 @lru_cache(4096)  # NumPy takes far longer over a header than over a sample's numbers
-def _array_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+def _array_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """The shape, whether the order is Fortran's, the dtype, and the bytes of data."""
+    formats, file = np.lib.format, io.BytesIO(header)
+    is_first = formats.read_magic(file) == (1, 0)
+    read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+    shape, is_fortran, dtype = read(file)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape {shape} is negative. Replace or remove it.")
+    return shape, is_fortran, dtype, math.prod(shape) * dtype.itemsize
 
 
 def _torch_object(data: bytes) -> Any:

@@ -1,14 +1,25 @@
-"""Opening a file's bytes with FFmpeg, and nothing else that they may name."""
+"""Opening a file's bytes with FFmpeg, and nothing else that they may name.
+
+FFmpeg takes what is left of a cut file for a shorter one, so the stated sizes are read here.
+"""
 
 import contextlib
 import functools
 import io
+import struct
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from feedline import extras
 from feedline.errors import DataError
+
+EBML, SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+FIRST_BOXES = b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide"
+_NEEDED_BOXES = b"mdat", b"moov", b"moof"
+_ASF = bytes.fromhex("3026b2758e66cf11")
+_ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_FLV_SIZE = b"\0\x08filesize\0"
 
 
 @contextlib.contextmanager
@@ -63,3 +74,60 @@ def kind_of(data: bytes) -> str | None:
         if next(islice(frames, len(streams), None), None) is not None:  # more than one each
             return "video"
     return None
+
+
+def check_whole(data: bytes, kind: str) -> None:
+    if (size := _stated_size(data)) > len(data):
+        raise DataError(
+            f"the {kind} file is cut short: it has {len(data):,} of at least {size:,} bytes. "
+            "Replace or remove it."
+        )
+
+
+def _stated_size(data: bytes) -> int:
+    """The least size that the file's headers give it; 0 if they give none."""
+    if data.startswith(EBML) and (at := data.find(SEGMENT, 0, 256)) > 0:
+        _, start, length = matroska_element(data, at)
+        return start + (length or 0)
+    if data[4:8] in FIRST_BOXES:
+        return max((end for name, _, end in mp4_boxes(data) if name in _NEEDED_BOXES), default=0)
+    # Recorders leave this size wrong in a WAV. An AVI that was written to a pipe has all bits set.
+    if data.startswith(b"RIFF") and not data.startswith(b"WAVE", 8):
+        return (int.from_bytes(data[4:8], "little") + 1) % (1 << 32)
+    if data.startswith(_ASF) and (at := data.find(_ASF_PROPERTIES)) > 0:
+        return int.from_bytes(data[at + 40 : at + 48], "little")
+    if data.startswith(b"FLV") and 0 < (at := data.find(_FLV_SIZE, 0, 4096)) < len(data) - 19:
+        size = struct.unpack_from(">d", data, at + len(_FLV_SIZE))[0]
+        return int(size) if 0 < size < 1 << 63 else 0
+    if data.startswith(b"OggS"):  # where its last page ends
+        lengths_at = data.rfind(b"OggS\0") + 27
+        count = int.from_bytes(data[lengths_at - 1 : lengths_at])
+        return lengths_at + count + sum(data[lengths_at : lengths_at + count])
+    return 0
+
+
+def mp4_boxes(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """The name, start and stated end of each outermost box."""
+    at = 0
+    while at + 8 <= len(data):
+        if (size := int.from_bytes(data[at : at + 4])) == 1:
+            size = int.from_bytes(data[at + 8 : at + 16])
+        if size < 8:
+            break
+        yield data[at + 4 : at + 8], at, at + size
+        at += size
+
+
+def matroska_element(data: bytes, at: int) -> tuple[bytes, int, int | None]:
+    """Its name, and its content's start and size, which a live recording leaves open.
+
+    The name is empty if no element begins here.
+    """
+    # The first byte of a name or size tells its width.
+    size_at = at + 9 - data[at].bit_length()
+    width = 9 - int.from_bytes(data[size_at : size_at + 1]).bit_length()
+    if size_at - at > 4 or width > 8:
+        return b"", at, None
+    unknown = (1 << 7 * width) - 1
+    size = int.from_bytes(data[size_at : size_at + width]) & unknown
+    return data[at:size_at], size_at + width, None if size == unknown else size

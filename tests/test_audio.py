@@ -281,6 +281,23 @@ def test_joined_files_are_whole_and_a_change_is_evened_out_or_refused(kind):
     refuses(first + other_channels[: len(other_channels) * 2 // 3], "Replace or remove it")
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *["SVX", "MAT4", "MAT5", "SDS", "NIST", "W64", "VOC", "PAF", "PVF", "IRCAM", "AVR", "WVE"],
+        *["XI", "tta tta", "sox pcm_s32le", "nut pcm_s16le"],
+    ],
+)
+def test_joined_files_of_rarer_formats_are_whole(kind):
+    files = [
+        by_ffmpeg(sound, *kind.split()) if " " in kind else encoded(sound, format=kind, rate=8000)
+        for sound in (noise(4000), tone(6001))
+    ]
+    read = read_by_pyav if " " in kind else lambda file: soundfile.read(io.BytesIO(file))[0]
+    expected = np.concatenate([read(file).ravel() for file in files])
+    np.testing.assert_allclose(audio.Decode(None)(b"".join(files)), expected, atol=1e-6)
+
+
 def test_a_change_of_rate_within_a_stream_is_evened_out_or_refused():
     data = b"".join(by_ffmpeg(tone(10_240), "adts", "aac", rate) for rate in (16_000, 32_000))
     assert len(audio.Decode(16_000)(data)) == 11_264 * 3 // 2

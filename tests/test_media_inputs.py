@@ -161,3 +161,25 @@ def test_a_struct_that_no_handler_takes_stays_and_a_damaged_one_is_bad():
     assert list(fl.source([row]).decode()) == [row]
     with pytest.raises(fl.SampleError, match=r"sample\.image can't be decoded"):
         list(fl.source([{"image": struct(picture("PNG")[:200])}]).decode())
+
+
+def test_a_cut_video_without_a_path_is_bad():
+    with pytest.raises(fl.SampleError, match="cut short"):
+        list(fl.source([{"video": struct(file_of()[:600])}]).decode(video.Clip(1)))
+
+
+def test_an_original_beside_its_converted_copy_is_no_second_sample(tmp_path):
+    (tmp_path / "cat").mkdir()
+    for name in "a.TGA", "a.psd", "a.png", "b.tga", "b.heic", "c.jpg", "c.png":
+        (tmp_path / "cat" / name).write_text(name)
+    found = [data for data, _ in datasets.ImageFolder(tmp_path)]
+    assert found == [b"a.png", b"b.tga", b"c.jpg", b"c.png"]
+
+
+@pytest.mark.parametrize("version", ["1_0", "2_0"])
+@pytest.mark.parametrize("dtype", ["<f4", "<U8", [("a", "<i8")]])
+def test_an_array_may_take_no_more_than_its_file_holds(version, dtype):
+    header = {"descr": dtype, "fortran_order": False, "shape": (1 << 20, 1 << 20)}
+    getattr(np.lib.format, f"write_array_header_{version}")(file := io.BytesIO(), header)
+    with pytest.raises(fl.SampleError, match="the limit is the 64 that it holds"):
+        list(fl.source([{"npy": file.getvalue() + bytes(64)}]).decode())

@@ -263,6 +263,42 @@ def test_playlists_are_not_followed(tmp_path, monkeypatch):
             server.accept()
 
 
+def referring_to(data, path):
+    """A QuickTime file without frames of its own, whose index names those of the file at `path`."""
+    name = str(path).encode()
+    name += bytes(len(name) % 2)
+    alias = b"alis" + bytes(154) + b"\0\2" + len(name).to_bytes(2) + name + b"\xff\xff\0\0"
+    alias = (len(alias) + 4).to_bytes(4) + alias
+    start = data.rindex(b"moov") - 4
+    index = bytearray(data[start : start + int.from_bytes(data[start : start + 4])])
+    for box in b"moov", b"trak", b"mdia", b"minf", b"dinf", b"dref":
+        at = index.index(box) - 4
+        index[at : at + 4] = (int.from_bytes(index[at : at + 4]) + len(alias) - 12).to_bytes(4)
+    at = index.index(b"url ") - 4
+    return data[: int.from_bytes(data[:4])] + index[:at] + alias + index[at + 12 :]
+
+
+def test_a_data_reference_is_not_followed(tmp_path):
+    (tmp_path / "other.mp4").write_bytes(file_of())
+    (tmp_path / "a.mov").write_bytes(data := referring_to(file_of(), tmp_path / "other.mp4"))
+    with av.open(tmp_path / "a.mov", options={"enable_drefs": "1", "use_absolute_path": "1"}) as f:
+        assert len(list(f.decode())) == COUNT
+    with pytest.raises(fl.DataError):
+        video.Clip(1)(data)
+
+
+def test_a_sequence_of_images_is_not_followed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number in range(3):
+        (tmp_path / f"{number}.pgm").write_bytes(picture := b"P5\n2 2\n255\nabcd")
+    with av.open("%d.pgm") as sequence:
+        assert len(list(sequence.decode())) == 3
+    for data in picture, b"%d.pgm", b"ffconcat version 1.0\nfile %d.pgm\n":
+        for file in ("%d.pgm", data), {"bytes": data, "path": "%d.pgm"}:
+            with pytest.raises(fl.SampleError, match=r"has 1 frame|one whole file"):
+                list(fl.source([file]).decode({"pgm": video.Clip(2)}))
+
+
 @pytest.mark.parametrize("arguments", [(0,), (1.5,), (4, 0), (4, 1, "no")])
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises(fl.ArgumentError, match="Clip: "):

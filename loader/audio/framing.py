@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from feedline import ffmpeg
 from feedline.errors import DataError
 
 # What FFmpeg, SoX and arecord state as the size of a sound that they write to a pipe.
@@ -17,19 +18,34 @@ _UNKNOWN_SIZES = range(0xFFFF_0000, 1 << 32), range(0x7EFF_0000, 0x8000_0001)
 _WAV = b"RIFF", b"RIFX", b"RF64"
 _WAV_OF_MPEG = b"\x50\0", b"\x55\0"
 _CHUNK_NAME = re.compile(rb"[\w ]{4}")
-# How WMA, FLV, AIFF, CAF and AU files begin, and so where one was appended to another.
+# How files of other formats begin, and so where one was appended to another.
 _HEADS = [
     re.compile(head, re.DOTALL)
     for head in (
-        rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+        rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",  # WMA
         rb"FLV\x01.\0\0\0\x09",
-        rb"FORM....AIF[FC]",
+        rb"FORM....(?:AIF[FC]|8SVX|16SV)",
         rb"caff\0\x01\0\0",
-        rb"\.snd\0\0.{6}\0\0\0",
+        rb"\.snd\0\0.{6}\0\0\0",  # AU
+        rb"NIST_1A\n",
+        rb"riff\x2e\x91\xcf\x11\xa5\xd6",  # Wave64
+        rb"TTA1\x01\0.\0.\0",
+        rb"#!AMR(?:-WB)?\n",
+        rb"Creative Voice File\x1a",
+        rb"MATLAB 5\.0 MAT-file",
+        rb".{20}samplerate\0",  # MAT4
+        rb"\xf0\x7e.\x01.{16}\xf7",  # SDS
+        rb"(?: paf|fap )\0\0\0\0",
+        rb"PVF1\n\d+ \d+ ",
+        rb"\x64\xa3[\1-\4]\0.{16}\0{32}",  # IRCAM
+        rb"2BIT.{8}(?:\0\0|\xff\xff)\0[\x08\x10]",  # AVR
+        rb"ALawSoundFile\*\*",
+        rb"Extended Instrument: ",
+        rb"\.SoX..\0\0",
+        rb"nut/multimedia container\0",
     )
 ]
 FLAC_HEAD = re.compile(rb'fLaC[\0\x80]\0\0"')
-_WMA_SIZE = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8})", re.DOTALL)
 
 # Its flags, stream, number, checksum and count of segments.
 _OGG_PAGE = struct.Struct("<5xB8xII4sB")
@@ -65,8 +81,7 @@ _XING = re.compile(
     rb"\xff.{5}(?:\0{7}|\0{15}|\0{30})(?:Xing|Info)...(?P<flags>.)(?P<frames>....)", re.DOTALL
 )
 
-_EBML = b"\x1a\x45\xdf\xa3"
-_SEGMENT, _CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
+_CLUSTER = b"\x1f\x43\xb6\x75"
 
 
 class Part(NamedTuple):
@@ -91,18 +106,15 @@ def check_size(found: int, stated: int, unit: str = "bytes of sound") -> None:
 def parts(data: bytes) -> list[Part]:
     """FLAC needs no check here, since its decoder checks each frame."""
     start = _after_id3(data, 0)
-    if data.startswith(b"AVI ", start + 8):
-        check_size(len(data) - start - 8, int.from_bytes(data[start + 4 : start + 8], "little"))
-    elif data.startswith(b"\x30\x26", start) and (wma := _WMA_SIZE.search(data)):
-        check_size(len(data) - start, int.from_bytes(wma[1], "little"))
-    elif data.startswith(_WAV, start):
+    if data.startswith(_WAV, start):
         return list(_wav_parts(data, start))
-    if data.startswith(_EBML, start):
+    if data.startswith(ffmpeg.EBML, start):
         return list(_matroska_parts(data, start))
     if data.startswith(b"OggS", start):
         return list(_ogg_parts(data, start))
     if data.startswith(b"ftyp", start + 4):
-        return list(_mp4_parts(data, start))
+        boxes = ffmpeg.mp4_boxes(data[start:])
+        return _cut_at(data[start:], [at for name, at, _ in boxes if name == b"ftyp"] or [0])
     for head in _HEADS:
         if head.match(data, start):
             return split(data[start:], head)
@@ -115,7 +127,10 @@ def parts(data: bytes) -> list[Part]:
 
 
 def split(data: bytes, head: re.Pattern[bytes]) -> list[Part]:
-    starts = [found.start() for found in head.finditer(data)]
+    return _cut_at(data, [found.start() for found in head.finditer(data)])
+
+
+def _cut_at(data: bytes, starts: list[int]) -> list[Part]:
     return [Part(data[start:end]) for start, end in pairwise([*starts, len(data)])]
 
 
@@ -164,47 +179,24 @@ def _is_chunk(data: bytes, at: int, chunk: struct.Struct) -> bool:
     return bool(at + chunk.size + chunk.unpack_from(data, at)[1] <= len(data))
 
 
-def _mp4_parts(data: bytes, at: int) -> Iterator[Part]:
-    start = at
-    while at + 8 <= len(data):
-        size, name = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
-        if size == 1:
-            size = int.from_bytes(data[at + 8 : at + 16])
-        if size < 8:
-            break
-        if name == b"ftyp" and at > start:
-            yield Part(data[start:at])
-            start = at
-        elif name in (b"mdat", b"moov", b"moof"):
-            check_size(len(data) - at, size)
-        at += size
-    yield Part(data[start:])
-
-
 def _matroska_parts(data: bytes, at: int) -> Iterator[Part]:
     """FFmpeg passes over a broken block, and the rest of its cluster."""
     start, segment_end = at, None
     while at < len(data):
-        if data.startswith(_EBML, at) and at > start:
+        if data.startswith(ffmpeg.EBML, at) and at > start:
             yield Part(data[start:at])
             start, segment_end = at, None
         elif at == segment_end:
             break
-        # The first byte of a name or size tells its width.
-        name = data[at : at + 9 - data[at].bit_length()]
-        at += len(name)
-        width = 9 - int.from_bytes(data[at : at + 1]).bit_length()
-        if len(name) > 4 or width > 8:
-            raise damaged(f"it has no block at byte {at - len(name):,}")
-        unknown = (1 << 7 * width) - 1  # as in a live recording
-        size = int.from_bytes(data[at : at + width]) & unknown
-        at += width
-        if size != unknown and at + size > len(data):
-            raise damaged(f"it has {len(data):,} of at least {at + size:,} bytes")
-        if name == _SEGMENT:
-            segment_end = None if size in (0, unknown) else at + size
+        name, at, size = ffmpeg.matroska_element(data, at)
+        if not name or (size is None and name not in (ffmpeg.SEGMENT, _CLUSTER)):
+            raise damaged(f"it has no block at byte {at:,}")
+        if (end := at + (size or 0)) > len(data):
+            raise damaged(f"it has {len(data):,} of at least {end:,} bytes")
+        if name == ffmpeg.SEGMENT:
+            segment_end = end if size else None
         elif name != _CLUSTER:
-            at += size
+            at = end
     yield Part(data[start:at])
 
 

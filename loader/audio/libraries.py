@@ -104,6 +104,7 @@ def _has_vorbis_order(data: bytes, codec: str, channels: int) -> bool:
 
 
 def _by_ffmpeg(data: bytes, limit: Limit) -> Iterator[Piece]:
+    ffmpeg.check_whole(data, "sound")
     with ffmpeg.opened(data, "sound", "audio", _DECODER_OPTIONS) as container:
         if not container.streams.audio:
             raise DataError(f"the file begins with {data[:12]!r} and has no sound. Remove it.")

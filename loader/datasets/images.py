@@ -61,7 +61,8 @@ class _ImageFiles(Dataset):
 class ImageFolder(_ImageFiles):
     """`Example(encoded bytes, label)` for each image under `root/CLASS/`, in sorted order.
 
-    `classes` holds the folders' names, by label. Hidden files and folders don't count.
+    `classes` holds the folders' names, by label. Hidden files and folders don't count, nor does
+    the original of a converted image, such as `a.psd` beside `a.png`.
     """
 
     def __init__(self, root: files.Path, *, storage_options: files.StorageOptions = None) -> None:
@@ -69,11 +70,7 @@ class ImageFolder(_ImageFiles):
         root = files.located("ImageFolder", root).rstrip("/")
         folders, paths = _remote_tree(root) if files.is_url(root) else _local_tree(root)
         self.classes = sorted(folders)
-        usual = tuple(f".{name}" for name in EXTENSIONS)
-        every = (*usual, *(f".{name}" for name in readable_extensions()))
-        # A rarer extension in the root itself is no stray sample, but such as the folder's icon.
-        images = [p for p in paths if p.lower().endswith(every if "/" in p else usual)]
-        _refuse_unread(root, paths, images)
+        images = _images(root, paths)
         if loose := [path for path in images if "/" not in path]:
             raise DataError(
                 f"{files.shown(root)}/{loose[0]} is in no class's folder. Move the images to "
@@ -97,18 +94,26 @@ class ImageFolder(_ImageFiles):
         )
 
 
-def _refuse_unread(root: str, paths: list[str], images: list[str]) -> None:
-    """One in another format counts as read if it has been converted, and lies beside the result."""
-    unread = [
-        path for path in set(paths) - set(images) if "/" in path and _OTHER_IMAGES.search(path)
-    ]
-    converted = {path.rpartition(".")[0] for path in images} if unread else set()
-    if unread := [path for path in unread if path.rpartition(".")[0] not in converted]:
+def _images(root: str, paths: list[str]) -> list[str]:
+    """One in a rarer format is left out if it has been converted, and lies beside the result."""
+    usual = tuple(f".{name}" for name in EXTENSIONS)
+    images = [path for path in paths if path.lower().endswith(usual)]
+    # A rarer extension in the root itself is no stray sample, but such as the folder's icon.
+    others = [path for path in set(paths) - set(images) if "/" in path]
+    stems = {path.rpartition(".")[0] for path in images} if others else set()
+    others = [path for path in others if path.rpartition(".")[0] not in stems]
+    readable = tuple(f".{name}" for name in readable_extensions()) if others else ()
+    rarer = [path for path in others if path.lower().endswith(readable)]
+    stems = {path.rpartition(".")[0] for path in rarer}
+    if unread := [
+        p for p in others if _OTHER_IMAGES.search(p) and p.rpartition(".")[0] not in stems
+    ]:
         raise DataError(
             f"{files.shown(root)}/{min(unread)} is an image in a format that vision.Decode can't "
             f"read, and there are {len(unread):,} such. Convert them or move them away, or list "
             "the files with ImageList and decode them with a function of your own."
         )
+    return images + rarer
 
 
 def _is_hidden(name: str) -> bool:

@@ -93,7 +93,7 @@ class _Sample:
     """What the fields of one sample share: a generator, and the bytes left to unpack to."""
 
     rng: Rng
-    room: int = LARGEST_UNPACKED
+    room: int
 
 
 class Decoder:
@@ -107,7 +107,7 @@ class Decoder:
         self._by_kind = {kind: f for table in tables[::-1] for kind, f in table.by_kind.items()}
 
     def __call__(self, element: Any, rng: Rng = None) -> Any:
-        sample = _Sample(rng)
+        sample = _Sample(rng, LARGEST_UNPACKED)
         if isinstance(element, Mapping) and not is_file_struct(element):
             stem = element.get("__key__", "sample")
             return {
@@ -167,7 +167,9 @@ class Decoder:
         if ("sound" in kinds or "video" in kinds) and key not in _STILLS:
             with contextlib.suppress(MissingExtraError):  # sound may do without PyAV
                 if is_media or key in ffmpeg.extensions():
-                    return kinds.get(ffmpeg.kind_of(data) or "")
+                    if not (kind := ffmpeg.kind_of(data)) and is_media:
+                        ffmpeg.check_whole(data, "media")  # a cut MP4 may have lost its index
+                    return kinds.get(kind or "")
         return None
 
     def _may_handle(self, path: str) -> bool:
