@@ -183,3 +183,8 @@ def test_an_array_may_take_no_more_than_its_file_holds(version, dtype):
     getattr(np.lib.format, f"write_array_header_{version}")(file := io.BytesIO(), header)
     with pytest.raises(fl.SampleError, match="the limit is the 64 that it holds"):
         list(fl.source([{"npy": file.getvalue() + bytes(64)}]).decode())
+
+
+def test_a_row_with_a_path_and_a_size_is_no_struct():
+    rows = [{"path": "a.jpg", "bytes": 1234}, {"file": {"path": "a.jpg", "bytes": 1234}}]
+    assert list(fl.source(rows).decode()) == rows

@@ -29,7 +29,7 @@ class Decode(TensorTransform):
     """
 
     _bulky = True
-    _extensions = "wav flac mp3 ogg oga opus m4a aac weba wma amr aif aiff caf sph w64 rf64"
+    _extensions = "wav wave flac mp3 ogg oga opus m4a aac weba wma amr aif aiff caf sph w64 rf64"
 
     def __init__(self, rate: int | EllipsisType | None = ..., mono: bool = True) -> None:
         if rate is ...:

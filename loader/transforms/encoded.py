@@ -11,7 +11,13 @@ from feedline.transforms.ambiguity import AmbiguityError
 
 def is_file_struct(value: Any) -> bool:
     """Whether it is a file as Hugging Face's data sets store one."""
-    return isinstance(value, Mapping) and "bytes" in value and len(value) == 1 + ("path" in value)
+    return (
+        isinstance(value, Mapping)
+        and "bytes" in value
+        and len(value) == 1 + ("path" in value)
+        # A listing of files has the same keys, with a size.
+        and isinstance(value["bytes"], bytes | bytearray | memoryview | np.ndarray | None)
+    )
 
 
 def is_file_list(value: Any) -> bool:
