@@ -97,6 +97,26 @@ def epoch_of(pipe, **arguments):
 
 
 @pytest.mark.slow
+def test_a_module_with_a_stand_in_for_a_missing_import_reaches_the_workers(write_module):
+    text = """
+        class Missing:
+            def __getattr__(self, name):
+                raise ImportError("Install the library first.")
+
+            def __call__(self):
+                return self.load()
+
+        library = Missing()
+
+        def double(n):
+            return library.double(n) if n < 0 else 2 * n
+        """
+    write_module("my_optional", text)
+    double = importlib.import_module("my_optional").double
+    assert epoch_of(fl.source([1, 2]).map(double), workers=1) == [2, 4]
+
+
+@pytest.mark.slow
 def test_settings_in_the_users_modules_reach_the_workers(options, service):
     options.SIZE, options.Config.depth, options.EXTRA = 384, 5, options.Mode.FAST
     options.LIMITS["low"], options.DEFAULTS["scale"] = 7, 3
