@@ -9,16 +9,21 @@ from typing import Any
 
 def _credentials(character: str) -> str:
     """A pattern for all between a URL's scheme and its host, made of such characters."""
-    anything = rf"(?:(?!://){character})"
-    before_query = rf"(?:(?!://|\?[\w-]+=){character})"
+    # Each search ends at the next URL, or a text of many would take quadratic time.
+    anything = rf"(?:(?!:/(?(one_slash)|/)){character})"
+    before_query = rf"(?:(?!\?[\w-]+=){anything})"
+    # A URL that is only a host may end a string of a list or a dict.
+    name = rf"""(?!['"][,:)\]}}]){character}"""
     host = r"(?:(?:[\w-]+(?:\.[\w-]+)+|localhost|\[[\w:.]+\])(?::\d+)?|[\w-]+:\d+)(?![^/?#\s'\"])"
     # A password may hold a bare / or @, and a path may hold an @. So a password ends at the first @
     # that a sure host follows, or else at the last. `pathlib` leaves a URL one slash of its two.
-    password = rf"""(?:(?<=://) | (?<=\w:/)(?!/))
-        (?:(?![/:?\#\[]){character})*+ : (?!:[\w+]+:|\d+(?:[/?\#,'"]|$))
+    password = rf"""(?:(?<=://) | (?P<one_slash>(?<=\w:/)(?!/)))
+        (?:(?![/:?\#\[]){name})*+ : (?!:[\w+]+:|\d+(?:[/?\#,'"]|$))
         (?:{before_query}*?@(?={host}) | {before_query}*@ | {anything}*?@)"""
     # What stands alone before the host is a token, or in Azure a container's name.
-    return rf"(?:{password} | (?<=://)(?<!abfs://)(?<!abfss://) (?:(?![/?\#]){character})+@)"
+    token = rf"(?<=://)(?<!abfs://)(?<!abfss://)(?<!\baz://) (?:(?![/?\#]){name})+@"
+    # An archive's URL begins with the name of a member.
+    return rf"(?<=/)(?<!\bzip://)(?<!\btar://) (?:{password} | {token})"
 
 
 # A URL within another's path is percent-quoted.

@@ -85,6 +85,11 @@ def test_a_url_loses_its_secrets_alone_and_within_a_text(url, public):
         "s3://bucket/part-?.tar",
         "s3://bucket/10:30/a@b",
         "tcp://HOST:PORT",
+        "zip://a@2x.png::s3://bucket/d.zip",
+        "tar://a.png::/data/v1@2024.tar",
+        "az://box@me.dfs.net/a",
+        '{"site":"http://h.org","mail":"me@h.org"}',
+        pytest.param("s3:/bucket/a:b," * 20_000, id="many URLs without a space"),
     ],
 )
 def test_what_is_no_secret_stays(text):
