@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from collections import namedtuple
 
 import fsspec.config
 import pytest
@@ -16,9 +17,12 @@ from support import frozen
 
 import feedline as fl
 from feedline import datasets
+from feedline.protocol import errors
 
 TOKEN = "Bearer made-up-token"
 OPTIONS = {"headers": {"Authorization": TOKEN}}
+# As aiohttp's, which warns that it is deprecated.
+BasicAuth = namedtuple("BasicAuth", "login password encoding", defaults=["latin1"])
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +83,37 @@ def test_a_credential_that_is_quoted_back_is_hidden(web):
         list(private_source(web, "CSV", options).map(quote))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"token": {"client_id": "1", "project_id": "my-project", "private_key": "made-up"}},
+        {"client_kwargs": {"auth": BasicAuth("my-project", "made-up")}},
+        {"headers": {"Authorization": "Bearer made-up"}},
+    ],
+)
+def test_only_the_secret_part_of_a_credential_is_hidden(options, monkeypatch):
+    monkeypatch.setattr(errors, "_known_secrets", set())
+    datasets.TarShards("http://127.0.0.1:1/a.tar", storage_options=options)
+    assert (
+        str(fl.DataError("gs://my-project/a: latin1, made-up")) == "gs://my-project/a: latin1, ***"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Parquet", "TarShards", "ImageFolder", "MDS"])
+def test_a_shared_job_takes_other_credentials_but_no_other_settings(web, service, name):
+    def loader(rank, **more):
+        pipe = private_source(web, name, {"headers": OPTIONS["headers"] | more})
+        return fl.Loader(pipe, address=service, share=f"own-{name}", rank=rank, world_size=2)
+
+    with loader(0, Cookie="a=0") as first, loader(1, Cookie="a=1") as second:
+        next(iter(first))
+        refused = pytest.raises(fl.ArgumentError, match="another pipe")
+        with refused, loader(1, Tenant="other") as stranger:
+            next(iter(stranger))
+        next(iter(second))
+
+
 def test_a_state_loads_with_renewed_credentials(web):
     first = fl.Loader(private_source(web, "Parquet").batch(4), workers=0)
     next(iter(first))
@@ -91,6 +126,17 @@ def test_a_state_loads_with_renewed_credentials(web):
 def test_image_urls_in_a_list_get_the_options(web):
     images = datasets.ImageList([f"{web.url}/images/class1/i.jpg"], storage_options=OPTIONS)
     assert images[0].data == b"image1"
+
+
+def test_a_list_of_local_and_remote_images_resumes_with_renewed_credentials(web, folder):
+    def loader(options):
+        paths = [folder / "images/class0/i.jpg", f"{web.url}/images/class1/i.jpg"]
+        return fl.Loader(datasets.ImageList(paths, storage_options=options), workers=0)
+
+    first, second = loader(OPTIONS), loader(OPTIONS | {"block_size": 1 << 20})
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert [image.data for image in second] == [b"image1"]
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from feedline.batchify.tensors import is_tensor
 from feedline.graph.node import Node
 from feedline.ops.packing import Pack
 from feedline.ops.sampling import Sample
-from feedline.ops.sources import FileList, Source
+from feedline.ops.sources import OPTIONS_LABEL, FileList, Source
 
 _MOST_NAMES, _MOST_ROWS, _MOST_VALUES_A_ROW, _MOST_CHARACTERS, _DEEPEST = 100_000, 1024, 32, 256, 4
 # Not in the nodes, which must stay equal in all processes whether or not those have saved.
@@ -65,7 +65,8 @@ def _of_source(source: Source, count: int | None) -> str:
 
 def _of_files(files: FileList, count: int | None) -> str:
     count = min(len(files.paths), len(files.paths) if count is None else count)
-    paths = [_without_query(files.paths[n]) for n in _spread(count, _MOST_NAMES)]
+    some = (files.paths[n] for n in _spread(count, _MOST_NAMES))
+    paths = [_without_query(OPTIONS_LABEL.sub("", path)) for path in some]
     folder = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
     words = f"{count} {_hash_of(path[folder:] for path in paths)}"
     sizes = files.sizes[:count]

@@ -6,6 +6,7 @@ from typing import Any
 
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
+from feedline.ops.sources import FileList
 from feedline.service.descriptions import Describer
 from feedline.service.digests import Description, digest, digest_of_file, leaf
 
@@ -46,6 +47,9 @@ class PortableDescriber(Describer):
 
     def _node(self, node: Node) -> str:
         return "an operation"  # one rank may have a map more, which shifts the numbers
+
+    def _stores(self, files: FileList) -> tuple[Any, ...]:
+        return ()  # a mirror has another endpoint
 
     def _version(self, package: str) -> str:
         return ""

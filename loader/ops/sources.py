@@ -1,5 +1,6 @@
 """Sources with random access: users' objects, and arrays and lists in memory."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,9 @@ from feedline.graph.values import map_columns, safe_copy, unstack
 from feedline.ops.compact import CompactList, compacted
 from feedline.ops.growth import earlier_length
 
+# Begins the URLs of a source that has `storage_options`.
+OPTIONS_LABEL = re.compile(r"^options[0-9a-f]{12}\+")
+
 
 class FileList(NamedTuple):
     """The files of built-in data, by which a state knows it. Such data has one as `_file_list`."""
@@ -25,7 +29,7 @@ class FileList(NamedTuple):
     paths: "Sequence[str] | CompactList"
     # One for each file, or none at all.
     sizes: Sequence[int | None] = ()
-    # They bring its `storage_options` to the workers, and are no part of what it is known by.
+    # They bring its `storage_options` to the workers. No state knows of them.
     carriers: tuple[Any, ...] = ()
 
 

@@ -24,7 +24,7 @@ from feedline.batchify.tensors import is_tensor
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.ops.compact import CompactList
-from feedline.ops.sources import FileList, Sequences, Source
+from feedline.ops.sources import OPTIONS_LABEL, FileList, Sequences, Source
 from feedline.service import kinds
 from feedline.service.digests import (
     FILES,
@@ -121,7 +121,7 @@ class Describer:
         if kind is str and len(value) <= _LONGEST_PATH:
             if not self._is_in_bulk:
                 self._words.add(value)
-            return self._string(value)
+            return self._string(OPTIONS_LABEL.sub("", value))
         if id(value) not in self._done:
             self._depth += 1
             self._done[id(value)] = value, f"what holds it at depth {self._depth}"
@@ -189,11 +189,15 @@ class Describer:
             return self._tensor(value)
         if issubclass(kind, enum.Enum):
             return self._parts(kind=kind, name=value.name, value=value.value)
-        if kind is FileList:  # ranks may each have credentials of their own
-            return self._parts(paths=value.paths, sizes=value.sizes)
+        if kind is FileList:
+            return self._parts(paths=value.paths, sizes=value.sizes, stores=self._stores(value))
         if kind is Sequences:  # pickling compacts them, into bytes that vary
             return self._parts(**vars(value))
         return self._instance(value)
+
+    def _stores(self, files: FileList) -> tuple[Any, ...]:
+        """Ranks may each have credentials of their own, but another endpoint has other data."""
+        return tuple(carrier.without_credentials() for carrier in files.carriers)
 
     def _node(self, node: Node) -> str:
         return f"operation {self._graph.numbers[node]}"
@@ -287,6 +291,8 @@ class Describer:
             groups = (list(compress(values, (places == n).tolist())) for n in numbers.values())
             return digest(repr([digest(places), *(self._column(each, depth) for each in groups)]))
         (kind,) = present
+        if kind is str and OPTIONS_LABEL.match(values[0]):
+            values = [OPTIONS_LABEL.sub("", value) for value in values]
         if kind in (str, bytes) and sum(map(len, values)) <= _MOST_CHARACTERS:
             plain = self._strings(values) if kind is str else values
             return digest(marshal.dumps(plain, _MARSHAL_VERSION))

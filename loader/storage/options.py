@@ -14,12 +14,12 @@ from typing import Any, TypeVar, cast
 import cloudpickle
 
 from feedline.errors import ArgumentError
+from feedline.ops.sources import OPTIONS_LABEL
 from feedline.protocol.errors import keep_secret
 
 P = TypeVar("P")
 StorageOptions = Mapping[str, Any] | None
 
-_LABEL = re.compile(r"options[0-9a-f]{12}\+")
 _SECRET_NAME = re.compile(r"(?i)key|secret|token|pass|credential|auth|cookie|connection_string")
 _by_label: dict[str, dict[str, Any]] = {}
 
@@ -33,6 +33,18 @@ class Carrier:
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrived, (self._label, cloudpickle.dumps(_by_label[self._label]))
 
+    def without_credentials(self) -> Any:
+        """What may decide which files a URL names, such as an endpoint."""
+        return _without_credentials(_by_label[self._label])
+
+
+def _without_credentials(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    # Azure's connection string also names the account.
+    names = [n for n in value if n == "connection_string" or not _SECRET_NAME.search(str(n))]
+    return {name: _without_credentials(value[name]) for name in sorted(names, key=str)}
+
 
 def _arrived(label: str, pickled: bytes) -> Carrier:
     _keep_secrets(_by_label.setdefault(label, cloudpickle.loads(pickled)))
@@ -42,10 +54,15 @@ def _arrived(label: str, pickled: bytes) -> Carrier:
 def _keep_secrets(options: Mapping[str, Any]) -> None:
     """A server may quote them. An endpoint's or a region's name must stay in messages."""
     for name, value in options.items():
-        if _SECRET_NAME.search(str(name)):
-            keep_secret(value)
-        elif isinstance(value, Mapping):
-            _keep_secrets(value)
+        # aiohttp's BasicAuth and Google's key files also name a user or a project, as paths do.
+        is_record = hasattr(value, "_asdict") or (
+            isinstance(value, Mapping) and "client_id" in value
+        )
+        if _SECRET_NAME.search(str(name)) and not is_record:
+            # A server may quote a header's token without the "Bearer" before it.
+            keep_secret([value, value.removeprefix("Bearer ")] if isinstance(value, str) else value)
+        elif is_record or isinstance(value, Mapping):
+            _keep_secrets(value if isinstance(value, Mapping) else value._asdict())
 
 
 def labelled(owner: str, paths: P, options: StorageOptions) -> P:
@@ -77,12 +94,12 @@ def labelled(owner: str, paths: P, options: StorageOptions) -> P:
 
 def unlabelled(url: str) -> tuple[str, dict[str, Any]]:
     """The URL as the user wrote it, and its options."""
-    if found := _LABEL.match(url):
+    if found := OPTIONS_LABEL.match(url):
         return url[found.end() :], _by_label[found[0]]
     return url, {}
 
 
 def carriers(paths: Iterable[str]) -> tuple[Carrier, ...]:
     """What a source that reads these paths must hold, so that workers get their options."""
-    labels = {found[0] for found in map(_LABEL.match, paths) if found} if _by_label else ()
+    labels = {found[0] for found in map(OPTIONS_LABEL.match, paths) if found} if _by_label else ()
     return tuple(map(Carrier, sorted(labels)))
