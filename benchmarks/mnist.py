@@ -21,7 +21,7 @@ def default_folder() -> Iterator[Path]:
         yield DEBIAN_FOLDER
         return
     # Not at the top: workers import this module, and would load the whole command line with it.
-    from feedline.cli.demo_data import write_demo_data
+    from feedline.cli.demo import write_demo_data
 
     with tempfile.TemporaryDirectory(prefix="feedline-generated-mnist-") as folder:
         write_demo_data(Path(folder), train_count=60_000)

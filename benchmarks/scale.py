@@ -16,9 +16,9 @@ import zmq
 import feedline as fl
 from benchmarks.timing import family_pss
 from feedline.coordinator.core import Coordinator, Received
-from feedline.coordinator.cost import TASK_SECONDS
+from feedline.coordinator.lane import TASK_SECONDS
 from feedline.coordinator.server import serve_one_loader
-from feedline.protocol import addresses, keys, messages
+from feedline.protocol import addresses, messages
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.sockets import Link
 from feedline.workers.processes import Child
@@ -60,8 +60,8 @@ def simulated(workers: int, result_bytes: int = 0) -> tuple[float, float]:
     """
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        keys.write_key(key_file := Path(folder, "key"))
-        local, key = addresses.endpoint_at(Path(folder, "socket")), keys.read_key(key_file)
+        addresses.write_key(key_file := Path(folder, "key"))
+        local, key = addresses.endpoint_at(Path(folder, "socket")), addresses.read_key(key_file)
         tcp = Endpoint("tcp://127.0.0.1:0", str(key_file))
         stack.callback(Child("coordinator", serve_one_loader, folder, local, tcp).stop)
         (coordinator,) = psutil.Process().children()

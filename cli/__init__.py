@@ -7,19 +7,14 @@ from typing import Any
 
 import click
 
-from feedline.cli.bench import bench
+from feedline.cli.bench import bench, explain
 from feedline.cli.count import count
 from feedline.cli.demo import demo
-from feedline.cli.explain import explain
 from feedline.cli.inspect import inspect
-from feedline.cli.keygen import keygen
 from feedline.cli.list_entries import list_entries
 from feedline.cli.preview import preview
-from feedline.cli.scale import scale
-from feedline.cli.serve import serve
-from feedline.cli.status import status
-from feedline.cli.top import top
-from feedline.cli.worker import worker
+from feedline.cli.service import keygen, scale, serve, worker
+from feedline.cli.status import status, top
 from feedline.errors import FeedlineError
 from feedline.protocol.errors import scrub, scrubbed
 

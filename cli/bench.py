@@ -1,24 +1,60 @@
-"""`feedline bench`: how fast a user's pipe is, what slows it, and how many workers it needs."""
+"""`feedline bench` and `feedline explain`: how a user's pipe runs, how fast, and what slows it."""
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import click
 from rich.console import Console
 from rich.progress import Progress
 
-from feedline.cli.pipe_argument import PIPE_HELP, load_pipe, own_loader
+from feedline.cli.options import PIPE_HELP, load_pipe, own_loader
 from feedline.cli.tables import table
-from feedline.cli.trace import trace_events
 from feedline.client.loader import Loader
 from feedline.client.stats import Stats, operation_names
 from feedline.errors import ArgumentError
 from feedline.pipes.pipe import Pipe
+from feedline.plan.explain import explain as explained
 from feedline.protocol import messages, system
-from feedline.stream.meter import Meter
+from feedline.protocol.timing import ENCODING, SEQUENCING, Timing
+from feedline.stream.meter import Meter, Wait
+
+
+def trace_events(timeline: Sequence[Timing | Wait], names: Sequence[str]) -> list[dict[str, Any]]:
+    """A task's operations may alternate. Each is drawn once, with its total."""
+    origin = min((entry.began for entry in timeline), default=0)
+    labels = {ENCODING: "transfer", SEQUENCING: "sequence operations", **dict(enumerate(names))}
+    tracks, events = {"trainer": 1}, []
+
+    def draw(track: str, name: str, began: float, seconds: float) -> None:
+        number = tracks.setdefault(track, len(tracks) + 1)
+        span = {"ts": (began - origin) * 1e6, "dur": seconds * 1e6}
+        events.append({"ph": "X", "name": name, "pid": 1, "tid": number, **span})
+
+    for entry in timeline:
+        if isinstance(entry, Wait):
+            draw("trainer", "waiting", *entry)
+            continue
+        draw(entry.worker, "task", began := entry.began, entry.seconds)
+        for number, seconds in entry.operations.items():
+            draw(entry.worker, labels[number], began, seconds)
+            began += seconds
+    return events + [
+        {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": track}}
+        for track, number in tracks.items()
+    ]
+
+
+@click.command(epilog=PIPE_HELP)
+@click.argument("pipe")
+def explain(pipe: str) -> None:
+    """Print the stages of PIPE, and where each runs."""
+    named = load_pipe(pipe)
+    with own_loader(named, workers=0) as loader:
+        click.echo(explained(loader._plan))
+
 
 _MOST_WORKERS_TRIED = 64
 # A count is worth its workers if it is this much faster than a smaller one.

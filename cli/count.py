@@ -3,7 +3,7 @@
 import click
 from rich.console import Console
 
-from feedline.cli.pipe_argument import PIPE_HELP, load_named, load_pipe, own_loader
+from feedline.cli.options import PIPE_HELP, load_named, load_pipe, own_loader
 from feedline.cli.tables import table
 from feedline.client.loader import Loader
 from feedline.graph.node import ENDLESS, Node

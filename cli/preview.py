@@ -10,10 +10,9 @@ import click
 import numpy as np
 
 from feedline.cli import media_fields, sample_pictures
-from feedline.cli.batch_rows import Sample, fields_of, rows_of
-from feedline.cli.media_fields import MASK_WORDS, Array, is_named
-from feedline.cli.picture_grid import draw_grid
-from feedline.cli.pipe_argument import PIPE_HELP, given, load_pipe, own_loader
+from feedline.cli.media_fields import MASK_WORDS, Array, Sample, fields_of, is_named, rows_of
+from feedline.cli.options import PIPE_HELP, given, load_pipe, own_loader
+from feedline.cli.sample_pictures import draw_grid
 from feedline.cli.sample_text import caption, label, print_table
 from feedline.client.loader import Loader
 from feedline.graph.graph import Graph

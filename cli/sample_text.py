@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from feedline.cli.batch_rows import Sample
-from feedline.cli.media_fields import is_named
+from feedline.cli.media_fields import Sample, is_named
 from feedline.cli.tables import plain
 from feedline.protocol.errors import scrubbed
 

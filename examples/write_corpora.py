@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedline.datasets.megatron_format import write_megatron
+from feedline.datasets.arrays.token_files import write_megatron
 
 
 def texts(line: str, part: int) -> list[str]:

@@ -11,7 +11,6 @@ from feedline import lazy
 if TYPE_CHECKING:
     from feedline import audio, batchify, datasets, iterators, registry, transforms, video, vision
     from feedline.client.loader import Loader
-    from feedline.client.merging import merge_states
     from feedline.datasets.any_data import source
     from feedline.errors import (
         ArgumentError,
@@ -29,12 +28,13 @@ if TYPE_CHECKING:
     from feedline.pipes.dataset import Dataset
     from feedline.pipes.pipe import Pipe, functional_datapipe, mix
     from feedline.protocol.errors import ServiceError
+    from feedline.state.merging import merge_states
 else:
     __getattr__, __dir__ = lazy.exports(
         __name__,
         {
             "client.loader": ["Loader"],
-            "client.merging": ["merge_states"],
+            "state.merging": ["merge_states"],
             "datasets.any_data": ["source"],
             "errors": [
                 "ArgumentError",

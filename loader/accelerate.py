@@ -7,13 +7,13 @@ import torch
 from accelerate import data_loader, utils
 
 from feedline import arguments
-from feedline.client import outputs
 from feedline.client.control import Control, PipeControl, control_of
+from feedline.client.device import outputs
 from feedline.client.loader import Loader
-from feedline.client.merging import merge_states
 from feedline.client.ranks import running_distributed
 from feedline.client.records import BatchInfo
 from feedline.errors import ArgumentError
+from feedline.state.merging import merge_states
 from feedline.torch import DataLoader, sampling
 
 __all__ = ["prepare"]

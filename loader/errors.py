@@ -47,3 +47,7 @@ class SampleError(FeedlineError):
     def origins(self) -> list[Any]:
         """The `Origin` of the sample, or of each of the samples in the element that failed."""
         return self._origins.value if self._origins else []
+
+
+class AmbiguityError(ArgumentError):
+    """The pipe is at fault and not the data, so `on_error` doesn't leave the sample out."""

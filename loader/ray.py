@@ -7,13 +7,13 @@ from typing import Any
 
 from feedline import arguments, extras
 from feedline.errors import ArgumentError
-from feedline.protocol import keys
+from feedline.protocol import addresses
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
 from feedline.service.services import OwnCoordinator
+from feedline.workers.pool import PoolActor
 from feedline.workers.processes import Child
-from feedline.workers.ray_actor import PoolActor
 
 __all__ = ["Cluster"]
 
@@ -58,7 +58,7 @@ class _RayService(OwnCoordinator):
 
     def _outer_endpoints(self, folder: str) -> list[Endpoint]:
         host, key = self._ray.util.get_node_ip_address(), Path(folder, "key")
-        keys.write_key(key)
+        addresses.write_key(key)
         # Chosen here, so that a coordinator that is started again has the same port.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, 0), family=family) as listener:

@@ -10,8 +10,7 @@ from transformers.trainer_callback import ExportableState
 
 from feedline.accelerate import Prepared, adapted, data_ranks
 from feedline.arguments import choice
-from feedline.batchify.packed import IGNORED
-from feedline.batchify.packed_or_other import PACKED_FIELDS, PackedOrOther
+from feedline.batchify.packed import IGNORED, PACKED_FIELDS, PackedOrOther
 from feedline.client.control import has_length
 from feedline.client.loader import Loader
 from feedline.errors import ArgumentError, StateError

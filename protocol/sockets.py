@@ -12,9 +12,8 @@ import zmq
 from zmq.utils import z85
 
 from feedline.protocol import addresses, messages
-from feedline.protocol.addresses import Endpoint
+from feedline.protocol.addresses import Endpoint, read_key
 from feedline.protocol.errors import ProtocolError, ServiceError
-from feedline.protocol.keys import read_key
 from feedline.protocol.messages import Frame, Message
 
 LONGEST_FRAME = (2 << 30) - 1024

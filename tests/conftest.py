@@ -11,7 +11,7 @@ import psutil
 import pytest
 from real_processes import ip, is_alive, serving
 
-from feedline.protocol import keys
+from feedline.protocol import addresses
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def own_tmpdir(private_folder, monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def key(tmp_path):
-    keys.write_key(tmp_path / "key")
+    addresses.write_key(tmp_path / "key")
     return str(tmp_path / "key")
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline import datasets
-from feedline.datasets.idx_format import write_idx
+from feedline.datasets.arrays.array_files import write_idx
 
 # The source, its path and its options.
 SOURCES = {

@@ -9,7 +9,7 @@ import numpy as np
 from support import frozen
 
 import feedline as fl
-from feedline.cli.reports import fetch_all
+from feedline.cli.status import fetch_all
 from feedline.protocol import addresses
 
 

@@ -17,7 +17,8 @@ from table_files import TYPES, plain, random_table, skipping
 
 import feedline as fl
 from feedline.batchify import Stack
-from feedline.datasets import Arrow, Parquet, arrow_files, arrow_index, arrow_ipc
+from feedline.datasets import Arrow, Parquet
+from feedline.datasets.tables import arrow_files, arrow_index, arrow_ipc
 
 pytestmark = pytest.mark.filterwarnings("ignore:Arrow. .* it is a bad sample")
 FORMATS = pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])

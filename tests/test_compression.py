@@ -9,9 +9,9 @@ import pytest
 from compressors import COMPRESSORS, zstd
 
 import feedline as fl
-from feedline.decompression import by_content, by_suffix
-from feedline.graph.error_causes import may_differ_by_host
+from feedline.graph.failure import may_differ_by_host
 from feedline.storage.compression import DamagedStream, decompressed, is_compressed
+from feedline.storage.decompression import by_content, by_suffix
 
 each_compression = pytest.mark.parametrize("suffix", COMPRESSORS)
 TEXT = b"".join(b"line %d\n" % n for n in range(40))

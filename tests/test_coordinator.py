@@ -6,11 +6,16 @@ from itertools import count
 
 import pytest
 
-from feedline.coordinator.budget import BUDGET_BYTES, fewest_parts
 from feedline.coordinator.core import Coordinator, PeerLost, Received, TimePassed
-from feedline.coordinator.cost import LARGEST_TASK, TASK_SECONDS
 from feedline.coordinator.job import PATIENCE_SECONDS
-from feedline.coordinator.lane import FATAL_DEATHS, RESERVED_PARTS
+from feedline.coordinator.lane import (
+    BUDGET_BYTES,
+    FATAL_DEATHS,
+    LARGEST_TASK,
+    RESERVED_PARTS,
+    TASK_SECONDS,
+    fewest_parts,
+)
 from feedline.protocol import messages as m
 
 CLIENT, POOL = b"client", 77

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from feedline.coordinator.core import Coordinator, PeerLost, Received, TimePassed
-from feedline.coordinator.cost import TASK_SECONDS
+from feedline.coordinator.lane import TASK_SECONDS
 from feedline.protocol import messages as m
 
 

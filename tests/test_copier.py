@@ -16,8 +16,8 @@ import torch
 from real_processes import kill_coordinator
 
 import feedline as fl
-from feedline.client import hand_over
-from feedline.client.cuda import Cuda
+from feedline.client.device import hand_over
+from feedline.client.device.cuda import Cuda
 from feedline.torch import DataLoader, pinning
 
 WIDTH = 1 << 17

@@ -13,7 +13,8 @@ import pytest
 from text_files import saved, skipping
 
 import feedline as fl
-from feedline.datasets import CSV, csv_rows, delimited, scans
+from feedline.datasets import CSV
+from feedline.datasets.lines import csv_rows, delimited, scans
 
 pytestmark = pytest.mark.filterwarnings("error::feedline.errors.FeedlineWarning")
 either_way = pytest.mark.parametrize("scan", [True, False])

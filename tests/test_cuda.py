@@ -13,7 +13,7 @@ from real_processes import kill_coordinator
 
 import feedline as fl
 from feedline import transforms, vision
-from feedline.client.cuda import Cuda
+from feedline.client.device.cuda import Cuda
 from feedline.torch import DataLoader
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from feedline.cli.demo_data import write_demo_data
-from feedline.datasets.idx_format import write_idx
+from feedline.cli.demo import write_demo_data
+from feedline.datasets.arrays.array_files import write_idx
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 

@@ -20,8 +20,9 @@ from remote_stores import serving_folder, serving_s3
 
 import feedline as fl
 from feedline import datasets
-from feedline.datasets import recordio_format, scans
-from feedline.service.fingerprints import fingerprint
+from feedline.datasets.lines import scans
+from feedline.datasets.records import recordio
+from feedline.fingerprint.of_pipes import fingerprint
 from feedline.storage import disk_cache, files, remote_ranges, threads
 
 SHARD_BYTES = 20_480
@@ -480,8 +481,8 @@ def test_a_damaged_result_is_made_again(cache, from_environment, damage, result)
 
 
 def test_a_scan_of_records_is_kept_until_the_file_changes(web, from_environment, monkeypatch):
-    scan, scanned = recordio_format.scan, []
-    monkeypatch.setattr(recordio_format, "scan", lambda path: scanned.append(path) or scan(path))
+    scan, scanned = recordio.scan, []
+    monkeypatch.setattr(recordio, "scan", lambda path: scanned.append(path) or scan(path))
     for count in (1, 2):
         with datasets.RecordIOWriter(web.folder / "r.rec") as writer:
             for _ in range(count):

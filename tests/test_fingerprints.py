@@ -18,8 +18,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import feedline as fl
+from feedline.fingerprint.of_pipes import fingerprint, gap, refusal
 from feedline.graph.graph import Graph
-from feedline.service.fingerprints import fingerprint, gap, refusal
 
 START = """
 import argparse, collections, dataclasses, enum, functools, json, logging, pathlib, random, re, sys

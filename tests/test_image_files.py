@@ -10,7 +10,7 @@ from real_processes import descendants, wait_until
 
 import feedline as fl
 from feedline import datasets, vision
-from feedline.datasets.idx_format import write_idx
+from feedline.datasets.arrays.array_files import write_idx
 
 
 def tree(root, *names):

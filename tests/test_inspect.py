@@ -11,7 +11,7 @@ from real_processes import FEEDLINE
 
 import feedline as fl
 from feedline.cli.inspect import inspect
-from feedline.cli.pipe_argument import load_pipe
+from feedline.cli.options import load_pipe
 
 PIPES = """
 import feedline as fl

@@ -9,7 +9,7 @@ import pytest
 from support import frozen
 
 import feedline as fl
-from feedline.datasets.idx_format import write_idx
+from feedline.datasets.arrays.array_files import write_idx
 from feedline.iterators import DataBatch, DataInst, DataIter, MNISTIter, NDArrayIter
 
 DATA = Path(__file__).resolve().parents[2] / "shared/data/recordio"

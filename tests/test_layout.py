@@ -20,11 +20,11 @@ PACKAGE_OF_FOLDER = {folder: package for package, folder in SETUPTOOLS["package-
 LAYERS = ["cli", "loader", "workers", "protocol"]
 # The folders and modules of loader/, lowest first. Each may import itself and those before it.
 LOADER_LAYERS = [
-    *["lazy", "errors", "arguments", "extras", "signatures", "example", "decompression"],
-    *["ffmpeg", "batchify", "transforms", "audio", "vision", "video"],
-    *["graph", "ops", "decoding", "frames", "plan", "stream", "coordinator", "service"],
-    *["pipes", "client"],
-    *["storage", "datasets", "iterators", "registry"],
+    *["lazy", "errors", "arguments", "extras", "signatures", "example", "storage", "ffmpeg"],
+    *["columns", "batchify", "transforms", "audio", "vision", "video"],
+    *["graph", "ops", "decoding", "frames", "plan", "stream", "state"],
+    *["coordinator", "fingerprint", "service", "pipes", "client"],
+    *["datasets", "iterators", "registry"],
     *["torch", "accelerate", "real_rows", "transformers", "ray"],
 ]
 EXTRAS = {"torch", "pandas", "pyarrow", "cv2", "PIL", "fsspec", "scipy", "ray"}
@@ -165,7 +165,7 @@ def loaded_by(program):
 
 def test_importing_loads_no_extra():
     loaded = loaded_by(f"{IMPORT_ALL}; import feedline.cli")
-    assert {"feedline.datasets.parquet", "feedline.video.clip", "feedline.cli"} <= loaded
+    assert {"feedline.datasets.tables.parquet", "feedline.video.clip", "feedline.cli"} <= loaded
     assert EXTRAS & loaded == set()
 
 
@@ -195,7 +195,12 @@ def test_a_job_loads_neither_the_client_nor_other_data_sets():
     loaded = loaded_by(
         "import feedline.workers.supervisor, feedline.service.sequencer, feedline.datasets.mnist"
     )
-    unneeded = {"feedline.client", "feedline.coordinator", "feedline.datasets.parquet", "psutil"}
+    unneeded = {
+        "feedline.client",
+        "feedline.coordinator",
+        "feedline.datasets.tables.parquet",
+        "psutil",
+    }
     assert unneeded & loaded == set()
 
 

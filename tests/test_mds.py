@@ -19,8 +19,9 @@ from support import epoch_of, frozen
 from write_with_peers import FOLDER, sample_of_all_columns, simple_sample
 
 import feedline as fl
-from feedline.datasets import MDS, mds
-from feedline.graph.error_causes import may_differ_by_host
+from feedline.datasets import MDS
+from feedline.datasets.records import mds
+from feedline.graph.failure import may_differ_by_host
 from feedline.storage import files
 
 COMPRESSIONS = ["zstd", "gz", "bz2", "br", "snappy"]

@@ -6,9 +6,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from feedline.batchify.deferred import evaluated
+from feedline.columns.deferred import evaluated
 from feedline.datasets import MNIST
-from feedline.datasets.idx_format import read_idx, write_idx
+from feedline.datasets.arrays.array_files import read_idx, write_idx
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 

@@ -10,7 +10,7 @@ from real_processes import FEEDLINE, ip, running, wait_until
 from support import noisy, reference, stream_with
 
 import feedline as fl
-from feedline.cli.reports import fetch_report
+from feedline.cli.status import fetch_report
 from feedline.protocol import addresses
 
 

@@ -17,7 +17,8 @@ from support import frozen
 
 import feedline as fl
 from feedline import Origin, datasets
-from feedline.datasets import arrow_files, line_rows, scans
+from feedline.datasets.lines import line_rows, scans
+from feedline.datasets.tables import arrow_files
 
 ROWS = 150
 

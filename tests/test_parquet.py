@@ -12,7 +12,8 @@ from remote_stores import serving_folder
 from table_files import plain, random_table, skipping
 
 import feedline as fl
-from feedline.datasets import Parquet, parquet_ranges
+from feedline.datasets import Parquet
+from feedline.datasets.tables import parquet_ranges
 from feedline.errors import UnreachableError
 
 pytestmark = pytest.mark.filterwarnings("error::feedline.FeedlineWarning")

@@ -4,7 +4,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline.ops.permutation import permute
+from feedline.ops.sampling import permute
 
 
 def order(length, seed):

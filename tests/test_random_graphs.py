@@ -12,7 +12,7 @@ from sharing import clients, history, in_turn, ranks, unshared
 from support import epoch_of, through_json
 
 import feedline as fl
-from feedline.coordinator.budget import BUDGET_BYTES
+from feedline.coordinator.lane import BUDGET_BYTES
 from feedline.graph.contexts import Settings
 from feedline.graph.graph import Graph
 from feedline.ops import replayed

@@ -140,7 +140,7 @@ def costly(n):
 def test_ranks_that_repeat_much_work_say_so_once(
     pipe, rank, world_size, count, monkeypatch, recwarn
 ):
-    monkeypatch.setattr("feedline.client.repeated_work._SECONDS_TO_JUDGE", 0.1)
+    monkeypatch.setattr("feedline.client.stats._SECONDS_TO_JUDGE", 0.1)
     monkeypatch.setattr("feedline.client.loader._REPORT_SECONDS", 0)
     warnings.simplefilter("always")
     loader = fl.Loader(

@@ -15,7 +15,8 @@ from support import epoch_of, frozen
 from write_with_peers import FOLDER
 
 import feedline as fl
-from feedline.datasets import MDS, TarShards, TFRecord, scans
+from feedline.datasets import MDS, TarShards, TFRecord
+from feedline.datasets.lines import scans
 from feedline.storage import byte_ranges, files
 
 EXAMPLES = (FOLDER / "examples.tfrecord").read_bytes()

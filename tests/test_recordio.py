@@ -14,7 +14,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline import datasets
-from feedline.datasets.recordio_format import MAGIC
+from feedline.datasets.records.recordio import MAGIC
 
 FROM_MXNET = Path(__file__).resolve().parents[2] / "shared/data/recordio"
 PAYLOADS = [b"hello", b"", b"abcd" + MAGIC + b"efg", MAGIC * 3, b"x" + MAGIC, bytes(range(256))]

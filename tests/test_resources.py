@@ -13,7 +13,7 @@ from real_processes import descendants, wait_until, workers_of
 from support import noisy, reference, stream_with
 
 import feedline as fl
-from feedline.coordinator.budget import BUDGET_BYTES
+from feedline.coordinator.lane import BUDGET_BYTES
 
 
 def private_bytes(processes):

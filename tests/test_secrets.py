@@ -17,7 +17,7 @@ from remote_stores import serving_folder
 
 import feedline as fl
 from feedline import datasets
-from feedline.protocol import errors, keys
+from feedline.protocol import addresses, errors
 
 # In parts, since a traceback prints lines of this file.
 PASSWORD, SIGNATURE = "hun" + "ter2", "s1g" + "n3d"
@@ -379,7 +379,7 @@ def test_a_key_that_others_can_read_or_write_is_refused(key, mode):
 
 
 def test_the_group_may_read_a_key_behind_a_link_as_in_kubernetes(key, tmp_path):
-    before = keys.read_key(key)
+    before = addresses.read_key(key)
     os.chmod(key, 0o440)
     (tmp_path / "link").symlink_to(key)
-    assert keys.read_key(tmp_path / "link") == before
+    assert addresses.read_key(tmp_path / "link") == before

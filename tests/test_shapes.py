@@ -9,7 +9,7 @@ from scripts import run_script
 from support import through_json
 
 import feedline as fl
-from feedline.coordinator.budget import BUDGET_BYTES
+from feedline.coordinator.lane import BUDGET_BYTES
 from feedline.graph.node import MAX_DEPTH
 
 MB = 1 << 20

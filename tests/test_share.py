@@ -27,8 +27,7 @@ from sharing import (
 from support import is_first_time
 
 import feedline as fl
-from feedline.cli.status import status
-from feedline.cli.top import top
+from feedline.cli.status import status, top
 from feedline.protocol import addresses
 from feedline.service.sequencer import WINDOW_BYTES
 

@@ -28,7 +28,7 @@ from sharing import (
 )
 
 import feedline as fl
-from feedline.coordinator.budget import BUDGET_BYTES
+from feedline.coordinator.lane import BUDGET_BYTES
 from feedline.protocol import addresses
 from feedline.service.sequencer import WINDOW_BYTES
 

@@ -23,7 +23,7 @@ from real_processes import (
 from support import noisy, reference, stream_with
 
 import feedline as fl
-from feedline.cli.reports import fetch_report
+from feedline.cli.status import fetch_report
 from feedline.protocol import addresses, sockets
 from feedline.service import services
 from feedline.workers.lifetime import STOPPED_SECONDS

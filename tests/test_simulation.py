@@ -17,11 +17,9 @@ from simulation import FAULTS, JOB, MOST_WORKERS, SEQUENCER_FAULTS, Arena, PipeW
 
 import feedline as fl
 from feedline.client import loader as client_loader
-from feedline.coordinator import budget
-from feedline.coordinator.budget import BUDGET_BYTES, FEWEST_PARTS_A_WORKER
-from feedline.coordinator.lane import RESERVED_PARTS
+from feedline.coordinator.lane import BUDGET_BYTES, FEWEST_PARTS_A_WORKER, RESERVED_PARTS
 from feedline.ops import replayed
-from feedline.plan import part_limit, step_stage
+from feedline.plan import expansion, step_stage
 from feedline.plan.tasks import TaskSpec
 from feedline.protocol import messages
 from feedline.service import held_slots, launch, sequencer, sequencer_session, session
@@ -111,7 +109,7 @@ def simulated_loader(pipe, world, monkeypatch, **options):
     monkeypatch.setattr(session, "_COLLECT_SECONDS", 0)
     clock = dict.fromkeys(["monotonic", "perf_counter"], lambda: world.now)
     clock["monotonic_ns"] = lambda: next(world.clock)
-    for module in (client_loader, part_limit, replayed, sequencer, sequencer_session, step_stage):
+    for module in (client_loader, expansion, replayed, sequencer, sequencer_session, step_stage):
         monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | clock))
     return fl.Loader(pipe, workers=1, **options)
 
@@ -233,8 +231,8 @@ def _waiting_in(client):
 @pytest.mark.slow
 def test_a_wide_pipe_stays_within_one_budget_for_the_job(seeds, monkeypatch):
     width, size, small_budget = 90, 20_000, 100_000
-    monkeypatch.setattr(budget, "BUDGET_BYTES", small_budget)
-    monkeypatch.setattr(budget, "_SMALLEST_PART_BYTES", 1)
+    monkeypatch.setattr("feedline.coordinator.lane.BUDGET_BYTES", small_budget)
+    monkeypatch.setattr("feedline.coordinator.lane._SMALLEST_PART_BYTES", 1)
     for seed in seeds:
         builder, world, peaks = Builder(seed), PipeWorld(seed), []
         inputs = [builder.swollen(counting(2, 10 * n), 0, size) for n in range(width)]

@@ -17,7 +17,7 @@ from support import epoch_of
 
 import feedline as fl
 from feedline import transforms
-from feedline.coordinator.budget import BUDGET_BYTES
+from feedline.coordinator.lane import BUDGET_BYTES
 from feedline.plan import expansion
 from feedline.plan.plan import Plan
 

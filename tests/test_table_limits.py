@@ -10,19 +10,9 @@ import pytest
 from text_files import saved, skipping
 
 import feedline as fl
-from feedline.datasets import (
-    CSV,
-    Arrow,
-    JSONLines,
-    Parquet,
-    TextLines,
-    arrow_ipc,
-    csv_rows,
-    delimited,
-    json_lines,
-    parquet,
-    text,
-)
+from feedline.datasets import CSV, Arrow, JSONLines, Parquet, TextLines
+from feedline.datasets.lines import csv_rows, delimited, json_lines, text
+from feedline.datasets.tables import arrow_ipc, parquet
 
 CHILD = """
 import resource, sys

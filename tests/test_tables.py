@@ -8,7 +8,8 @@ import pytest
 from support import frozen
 
 import feedline as fl
-from feedline.datasets import CSV, JSONLines, LibSVM, Parquet, TextLines, scans
+from feedline.datasets import CSV, JSONLines, LibSVM, Parquet, TextLines
+from feedline.datasets.lines import scans
 from feedline.iterators import CSVIter, LibSVMIter
 from feedline.storage import files
 

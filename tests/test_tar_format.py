@@ -12,7 +12,8 @@ from compressors import COMPRESSORS
 from remote_stores import serving_folder
 
 import feedline as fl
-from feedline.datasets import TarShards, tar_shards
+from feedline.datasets import TarShards
+from feedline.datasets.records import tar_shards
 
 
 def archive(contents, dialect=tarfile.PAX_FORMAT, **fields):

@@ -21,7 +21,7 @@ from real_processes import FEEDLINE, descendants, running, serving, wait_for_exi
 from support import noisy, reference, stream_with
 
 import feedline as fl
-from feedline.protocol import addresses, keys, messages, sockets
+from feedline.protocol import addresses, messages, sockets
 from feedline.workers import bundle
 
 
@@ -70,9 +70,9 @@ def test_keygen_writes_a_private_file_once(tmp_path):
     path = tmp_path / "key"
     assert command("keygen", path).returncode == 0
     assert path.stat().st_mode & 0o777 == 0o600
-    first = keys.read_key(path)
+    first = addresses.read_key(path)
     assert "File exists" in command("keygen", path).stderr
-    assert keys.read_key(path) == first
+    assert addresses.read_key(path) == first
 
 
 @pytest.mark.parametrize("content", ["", "{}", "[1]", '{"format": 1, "server": "x", "peer": 2}'])

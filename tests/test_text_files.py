@@ -17,7 +17,8 @@ from remote_stores import serving_s3
 from text_files import saved, skipping
 
 import feedline as fl
-from feedline.datasets import CSV, ImageList, JSONLines, LibSVM, TextLines, line_rows, scans, text
+from feedline.datasets import CSV, ImageList, JSONLines, LibSVM, TextLines
+from feedline.datasets.lines import line_rows, scans, text
 from feedline.iterators import CSVIter
 from feedline.storage import files
 

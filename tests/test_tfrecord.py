@@ -13,7 +13,8 @@ from support import epoch_of, frozen
 from write_with_peers import FOLDER, example, steps
 
 import feedline as fl
-from feedline.datasets import TFRecord, tf_example
+from feedline.datasets import TFRecord
+from feedline.datasets.records import tf_example
 
 EXAMPLES = (FOLDER / "examples.tfrecord").read_bytes()
 STARTS = [int(line.split()[0]) for line in (FOLDER / "examples.index").read_text().splitlines()]

@@ -14,8 +14,8 @@ from write_with_peers import FOLDER, sequences_of_document
 
 import feedline as fl
 from feedline.datasets import Npy, Tokens
-from feedline.datasets.megatron_format import write_megatron
-from feedline.datasets.tokens import TokenWindows
+from feedline.datasets.arrays.token_files import write_megatron
+from feedline.datasets.arrays.tokens import TokenWindows
 
 WRITTEN = FOLDER / "megatron"
 DOCUMENTS = [[t for sequence in sequences_of_document(n) for t in sequence] for n in range(8)]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from feedline import batchify
-from feedline.batchify.deferred import evaluated
+from feedline.columns.deferred import evaluated
 from feedline.errors import ArgumentError
 from feedline.example import Example
 from feedline.protocol import slots

@@ -5,9 +5,10 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 
-from feedline.protocol import addresses, messages, sockets
+from feedline.protocol import addresses, messages, sockets, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.sockets import Link, LinkLost
@@ -104,3 +105,18 @@ def run_pool(endpoint: Endpoint, processes: int) -> None:
     """The body of a pool's process. On `WAKE` it ends its jobs and exits."""
     signal.signal(WAKE, lambda *_: sys.exit())
     Pool(Endpoint(*endpoint), processes).run()
+
+
+class PoolActor:
+    """It works from the moment it is made, so Ray's restart is all that it needs after a death."""
+
+    def __init__(self, url: str, key: bytes, processes: int) -> None:
+        # The key gets no name on disk, so a killed actor leaves no copy.
+        descriptor = system.anonymous_file("feedline-key")
+        os.fchmod(descriptor, 0o600)
+        os.write(descriptor, key)
+        pool = Pool(Endpoint(url, f"/proc/{os.getpid()}/fd/{descriptor}"), processes)
+        threading.Thread(target=pool.run, daemon=True).start()
+
+    def check(self) -> None:
+        """Calling it raises if the actor could not be started."""

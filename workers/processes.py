@@ -16,7 +16,7 @@ import psutil
 
 from feedline.protocol import local_ranks
 from feedline.protocol.errors import ServiceError
-from feedline.workers import forks, import_path
+from feedline.workers import import_path, lifetime
 from feedline.workers.lifetime import ONE_THREAD, STOPPED_SECONDS, WAKE, exit_reason, run_tied
 
 _EXIT_CHECK_SECONDS = 0.001
@@ -145,7 +145,7 @@ class ForkedChild(Child):
         if opencv := sys.modules.get("cv2"):
             threads = opencv.getNumThreads()
             opencv.setNumThreads(1)
-        with contextlib.closing(forks.fork(lambda _: self._run(parent))) as fork:
+        with contextlib.closing(lifetime.fork(lambda _: self._run(parent))) as fork:
             if opencv:
                 opencv.setNumThreads(threads)
             return _Fork(fork.pid)

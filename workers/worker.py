@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -12,17 +13,36 @@ from typing import Any, NoReturn
 from feedline.protocol import messages
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
-from feedline.protocol.errors import ProtocolError
+from feedline.protocol.errors import FeedlineWarning, ProtocolError
 from feedline.protocol.messages import Frame
 from feedline.protocol.payload import detached
 from feedline.protocol.slots import ClientArenas
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
 from feedline.protocol.timing import Timing
-from feedline.workers import forks
+from feedline.workers import lifetime
 from feedline.workers.job import LANE, LEAVE, Job, TaskResources
 from feedline.workers.lifetime import WAKE
 from feedline.workers.pool_size import CLOSE, PoolSize
-from feedline.workers.relayed_warnings import RelayedWarnings
+
+
+class RelayedWarnings:
+    """Once it is made, it collects this process's FeedlineWarnings. Others print as before."""
+
+    def __init__(self) -> None:
+        self._texts: list[str] = []
+        self._show_other = warnings.showwarning
+        warnings.showwarning = self._show
+
+    def _show(self, message: Any, category: type[Warning], *place: Any, **named: Any) -> None:
+        if category is FeedlineWarning:
+            self._texts.append(str(message))
+        else:
+            self._show_other(message, category, *place, **named)
+
+    def collect(self) -> list[str]:
+        texts, self._texts = self._texts, []
+        return texts
+
 
 _CHECK_SECONDS = 0.25
 # How long a task may go on after its loader was closed.
@@ -114,7 +134,7 @@ class Worker:
                     self._is_busy = False
                     if self._closed_at:
                         self._close()
-                    if not self._has_cleanup and forks.may_have_cleanup():
+                    if not self._has_cleanup and lifetime.may_have_cleanup():
                         self._has_cleanup = True
                         self._pool_size.note_cleanup()
                     link.send(*answer)

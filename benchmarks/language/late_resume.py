@@ -17,7 +17,7 @@ from benchmarks.ranks.corpus import EOS, SHUFFLE_BUFFER
 from benchmarks.ranks.runs import require_same
 from benchmarks.workload import WORKERS
 from feedline import datasets
-from feedline.datasets.megatron_format import write_megatron
+from feedline.datasets.arrays.token_files import write_megatron
 
 # The early steps all resume from one save point near the start, so there is a later step too.
 _EARLY, _SETTLED, _LATE = 100, 3000, 100_000

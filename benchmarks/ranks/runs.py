@@ -16,7 +16,7 @@ import feedline as fl
 from benchmarks.ranks.trainer import Open, Report, Schedule, open_loader, train
 from benchmarks.timing import cpu_seconds
 from benchmarks.workload import WORKERS
-from feedline.cli.reports import fetch_report
+from feedline.cli.status import fetch_report
 from feedline.protocol import addresses
 
 _LONGEST_PHASE_SECONDS = 300

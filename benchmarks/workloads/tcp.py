@@ -18,7 +18,7 @@ import feedline as fl
 from benchmarks.photo_recipe import cropped_photos
 from benchmarks.user_datasets import LargeImages
 from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Workload
-from feedline.protocol import keys
+from feedline.protocol import addresses
 
 BATCH_SIZE = 64
 COLUMNS = "MB/s", "CPU s/GB", "Trainer µs/batch", "PSS MB"
@@ -41,7 +41,7 @@ def _command(*arguments: Any) -> Iterator[Any]:
 @contextlib.contextmanager
 def open_over_tcp(make_pipe: Callable[[Setup], fl.Pipe], setup: Setup) -> Iterator[fl.Loader]:
     with tempfile.TemporaryDirectory() as folder:
-        keys.write_key(key := Path(folder, "key"))
+        addresses.write_key(key := Path(folder, "key"))
         binds = "--bind", f"ipc://{folder}/socket", "--bind", "tcp://127.0.0.1:0"
         with _command("serve", *binds, "--key", key, "--workers", 0) as output:
             local, tcp = (output.readline().split()[-1] for _ in range(2))

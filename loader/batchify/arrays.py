@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.batchify import subclasses, tensors
+from feedline.batchify.base import mismatch
 from feedline.batchify.containers import Kind, kind_of
-from feedline.batchify.mismatch import mismatch
 from feedline.errors import BatchError
 
 Array = NDArray[Any]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batchify.mismatch import mismatch
+from feedline.batchify.base import mismatch
 from feedline.errors import BatchError
 
 _MAKE_ALIKE = (

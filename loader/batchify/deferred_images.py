@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batchify.accounts import Account, rebook, running
 from feedline.batchify.arrays import Array
-from feedline.batchify.deferred import Operation, Unfinished, with_running
+from feedline.columns.deferred import Account, Operation, Unfinished, rebook, running, with_running
 
 
 class DeferredPixels(Unfinished):

@@ -1,6 +1,8 @@
 """Batches of packed documents, as transformers and flash attention take them."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -8,11 +10,31 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.arrays import Array, as_arrays, common_dtype
-from feedline.batchify.base import FieldBatchify
-from feedline.batchify.filler import filler_in
-from feedline.batchify.mismatch import mismatch
+from feedline.batchify.base import FieldBatchify, mismatch
 from feedline.errors import BatchError
 from feedline.protocol import slots
+
+# The batch's length, its count of filler, and those samples if the function may move them.
+_current: ContextVar[tuple[int, int, list[Any]]] = ContextVar("filler", default=(0, 0, []))
+
+
+def call_with_filler(
+    function: Callable[[Any], Any], batch: list[Any], count: int, keeps_order: bool
+) -> Any:
+    """`function(batch)`, where the last `count` samples are filler."""
+    token = _current.set((len(batch), count, [] if keeps_order else batch[-count:]))
+    try:
+        return function(batch)
+    finally:
+        _current.reset(token)
+
+
+def filler_in(samples: Sequence[Any]) -> int:
+    """How many of the last samples are filler. None are, in a list that the user has rearranged."""
+    length, count, filler = _current.get()
+    is_same = len(samples) == length and all(map(operator.is_, samples[-count:], filler))
+    return count if is_same else 0
+
 
 # The label that torch's cross entropy leaves out.
 IGNORED = -100
@@ -158,3 +180,28 @@ def _joined(arrays: Sequence[Array], shape: tuple[int, int], is_ids: bool, field
     batch = slots.empty(shape, np.int64 if is_ids else dtype)
     np.concatenate(arrays, out=batch.reshape(-1), casting="unsafe")
     return batch
+
+
+PACKED_FIELDS = frozenset({"segment_ids", "positions"})
+
+
+class PackedOrOther:
+    """Gives `other` all but packed rows. Those go to `Packed`, if that does the same job.
+
+    The rows decide and not the pipe, since a map may rename fields or files may hold such rows.
+    """
+
+    def __init__(self, other: Callable[[Any], Any], is_replaceable: bool) -> None:
+        self.__name__ = getattr(other, "__name__", type(other).__name__)
+        self._other, self._is_replaceable, self._packed = other, is_replaceable, Packed()
+
+    def __call__(self, rows: Sequence[Any]) -> Any:
+        if not isinstance(rows[0], Mapping) or not rows[0].keys() >= PACKED_FIELDS:
+            return self._other(rows)
+        if not self._is_replaceable:
+            raise BatchError(
+                f"{self.__name__} would let the documents of a packed row attend to each other. "
+                "Leave data_collator out, which gives batchify.Packed(); or, if they should, drop "
+                "segment_ids and positions with a map."
+            )
+        return self._packed(rows)

@@ -21,8 +21,7 @@ from feedline.batchify.arrays import (
     holds,
     ndim_of,
 )
-from feedline.batchify.base import FieldBatchify
-from feedline.batchify.mismatch import mismatch
+from feedline.batchify.base import FieldBatchify, mismatch
 from feedline.errors import ArgumentError, BatchError
 from feedline.protocol import slots
 

@@ -19,11 +19,10 @@ from feedline.batchify.arrays import (
     dtype_of,
     ndim_of,
 )
-from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify
+from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify, mismatch
 from feedline.batchify.containers import Kind
-from feedline.batchify.deferred import Unfinished
 from feedline.batchify.deferred_images import DeferredImage, DeferredPixels, finished
-from feedline.batchify.mismatch import mismatch
+from feedline.columns.deferred import Unfinished
 from feedline.errors import BatchError
 from feedline.protocol import slots
 

@@ -1,16 +1,16 @@
-"""A loader's list of the bad samples in an epoch, and its limit."""
+"""A loader's list of an epoch's bad samples, their limit, and the error that ends the epoch."""
 
 import numbers
 import reprlib
 from collections.abc import Sequence
 from typing import Any
 
-from feedline.client.cursor import Cursor
 from feedline.client.records import BadSample
 from feedline.errors import ArgumentError
 from feedline.graph.failure import Failure
 from feedline.plan.error_count import ErrorCount
 from feedline.plan.plan import Plan
+from feedline.state.cursor import Cursor
 
 
 def checked_limit(max_errors: Any) -> int | float | None:
@@ -61,3 +61,28 @@ class BadSamples:
             f"{counted}, which is more than max_errors={plan.settings.max_errors}. See "
             "loader.errors, or raise the limit."
         )
+
+
+_REPLAY = (
+    "To replay it in this process, load loader.state_dict() into a Loader of the same pipe and "
+    "seed with workers=0, and take one batch."
+)
+
+
+def sample_error(failure: Failure, plan: Plan) -> Exception:
+    return failure.error(plan.graph.codes, _remedy(failure, plan))
+
+
+def _remedy(failure: Failure, plan: Plan) -> str:
+    on_error = plan.settings.on_error
+    if not failure.can_skip and on_error == "raise":
+        return _REPLAY
+    if on_error == "raise":
+        return f'{_REPLAY} To go on past bad samples, pass on_error="skip" or "replace".'
+    if plan.settings.world_size > 1 and failure.can_skip and not failure.is_in_data:
+        return (
+            f"on_error={on_error!r} doesn't apply: the failure may not happen on other ranks, "
+            "which would then get other steps. Mend its cause and resume, or catch it in your "
+            f"function. {_REPLAY}"
+        )
+    return f"on_error={on_error!r} can't mend this and keep the ranks' steps. {_REPLAY}"

@@ -12,24 +12,21 @@ from types import ModuleType
 from typing import Any, Self, get_args
 
 from feedline import arguments
-from feedline.client import checkpoint, earlier_order, lightning_hooks, outputs, ranks
-from feedline.client.bad_samples import BadSamples, checked_limit
+from feedline.client import ranks
+from feedline.client.bad_samples import BadSamples, checked_limit, sample_error
 from feedline.client.control import PipeControl
-from feedline.client.cursor import Cursor
-from feedline.client.hand_over import HandOver, OnDevice
-from feedline.client.lightning_sampler import WithSampler
+from feedline.client.device import outputs
+from feedline.client.device.hand_over import HandOver, OnDevice
+from feedline.client.lightning import hooks
+from feedline.client.lightning.checkpoints import WithSampler
 from feedline.client.loader_control import LoaderControl
-from feedline.client.mix_meter import MixMeter
 from feedline.client.open_epochs import OpenEpochs
 from feedline.client.pipe_changes import PipeChanges, require_same_lengths
-from feedline.client.rank_check import RankCheck
+from feedline.client.rank_check.check import RankCheck
 from feedline.client.records import BadSample, BatchInfo
-from feedline.client.remedies import sample_error
-from feedline.client.repeated_work import warn_of_repeated_work
-from feedline.client.stats import Stats, summarize
+from feedline.client.stats import MixMeter, Stats, summarize, warn_of_repeated_work
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.contexts import OnError, Runtime, Settings, ShortStep
-from feedline.graph.disk_options import DiskOptions
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
@@ -42,6 +39,9 @@ from feedline.plan.tasks import LEFT_OUT
 from feedline.protocol.messages import Progress
 from feedline.service.launch import Cluster, Placement, launch
 from feedline.service.session import CLOSED, Session
+from feedline.state import checkpoint, earlier_order
+from feedline.state.cursor import Cursor
+from feedline.storage.disk_options import DiskOptions
 from feedline.stream.epoch import Epoch, open_epoch
 from feedline.stream.lane import Executor
 from feedline.stream.meter import Meter
@@ -241,7 +241,7 @@ class Loader(WithSampler):
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
-        lightning_hooks.attach()
+        hooks.attach()
         return _Batches(self)
 
     def __len__(self) -> int:

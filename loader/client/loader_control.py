@@ -4,14 +4,28 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from feedline.client import checkpoint
 from feedline.client.control import PipeControl, has_length
-from feedline.client.steps_behind import steps_behind
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import ShortStep
+from feedline.plan.plan import Plan
+from feedline.state import checkpoint
+from feedline.state.cursor import Cursor
 
 if TYPE_CHECKING:
     from feedline.client.loader import Loader
+
+
+def steps_behind(plan: Plan, cursor: Cursor) -> int:
+    """The epoch's length less the steps that are left, or a lower number where that is unknown."""
+    if plan.rank_counting or (plan.counting and not plan.shards):
+        return cursor.steps  # a `take` after the split counts steps of any size
+    done = cursor.position.samples
+    if plan.shards:
+        return done // plan.settings.world_size
+    samples = plan.samples_in_pass(plan.epoch(cursor.epoch))
+    if samples is None:
+        return cursor.steps
+    return (plan.steps_for(samples) or 0) - (plan.steps_for(max(samples - done, 0)) or 0)
 
 
 class LoaderControl(PipeControl):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from feedline.client.cursor import Cursor
 from feedline.plan.step_ranges import EpochPosition
+from feedline.state.cursor import Cursor
 from feedline.stream.epoch import Epoch
 
 

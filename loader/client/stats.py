@@ -1,13 +1,85 @@
-"""What `Loader.stats` returns."""
+"""What `Loader.stats` returns, and the warning that it shows much repeated work."""
 
 import time
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 
-from feedline.client.mix_meter import InputStats
+from feedline.errors import FeedlineWarning
 from feedline.graph.graph import Graph
+from feedline.ops.mixing.mix import Mix
+from feedline.plan.plan import Plan
+from feedline.plan.step_ranges import ShardPosition
 from feedline.protocol.timing import ENCODING, SEQUENCING
+from feedline.state import mixes
+from feedline.state.cursor import Cursor
 from feedline.stream.meter import Meter
+
+
+@dataclass(frozen=True)
+class InputStats:
+    """`size` is what the weights count. `passes` over the input have begun."""
+
+    elements: int = 0
+    size: float = 0
+    passes: int = 0
+
+
+class MixMeter:
+    """Keeps the latest batch's position, which the cursor loses when a shard or the epoch ends."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._shards: dict[int, ShardPosition] = {}
+        self.note(cursor)
+
+    def note(self, cursor: Cursor) -> None:
+        if cursor.steps <= self._cursor.steps or cursor.epoch != self._cursor.epoch:
+            self._shards = {}
+        self._cursor = cursor
+        self._shards.update((each.shard, each) for each in cursor.position.shards if each.position)
+
+    def totals(self, plan: Plan) -> dict[str, InputStats]:
+        graph = plan.graph
+        scopes = {mix: graph.scopes[mix] for mix in graph.nodes if mix in graph.counted}
+        totals = {
+            "/".join((*scope, name)): InputStats()
+            for mix, scope in scopes.items()
+            for name in mix.input_names
+        }
+        position = self._cursor.position._replace(shards=tuple(self._shards.values()))
+        for _, epoch, at in mixes.positions(plan, self._cursor._replace(position=position)):
+            mix = graph.saved_nodes[at.node]
+            assert isinstance(mix, Mix)
+            for name, elements, size, passes in mix.totals(epoch, at):
+                old = totals[path := "/".join((*scopes[mix], name))]
+                totals[path] = InputStats(
+                    old.elements + elements, old.size + size, max(old.passes, passes)
+                )
+        return totals
+
+
+# Less work than this says little, and isn't worth sharing.
+_SECONDS_TO_JUDGE = 2
+
+
+def warn_of_repeated_work(plan: Plan, meter: Meter) -> bool:
+    """Returns whether the matter is settled, by a warning or because there is no such work."""
+    if not plan.stream or plan.world_size == 1 or plan.rank:
+        return True
+    if meter.in_tasks < _SECONDS_TO_JUDGE:
+        return False
+    before_split = [SEQUENCING, *(plan.graph.numbers[node] for node in Graph(plan.stream).nodes)]
+    repeated = sum(meter.in_operations.get(number, 0) for number in before_split) / meter.in_tasks
+    if repeated >= 0.5:
+        warnings.warn(
+            f"Each of the {plan.world_size} ranks runs this pipe up to {plan.stream.label} on all "
+            f"of the data, which is {repeated:.0%} of its work. Pass share=True to do that once a "
+            "host, with the same batches, or use sharding_filter(shards=n) to divide it.",
+            FeedlineWarning,
+            stacklevel=1,
+        )
+    return True
 
 
 @dataclass(frozen=True, repr=False)

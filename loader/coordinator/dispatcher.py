@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from itertools import count
 
 from feedline.coordinator.client import ClientState, LaneGroup
-from feedline.coordinator.cost import Cost
-from feedline.coordinator.lane import LaneState, WorkRange
-from feedline.coordinator.recent_steps import RecentSteps
-from feedline.coordinator.worker_table import Assignment, WorkerRecord, WorkerTable
+from feedline.coordinator.lane import Cost, LaneState, WorkRange
+from feedline.coordinator.worker_table import Assignment, RecentSteps, WorkerRecord, WorkerTable
 from feedline.protocol import messages
 from feedline.protocol.messages import Frame, Sender
 

@@ -1,19 +1,12 @@
-"""The coordinator's record of one lane: what is still to do, and what is on its way."""
+"""The coordinator's record of one lane: what is to do, in what tasks, and how far ahead."""
 
 import bisect
-from collections import Counter
+import math
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from feedline.coordinator.budget import (
-    BUDGET_BYTES,
-    FEWEST_PARTS_A_WORKER,
-    MOST_PARTS_A_WORKER,
-    SharedBudget,
-    fewest_parts,
-)
-from feedline.coordinator.cost import Cost
 from feedline.protocol.messages import (
     ELEMENT_PART_BYTES,
     STEP_PART_BYTES,
@@ -22,6 +15,110 @@ from feedline.protocol.messages import (
     Request,
     WorkerExited,
 )
+
+# What may be under way or waiting for the client. Every worker may have two parts, however large.
+BUDGET_BYTES = 96 << 20
+FEWEST_PARTS_A_WORKER, MOST_PARTS_A_WORKER = 2, 8
+# Credit returns in order, so without these a worker that is a little ahead would stand idle. The
+# more workers there are, the further behind the slowest one is.
+_FEWEST_SPARE_PARTS, _WORKERS_A_SPARE_PART = 2, 2
+# Up to this many lanes of elements have a budget each: four stages, for two epochs.
+_MOST_SEPARATE_LANES = 8
+_SMALLEST_PART_BYTES = 64 << 10
+
+
+def fewest_parts(workers: int) -> int:
+    spare = max(workers // _WORKERS_A_SPARE_PART, _FEWEST_SPARE_PARTS)
+    return FEWEST_PARTS_A_WORKER * workers + spare
+
+
+class SharedBudget:
+    """One budget for all of a job's lanes of elements, which applies once there are many.
+
+    Each lane may then keep one part ready, or as many as the client has lately taken from it. So a
+    source with most of a mix's weight gets most of the workers, and a rare one costs one part.
+    """
+
+    def __init__(self) -> None:
+        # Totals over those lanes, which keep them current.
+        self.lanes = self.parts = self.bytes = 0
+        self.awaited_lane = -1
+        self._last_taken: deque[int] = deque()
+        self._times_taken: Counter[int] = Counter()
+
+    @property
+    def applies(self) -> bool:
+        return self.lanes > _MOST_SEPARATE_LANES
+
+    def note_taken(self, lane: int, workers: int) -> None:
+        if lane == self.awaited_lane:  # or every lane in turn would keep a part past the budget
+            self.awaited_lane = -1
+        self._last_taken.append(lane)
+        self._times_taken[lane] += 1
+        while len(self._last_taken) > 2 * fewest_parts(workers):
+            self._times_taken[oldest := self._last_taken.popleft()] -= 1
+            if not self._times_taken[oldest]:
+                del self._times_taken[oldest]
+
+    def parts_for(self, lane: int) -> int:
+        return max(self._times_taken[lane], 1)
+
+    def part_bytes(self, workers: int) -> int:
+        """So that the budget holds all the parts that `parts_for` allows."""
+        each = BUDGET_BYTES // (self.lanes + 2 * fewest_parts(workers))
+        return min(max(each, _SMALLEST_PART_BYTES), ELEMENT_PART_BYTES)
+
+    def is_spent(self, workers: int) -> bool:
+        """As it may be if single elements are larger than `part_bytes`."""
+        return self.bytes >= BUDGET_BYTES and self.parts >= fewest_parts(workers)
+
+
+# Long enough to make a task's messages cheap, short enough to share work evenly.
+TASK_SECONDS = 0.02
+# A task that reads many sources may be longer, so that their fixed costs stay a small part of it.
+_SECONDS_A_SOURCE, _LONGEST_TASK_SECONDS = 0.001, 0.08
+# So may a task of elements, whose messages also cost the sequencer, once that is so small a part
+# of the stage's work so far that an uneven end doesn't matter.
+_PART_OF_WORK = 0.02
+LARGEST_TASK = 4096
+_GROWTH = 4
+_MEMORY, _MEMORY_OF_LARGEST = 0.7, 0.998
+
+
+class Cost:
+    """The time and bytes that a position of one stage takes, as a moving average over its tasks."""
+
+    def __init__(self, sources: int = 1, has_elements: bool = False) -> None:
+        wanted = min(sources * _SECONDS_A_SOURCE, _LONGEST_TASK_SECONDS)
+        self._task_seconds = max(wanted, TASK_SECONDS)
+        self._has_elements, self._worked = has_elements, 0.0
+        self.task_size = 1
+        self.seconds_each: float | None = None
+        self.bytes_each = float(STEP_PART_BYTES)
+        self.largest_bytes = 0.0
+        self._positions = self._seconds = self._bytes = 0.0
+
+    def record(self, positions: int, seconds: float, size: int) -> None:
+        """`positions` is 0 for one part of a position that has many."""
+        self._positions = self._positions * _MEMORY + max(positions, 1)
+        self._seconds = self._seconds * _MEMORY + seconds
+        self._bytes = self._bytes * _MEMORY + size
+        self.largest_bytes = max(self.largest_bytes * _MEMORY_OF_LARGEST, size)
+        self.seconds_each = self._seconds / self._positions
+        self.bytes_each = self._bytes / self._positions
+        if self._has_elements:
+            self._worked += seconds
+            wanted = min(self._worked * _PART_OF_WORK, _LONGEST_TASK_SECONDS)
+            self._task_seconds = max(self._task_seconds, wanted)
+        limit = min(
+            LARGEST_TASK,
+            # Rounded up, or steps of just over half that time would each pay for a task.
+            math.ceil(self._task_seconds / max(self.seconds_each, 1e-9)),
+            STEP_PART_BYTES / max(self.bytes_each, 1),
+            self.task_size * _GROWTH if positions else 1,
+        )
+        self.task_size = max(int(limit), 1)
+
 
 # So many of the parts that the client needs next may be made even if later ones have used up the
 # credit.

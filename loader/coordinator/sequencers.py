@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from feedline.coordinator.client import ClientState
-from feedline.coordinator.slot_table import SlotTable
+from feedline.coordinator.client import ClientState, SlotTable
 from feedline.protocol import messages
 from feedline.protocol.messages import SEQUENCER_PARTS, Frame, Sender
 

@@ -5,44 +5,42 @@ from typing import TYPE_CHECKING
 from feedline import lazy
 
 if TYPE_CHECKING:
-    from feedline.datasets.array_files import IDX, Npy
-    from feedline.datasets.arrow_files import Arrow
+    from feedline.datasets.arrays.array_files import IDX, Npy
+    from feedline.datasets.arrays.mnist import MNIST
+    from feedline.datasets.arrays.tokens import Tokens
     from feedline.datasets.chunks import ChunkDataset, ChunkReader
-    from feedline.datasets.delimited import CSV
     from feedline.datasets.hugging_face import HuggingFace
     from feedline.datasets.images import ImageFolder, ImageList
-    from feedline.datasets.json_lines import JSONLines
-    from feedline.datasets.libsvm import LibSVM
-    from feedline.datasets.line_rows import TextLines
-    from feedline.datasets.mds import MDS
-    from feedline.datasets.mnist import MNIST
-    from feedline.datasets.parquet import Parquet
-    from feedline.datasets.recordio import ImageRecord, RecordIO
-    from feedline.datasets.recordio_format import RecordIOWriter
-    from feedline.datasets.tar_shards import TarShards
-    from feedline.datasets.tfrecord import TFRecord
-    from feedline.datasets.tokens import Tokens
+    from feedline.datasets.lines.delimited import CSV
+    from feedline.datasets.lines.json_lines import JSONLines
+    from feedline.datasets.lines.libsvm import LibSVM
+    from feedline.datasets.lines.line_rows import TextLines
+    from feedline.datasets.records.mds import MDS
+    from feedline.datasets.records.recordio import ImageRecord, RecordIO, RecordIOWriter
+    from feedline.datasets.records.tar_shards import TarShards
+    from feedline.datasets.records.tfrecord import TFRecord
+    from feedline.datasets.tables.arrow_files import Arrow
+    from feedline.datasets.tables.parquet import Parquet
 else:
     __getattr__, __dir__ = lazy.exports(
         __name__,
         {
-            "array_files": ["IDX", "Npy"],
-            "arrow_files": ["Arrow"],
+            "arrays.array_files": ["IDX", "Npy"],
+            "arrays.mnist": ["MNIST"],
+            "arrays.tokens": ["Tokens"],
             "chunks": ["ChunkDataset", "ChunkReader"],
-            "delimited": ["CSV"],
             "hugging_face": ["HuggingFace"],
             "images": ["ImageFolder", "ImageList"],
-            "json_lines": ["JSONLines"],
-            "libsvm": ["LibSVM"],
-            "line_rows": ["TextLines"],
-            "mds": ["MDS"],
-            "mnist": ["MNIST"],
-            "parquet": ["Parquet"],
-            "recordio": ["ImageRecord", "RecordIO"],
-            "recordio_format": ["RecordIOWriter"],
-            "tar_shards": ["TarShards"],
-            "tfrecord": ["TFRecord"],
-            "tokens": ["Tokens"],
+            "lines.delimited": ["CSV"],
+            "lines.json_lines": ["JSONLines"],
+            "lines.libsvm": ["LibSVM"],
+            "lines.line_rows": ["TextLines"],
+            "records.mds": ["MDS"],
+            "records.recordio": ["ImageRecord", "RecordIO", "RecordIOWriter"],
+            "records.tar_shards": ["TarShards"],
+            "records.tfrecord": ["TFRecord"],
+            "tables.arrow_files": ["Arrow"],
+            "tables.parquet": ["Parquet"],
         },
     )
 

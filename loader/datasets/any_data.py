@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from feedline.errors import ArgumentError
-from feedline.ops.hub_streams import stream_of
-from feedline.ops.iterables import IterableSource
+from feedline.ops.iterables import IterableSource, stream_of
 from feedline.ops.sources import has_random_access, source_node
 from feedline.pipes.pipe import Pipe
 

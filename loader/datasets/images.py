@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datasets import scans, text
+from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
-from feedline.ops.compact import CompactList
-from feedline.ops.sources import FileList
+from feedline.ops.sources import CompactList, FileList
 from feedline.pipes.dataset import Dataset
 from feedline.storage import compression, files, options, urls
 from feedline.vision.images import EXTENSIONS, readable_extensions

@@ -1,13 +1,76 @@
 """Recording what users do to a stand-in for a frame, and doing it again to each real one."""
 
 import operator
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from feedline.errors import ArgumentError
-from feedline.frames import across_rows
 from feedline.frames.rows import checked_frame
 from feedline.graph.node import Node
+
+# With axis=1 these stay within a row. The first kind takes the axis as its first argument.
+_AXIS_FIRST = """all any argmax argmin count cummax cummin cumprod cumsum idxmax idxmin kurt
+    kurtosis max mean median min mode nunique prod product rank sem skew std sum var argsort"""
+_AXIS_LATER = """agg aggregate bfill diff ffill interpolate pct_change quantile shift sort_index
+    sort_values transform truncate take"""
+_NO_AXIS = """asfreq asof autocorr backfill corr corrwith cov describe drop_duplicates duplicated
+    equals ewm expanding factorize first first_valid_index get_dummies groupby head item last
+    last_valid_index nlargest nsmallest pad pivot pivot_table reindex resample rolling sample
+    searchsorted tail transpose unique unstack value_counts"""
+_METHODS = {*_AXIS_FIRST.split(), *_AXIS_LATER.split(), *_NO_AXIS.split()}
+ATTRIBUTES = {"T", "size", "empty", "hasnans", "is_unique"} | {
+    f"is_monotonic_{direction}" for direction in ("increasing", "decreasing")
+}
+# Their methods work on one cell at a time, although some have the same names.
+_ACCESSORS = "str", "dt", "list", "struct"
+# What these are indexed with is a label, a column or a place within each cell.
+NOT_BY_PLACE = *_ACCESSORS, "loc", "columns", "dtypes", "shape"
+_CALL_IN_TEXT = re.compile(r"(?<!\.str)(?<!\.dt)\.(\w+)\(")
+
+
+def refusal(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"{what} looks across rows, and would see only one frame at a time. Compute the value "
+        "beforehand, or use map(fn) for one of each frame."
+    )
+
+
+def check_call(
+    owner: str, name: str, positional: Sequence[Any], named: Mapping[str, Any], is_frame: bool
+) -> None:
+    """`name` is a method, and `owner` the attribute that it was taken from, if any."""
+    first = positional[0] if positional else None
+    axis = named.get("axis", first if name in (*_AXIS_FIRST.split(), "dropna") else None)
+    if name == "apply" and len(positional) > 1:
+        axis = positional[1]
+    is_in_row = isinstance(axis, int | str) and axis in (1, -1, "columns")
+    if owner in _ACCESSORS:
+        is_across = name == "get_dummies" or (name == "cat" and named.get("others", first) is None)
+    elif name in ("query", "eval"):
+        text = str(named.get("expr", first))
+        is_across = not _METHODS.isdisjoint(_CALL_IN_TEXT.findall(text))
+    elif name == "apply":
+        is_across = is_frame and not is_in_row and not isinstance(first, np.ufunc)
+    elif name == "dropna":
+        is_across = is_in_row
+    elif name == "fillna":
+        is_across = named.get("method") is not None or named.get("limit") is not None
+    elif name == "reindex":
+        is_across = not is_in_row and (bool(positional) or "columns" not in named)
+    else:
+        is_across = name in _METHODS and not is_in_row and not isinstance(first, np.ufunc)
+    if is_across:
+        raise refusal(f"{name}()")
+
+
+def is_by_position(rows: Any) -> bool:
+    """Whether this key picks some rows by their place, which would be that in each frame."""
+    if isinstance(rows, slice):
+        return rows != slice(None)
+    return isinstance(rows, int | np.integer | list | range | np.ndarray)
 
 
 class TracedCall:
@@ -107,7 +170,7 @@ class Traced:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" and options.get("axis") != 1:
-            raise across_rows.refusal(f"{ufunc.__name__}.{method}()")
+            raise refusal(f"{ufunc.__name__}.{method}()")
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return self._recorded(function, *inputs, **options)
 
@@ -140,7 +203,7 @@ class Expression(Traced):
 
     def __getattr__(self, name: str) -> "Expression":
         if name == "codes" and self._finds_categories():
-            raise across_rows.refusal('astype("category"), whose codes are used,')
+            raise refusal('astype("category"), whose codes are used,')
         attribute = Expression(self._trace.then(getattr, self, public(name)))
         attribute._name, attribute._owner_name = name, self._name
         return attribute
@@ -154,14 +217,10 @@ class Expression(Traced):
         rows = key[0] if isinstance(key, tuple) and key else key
         # A number or a list may also be a column, as in `str.split(expand=True)[0]`.
         is_place = self._name in ("iloc", "iat", "values") or isinstance(rows, slice)
-        if (
-            is_place
-            and self._name not in across_rows.NOT_BY_PLACE
-            and across_rows.is_by_position(rows)
-        ):
-            raise across_rows.refusal("Picking rows by their place")
+        if is_place and self._name not in NOT_BY_PLACE and is_by_position(rows):
+            raise refusal("Picking rows by their place")
         if self._name == "shape" and key == 0:
-            raise across_rows.refusal("shape[0]")
+            raise refusal("shape[0]")
 
     def __getitem__(self, key: Any) -> Any:
         self._check_rows(key)
@@ -170,9 +229,9 @@ class Expression(Traced):
     def __call__(self, *positional: Any, **named: Any) -> Any:
         if named.get("inplace"):
             raise ArgumentError("A traced call can't work in place. Assign its result instead.")
-        across_rows.check_call(self._owner_name, self._name, positional, named, self._is_of_frame)
+        check_call(self._owner_name, self._name, positional, named, self._is_of_frame)
         if self._name == "isin" and any(isinstance(value, Traced) for value in positional):
-            raise across_rows.refusal("isin() of a column")
+            raise refusal("isin() of a column")
         return self._recorded(operator.call, self, *positional, **named)
 
     def __bool__(self) -> NoReturn:
@@ -192,6 +251,85 @@ def public(name: str) -> str:
     """Refuse names with a leading underscore, which libraries probe for and must not find."""
     if name.startswith("_"):
         raise AttributeError(f"{name} is not traced. For a column, write pipe[{name!r}].")
-    if name in across_rows.ATTRIBUTES:
-        raise across_rows.refusal(f"The attribute {name} (a column would be pipe[{name!r}])")
+    if name in ATTRIBUTES:
+        raise refusal(f"The attribute {name} (a column would be pipe[{name!r}])")
     return name
+
+
+_METHODS_IN_PLACE = "insert", "pop", "update"
+
+
+class TracedFrame(Traced):
+    """Records what is done to a frame. Results that are frames are of this same class."""
+
+    def __getattr__(self, name: str) -> Expression:
+        return _Attribute(self, public(name))
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice) and is_by_position(key):
+            raise refusal("Picking rows by their place")
+        trace = self._trace.then(operator.getitem, self, key)
+        return type(self)(trace) if _selects_many(key) else Expression(trace)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._assign(None, key, value)
+
+    def __delitem__(self, column: Any) -> None:
+        self._trace = self.drop(columns=column)._trace
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        elif name in ("columns", "index"):
+            self._trace = self.set_axis(value, axis=name)._trace
+        else:
+            self[name] = value
+
+    def _assign(self, indexer: str | None, key: Any, value: Any) -> None:
+        self._trace = self._trace.then(_assigned, self, indexer, key, value)
+
+
+class _Attribute(Expression):
+    """A column, a method or an indexer of the frame."""
+
+    def __init__(self, owner: TracedFrame, name: str) -> None:
+        super().__init__(owner._trace.then(getattr, owner, name))
+        self._owner = owner
+        self._name = name
+        self._is_of_frame = True
+
+    def _recorded(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+        return Expression(self._trace.then(function, *positional, **named))
+
+    def __call__(self, *positional: Any, **named: Any) -> TracedFrame:
+        if self._name in _METHODS_IN_PLACE:
+            raise ArgumentError(
+                f"{self._name}() works in place, and can't be traced. Use pipe[column] = ... or "
+                "del pipe[column]."
+            )
+        return type(self._owner)(super().__call__(*positional, **named)._trace)
+
+    def __getitem__(self, key: Any) -> Any:
+        selection = super().__getitem__(key)
+        keys = key if isinstance(key, tuple) else [key]
+        is_frame = self._name in ("loc", "iloc") and all(map(_selects_many, keys))
+        return type(self._owner)(selection._trace) if is_frame else selection
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._name not in ("loc", "iloc", "at", "iat"):
+            raise ArgumentError(
+                f"To change a part of a column, write pipe.loc[rows, {self._name!r}] = ..."
+            )
+        self._check_rows(key)
+        self._owner._assign(self._name, key, value)
+
+
+def _selects_many(key: Any) -> bool:
+    return isinstance(key, list | slice | np.ndarray | Traced) or callable(key)
+
+
+def _assigned(frame: Any, indexer: str | None, key: Any, value: Any) -> Any:
+    # Before pandas 3 an indexer writes through to the data that a shallow copy shares.
+    frame = frame.copy(deep=indexer is not None)
+    (getattr(frame, indexer) if indexer else frame)[key] = value
+    return frame

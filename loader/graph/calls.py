@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from feedline.batchify.accounts import running
+from feedline.columns.deferred import running
 from feedline.errors import BatchError, OutageError
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure

@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from feedline.graph.call_guards import CallGuards
-from feedline.graph.disk_options import DiskOptions
 from feedline.graph.failure import Failure
 from feedline.graph.global_rngs import GlobalRngs
 from feedline.graph.graph import Graph
@@ -18,6 +17,7 @@ from feedline.graph.random_keys import name_key
 from feedline.graph.rows import Rows
 from feedline.protocol.slots import SlotWriter
 from feedline.protocol.store import Store
+from feedline.storage.disk_options import DiskOptions
 from feedline.workers.job import TaskResources
 
 T = TypeVar("T")

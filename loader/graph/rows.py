@@ -1,13 +1,14 @@
 """Several elements at once, as they pass from one operation to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from feedline.batchify.deferred import deferred, evaluated
+from feedline.columns.deferred import deferred, evaluated
 from feedline.graph.failure import Failure, has_failure
 from feedline.graph.origin_codes import (
     BatchOrigin,
@@ -153,3 +154,14 @@ def as_batch(members: Rows, padding: int = 0) -> Rows:
     if failures := members.failures():
         return Rows(members.keys[:1], origin, [next(iter(failures.values()))])
     return Rows(members.keys[:1], origin, batches=[members])
+
+
+def gather(groups: Indices, read: Callable[[int, Indices], Rows]) -> Rows:
+    """Call `read(group, rows)` once for each distinct group; put the results back in order."""
+    if len(groups) == 1 or groups.min() == groups.max():
+        return read(int(groups[0]), np.arange(len(groups)))
+    order = np.argsort(groups, kind="stable")
+    names, starts = np.unique(groups[order], return_index=True)
+    bounds = pairwise([*starts.tolist(), len(order)])
+    parts = [read(name, order[a:b]) for name, (a, b) in zip(names.tolist(), bounds, strict=True)]
+    return join(parts).select(np.argsort(order))

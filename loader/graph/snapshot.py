@@ -3,8 +3,16 @@
 No element's value is saved. `node` is always a number from `Graph.saved_numbers`.
 """
 
+import base64
+import json
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class StageAddress(NamedTuple):
@@ -54,7 +62,7 @@ class StageSnapshot(NamedTuple):
     skip: int
     # If the stage's inputs come from another reader, the save point from which that one resumes.
     source: "SavePoint | None" = None
-    # After a filter: what that reader's mark must be at `position`. See `stream/marks.py`.
+    # After a filter: what that reader's mark must be at `position`. See `stream/snapshot_log.py`.
     mark: int | None = None
 
 
@@ -102,3 +110,214 @@ def snapshot_size(snapshot: Snapshot | None) -> int:
     if isinstance(snapshot, StageSnapshot) and snapshot.source:
         return 1 + snapshot_size(snapshot.source.snapshot)
     return 1
+
+
+# A save point as the text that a state holds. `docs/state-format.md` specifies it.
+# It is flat, so that no depth of pipe is too much for a JSON library, and it keeps addresses in
+# binary columns, so that a shuffle buffer of 100,000 is quick to write.
+
+
+_node_of = itemgetter(0)
+
+
+class StoredSavePoint:
+    """A save point as an object, as text, or both. The missing form is made when first needed.
+
+    So a trainer that gets the text from the sequencer never parses it.
+    """
+
+    def __init__(self, form: SavePoint | str) -> None:
+        vars(self)["text" if isinstance(form, str) else "parsed"] = form
+
+    @cached_property
+    def text(self) -> str:
+        return _encode(self.parsed)
+
+    @cached_property
+    def parsed(self) -> SavePoint:
+        return _decode(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoredSavePoint) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+
+def _encode(save_point: SavePoint) -> str:
+    writer = _Writer()
+    top = writer.save_point(save_point)
+    return _dumps({"top": top, "readers": writer.readers, "tables": writer.tables()})
+
+
+def _dumps(document: dict[str, Any]) -> str:
+    return json.dumps(document, sort_keys=True, separators=(",", ":"))
+
+
+def renumbered(text: str, numbers: Sequence[int]) -> str:
+    """The save point for a graph in which each node n has the number `numbers[n]`."""
+
+    def with_new_node(entry: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(node := entry.get("node"), int):
+            entry["node"] = numbers[node]
+        elif node:
+            entry["node"] = _column([numbers[each] for each in _numbers(node)])
+        return entry
+
+    return _dumps(json.loads(text, object_hook=with_new_node))
+
+
+def without_marks(text: str) -> str:
+    document = json.loads(text)
+    for reader in document["readers"]:
+        reader.pop("mark", None)
+    return _dumps(document)
+
+
+def _decode(text: str) -> SavePoint:
+    document = json.loads(text)
+    parser = _Parser()
+    for table in document["tables"]:
+        parser.add_table(table)
+    for reader in document["readers"]:
+        parser.add_reader(reader)
+    return parser.save_point(document["top"])
+
+
+def _column(numbers: Sequence[int]) -> list[Any]:
+    if numbers and numbers.count(numbers[0]) == len(numbers):
+        return [len(numbers), numbers[0]]
+    array = np.fromiter(numbers, np.uint64, len(numbers))
+    narrowest = np.min_scalar_type(array.max(initial=0)).newbyteorder("<")
+    return [len(numbers), base64.b64encode(array.astype(narrowest).tobytes()).decode()]
+
+
+def _numbers(column: list[Any]) -> list[int]:
+    count, content = column
+    if not count or isinstance(content, int):
+        return [content] * int(count)
+    data = base64.b64decode(content)
+    numbers: list[int] = np.frombuffer(data, f"<u{len(data) // count}").tolist()
+    return numbers
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.readers: list[dict[str, Any]] = []
+        # By node, the row of each of its addresses.
+        self._rows: defaultdict[int, dict[Address, int]] = defaultdict(dict)
+
+    def save_point(self, save_point: SavePoint) -> dict[str, Any]:
+        return {"elements": save_point.elements, "reader": self._reader(save_point.snapshot)}
+
+    def _reader(self, snapshot: Snapshot | None) -> int | None:
+        entry: dict[str, Any]
+        match snapshot:
+            case None:
+                return None
+            case StageSnapshot(position, skip, source, mark):
+                entry = {"kind": "stage", "position": position, "skip": skip}
+                entry["source"] = source and self.save_point(source)
+                entry |= {} if mark is None else {"mark": mark}
+            case SequenceSnapshot(outputs, counters, inputs, held):
+                entry = {"kind": "sequence", "outputs": outputs, "counters": counters}
+                entry["inputs"] = [[i.number, i.pass_key, self._reader(i.snapshot)] for i in inputs]
+                entry["held"] = self._references(held)
+            case ReplaySnapshot(outputs):
+                entry = {"kind": "replay", "outputs": outputs}
+            case EndSnapshot():
+                entry = {"kind": "ended"}
+        self.readers.append(entry)
+        return len(self.readers) - 1
+
+    def _references(self, addresses: Sequence[Address]) -> dict[str, Any]:
+        nodes = list(map(_node_of, addresses))
+        tables = map(self._rows.__getitem__, nodes)
+        rows = [table.setdefault(a, len(table)) for table, a in zip(tables, addresses, strict=True)]
+        return {"node": _column(nodes), "row": _column(rows)}
+
+    def tables(self) -> list[dict[str, Any]]:
+        # An address refers only to those of earlier nodes, so the last table is complete first.
+        tables = []
+        while self._rows:
+            node = max(self._rows)
+            tables.append({"node": node, **self._table(list(self._rows.pop(node)))})
+        return tables[::-1]
+
+    def _table(self, addresses: list[Address]) -> dict[str, Any]:
+        first = addresses[0]
+        column: dict[str, list[Any]] = {
+            name: list(map(itemgetter(index), addresses))
+            for index, name in enumerate(first._fields[1:], 1)
+        }
+        table: dict[str, Any]
+        match first:
+            case StageAddress(input=int()):
+                table = {"kind": "stage", "position": _column(column.pop("input"))}
+            case StageAddress():
+                table = {"kind": "stage", "input": self._references(column.pop("input"))}
+            case ForwardedAddress():
+                table = {"kind": "forwarded", "member": self._references(column.pop("member"))}
+            case AssembledAddress():
+                members = column.pop("members")
+                table = {"kind": "assembled", "size": _column(list(map(len, members)))}
+                table["members"] = self._references(list(chain.from_iterable(members)))
+            case ReplayAddress():
+                table = {"kind": "replay"}
+        return table | {name: _column(numbers) for name, numbers in column.items()}
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self._tables: dict[int, Sequence[Address]] = {}
+        self._readers: dict[int | None, Snapshot | None] = {None: None}
+
+    def add_table(self, table: dict[str, Any]) -> None:
+        def numbers(name: str) -> list[int]:
+            return _numbers(table[name])
+
+        kind: Any
+        columns: tuple[Sequence[Any], ...]
+        match table["kind"]:
+            case "stage":
+                inputs = (
+                    self._addresses(table["input"]) if "input" in table else numbers("position")
+                )
+                kind, columns = StageAddress, (numbers("pass_key"), inputs, numbers("ordinal"))
+            case "forwarded":
+                kind, columns = ForwardedAddress, (numbers("key"), self._addresses(table["member"]))
+            case "assembled":
+                flat = self._addresses(table["members"])
+                members = [
+                    (*flat[a:b],) for a, b in pairwise(accumulate(numbers("size"), initial=0))
+                ]
+                kind, columns = AssembledAddress, (numbers("key"), numbers("detail"), members)
+            case _:
+                kind, columns = ReplayAddress, (numbers("pass_key"), numbers("ordinal"))
+        node = table["node"]
+        self._tables[node] = [kind(node, *row) for row in zip(*columns, strict=True)]
+
+    def add_reader(self, entry: dict[str, Any]) -> None:
+        snapshot: Snapshot
+        match entry["kind"]:
+            case "stage":
+                source = entry["source"] and self.save_point(entry["source"])
+                snapshot = StageSnapshot(
+                    entry["position"], entry["skip"], source, entry.get("mark")
+                )
+            case "sequence":
+                inputs = [InputSnapshot(n, key, self._readers[r]) for n, key, r in entry["inputs"]]
+                held = self._addresses(entry["held"])
+                snapshot = SequenceSnapshot(entry["outputs"], entry["counters"], inputs, held)
+            case "replay":
+                snapshot = ReplaySnapshot(entry["outputs"])
+            case _:
+                snapshot = EndSnapshot()
+        self._readers[len(self._readers) - 1] = snapshot
+
+    def save_point(self, entry: dict[str, Any]) -> SavePoint:
+        return SavePoint(entry["elements"], self._readers[entry["reader"]])
+
+    def _addresses(self, references: dict[str, Any]) -> list[Address]:
+        nodes, rows = _numbers(references["node"]), _numbers(references["row"])
+        return [self._tables[node][row] for node, row in zip(nodes, rows, strict=True)]

@@ -1,10 +1,7 @@
 """MXNet's iterator interface over pipes."""
 
-from feedline.iterators.arrays import NDArrayIter
 from feedline.iterators.base import DataBatch, DataInst, DataIter
-from feedline.iterators.images import ImageRecordIter
-from feedline.iterators.mnist import MNISTIter
-from feedline.iterators.tables import CSVIter, LibSVMIter
+from feedline.iterators.sources import CSVIter, ImageRecordIter, LibSVMIter, MNISTIter, NDArrayIter
 
 __all__ = [
     "CSVIter",

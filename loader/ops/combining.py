@@ -10,10 +10,9 @@ import numpy as np
 
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, TaskContext
-from feedline.graph.gather import gather
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.random_keys import Indices, position_keys
-from feedline.graph.rows import Rows
+from feedline.graph.rows import Rows, gather
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
 
 # Each use of a pipe is copied or read by itself, so nested uses cost exponential time.

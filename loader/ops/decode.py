@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from feedline import arguments, decompression, ffmpeg
+from feedline import arguments, ffmpeg
 from feedline.batchify.containers import rebuild
 from feedline.errors import ArgumentError, DataError
 from feedline.extras import MissingExtraError
-from feedline.graph.error_causes import described
+from feedline.graph.failure import described
 from feedline.ops.maps import Map, RandomMap
 from feedline.protocol.errors import public_url
+from feedline.storage import decompression
 from feedline.transforms.base import RandomTransform, TensorTransform
 from feedline.transforms.encoded import encoded_bytes, is_file_list, is_file_struct
 from feedline.vision import images

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
-from feedline.batchify.deferred import deferred, evaluated
 from feedline.batchify.tensors import is_tensor
+from feedline.columns.deferred import deferred, evaluated
 from feedline.graph.calls import call_each
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure

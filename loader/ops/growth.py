@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.graph.contexts import ALL_SHARDS, EpochContext, Remix, Settings, TaskContext
-from feedline.graph.gather import gather
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node, OpKind
 from feedline.graph.random_keys import Indices, derive
-from feedline.graph.rows import Rows
+from feedline.graph.rows import Rows, gather
 
 
 class Growth(NamedTuple):

@@ -15,12 +15,11 @@ from feedline.graph.origin_codes import BatchOrigin, as_origins
 from feedline.graph.random_keys import derive_each, keyed_generators
 from feedline.graph.rows import Rows, join
 from feedline.graph.values import safe_copy
-from feedline.ops.bare_v2 import taking_arrays
 from feedline.ops.batch import Batch, apply_error_policy, failed_batch
 from feedline.ops.grouping import Grouping
 from feedline.ops.maps import Call, Map
 from feedline.ops.slicing import Counting
-from feedline.ops.transforming import map_node
+from feedline.ops.transforming import map_node, taking_arrays
 from feedline.transforms.base import RandomTransform
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments, batchify, transforms
-from feedline.batchify.deferred import evaluated
-from feedline.batchify.filler import call_with_filler
+from feedline.batchify.packed import call_with_filler
+from feedline.columns.deferred import evaluated
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import TaskContext

@@ -14,11 +14,10 @@ from typing import Any
 from feedline.graph.calls import failure
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import BadSampleError, Failure
-from feedline.graph.left_out import HeldBack
 from feedline.graph.node import Node
 from feedline.graph.origin_codes import OriginCode
 from feedline.graph.random_keys import derive
-from feedline.graph.reader import Item, Pending, Reader, ReaderFactory
+from feedline.graph.reader import HeldBack, Item, Pending, Reader, ReaderFactory
 from feedline.graph.sequence import SequenceOp
 from feedline.graph.snapshot import ReplayAddress, ReplaySnapshot, Snapshot
 from feedline.graph.user_context import producing

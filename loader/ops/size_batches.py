@@ -18,7 +18,7 @@ from feedline.graph.reader import copied
 from feedline.graph.sequence import SequenceState, Stream
 from feedline.ops.grouping import Grouping
 from feedline.ops.maps import Annotate
-from feedline.ops.permutation import permute
+from feedline.ops.sampling import permute
 from feedline.ops.sizes import is_size, size_of
 
 # The share of a full buffer that leaves in one round. The rest waits for better neighbours, which

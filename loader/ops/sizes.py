@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.errors import AmbiguityError
 from feedline.graph.user_context import current_epoch
-from feedline.transforms.ambiguity import AmbiguityError
 
 _SEQUENCES = frozenset({np.ndarray, list, str})
 _RECORDS = tuple, Mapping

@@ -7,10 +7,9 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.graph.contexts import EpochContext, TaskContext
-from feedline.graph.gather import gather
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.random_keys import Indices, derive
-from feedline.graph.rows import Rows
+from feedline.graph.rows import Rows, gather
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
 from feedline.ops.growth import Passes, growths
 

@@ -1,23 +1,59 @@
 """Sources with random access: users' objects, and arrays and lists in memory."""
 
+import marshal
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batchify.deferred import Deferred
 from feedline.batchify.tensors import is_tensor
+from feedline.columns.deferred import Deferred
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import Node, OpKind
 from feedline.graph.random_keys import Indices, position_keys
 from feedline.graph.rows import Rows
-from feedline.graph.values import map_columns, safe_copy, unstack
-from feedline.ops.compact import CompactList, compacted
+from feedline.graph.values import map_columns, safe_copy, unstack, weigh
 from feedline.ops.growth import earlier_length
+
+_LONG_LIST = 10_000
+# Large items are mostly pages that reading leaves alone, and may be one object many times over.
+_LARGEST_ITEM = 1024
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class CompactList:
+    """For plain values, and tuples, lists and dicts of them. Each read gives a new object."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        encoded = list(map(marshal.dumps, items))
+        self._data = np.frombuffer(b"".join(encoded), np.uint8)
+        self._starts = np.cumsum([0, *map(len, encoded)])
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> Any:
+        index = range(len(self))[index]
+        return marshal.loads(self._data[self._starts[index] : self._starts[index + 1]].data)
+
+
+def compacted(column: Any) -> Any:
+    """A `CompactList` if `column` is a long list of small and flat items, or else itself."""
+    if type(column) is not list or len(column) < _LONG_LIST:
+        return column
+    kinds = set(map(type, column))
+    if kinds == {dict}:
+        kinds = set(map(type, chain.from_iterable(chain(column, map(dict.values, column)))))
+    elif kinds <= {tuple, list}:
+        kinds = set(map(type, chain.from_iterable(column)))
+    is_small = kinds <= _PLAIN and weigh(column) <= _LARGEST_ITEM * len(column)
+    return CompactList(column) if is_small else column
+
 
 # Begins the URLs of a source that has `storage_options`.
 OPTIONS_LABEL = re.compile(r"^options[0-9a-f]{12}\+")

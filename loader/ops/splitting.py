@@ -25,8 +25,7 @@ from feedline.ops.combining import Merge
 from feedline.ops.elements import Filter, Unbatch
 from feedline.ops.grouping import Grouping
 from feedline.ops.iterables import IterableSource
-from feedline.ops.permutation import permute
-from feedline.ops.sampling import Reorder, Select, Shuffle, checked_weights
+from feedline.ops.sampling import Reorder, Select, Shuffle, checked_weights, permute
 from feedline.ops.sharding import BlockReader, ShardingFilter
 from feedline.ops.slicing import Repeat, Skip, Take
 

@@ -1,5 +1,6 @@
 """Transforms as nodes, and the rewrites that let built-in ones work on whole batches."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,12 +14,45 @@ from feedline.graph.contexts import TaskContext
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node, function_name
 from feedline.graph.rows import Rows
-from feedline.ops.bare_v2 import BareV2, taking_arrays
 from feedline.ops.batch import Batch
 from feedline.ops.fusion import TransformCall, next_transform, only_reader
 from feedline.ops.maps import Collate, Columns, Map, RandomMap
+from feedline.transforms import v2
 from feedline.transforms.base import RandomTransform
 from feedline.transforms.v2 import has_only_array_images
+
+_LAMBDAS = transforms.Lambda, transforms.TensorLambda, transforms.BatchLambda
+
+
+class BareV2:
+    """The transform itself on tensors and Pillow images, and `vision.Torchvision` on arrays."""
+
+    def __init__(self, transform: Any) -> None:
+        from feedline.vision import Torchvision  # most pipes have no images
+
+        self.__name__ = type(transform).__name__
+        self._transform = transform
+        self.wrapped = Torchvision(transform)
+
+    def __call__(self, *inputs: Any) -> Any:
+        if v2.has_only_array_images(inputs):
+            return self.wrapped.apply(*inputs)
+        return self._transform(*inputs)
+
+
+def taking_arrays(function: Any) -> Any:
+    """The function, with each v2 transform in it that would pass over arrays made a `BareV2`."""
+    if v2.ignores_arrays(function):
+        return BareV2(function)
+    if isinstance(function, transforms.Compose):
+        steps = tuple(map(taking_arrays, function.steps))
+        if steps != function.steps:
+            function = copy.copy(function)
+            function.steps = steps
+    elif isinstance(function, _LAMBDAS) and v2.ignores_arrays(function.fn):
+        function = copy.copy(function)
+        function.fn = BareV2(function.fn)
+    return function
 
 
 class TransformMap(TransformCall):

@@ -10,29 +10,23 @@ from numpy.typing import ArrayLike
 
 from feedline import arguments, batchify, decoding
 from feedline.errors import ArgumentError
-from feedline.frames.collation import ByColumn
-from feedline.frames.functions import RowFilter, frame_batch, frame_builder, one_frame
-from feedline.frames.records import joined, records
-from feedline.frames.rows import as_tuples, pandas, per_row
-from feedline.frames.traced_frame import TracedFrame
-from feedline.frames.tracing import Replay, Trace, Traced
+from feedline.frames.functions import ByColumn, RowFilter, frame_batch, frame_builder, one_frame
+from feedline.frames.rows import as_tuples, joined, pandas, per_row, records
+from feedline.frames.tracing import Replay, Trace, Traced, TracedFrame
 from feedline.graph.contexts import EpochContext, Settings
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
 from feedline.ops import (
     batch,
-    best_fit,
     cache,
     combining,
     custom,
     decode,
-    documents,
     elements,
     grouping,
     interleave,
     map_each,
     maps,
-    packing,
     sampling,
     sharding,
     size_batches,
@@ -42,7 +36,8 @@ from feedline.ops import (
     windowing,
     zipping,
 )
-from feedline.ops.mix import Mix, Stop
+from feedline.ops.mixing.mix import Mix, Stop
+from feedline.ops.packing import best_fit, documents, pack
 from feedline.ops.rewrites import rewritten
 from feedline.plan.explain import explain
 from feedline.plan.plan import Plan
@@ -277,7 +272,7 @@ class Pipe:
         buffer_size = arguments.integer("pack: buffer_size", buffer_size, 1)
         arguments.choice("pack: last", last, ("drop", "pad", None))
         if arguments.choice("pack: split", split, (True, False)):
-            return Pipe(packing.Pack(self._node, length, eos, pad, last))
+            return Pipe(pack.Pack(self._node, length, eos, pad, last))
         return Pipe(best_fit.BestFit(self._node, length, eos, pad, buffer_size))
 
     def interleave(

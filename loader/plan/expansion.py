@@ -1,5 +1,6 @@
 """Making the outputs of an expansion, such as `flat_map`, a part at a time."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -16,8 +17,26 @@ from feedline.graph.random_keys import Indices, derive, derive_each
 from feedline.graph.rows import Rows
 from feedline.graph.values import safe_copy, weigh
 from feedline.plan.batch_retry import Sifted, of_whole_batch
-from feedline.plan.part_limit import PartLimit
 from feedline.workers.job import KEY
+
+_PART_SECONDS = 0.02
+
+
+class PartLimit:
+    """The most outputs and bytes in one part. Its time runs from when this is made."""
+
+    def __init__(self, most_outputs: int, most_bytes: int) -> None:
+        self._most_outputs = most_outputs
+        self._most_bytes = most_bytes
+        self._deadline = time.perf_counter() + _PART_SECONDS
+
+    def is_reached(self, outputs: int, size: int) -> bool:
+        return (
+            outputs >= self._most_outputs
+            or size > self._most_bytes
+            or time.perf_counter() > self._deadline
+        )
+
 
 # A long element's parts begin small, so that a reader who wants few outputs gets them at once.
 _FIRST_PART = 256

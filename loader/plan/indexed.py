@@ -4,8 +4,8 @@ from functools import partial
 
 from feedline.graph.contexts import EpochContext
 from feedline.graph.node import ENDLESS
-from feedline.plan.equal_steps import in_step
 from feedline.plan.plan import Plan
+from feedline.plan.shard_steps import in_step
 from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange, StepSamples, step_ranges
 
 

@@ -1,26 +1,27 @@
 """A pipe as a job: it does tasks, in a worker or in the calling process."""
 
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from itertools import takewhile
 from typing import Any
 
 from feedline.graph.contexts import Runtime, TaskContext
-from feedline.graph.disk_options import DiskOptions, JobEpoch, job_epoch
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.graph.origin_codes import OriginCode, unpacked_origins
 from feedline.graph.rows import Rows
+from feedline.graph.values import safe_copy, weigh
 from feedline.plan.chunks import ChunkSize
 from feedline.plan.element_stage import ElementTask
 from feedline.plan.expansion import OpenGenerator
-from feedline.plan.kept_steps import KeptSteps
 from feedline.plan.plan import Plan
 from feedline.plan.step_stage import StepStage, until_costly
 from feedline.plan.tasks import (
+    LEFT_OUT,
     Outcome,
     StackedSteps,
     StageInputs,
@@ -30,9 +31,38 @@ from feedline.plan.tasks import (
     decode_settings,
 )
 from feedline.protocol.codec import Codec
-from feedline.protocol.messages import Frame, Task
+from feedline.protocol.messages import KEPT_BYTES, Frame, Task
 from feedline.protocol.timing import ENCODING
+from feedline.storage.disk_options import DiskOptions, JobEpoch, job_epoch
 from feedline.workers.job import Answer, TaskResources
+
+# What a step's own objects take, beside its data.
+_STEP_BYTES = 1000
+
+
+class KeptSteps:
+    """The coordinator sends a step's later requests to the worker that had the first."""
+
+    def __init__(self) -> None:
+        self._steps: OrderedDict[Hashable, tuple[Step, int]] = OrderedDict()
+        self._bytes = 0
+
+    def leading(self, keys: Iterable[Hashable]) -> list[Step]:
+        """The steps with these keys, up to the first that is missing."""
+        return [self._steps[key][0] for key in takewhile(self._steps.__contains__, keys)]
+
+    def keep(self, keys: Iterable[Hashable], steps: list[Step]) -> None:
+        for key, step in zip(keys, steps, strict=False):
+            # Not a failure, since a later try may get past it.
+            if key not in self._steps and type(step.value) is not Failure:
+                # A copy, since the step itself may lie in a slot that its client writes to.
+                value = step.value if step.value is LEFT_OUT else safe_copy(step.value)
+                size = weigh(value) + _STEP_BYTES
+                self._steps[key] = step._replace(value=value), size
+                self._bytes += size
+        while self._bytes > KEPT_BYTES and len(self._steps) > 2:
+            self._bytes -= self._steps.popitem(last=False)[1][1]
+
 
 # Each rank or shard of a shared job has two epochs open.
 _MOST_EPOCHS = 256

@@ -16,9 +16,8 @@ from feedline.ops.map_each import MapEach
 from feedline.ops.maps import Collate
 from feedline.ops.sharding import fixed_shards
 from feedline.ops.slicing import Counting, Repeat, Take, size_or_endless
-from feedline.plan.list_division import has_divisible_lists
+from feedline.plan.last_steps import Tail, has_divisible_lists, lengthened_tail, tail_of_two
 from feedline.plan.stages import Stage, stages_of
-from feedline.plan.tails import Tail, lengthened_tail, tail_of_two
 from feedline.plan.tasks import TaskSpec, encode_settings
 
 # The epochs whose shards' lengths are remembered: this one, the next, and those of other clients.

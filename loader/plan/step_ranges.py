@@ -9,7 +9,7 @@ from feedline.graph.progress import MixPosition
 from feedline.graph.random_keys import derive
 from feedline.graph.reader import Pending
 from feedline.graph.rows import Rows
-from feedline.graph.save_point_format import StoredSavePoint
+from feedline.graph.snapshot import StoredSavePoint
 from feedline.ops.slicing import Counting, Repeat, Skip, Take, empty_pass
 
 
@@ -28,7 +28,7 @@ class EpochPosition(NamedTuple):
     shards: "tuple[ShardPosition, ...]" = ()
     # Without random access: how far the named mixes have got.
     mixes: tuple[MixPosition, ...] = ()
-    # After a filter: what a resume must find once it has caught up. See `stream/marks.py`.
+    # After a filter: what a resume must find once it has caught up. See `stream/snapshot_log.py`.
     mark: int | None = None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batchify.deferred import evaluated
+from feedline.columns.deferred import evaluated
 from feedline.graph.calls import redo_as_needed, timed
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure

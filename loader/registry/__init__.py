@@ -3,7 +3,7 @@
 from feedline import batchify as _batchify
 from feedline import datasets as _datasets
 from feedline import iterators as _iterators
-from feedline.registry import mxnet_batchify, mxnet_datasets
+from feedline.registry import mxnet
 from feedline.registry.table import Registry
 
 __all__ = ["Registry", "batchify", "datasets", "iterators"]
@@ -29,10 +29,10 @@ datasets = Registry(
     _datasets.Tokens,
     _datasets.ChunkDataset,
     _datasets.MNIST,
-    mxnet_datasets.GroupDataset,
-    mxnet_datasets.IndexedDataset,
-    mxnet_datasets.LazyTransformDataset,
-    mxnet_datasets.NDArrayDataset,
+    mxnet.GroupDataset,
+    mxnet.IndexedDataset,
+    mxnet.LazyTransformDataset,
+    mxnet.NDArrayDataset,
 )
 
 batchify = Registry(
@@ -42,12 +42,12 @@ batchify = Registry(
     _batchify.Packed,
     _batchify.Pad,
     _batchify.Stack,
-    mxnet_batchify.GroupBatchify,
-    mxnet_batchify.PadBatchify,
-    mxnet_batchify.StackBatchify,
+    mxnet.GroupBatchify,
+    mxnet.PadBatchify,
+    mxnet.StackBatchify,
 )
 # The class takes its functions by position, and `create` passes arguments by name.
-batchify.register("Group")(mxnet_batchify.GroupBatchify)
+batchify.register("Group")(mxnet.GroupBatchify)
 
 iterators = Registry(
     "iterators",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from feedline import arguments
 from feedline.errors import ArgumentError
+from feedline.fingerprint import of_pipes
 from feedline.graph.contexts import Runtime
 from feedline.plan.job import PipeJob
 from feedline.plan.plan import Plan
@@ -16,7 +17,6 @@ from feedline.protocol import addresses, local_ranks, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame, OpenJob
-from feedline.service import fingerprints
 from feedline.service.sequencer import SequencedPipeJob, SharedSequencedJob
 from feedline.service.services import EmbeddedService, RunningService
 from feedline.service.session import Service, Session
@@ -24,7 +24,7 @@ from feedline.service.shared import SharedService, launcher_run
 from feedline.stream.lane import Executor
 from feedline.stream.local import LocalExecutor
 from feedline.stream.meter import Meter
-from feedline.workers import bundle, own_modules, unpicklable
+from feedline.workers import bundle, import_path, pickling
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.job import Job
 from feedline.workers.job_process import ForkedJobProcess, JobProcess
@@ -133,7 +133,7 @@ def _new_job() -> OpenJob:
 
 def _shared_job(plan: Plan, share: str | bool) -> OpenJob:
     """Pools know a job by a name that its pipe is part of, so no worker can be another pipe's."""
-    fingerprint = fingerprints.fingerprint(plan.graph, plan.settings.timeout)
+    fingerprint = of_pipes.fingerprint(plan.graph, plan.settings.timeout)
     owner = (share if isinstance(share, str) else launcher_run()).encode(errors="surrogatepass")
     name = hashlib.blake2b(owner + b"\0" + fingerprint, digest_size=8).hexdigest()
     shown = share if isinstance(share, str) else f"run-{name}"
@@ -162,7 +162,7 @@ def start(
         shared = Inheritance(
             for_own_workers=not (placement.cluster or placement.endpoint or opening.share)
         )
-        frames, codec = _pack(job, parts, own_modules.archive(placement.modules), shared)
+        frames, codec = _pack(job, parts, import_path.archive(placement.modules), shared)
         if placement.cluster:
             service = placement.cluster._start(frames)
         elif placement.endpoint:
@@ -195,7 +195,7 @@ def _pack(
     try:
         return bundle.pack(job, modules, shared, [part for _, part in parts])
     except Exception as error:
-        found = ((label, unpicklable.find(part, shared.for_own_workers)) for label, part in parts)
+        found = ((label, pickling.find(part, shared.for_own_workers)) for label, part in parts)
         label, path = next((each for each in found if each[1] is not None), ("The pipe", ""))
         raise ArgumentError(
             f"{label} can't be sent to the workers{f' because of {path}' if path else ''}: "

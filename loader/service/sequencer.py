@@ -27,11 +27,11 @@ from feedline.protocol.sockets import check_sizes
 from feedline.protocol.timing import ENCODING, SEQUENCING, Timing
 from feedline.service.sequencer_session import SequencerSession
 from feedline.stream.lane import LaneOptions
-from feedline.stream.sequencer_parts import Opening, SequencedPart, change, changed
+from feedline.stream.rank_steps import Opening, SequencedPart, change, changed
 from feedline.stream.step_window import StepWindow, WindowReader
 from feedline.stream.whole_steps import Ending, WholeStep, WholeSteps
 from feedline.workers.job import TaskResources
-from feedline.workers.relayed_warnings import RelayedWarnings
+from feedline.workers.worker import RelayedWarnings
 
 # The latest steps that a shared job keeps for ranks that are behind.
 WINDOW_BYTES = 256 << 20

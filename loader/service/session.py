@@ -15,6 +15,7 @@ from itertools import count
 from typing import Any, Protocol
 
 from feedline.errors import ArgumentError, FeedlineError, FeedlineWarning
+from feedline.fingerprint import of_pipes
 from feedline.protocol import messages
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
@@ -22,7 +23,6 @@ from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import NO_SLOT, Frame
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
 from feedline.protocol.timing import Timing
-from feedline.service import fingerprints
 from feedline.service.held_slots import HeldSlots
 from feedline.stream.lane import Lane, LaneOptions
 from feedline.stream.meter import Meter
@@ -213,7 +213,7 @@ class Session:
                 self._failure = ServiceError(reason)
             case messages.OtherPipe(theirs), _:
                 share, ours = self._opening.share, self._opening.fingerprint
-                self._failure = ArgumentError(fingerprints.refusal(share, theirs, ours))
+                self._failure = ArgumentError(of_pipes.refusal(share, theirs, ours))
             case messages.Bundle() as request, _:
                 self.send(request, self.service.bundle)
             case messages.LaneLost(number), _ if number in self.lanes:

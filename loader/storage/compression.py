@@ -2,9 +2,9 @@
 
 from typing import BinaryIO
 
-from feedline.decompression import DamagedStream as DamagedStream
-from feedline.decompression import by_suffix
 from feedline.storage import files
+from feedline.storage.decompression import DamagedStream as DamagedStream
+from feedline.storage.decompression import by_suffix
 
 
 def is_compressed(name: str) -> bool:

@@ -4,7 +4,7 @@ import os
 from typing import Any, Self
 
 from feedline.errors import UnreachableError
-from feedline.graph.disk_options import job_epoch
+from feedline.storage.disk_options import job_epoch
 from feedline.storage.urls import Stat, shown
 
 # For a service's worker, the version of its own copy of each pinned file.

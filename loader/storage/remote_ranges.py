@@ -12,8 +12,8 @@ import warnings
 from collections.abc import Callable
 
 from feedline.errors import DataError, FeedlineWarning
-from feedline.graph.disk_options import job_epoch
 from feedline.storage import disk_cache, pins, threads, urls, versions
+from feedline.storage.disk_options import job_epoch
 from feedline.storage.pins import FileChanged, PinnedPath
 from feedline.storage.urls import Stat, shown
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from feedline.graph.disk_options import job_epoch
+from feedline.storage.disk_options import job_epoch
 from feedline.storage.urls import is_url
 
 S = TypeVar("S")

@@ -7,8 +7,8 @@ import os
 import time
 from concurrent.futures import Future
 
-from feedline.graph.disk_options import JobEpoch, job_epoch
 from feedline.storage import hub, threads, urls
+from feedline.storage.disk_options import JobEpoch, job_epoch
 from feedline.storage.urls import Stat
 
 # A shuffle over many cached files would otherwise spend its time asking.

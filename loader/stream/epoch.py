@@ -9,15 +9,14 @@ from feedline.graph.contexts import Runtime
 from feedline.graph.failure import Failure
 from feedline.graph.reader import Pending
 from feedline.graph.values import weigh
-from feedline.plan.equal_steps import require_equal_steps
 from feedline.plan.indexed import indexed_ranges
 from feedline.plan.plan import Plan
+from feedline.plan.shard_steps import require_equal_steps
 from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange
 from feedline.plan.tasks import LEFT_OUT, StackedSteps, Step, StepInput
-from feedline.stream.lane import Executor, Lane, LaneOptions
+from feedline.stream.lane import Executor, Lane, LaneOptions, ReadAhead
 from feedline.stream.local import LocalExecutor
 from feedline.stream.rank_steps import OwnSteps, RankStep, RankSteps, SequencedSteps, stream_number
-from feedline.stream.read_ahead import ReadAhead
 from feedline.stream.whole_steps import Ending, WholeSteps
 
 # While the trainer waits for one slow batch, other workers may finish this many rounds of tasks.

@@ -7,9 +7,8 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from feedline.graph.contexts import EpochContext, Runtime
 from feedline.graph.failure import BadSampleError, Failure, Place
-from feedline.graph.left_out import LeftOut, Sink
 from feedline.graph.node import ENDLESS, Node
-from feedline.graph.reader import Item, Reader, ReaderFactory
+from feedline.graph.reader import Item, LeftOut, Reader, ReaderFactory, Sink
 from feedline.graph.sequence import IndexOp, SequenceOp
 from feedline.graph.snapshot import Address, Snapshot, StageSnapshot
 from feedline.ops.batch import Batch

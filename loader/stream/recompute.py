@@ -9,8 +9,7 @@ import numpy as np
 
 from feedline.errors import StateError
 from feedline.graph.failure import BadSampleError, Failure
-from feedline.graph.left_out import ignore
-from feedline.graph.reader import Item, Pending, ReaderFactory, as_rows, copied
+from feedline.graph.reader import Item, Pending, ReaderFactory, as_rows, copied, ignore
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import SequenceOp
 from feedline.graph.snapshot import (
@@ -25,7 +24,7 @@ from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
 from feedline.plan.tasks import StageInputs
 from feedline.stream.lane import Lane
-from feedline.stream.marks import CHANGED_FUNCTION
+from feedline.stream.snapshot_log import CHANGED_FUNCTION
 
 _INPUTS_A_REQUEST = 128
 

@@ -12,15 +12,14 @@ from feedline.graph.progress import mix_positions
 from feedline.graph.random_keys import derive
 from feedline.graph.reader import Pending
 from feedline.graph.rows import Rows, join
-from feedline.graph.save_point_format import StoredSavePoint
+from feedline.graph.snapshot import StoredSavePoint
 from feedline.ops.batch import as_filler
-from feedline.plan import list_division
+from feedline.plan import last_steps
+from feedline.plan.last_steps import tail_of_two
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange, StepSamples, first_pass_key
-from feedline.plan.tails import tail_of_two
 from feedline.stream.epoch_readers import EpochReaders
-from feedline.stream.marks import require_mark
-from feedline.stream.snapshot_log import SnapshotLog
+from feedline.stream.snapshot_log import SnapshotLog, require_mark
 
 
 class Split:
@@ -75,7 +74,7 @@ class Split:
             if members_done:
                 # With a key of its own, since the step before may have begun with the same list.
                 key = derive(pass_key, members_done)
-                rows, members_done = list_division.without_members(rows, members_done), 0
+                rows, members_done = last_steps.without_members(rows, members_done), 0
             if plan.stream in plan.graph.counted:
                 mixes = mix_positions(self.readers.epoch, source.progress(), mixes)
             if plan.evens_last_steps:
@@ -118,8 +117,8 @@ class Split:
             return 0 < len(following) < plan.world_size
         if not len(following):
             return True
-        left = list_division.members_in(following)
-        return left < plan.world_size and list_division.members_in(rows) + left >= 2 * plan.stride
+        left = last_steps.members_in(following)
+        return left < plan.world_size and last_steps.members_in(rows) + left >= 2 * plan.stride
 
     def _last_steps(
         self, pass_key: int, key: int, start: EpochPosition, rows: Rows, following: Rows
@@ -139,7 +138,7 @@ class Split:
                 assert tail
                 samples = rows.cut(0, done := tail.size_at(first))
             else:
-                samples, done, members_done = list_division.first_of_two_rounds(rows, plan.stride)
+                samples, done, members_done = last_steps.first_of_two_rounds(rows, plan.stride)
             met, later = self._left_out + self.readers.take_tolerated(), 0
             if met:
                 later = yield from self._left_out_after(
@@ -148,10 +147,10 @@ class Split:
             self._left_out = met[: (earlier := max(len(met) - later, 0))]
             yield step(samples, first + done, ((members_done, 0),) if members_done else ())
             self._left_out += met[earlier:]
-            rows = list_division.without_members(rows.cut(done, len(rows)), members_done)
+            rows = last_steps.without_members(rows.cut(done, len(rows)), members_done)
             first, key = first + done, derive(key, members_done) if members_done else key
         self._is_ahead = False
-        yield step(rows if plan.batch else list_division.divided(rows, plan.stride), end)
+        yield step(rows if plan.batch else last_steps.divided(rows, plan.stride), end)
 
     def _left_out_after(
         self, pass_key: int, position: EpochPosition

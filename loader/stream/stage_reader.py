@@ -8,17 +8,15 @@ from operator import itemgetter, length_hint
 from typing import Any, NamedTuple
 
 from feedline.graph.failure import Failure
-from feedline.graph.left_out import HeldBack, LeftOut
 from feedline.graph.node import Node
 from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices
-from feedline.graph.reader import Entry, Item, Pending, Reader, Run, as_rows
+from feedline.graph.reader import Entry, HeldBack, Item, LeftOut, Pending, Reader, Run, as_rows
 from feedline.graph.rows import Rows
 from feedline.graph.snapshot import Address, Snapshot, StageAddress, StageSnapshot
 from feedline.graph.values import weigh
 from feedline.plan.tasks import StageInputs, TaskSpec
-from feedline.stream.lane import Lane
-from feedline.stream.read_ahead import ReadAhead
+from feedline.stream.lane import Lane, ReadAhead
 from feedline.stream.snapshot_log import SnapshotLog
 
 _NO_ROWS = as_rows([])

@@ -8,10 +8,9 @@ from feedline.graph.contexts import EpochContext, Runtime
 from feedline.graph.failure import BadSampleError, Failure
 from feedline.graph.node import ENDLESS
 from feedline.graph.reader import Pending
-from feedline.plan.equal_steps import in_step, require_equal_steps
 from feedline.plan.indexed import indexed_filler, indexed_ranges
 from feedline.plan.plan import Plan
-from feedline.plan.shard_turns import in_turn, shard_positions
+from feedline.plan.shard_steps import in_step, in_turn, require_equal_steps, shard_positions
 from feedline.plan.step_ranges import (
     EpochPosition,
     Ranges,

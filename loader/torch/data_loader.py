@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from feedline.client import lightning_hooks
 from feedline.client.control import DropInControl
+from feedline.client.lightning import hooks
 from feedline.torch.iterator import EpochIterator
 from feedline.torch.state import DrawKey, LoaderState
 from feedline.torch.workers import WorkerKeeper
@@ -77,10 +77,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         self._worker_keeper = WorkerKeeper()
         # Not `_iterator`, which is torch's, and which Lightning sets to None.
         self._last_iterator: Callable[[], EpochIterator | None] = _no_iterator
-        lightning_hooks.attach()
+        hooks.attach()
 
     def __len__(self) -> int:
-        lightning_hooks.attach()  # it may have been imported since, or this may be a new process
+        hooks.attach()  # it may have been imported since, or this may be a new process
         return int(super().__len__())
 
     def __iter__(self) -> EpochIterator:

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from feedline.protocol.messages import NOWHERE, Frame, Task
-from feedline.torch.collation import collate_into_slots
-from feedline.torch.map_style import MapStyle
+from feedline.torch.map_style import MapStyle, collate_into_slots
 from feedline.torch.replicas import Replica, Replicas
-from feedline.torch.results import Results
-from feedline.torch.worker_setup import WorkerSetup
+from feedline.torch.worker_setup import Results, WorkerSetup
 from feedline.workers.job import SITE, Answer, TaskResources
 
 MAP_STAGE, ITERABLE_STAGE = 0, 1

@@ -10,11 +10,10 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, _utils, graph_settings
 
-from feedline.plan.part_limit import PartLimit
+from feedline.plan.expansion import PartLimit
 from feedline.protocol import slots
 from feedline.protocol.messages import Task
-from feedline.torch.results import Results
-from feedline.torch.worker_setup import Crash, WorkerSetup
+from feedline.torch.worker_setup import Crash, Results, WorkerSetup
 from feedline.workers.job import KEY, TaskResources
 
 _PART_BYTES = 8 << 20

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from feedline.client.generator_states import global_state, set_global_state
-from feedline.client.sealing import sealed, unsealed
 from feedline.errors import StateError
+from feedline.state.sealing import sealed, unsealed
 from feedline.torch import sampling
 
 _LOADER = "feedline.torch.DataLoader"

@@ -1,4 +1,4 @@
-"""What a torch DataLoader gives its workers, and how one of them begins."""
+"""What a torch DataLoader gives its workers, how one of them begins, and what it sends back."""
 
 import random
 from collections.abc import Callable
@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, MapDataPipe, _utils, graph_settings
 
 from feedline.graph.global_rngs import GlobalRngs
+from feedline.protocol.codec import ListEncoder
+from feedline.workers.job import TaskResources
 
 
 class Crash(NamedTuple):
@@ -55,3 +58,17 @@ class WorkerSetup:
         if self.worker_init_fn:
             self.worker_init_fn(number)
         return info
+
+
+class Results(ListEncoder):
+    """Encodes each batch as it is added, since the data set may use its buffers again."""
+
+    def __init__(self, resources: TaskResources) -> None:
+        super().__init__(resources.codec, resources.writer)
+
+    def append(self, item: Any) -> None:
+        """Add a batch, or in its place the reason why it can't be sent."""
+        try:
+            super().append(item)
+        except Exception:
+            super().append(ExceptionWrapper(where="while a DataLoader worker sent its batch"))

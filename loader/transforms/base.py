@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.containers import rebuild
-from feedline.batchify.deferred import Unfinished
-from feedline.errors import ArgumentError
+from feedline.columns.deferred import Unfinished
+from feedline.errors import AmbiguityError, ArgumentError
 from feedline.transforms import companions
-from feedline.transforms.ambiguity import AmbiguityError
 from feedline.transforms.companions import Path
 from feedline.transforms.encoded import is_file_list, is_file_struct
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.containers import rebuild
-from feedline.transforms.ambiguity import AmbiguityError
+from feedline.errors import AmbiguityError
 
 # The keys that lead from a sample to one of its fields.
 Path = tuple[Any, ...]

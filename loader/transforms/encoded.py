@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import DataError
-from feedline.transforms.ambiguity import AmbiguityError
+from feedline.errors import AmbiguityError, DataError
 
 
 def is_file_struct(value: Any) -> bool:

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline.batchify import tensors
 from feedline.batchify.containers import rebuild
-from feedline.batchify.deferred import Deferred, deferred
 from feedline.batchify.deferred_images import DeferredImage
+from feedline.columns.deferred import Deferred, deferred
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
 from feedline.transforms.companions import Path, fields_in, holds_images, shape_of

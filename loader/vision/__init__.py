@@ -11,8 +11,7 @@ from feedline.vision.geometry import (
     Resize,
 )
 from feedline.vision.mixing import CutMix, MixUp
-from feedline.vision.on_device import NormalizeOnDevice
-from feedline.vision.tensor import ToTensor
+from feedline.vision.tensor import NormalizeOnDevice, ToTensor
 from feedline.vision.torchvision import Torchvision
 
 __all__ = [

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.transforms.ambiguity import AmbiguityError
+from feedline.errors import AmbiguityError
 from feedline.transforms.base import Fields, RandomTransform
 from feedline.vision import images
 from feedline.vision.images import Image, as_image, opencv

@@ -12,8 +12,7 @@ from feedline.batchify.deferred_images import DeferredPixels
 from feedline.errors import ArgumentError
 from feedline.transforms.base import Fields, RandomTransform, TensorTransform, with_one_draw
 from feedline.vision import images, together
-from feedline.vision.clips import as_image_or_clip, each_frame, frame_size, window
-from feedline.vision.images import Image, Size
+from feedline.vision.images import Image, Size, as_image_or_clip, each_frame, frame_size, window
 from feedline.vision.jpeg import Undecoded
 from feedline.vision.resample import Resampler
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.batchify.accounts import rebook, running
-from feedline.batchify.deferred import Unfinished
+from feedline.columns.deferred import Unfinished, rebook, running
 from feedline.vision.images import Image, opencv
 
 _BASELINE, _FRAMES = 0xC0, {0xC0, 0xC1, 0xC2}

@@ -9,7 +9,7 @@ import numpy as np
 from feedline import arguments
 from feedline.batchify import Stack
 from feedline.batchify.containers import rebuild
-from feedline.transforms.ambiguity import AmbiguityError
+from feedline.errors import AmbiguityError
 from feedline.transforms.base import Fields, RandomTransform, globally_seeded
 from feedline.transforms.companions import MOST_CHANNELS, left_behind
 from feedline.vision import images

@@ -1,14 +1,21 @@
-"""From an image to the layout that models take."""
+"""From an image to the layout that models take, in the workers or on the training device."""
 
 import copy
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from feedline import extras
+from feedline.batchify import containers
+from feedline.batchify.containers import Kind
 from feedline.batchify.deferred_images import DeferredImage, DeferredPixels
+from feedline.batchify.tensors import is_tensor
+from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
-from feedline.vision.clips import as_image_or_clip
-from feedline.vision.images import Image, channels_last, is_cut_out, opencv
+from feedline.transforms.companions import Path, field_at, replaced, views_in
+from feedline.transforms.normalize import Normalize
+from feedline.vision.images import Image, as_image_or_clip, channels_last, is_cut_out, opencv
 
 _FLOAT = np.dtype(np.float32)
 _TO_UNIT = (np.multiply, np.array(1 / 255, _FLOAT))
@@ -43,3 +50,82 @@ def _planes(image: Image) -> list[Image]:
     if image.dtype == np.uint8:
         return list(opencv().split(image))
     return list(np.moveaxis(np.atleast_3d(image), 2, 0))
+
+
+class NormalizeOnDevice:
+    """For `Loader(on_device=...)`: does the work of `ToTensor` and `Normalize` on a whole batch.
+
+    It takes uint8 NHWC images, or a batch whose first field they are, and gives NCHW in
+    channels-last memory. It computes in float32 and then rounds to `dtype`, a torch dtype. Other
+    views in the batch are changed too. `input_col` names the field or fields instead.
+    """
+
+    def __init__(
+        self, mean: ArrayLike, stddev: ArrayLike, dtype: Any = None, input_col: Any = None
+    ) -> None:
+        is_list = input_col is None or isinstance(input_col, list | tuple)
+        self._columns = input_col if is_list else [input_col]
+        torch = extras.require("torch", "torch")
+        checked = Normalize(mean, stddev)
+        self.mean, self.stddev = checked.mean, checked.stddev
+        self.dtype = torch.float32 if dtype is None else dtype
+        if not isinstance(self.dtype, torch.dtype) or not self.dtype.is_floating_point:
+            raise ArgumentError(
+                f"NormalizeOnDevice: dtype must be one of torch's floats, such as torch.bfloat16, "
+                f"not {dtype!r}."
+            )
+        # By device, since a copy from the host for each batch would wait for the GPU.
+        self._operands: dict[Any, tuple[Any, Any]] = {}
+
+    def __call__(self, batch: Any, generator: Any = None) -> Any:
+        kind = containers.kind_of(batch.__class__)
+        if kind in (Kind.NUMERIC, Kind.OPAQUE) or not batch:
+            return self._normalized(batch)
+        columns = containers.split([batch], {type(batch)}, kind, "batch")
+        fields = {key: values[0] for key, values in columns.items()}
+        names = getattr(batch, "_fields", None) or list(fields)
+        named = dict(zip(names, fields.values(), strict=True))
+        for path in self._paths(named):
+            named = replaced(named, path, self._normalized(field_at(named, path)))
+        return containers.rebuild(batch, dict(zip(fields, named.values(), strict=True)))
+
+    def _paths(self, fields: dict[Any, Any]) -> list[Path]:
+        if self._columns is None:
+            # As with the other transforms, a batch that names its "data" has no other.
+            return views_in(self, {"data": fields["data"]} if "data" in fields else fields)
+        keys = dict(enumerate(fields)) | {key: key for key in fields}
+        if unknown := [column for column in self._columns if column not in keys]:
+            raise ArgumentError(
+                f"{self!r}: the batch has no field {unknown[0]!r}. Pick from {list(fields)}."
+            )
+        return [path for n in self._columns for path in views_in(self, {keys[n]: fields[keys[n]]})]
+
+    def __repr__(self) -> str:
+        return f"NormalizeOnDevice({self.mean.tolist()}, {self.stddev.tolist()})"
+
+    def _normalized(self, images: Any) -> Any:
+        torch = extras.require("torch", "torch")
+        self._check(images, torch)
+        if images.device not in self._operands:
+            shift, scale = -self.mean / self.stddev, 1 / (255 * self.stddev)
+            self._operands[images.device] = (
+                torch.tensor(shift, dtype=torch.float32, device=images.device),
+                torch.tensor(scale, dtype=torch.float32, device=images.device),
+            )
+        shift, scale = self._operands[images.device]
+        result = torch.empty(images.shape, dtype=self.dtype, device=images.device)
+        return torch.addcmul(shift, images, scale, out=result).permute(0, 3, 1, 2)
+
+    def _check(self, images: Any, torch: Any) -> None:
+        found = f"a {type(images).__name__}"
+        if is_tensor(images):
+            channels = max(self.mean.size, self.stddev.size)
+            is_images = images.dtype == torch.uint8 and images.ndim == 4
+            if is_images and (channels == images.shape[3] or channels == 1 <= images.shape[3] <= 4):
+                return
+            found = f"{images.dtype} of shape {tuple(images.shape)}"
+        raise ArgumentError(
+            f"{self!r} needs uint8 images of shape (N, H, W, C), with a mean for each channel, as "
+            f"the batch or its first field, but got {found}. End the pipe with batch and collate, "
+            "and leave ToTensor and Normalize out of it, or name the images with input_col."
+        )

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.errors import AmbiguityError
 from feedline.transforms import companions
-from feedline.transforms.ambiguity import AmbiguityError
 from feedline.transforms.base import Fields
 from feedline.vision.images import Image
 

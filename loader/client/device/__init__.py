@@ -1,0 +1,1 @@
+"""From a batch on the host to the trainer's framework and device."""

@@ -1,0 +1,1 @@
+"""What makes a resume under Lightning exact."""

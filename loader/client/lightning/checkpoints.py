@@ -1,0 +1,212 @@
+"""The training loaders' epochs and positions under Lightning, and in its checkpoints.
+
+Lightning stores a list with rank 0's state of each loader, and keeps only that list until it has
+made the loaders. So all else that a resume needs is one more entry at the list's end.
+"""
+
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from feedline.client.control import PipeControl, control_of, is_controllable
+from feedline.client.generator_states import global_state
+from feedline.client.ranks import running_distributed
+from feedline.errors import StateError
+
+_KEY = "feedline"
+State = dict[str, Any]
+
+
+class Positions(NamedTuple):
+    """What a checkpoint says. Lists by rank have one entry if only one rank's is known."""
+
+    # For each loader that has a state, Feedline's or not, its states by rank.
+    states: list[list[State]]
+    # Whether the epoch had no more batches.
+    is_over: bool
+    generators: list[Any]
+    # The epoch's length, and the epoch in which Lightning last asked for its loaders.
+    length: float | None = None
+    loaded_in: float | None = None
+    # Of several training loaders, the places of those that have ended and begun again.
+    cycled: Sequence[int] = ()
+
+
+class _StepStart(NamedTuple):
+    trained: int
+    bookmarks: dict[int, Callable[[], State]]
+
+
+class _OwnPart(NamedTuple):
+    """One rank's part of `Positions`."""
+
+    states: list[State]
+    # The places of those that may differ among the ranks.
+    differing: list[int]
+    has_shards: bool
+    is_over: bool
+    cycled: list[int]
+
+
+_after_fit: "WeakKeyDictionary[Any, _OwnPart]" = WeakKeyDictionary()
+# For each fit loop that is within a step, or was interrupted in one.
+_step_starts: "WeakKeyDictionary[Any, _StepStart]" = WeakKeyDictionary()
+
+
+def stateful_loaders(loop: Any) -> list[Any]:
+    loaders = () if loop._combined_loader is None else loop._combined_loader.flattened
+    return [x for x in loaders if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")]
+
+
+def own_loaders(loop: Any) -> list[Any]:
+    loaders = () if loop._combined_loader is None else loop._combined_loader.flattened
+    return [loader for loader in loaders if is_controllable(loader)]
+
+
+def note_step_start(loop: Any) -> None:
+    """A checkpoint from an exception or a signal must give the untrained batch again."""
+    if own_loaders(loop):
+        trained = loop.epoch_loop.batch_progress.total.processed
+        _step_starts[loop] = _StepStart(trained, _bookmarks(loop))
+
+
+def note_step_end(loop: Any) -> None:
+    _step_starts.pop(loop, None)
+
+
+def _bookmarks(loop: Any) -> dict[int, Callable[[], State]]:
+    """By their places among the stateful loaders."""
+    # Without a length, Lightning holds one batch that it hasn't trained on.
+    is_ahead = bool(getattr(loop._data_fetcher, "batches", None))
+    return {
+        place: control_of(loader).bookmark(before_fetch=is_ahead)
+        for place, loader in enumerate(stateful_loaders(loop))
+        if is_controllable(loader)
+    }
+
+
+def _own_part(loop: Any) -> _OwnPart:
+    start, batches = _step_starts.get(loop), loop.epoch_loop.batch_progress
+    if start and start.trained != batches.total.processed:
+        start = None
+    bookmarks, loaders = start.bookmarks if start else _bookmarks(loop), stateful_loaders(loop)
+    is_last = batches.is_last_batch or getattr(loop._data_fetcher, "done", False)
+    return _OwnPart(
+        [bookmarks.get(place, loader.state_dict)() for place, loader in enumerate(loaders)],
+        [place for place in bookmarks if control_of(loaders[place]).has_state_by_rank],
+        any(map(has_shards, loaders)),
+        is_last and not start,
+        [place for place, has_ended in enumerate(cycled(loop)) if has_ended],
+    )
+
+
+def cycled(loop: Any) -> list[bool]:
+    """Lightning's own list of which loaders have ended. An epoch is over when all have."""
+    combined = loop._combined_loader
+    return getattr(combined._iterator, "_consumed", [])
+
+
+def note_fit_start(loop: Any) -> None:
+    _after_fit.pop(loop, None)
+
+
+def note_fit_end(loop: Any) -> None:
+    """Lightning drops the batch that it holds, and later its loaders, but may still save."""
+    if own_loaders(loop) and loop._data_fetcher is not None:
+        _after_fit[loop] = _own_part(loop)
+    note_step_end(loop)
+
+
+def save(loop: Any) -> list[State] | None:
+    """What replaces Lightning's list, if the loop has had a loader of ours. All ranks call it."""
+    part = _after_fit.get(loop) or (_own_part(loop) if own_loaders(loop) else None)
+    if not part:
+        return None
+    ranks = [(global_state(), [part.states[place] for place in part.differing])]
+    # One rank alone may save after an exception, and mustn't wait for the others.
+    must_gather = part.has_shards or not loop.trainer.interrupted
+    if must_gather and loop.trainer.world_size > 1 and (distributed := running_distributed()):
+        own, ranks = ranks[0], ranks * distributed.get_world_size()
+        distributed.all_gather_object(ranks, own)
+    entry = {
+        "by_rank": {at: [rank[1][n] for rank in ranks] for n, at in enumerate(part.differing)},
+        "is_over": part.is_over,
+        "cycled": part.cycled,
+        "generators": [generators for generators, _ in ranks],
+        "length": loop.max_batches,
+        "loaded_in": loop._last_train_dl_reload_epoch,
+    }
+    return [*part.states, {_KEY: entry}]
+
+
+def has_shards(loader: Any) -> bool:
+    return is_controllable(loader) and control_of(loader).has_fixed_shards
+
+
+def take_loaded(loop: Any) -> Positions | None:
+    """Those of the checkpoint that the loop was restored from, if it has any."""
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    if not states:
+        return _written_by_callback(loop)
+    if isinstance(states[-1], dict) and _KEY in states[-1]:
+        *states, last = states
+        entry = dict(last[_KEY])
+        by_rank = entry.pop("by_rank")
+        found = Positions([by_rank.get(place, [s]) for place, s in enumerate(states)], **entry)
+    else:
+        is_over = loop.epoch_loop.batch_progress.is_last_batch
+        found = Positions([[state] for state in states], is_over, [])
+    if len(states) != (count := len(stateful_loaders(loop))):
+        raise StateError(
+            f"This checkpoint has the states of {len(states)} training loaders, and the trainer "
+            f"has {count} with a state. Give it the loaders that it had, or load only the weights."
+        )
+    return found
+
+
+def _written_by_callback(loop: Any) -> Positions | None:
+    """An earlier release's callback moved the state to the checkpoint's top level."""
+    trainer, path = loop.trainer, loop.trainer.ckpt_path
+    if not path or not loop.epoch_loop.batch_progress.total.ready:
+        return None
+    if "://" not in str(path) and not os.path.exists(path):  # the tuner's, which it has deleted
+        return None
+    # Lightning has let go of the checkpoint. It has just read this file, with the checks that the
+    # user chose, and objects that it accepted then must not be refused now.
+    load = trainer.strategy.load_checkpoint
+    options = dict.fromkeys({"weights_only"} & inspect.signature(load).parameters.keys(), False)
+    ranks = load(path, **options).get(_KEY)
+    if not ranks or not ranks[0][0] or len(stateful_loaders(loop)) != 1:
+        return None
+    states, are_over, generators = map(list, zip(*ranks, strict=True))
+    return Positions([states], are_over[0], generators)
+
+
+class WithSampler:
+    """Gives `Loader` the two attributes of torch's DataLoader that frameworks look for."""
+
+    def __init__(self) -> None:
+        self.sampler = self.batch_sampler = LightningSampler(self)
+
+
+class LightningSampler:
+    """What frameworks ask of a loader's `sampler` and `batch_sampler`. It gives no indices."""
+
+    def __init__(self, loader: Any) -> None:
+        # Weak, so that a loader which is dropped stops its workers at once.
+        self._loader = weakref.proxy(loader)
+        # Lightning names a fit's first epoch when the loader is in it already.
+        self.ignores_next_epoch = False
+
+    @property
+    def batch_size(self) -> int:
+        control: PipeControl = control_of(self._loader)
+        return control.batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        is_ignored, self.ignores_next_epoch = self.ignores_next_epoch, False
+        if not is_ignored:
+            self._loader.set_epoch(epoch)

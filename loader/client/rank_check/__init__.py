@@ -1,0 +1,1 @@
+"""The check that all ranks take their shares from one stream."""

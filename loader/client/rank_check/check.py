@@ -1,0 +1,259 @@
+"""Refusing a stream that isn't the same on every rank and each time that it is read.
+
+Each rank takes its share of one stream, so ranks with different streams lose and repeat samples.
+At its first batch a rank leaves a claim on a board, and compares it with its two neighbours'.
+There is no collective, since only some ranks may read a loader. For the same reason loaders are
+paired by the lines that made them, and not by their count.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import time
+import weakref
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from feedline.client.rank_check import rank_claims
+from feedline.client.rank_check.boards import Board, board_for
+from feedline.client.rank_check.first_elements import Reading, Readings
+from feedline.client.rank_check.rank_claims import Claim, disagreement
+from feedline.errors import ArgumentError, FeedlineError
+from feedline.fingerprint.digests import digest
+from feedline.graph.node import Node
+from feedline.ops.iterables import IterableSource
+from feedline.plan.plan import Plan
+from feedline.workers.own_code import is_library
+
+# The first batch waits this long for the other ranks, and for first elements. What takes longer is
+# judged at a later batch.
+_PATIENCE_SECONDS, _POLL_SECONDS = 3, 0.01
+# One rank loses nothing before a resume, so a source that is slow to open holds it up less.
+_PATIENCE_ALONE_SECONDS = 1
+# A rank that comes even later still finds this one's claim.
+_GIVE_UP_SECONDS = 600
+# Each note repeats the earlier claims, and a fault would have shown in those.
+_MOST_CLAIMS = 32
+_REMEDY = (
+    "The loader splits each step among the ranks itself, so this would lose samples. Give all "
+    "ranks the same seed and data, with no split of your own; or pass world_size=1 if the data is "
+    "split already."
+)
+
+# By the place that made them, the checks whose loaders haven't been read.
+_unread: dict[str, "weakref.WeakSet[RankCheck]"] = defaultdict(weakref.WeakSet)
+# By key on the board, this process's claims.
+_claims: dict[str, list[Claim]] = defaultdict(list)
+# The keys for which a rank was waited for in vain.
+_lonely: set[str] = set()
+# The iterables that have given the same twice.
+_steady: "weakref.WeakSet[Node]" = weakref.WeakSet()
+
+
+def _calling_lines() -> str:
+    """The user's lines that led here, in terms that are the same on every host."""
+    lines = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if not is_library(frame.f_globals.get("__name__")):
+            code = frame.f_code
+            lines.append((os.path.basename(code.co_filename), code.co_name, frame.f_lineno))
+        frame = frame.f_back
+    return digest(repr(lines))
+
+
+class RankCheck:
+    """One loader's. It is made with the loader, and `plan` mustn't keep that alive."""
+
+    def __init__(self, plan: Callable[[], Plan]) -> None:
+        self.plan = plan
+        self._place = _calling_lines()
+        self._comparison: _Comparison | None = None
+        _unread[self._place].add(self)
+
+    def begin(self, group: Any) -> None:
+        """Before an epoch. Raises if the stream is refused."""
+        plan = self.plan()
+        if self._comparison and self._comparison.is_for(plan):
+            return self._comparison.go_on(0)
+        self.close()
+        self._comparison = _Comparison(plan, group, self._place)
+        is_alone = plan.settings.world_size == 1
+        return self._comparison.go_on(_PATIENCE_ALONE_SECONDS if is_alone else _PATIENCE_SECONDS)
+
+    def poll(self) -> None:
+        """Judge what has come since."""
+        if self._comparison:
+            self._comparison.go_on(0)
+
+    def close(self) -> None:
+        _unread[self._place].discard(self)
+        if self._comparison:
+            self._comparison.drop_readings()
+
+
+class _Comparison:
+    def __init__(self, plan: Plan, group: Any, place: str) -> None:
+        self._rank, self._world_size = plan.settings.rank, plan.settings.world_size
+        self._place, self._began = place, time.monotonic()
+        self._refusal: str | None = None
+        self._readings: Readings | None = None
+        self._stop_reading: Callable[[], object] = lambda: None
+        self._nodes = rank_claims.deciding_nodes(plan)
+        self._neighbours: set[int] = set()
+        self._board: Board | None = None
+        if self._world_size > 1:
+            self._board = board_for(self._rank, self._world_size, group)
+        if self._board and len(claims := _claims[self._key(self._rank)]) < _MOST_CLAIMS:
+            self._claim, self._number = rank_claims.claim_of(plan), len(claims)
+            claims.append(self._claim)
+            self._neighbours = {self._rank - 1, self._rank + 1} & set(range(self._world_size))
+            self._publish()
+        else:
+            self._board = None
+        self._read(
+            number
+            for number, node in enumerate(self._nodes)
+            if (isinstance(node, IterableSource) and (self._world_size > 1 or node not in _steady))
+            # Ranks that run one after another can't ask each other for elements.
+            or (self._board and not self._board.is_live and node.user_code)
+        )
+
+    def is_for(self, plan: Plan) -> bool:
+        return (self._rank, self._world_size) == (plan.settings.rank, plan.settings.world_size)
+
+    def go_on(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._refusal and (self._readings or self._neighbours):
+            if self._readings and (found := self._readings.result(deadline)) is not None:
+                self._note(found)
+            if not self._refusal and self._compare_all():
+                deadline = time.monotonic() + _PATIENCE_SECONDS
+            if time.monotonic() >= deadline or not (self._readings or self._is_awaited()):
+                break
+            time.sleep(_POLL_SECONDS)
+        if self._refusal:
+            self.drop_readings()
+            raise ArgumentError(f"Loader: {self._refusal}")
+        if seconds and self._neighbours:
+            _lonely.add(self._key(self._rank))
+        if time.monotonic() - self._began > _GIVE_UP_SECONDS:
+            self._neighbours.clear()
+            self.drop_readings()
+
+    def _is_awaited(self) -> bool:
+        is_live = bool(self._neighbours and self._board and self._board.is_live)
+        return is_live and self._key(self._rank) not in _lonely
+
+    def _key(self, rank: int) -> str:
+        assert self._board
+        return f"{self._board.scope}/{self._place}/{rank} of {self._world_size}"
+
+    def _publish(self) -> None:
+        assert self._board
+        note = len(_unread[self._place]), _claims[key := self._key(self._rank)]
+        try:
+            self._board.put(key, zlib.compress(json.dumps(note).encode()))
+        except (OSError, RuntimeError):
+            self._neighbours.clear()
+
+    def _read(self, numbers: Iterable[int]) -> bool:
+        if self._readings or not (nodes := {number: self._nodes[number] for number in numbers}):
+            return False
+        other_rank = (self._rank + 1) % self._world_size if self._world_size > 1 else None
+        try:
+            self._readings = Readings(nodes, other_rank)
+        except OSError:  # there is no memory or process to spare
+            self._note(dict.fromkeys(nodes, Reading([])))
+            return False
+        self._stop_reading = weakref.finalize(self, _close, self._readings, os.getpid())
+        return True
+
+    def drop_readings(self) -> None:
+        self._stop_reading()
+        self._readings = None
+
+    def _note(self, readings: dict[int, Reading]) -> None:
+        self.drop_readings()
+        for number, reading in readings.items():
+            node = self._nodes[number]
+            if self._board:
+                self._claim["operations"][number]["first"] = reading.digests
+            if isinstance(node, IterableSource):
+                self._refusal = self._refusal or _fault(node, reading)
+                if not reading.varies:
+                    _steady.add(node)
+        if self._board:
+            self._publish()
+
+    def _compare_all(self) -> bool:
+        """Returns whether it has begun to read elements."""
+        doubts: set[int] = set()
+        for rank in sorted(self._neighbours):
+            assert self._board
+            try:
+                notes = self._board.get(self._key(rank))
+            except (OSError, RuntimeError):  # its host has ended, and so has the run
+                self._neighbours.clear()
+                return False
+            doubts |= self._compare(rank, [json.loads(zlib.decompress(note)) for note in notes])
+        unread = [n for n in sorted(doubts) if self._claim["operations"][n]["first"] is None]
+        return not self._refusal and self._read(unread)
+
+    def _compare(self, rank: int, notes: list[Any]) -> set[int]:
+        """Returns the operations that are in doubt. One of the rank's processes must agree."""
+        if not notes or any(len(claims) <= self._number for _, claims in notes):
+            return set()
+        ours, doubts, found = self._claim, set[int](), None
+        for unread, claims in notes:
+            theirs = claims[self._number]
+            if found := disagreement(ours, theirs, self._rank, rank):
+                if not self._is_another_loader(theirs, claims, unread):
+                    continue
+            elif unclear := rank_claims.doubts(ours, theirs):
+                doubts.update(unclear)
+                continue
+            self._neighbours.discard(rank)
+            return set()
+        if not doubts:
+            self._refusal = self._refusal or f"the ranks disagree: {found}. {_REMEDY}"
+        return doubts
+
+    def _is_another_loader(self, theirs: Claim, their_claims: list[Claim], unread: int) -> bool:
+        """Whether the same lines have made several loaders, in another number or order there."""
+        own, waiting = _claims[self._key(self._rank)], list(_unread[self._place])
+        if rank_claims.are_unrelated(self._claim, theirs) or len(their_claims) == _MOST_CLAIMS:
+            return True
+        if unread and len(their_claims) + unread > len(own) + len(waiting):
+            return True
+        others = list(own)
+        for check in waiting:
+            with contextlib.suppress(FeedlineError, ReferenceError):
+                others.append(rank_claims.claim_of(check.plan()))
+        pairs = [
+            *((self._claim, each) for each in their_claims),
+            *((each, theirs) for each in others),
+        ]
+        return any(not disagreement(here, there, 1, 0) for here, there in pairs)
+
+
+def _close(readings: Readings, owner: int) -> None:
+    if os.getpid() == owner:
+        readings.close()
+
+
+def _fault(node: Node, reading: Reading) -> str | None:
+    if reading.varies:
+        return (
+            f"{node.label} gave other first elements when it was opened again. Each rank, retry "
+            "and resume opens it, so samples would be lost and repeated. Make it start afresh and "
+            "yield the same each time: use the pipe's shuffle, seed your own generator from "
+            "feedline.context().epoch, and add times or fresh noise in a map."
+        )
+    if reading.follows_rank:
+        return f"{node.label} reads the rank, and gives each rank other elements. {_REMEDY}"
+    return None

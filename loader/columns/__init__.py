@@ -1,0 +1,1 @@
+"""The forms in which many elements travel together."""

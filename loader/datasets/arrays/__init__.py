@@ -1,0 +1,1 @@
+"""Formats that store arrays: tokens, .npy, IDX and MNIST."""

@@ -1,0 +1,190 @@
+"""IDX and .npy files, which hold one array and are read row by row.
+
+Two zero bytes, a type code, the number of axes, each axis's size as a uint32, then the elements
+in row-major order. Everything is big-endian.
+"""
+
+import gzip
+import io
+import math
+import os
+import struct
+import zlib
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline.errors import ArgumentError, DataError
+from feedline.graph.random_keys import Indices
+from feedline.ops.sources import Source, _Arrays, source_node
+from feedline.pipes.pipe import Pipe
+from feedline.storage import files
+
+# NumPy parses a header as Python, and lets these through if it is damaged.
+HEADER_ERRORS = ValueError, TypeError, SyntaxError, TokenError, OverflowError, RecursionError
+# More than the longest header that NumPy takes.
+_HEAD_BYTES = 1 << 16
+
+
+def read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the dtype. The data follows in `file`."""
+    formats = np.lib.format
+    is_first = formats.read_magic(file) == (1, 0)
+    return (formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0)(file)
+
+
+def mapped(path: str) -> Any:
+    with open(path, "rb") as file:  # NumPy would allocate whatever length the header claims
+        read_header(io.BytesIO(file.read(_HEAD_BYTES)))
+    return np.lib.format.open_memmap(path, "r")
+
+
+_DTYPES: dict[int, np.dtype[Any]] = {
+    0x08: np.dtype("u1"),
+    0x09: np.dtype("i1"),
+    0x0B: np.dtype(">i2"),
+    0x0C: np.dtype(">i4"),
+    0x0D: np.dtype(">f4"),
+    0x0E: np.dtype(">f8"),
+}
+_TYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_GZIP_MAGIC = b"\x1f\x8b"
+# No deflate stream grows by more than this factor when it is unpacked.
+_GZIP_MOST_GROWTH = 1032
+LARGEST_UNPACKED = 2 << 30
+_CHUNK_BYTES = 1 << 20
+_FETCH_AGAIN = "Download or copy the file again."
+
+
+def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
+    """The array in an IDX file, plain or gzipped whatever its name, in native byte order."""
+    whole, path = os.fspath(path), files.shown(os.fspath(path))
+    try:
+        size = files.size_of(whole)
+        with cast(io.BufferedReader, files.opened(whole)) as file:
+            if not file.peek(2).startswith(_GZIP_MAGIC):
+                return _read_array(file, path, size)
+            with gzip.GzipFile(fileobj=file) as unpacked:
+                return _read_array(unpacked, path, size * _GZIP_MOST_GROWTH)
+    except EOFError as error:
+        raise DataError(f"{path} is truncated: its gzip data ends early. {_FETCH_AGAIN}") from error
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise DataError(f"{path} is a damaged gzip file ({error}). {_FETCH_AGAIN}") from error
+    except OSError as error:
+        raise DataError(
+            f"{path} can't be read: {error.strerror or error}. Check the path and its permissions."
+        ) from error
+
+
+def write_idx(path: str | os.PathLike[str], array: ArrayLike) -> None:
+    """Write an IDX file, gzipped if its name ends in .gz. Equal arrays give equal files."""
+    path, array = Path(path), np.asarray(array)
+    code = _TYPE_CODES.get(array.dtype.newbyteorder(">"))
+    if code is None:
+        names = ", ".join(dtype.name for dtype in _DTYPES.values())
+        raise ArgumentError(
+            f"write_idx: IDX can't hold {array.dtype}. Convert the array to one of {names}."
+        )
+    if max(array.shape, default=0) >= 1 << 32:
+        raise ArgumentError(
+            f"write_idx: the shape {array.shape} has an axis too long for IDX. Split the array."
+        )
+    header = struct.pack(f">2xBB{array.ndim}I", code, array.ndim, *array.shape)
+    content = header + array.astype(_DTYPES[code], copy=False).tobytes()
+    path.write_bytes(gzip.compress(content, 6, mtime=0) if path.suffix == ".gz" else content)
+
+
+def _read_array(stream: io.BufferedIOBase, path: str, most_bytes: int) -> NDArray[Any]:
+    dtype, shape = _read_header(stream, path)
+    size = math.prod(shape) * dtype.itemsize
+    promise = f"its header promises {size:,} bytes of {dtype.name} in the shape {shape}"
+    if size > most_bytes:
+        raise DataError(f"{path} is truncated: {promise}, more than it can hold. {_FETCH_AGAIN}")
+    if size > LARGEST_UNPACKED and isinstance(stream, gzip.GzipFile):
+        raise DataError(f"{path} is over the limit of 2 GiB for gzip: {promise}. Unpack it.")
+    # Memory grows with what the file really holds, not with what its header claims.
+    content = bytearray()
+    while len(content) < size and (chunk := stream.read(min(_CHUNK_BYTES, size - len(content)))):
+        content += chunk
+    if len(content) < size:
+        raise DataError(
+            f"{path} is truncated: {promise}, but only {len(content):,} follow. {_FETCH_AGAIN}"
+        )
+    # Reading past the end is also what makes gzip verify its checksum.
+    if stream.read(1):
+        raise DataError(f"{path} is too long: {promise}, but more follow. {_FETCH_AGAIN}")
+    try:
+        array = np.frombuffer(content, dtype).reshape(shape)
+    except ValueError as error:
+        raise DataError(f"{path} has an impossible shape ({error}). {_FETCH_AGAIN}") from error
+    return array.astype(dtype.newbyteorder("="), copy=False)
+
+
+def _read_header(stream: io.BufferedIOBase, path: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    def read(size: int) -> bytes:
+        content = stream.read(size)
+        if len(content) < size:
+            raise DataError(f"{path} is truncated: it ends within its header. {_FETCH_AGAIN}")
+        return content
+
+    magic = read(4)
+    zeros, code, rank = struct.unpack(">HBB", magic)
+    if zeros or code not in _DTYPES:
+        raise DataError(
+            f"{path} is not an IDX file: it starts with {magic!r}, not with an IDX magic number. "
+            f"{_FETCH_AGAIN}"
+        )
+    return _DTYPES[code], struct.unpack(f">{rank}I", read(4 * rank))
+
+
+class IDX(Pipe):
+    """The rows of an IDX file, plain or gzipped. It is read into memory, which workers share."""
+
+    def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
+        path = files.located("IDX", files.labelled("IDX", path, storage_options))
+        super().__init__(_rows(path, read_idx(path)))
+
+
+class Npy(Pipe):
+    """The rows of a .npy file. A local one is mapped into memory, and a remote one downloaded."""
+
+    def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
+        path = files.located("Npy", files.labelled("Npy", path, storage_options))
+        try:
+            array = _downloaded(path) if files.is_url(path) else mapped(path)
+        except (OSError, *HEADER_ERRORS) as error:
+            raise DataError(
+                f"{files.shown(path)} can't be read as one array: {error}. It must be a whole file "
+                "from numpy.save, with no Python objects in it."
+            ) from error
+        super().__init__(_rows(path, array))
+
+
+def _downloaded(url: str) -> Any:
+    file = io.BytesIO(content := files.read(url))
+    shape, is_fortran, dtype = read_header(file)
+    # Unlike `numpy.load`, this doesn't allocate whatever size a damaged header claims.
+    flat = np.frombuffer(content, dtype, math.prod(shape), file.tell())
+    return flat.reshape(shape, order="F" if is_fortran else "C")
+
+
+class _MappedArray(_Arrays):
+    def __init__(self, array: Any, path: str) -> None:
+        super().__init__(array, len(array))
+        self._path = path
+
+    def _read_stacked(self, index: Indices) -> Any:
+        files.check_mapped(self._path)
+        return super()._read_stacked(index)
+
+
+def _rows(path: str, array: Any) -> Source:
+    if not array.ndim:
+        raise DataError(f"{files.shown(path)} holds one value, not rows. Save an array.")
+    is_mapped = isinstance(array, np.memmap) and array.dtype.kind in "biufc"
+    node = Source(_MappedArray(array, files.pinned(path))) if is_mapped else source_node(array)
+    node.path = files.shown(path)
+    return node

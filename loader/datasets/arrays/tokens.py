@@ -1,0 +1,199 @@
+"""`Tokens`: windows or documents of files that are tokenized already.
+
+Tokens are read by offset. With a memory map every page that was read would count towards the
+process, each file would hold a descriptor, and one that shrinks would kill the reader.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from feedline import arguments
+from feedline.datasets.arrays import token_files
+from feedline.datasets.arrays.token_files import Index, TokenFile, token_file
+from feedline.datasets.records.record_index import RecordIndex
+from feedline.errors import ArgumentError, DataError
+from feedline.graph.random_keys import Indices
+from feedline.ops.sources import Source, Stacked
+from feedline.pipes.pipe import Pipe
+from feedline.protocol import slots
+from feedline.storage import files
+from feedline.storage.byte_ranges import read_into
+
+
+class Tokens(Pipe):
+    """1-D arrays from flat, .npy, llm.c or Megatron files, with random access.
+
+    They are the whole windows of `length` tokens in the joined files, of which neighbours share
+    `overlap`; or, without `length`, Megatron's documents. `dtype` is the type of flat files, which
+    have no header.
+    """
+
+    def __init__(
+        self,
+        paths: files.Paths,
+        length: int | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        overlap: int = 0,
+        storage_options: files.StorageOptions = None,
+    ) -> None:
+        paths = files.labelled("Tokens", paths, storage_options)
+        length = arguments.optional_integer("Tokens: length", length, 1)
+        overlap = arguments.integer("Tokens: overlap", overlap)
+        if overlap and (length is None or overlap >= length):
+            raise ArgumentError(f"Tokens: overlap={overlap} needs a length that is greater.")
+        found = files.each(partial(_opened, _integer_type(dtype)), _data_paths(paths))
+        if length is None:
+            samples: _TokenIndex = TokenDocuments(list(map(_with_documents, found)))
+        else:
+            data = [each.data if isinstance(each, Index) else each for each in found]
+            _check_lengths(data, length)
+            samples = TokenWindows(data, length, length - overlap)
+        super().__init__(Source(samples, "Tokens"))
+
+
+def _integer_type(dtype: Any) -> np.dtype[Any] | None:
+    try:
+        if dtype is None or np.dtype(dtype).kind in "iu":
+            return None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise ArgumentError(f'Tokens: dtype must be an integer type such as "uint16", not {dtype!r}.')
+
+
+def _with_suffix(path: str, old: str, new: str) -> str | None:
+    """`path` with another ending, if it has that one."""
+    name, query = files.split_query(path)
+    return f"{name.removesuffix(old)}{new}{query}" if name.endswith(old) else None
+
+
+def _data_paths(paths: files.Paths) -> list[str]:
+    """A Megatron pair may be named by its prefix, or by either file or both."""
+
+    def completed(given: Any) -> Any:
+        path = files.located("Tokens", given)
+        may_be_prefix = not re.search(r"\.(bin|idx|npy)$|[*?{]", os.path.basename(path))
+        is_prefix = may_be_prefix and not files.exists(path) and files.exists(f"{path}.idx")
+        return f"{path}.idx" if is_prefix else given
+
+    listed = paths if isinstance(paths, list | tuple) else [paths]
+    named = files.expand("Tokens", list(map(completed, listed)))
+    known, data_paths = set(named), [_with_suffix(path, ".idx", ".bin") for path in named]
+    return [data or path for path, data in zip(named, data_paths, strict=True) if data not in known]
+
+
+def _opened(dtype: np.dtype[Any] | None, path: str) -> Index | TokenFile:
+    beside = _with_suffix(path, ".bin", ".idx")
+    found = (
+        token_files.read_index(beside, path)
+        if beside and files.exists(beside)
+        else token_file(path, dtype)
+    )
+    own = (found.data if isinstance(found, Index) else found).dtype
+    if dtype is not None and own != dtype and own.name != dtype.name:
+        raise DataError(
+            f"{files.shown(path)} says that it holds {own.name}, not {dtype.name}. Leave dtype= "
+            "out: it is for flat files, and converts nothing."
+        )
+    return found
+
+
+def _with_documents(found: Index | TokenFile) -> Index:
+    if not isinstance(found, Index):
+        raise DataError(
+            f"{files.shown(found.path)} has no Megatron index, so its documents aren't known. Pass "
+            "length= to read windows."
+        )
+    if found.unclosed:
+        raise DataError(
+            f"{files.shown(found.path)} has {found.unclosed:,} sequences after its last document. "
+            "Write it again with end_document(), or pass length= to read windows."
+        )
+    return found
+
+
+def _check_lengths(data: list[TokenFile], length: int) -> None:
+    if (total := sum(file.tokens for file in data)) < length:
+        subject = "and the other files have" if len(data) > 1 else "has"
+        raise DataError(
+            f"Tokens: {files.shown(data[0].path)} {subject} only {total:,} tokens, so there is no "
+            f"window of {length:,}. Pass a smaller length."
+        )
+
+
+class _TokenIndex(RecordIndex):
+    def __init__(self, data: list[TokenFile], counts: Sequence[int]) -> None:
+        super().__init__([file.path for file in data], counts)
+        self._files = data
+        widest = np.result_type(*{file.dtype for file in data})
+        # uint64 with a signed type would give floats.
+        self._dtype = widest if widest.kind in "iu" else np.dtype(np.int64)
+
+
+class TokenWindows(Stacked, _TokenIndex):
+    """A window counts as a record of the file in which it begins."""
+
+    unit = "window"
+
+    def __init__(self, data: list[TokenFile], length: int, stride: int) -> None:
+        self._length, self._stride = length, stride
+        self._first_tokens = np.cumsum([0, *(file.tokens for file in data)])
+        starts = self._first_tokens.clip(max=self._first_tokens[-1] - length + 1)
+        super().__init__(data, np.diff(-(-starts // stride)).tolist())
+
+    __len__ = RecordIndex.__len__
+
+    def _may_have_had(self, length: int) -> bool:
+        """Windows used to end with each file."""
+        windows = (np.diff(self._first_tokens) - self._length) // self._stride + 1
+        return bool(length == windows.clip(0).sum())
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return list(self._read_stacked(np.array(indices)))
+
+    def _read_stacked(self, index: Indices) -> NDArray[Any]:
+        windows = slots.empty((len(index), self._length), self._dtype)
+        starts = index.astype(np.int64) * self._stride
+        numbers = self._first_tokens.searchsorted(starts, "right") - 1
+        firsts = (starts - self._first_tokens[numbers]).tolist()
+        targets, converted = [], []
+        for rest, number, first in zip(windows, numbers.tolist(), firsts, strict=True):
+            while rest is not None:
+                path, dtype, start, tokens = self._files[number]
+                part, rest = rest, None
+                if (here := tokens - first) < len(part):
+                    part, rest = part[:here], part[here:]
+                stored = part
+                if dtype != self._dtype:
+                    converted.append((part, stored := np.empty(len(part), dtype)))
+                if here:
+                    targets.append((path, start + first * dtype.itemsize, stored))
+                number, first = number + 1, 0
+        read_into(targets)
+        for part, stored in converted:
+            part[:] = stored
+        return windows
+
+
+class TokenDocuments(_TokenIndex):
+    unit = "document"
+
+    def __init__(self, indexes: list[Index]) -> None:
+        super().__init__([each.data for each in indexes], [each.documents for each in indexes])
+        self._indexes = indexes
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        places = [(self._indexes[number], row) for number, row in self._places(indices)]
+        ranges = token_files.document_ranges(places)
+        targets = [
+            (path, start, np.empty((stop - start) // index.data.dtype.itemsize, index.data.dtype))
+            for (index, _), (path, start, stop) in zip(places, ranges, strict=True)
+        ]
+        read_into(targets)
+        return [tokens.astype(self._dtype, copy=False) for _, _, tokens in targets]

@@ -1,0 +1,1 @@
+"""Formats with a sample on each line of text."""

@@ -1,0 +1,69 @@
+"""`LibSVM`."""
+
+import re
+import reprlib
+from functools import partial
+
+import numpy as np
+
+from feedline import arguments
+from feedline.datasets.lines.line_rows import LineFormat, LineRows
+from feedline.example import Example
+from feedline.storage import files
+
+_NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_LABEL = re.compile(rf"({_NUMBER})(?::{_NUMBER})?")
+_FEATURE = re.compile(rf"([0-9]{{1,18}}):({_NUMBER})")
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class LibSVM(LineRows):
+    """`Example(dense float32 features, float32 label)`. Weights and `qid` are not returned."""
+
+    def __init__(
+        self,
+        paths: files.Paths,
+        num_features: int,
+        *,
+        zero_based: bool = False,
+        encoding: str = "utf-8",
+        storage_options: files.StorageOptions = None,
+    ) -> None:
+        paths = files.labelled("LibSVM", paths, storage_options)
+        width = arguments.integer("LibSVM: num_features", num_features, 1)
+        arguments.choice("LibSVM: zero_based", zero_based, (True, False))
+        parse = partial(_parse, width, 0 if zero_based else 1)
+        super().__init__(
+            files.expand("LibSVM", paths), LineFormat("LibSVM", encoding, parse, _content)
+        )
+
+
+def _content(line: str) -> str:
+    return line.partition("#")[0].strip()
+
+
+def _float32(text: str) -> np.float32:
+    if abs(value := float(text)) > _LARGEST:
+        raise ValueError(f"{reprlib.repr(text)} is too large for float32. Scale the data.")
+    return np.float32(value)
+
+
+def _parse(width: int, first: int, line: str) -> Example:
+    head, *words = _content(line).split()
+    if not (label := _LABEL.fullmatch(head)):
+        raise ValueError(f"{reprlib.repr(head)} is not a label. Start a comment with #.")
+    row, seen = np.zeros(width, np.float32), set()
+    for word in words[1:] if words and words[0].startswith("qid:") else words:
+        if not (feature := _FEATURE.fullmatch(word)):
+            raise ValueError(f"{reprlib.repr(word)} is not index:value. Correct the line.")
+        index = int(feature[1])
+        if not first <= index < first + width:
+            raise ValueError(
+                f"index {index} is not from {first} to {first + width - 1}. "
+                "Check num_features and zero_based."
+            )
+        if index in seen:
+            raise ValueError(f"index {index} comes twice. Correct the line.")
+        seen.add(index)
+        row[index - first] = _float32(feature[2])
+    return Example(row, _float32(label[1]))

@@ -1,0 +1,238 @@
+"""Sources with one sample a line, and `TextLines`."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline import arguments
+from feedline.datasets.blocks import BlockRows
+from feedline.datasets.file_sources import file_list
+from feedline.datasets.lines import scans, text
+from feedline.datasets.lines.scans import Facts, Places
+from feedline.datasets.lines.text import Block, Record, Span
+from feedline.errors import ArgumentError
+from feedline.graph.failure import BadRow
+from feedline.graph.user_context import current_epoch
+from feedline.ops.sources import Source
+from feedline.ops.zipping import code_to_line_up
+from feedline.storage import files
+
+
+def check_scanned(paths: list[str], places: NDArray[np.int64], stops: list[int]) -> None:
+    """`places` has each row's offset, size and line, and `stops` where each file's rows end."""
+    for path, start, stop in zip(paths, [0, *stops], stops, strict=False):
+        rows = stop - start
+        offset, size, line = places[stop - 1].tolist() if rows else (0, 0, 0)
+        if line != rows:
+            first = int(np.argmax(places[start:stop, 2] != np.arange(1, rows + 1)))
+            raise _refusal(path, Block(path, line=first + 1))
+        # Those after the very last row shift nothing.
+        if stop < len(places) and offset + size < files.size_of(path):
+            raise _refusal(path, Block(path, line=rows + 1))
+
+
+def is_zipped(reader: object) -> bool:
+    """Whether the running task's pipe pairs the rows of this streamed reader with others."""
+    zipped = epoch.table(code_to_line_up) if (epoch := current_epoch()) else ()
+    return any(reader is code or reader is getattr(code, "read", None) for code in zipped)
+
+
+def checked(lines: Iterable[Record], block: Block | Span, last_path: str) -> Iterator[Record]:
+    """Streamed files aren't read ahead, so they are checked as their lines go by."""
+    blank: Record | Block | None = None
+    if isinstance(block, Block) and block.line != block.row + 1:
+        blank = block._replace(line=block.line - 1)
+    for line in lines:
+        if not line.text.strip():
+            blank = blank or line
+        elif blank:
+            raise _refusal(block.path, blank)
+        yield line
+    goes_on = blank and isinstance(block, Span) and block.stop < files.size_of(block.path)
+    if blank and (goes_on or block.path != last_path):
+        raise _refusal(block.path, blank)
+
+
+def _refusal(path: str, blank: Record | Block) -> ArgumentError:
+    return ArgumentError(
+        f"zip: TextLines drops a blank line ({text.place(path, blank)}), so later lines would be "
+        "paired with the wrong ones. Pass keep_blank=True, and filter after zip if need be."
+    )
+
+
+SPAN_BYTES = 4 << 20
+
+
+class LineFormat:
+    """One sample a line. `parse` raises ValueError for a bad line; `keeps` says which count."""
+
+    # Whether `note` needs a survey of streamed files too.
+    has_types = False
+    # Its last file, if the lines that it drops could be samples, which a `zip` would miss.
+    drops_lines_until: str | None = None
+    keeps_blank_lines = False
+
+    def __init__(
+        self, name: str, encoding: str, parse: Callable[[str], Any], keeps: Callable[[str], Any]
+    ) -> None:
+        self.__name__, self.encoding = name, text.codec(name, encoding)
+        self._parse, self._keeps = parse, keeps
+        self.options: list[Any] = [self.encoding, keeps.__name__]
+
+    def __call__(self, block: Block | Span) -> Iterator[Any]:
+        lines = text.lines(block, self.encoding)
+        if self.drops_lines_until and is_zipped(self):
+            lines = checked(lines, block, self.drops_lines_until)
+        for record in lines:
+            if self._keeps(record.text):
+                try:
+                    if record.problem:
+                        raise ValueError(record.problem)
+                    yield self._parse(record.text.rstrip("\r\n"))
+                except ValueError as error:
+                    yield BadRow(text.fault(block.path, record, error))
+
+    def start_of(self, block: Block | Span) -> tuple[str, int | None]:
+        if isinstance(block, Block):
+            return block.path, block.row
+        return block.path, None if block.start else 0
+
+    def rows_in(self, block: Span) -> int:
+        return sum(1 for line in text.lines(block, self.encoding) if self._keeps(line.text))
+
+    def survey(self, path: str, facts: Facts) -> Iterator[Record]:
+        return (line for line in text.lines(Block(path), self.encoding) if self._keeps(line.text))
+
+    def note(self, path: str, facts: Facts) -> None:
+        """Take in what `survey` has learned of a file."""
+
+    def settle(self, first: str) -> None:
+        """Called when all files, of which this is the first, have been noted."""
+
+
+class _LineIndex:
+    def __init__(self, paths: list[str], found: dict[str, Places], reader: LineFormat) -> None:
+        self._paths, self._reader = paths, reader
+        self._file_list = file_list(paths)
+        self._places = np.concatenate([found[path] for path in paths]).reshape(-1, 3)
+        self._stops = list(accumulate(len(found[path]) // 3 for path in paths))
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._samples(index, index + 1)[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        """Neighbours in a file take one read."""
+        samples, start = [], indices[0]
+        for index, following in zip(indices, [*indices[1:], -1], strict=True):
+            if following != index + 1 or self._file(following) != self._file(index):
+                samples += self._samples(start, index + 1)
+                start = following
+        return samples
+
+    def _samples(self, start: int, stop: int) -> list[Any]:
+        block = self._block(start, stop)
+        samples = list(self._reader(block))
+        if len(samples) != stop - start:
+            raise text.changed(block)
+        for sample in samples:
+            if type(sample) is BadRow:
+                raise sample.error
+        return samples
+
+    def _file(self, index: int) -> int:
+        return bisect_right(self._stops, index)
+
+    def _block(self, start: int, stop: int) -> Block:
+        offset, _, line = self._places[start].tolist()
+        last, size, _ = self._places[stop - 1].tolist()
+        return Block(self._paths[self._file(start)], offset, last + size - offset, line)
+
+    def _file_and_row(self, index: int) -> tuple[str, int]:
+        number = self._file(index)
+        return files.shown(self._paths[number]), index - (self._stops[number - 1] if number else 0)
+
+    def _without_blank_lines(self) -> "_LineIndex | None":
+        if not self._reader.keeps_blank_lines:
+            return None
+        reader = _text_format(self._reader.encoding, keep_blank=False)
+        found = _scanned(self._paths, reader, is_indexed=True, is_optional=True)
+        return _LineIndex(self._paths, found, reader)
+
+    def _check_for_zip(self) -> None:
+        if self._reader.drops_lines_until:
+            check_scanned(self._paths, self._places, self._stops)
+
+    def _locate(self, index: int) -> str:
+        block = self._block(index, index + 1)
+        return text.place(block.path, block)
+
+
+class LineRows(BlockRows):
+    """Random access where all files are plain, local and scanned; blocks otherwise.
+
+    `scan` is None for a source that has no such argument.
+    """
+
+    def __init__(self, paths: list[str], reader: LineFormat, scan: bool | None = None) -> None:
+        is_scanned = scan is None or scan
+        plain = [path for path in paths if not text.is_streamed(path, reader.encoding)]
+        surveyed = files.all_pinned(paths if is_scanned and reader.has_types else plain)
+        by_name = {path: path for path in surveyed}
+        paths = [by_name.get(path, path) for path in paths]
+        if not is_scanned:
+            sizes = {path: files.size_of(path) for path in surveyed}
+            super().__init__([s for path in paths for s in _spans(path, sizes.get(path))], reader)
+            return
+        is_indexed = len(plain) == len(paths) and not any(map(files.is_url, paths))
+        found = _scanned(surveyed, reader, is_indexed=is_indexed, is_optional=scan is not None)
+        reader.settle(paths[0])
+        if is_indexed:
+            super().__init__([], reader, Source(_LineIndex(paths, found, reader), reader.__name__))
+        else:
+            super().__init__(list(scans.blocks_of(paths, found, reader.encoding)), reader)
+
+
+def _scanned(paths: list[str], reader: LineFormat, **kind: bool) -> dict[str, Places]:
+    return scans.scanned(reader.__name__, paths, reader.survey, reader.note, reader.options, **kind)
+
+
+def _text_format(encoding: str, keep_blank: bool) -> LineFormat:
+    reader = LineFormat("TextLines", encoding, str, bool if keep_blank else str.strip)
+    reader.keeps_blank_lines = keep_blank
+    return reader
+
+
+def _spans(path: str, size: int | None) -> list[Block | Span]:
+    if size is None:
+        return [Block(path)]
+    return [Span(path, at, min(at + SPAN_BYTES, size)) for at in range(0, size, SPAN_BYTES)]
+
+
+class TextLines(LineRows):
+    """Each line as a string, without its end. Blank lines are left out unless `keep_blank`.
+
+    With `scan=False` nothing is read ahead, so there is no random access.
+    """
+
+    def __init__(
+        self,
+        paths: files.Paths,
+        *,
+        encoding: str = "utf-8",
+        keep_blank: bool = False,
+        scan: bool = True,
+        storage_options: files.StorageOptions = None,
+    ) -> None:
+        paths = files.labelled("TextLines", paths, storage_options)
+        arguments.choice("TextLines: scan", scan, (True, False))
+        reader = _text_format(encoding, keep_blank)
+        found = files.expand("TextLines", paths)
+        reader.drops_lines_until = None if keep_blank else found[-1]
+        super().__init__(found, reader, scan)

@@ -1,0 +1,1 @@
+"""Formats that store one record after another: tar, MDS, TFRecord and RecordIO."""

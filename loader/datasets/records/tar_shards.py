@@ -1,0 +1,231 @@
+"""Tar files in WebDataset's convention: adjacent members with one key are one sample."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, BinaryIO
+
+from feedline.datasets.blocks import BlockRows
+from feedline.datasets.records import tar_format
+from feedline.datasets.records.record_index import RestIsLost, ScannedIndex, scanned
+from feedline.datasets.records.tar_format import Damage, Unsupported
+from feedline.errors import DataError
+from feedline.graph.user_context import current_epoch
+from feedline.ops.sources import Source
+from feedline.storage import decompression, files
+
+LARGEST_SAMPLE, MOST_MEMBERS, LONGEST_PADDING = 2 << 30, 100_000, 64 << 20
+_PLAIN_MAGIC, _MAGIC_OFFSET = b"ustar", 257
+_PIECE_BYTES = 1 << 20
+_NO_SAMPLES = "none of its members is a sample. Name them KEY.EXTENSION, or leave the shard out."
+_METADATA = re.compile(r"(?:\./)?__[^/]*__(?:$|/)")
+
+# Whether the member of this name belongs to a sample.
+Rule = Callable[[str], bool]
+
+
+class TarShards(BlockRows):
+    """A dict for each sample: its "__key__", and the bytes of each member by extension.
+
+    The key ends at the first dot of a member's base name, and extensions are put in lower case.
+    Plain local tars have random access; compressed or remote ones are streamed.
+    """
+
+    def __init__(self, paths: files.Paths, *, storage_options: files.StorageOptions = None) -> None:
+        paths = files.labelled("TarShards", paths, storage_options)
+        shards = files.expand("TarShards", paths)
+        is_plain = not any(map(files.is_url, shards)) and all(
+            files.read(shard, _MAGIC_OFFSET, 5) == _PLAIN_MAGIC for shard in shards
+        )
+        shards = files.all_pinned(shards) if is_plain else shards
+        indexed = Source(_Index(shards, _is_field), "TarShards") if is_plain else None
+        super().__init__(shards, _Reader(), indexed)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.__name__ = "TarShards"  # as `explain`, warnings and errors show it
+
+    def __call__(self, shard: str) -> Iterator[dict[str, Any]]:
+        is_earlier = (epoch := current_epoch()) and epoch.settings.as_written
+        return read_shard(shard, _was_field if is_earlier else _is_field)
+
+
+def _is_field(name: str) -> bool:
+    base = name.rpartition("/")[2]
+    return base.find(".") > 0 and not ("__" in name and _METADATA.match(name))
+
+
+def _was_field(name: str) -> bool:
+    """For the epoch of a state of format 1 or 2, whose positions count all visible files."""
+    return name.rpartition("/")[2][:1] not in ("", ".")
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A member's key and extension."""
+    folder, slash, base = name.removeprefix("./").rpartition("/")
+    stem, _, extension = base.partition(".")
+    return (folder.rstrip("/") or folder) + slash + stem, extension.lower()
+
+
+class _Keys:
+    """Tells a key that is used again from a sample that is torn apart, whose parts share no field.
+
+    It keeps hashes, since names may be long.
+    """
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._fields: dict[int, frozenset[int]] = {}
+        self._shared: dict[frozenset[int], frozenset[int]] = {}
+
+    def checked(self, sample: dict[str, Any]) -> dict[str, Any]:
+        key, fields = sample["__key__"], frozenset(map(hash, sample))
+        if earlier := self._fields.get(hash(key)):
+            if len(earlier & fields) == 1:  # "__key__"
+                raise Unsupported(
+                    f"the members of {key!r} are not adjacent. Pack the shard with "
+                    "`tar --sort=name`, or give other samples other keys."
+                )
+            if self._rule is _was_field:
+                raise Unsupported(
+                    f"the key {key!r} comes again, which ended the shard in the release that saved "
+                    'the loaded state. Pass on_error="skip" for this epoch, or begin the next.'
+                )
+        self._fields[hash(key)] = self._shared.setdefault(fields, fields)
+        return sample
+
+
+def _samples(
+    file: BinaryIO, rule: Rule, with_content: bool
+) -> Iterator[tuple[dict[str, Any], int, int]]:
+    """Each sample, with the offsets of its first header and of its end."""
+    keys, has_members = _Keys(rule), False
+
+    def skip(size: int) -> None:
+        nonlocal has_members
+        has_members = True
+        (_drop if with_content else _seek_past)(file, size)
+
+    take = decompression.read_up_to if with_content else _seek_past
+    sample: dict[str, Any] = {}
+    current, first, last, limit = None, 0, 0, 0
+    for name, start, offset, stop in tar_format.members(file, skip, rule):
+        key, extension = _split(name)
+        if key != current:
+            if sample:
+                yield keys.checked(sample), first, last
+            sample, current, first, limit = {"__key__": key}, key, start, offset + LARGEST_SAMPLE
+        if extension in sample:
+            raise Unsupported(f"the sample {key!r} has {extension!r} twice. Rename {name}.")
+        if stop > limit or len(sample) > MOST_MEMBERS:
+            what = "2 GiB" if stop > limit else f"{MOST_MEMBERS:,} members"
+            raise Unsupported(f"the sample {key!r} is over the limit of {what}. Split it.")
+        size, last = stop - offset, stop
+        # A content that is cut short shows at the next header, before its sample is given.
+        sample[extension] = take(file, size)
+    # A compressed file's checksum is checked only at its end.
+    padding = 0
+    while rest := file.read(_PIECE_BYTES):
+        if rest.count(0) < len(rest):
+            raise _Joined
+        if (padding := padding + len(rest)) > LONGEST_PADDING:
+            raise Unsupported("the zeros after its end are over the limit of 64 MiB. Pack it anew.")
+    if sample:
+        yield keys.checked(sample), first, last
+    elif has_members and rule is _is_field:
+        raise _NoSamples(_NO_SAMPLES)
+
+
+class _NoSamples(Unsupported):
+    """One bad sample even with random access, so that the other shards can be read."""
+
+
+class _Joined(Unsupported):
+    """Something follows the archive's end."""
+
+
+def _seek_past(file: BinaryIO, size: int) -> None:
+    file.seek(size, os.SEEK_CUR)
+
+
+def _drop(file: BinaryIO, size: int) -> None:
+    for done in range(0, size, _PIECE_BYTES):
+        file.read(min(size - done, _PIECE_BYTES))
+
+
+def _fault(shard: str, error: DataError) -> DataError:
+    shown = files.shown(shard)
+    if isinstance(error, _Joined):
+        return DataError(
+            f"{shown} goes on after its end, as files joined with `cat` do. Join them with "
+            "`tar --concatenate`."
+        )
+    if isinstance(error, Unsupported):
+        return DataError(f"{shown}: {error}")
+    reason = error.reason if isinstance(error, decompression.DamagedStream) else error
+    return DataError(f"{shown} is no whole tar file ({reason}). Copy it again.")
+
+
+def read_shard(shard: str, rule: Rule = _is_field) -> Iterator[dict[str, Any]]:
+    with files.reading(shard) as file:
+        beginning = file.read(tar_format.BLOCK)
+        file.seek(0)
+        # By content, since names such as .tgz are many, and often wrong.
+        packed = None if tar_format.is_header(beginning) else decompression.by_content(beginning)
+        try:
+            for sample, _, _ in _samples(packed.opened(file) if packed else file, rule, True):
+                yield sample
+        except (Damage, Unsupported, decompression.DamagedStream) as error:
+            raise _fault(shard, error) from None
+
+
+def _extents(rule: Rule, shard: str) -> Iterator[tuple[int, int]]:
+    with files.reading(shard) as file:
+        try:
+            for _, start, stop in _samples(file, rule, False):
+                yield start, stop
+        except (Damage, _NoSamples) as error:
+            raise RestIsLost(str(_fault(shard, error))) from None
+        except Unsupported as error:
+            raise _fault(shard, error) from None
+
+
+class _Index(ScannedIndex):
+    """It holds no names: each sample is read with its headers."""
+
+    def __init__(self, shards: list[str], rule: Rule) -> None:
+        # The disk cache knows a scan by this name.
+        owner = "TarShards" if rule is _is_field else "TarShards, for an earlier state"
+        found = scanned(owner, shards, partial(_extents, rule))
+        if all(scan.damage.endswith(_NO_SAMPLES) for scan in found):
+            raise DataError(found[0].damage)
+        super().__init__(shards, found)
+        self._rule = rule
+
+    def _as_it_was(self) -> "_Index":
+        return _Index(self._paths, _was_field)
+
+    def _members(self, file: BinaryIO) -> Iterator[tuple[str, int, int, int]]:
+        return tar_format.members(file, partial(_seek_past, file), self._rule)
+
+    def _parse(self, shard: str, start: int, data: bytes) -> dict[str, Any]:
+        file = io.BytesIO(data)
+        sample: dict[str, Any] = {}
+        with contextlib.suppress(Damage, Unsupported):
+            for name, _, offset, stop in self._members(file):
+                sample["__key__"], extension = _split(name)
+                sample[extension] = file.read(stop - offset)
+                if stop == len(data):
+                    return sample
+        raise DataError(f"{shard} has changed since it was indexed. Make the data set again.")
+
+    def _describe(self, shard: str, start: int) -> str:
+        with contextlib.suppress(DataError, OSError), files.opened(shard) as file:
+            file.seek(start)
+            for name, *_ in self._members(file):
+                return f"key {_split(name)[0]}"
+        return super()._describe(shard, start)

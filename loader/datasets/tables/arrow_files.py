@@ -1,0 +1,230 @@
+"""`Arrow`."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from feedline.datasets.blocks import BlockRows
+from feedline.datasets.file_sources import Recent, checked_columns
+from feedline.datasets.tables import arrow_ipc as ipc
+from feedline.datasets.tables.arrow_index import ArrowIndex
+from feedline.datasets.tables.arrow_ipc import Span
+from feedline.datasets.tables.arrow_layout import Batch, Layout, Part, next_header, survey
+from feedline.datasets.tables.arrow_rows import (
+    Row,
+    each_row,
+    naming_damage,
+    report_damage,
+    rows_at_once,
+    rows_of,
+)
+from feedline.datasets.tables.arrow_schemas import (
+    Partition,
+    Schemas,
+    common_schema,
+    conformed,
+    distinct,
+    partitions_of,
+)
+from feedline.errors import DataError, UnreachableError
+from feedline.graph.failure import BadRow
+from feedline.ops.sources import Source
+from feedline.storage import files
+
+BLOCK_BYTES = 4 << 20
+_SPANS_KEPT = 64
+_MOST_ROWS = 1 << 32
+_URL_OF_FILES = re.compile(r"[*?{]|\.(arrows?|feather|ipc)$")
+
+
+class Arrow(BlockRows):
+    """A dict for each row of Arrow IPC files or streams, or of a folder from `save_to_disk`.
+
+    It has random access if all files are local and uncompressed, and is streamed otherwise.
+    """
+
+    def __init__(
+        self,
+        paths: files.Paths,
+        columns: Sequence[str] | None = None,
+        *,
+        storage_options: files.StorageOptions = None,
+    ) -> None:
+        paths = files.labelled("Arrow", paths, storage_options)
+        columns = checked_columns("Arrow", columns)
+        matches = _matched(paths)
+        layouts = files.each(partial(survey, Schemas()), [path for path, _ in matches])
+        readable = distinct((x.part.path, x.schema) for x in layouts if x.schema is not None)
+        damage = [batch.damage for x in layouts for batch in x.batches or () if batch.damage]
+        report_damage("Arrow", damage, bool(readable))
+        folders = partitions_of(matches)
+        names, common = common_schema(readable, folders, columns)
+        wanted = set(names)
+        by_schema = {
+            id(schema): [n for n, name in enumerate(schema.names) if name in wanted]
+            for _, schema in readable
+        }
+        fields = [by_schema.get(id(layout.schema), []) for layout in layouts]
+        reader = _Blocks([layout.part for layout in layouts], fields, folders, common)
+        if all(layout.is_mappable for layout in layouts):
+            super().__init__(
+                [], reader, Source(ArrowIndex(layouts, fields, folders, common), "Arrow")
+            )
+        else:
+            blocks = [block for pair in enumerate(layouts) for block in _blocks(*pair)]
+            super().__init__(blocks, reader)
+
+
+def _matched(paths: files.Paths) -> list[tuple[str, str]]:
+    listed: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
+    saved = files.each(_saved_files, [files.located("Arrow", path) for path in listed])
+    if not any(saved):
+        return files.matched("Arrow", paths)
+    pairs = zip(saved, listed, strict=True)
+    return files.matched("Arrow", [path for names, given in pairs for path in names or [given]])
+
+
+def _saved_files(path: str) -> list[str]:
+    """The files of a folder from Hugging Face's `save_to_disk`, if it is one, in its own order."""
+    folder = path.rstrip("/")
+    if _URL_OF_FILES.search(folder) if files.is_url(folder) else not os.path.isdir(folder):
+        return []
+    state, splits = f"{folder}/state.json", f"{folder}/dataset_dict.json"
+    try:
+        if files.exists(listing := state):
+            names = [entry["filename"] for entry in json.loads(files.read(state))["_data_files"]]
+            if not names or any("/" in name for name in names):
+                raise ValueError("it must name files in its own folder")
+            return [f"{folder}/{name}" for name in names]
+        if not files.exists(listing := splits):
+            return []
+        names = json.loads(files.read(splits))["splits"]
+        example = f"{files.shown(folder)}/{names[0]}"
+    except UnreachableError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise DataError(
+            f"{files.shown(listing)} is not as save_to_disk writes it ({error!r}). Save the data "
+            "set again, or name its files with a pattern such as 'data/*.arrow'."
+        ) from error
+    raise DataError(f"{files.shown(folder)} holds the splits {names}. Name one, as in {example}.")
+
+
+class _Block(NamedTuple):
+    """Adjacent record batches of a file. Without them, the whole file as a stream."""
+
+    file: int
+    batches: tuple[Batch, ...] | None
+    # The rows before it. A remote file's footer doesn't count them.
+    row: int | None = 0
+
+
+def _blocks(number: int, layout: Layout) -> Iterator[_Block]:
+    if layout.batches is None:
+        yield _Block(number, None)
+        return
+    run: list[Batch] = []
+    row: int | None = 0
+    for batch in layout.batches:
+        if run and not sum(run[-1].span) <= batch.span.offset <= sum(batch.span) <= (
+            run[0].span.offset + BLOCK_BYTES
+        ):
+            yield _Block(number, tuple(run), row)
+            is_remote = files.is_url(layout.part.path)
+            row = None if row is None or is_remote else row + sum(each.rows for each in run)
+            run = []
+        run.append(batch)
+    if run:
+        yield _Block(number, tuple(run), row)
+
+
+def _read_span(part: Part, span: Span) -> bytes:
+    ipc.within("a record batch", span.size, ipc.LARGEST_BATCH)
+    if span.offset < 0 or sum(span) > part.length:
+        raise ValueError("a record batch lies outside the file")
+    return files.read(part.path, *span)
+
+
+def _row_count(message: ipc.Bytes) -> int:
+    """A record batch whose header is damaged counts as one row."""
+    try:
+        header = ipc.read_header(io.BytesIO(message).read)
+    except ValueError:
+        return 1
+    return header.rows if header and 0 <= header.rows < _MOST_ROWS else 1
+
+
+class _Blocks:
+    """Reads the rows of a block, and holds one record batch at a time or `BLOCK_BYTES`."""
+
+    def __init__(
+        self, parts: list[Part], fields: list[list[int]], folders: list[Partition], common: bytes
+    ) -> None:
+        self.__name__ = "Arrow"
+        self._parts, self._fields, self._folders, self._common = parts, fields, folders, common
+        # Schemas and dictionaries, which many blocks of a file need.
+        self._shared = Recent(_read_span, _SPANS_KEPT)
+
+    def __call__(self, block: _Block) -> Iterator[Row | BadRow]:
+        if block.batches is None:
+            return self._of_stream(block.file)
+        return self._of_batches(block.file, block.batches)
+
+    def start_of(self, block: _Block) -> tuple[str, int | None]:
+        return self._parts[block.file].path, block.row
+
+    def rows_in(self, block: _Block) -> int:
+        part = self._parts[block.file]
+        return sum(_row_count(_read_span(part, batch.span)) for batch in block.batches or ())
+
+    def _of_batches(self, number: int, batches: tuple[Batch, ...]) -> Iterator[Row | BadRow]:
+        part, start = self._parts[number], batches[0].span.offset
+        with naming_damage(part.place(start), "Arrow"):
+            data = memoryview(_read_span(part, Span(start, sum(batches[-1].span) - start)))
+            for span, _, dictionaries, damage in batches:
+                if damage:
+                    yield BadRow(DataError(damage))
+                    continue
+                schema = part.schema_message(self._shared.get(part, part.schema))
+                messages: list[ipc.Bytes] = [self._shared.get(part, at) for at in dictionaries]
+                messages.append(data[span.offset - start :][: span.size])
+                yield from self._rows(number, span.offset, schema, messages)
+
+    def _of_stream(self, number: int) -> Iterator[Row | BadRow]:
+        part, dictionaries = self._parts[number], ipc.Dictionaries[bytes]()
+        with files.opened(part.path) as file:
+            file.seek(part.schema.offset)
+            schema = file.read(part.schema.size)
+            while True:
+                with naming_damage(part.place(offset := file.tell()), "Arrow"):
+                    if not (header := next_header(part, file)):
+                        return
+                    size = ipc.within("a record batch", header.body_size, ipc.LARGEST_BATCH)
+                    message = header.data + ipc.exactly(file.read, size)
+                if header.kind == ipc.DICTIONARY:
+                    dictionaries.add(header, message)
+                else:
+                    yield from self._rows(number, offset, schema, [*dictionaries.current, message])
+
+    def _rows(
+        self, number: int, offset: int, schema: bytes, messages: list[ipc.Bytes]
+    ) -> Iterator[Row | BadRow]:
+        place = f"{files.shown(self._parts[number].path)}, record batch at byte {offset:,}"
+        try:
+            with naming_damage(place, "Arrow"):
+                batch = ipc.decode_batch(schema, messages, self._fields[number])
+                batch.validate(full=True)
+        except DataError as error:
+            yield BadRow(error, _row_count(messages[-1]))
+            return
+        step = rows_at_once(len(batch), batch.get_total_buffer_size())
+        convert = partial(self._converted, self._folders[number])
+        for first in range(0, len(batch), step):
+            yield from each_row(batch.slice(first, step), convert, place, first, "Arrow")
+
+    def _converted(self, folder: Partition, batch: Any) -> list[Row]:
+        return rows_of(conformed(batch, self._common, folder))

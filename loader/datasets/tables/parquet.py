@@ -1,0 +1,255 @@
+"""`Parquet`."""
+
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from feedline.datasets.blocks import BlockRows
+from feedline.datasets.file_sources import Recent, checked_columns
+from feedline.datasets.tables.arrow_rows import (
+    Row,
+    changed,
+    check_row_size,
+    each_row,
+    naming_damage,
+    report_damage,
+    rows_at_once,
+    rows_of,
+)
+from feedline.datasets.tables.arrow_schemas import (
+    Partition,
+    Schemas,
+    common_schema,
+    conformed,
+    distinct,
+    partitions_of,
+)
+from feedline.datasets.tables.arrow_values import arrow, size_of
+from feedline.datasets.tables.parquet_ranges import Ranges, RowGroupFile, all_fit
+from feedline.errors import DataError, UnreachableError
+from feedline.graph.failure import BadRow
+from feedline.storage import files
+
+LONGEST_FOOTER = 1 << 30
+# A file ends with the footer's length and four letters.
+_END_BYTES = 8
+_USUAL_FOOTER_BYTES = 64 << 10
+_FOOTER_BYTES_KEPT = 8 << 20
+# With a buffer, pyarrow reads a column page by page instead of whole.
+_COLUMN_BUFFER_BYTES = 64 << 10
+# A page is unpacked whole, and one of each column is held at a time.
+LARGEST_PAGES = 2 << 30
+
+
+class Parquet(BlockRows):
+    """A dict for each row. The row groups are its blocks.
+
+    Folders such as `kind=a/` below the pattern's fixed part are columns.
+    """
+
+    def __init__(
+        self,
+        paths: files.Paths,
+        columns: Sequence[str] | None = None,
+        *,
+        storage_options: files.StorageOptions = None,
+    ) -> None:
+        paths = files.labelled("Parquet", paths, storage_options)
+        columns = checked_columns("Parquet", columns)
+        matches = _matched(paths)
+        found = [path for path, _ in matches]
+        parts, sizes, schemas = zip(*files.each(partial(_survey, Schemas()), found), strict=True)
+        layouts = distinct(pair for pair in zip(found, schemas, strict=True) if pair[1] is not None)
+        report_damage("Parquet", [part.damage for part in parts if part.damage], bool(layouts))
+        folders = partitions_of(matches)
+        names, schema = common_schema(layouts, folders, columns)
+        groups = [(n, group) for n, rows in enumerate(sizes) for group in range(len(rows))]
+        firsts = [list(accumulate(rows, initial=0)) for rows in sizes]
+        super().__init__(groups, _RowGroups(parts, firsts, folders, names, schema))
+
+
+def _matched(paths: files.Paths) -> list[tuple[str, str]]:
+    """As in pyarrow, a folder stands for the files below it, but for such as Spark's `_SUCCESS`."""
+    listed: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
+    texts = [files.located("Parquet", path) for path in listed]
+    folders = {text.rstrip("/") for text in texts if text.endswith("/") or os.path.isdir(text)}
+    if not folders:
+        return files.matched("Parquet", paths)
+    patterns = [f"{x.rstrip('/')}/**/[!_]*" if x.rstrip("/") in folders else x for x in texts]
+    matches = files.matched("Parquet", patterns)
+    # Where every file is in a folder such as `_year=2024`, those are the data.
+    return [
+        (p, at) for p, at in matches if at not in folders or "/_" not in p[len(at) :]
+    ] or matches
+
+
+class _Part(NamedTuple):
+    """A file, and what it takes to find its footer again and to know it for the same."""
+
+    path: str
+    length: int
+    footer_length: int = 0
+    checksum: int = 0
+    damage: str = ""
+
+
+def _survey(schemas: Schemas, path: str) -> tuple[_Part, list[int], Any]:
+    """The file, the rows of each block, and its schema. Without a footer it is one bad sample."""
+    length = files.size_of(path := files.pinned(path))
+    start = max(length - _USUAL_FOOTER_BYTES, 0)
+    tail = files.read(path, start, length - start)
+    try:
+        with naming_damage(files.shown(path), "Parquet"):
+            file = _parsed(footer := _footer(path, length, tail))
+            part = _Part(path, length, len(footer), zlib.crc32(footer))
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            return part, [group.num_rows for group in groups], schemas.interned(file.schema_arrow)
+    except UnreachableError:
+        raise
+    except DataError as error:
+        return _Part(path, length, damage=str(error)), [1], None
+
+
+def _footer(path: str, length: int, tail: bytes) -> bytes:
+    size = int.from_bytes(tail[-_END_BYTES:-4], "little") + _END_BYTES
+    if not tail.endswith((b"PAR1", b"PARE")) or size > length:
+        raise ValueError("it doesn't end with a footer, so it is cut short or no Parquet file")
+    if size > LONGEST_FOOTER:
+        raise ValueError(f"its footer has {size:,} bytes, and the limit is {LONGEST_FOOTER:,}")
+    if size > len(tail):
+        return files.read(path, length - size, size - len(tail)) + tail
+    return tail[-size:]
+
+
+def _parsed(footer: bytes) -> Any:
+    return arrow("parquet").ParquetFile(arrow().BufferReader(b"PAR1" + footer))
+
+
+def _metadata(ranges: Ranges, part: _Part) -> Any:
+    start = part.length - part.footer_length
+    if files.is_url(part.path):
+        footer = ranges.read(part.path, part.length, start, part.length)
+    else:
+        footer = files.read(part.path, start, part.footer_length)
+    if zlib.crc32(footer) != part.checksum:
+        raise changed(part.path)
+    return _parsed(footer).metadata
+
+
+def _column_chunks(footer: Any, group: int, columns: list[str]) -> list[Any]:
+    """Call it only once a reader has opened them. It raises if one is damaged, and this aborts."""
+    names, prefixes = set(columns), tuple(f"{name}." for name in columns)
+    paths = [footer.schema.column(n).path for n in range(footer.num_columns)]
+    wanted = [n for n, path in enumerate(paths) if path in names or path.startswith(prefixes)]
+    return list(map(footer.row_group(group).column, wanted))
+
+
+def _decoded_size(chunks: list[Any]) -> int:
+    # Repeated values take next to no room in the file.
+    return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+
+
+def _check_sizes(path: str, chunks: list[Any], rows: int) -> None:
+    # pyarrow holds two levels of two bytes beside each value of four or more.
+    sizes = [max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks]
+    check_row_size(sum(sizes) // max(rows, 1))
+    if sum(chunk.total_uncompressed_size for chunk in chunks) > LARGEST_PAGES:
+        starts = {at for x in chunks for at in (x.dictionary_page_offset, x.data_page_offset) if at}
+        if (size := sum(_page_size(path, start) for start in starts)) > LARGEST_PAGES:
+            raise ValueError(
+                f"its columns' first pages unpack to {size:,} bytes, and the limit is "
+                f"{LARGEST_PAGES:,}. Choose fewer with columns=, or write smaller pages"
+            )
+
+
+def _page_size(path: str, start: int) -> int:
+    """Thrift writes a tag, the page's kind, a tag, and twice the size in groups of seven bits."""
+    size = 0
+    for place, byte in enumerate(files.read(path, start + 3, 5)):
+        size |= (byte & 0x7F) << (7 * place)
+        if byte < 0x80:
+            break
+    return size // 2
+
+
+class _CheckedFirst:
+    """A file that calls `check` when pyarrow has opened the columns but has unpacked nothing."""
+
+    def __init__(self, file: Any, check: Callable[[], None]) -> None:
+        self._file, self._check = file, cache(check)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def read(self, size: int = -1) -> Any:
+        self._check()
+        return self._file.read(size)
+
+
+class _RowGroups:
+    """Workers read the footers for themselves, since those of all files may take gigabytes."""
+
+    def __init__(
+        self,
+        parts: Sequence[_Part],
+        firsts: list[list[int]],
+        partitions: list[Partition],
+        names: list[str],
+        schema: bytes,
+    ) -> None:
+        self.__name__ = "Parquet"
+        self._parts, self._partitions, self._names, self._schema = parts, partitions, names, schema
+        self._firsts, self.rows = firsts, sum(each[-1] for each in firsts)
+        self._ranges = Ranges(all_fit(part.length for part in parts))
+        kept = _FOOTER_BYTES_KEPT * len(parts) // sum(part.footer_length for part in parts)
+        self._footers = Recent(partial(_metadata, self._ranges), min(max(kept, 4), 1024))
+
+    def start_of(self, block: tuple[int, int]) -> tuple[str, int]:
+        number, group = block
+        return self._parts[number].path, self._firsts[number][group]
+
+    def __call__(self, block: tuple[int, int]) -> Iterator[Row | BadRow]:
+        number, group = block
+        part, first = self._parts[number], 0
+        place = f"{files.shown(part.path)}, row group {group}"
+        if part.damage:
+            yield BadRow(DataError(part.damage))
+            return
+
+        def convert(batch: Any) -> list[Row]:
+            return rows_of(conformed(batch, self._schema, self._partitions[number]))
+
+        for batch in self._batches(part, group, place):
+            yield from each_row(batch, convert, place, first, "Parquet")
+            first += len(batch)
+
+    def _batches(self, part: _Part, number: int, place: str) -> Iterator[Any]:
+        with naming_damage(place, "Parquet"):
+            footer, names = self._footers.get(part), self._names
+            chunks = cache(partial(_column_chunks, footer, number, names))
+            rows, count = footer.row_group(number).num_rows, 0
+            with (
+                RowGroupFile(self._ranges, part.path, part.length, chunks)
+                if files.is_url(part.path)
+                else files.opened(part.path)
+            ) as file:
+                reader = arrow("parquet").ParquetFile(
+                    _CheckedFirst(file, lambda: _check_sizes(part.path, chunks(), rows)),
+                    metadata=footer,
+                    pre_buffer=False,
+                    buffer_size=_COLUMN_BUFFER_BYTES,
+                    page_checksum_verification=True,
+                )
+                for batch in reader.iter_batches(1, [number], names, use_threads=False):
+                    if not count:
+                        # The footer counts a repeated value once, so the first row has a say too.
+                        alike = rows * sum(map(size_of, batch.columns)) // 16
+                        size = max(_decoded_size(chunks()), alike)
+                        reader.reader.set_batch_size(rows_at_once(rows, size))
+                    count += len(batch)
+                    yield batch
+            if count != rows:
+                raise ValueError(f"it has {count:,} rows where the footer says {rows:,}")

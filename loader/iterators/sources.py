@@ -1,0 +1,275 @@
+"""MXNet's iterators over arrays, image records, MNIST, CSV and LibSVM files."""
+
+import math
+import os
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline import arguments, transforms, vision
+from feedline.datasets.any_data import source
+from feedline.datasets.arrays.array_files import read_idx
+from feedline.datasets.lines.libsvm import LibSVM
+from feedline.datasets.lines.line_rows import LineFormat, LineRows
+from feedline.datasets.records.recordio import ImageRecord
+from feedline.errors import ArgumentError, DataError
+from feedline.example import Example
+from feedline.iterators.base import DataIter, part_of
+from feedline.ops.batch import Last
+from feedline.ops.zipping import Zip
+from feedline.pipes.pipe import Pipe
+from feedline.storage import files
+from feedline.vision.images import opencv
+
+_LAST: dict[str, Last] = {"pad": "pad", "discard": "drop", "roll_over": "rollover"}
+
+
+class NDArrayIter(DataIter):
+    """Batches of the rows of arrays in memory.
+
+    `data` and `label` are each an array, or a list or dict of arrays. A batch's `data` holds them
+    all, with the labels last. `last_batch_handle` is "pad", "discard" or "roll_over".
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        label: Any = None,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        last_batch_handle: str = "pad",
+        data_name: str = "data",
+        label_name: str = "softmax_label",
+        **options: Any,
+    ) -> None:
+        arguments.choice("NDArrayIter: shuffle", shuffle, (True, False))
+        arguments.choice("NDArrayIter: last_batch_handle", last_batch_handle, list(_LAST))
+        fields = _named_arrays(data, data_name)
+        if not fields:
+            raise ArgumentError("NDArrayIter: data must hold at least one array.")
+        fields += _named_arrays(label, label_name)
+        if len({len(array) for _, array in fields}) > 1:
+            lengths = ", ".join(f"{name} has {len(array):,}" for name, array in fields)
+            raise ArgumentError(f"NDArrayIter: the arrays need equally many rows, but {lengths}.")
+        rows = source(tuple(array for _, array in fields))
+        rows = rows.shuffle() if shuffle else rows
+        batches = rows.batch(batch_size, last=_LAST[last_batch_handle])
+        super().__init__(batches, [name for name, _ in fields], **options)
+
+
+def _named_arrays(given: Any, name: str) -> list[tuple[str, Any]]:
+    if given is None:
+        return []
+    if not isinstance(given, Mapping):
+        arrays = given if isinstance(given, list | tuple) else [given]
+        given = {f"_{i}_{name}" if len(arrays) > 1 else name: a for i, a in enumerate(arrays)}
+    return [(key, _dense(key, array)) for key, array in given.items()]
+
+
+def _dense(name: str, given: Any) -> Any:
+    if hasattr(given, "toarray"):
+        raise ArgumentError(
+            f"NDArrayIter: {name} is sparse, which isn't supported. Use .toarray()."
+        )
+    array = np.asanyarray(given)
+    if not array.ndim:
+        raise ArgumentError(
+            f"NDArrayIter: {name} must be an array with a row for each sample, not one "
+            f"{type(given).__name__}. A list means several arrays; use numpy.array(...) for one."
+        )
+    return array
+
+
+class ImageRecordIter(DataIter):
+    """Batches of float32 (N, C, H, W) images, from 0 to 255 before `(x - mean) * scale / std`.
+
+    `resize` sets the shorter side. An image that is then smaller than `data_shape` is enlarged,
+    and cropped in the middle or at random. `preprocess_threads` is the number of workers.
+    Whatever `round_batch` is, the last batch is filled from the start, where each epoch begins.
+    """
+
+    def __init__(
+        self,
+        path_imgrec: str | os.PathLike[str],
+        data_shape: Sequence[int],
+        batch_size: int,
+        *,
+        path_imgidx: str | os.PathLike[str] | None = None,
+        label_width: int = 1,
+        shuffle: bool = False,
+        resize: int = -1,
+        rand_crop: bool = False,
+        mirror: bool = False,
+        rand_mirror: bool = False,
+        mean_r: float = 0,
+        mean_g: float = 0,
+        mean_b: float = 0,
+        std_r: float = 1,
+        std_g: float = 1,
+        std_b: float = 1,
+        scale: float = 1,
+        num_parts: int = 1,
+        part_index: int = 0,
+        round_batch: bool = True,
+        preprocess_threads: int | None = None,
+        **options: Any,
+    ) -> None:
+        if len(data_shape) != 3 or data_shape[0] not in (1, 3):
+            raise ArgumentError("ImageRecordIter: data_shape must be (1 or 3, height, width).")
+        channels, height, width = data_shape
+        records = ImageRecord(path_imgrec, path_imgidx or None)
+        rows = part_of("ImageRecordIter", records, num_parts, part_index)
+        rows = (rows.shuffle() if shuffle else rows).map(vision.Decode())
+        rows = rows.map(vision.Resize(resize)) if resize > 0 else rows
+        labels = arguments.integer("ImageRecordIter: label_width", label_width, 1)
+        rows = rows.map(_Fitted(channels, height, width, labels))
+        rows = rows.map((vision.RandomCrop if rand_crop else vision.CenterCrop)((height, width)))
+        if mirror or rand_mirror:
+            rows = rows.map(vision.RandomHorizontalFlip(1 if mirror else 0.5))
+        mean, std = [mean_r, mean_g, mean_b][:channels], np.array([std_r, std_g, std_b][:channels])
+        rows = rows.map(transforms.TensorLambda(_channels_first))
+        rows = rows.map(transforms.Normalize(mean, std / scale))
+        if preprocess_threads is not None:
+            options.setdefault("workers", preprocess_threads)
+        super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
+
+
+class _Fitted:
+    """Fits an example's image and label to the shapes that the iterator was given."""
+
+    def __init__(self, channels: int, height: int, width: int, labels: int) -> None:
+        self._channels, self._height, self._width, self._labels = channels, height, width, labels
+
+    def __call__(self, example: Example) -> Example:
+        image, label = example
+        if label.size != self._labels:
+            raise ValueError(f"it has {label.size} labels. Pass label_width={label.size}.")
+        rows, columns = image.shape[:2]
+        if (growth := max(self._height / rows, self._width / columns)) > 1:
+            size = (
+                max(round(rows * growth), self._height),
+                max(round(columns * growth), self._width),
+            )
+            image = vision.Resize(size)(image)
+        if self._channels == 1:
+            image = opencv().cvtColor(image, opencv().COLOR_RGB2GRAY)[..., None]
+        return Example(image, label)
+
+
+def _channels_first(image: Any) -> Any:
+    return image.transpose(2, 0, 1)
+
+
+class MNISTIter(DataIter):
+    """Batches of float32 pixels divided by 256, and float32 labels, from two IDX files.
+
+    It takes part `part_index` of `num_parts`, shuffles it once for all epochs, and drops a short
+    last batch. `silent` has no effect, since it prints nothing.
+    """
+
+    def __init__(
+        self,
+        image: str | os.PathLike[str] = "train-images-idx3-ubyte",
+        label: str | os.PathLike[str] = "train-labels-idx1-ubyte",
+        batch_size: int = 128,
+        *,
+        shuffle: bool = True,
+        flat: bool = False,
+        seed: int = 0,
+        silent: bool = False,
+        num_parts: int = 1,
+        part_index: int = 0,
+        **options: Any,
+    ) -> None:
+        arguments.choice("MNISTIter: shuffle", shuffle, (True, False))
+        arguments.choice("MNISTIter: flat", flat, (True, False))
+        images, labels = read_idx(image), read_idx(label)
+        if images.ndim != 3 or labels.shape != images.shape[:1]:
+            raise DataError(
+                f"{image} has the shape {images.shape} and {label} has {labels.shape}, not "
+                "(N, H, W) and (N,). Check that they are from one data set and aren't swapped."
+            )
+        count, height, width = images.shape
+        shape = (height * width,) if flat else (1, height, width)
+        rows = source((images.reshape(count, *shape), labels))
+        rows = part_of("MNISTIter", rows, num_parts, part_index)
+        rows = rows.shuffle(seed=seed, reshuffle=False) if shuffle else rows
+        batches = rows.batch(batch_size, drop_last=True).collate().map(_as_floats)
+        super().__init__(batches, ["data", "softmax_label"], **options)
+
+
+def _as_floats(batch: tuple[Any, Any]) -> tuple[Any, Any]:
+    images, labels = batch
+    return np.divide(images, 256, dtype=np.float32), labels.astype(np.float32)
+
+
+_QUOTED = re.compile(r'"([^",]*)"')
+
+
+class CSVIter(DataIter):
+    """Batches from files of comma-separated numbers, with no header. Labels default to zeros."""
+
+    def __init__(
+        self,
+        data_csv: str | os.PathLike[str],
+        data_shape: Sequence[int],
+        batch_size: int,
+        *,
+        label_csv: str | os.PathLike[str] = "NULL",
+        label_shape: Sequence[int] = (1,),
+        dtype: str = "float32",
+        round_batch: bool = True,
+        **options: Any,
+    ) -> None:
+        arguments.choice("CSVIter: dtype", dtype, ("float32", "int32", "int64"))
+        rows = _arrays(data_csv, "data_shape", data_shape, dtype)
+        if label_csv == "NULL":
+            rows = rows.map(lambda row: (row, np.zeros(label_shape, dtype)))
+        else:
+            labels = _arrays(label_csv, "label_shape", label_shape, dtype)
+            if sum(1 for _ in labels) < sum(1 for _ in rows):
+                raise DataError(f"{label_csv} has fewer rows than {data_csv}. Check label_csv.")
+            rows = Pipe(Zip(rows._node, labels._node))  # MXNet allows labels to spare
+        super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
+
+
+class LibSVMIter(DataIter):
+    """Dense batches from a LibSVM file with zero-based indices."""
+
+    def __init__(
+        self,
+        data_libsvm: str | os.PathLike[str],
+        data_shape: Sequence[int],
+        batch_size: int,
+        *,
+        num_parts: int = 1,
+        part_index: int = 0,
+        round_batch: bool = True,
+        **options: Any,
+    ) -> None:
+        if len(data_shape) != 1:
+            raise ArgumentError("LibSVMIter: data_shape must be (number of features,).")
+        rows: Pipe = LibSVM(data_libsvm, data_shape[0], zero_based=True)
+        rows = part_of("LibSVMIter", rows, num_parts, part_index)
+        super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
+
+
+def _arrays(path: files.Path, option: str, shape: Sequence[int], dtype: str) -> Pipe:
+    found = files.expand("CSVIter", os.path.join(path, "*") if os.path.isdir(path) else path)
+    parse = partial(_array, option, tuple(shape), dtype)
+    return LineRows(found, LineFormat("CSVIter", "utf-8", parse, str.strip))
+
+
+def _array(option: str, shape: tuple[int, ...], dtype: str, line: str) -> Any:
+    cells = _QUOTED.sub(r"\1", line).rstrip().removesuffix(",").split(",")
+    if len(cells) != math.prod(shape):
+        wanted = f"{math.prod(shape)} numbers with commas between, as {option}={shape} needs"
+        raise ValueError(f"{reprlib.repr(line)} is not {wanted}. Correct the line, or the shape.")
+    try:
+        return np.array(cells, dtype).reshape(shape)
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{error}. Remove any header or empty cell, and check dtype.") from error

@@ -1,0 +1,1 @@
+"""`mix`: its weights, and the order in which its inputs take turns."""

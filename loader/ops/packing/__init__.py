@@ -1,0 +1,1 @@
+"""`pack`: its documents, and the two ways to fill rows with them."""

@@ -1,0 +1,158 @@
+"""The pipe that saved a state, rebuilt from the state's lines and the pipe that loads it."""
+
+import re
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from feedline.graph.graph import Graph
+from feedline.graph.node import Node, OneToOne, Selection
+from feedline.ops.elements import Filter
+from feedline.ops.maps import Map
+from feedline.ops.packing.pack import Pack
+
+# The operations that a remix can add and remove. A state knows only their names.
+MAPS = frozenset({"map", "random_map", "map_each", "decode", "collate"})
+STATELESS = MAPS | {"filter"}
+_MOST_READINGS = 8
+
+# How a run of maps and filters was: each is a node of the new pipe, or the name of a lost one.
+_Run = tuple[Node | str, ...]
+
+
+def name_in(line: str) -> str:
+    return line.partition("(")[0]
+
+
+class EarlierPipe:
+    """One reading of a state's lines. It may not fit them in their arguments."""
+
+    def __init__(self, new: Graph, runs: dict[Node, _Run], lines: dict[Node, str]) -> None:
+        """For each operation that is no map or filter: what followed it, and its line."""
+        self._new = new
+        # The new node of each old one, but for `stand_ins`, which take the place of what is gone.
+        self.twins: dict[Node, Node] = {}
+        self.stand_ins: set[Node] = set()
+        # The new pipe's nodes that are added, have other arguments, or lost a map or filter.
+        self.edits: dict[Node, set[str]] = {}
+        olds: dict[Node, Node] = {}
+        known = {each for run in runs.values() for each in run}
+        gone = {before: names for node, run in runs.items() for before, names in _gone(node, run)}
+        for node in new.nodes:
+            inputs = [olds[each] for each in node.inputs]
+            is_added = node.name in STATELESS and node not in known and self._follows(node, lines)
+            if is_added or not node.is_in_state:
+                olds[node] = inputs[0]
+                self._note(node, is_added and node.name)
+                continue
+            olds[node] = old = node.with_inputs(*inputs)
+            self.twins[old] = node
+            if isinstance(old, Pack) and (length := _length_in(lines.get(node, ""))):
+                self._note(node, length != old._length and "length")
+                old._length = length
+            for name in gone.get(node, ()):
+                olds[node] = _stand_in(name, olds[node])
+                self.stand_ins.add(olds[node])
+                self._note(node, f"no {name}")
+        self.graph = Graph(olds[new.output])
+
+    def edits_up_to(self, node: Node) -> set[str]:
+        """The kinds of change that the new node's outputs have been through."""
+        return self._edits_up_to[node]
+
+    @cached_property
+    def _edits_up_to(self) -> dict[Node, set[str]]:
+        found: dict[Node, set[str]] = {}
+        for node in self._new.nodes:
+            found[node] = self.edits.get(node, set()).union(*map(found.__getitem__, node.inputs))
+        return found
+
+    def _note(self, node: Node, edit: Any) -> None:
+        if edit:
+            self.edits.setdefault(node, set()).add(edit)
+
+    @staticmethod
+    def _follows(node: Node, lines: dict[Node, str]) -> bool:
+        """Whether it is in the old part of the pipe, and not in a new input of a mix."""
+        while node.name in STATELESS or not node.is_in_state:
+            node = node.input
+        return node in lines
+
+
+def paired(graph: Graph, lines: list[str], without: Collection[Node]) -> dict[Node, int] | None:
+    """The line of each operation that is no map or filter, if the pipes have the same ones."""
+    nodes = [n for n in graph.saved_nodes if n not in without and n.name not in STATELESS]
+    numbers = [n for n, line in enumerate(lines) if name_in(line) not in STATELESS]
+    are_same = [node.name for node in nodes] == [name_in(lines[n]) for n in numbers]
+    return dict(zip(nodes, numbers, strict=True)) if are_same else None
+
+
+def earlier_pipes(
+    graph: Graph, lines: list[str], numbers: dict[Node, int], without: Collection[Node]
+) -> Iterator[EarlierPipe]:
+    """Of two filters in a row, either may be the new one. The later one is tried first."""
+    following: dict[Node, list[Node]] = {}
+    for node in graph.saved_nodes:
+        if node in numbers:
+            following[node] = run = []
+        elif node not in without:
+            run.append(node)
+    ends = [*numbers.values(), len(lines)][1:]
+    readings = {
+        node: list(
+            islice(
+                _readings(list(map(name_in, lines[start + 1 : end])), following[node]),
+                _MOST_READINGS,
+            )
+        )
+        for (node, start), end in zip(numbers.items(), ends, strict=True)
+    }
+    # The inputs of a mix are mostly made by one function, so all runs are read alike.
+    for number in range(max(map(len, readings.values()))):
+        runs = {node: each[min(number, len(each) - 1)] for node, each in readings.items()}
+        yield EarlierPipe(graph, runs, {node: lines[n] for node, n in numbers.items()})
+
+
+def _readings(names: list[str], nodes: list[Node]) -> Iterator[_Run]:
+    """The ways to find as many of the old names as possible among the nodes, in order."""
+    # How many can be found of the names from i on, among the nodes from j on.
+    most = [[0] * (len(nodes) + 1) for _ in range(len(names) + 1)]
+    for i in reversed(range(len(names))):
+        for j in reversed(range(len(nodes))):
+            found = most[i + 1][j + 1] + (names[i] == nodes[j].name)
+            most[i][j] = max(found, most[i + 1][j], most[i][j + 1])
+
+    def readings(i: int, first: int) -> Iterator[_Run]:
+        if i == len(names):
+            yield ()
+            return
+        for j in range(first, len(nodes)):
+            if names[i] == nodes[j].name and most[i + 1][j + 1] + 1 == most[i][first]:
+                yield from ((nodes[j], *rest) for rest in readings(i + 1, j + 1))
+        if most[i + 1][first] == most[i][first]:
+            yield from ((names[i], *rest) for rest in readings(i + 1, first))
+
+    return readings(0, 0)
+
+
+def _gone(first: Node, run: _Run) -> Iterator[tuple[Node, list[str]]]:
+    """Each node, with the names of the operations that followed it and are gone."""
+    names = list[str]()
+    for each in run:
+        if isinstance(each, str):
+            names.append(each)
+        else:
+            yield first, names
+            first, names = each, []
+    yield first, names
+
+
+def _length_in(line: str) -> int | None:
+    return int(found[1]) if (found := re.match(r"pack\(length=(\d+)", line)) else None
+
+
+def _stand_in(name: str, source: Node) -> OneToOne | Selection:
+    node = Filter(source, lambda _: True, None) if name == "filter" else Map(source, lambda x: x)
+    node.name = name
+    return node
