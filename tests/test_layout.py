@@ -193,7 +193,8 @@ def test_a_coordinator_loads_no_numpy():
 
 def test_a_job_loads_neither_the_client_nor_other_data_sets():
     loaded = loaded_by(
-        "import feedline.workers.supervisor, feedline.service.sequencer, feedline.datasets.mnist"
+        "import feedline.workers.supervisor, feedline.service.sequencer, "
+        "feedline.datasets.arrays.mnist"
     )
     unneeded = {
         "feedline.client",

@@ -174,7 +174,7 @@ def test_a_map_may_change_a_row_in_place(write, shuffles):
 def test_memory_follows_the_rows_in_flight_and_not_the_row_group(write):
     path = write("t", {"x": noise(4000, 10_000)}, use_dictionary=False, write_batch_size=32)
     before, most, count = pa.total_allocated_bytes(), 0, 0
-    for _ in Parquet(path)._node._read((0, 0)):
+    for _ in Parquet(path):
         most, count = max(most, pa.total_allocated_bytes() - before), count + 1
     assert (count, pq.read_metadata(path).num_row_groups) == (4000, 1)
     assert most < 12 << 20

@@ -16,7 +16,7 @@ from table_files import plain
 
 import feedline as fl
 from feedline.batchify import AsList, Group, Pad, Stack
-from feedline.graph.values import safe_copy
+from feedline.columns.values import safe_copy
 from feedline.protocol.codec import Codec
 
 pytestmark = pytest.mark.filterwarnings("error::feedline.FeedlineWarning")

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batchify import subclasses, tensors
+from feedline.batchify import subclasses
 from feedline.batchify.base import mismatch
 from feedline.batchify.containers import Kind, kind_of
+from feedline.columns import tensors
 from feedline.errors import BatchError
 
 Array = NDArray[Any]

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline import arguments
-from feedline.batchify import subclasses, tensors
+from feedline.batchify import subclasses
 from feedline.batchify.arrays import as_arrays
 from feedline.batchify.base import FieldBatchify
+from feedline.columns import tensors
 from feedline.errors import BatchError
 from feedline.protocol import slots
 

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline import arguments
-from feedline.batchify import tensors
 from feedline.batchify.arrays import (
     NUMBER_KINDS,
     Array,
@@ -22,6 +21,7 @@ from feedline.batchify.arrays import (
     ndim_of,
 )
 from feedline.batchify.base import FieldBatchify, mismatch
+from feedline.columns import tensors
 from feedline.errors import ArgumentError, BatchError
 from feedline.protocol import slots
 

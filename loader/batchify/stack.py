@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batchify import containers, subclasses, tensors
+from feedline.batchify import containers, subclasses
 from feedline.batchify.arrays import (
     LARGEST_EXACT_IN_FLOAT64,
     NUMBER_KINDS,
@@ -22,6 +22,7 @@ from feedline.batchify.arrays import (
 from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify, mismatch
 from feedline.batchify.containers import Kind
 from feedline.batchify.deferred_images import DeferredImage, DeferredPixels, finished
+from feedline.columns import tensors
 from feedline.columns.deferred import Unfinished
 from feedline.errors import BatchError
 from feedline.protocol import slots

@@ -7,8 +7,8 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.batchify import tensors
 from feedline.batchify.base import mismatch
+from feedline.columns import tensors
 from feedline.protocol.tensors import array_of_kind
 
 # Their subclasses, such as memmap, tell only where the numbers came from or how to index them.

@@ -174,10 +174,14 @@ class Loader(WithSampler):
         began = time.perf_counter()
         self._meter.started_at = self._meter.started_at or began
         self._changes.note_start(self._plan.graph, self._placement)
+        placement = self._placement
+        if self._plan.settings.as_written and isinstance(placement.share, str):
+            # The clients of a named job may change to today's order at different times.
+            placement = placement._replace(share=f"{placement.share} as written")
         executor = launch(
             self._plan,
             self._runtime,
-            earlier_order.placement_for(self._plan, self._placement),
+            placement,
             self._meter,
             self._require_open,
             self._hand_over.feeds_gpu(self._placement.forks),

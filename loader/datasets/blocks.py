@@ -6,11 +6,13 @@ how many rows all blocks have says so in `rows`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, chain, islice
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
+from feedline.columns.kinds import Objects, Table, joined, unstack
+from feedline.columns.values import weigh
 from feedline.datasets.file_sources import files_of_blocks
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.contexts import EpochContext
@@ -21,7 +23,7 @@ from feedline.graph.origin_codes import Origins, row_origins
 from feedline.graph.origins import OriginCodes
 from feedline.graph.random_keys import Indices
 from feedline.graph.user_context import skips_any_failure
-from feedline.ops.sampling import Shuffle, ShuffleOptions
+from feedline.ops.sampling import USUAL_BUFFER, Shuffle, ShuffleOptions
 from feedline.ops.sharding import BlockReader, ShardingFilter
 from feedline.ops.sources import source_node
 from feedline.ops.zipping import Zip
@@ -35,36 +37,50 @@ class OpenBlock:
     """A block's rows, whose numbers go up by `step` for each row of the file."""
 
     def __init__(self, read: Read, block: Any, first: int = 0, step: int = 1) -> None:
-        self._rows = chain.from_iterable(map(read, [block]))  # opened at the first row
+        self._outputs = chain.from_iterable(map(read, [block]))  # opened at the first row
         self._number, self._step = first, step
+        self._rest: Table | None = None
+        self.error: OutputError | None = None
+        self.has_ended = False
 
-    def __iter__(self) -> Iterator[tuple[Any, int]]:
-        number, step = self._number, self._step
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
         try:
-            for row in self._rows:
-                yield row, number
-                number += step * row.rows if type(row) is BadRow else step
+            for output in self._outputs:
+                yield output, self._numbered(output)
         except Exception as error:
-            raise OutputError(number) from error
+            raise OutputError(self._number) from error
 
-    def take(self, count: int, rows: list[Any], numbers: list[int]) -> None:
-        """Add up to `count` rows and their numbers to the lists, even if it then fails."""
-        taken, failure = list[Any](), None
+    def take(self, count: int) -> list[tuple[Table, Indices]]:
+        """Up to `count` rows, with their numbers. A failure ends the block, and is its `error`."""
+        taken: list[tuple[Any, Any]] = []
         try:
-            taken += islice(self._rows, count)
+            while count and (output := self._rest or next(self._outputs, _END)) is not _END:
+                self._rest = None
+                if type(output) is Table and output.length > count:
+                    self._rest = output.select(slice(count, None))
+                    output = output.select(slice(count))
+                count -= output.length if type(output) is Table else 1
+                taken.append((output, self._numbered(output)))
         except Exception as error:
-            self._rows, failure = chain(), error
-        rows += taken
+            self.error = OutputError(self._number)
+            self.error.__cause__ = error
+        self.has_ended = bool(count)
+        tables: list[tuple[Table, Indices]] = []
+        for are_tables, run in groupby(taken, lambda pair: type(pair[0]) is Table):
+            if are_tables:
+                tables += run
+            else:
+                rows, numbers = zip(*run, strict=True)
+                tables.append((Table(Objects(list(rows)), len(rows)), np.array(numbers)))
+        return tables
+
+    def _numbered(self, output: Any) -> Any:
         first, step = self._number, self._step
-        if BadRow in map(type, taken):
-            steps = (step * row.rows if type(row) is BadRow else step for row in taken)
-            *own, self._number = accumulate(steps, initial=first)
-            numbers += own
-        else:
-            self._number += step * len(taken)
-            numbers += range(first, self._number, step)
-        if failure is not None:
-            raise OutputError(self._number) from failure
+        if type(output) is Table:
+            self._number += step * output.length
+            return np.arange(first, self._number, step)
+        self._number += step * output.rows if type(output) is BadRow else step
+        return first
 
 
 class BlockPlaces:
@@ -123,17 +139,17 @@ class NumberedRows(BlockReader):
         return iter(OpenBlock(self.user_code[0], value))
 
     def origins_of(
-        self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Sequence[int]
+        self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Indices
     ) -> Origins:
         blocks = np.zeros((len(inputs), self.together), np.int64)
         for line, origin in zip(blocks, inputs.tolist(), strict=True):
             group = codes.indices(row_origins(origin))
             line[: len(group)] = group
-        numbers = np.array(ordinals, np.int64)
-        in_block, places = np.divmod(numbers.clip(0), self.together)
-        details = blocks[rows, places] + self.count * in_block
-        origins = codes.of_details(self, blocks[rows, 0], details)
-        for row in np.flatnonzero(numbers == UNKNOWN):
+        numbers, firsts = np.maximum(ordinals, 0), rows * self.together
+        in_block = numbers // self.together
+        details = blocks.take(firsts + numbers - in_block * self.together) + self.count * in_block
+        origins = codes.of_details(self, blocks.take(firsts), details)
+        for row in np.flatnonzero(ordinals == UNKNOWN):
             origins[row] = codes.untraced(origins[row])
         return origins
 
@@ -155,6 +171,12 @@ class NumberedRows(BlockReader):
 _OPEN_BLOCKS = 4
 _ROWS_A_TURN = 16
 _URLS_AHEAD = 8
+# Without `buffer_size`, a window has rows of the first size. If they are large, it still has the
+# usual number of them, up to the second size. Saved states depend on these.
+_WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 32 << 20, 1 << 30
+# A shuffled window leaves in tables of about this size.
+_TABLE_BYTES = 4 << 20
+_END = object()
 _SEEDS = range(1 << 40)
 
 
@@ -178,7 +200,7 @@ class BlockRows(Pipe):
 
     def shuffle(
         self,
-        buffer_size: int = 10000,
+        buffer_size: int | None = None,
         seed: int | None = None,
         reshuffle: bool = True,
         *,
@@ -232,49 +254,92 @@ def with_seeds(groups: Pipe, seed: int | None = None, reshuffle: bool = True) ->
 
 
 class _Shuffler:
-    def __init__(self, read: Callable[[Any], Iterable[Any]], size: int, together: int) -> None:
-        self.__name__ = "shuffled"
+    """Takes rows from each block in turn, and permutes each window of `size` of them."""
+
+    def __init__(self, read: Read, size: int | None, together: int) -> None:
+        self.__name__ = function_name(read)
         self.read, self.size, self.together = read, size, together
 
     def __call__(
         self, group: tuple[list[Any], int], step: int, skips_unreachable: bool
-    ) -> Iterator[Any]:
+    ) -> Iterator[tuple[Any, Any]]:
         blocks, seed = group
         rng, damage = np.random.default_rng(seed), list[OutputError]()
         opened = [OpenBlock(self.read, block, place, step) for place, block in enumerate(blocks)]
-        for rows, numbers in self._windows(opened, damage, skips_unreachable):
-            order = rng.permutation(len(rows))[::-1]
-            window = [rows[place] for place in order.tolist()]
-            rows.clear()
-            for number in np.array(numbers)[order[::-1]].tolist():
-                yield window.pop(), number  # each row is freed as it goes
+        size, held = self.size, _Held()
+        while True:
+            while opened and len(held.order) < (size or 1):
+                turns = -((len(held.order) - (size or 1)) // (_ROWS_A_TURN * len(opened)))
+                held.take_turns(opened, turns)
+                for error in filter(None, (block.error for block in opened)):
+                    if not _can_wait(error.__cause__, skips_unreachable):
+                        raise error
+                    damage.append(error)
+                opened = [block for block in opened if not block.has_ended]
+                size = size or _rows_in_window(held.tables)
+            if not len(held.order):
+                break
+            yield from _one_by_one(*held.give(rng.permutation(min(size or 1, len(held.order)))))
         if damage:  # raised last, so that the other blocks' rows aren't lost
             errors = [each.__cause__ for each in damage if each.__cause__]
-            error = DataError(" ".join(map(str, errors)))
-            error.__cause__ = max(errors, key=may_differ_by_host)  # it decides if ranks may skip it
-            raise OutputError(damage[0].number) from error
+            cause = DataError(" ".join(map(str, errors)))
+            cause.__cause__ = max(errors, key=may_differ_by_host)  # it decides if ranks may skip it
+            raise OutputError(damage[0].number) from cause
 
-    def _windows(
-        self, blocks: list[OpenBlock], damage: list[OutputError], skips_unreachable: bool
-    ) -> Iterator[tuple[list[Any], list[int]]]:
-        """Rows from each block in turn. Their numbers are apart, since pairs would cost a tenth."""
-        rows, numbers, before = list[Any](), list[int](), -1
-        while True:
-            while before < len(rows) < self.size:
-                before = len(rows)
-                for block in blocks:
-                    try:
-                        block.take(_ROWS_A_TURN, rows, numbers)
-                    except OutputError as error:
-                        if not _can_wait(error.__cause__, skips_unreachable):
-                            raise
-                        damage.append(error)
-            if not rows:
-                return
-            window = rows[: self.size], numbers[: self.size]
-            del rows[: self.size], numbers[: self.size]
-            before = -1
-            yield window
+
+class _Held:
+    """Rows that were taken from blocks. `order` has their places among `tables`, turn by turn."""
+
+    def __init__(self) -> None:
+        self.tables: list[tuple[Table, Indices]] = []
+        self.order = np.empty(0, np.int64)
+
+    def take_turns(self, blocks: list[OpenBlock], turns: int) -> None:
+        places = np.full((len(blocks), turns * _ROWS_A_TURN), -1)
+        first = sum(table.length for table, _ in self.tables)
+        for own, block in zip(places, blocks, strict=True):
+            self.tables += (taken := block.take(len(own)))
+            count = sum(table.length for table, _ in taken)
+            own[:count], first = np.arange(first, first + count), first + count
+        by_turn = places.reshape(len(blocks), turns, -1).transpose(1, 0, 2).ravel()
+        self.order = np.concatenate([self.order, by_turn[by_turn >= 0]])
+
+    def give(self, permutation: Indices) -> tuple[Table, Indices]:
+        """The first rows, in this order."""
+        count = len(permutation)
+        order = np.concatenate([self.order.take(permutation), self.order[count:]])
+        table = Table(joined([table.columns for table, _ in self.tables], order), len(order))
+        numbers = np.concatenate([numbers for _, numbers in self.tables]).take(order)
+        # As a copy, which keeps none of the window in memory.
+        rest = np.arange(count, len(order))
+        self.tables = [(table.select(rest), numbers[rest])] if len(rest) else []
+        self.order = rest - count
+        return table.select(slice(count)), numbers[:count]
+
+
+def _one_by_one(window: Table, numbers: Indices) -> Iterator[tuple[Any, Any]]:
+    """Columns leave in small tables, and other rows singly, so that each is freed as it goes."""
+    if type(window.columns) is Objects:
+        (rows := window.columns.items).reverse()
+        return ((rows.pop(), number) for number in numbers.tolist())
+    step = -(-window.length // (weigh(window.columns) // _TABLE_BYTES + 1))
+    cuts = (slice(start, start + step) for start in range(0, window.length, step))
+    return ((window.select(cut), numbers[cut]) for cut in cuts)
+
+
+def _rows_in_window(first_turn: list[tuple[Table, Indices]]) -> int:
+    rows = [row for table, _ in first_turn for row in unstack(table.columns)]
+    size = 64 + _stable_size(rows) // max(len(rows), 1)
+    return max(_WINDOW_BYTES // size, min(USUAL_BUFFER, _LARGEST_WINDOW_BYTES // size), 1)
+
+
+def _stable_size(value: Any) -> int:
+    """Unlike `weigh`, it is part of the order, so it depends on no library's version."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_stable_size, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str | bytes):
+        return 8 + len(value)
+    return 8 + value.nbytes if isinstance(value, np.ndarray) else 8
 
 
 def _can_wait(error: BaseException | None, skips_unreachable: bool) -> bool:
@@ -306,6 +371,10 @@ class _ShuffledRows(_Rows):
     @property
     def shuffling(self) -> ShuffleOptions:
         return self._options
+
+    def with_window(self, rows: int) -> Node:
+        options = self._options._replace(buffer_size=rows)
+        return _ShuffledRows(self.input, self._read, options, self._places)
 
     def order_arguments(self) -> dict[str, Any]:
         shuffler = self.user_code[0]

@@ -8,10 +8,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from feedline.columns.values import safe_copy
 from feedline.datasets.blocks import BlockRows
 from feedline.errors import ArgumentError, DataError, UnreachableError
 from feedline.graph.failure import may_differ_by_host
-from feedline.graph.values import safe_copy
 from feedline.ops.iterables import IterableSource, is_a, refuse_split_by_node, steps_of
 from feedline.pipes.pipe import Pipe
 from feedline.storage import files

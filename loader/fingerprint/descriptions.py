@@ -20,7 +20,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from feedline.batchify.tensors import is_tensor
+from feedline.columns.tensors import is_tensor
 from feedline.fingerprint import kinds
 from feedline.fingerprint.digests import (
     FILES,
@@ -33,7 +33,8 @@ from feedline.fingerprint.digests import (
 )
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
-from feedline.ops.sources import OPTIONS_LABEL, CompactList, FileList, Sequences, Source
+from feedline.ops.sources import CompactList, FileList, Sequences, Source
+from feedline.storage.options import OPTIONS_LABEL
 from feedline.workers import own_code
 from feedline.workers.by_value import nested_code, reduce_unpicklable
 from feedline.workers.own_code import is_library

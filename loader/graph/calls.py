@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from feedline.columns.deferred import running
+from feedline.columns.values import weigh
 from feedline.errors import BatchError, OutageError
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
@@ -23,7 +24,6 @@ from feedline.graph.origin_codes import BatchOrigin, OriginCode
 from feedline.graph.random_keys import Keys, derive
 from feedline.graph.rows import Rows
 from feedline.graph.user_context import producing
-from feedline.graph.values import weigh
 from feedline.protocol import slots
 from feedline.protocol.messages import NOWHERE
 from feedline.workers.job import CALLS, KEY, SITE

@@ -102,6 +102,9 @@ class Failure:
         """The same, where leaving it out would lose or mispair good samples."""
         return replace(self, message=f"{self.message}\n\n{advice}", can_skip=False)
 
+    def __deepcopy__(self, memo: Any) -> "Failure":
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
         # The exception may not survive pickling; its text does.
         return vars(replace(self, cause=None))

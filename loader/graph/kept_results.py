@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.graph.values import like
+from feedline.columns.values import like
 from feedline.workers.contents import as_array
 from feedline.workers.own_code import is_own
 from feedline.workers.reach import SCALARS, attributes_of, is_array, is_constant, is_table

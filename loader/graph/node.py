@@ -222,7 +222,8 @@ class Expansion(ElementOp):
     # How many later inputs `foresee` is shown, where they have random access.
     inputs_ahead = 0
     # True if `expand` gives pairs of an output and its number, which then stands for its ordinal in
-    # `origins_of`. It raises its errors as the cause of an `OutputError`.
+    # `origins_of`, or of a `Table` and its rows' numbers. It raises its errors as the cause of an
+    # `OutputError`.
     numbers_outputs = False
     may_lose_origins = True
 
@@ -237,7 +238,7 @@ class Expansion(ElementOp):
         return inputs.origins
 
     def origins_of(
-        self, codes: "OriginCodes", inputs: Origins, rows: Indices, ordinals: Sequence[int]
+        self, codes: "OriginCodes", inputs: Origins, rows: Indices, ordinals: Indices
     ) -> Origins:
         """The origins of outputs, given each one's row among the inputs and its ordinal there."""
         if inputs.dtype.hasobject:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from feedline.columns.values import safe_copy
 from feedline.graph.contexts import EpochContext, Runtime
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
@@ -24,7 +25,6 @@ from feedline.graph.origin_codes import OriginCode, as_origins
 from feedline.graph.progress import Progress
 from feedline.graph.rows import Rows
 from feedline.graph.snapshot import Address, Snapshot
-from feedline.graph.values import safe_copy
 
 Sink = Callable[[Failure], None]
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from feedline.columns.deferred import deferred, evaluated
+from feedline.columns import kinds
+from feedline.columns.kinds import unstack
+from feedline.columns.values import safe_copy, weigh
 from feedline.graph.failure import Failure, has_failure
 from feedline.graph.origin_codes import (
     BatchOrigin,
@@ -18,8 +19,6 @@ from feedline.graph.origin_codes import (
     unpacked_origins,
 )
 from feedline.graph.random_keys import Indices, Keys
-from feedline.graph.values import like, map_columns, safe_copy, unstack, weigh
-from feedline.protocol import slots
 
 
 @dataclass(slots=True)
@@ -27,7 +26,7 @@ class Rows:
     """Elements, with the key and the origin of each.
 
     They are held in one of three forms, so that work on whole arrays isn't undone between
-    operations: `listed`; `columns`, one sample's structure with stacked arrays as leaves; or
+    operations: `listed`; `columns`, one sample's structure with a column at each leaf; or
     `batches`, where each element is a batch that is still in one of these forms itself.
     """
 
@@ -76,7 +75,7 @@ class Rows:
     def copied(self) -> "Rows":
         """These elements, safe to change."""
         if self.columns is not None:
-            return self.with_columns(map_columns(deferred, self.columns))
+            return self.with_columns(kinds.copied(self.columns))
         return self.with_values(list(map(safe_copy, self.values)))
 
     def packed(self, is_sent: bool = True) -> tuple[Any, ...]:
@@ -84,12 +83,13 @@ class Rows:
         origins = packed_origins(self.origins) if is_sent else self.origins
         if self.columns is None:
             return self.keys, origins, self.values, None, self.positions
-        columns = map_columns(evaluated, self.columns) if is_sent else self.columns
+        columns = kinds.packed(self.columns) if is_sent else self.columns
         return self.keys, origins, None, columns, self.positions
 
     @classmethod
     def unpacked(cls, packed: Sequence[Any]) -> "Rows":
         keys, origins, listed, columns, positions = packed
+        columns = kinds.unpacked(columns)
         return cls(keys, unpacked_origins(origins), listed, columns, positions=positions)
 
     def cut(self, start: int, stop: int) -> "Rows":
@@ -98,7 +98,7 @@ class Rows:
         positions = None if self.positions is None else self.positions[part]
         rows = Rows(self.keys[part], self.origins[part], positions=positions)
         if self.columns is not None:
-            rows.columns = map_columns(itemgetter(part), self.columns)
+            rows.columns = kinds.select(self.columns, part)
         else:
             rows.listed = self.values[part]
         return rows
@@ -108,7 +108,7 @@ class Rows:
         positions = None if self.positions is None else self.positions[chosen]
         selected = Rows(self.keys[chosen], self.origins[chosen], positions=positions)
         if self.columns is not None:
-            selected.columns = map_columns(lambda column: column[chosen], self.columns)
+            selected.columns = kinds.select(self.columns, chosen)
         else:
             selected.listed = list(map(self.values.__getitem__, chosen.tolist()))
         return selected
@@ -126,26 +126,14 @@ def join(parts: Sequence[Rows]) -> Rows:
     )
     if all(part.batches is not None for part in parts):
         joined.batches = [batch for part in parts for batch in part.batches or ()]
-    elif all(part.columns is not None for part in parts) and _are_alike(parts):
-        joined.columns = _concatenated([part.columns for part in parts])
+    elif all(part.columns is not None for part in parts):
+        columns = kinds.joined([part.columns for part in parts])
+        # A failure or a batch among single objects is found only in a list.
+        is_list = type(columns) is kinds.Objects
+        joined.listed, joined.columns = (columns.items, None) if is_list else (None, columns)
     else:
         joined.listed = [value for part in parts for value in part.values]
     return joined
-
-
-def _are_alike(parts: Sequence[Rows]) -> bool:
-    forms = (map_columns(lambda c: (c.dtype.str, c.shape[1:]), part.columns) for part in parts)
-    return len(set(map(repr, forms))) == 1
-
-
-def _concatenated(columns: list[Any]) -> Any:
-    first = columns[0]
-    if isinstance(first, dict):
-        return {key: _concatenated([part[key] for part in columns]) for key in first}
-    if isinstance(first, tuple):
-        return like(first, map(_concatenated, map(list, zip(*columns, strict=True))))
-    with slots.writing_to(None):
-        return np.concatenate(list(map(evaluated, columns)))
 
 
 def as_batch(members: Rows, padding: int = 0) -> Rows:

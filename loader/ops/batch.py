@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from feedline.columns.values import safe_copy
 from feedline.errors import ArgumentError, OutageError
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import ENDLESS, Node
@@ -15,7 +16,6 @@ from feedline.graph.random_keys import Indices, derive
 from feedline.graph.reader import Item
 from feedline.graph.rows import Rows, as_batch, join
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
-from feedline.graph.values import safe_copy
 from feedline.ops.fusion import samples_at_once
 from feedline.ops.slicing import size_or_endless
 

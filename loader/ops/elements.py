@@ -1,14 +1,15 @@
 """The element operations, which make any number of outputs from each element and keep nothing."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from feedline import arguments
-from feedline.batchify.tensors import is_tensor
 from feedline.columns.deferred import deferred, evaluated
+from feedline.columns.kinds import are_arrays, map_columns, unstack
+from feedline.columns.tensors import is_tensor
 from feedline.graph.calls import call_each
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
@@ -17,7 +18,6 @@ from feedline.graph.origin_codes import BatchOrigin, Origins, as_origins
 from feedline.graph.origins import OriginCodes
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
-from feedline.graph.values import map_columns, unstack
 from feedline.ops.batch import Batch
 from feedline.ops.grouping import Grouping
 from feedline.ops.maps import Columns
@@ -34,7 +34,10 @@ class Filter(Selection):
         self._columns = columns
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        columns = None if rows.columns is None else map_columns(evaluated, rows.columns)
+        # Only arrays show what the function does to an element, as a plain loop would.
+        is_stacked = rows.columns is not None and not isinstance(rows.columns, dict)
+        is_stacked = is_stacked and are_arrays(rows.columns)
+        columns = map_columns(evaluated, rows.columns) if is_stacked else None
         values = rows.values if columns is None else unstack(columns)
         verdicts = call_each(context, self, self._keeps, rows, values)
         kept = [row for row, verdict in enumerate(verdicts) if verdict]
@@ -143,9 +146,9 @@ class Unbatch(Expansion):
         return as_origins([_opened_origins(codes, *pair, self.levels) for pair in pairs])
 
     def origins_of(
-        self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Sequence[int]
+        self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Indices
     ) -> Origins:
-        chosen = zip(map(inputs.__getitem__, rows.tolist()), ordinals, strict=True)
+        chosen = zip(map(inputs.__getitem__, rows.tolist()), ordinals.tolist(), strict=True)
         return as_origins([each[min(ordinal, len(each) - 1)] for each, ordinal in chosen])
 
 

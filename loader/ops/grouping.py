@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline import arguments
+from feedline.columns.values import weigh
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.node import Node, function_name
 from feedline.graph.origin_codes import BatchOrigin, as_origins
 from feedline.graph.reader import Entry, copied
 from feedline.graph.sequence import Assembly, InRuns, SequenceOp, SequenceState, Stream
-from feedline.graph.values import weigh
 from feedline.ops.replayed import Replayed, Values
 
 Groups = dict[Any, list[Entry]]

@@ -1,7 +1,7 @@
 """Sources without random access: users' iterables, and functions that return one."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -120,7 +120,7 @@ class IterableSource(Expansion):
         return _at_epoch(opened, number)
 
     def origins_of(
-        self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Sequence[int]
+        self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Indices
     ) -> Origins:
         return codes.of_source(self, np.array(ordinals, np.int64))
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline import transforms
+from feedline.columns.values import safe_copy
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, failure
 from feedline.graph.contexts import TaskContext
@@ -14,7 +15,6 @@ from feedline.graph.node import Node, function_name
 from feedline.graph.origin_codes import BatchOrigin, as_origins
 from feedline.graph.random_keys import derive_each, keyed_generators
 from feedline.graph.rows import Rows, join
-from feedline.graph.values import safe_copy
 from feedline.ops.batch import Batch, apply_error_policy, failed_batch
 from feedline.ops.grouping import Grouping
 from feedline.ops.maps import Call, Map

@@ -8,7 +8,9 @@ import numpy as np
 
 from feedline import arguments, batchify, transforms
 from feedline.batchify.packed import call_with_filler
-from feedline.columns.deferred import evaluated
+from feedline.columns.deferred import Unfinished
+from feedline.columns.kinds import as_array, map_columns
+from feedline.columns.values import like
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import TaskContext
@@ -17,7 +19,6 @@ from feedline.graph.node import Node, OneToOne, function_name
 from feedline.graph.origin_codes import BatchOrigin
 from feedline.graph.random_keys import Indices, keyed_generators
 from feedline.graph.rows import Rows
-from feedline.graph.values import like, map_columns
 from feedline.protocol.slots import SMALL_BYTES
 
 
@@ -205,8 +206,10 @@ class Fork(OneToOne):
 
 def _batch_field(column: Any) -> Any:
     """A small column is copied, so that keeping a batch's labels doesn't keep their whole part."""
-    is_small = type(column) is np.ndarray and column.nbytes < SMALL_BYTES
-    return column.copy() if is_small else evaluated(column)
+    if (array := as_array(column)) is None:
+        return batchify.Stack().combine(list(column), "a field")
+    is_small = array.nbytes < SMALL_BYTES and not isinstance(column, Unfinished)
+    return array.copy() if is_small else array
 
 
 class Collate(Call):

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from feedline.columns.values import safe_copy
 from feedline.graph.calls import failure
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import BadSampleError, Failure
@@ -21,7 +22,6 @@ from feedline.graph.reader import HeldBack, Item, Pending, Reader, ReaderFactory
 from feedline.graph.sequence import SequenceOp
 from feedline.graph.snapshot import ReplayAddress, ReplaySnapshot, Snapshot
 from feedline.graph.user_context import producing
-from feedline.graph.values import safe_copy
 from feedline.workers.job import TaskResources
 
 # Outputs are made this many at a time, since the global generators' states must be swapped in and

@@ -102,8 +102,10 @@ class _Placement:
             return node
         if isinstance(node, BlockReader):
             self._is_enough = not is_regrouped
-            window = _WINDOW_BEFORE_BUFFER if is_regrouped else options.buffer_size
-            return node.shuffled(options._replace(buffer_size=min(window, options.buffer_size)))
+            if is_regrouped:
+                window = min(_WINDOW_BEFORE_BUFFER, options.buffer_size or ENDLESS)
+                options = options._replace(buffer_size=window)
+            return node.shuffled(options)
         can_permute = node.random_access and not node.endless
         if not can_permute or node.sharded or _only_prepares(node):
             if self._passes_singly(node):

@@ -97,6 +97,10 @@ def _hash_table(key: int, count: int, modulus: int) -> Keys:
     return derive_each(key, np.arange(count)) % np.uint64(modulus)
 
 
+# The elements in a shuffle's buffer, unless it is given a size or can go by bytes.
+USUAL_BUFFER = 10_000
+
+
 class Reorder(IndexOp):
     """An operation whose element at each position is some element of its input."""
 
@@ -115,7 +119,7 @@ class Reorder(IndexOp):
 class ShuffleOptions(NamedTuple):
     """The arguments of `shuffle`."""
 
-    buffer_size: int
+    buffer_size: int | None
     seed: int | None
     reshuffle: bool
     open_blocks: int | None = None
@@ -131,7 +135,8 @@ class Shuffle(Reorder):
     def __init__(self, source: Node, options: ShuffleOptions) -> None:
         super().__init__(source)
         self.options = options
-        self._buffer_size, self._seed, self.varies, _ = options
+        self._buffer_size = options.buffer_size or USUAL_BUFFER
+        self._seed, self.varies = options.seed, options.reshuffle
         if self.endless:
             self.random_access = self.keeps_random_access = False
             self.kind = OpKind.SEQUENCE

@@ -103,6 +103,10 @@ class BlockReader(FlatMap):
     def shuffled(self, options: ShuffleOptions) -> Node:
         """A reader of the same rows, which permutes the blocks and mixes their rows."""
 
+    def with_window(self, rows: int) -> Node:
+        """If it is shuffled: the same reader, with so many rows in each window."""
+        return self
+
     def dealt(self, deal: Callable[[Node], Node]) -> Node:
         """The same reader, with `deal` applied to the node that lists its blocks."""
         return self.with_inputs(deal(self.input))

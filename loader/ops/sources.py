@@ -1,7 +1,6 @@
 """Sources with random access: users' objects, and arrays and lists in memory."""
 
 import marshal
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
@@ -9,15 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batchify.tensors import is_tensor
 from feedline.columns.deferred import Deferred
+from feedline.columns.kinds import map_columns, unstack
+from feedline.columns.tensors import is_tensor
+from feedline.columns.values import safe_copy, weigh
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import Node, OpKind
 from feedline.graph.random_keys import Indices, position_keys
 from feedline.graph.rows import Rows
-from feedline.graph.values import map_columns, safe_copy, unstack, weigh
 from feedline.ops.growth import earlier_length
 
 _LONG_LIST = 10_000
@@ -53,10 +53,6 @@ def compacted(column: Any) -> Any:
         kinds = set(map(type, chain.from_iterable(column)))
     is_small = kinds <= _PLAIN and weigh(column) <= _LARGEST_ITEM * len(column)
     return CompactList(column) if is_small else column
-
-
-# Begins the URLs of a source that has `storage_options`.
-OPTIONS_LABEL = re.compile(r"^options[0-9a-f]{12}\+")
 
 
 class FileList(NamedTuple):

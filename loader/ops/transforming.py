@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline import batchify, transforms
+from feedline.columns.kinds import are_arrays
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import TaskContext
@@ -69,7 +70,8 @@ class TransformMap(TransformCall):
         return TransformMap(source, transform or self.function, self.columns)
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        if rows.columns is not None and self.columns is None and self._is_per_example:
+        is_stacked = rows.columns is not None and are_arrays(rows.columns)
+        if is_stacked and self.columns is None and self._is_per_example:
             stacked = self.function._apply_stacked
             columns = call_whole(context, self, lambda: stacked(rows.columns), rows.keys)
             if columns is not None:

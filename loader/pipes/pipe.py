@@ -320,7 +320,7 @@ class Pipe:
 
     def shuffle(
         self,
-        buffer_size: int = 10000,
+        buffer_size: int | None = None,
         seed: int | None = None,
         reshuffle: bool = True,
         *,
@@ -331,11 +331,12 @@ class Pipe:
 
         Wherever it is written, it permutes the sources: those with random access fully, and of a
         streamed one the blocks, of which it mixes `open_blocks` (by default 4) within
-        `buffer_size` rows. What has no such order moves within a buffer of `buffer_size`.
+        `buffer_size` rows, by default about 32 MB of them. What has no such order moves within a
+        buffer of `buffer_size`, by default 10,000.
         `seed` replaces the loader's. With `reshuffle=False` the order depends on `seed` alone.
         """
         options = sampling.ShuffleOptions(
-            arguments.integer("shuffle: buffer_size", buffer_size, 1),
+            arguments.optional_integer("shuffle: buffer_size", buffer_size, 1),
             arguments.optional_integer("shuffle: seed", seed, None),
             bool(reshuffle),
             arguments.optional_integer("shuffle: open_blocks", open_blocks, 1),

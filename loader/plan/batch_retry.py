@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.columns.values import safe_copy
 from feedline.graph.calls import call_each
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.failure import Failure
@@ -18,7 +19,6 @@ from feedline.graph.node import Expansion, Node, OneToOne, Selection
 from feedline.graph.origin_codes import BatchOrigin, as_origins, codes_in
 from feedline.graph.random_keys import Indices, derive_each
 from feedline.graph.rows import Rows, join
-from feedline.graph.values import safe_copy
 from feedline.ops.batch import Batch
 from feedline.ops.grouping import Grouping
 from feedline.ops.map_each import MapEach

@@ -8,13 +8,13 @@ from functools import cached_property, partial
 import numpy as np
 
 from feedline.batchify.stack import Stack, alike_fields
+from feedline.columns.kinds import map_columns
 from feedline.graph import calls
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne
 from feedline.graph.random_keys import position_keys
 from feedline.graph.rows import Rows, join
-from feedline.graph.values import map_columns
 from feedline.plan.batch_retry import BatchRetry, maps_up_to, may_lose_rows, mended_read
 from feedline.plan.chunks import ChunkSize
 from feedline.plan.expansion import BatchFailed, Mending, OpenGenerator, PartBuilder
@@ -163,7 +163,8 @@ class ElementTask:
         kept = kept if kept and kept.made == task.skip else OpenGenerator()
         fill = partial(part.fill, task.start + count, task.skip, kept)
         position, left = calls.seeded(context, stage.expansion, rows.keys, fill)
-        rows = part.rows()
+        with slots.writing_to(None if stage.after else context.resources.writer):
+            rows = part.rows()
         for node in stage.after:
             rows = node.apply(context, rows)
         if left:

@@ -1,21 +1,22 @@
 """Making the outputs of an expansion, such as `flat_map`, a part at a time."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.columns.kinds import Table
+from feedline.columns.values import safe_copy, weigh
 from feedline.graph import calls
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import BadRow, Failure, OutputError
-from feedline.graph.node import UNKNOWN, Expansion
+from feedline.graph.node import ENDLESS, UNKNOWN, Expansion
 from feedline.graph.origin_codes import BatchOrigin, Origins
 from feedline.graph.random_keys import Indices, derive, derive_each
-from feedline.graph.rows import Rows
-from feedline.graph.values import safe_copy, weigh
+from feedline.graph.rows import Rows, join
 from feedline.plan.batch_retry import Sifted, of_whole_batch
 from feedline.workers.job import KEY
 
@@ -85,6 +86,13 @@ class BatchFailed(Exception):
         return Mending(self._made, failures, rest, max(self._made - sifted.outputs_of_bad, 0))
 
 
+class Wanted(NamedTuple):
+    """The outputs of one element that a task is to send: from `skip` on, perhaps `only` some."""
+
+    skip: int
+    only: set[int] | None
+
+
 class PartBuilder:
     """The outputs of an expansion, up to a limit in count, bytes and time."""
 
@@ -104,29 +112,57 @@ class PartBuilder:
         self._wanted = wanted
         self._mendings = mendings
         self._fatal = calls.fatal_calls(context, node)
+        self._done: list[Rows] = []
+        # The single outputs that follow those, each with its input's row, ordinal and number.
         self._values: list[Any] = []
-        self._ordinals: list[int] = []
-        self._rows: list[int] = []
-        self._numbers = [] if node.numbers_outputs else self._ordinals
+        self._labels: list[tuple[int, int, int]] = []
+        self._singles = 0
         self._bytes = 0
         self._ends_stream = False
         self._limit = PartLimit(node.part_size, most_bytes)
 
     def rows(self) -> Rows:
-        inputs, rows = self._inputs, np.array(self._rows, np.int64)
-        assert inputs.positions is not None
-        positions = inputs.positions[rows]
-        positions[:, 1] = self._ordinals
-        keys = derive_each(0, derive_each(0, inputs.keys)[rows] + positions[:, 1].view(np.uint64))
-        return Rows(keys, self._origins(rows, self._numbers), self._values, positions=positions)
+        if self._values or not self._done:
+            self._close_singles()
+        return join(self._done)
 
-    def _origins(self, rows: Indices, numbers: Sequence[int]) -> Origins:
+    def _close_singles(self) -> None:
+        rows, ordinals, numbers = np.array(self._labels, np.int64).reshape(-1, 3).T
+        self._done.append(self._labelled(rows, ordinals, numbers).with_values(self._values))
+        self._values, self._labels = [], []
+
+    def _labelled(self, rows: Indices, ordinals: Indices, numbers: Indices) -> Rows:
+        """Outputs of these inputs, still without their values."""
+        inputs = self._inputs
+        assert inputs.positions is not None
+        positions = np.stack([inputs.positions[:, 0].take(rows), ordinals], 1)
+        keys = derive_each(0, derive_each(0, inputs.keys).take(rows) + ordinals.astype(np.uint64))
+        return Rows(keys, self._origins(rows, numbers), positions=positions)
+
+    def _add_table(
+        self, row: int, first: int, table: Table, numbers: Indices, wanted: Wanted
+    ) -> None:
+        """Its rows have the ordinals from `first` on."""
+        ordinals = np.arange(first, first + table.length)
+        if wanted.only is not None or wanted.skip > first:
+            chosen = np.flatnonzero(ordinals >= wanted.skip)
+            if wanted.only is not None:
+                chosen = chosen[np.isin(ordinals[chosen], list(wanted.only))]
+            table, ordinals, numbers = table.select(chosen), ordinals[chosen], numbers[chosen]
+        if table.length:
+            if self._values:
+                self._close_singles()
+            rows = self._labelled(np.full(table.length, row), ordinals, numbers)
+            self._done.append(rows.with_columns(table.columns))
+            self._bytes += weigh(table.columns)
+
+    def _origins(self, rows: Indices, numbers: Indices) -> Origins:
         codes = self._context.epoch.graph.codes
         return self._node.origins_of(codes, self._traced, rows, numbers)
 
     def _failure(self, error: BaseException, row: int, number: int, rows: int = 0) -> Failure:
         """It stands for so many `rows`, if that is known."""
-        (origin,) = self._origins(np.array([row]), [number]).tolist()
+        (origin,) = self._origins(np.array([row]), np.array([number])).tolist()
         failure = calls.failure(self._context, error, self._node, origin)
         return failure if rows == 1 else replace(failure, is_one_element=False)
 
@@ -144,9 +180,7 @@ class PartBuilder:
         rngs, key = self._context.runtime.rngs, self._context.epoch.key(self._node)
         assert self._inputs.positions is not None
         for row, position in enumerate(self._inputs.positions[:, 0].tolist()):
-            if row and (
-                self._ends_stream or self._limit.is_reached(len(self._values), self._bytes)
-            ):
+            if row and (self._ends_stream or self._limit.is_reached(self._singles, self._bytes)):
                 return position, None
             element = OpenGenerator() if row else first
             if seed_each and element.restore_rngs:
@@ -169,15 +203,13 @@ class PartBuilder:
         guard = self._context.runtime.guards.of(node)
         if readings := guard.readings if guard else None:
             readings.before_part(element)
-        wanted = set(self._wanted[position]) if self._wanted else None
-        earlier, is_full = len(self._values), self._limit.is_reached
+        only = set(self._wanted[position]) if self._wanted else None
+        earlier, is_full = self._singles, self._limit.is_reached
         room = node.part_size - earlier
         most = min(room, max(skip, _FIRST_PART)) if node.user_code else room
-        last = max(wanted) if wanted else -1
+        last = max(only) if only else ENDLESS
         copies = node.user_code and node.may_reuse_outputs
-        values: list[Any] = []
-        ordinals: list[int] = []
-        numbers, is_numbered, number = self._numbers, node.numbers_outputs, UNKNOWN
+        is_numbered = node.numbers_outputs
         # Each output is a call of its own, so a crash cuts the element short at a fixed place.
         call_marker, fatal = self._context.resources.call_marker, self._fatal
         call_marker[KEY] = key ^ element.made
@@ -193,45 +225,49 @@ class PartBuilder:
                 element.outputs, element.is_mended = mending.outputs(node, value), True
             elif element.outputs is None:
                 element.outputs = iter(node.expand(value))
-            for ordinal, output in enumerate(element.outputs, element.made):
-                element.made = ordinal + 1
-                if ordinal >= skip and (wanted is None or ordinal in wanted):
-                    if is_numbered:
-                        output, number = output
-                        if type(output) is BadRow:
+            for output in element.outputs:
+                number: Any = (ordinal := element.made)
+                if is_numbered:
+                    output, number = output
+                if is_numbered and type(output) is Table:
+                    element.made += output.length
+                    self._add_table(row, ordinal, output, number, Wanted(skip, only))
+                else:
+                    element.made += 1
+                    if ordinal >= skip and (only is None or ordinal in only):
+                        if is_numbered and type(output) is BadRow:
                             output = self._failure(output.error, row, number, output.rows)
-                        numbers.append(number)
-                    values.append(safe_copy(output) if copies else output)
-                    ordinals.append(ordinal)
-                    self._bytes += weigh(output)
-                if ordinal == last:
+                        self._values.append(safe_copy(output) if copies else output)
+                        self._labels.append((row, ordinal, number))
+                        self._singles += 1
+                        self._bytes += weigh(output)
+                if element.made > last:
                     break
-                if ordinal >= skip and (len(values) >= most or is_full(earlier, self._bytes)):
+                if element.made > skip and (
+                    self._singles - earlier >= most or is_full(earlier, self._bytes)
+                ):
                     is_done = False
                     break
                 call_marker[KEY] = call = key ^ element.made
                 if call in fatal:
                     raise calls.CrashError(*fatal[call])
         except calls.USER_ERRORS as error:
-            # At or after `skip`, even if a retry fails sooner than the first try did.
-            ordinals.append(max(element.made, skip))
             cause: BaseException = error
             number = UNKNOWN if is_numbered else element.made
             if isinstance(error, OutputError) and error.__cause__:
                 cause, number = error.__cause__, error.number
-            if is_numbered:
-                numbers.append(number)
             failure = self._failure(cause, row, number)
             if self._is_batch(row):
                 failure = of_whole_batch(self._context, failure, node)
                 is_final = element.is_mended or isinstance(error, calls.CrashError)
                 if node.user_code and not is_final:
                     raise BatchFailed(position, element.made, failure) from None
-            values.append(failure)
+            # At or after `skip`, even if a retry fails sooner than the first try did.
+            ordinal = max(element.made, skip)
+            self._values.append(failure)
+            self._labels.append((row, ordinal, number if is_numbered else ordinal))
+            self._singles += 1
             self._ends_stream = self._context.on_error == "raise"
         if readings:
             readings.after_part()
-        self._values += values
-        self._ordinals += ordinals
-        self._rows += [row] * len(values)
         return is_done

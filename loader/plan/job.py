@@ -8,13 +8,13 @@ from functools import cache, lru_cache, partial
 from itertools import takewhile
 from typing import Any
 
+from feedline.columns.values import safe_copy, weigh
 from feedline.graph.contexts import Runtime, TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.graph.origin_codes import OriginCode, unpacked_origins
 from feedline.graph.rows import Rows
-from feedline.graph.values import safe_copy, weigh
 from feedline.plan.chunks import ChunkSize
 from feedline.plan.element_stage import ElementTask
 from feedline.plan.expansion import OpenGenerator

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from feedline.columns.deferred import evaluated
+from feedline.columns.kinds import are_arrays, map_columns
+from feedline.columns.values import weigh
 from feedline.graph.calls import redo_as_needed, timed
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
@@ -16,7 +18,6 @@ from feedline.graph.node import Node, OneToOne
 from feedline.graph.origin_codes import BatchOrigin, OriginCode, packed_origins, row_origins
 from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
-from feedline.graph.values import map_columns, weigh
 from feedline.ops.batch import apply_error_policy, as_filler, replace_failures
 from feedline.ops.fusion import samples_at_once
 from feedline.ops.maps import Collate
@@ -164,7 +165,7 @@ class StepStage:
             rows = plan.samples.read(context, index.ravel(), pass_key)
         finally:
             context.only_stacks = False
-        if rows.columns is None:
+        if rows.columns is None or not are_arrays(rows.columns):
             self._may_stack = False
             return None
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from feedline.columns.kinds import unstack
 from feedline.graph.contexts import Remix, Settings
 from feedline.graph.failure import Failure
 from feedline.graph.random_keys import Indices
-from feedline.graph.values import unstack
 
 
 class TaskSpec(NamedTuple):

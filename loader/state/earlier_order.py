@@ -19,14 +19,13 @@ from feedline.graph.node import Node, OneToOne
 from feedline.ops.iterables import IterableSource, steps_of, stream_of
 from feedline.ops.maps import Fork
 from feedline.ops.packing.pack import Pack
-from feedline.ops.sampling import Select, Shuffle
-from feedline.ops.sharding import ShardingFilter
+from feedline.ops.sampling import USUAL_BUFFER, Select, Shuffle
+from feedline.ops.sharding import BlockReader, ShardingFilter
 from feedline.ops.size_batches import FEWEST_HELD, SizeBatches
 from feedline.ops.slicing import Repeat, Skip, Take
 from feedline.ops.sources import Source
 from feedline.ops.zipping import Zip
 from feedline.plan.plan import Plan
-from feedline.service.launch import Placement
 from feedline.state import checkpoint, migration
 from feedline.state.earlier_pipes import STATELESS, name_in
 from feedline.state.identity import call_of, identity, source_name
@@ -159,12 +158,6 @@ def for_state(output: Node, saved: Any, plan_of: Callable[[Node], Plan]) -> tupl
     return node, _with_regained_rows(plan_of(node), saved, state["pipe"])
 
 
-def placement_for(plan: Plan, placement: Placement) -> Placement:
-    """The clients of a named job may change to today's order at different times."""
-    is_named = plan.settings.as_written and isinstance(placement.share, str)
-    return placement._replace(share=f"{placement.share} as written") if is_named else placement
-
-
 def _with_regained_rows(plan: Plan, saved: Any, lines: list[str]) -> Any:
     """Those releases left rows of some files out, so their order of the rest can't be had."""
     if list(map(name_in, lines)) != [node.name for node in plan.graph.saved_nodes]:
@@ -201,6 +194,8 @@ def _with_old_default(node: Node, _: Node) -> Node:
         steps = steps_of(stream._ex_iterable)
         node = node.with_inputs()
         node.user_code += tuple(step.generator for step in steps if hasattr(step, "generator"))
+    if isinstance(node, BlockReader) and node.shuffling and not node.shuffling.buffer_size:
+        return node.with_window(USUAL_BUFFER)
     if isinstance(node, SizeBatches) and not node.buffer_size:
         node = node.with_inputs(node.input)
         node.buffer_size = FEWEST_HELD

@@ -10,13 +10,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from feedline.batchify.tensors import is_tensor
+from feedline.columns.tensors import is_tensor
 from feedline.graph.node import Node
 from feedline.ops.packing.pack import Pack
 from feedline.ops.sampling import Sample
-from feedline.ops.sources import OPTIONS_LABEL, FileList, Source
+from feedline.ops.sources import FileList, Source
 from feedline.plan.plan import Plan
 from feedline.state.earlier_pipes import MAPS, name_in
+from feedline.storage.options import OPTIONS_LABEL
 
 # What a state knows of the data: enough to tell other data, and nothing that moving it changes.
 # A digest is words: a count of files or rows, and then hashes of that many. A word that one of two

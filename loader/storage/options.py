@@ -14,13 +14,13 @@ from typing import Any, TypeVar, cast
 import cloudpickle
 
 from feedline.errors import ArgumentError
-from feedline.ops.sources import OPTIONS_LABEL
 from feedline.protocol.errors import keep_secret
 
 P = TypeVar("P")
 StorageOptions = Mapping[str, Any] | None
 
 _SECRET_NAME = re.compile(r"(?i)key|secret|token|pass|credential|auth|cookie|connection_string")
+OPTIONS_LABEL = re.compile(r"^options[0-9a-f]{12}\+")
 _by_label: dict[str, dict[str, Any]] = {}
 
 

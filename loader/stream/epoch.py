@@ -5,10 +5,10 @@ from collections import deque
 
 import numpy as np
 
+from feedline.columns.values import weigh
 from feedline.graph.contexts import Runtime
 from feedline.graph.failure import Failure
 from feedline.graph.reader import Pending
-from feedline.graph.values import weigh
 from feedline.plan.indexed import indexed_ranges
 from feedline.plan.plan import Plan
 from feedline.plan.shard_steps import require_equal_steps

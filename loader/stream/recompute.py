@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.columns.values import weigh
 from feedline.errors import StateError
 from feedline.graph.failure import BadSampleError, Failure
 from feedline.graph.reader import Item, Pending, ReaderFactory, as_rows, copied, ignore
@@ -19,7 +20,6 @@ from feedline.graph.snapshot import (
     ReplayAddress,
     StageAddress,
 )
-from feedline.graph.values import weigh
 from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
 from feedline.plan.tasks import StageInputs

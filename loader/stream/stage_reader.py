@@ -7,6 +7,7 @@ from itertools import repeat
 from operator import itemgetter, length_hint
 from typing import Any, NamedTuple
 
+from feedline.columns.values import weigh
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
 from feedline.graph.progress import Progress
@@ -14,7 +15,6 @@ from feedline.graph.random_keys import Indices
 from feedline.graph.reader import Entry, HeldBack, Item, LeftOut, Pending, Reader, Run, as_rows
 from feedline.graph.rows import Rows
 from feedline.graph.snapshot import Address, Snapshot, StageAddress, StageSnapshot
-from feedline.graph.values import weigh
 from feedline.plan.tasks import StageInputs, TaskSpec
 from feedline.stream.lane import Lane, ReadAhead
 from feedline.stream.snapshot_log import SnapshotLog

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline.batchify import tensors
 from feedline.batchify.containers import rebuild
 from feedline.batchify.deferred_images import DeferredImage
+from feedline.columns import tensors
 from feedline.columns.deferred import Deferred, deferred
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform

@@ -10,7 +10,7 @@ from feedline import extras
 from feedline.batchify import containers
 from feedline.batchify.containers import Kind
 from feedline.batchify.deferred_images import DeferredImage, DeferredPixels
-from feedline.batchify.tensors import is_tensor
+from feedline.columns.tensors import is_tensor
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
 from feedline.transforms.companions import Path, field_at, replaced, views_in

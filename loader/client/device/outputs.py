@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from feedline import arguments, extras
 from feedline.batchify import containers
 from feedline.batchify.containers import Kind
-from feedline.batchify.tensors import is_tensor, numpy_dtype, to_array
+from feedline.columns.tensors import is_tensor, numpy_dtype, to_array
 from feedline.errors import ArgumentError, FeedlineError
 
 Output = Literal["numpy", "torch", "jax"]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from feedline.columns.kinds import Table
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import Recent, checked_columns
 from feedline.datasets.tables import arrow_ipc as ipc
@@ -15,12 +16,11 @@ from feedline.datasets.tables.arrow_index import ArrowIndex
 from feedline.datasets.tables.arrow_ipc import Span
 from feedline.datasets.tables.arrow_layout import Batch, Layout, Part, next_header, survey
 from feedline.datasets.tables.arrow_rows import (
-    Row,
-    each_row,
+    good_rows,
     naming_damage,
     report_damage,
     rows_at_once,
-    rows_of,
+    table_of,
 )
 from feedline.datasets.tables.arrow_schemas import (
     Partition,
@@ -169,7 +169,7 @@ class _Blocks:
         # Schemas and dictionaries, which many blocks of a file need.
         self._shared = Recent(_read_span, _SPANS_KEPT)
 
-    def __call__(self, block: _Block) -> Iterator[Row | BadRow]:
+    def __call__(self, block: _Block) -> Iterator[Table | BadRow]:
         if block.batches is None:
             return self._of_stream(block.file)
         return self._of_batches(block.file, block.batches)
@@ -181,7 +181,7 @@ class _Blocks:
         part = self._parts[block.file]
         return sum(_row_count(_read_span(part, batch.span)) for batch in block.batches or ())
 
-    def _of_batches(self, number: int, batches: tuple[Batch, ...]) -> Iterator[Row | BadRow]:
+    def _of_batches(self, number: int, batches: tuple[Batch, ...]) -> Iterator[Table | BadRow]:
         part, start = self._parts[number], batches[0].span.offset
         with naming_damage(part.place(start), "Arrow"):
             data = memoryview(_read_span(part, Span(start, sum(batches[-1].span) - start)))
@@ -194,7 +194,7 @@ class _Blocks:
                 messages.append(data[span.offset - start :][: span.size])
                 yield from self._rows(number, span.offset, schema, messages)
 
-    def _of_stream(self, number: int) -> Iterator[Row | BadRow]:
+    def _of_stream(self, number: int) -> Iterator[Table | BadRow]:
         part, dictionaries = self._parts[number], ipc.Dictionaries[bytes]()
         with files.opened(part.path) as file:
             file.seek(part.schema.offset)
@@ -212,7 +212,7 @@ class _Blocks:
 
     def _rows(
         self, number: int, offset: int, schema: bytes, messages: list[ipc.Bytes]
-    ) -> Iterator[Row | BadRow]:
+    ) -> Iterator[Table | BadRow]:
         place = f"{files.shown(self._parts[number].path)}, record batch at byte {offset:,}"
         try:
             with naming_damage(place, "Arrow"):
@@ -221,10 +221,10 @@ class _Blocks:
         except DataError as error:
             yield BadRow(error, _row_count(messages[-1]))
             return
-        step = rows_at_once(len(batch), batch.get_total_buffer_size())
+        step = rows_at_once(len(batch), batch.get_total_buffer_size(), batch.num_columns)
         convert = partial(self._converted, self._folders[number])
         for first in range(0, len(batch), step):
-            yield from each_row(batch.slice(first, step), convert, place, first, "Arrow")
+            yield from good_rows(batch.slice(first, step), convert, place, first, "Arrow")
 
-    def _converted(self, folder: Partition, batch: Any) -> list[Row]:
-        return rows_of(conformed(batch, self._common, folder))
+    def _converted(self, folder: Partition, batch: Any) -> Table:
+        return table_of(conformed(batch, self._common, folder))

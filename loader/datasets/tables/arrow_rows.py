@@ -6,15 +6,23 @@ from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
-from feedline.datasets.tables.arrow_values import LARGEST_ROW, array_of, arrow, size_of, values_of
+from feedline.columns.kinds import Table
+from feedline.datasets.tables.arrow_values import (
+    LARGEST_ROW,
+    array_of,
+    arrow,
+    column_of,
+    size_of,
+    values_of,
+)
 from feedline.errors import DataError, FeedlineError, FeedlineWarning
 from feedline.graph.failure import BadRow
 from feedline.storage import files
 
 Row = dict[str, Any]
 
-# How much is turned into Python objects at a time.
-_MOST_ROWS, _MOST_BYTES = 1024, 1 << 20
+# How much is read at a time. Each column has a fixed cost, which a wide table must spread too.
+_MOST_ROWS, _MOST_BYTES, _BYTES_A_COLUMN = 1 << 16, 1 << 20, 128 << 10
 
 
 @contextmanager
@@ -52,9 +60,10 @@ def report_damage(owner: str, damage: list[str], has_schema: bool) -> None:
         )
 
 
-def rows_at_once(rows: int, size: int) -> int:
+def rows_at_once(rows: int, size: int, columns: int) -> int:
     """Of so many rows, which take `size` bytes."""
-    return max(1, min(_MOST_ROWS, rows * _MOST_BYTES // max(size, 1)))
+    most_bytes = max(_MOST_BYTES, min(columns, 128) * _BYTES_A_COLUMN)
+    return max(1, min(_MOST_ROWS, rows * most_bytes // max(size, 1)))
 
 
 def check_row_size(size: int) -> None:
@@ -73,6 +82,13 @@ def rows_of(batch: Any) -> list[Row]:
     return list(map(dict, map(zip, repeat(schema.names), zip(*values, strict=True))))
 
 
+def table_of(batch: Any) -> Table:
+    """The columns of `rows_of(batch)`."""
+    columns, schema = batch.columns, batch.schema
+    check_row_size(sum(map(size_of, columns)))
+    return Table(dict(zip(schema.names, map(column_of, columns, schema), strict=True)), len(batch))
+
+
 def collated(batch: Any) -> Row | None:
     """What collate makes of `rows_of(batch)`, if each column makes one array."""
     arrays = {}
@@ -83,19 +99,20 @@ def collated(batch: Any) -> Row | None:
     return arrays
 
 
-def each_row(
-    batch: Any, convert: Callable[[Any], list[Row]], place: str, first: int, format_name: str
-) -> Iterator[Row | BadRow]:
+def good_rows(
+    batch: Any, convert: Callable[[Any], Table], place: str, first: int, format_name: str
+) -> Iterator[Table | BadRow]:
     """The rows, numbered from `first`. A value that Python can't hold spoils only its own row."""
     try:
         with naming_damage(f"{place}, row {first:,}", format_name):
-            rows = convert(batch)
+            table = convert(batch)
     except DataError as error:
         if len(batch) == 1:
             yield BadRow(error)
             return
     else:
-        yield from rows
+        yield table
         return
-    for row in range(len(batch)):
-        yield from each_row(batch.slice(row, 1), convert, place, first + row, format_name)
+    half = len(batch) // 2
+    yield from good_rows(batch.slice(0, half), convert, place, first, format_name)
+    yield from good_rows(batch.slice(half), convert, place, first + half, format_name)

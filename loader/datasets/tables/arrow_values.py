@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import extras
+from feedline.columns.kinds import Objects, Ragged, Scalars, offsets_of
 
 Array = NDArray[Any]
 
@@ -71,6 +72,28 @@ def values_of(column: Any, field: Any) -> list[Any]:
         for row in np.flatnonzero(_nulls(column)).tolist():
             values[row] = None
     return list(values)
+
+
+def column_of(column: Any, field: Any) -> Any:
+    """The same values as `values_of` gives, without an object for each where they are numbers."""
+    pa = arrow()
+    plain = _decoded(column, field)
+    kind = plain.type
+    is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+    if (_is_number(kind) or is_tensor) and (array := array_of(column, field)) is not None:
+        if not is_tensor:
+            return Scalars(array) if array.dtype in (np.int64, np.bool_) else array
+        if array.ndim > 1:
+            return array
+    elif is_list(kind) and not pa.types.is_map(kind) and not plain.null_count:
+        items = array_of(_items(plain), kind.value_field)
+        lengths = _lengths(plain)
+        # An empty list can't show the shape of its items.
+        if items is not None and (items.ndim == 1 or lengths.all()):
+            if pa.types.is_fixed_size_list(kind):
+                return items.reshape(len(plain), kind.list_size, *items.shape[1:])
+            return Ragged._of(items, offsets_of(lengths))
+    return Objects(values_of(column, field))
 
 
 def array_of(column: Any, field: Any) -> Array | None:

@@ -7,17 +7,17 @@ from functools import cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from feedline.columns.kinds import Table
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import Recent, checked_columns
 from feedline.datasets.tables.arrow_rows import (
-    Row,
     changed,
     check_row_size,
-    each_row,
+    good_rows,
     naming_damage,
     report_damage,
     rows_at_once,
-    rows_of,
+    table_of,
 )
 from feedline.datasets.tables.arrow_schemas import (
     Partition,
@@ -211,7 +211,7 @@ class _RowGroups:
         number, group = block
         return self._parts[number].path, self._firsts[number][group]
 
-    def __call__(self, block: tuple[int, int]) -> Iterator[Row | BadRow]:
+    def __call__(self, block: tuple[int, int]) -> Iterator[Table | BadRow]:
         number, group = block
         part, first = self._parts[number], 0
         place = f"{files.shown(part.path)}, row group {group}"
@@ -219,11 +219,11 @@ class _RowGroups:
             yield BadRow(DataError(part.damage))
             return
 
-        def convert(batch: Any) -> list[Row]:
-            return rows_of(conformed(batch, self._schema, self._partitions[number]))
+        def convert(batch: Any) -> Table:
+            return table_of(conformed(batch, self._schema, self._partitions[number]))
 
         for batch in self._batches(part, group, place):
-            yield from each_row(batch, convert, place, first, "Parquet")
+            yield from good_rows(batch, convert, place, first, "Parquet")
             first += len(batch)
 
     def _batches(self, part: _Part, number: int, place: str) -> Iterator[Any]:
@@ -248,7 +248,7 @@ class _RowGroups:
                         # The footer counts a repeated value once, so the first row has a say too.
                         alike = rows * sum(map(size_of, batch.columns)) // 16
                         size = max(_decoded_size(chunks()), alike)
-                        reader.reader.set_batch_size(rows_at_once(rows, size))
+                        reader.reader.set_batch_size(rows_at_once(rows, size, len(names)))
                     count += len(batch)
                     yield batch
             if count != rows:

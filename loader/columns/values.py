@@ -3,14 +3,12 @@
 import copy
 import sys
 from collections import UserDict
-from collections.abc import Callable, Iterable
-from itertools import repeat
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from feedline.batchify.tensors import is_tensor
-from feedline.graph.failure import Failure
+from feedline.columns.tensors import is_tensor
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _NUMPY_SCALARS = np.number, np.bool_
@@ -29,7 +27,7 @@ def safe_copy(value: Any) -> Any:
         return value.copy("K")
     if kind is tuple:
         return tuple(map(safe_copy, value))
-    if kind in _IMMUTABLE or kind is Failure or isinstance(value, _NUMPY_SCALARS):
+    if kind in _IMMUTABLE or isinstance(value, _NUMPY_SCALARS):
         return value
     if kind is dict:
         return {key: safe_copy(field) for key, field in value.items()}
@@ -81,23 +79,3 @@ def _weigh(value: Any) -> int:
     if hasattr(value, "getbands"):  # a Pillow image
         return int(value.width * value.height) * len(value.getbands())
     return max(sys.getsizeof(value), _SMALL_OBJECT_BYTES)
-
-
-def map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
-    """Apply `function` to every column in a tree of tuples and dicts."""
-    if isinstance(columns, dict):
-        return {key: map_columns(function, field) for key, field in columns.items()}
-    if isinstance(columns, tuple):
-        return like(columns, (map_columns(function, field) for field in columns))
-    return function(columns)
-
-
-def unstack(columns: Any) -> list[Any]:
-    """The samples in a tree of tuples and dicts whose leaves hold one entry for each."""
-    if isinstance(columns, dict):
-        rows = zip(*map(unstack, columns.values()), strict=True)
-        return [dict(zip(columns, row, strict=True)) for row in rows]
-    if isinstance(columns, tuple):
-        rows = zip(*map(unstack, columns), strict=True)
-        return list(map(tuple.__new__, repeat(type(columns)), rows))
-    return list(columns)

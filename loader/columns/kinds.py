@@ -1,0 +1,342 @@
+"""Columns: one field of many elements, held so that rows are moved without Python objects.
+
+The columns of some elements are a tree of tuples and dicts in the shape of one element, with a
+column at each leaf. Every column has a length, `nbytes`, rows by slice or by an array of numbers,
+and iterates over its values as a plain loop would see them.
+
+| Kind | Row `i` is |
+|---|---|
+| An array, or a `Deferred` one | `array[i]`: a NumPy number or an array |
+| `Scalars` | A Python number |
+| `Ragged` | An array with a length of its own |
+| `Objects` | Anything else, such as text |
+"""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise, repeat
+from typing import Any, NamedTuple, Self, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline.columns.deferred import deferred, evaluated
+from feedline.columns.values import like, safe_copy, weigh
+from feedline.errors import ArgumentError
+from feedline.protocol import slots
+
+Array = NDArray[Any]
+# A slice, or an array of row numbers.
+Choice = slice | NDArray[np.int64]
+
+# From this mean length on, copying row by row is quicker than an index for every number.
+_LONG_ROW = 128
+
+
+class Column(ABC):
+    """The kinds other than arrays."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def __getitem__(self, rows: Choice) -> Self:
+        """A slice shares its memory with this column."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def copy(self) -> Self:
+        """One whose values can be changed without any effect on these."""
+
+    @abstractmethod
+    def _parts(self) -> tuple[Any, ...]:
+        """Arrays and lists from which `_of` makes it again."""
+
+    @classmethod
+    def _of(cls, *parts: Any) -> Self:
+        return cls(*parts)
+
+
+class Scalars(Column):
+    """Python's ints, floats or bools, in an array of the dtype to which they collate."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __iter__(self) -> Iterator[Any]:
+        numbers: list[Any] = self.array.tolist()
+        return iter(numbers)
+
+    def __getitem__(self, rows: Choice) -> "Scalars":
+        return Scalars(rows_of(self.array, rows))
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+    def copy(self) -> "Scalars":
+        return Scalars(self.array.copy())
+
+    def _parts(self) -> tuple[Any, ...]:
+        return (self.array,)
+
+
+class Objects(Column):
+    __slots__ = ("items",)
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def __getitem__(self, rows: Choice) -> "Objects":
+        items = self.items
+        return Objects(items[rows] if type(rows) is slice else [items[n] for n in rows.tolist()])
+
+    @property
+    def nbytes(self) -> int:
+        return weigh(self.items)
+
+    def copy(self) -> "Objects":
+        return Objects(safe_copy(self.items))
+
+    def _parts(self) -> tuple[Any, ...]:
+        return (self.items,)
+
+
+class Ragged(Column):
+    """Rows of different lengths in one array: row `i` is `values[offsets[i] : offsets[i + 1]]`.
+
+    An integer selects a row. A slice, a mask or an array of row numbers gives another `Ragged`.
+    """
+
+    __slots__ = ("offsets", "values")
+    values: Array
+    offsets: NDArray[np.int64]
+
+    def __init__(self, values: ArrayLike, offsets: ArrayLike) -> None:
+        values, offsets = np.asarray(values), np.asarray(offsets)
+        if not values.ndim or values.dtype.kind not in "biufc":
+            raise ArgumentError(
+                f"Ragged: values must be an array of numbers, not of {values.dtype} in the shape "
+                f"{values.shape}."
+            )
+        are_numbers = offsets.ndim == 1 and len(offsets) and offsets.dtype.kind in "iu"
+        ascend = are_numbers and offsets[0] >= 0 and (offsets[1:] >= offsets[:-1]).all()
+        if not ascend or offsets[0] or offsets[-1] != len(values):
+            raise ArgumentError(
+                "Ragged: offsets must be integers that ascend from 0 to the number of values, "
+                f"{len(values):,}. There is one more than there are rows: for lengths, pass "
+                "numpy.cumsum([0, *lengths])."
+            )
+        self.values, self.offsets = values, offsets.astype(np.int64, copy=False)
+
+    @classmethod
+    def _of(cls, *parts: Any) -> "Ragged":
+        """Without the checks."""
+        ragged = cls.__new__(cls)
+        ragged.values, ragged.offsets = parts
+        return ragged
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Array]:
+        values = self.values
+        return iter([values[start:stop] for start, stop in pairwise(self.offsets.tolist())])
+
+    @overload
+    def __getitem__(self, rows: int) -> Array: ...
+
+    @overload
+    def __getitem__(self, rows: slice | ArrayLike) -> "Ragged": ...
+
+    def __getitem__(self, rows: Any) -> Any:
+        if type(rows) is slice:
+            span = range(len(self))[rows]
+            if span.step == 1:
+                bounds = self.offsets[span.start : max(span.stop, span.start) + 1]
+                return self._of(self.values[bounds[0] : bounds[-1]], bounds - bounds[0])
+        elif not np.ndim(rows):
+            row = range(len(self))[operator.index(rows)]
+            return self.values[self.offsets[row] : self.offsets[row + 1]]
+        starts, stops = self.offsets[:-1][rows], self.offsets[1:][rows]
+        offsets = offsets_of(lengths := stops - starts)
+        if offsets[-1] > _LONG_ROW * len(starts):
+            pieces = map(self.values.__getitem__, map(slice, starts.tolist(), stops.tolist()))
+            return self._of(np.concatenate(list(pieces)), offsets)
+        index = (starts - offsets[:-1]).repeat(lengths)
+        index += np.arange(len(index))
+        return self._of(rows_of(self.values, index), offsets)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.offsets.nbytes
+
+    def copy(self) -> "Ragged":
+        return self._of(safe_copy(self.values), safe_copy(self.offsets))
+
+    def __repr__(self) -> str:
+        return f"<Ragged of {len(self):,} rows and {len(self.values):,} {self.values.dtype} values>"
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.values, self.offsets
+
+
+_KINDS: list[type[Column]] = [Scalars, Objects, Ragged]
+
+
+class Table(NamedTuple):
+    """Consecutive rows that a built-in reader gives at once, in place of each."""
+
+    columns: Any
+    length: int
+
+    def select(self, rows: Choice) -> "Table":
+        length = len(range(self.length)[rows] if isinstance(rows, slice) else rows)
+        return Table(select(self.columns, rows), length)
+
+
+def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
+    offsets = np.zeros(np.size(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def rows_of(column: Any, rows: Choice) -> Any:
+    # `take` is quicker than indexing, but would first copy all of a strided array.
+    if type(column) is np.ndarray and type(rows) is not slice and column.flags.c_contiguous:
+        return column.take(rows, 0)
+    return column[rows]
+
+
+def map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
+    """Apply `function` to every column in a tree of tuples and dicts."""
+    if isinstance(columns, dict):
+        return {key: map_columns(function, field) for key, field in columns.items()}
+    if isinstance(columns, tuple):
+        return like(columns, (map_columns(function, field) for field in columns))
+    return function(columns)
+
+
+def leaves(columns: Any) -> list[Any]:
+    found: list[Any] = []
+    map_columns(found.append, columns)
+    return found
+
+
+def select(columns: Any, rows: Choice) -> Any:
+    return map_columns(lambda column: rows_of(column, rows), columns)
+
+
+def unstack(columns: Any) -> list[Any]:
+    """The elements, one by one."""
+    if isinstance(columns, dict):
+        rows = zip(*map(unstack, columns.values()), strict=True)
+        return list(map(dict, map(zip, repeat(columns), rows)))
+    if isinstance(columns, tuple):
+        rows = zip(*map(unstack, columns), strict=True)
+        return list(map(tuple.__new__, repeat(type(columns)), rows))
+    return list(columns)
+
+
+def copied(columns: Any) -> Any:
+    """Columns that are safe to change. An array is copied when it is next read."""
+    return map_columns(lambda c: c.copy() if isinstance(c, Column) else deferred(c), columns)
+
+
+def are_arrays(columns: Any) -> bool:
+    return not any(isinstance(column, Column) for column in leaves(columns))
+
+
+def as_array(column: Any) -> Array | None:
+    """The values stacked on a first axis, if they are numbers or arrays of one shape."""
+    if not isinstance(column, Column):
+        return evaluated(column)  # type: ignore[no-any-return]
+    if isinstance(column, Ragged) and len(column) and not np.ptp(column.lengths):
+        return column.values.reshape(len(column), column.offsets[1], *column.values.shape[1:])
+    return column.array if isinstance(column, Scalars) else None
+
+
+def joined(parts: Sequence[Any], rows: Choice | None = None) -> Any:
+    """The columns of all parts' elements, or of these `rows` among them.
+
+    Where the parts differ in kind, dtype or fields, the values are kept as they are, as objects.
+    """
+    first, kind = parts[0], type(parts[0])
+    if len(set(map(_form, parts))) > 1:
+        column: Any = Objects([value for part in parts for value in unstack(part)])
+    elif issubclass(kind, dict):
+        return {key: joined([part[key] for part in parts], rows) for key in first}
+    elif issubclass(kind, tuple):
+        return like(first, (joined(fields, rows) for fields in zip(*parts, strict=True)))
+    elif len(parts) == 1:
+        column = first
+    elif kind is Objects:
+        column = Objects([item for part in parts for item in part.items])
+    elif kind is Scalars:
+        column = Scalars(_concatenated([part.array for part in parts]))
+    elif kind is Ragged:
+        offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
+        column = Ragged._of(_concatenated([part.values for part in parts]), offsets)
+    else:
+        column = _concatenated(parts)
+    # Column by column, so that the rows are picked while it is still in the processor's cache.
+    return column if rows is None else rows_of(column, rows)
+
+
+def _form(part: Any) -> Any:
+    """Equal for parts that can be joined without a change to any value."""
+    kind = type(part)
+    if issubclass(kind, dict | tuple):
+        return kind, tuple(part) if issubclass(kind, dict) else len(part)
+    if kind is Objects:
+        return kind
+    if issubclass(kind, Column):
+        return kind, _form(part._parts()[0])
+    return part.dtype, part.shape[1:]
+
+
+def _concatenated(arrays: Sequence[Any]) -> Array:
+    """In the task's slot, if one is being written to."""
+    with slots.writing_to(None):
+        arrays = list(map(evaluated, arrays))
+    out = slots.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+    return np.concatenate(arrays, out=out)
+
+
+def packed(columns: Any) -> Any:
+    """Only arrays and containers, which the codec sends without pickling."""
+
+    def plain(column: Any) -> Any:
+        if isinstance(column, Column):
+            return [_KINDS.index(type(column)), *column._parts()]
+        return evaluated(column)
+
+    return map_columns(plain, columns)
+
+
+def unpacked(columns: Any) -> Any:
+    return map_columns(lambda c: _KINDS[c[0]]._of(*c[1:]) if type(c) is list else c, columns)
