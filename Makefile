@@ -41,8 +41,8 @@ bench-scale: $(DEMO_VENV)/.linked
 	$(DEMO_VENV)/bin/python -m benchmarks.scale
 
 soak: $(DEMO_VENV)/.linked
-	$(DEMO_VENV)/bin/python tests/soak.py $(ARGS)
-	$(DEMO_VENV)/bin/python tests/soak.py --share $(ARGS)
+	$(DEMO_VENV)/bin/python tests/support/soak.py $(ARGS)
+	$(DEMO_VENV)/bin/python tests/support/soak.py --share $(ARGS)
 
 $(ENVIRONMENTS:=/bin/pip): %/bin/pip:
 	$(PYTHON) -m venv $*
