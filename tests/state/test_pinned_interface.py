@@ -9,6 +9,7 @@ from pinned_streams import stored
 # Each has its upgrade step in CHANGELOG.md.
 GONE = {"feedline.lightning"}
 BROKEN = [
+    r"shuffle\]?: the default of buffer_size is no longer 10000",
     r"batch_by_size\]?: the default of buffer_size",
     r"pack\]?: the default of last",
     r"Stack\]?: (lists is|it can't be called)",  # it has no arguments, and so no __init__

@@ -1,6 +1,6 @@
 """Pipes as they were written for release 0.1.0, and after the changelog's upgrade steps.
 
-With that release installed, `python tests/support/upgraded_pipes.py FILE` stores the old ones' states.
+With that release installed, running this file with a path stores the old ones' states there.
 """
 
 import gzip
