@@ -1,23 +1,30 @@
 """`source`: a pipe over whatever the user has."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
+from feedline import extras
 from feedline.errors import ArgumentError
 from feedline.ops.iterables import IterableSource, stream_of
-from feedline.ops.sources import has_random_access, source_node
+from feedline.ops.sources import Source, has_random_access, source_node
 from feedline.pipes.pipe import Pipe
 
 
 def source(data: Any) -> Pipe:
     """A pipe over anything with `__len__` and `__getitem__`, or else over an iterable.
 
-    A tuple or dict of equally long arrays is read row by row. `__getitems__(indices)` is used
-    where there is one. An iterable, or a function that returns one, is opened again for each
-    epoch, rank, retry and resume. If it has `set_epoch`, that is called first.
+    A tuple or dict of equally long arrays is read row by row, and so is a pyarrow or Polars table.
+    `__getitems__(indices)` is used where there is one. An iterable, or a function that returns one,
+    is opened again for each epoch, rank, retry and resume. If it has `set_epoch`, that is called
+    first.
     """
     if isinstance(data, Pipe):
         return data
+    if (table := _arrow_table(data)) is not None:
+        from feedline.datasets.tables.arrow_index import TableRows  # it imports the file readers
+
+        return Pipe(Source(TableRows(table), type(data).__name__))
     if has_random_access(data):
         return Pipe(source_node(data))
     if not isinstance(data, Iterable) and not callable(data):
@@ -30,3 +37,16 @@ def source(data: Any) -> Pipe:
 
         return stream_source(data)
     return Pipe(IterableSource(data))
+
+
+def _arrow_table(data: Any) -> Any:
+    """The data in Arrow's form if it is a table, whose own `[]` would select columns."""
+    pyarrow, polars = sys.modules.get("pyarrow"), sys.modules.get("polars")
+    if polars and isinstance(data, polars.DataFrame):
+        if polars.Object in data.dtypes:  # Arrow would get their addresses
+            raise ArgumentError(
+                "source: a column of this frame holds Python objects. Drop it, or pass to_dicts()."
+            )
+        extras.require("pyarrow", "tables")
+        return data.to_arrow()
+    return data if pyarrow and isinstance(data, pyarrow.Table | pyarrow.RecordBatch) else None

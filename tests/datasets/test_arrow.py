@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 from remote_stores import serving_folder, serving_s3
 from support import frozen
-from table_files import TYPES, plain, random_table, skipping
+from table_files import TYPES, at_once, plain, random_table, skipping
 
 import feedline as fl
-from feedline.batchify import Stack
+from feedline.batchify import Group, Pad, Stack
 from feedline.datasets import Arrow, Parquet
 from feedline.datasets.tables import arrow_files, arrow_index, arrow_ipc
 
@@ -44,10 +44,10 @@ def test_any_rows_by_index_have_pyarrows_values(write, new, seed):
     source = Arrow(write(table, new, rng.choice([1, 7, 30]), use_legacy_format=seed == 1))
     expected = table.to_pylist()
     assert (len(source), plain(source), plain([source[-1]])) == (30, expected, expected[-1:])
-    index = rng.choices(range(30), k=20)
-    together = source._node._data.__getitems__(index)
-    assert plain(together) == [expected[n] for n in index]
-    assert frozen(together) == frozen([source[n] for n in index])
+    rows = at_once(source.repeat(3).shuffle())
+    assert plain(rows) == [expected[row["n"]] for row in rows]
+    alone = [source[n] for n in range(30)]
+    assert frozen(rows) == frozen([alone[row["n"]] for row in rows])
 
 
 @FORMATS
@@ -78,7 +78,7 @@ def test_dictionaries_that_change_within_a_stream(write, tmp_path, deltas):
     chunks = [pa.array(list(x)).dictionary_encode() for x in ("ab", "abc", "zz", "zya")]
     table = pa.table({"x": pa.chunked_array(chunks), "y": pa.chunked_array(chunks[::-1])})
     source = Arrow(write(table, emit_dictionary_deltas=deltas))
-    assert source._node._data.__getitems__([9, 0, 4, 5]) == table.take([9, 0, 4, 5]).to_pylist()
+    assert at_once(source.shuffle()) == at_once(fl.source(table.to_pylist()).shuffle())
     with serving_folder(tmp_path) as server:
         assert list(source) == list(Arrow(f"{server.url}/t.arrow")) == table.to_pylist()
 
@@ -91,7 +91,7 @@ def test_files_of_both_formats_and_other_schemas_are_read_together(write, tmp_pa
     expected = [{"n": n, "s": "a" if n == 300 else None} for n in (0, 1, 300, 3)]
     source = fl.registry.datasets.create("Arrow", paths=str(tmp_path / "*.arrow"))
     assert list(source) == expected
-    assert source._node._data.__getitems__([2, 0, 3, 1]) == [expected[n] for n in (2, 0, 3, 1)]
+    assert at_once(source.repeat(9).shuffle()) == at_once(fl.source(expected).repeat(9).shuffle())
     assert [row["s"] for row in Arrow(tmp_path / "*", ["s"])] == [None, None, "a", None]
     write({"n": ["x"]}, name="4.arrow")
     with pytest.raises(fl.DataError, match=r"int8 in \S*0.arrow, but string in \S*4.arrow"):
@@ -156,10 +156,133 @@ def test_batches_that_are_read_as_arrays_are_those_that_collate_makes(write, col
 
 
 def test_numbers_go_to_their_batch_without_becoming_rows(write, monkeypatch):
-    monkeypatch.delattr(arrow_index, "rows_of")
+    monkeypatch.delattr("feedline.graph.rows.unstack")
+    monkeypatch.delattr("feedline.ops.sources.unstack")
     source = Arrow(write({"n": range(8), "x": [[1.5]] * 8}))
     with fl.Loader(source.batch(4).collate(), workers=0) as loader:
         assert [batch["n"].tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_scattered_rows_are_gathered_from_many_files_without_a_slice_for_each(write, monkeypatch):
+    flat = ["bool", "int8", "uint64", "float32", "text", "large", "bytes", "date", "time", "ids"]
+    table = random_table(random.Random(1), 200, flat)
+    table = table.append_column("pair", pa.array([[n, 1] for n in range(200)], TYPES["pair"][0]))
+    paths = [write(table.slice(n, 50), rows=17, name=str(n)) for n in range(0, 200, 50)]
+    monkeypatch.delattr(arrow_index._RecordBatches, "_sliced")
+    expected = table.to_pylist()
+    for source in Arrow(paths), fl.source(pa.Table.from_batches(table.to_batches(17))):
+        rows = at_once(source.shuffle())
+        assert plain(rows) == [expected[row["n"]] for row in rows] and len(rows) == 200
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+def test_a_process_maps_only_so_many_files(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(arrow_index, "_FILES_KEPT", 3)
+    source = Arrow([write({"n": [n]}, name=str(n)) for n in range(20)])
+    assert [source[n]["n"] for n in range(20)] == list(range(20))
+    assert Path("/proc/self/maps").read_text().count(str(tmp_path)) <= 4
+
+
+def rows_of_each_kind():
+    return [{"n": n, "ids": np.full(n % 3, n, np.int32), "s": str(n)} for n in range(60)]
+
+
+def doubled(row):
+    row["ids"] *= 2
+    return row
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda rows: rows.cache().repeat(2),
+        lambda rows: rows.cache().map(doubled).repeat(2),
+        lambda rows: rows.zip(rows.shuffle(), fl.source(np.arange(60))).shuffle(),
+        lambda rows: rows.concat(rows, fl.source(rows_of_each_kind())).shuffle(),
+        lambda rows: fl.mix([rows.shuffle(), rows.map(doubled)], [1, 2]).take(90),
+        lambda rows: rows.shuffle().map(doubled).filter(lambda row: row["n"] % 7).shuffle(20),
+        lambda rows: fl.source([rows.shuffle()[5], rows[-1], *rows.batch(7)[2]]),
+        lambda rows: rows.shuffle().batch(50, last="pad"),
+        lambda rows: (
+            rows.shuffle()
+            .batch(50, last="pad")
+            .collate(Group({"n": Stack(), "ids": Pad(), "s": Stack()}))
+        ),
+        lambda rows: rows.shuffle().map(lambda row: 1 // (row["n"] - 5) and row).batch(40),
+    ],
+)
+def test_columns_of_each_kind_give_what_a_list_of_their_rows_gives(write, build):
+    table = pa.Table.from_pylist(rows_of_each_kind())
+    expected = frozen(skipping(build(fl.source(rows_of_each_kind())))[0])
+    for source in Arrow(write(table)), fl.source(table):
+        assert frozen(skipping(build(source))[0]) == expected
+
+
+def test_a_table_gives_the_rows_that_its_file_gives(write):
+    table = random_table(random.Random(2), 70).slice(3)
+    expected = frozen(at_once(Arrow(write(table)).shuffle()))
+    chunked = pa.concat_tables([table[:20], table[:0], table[20:]])
+    for data in table, chunked, table.to_batches()[0]:
+        source = fl.source(data)
+        assert frozen(at_once(source.shuffle())) == expected
+        assert plain([source[-1]]) == table[-1:].to_pylist()
+    assert list(fl.source(table[:0])) == []
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_changing_a_row_leaves_the_table_alone(rows):
+    table = pa.table({"x": [[1, 2]] * rows})
+    for pipe in fl.source(table), fl.source(table).shuffle():
+        for row in at_once(pipe):
+            row["x"][:] = 0
+    assert table["x"].to_pylist() == [[1, 2]] * rows
+
+
+@pytest.mark.parametrize("names", [[], ["a", "a"]])
+def test_a_table_needs_names_for_its_dicts(names):
+    with pytest.raises(fl.ArgumentError, match="columns with different names"):
+        fl.source(pa.table([[1]] * len(names), names))
+
+
+@pytest.mark.parametrize("name", ["int8", "text", "ids", "time", "inner"])
+def test_a_state_knows_a_table_by_its_values(name):
+    def loader(table):
+        return fl.Loader(fl.source(table).shuffle(), workers=0)
+
+    table, other = (random_table(random.Random(seed), 20, [name]) for seed in (0, 1))
+    with loader(table) as first, loader(other) as second:
+        state = first.state_dict()
+        with pytest.raises(fl.FeedlineError, match="had other rows"):
+            second.load_state_dict(state)
+    with loader(pa.Table.from_batches(table.to_batches(7))) as again:
+        again.load_state_dict(state)
+
+
+def test_a_slice_of_a_table_travels_as_one_array_that_workers_can_share():
+    table, buffers = pa.table({"x": np.arange(100_000)})[500:1500], []
+    data = pickle.dumps(fl.source(table), 5, buffer_callback=buffers.append)
+    assert len(data) < 2000 and 8000 < sum(len(each.raw()) for each in buffers) < 9000
+    before, copy = pa.total_allocated_bytes(), pickle.loads(data, buffers=buffers)
+    assert pa.total_allocated_bytes() - before < 1000 and copy[0] == {"x": 500}
+
+
+@pytest.mark.slow
+def test_workers_read_a_table():
+    pipe = fl.source(random_table(random.Random(3), 200)).shuffle().batch(64)
+    with fl.Loader(pipe, workers=2) as loader:
+        assert frozen(list(loader)) == frozen(list(pipe))
+
+
+@pytest.mark.slow
+def test_a_polars_frame_and_its_file(tmp_path):
+    polars = pytest.importorskip("polars")
+    table = random_table(random.Random(4), 70, sorted(TYPES.keys() - {"map"}))
+    (frame := polars.from_arrow(table)).write_ipc(tmp_path / "t")
+    expected = frozen(at_once(fl.source(table).shuffle()))
+    for source in fl.source(frame), Arrow(tmp_path / "t"):
+        assert frozen(at_once(source.shuffle())) == expected
+    with pytest.raises(fl.ArgumentError, match="Python objects"):
+        fl.source(polars.DataFrame({"x": [object()]}))
 
 
 def test_lists_of_one_length_in_each_batch_stack_and_others_are_refused(write):
@@ -280,10 +403,10 @@ def test_an_offset_outside_the_batch_spoils_only_the_rows_beside_it(write, kind,
     value = (
         "abcdefg" if kind == pa.string() else pa.array(range(7)).cast(kind.value_type).to_pylist()
     )
-    path = write({"x": pa.array([value] * 4, kind)})
+    path = write({"x": pa.array([value] * 80, kind)}, rows=80)
     replace(path, struct.pack("<3i", 7, 14, 21), struct.pack("<3i", 7, offset, 21))
-    rows, errors = skipping(Arrow(path).shuffle())
-    assert plain(rows) == [{"x": value}] * 2
+    (rows,), errors = skipping(Arrow(path).shuffle().batch(80))
+    assert plain(rows) == [{"x": value}] * 78
     assert sorted(error.partition("t.arrow, ")[2][:5] for error in errors) == ["row 1", "row 2"]
 
 
@@ -316,7 +439,8 @@ def test_sizes_past_the_limits_are_refused_unallocated(write):
 @FORMATS
 @pytest.mark.parametrize("compression", [None, "zstd"])
 @pytest.mark.parametrize("tries", [20, pytest.param(500, marks=pytest.mark.slow)])
-def test_random_damage_is_named_or_loses_no_row(write, new, compression, tries):
+def test_random_damage_is_named_or_loses_no_row(write, new, compression, tries, monkeypatch):
+    monkeypatch.setattr(arrow_index, "_FEW_RUNS", 1)
     rng = random.Random(tries)
     for attempt in range(tries):
         if attempt % 25 == 0:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import frozen
-from table_files import plain
+from table_files import at_once, plain
 
 import feedline as fl
 from feedline.batchify import Pad
@@ -123,6 +123,18 @@ def test_random_types_have_pyarrows_values_whichever_rows_are_beside_them(source
         row = rng.randrange(6)
         (alone,) = source(pa.concat_arrays([column.slice(row, 1)]), name="one")
         assert frozen(alone["x"]) == frozen(values[row]), column.type
+
+
+@pytest.mark.parametrize("tries", [8, pytest.param(150, marks=pytest.mark.slow)])
+def test_scattered_rows_of_a_table_have_the_values_that_each_has_alone(tries):
+    rng = random.Random(tries)
+    for _ in range(tries):
+        column = random_column(rng, 12, rng.randrange(3), False)
+        table = pa.table({"n": range(9), "x": pa.chunked_array([column[1:4], column[6:]])})
+        alone = [fl.source(table)[n] for n in range(9)]
+        assert plain(alone) == plain(table.to_pylist()), column.type
+        rows = at_once(fl.source(pa.concat_tables([table] * 6)).shuffle())
+        assert frozen(rows) == frozen([alone[row["n"]] for row in rows]), column.type
 
 
 @pytest.mark.parametrize("dtype", NUMBERS)

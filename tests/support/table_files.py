@@ -58,3 +58,9 @@ def skipping(pipe):
     """The good rows, and the messages of the bad ones."""
     with fl.Loader(pipe, workers=0, on_error="skip") as loader:
         return list(loader), [error.message for error in loader.errors]
+
+
+def at_once(pipe):
+    """The rows of a pipe with a length, from one read of its source."""
+    with fl.Loader(pipe.batch(len(pipe)), workers=0) as loader:
+        return next(iter(loader))

@@ -13,8 +13,7 @@ from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import Recent, checked_columns
 from feedline.datasets.tables import arrow_ipc as ipc
 from feedline.datasets.tables.arrow_index import ArrowIndex
-from feedline.datasets.tables.arrow_ipc import Span
-from feedline.datasets.tables.arrow_layout import Batch, Layout, Part, next_header, survey
+from feedline.datasets.tables.arrow_ipc import Batch, Layout, Part, Span, next_header, survey
 from feedline.datasets.tables.arrow_rows import (
     good_rows,
     naming_damage,

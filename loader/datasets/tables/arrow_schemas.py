@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from feedline.datasets.file_sources import chosen
-from feedline.datasets.tables.arrow_values import arrow, is_list
+from feedline.datasets.tables.arrow_rows import arrow, is_list
 from feedline.errors import DataError
 from feedline.storage import files
 
@@ -153,8 +153,10 @@ def _parsed(schema: bytes) -> tuple[Any, list[tuple[str, Any]]]:
 
 def conformed(batch: Any, schema: bytes, constants: Partition) -> Any:
     """The batch with this schema. A column that it lacks holds its constant, or else nulls."""
-    pa, own, columns = arrow(), dict(zip(batch.schema.names, batch.columns, strict=True)), []
     parsed, types = _parsed(schema)
+    if batch.schema.remove_metadata().equals(parsed, check_metadata=True):
+        return batch
+    pa, own, columns = arrow(), dict(zip(batch.schema.names, batch.columns, strict=True)), []
     for name, kind in types:
         if name in own:
             columns.append(own[name] if own[name].type == kind else own[name].cast(kind))
