@@ -36,7 +36,6 @@ from feedline.storage import files
 
 BLOCK_BYTES = 4 << 20
 _SPANS_KEPT = 64
-_MOST_ROWS = 1 << 32
 _URL_OF_FILES = re.compile(r"[*?{]|\.(arrows?|feather|ipc)$")
 
 
@@ -154,7 +153,7 @@ def _row_count(message: ipc.Bytes) -> int:
         header = ipc.read_header(io.BytesIO(message).read)
     except ValueError:
         return 1
-    return header.rows if header and 0 <= header.rows < _MOST_ROWS else 1
+    return header.rows if header else 1
 
 
 class _Blocks:

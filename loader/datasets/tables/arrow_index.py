@@ -1,5 +1,6 @@
 """Random access to Arrow's record batches, in files that are mapped into memory or in a table."""
 
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from datetime import date, time, timedelta
@@ -75,10 +76,10 @@ class ArrowIndex(Stacked):
             self._opened = Recent(_Opened, 1)
         batches = self._firsts.searchsorted(index, "right") - 1
         rows, groups = index - self._firsts[batches], self._groups[batches]
-        for file in np.flatnonzero(np.bincount(self._files[batches])).tolist():
-            files.check_mapped(self._parts[file].path)
         # An error is shown only when its row is read alone.
         with naming_damage(self._locate(index[0]), "Arrow"):
+            for file in np.flatnonzero(np.bincount(self._files[batches])).tolist():
+                files.check_mapped(self._parts[file].path)
             if groups.min() == groups.max():
                 return self._read_group(opened, batches, rows)
             order = np.argsort(groups, kind="stable")
@@ -249,6 +250,7 @@ class _RecordBatches:
         self._flat: dict[int, _FlatColumn] = {}
         self._struct = lru_cache(kept)(partial(_struct_of, open_batch))
         self._schema: Any = None
+        self._lock = threading.Lock()
 
     def take(self, batches: Indices, rows: Indices) -> Any:
         """A record batch with each of `rows` from the batch whose number is beside it."""
@@ -259,7 +261,8 @@ class _RecordBatches:
         if len(bounds) <= _FEW_RUNS + 1:
             batch = pa.RecordBatch.from_struct_array(self._sliced(None, batches, rows, bounds))
         else:
-            self._note(batches)
+            with self._lock:
+                self._note(batches)
             columns = {n: column.take(batches, rows) for n, column in self._flat.items()}
             places = range(len(self._schema))
             if others := tuple(n for n in places if columns.get(n) is None):
@@ -279,6 +282,7 @@ class _RecordBatches:
         return arrow().concat_arrays(slices)
 
     def _note(self, batches: Indices) -> None:
+        """Looks up where the flat columns lie, once for each batch."""
         for number in np.unique(batches[~self._is_noted[batches]]).tolist():
             batch, lasting = self._open(number)
             if self._schema is None:
@@ -300,9 +304,10 @@ def _struct_of(open_batch: _Open, number: int, columns: tuple[int, ...] | None) 
 def _is_flat(kind: Any) -> bool:
     """Numbers, times, booleans and text, and lists of numbers or times."""
     types = arrow().types
-    if is_list(kind):
-        return bool(types.is_primitive(kind.value_type) and kind.value_type.id and _bits(kind) > 1)
-    return _is_text(kind) or bool(types.is_primitive(kind) and kind.id and _bits(kind) <= 64)
+    item = kind.value_type if is_list(kind) else kind
+    if not types.is_primitive(item) or types.is_null(item):
+        return _is_text(kind)
+    return _bits(kind) > 1 if is_list(kind) else _bits(kind) <= 64
 
 
 def _bits(kind: Any) -> int:
@@ -393,7 +398,7 @@ def _address(buffer: Any, bits: int, lasting: range) -> int:
 def _at(addresses: Array, bits: int) -> Array:
     """The integers of so many bits at these addresses, which are in that unit."""
     if bits == 1:
-        return (_at(addresses >> 3, 8) >> (addresses & 7)) & 1
+        return np.asarray((_at(addresses >> 3, 8) >> (addresses & 7)) & 1)
     # Most of this isn't mapped. So the array gets no name, lest a debugger try to show it.
     memory = arrow().foreign_buffer(_BASE, _ALL_MEMORY)
     return np.frombuffer(memory, f"i{bits // 8}").take(addresses, mode="clip")
@@ -405,6 +410,7 @@ def _runs(addresses: Array, lengths: Array, size: int) -> Any:
     pa, make = arrow(), arrow().Array.from_buffers
     if not total:
         return pa.py_buffer(b"")
+    # Flattening views of all memory copies each run in C.
     memory = [None, pa.foreign_buffer(_BASE, _ALL_MEMORY)]
     views = [None, pa.py_buffer(addresses * size), pa.py_buffer(lengths * size)]
     kind = pa.large_list_view(pa.uint8())

@@ -307,19 +307,17 @@ def _with_schema(part: Part) -> tuple[Part, bytes]:
             f"{files.shown(path)} is Feather 1, Parquet or JSON, not Arrow's IPC stream or file "
             "format. Leave it out of the paths, or write it with pyarrow.ipc."
         )
-    header = read_header(_reader(read, start))
-    if header is None or header.kind != SCHEMA:
-        raise ValueError("it doesn't begin with a schema")
-    return Part(path, length, Span(start, header.size)), header.data
+    offset = start
 
-
-def _reader(read: Callable[[int, int], bytes], offset: int) -> Callable[[int], bytes]:
     def read_next(size: int) -> bytes:
         nonlocal offset
         offset += size
         return read(offset - size, size)
 
-    return read_next
+    header = read_header(read_next)
+    if header is None or header.kind != SCHEMA:
+        raise ValueError("it doesn't begin with a schema")
+    return Part(path, length, Span(start, header.size)), header.data
 
 
 def next_header(part: Part, file: BinaryIO) -> Header | None:

@@ -134,7 +134,7 @@ def column_of(column: Any, field: Any) -> Any:
     if pa.types.is_floating(kind):
         return _numbers(column)  # a null is NaN
     if kind.id in _dtypes():
-        result = _numbers(column.fill_null(pa.scalar(0).cast(kind)))
+        result: Any = _numbers(column.fill_null(pa.scalar(0).cast(kind)))
     elif isinstance(kind, pa.FixedShapeTensorType):
         return _fixed_tensors(column, field)
     elif _extension(column, field)[0] == _VARIABLE_TENSOR:
