@@ -66,7 +66,7 @@ class FileList(NamedTuple):
 
 
 class Stacked(ABC):
-    """Built-in data that reads many samples at once, as fresh or deferred stacked arrays."""
+    """Built-in data that reads many samples at once, as fresh or deferred columns."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -76,14 +76,6 @@ class Stacked(ABC):
 
     def __getitem__(self, index: int) -> Any:
         return unstack(self._read_stacked(np.array([range(len(self))[index]])))[0]
-
-
-class Collatable(ABC):
-    """Built-in data whose samples aren't the rows of arrays, though their batches may be."""
-
-    @abstractmethod
-    def _read_collated(self, index: Indices) -> Any:
-        """What the default collate makes of these samples, or None unless that is all arrays."""
 
 
 class InMemory:
@@ -143,8 +135,7 @@ class Source(Node):
         # A subclass that overrides `__getitem__` is user code, whatever it inherits.
         reader = type(data).__getitem__
         self._is_stacked = reader is Stacked.__getitem__
-        self._is_collatable = isinstance(data, Collatable)
-        if not (self._is_stacked or reader is Sequences.__getitem__ or self._is_collatable):
+        if not (self._is_stacked or reader is Sequences.__getitem__):
             self.user_code = (data,)
         self._reads_many = _has_current_getitems(type(data))
         # Not through the data's `__getattr__`: a wrapper may choose other samples than it wraps.
@@ -197,9 +188,8 @@ class Source(Node):
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         origins = context.epoch.graph.codes.of_source(self, index)
         data, rows = self._data, Rows(position_keys(index, pass_key), origins)
-        if self._is_stacked or (self._is_collatable and context.only_stacks):
-            read = data._read_stacked if self._is_stacked else data._read_collated
-            columns = call_whole(context, self, lambda: read(index), rows.keys)
+        if self._is_stacked:
+            columns = call_whole(context, self, lambda: data._read_stacked(index), rows.keys)
             if columns is not None:
                 return rows.with_columns(columns)
         if self._reads_many:

@@ -85,7 +85,8 @@ def _spread(count: int, most: int) -> Sequence[int]:
 def _is_cheap(column: Any) -> bool:
     """Others, such as an array in an HDF5 file, would have to be read or decoded."""
     is_on_host = is_tensor(column) and column.is_cpu and str(column.layout) == "torch.strided"
-    return is_on_host or isinstance(column, list | range | np.ndarray)
+    is_of_table = hasattr(type(column), "is_in_memory")
+    return is_on_host or is_of_table or isinstance(column, list | range | np.ndarray)
 
 
 def _values(value: Any, depth: int) -> Iterator[Any]:

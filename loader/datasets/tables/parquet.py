@@ -11,12 +11,14 @@ from feedline.columns.kinds import Table
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import Recent, checked_columns
 from feedline.datasets.tables.arrow_rows import (
+    arrow,
     changed,
     check_row_size,
     good_rows,
     naming_damage,
     report_damage,
     rows_at_once,
+    size_of,
     table_of,
 )
 from feedline.datasets.tables.arrow_schemas import (
@@ -27,7 +29,6 @@ from feedline.datasets.tables.arrow_schemas import (
     distinct,
     partitions_of,
 )
-from feedline.datasets.tables.arrow_values import arrow, size_of
 from feedline.datasets.tables.parquet_ranges import Ranges, RowGroupFile, all_fit
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
