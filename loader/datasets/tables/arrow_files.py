@@ -13,8 +13,7 @@ from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import Recent, checked_columns
 from feedline.datasets.tables import arrow_ipc as ipc
 from feedline.datasets.tables.arrow_index import ArrowIndex
-from feedline.datasets.tables.arrow_ipc import Span
-from feedline.datasets.tables.arrow_layout import Batch, Layout, Part, next_header, survey
+from feedline.datasets.tables.arrow_ipc import Batch, Layout, Part, Span, next_header, survey
 from feedline.datasets.tables.arrow_rows import (
     good_rows,
     naming_damage,
@@ -37,7 +36,6 @@ from feedline.storage import files
 
 BLOCK_BYTES = 4 << 20
 _SPANS_KEPT = 64
-_MOST_ROWS = 1 << 32
 _URL_OF_FILES = re.compile(r"[*?{]|\.(arrows?|feather|ipc)$")
 
 
@@ -155,7 +153,7 @@ def _row_count(message: ipc.Bytes) -> int:
         header = ipc.read_header(io.BytesIO(message).read)
     except ValueError:
         return 1
-    return header.rows if header and 0 <= header.rows < _MOST_ROWS else 1
+    return header.rows if header else 1
 
 
 class _Blocks:
