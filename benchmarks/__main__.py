@@ -38,6 +38,7 @@ BENCHMARKS = RANKS | {benchmark.name: benchmark for benchmark in _LANGUAGE}
 @command_line.images
 @command_line.rounds
 @command_line.seconds
+@command_line.only
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw an SVG here.")
 def main(
     names: tuple[str, ...],
@@ -45,6 +46,7 @@ def main(
     images: Path | None,
     rounds: int,
     seconds: float,
+    only: tuple[str, ...],
     chart: Path | None,
 ) -> None:
     """Time Feedline and its peers on the named workloads, or on all of them."""
@@ -58,21 +60,22 @@ def main(
     ):
         console.print(f"Images from {folder}, photographs {images or 'generated'}\n")
         for name in filter(WORKLOADS.__contains__, names):
+            workload = WORKLOADS[name].with_only(only)
             try:
                 # A spinner that redraws often would take time from the loader being measured.
                 with console.status(name, refresh_per_second=1) as status:
                     results[name] = run_workload(
-                        WORKLOADS[name], Setup(folder, photo_folder), rounds, seconds, status.update
+                        workload, Setup(folder, photo_folder), rounds, seconds, status.update
                     )
             except (Disagreement, FeedlineError) as error:
                 raise click.ClickException(str(error)) from error
-            console.print(results_table(WORKLOADS[name], results[name]))
+            console.print(results_table(workload, results[name]))
         if results:
             console.print(LEGEND, end="\n\n")
             if chart:
                 draw_chart(results, chart)
         if of_formats := [name for name in names if name in FORMATS]:
-            run_formats(of_formats, console, photo_folder, rounds, seconds)
+            run_formats(of_formats, console, photo_folder, rounds, seconds, only)
         if chosen := [BENCHMARKS[name] for name in names if name in BENCHMARKS]:
             run_benchmarks(chosen, console, photo_folder, rounds)
 

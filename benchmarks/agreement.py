@@ -38,11 +38,12 @@ class Recording(NamedTuple):
 def check_agreement(workload: Workload, setup: Setup) -> None:
     """Unshuffled, all must give Feedline's batches; shuffled, its samples in a new order."""
     if workload.pixel_tolerance is not None:
-        _check_pixels(workload, setup, workload.pixel_tolerance)
+        if workload.peers:
+            _check_pixels(workload, setup, workload.pixel_tolerance)
         return
     reference = None
     for contender in workload.contenders:
-        recording = in_fresh_process(_record, contender, setup, workload.widest_padding)
+        recording = in_fresh_process(_record, contender, setup, workload)
         reference = reference or recording.ordered
         if fault := _find_fault(recording, reference, workload.same_batches):
             raise Disagreement(f"{workload.name}: {contender.name} {fault}.")
@@ -91,17 +92,17 @@ def _close(left: NDArray[np.float64], right: NDArray[np.float64]) -> bool:
     return left.shape == right.shape and np.allclose(left, right, rtol=0, atol=TOLERANCE)
 
 
-def _record(contender: Contender, setup: Setup, widest: int) -> Recording:
+def _record(contender: Contender, setup: Setup, workload: Workload) -> Recording:
     with contender.open(replace(setup, shuffle=False)) as loader:
-        ordered = _record_epoch(loader, widest)
+        ordered = _record_epoch(loader, workload)
     with contender.open(replace(setup, shuffle=True)) as loader:
-        return Recording(ordered, _record_epoch(loader, widest), _record_epoch(loader, widest))
+        return Recording(ordered, _record_epoch(loader, workload), _record_epoch(loader, workload))
 
 
-def _record_epoch(loader: Iterable[Batch], widest: int) -> Epoch:
-    layouts, fingerprints = [], []
+def _record_epoch(loader: Iterable[Batch], workload: Workload) -> Epoch:
+    layouts, fingerprints, widest = [], [], workload.widest_padding
     for batch in loader:
-        fields = [np.asarray(field) for field in batch]
+        fields = [np.asarray(field) for field in workload.comparable(batch)]
         layouts.append([(field.dtype.name, field.shape) for field in fields])
         rows = [field.reshape(len(field), -1) for field in fields]
         # Summing over the fields ties each label to its image.

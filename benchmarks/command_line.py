@@ -17,6 +17,11 @@ rounds = click.option("--rounds", type=click.IntRange(min=1), default=3, help="T
 seconds = click.option(
     "--seconds", type=click.FloatRange(min=0), default=1.5, help="The least time for one turn."
 )
+only = click.option(
+    "--only",
+    multiple=True,
+    help="In a workload, run only the peers with this in their names. Feedline always runs.",
+)
 
 
 def plain_console() -> Console:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 WORKERS = 2
 
-# A batch is a sequence of arrays or tensors, each with one row a sample.
+# A batch is a sequence of arrays or tensors. At least the first has one row a sample.
 Batch: TypeAlias = Sequence[Any]
 # Each iteration over a loader is one epoch. Leaving the context stops its workers.
 OpenLoader: TypeAlias = AbstractContextManager[Iterable[Batch]]
@@ -52,6 +52,8 @@ class Workload:
     same_batches: bool = True
     # Rows that are padded to at most this many numbers compare equal whatever their padding.
     widest_padding: int = 512
+    # Gives a batch's fields one row a sample, for the check, where they don't have that already.
+    comparable: Callable[[Batch], Batch] = tuple
     # For random augmentation of images: only the batches with `shuffle` off can agree, and only
     # to within this mean difference from the first peer's.
     pixel_tolerance: float | None = None
@@ -64,3 +66,8 @@ class Workload:
     @property
     def contenders(self) -> tuple[Contender, ...]:
         return (self.feedline, *self.peers)
+
+    def with_only(self, words: Sequence[str]) -> "Workload":
+        """Keeps the peers whose names have one of `words`, or all if there are no words."""
+        peers = (p for p in self.peers if any(word.lower() in p.name.lower() for word in words))
+        return replace(self, peers=tuple(peers)) if words else self

@@ -13,12 +13,15 @@ from benchmarks.formats.suite import NAMES, run_formats
 @command_line.images
 @command_line.rounds
 @command_line.seconds
-def main(names: tuple[str, ...], images: Path | None, rounds: int, seconds: float) -> None:
+@command_line.only
+def main(
+    names: tuple[str, ...], images: Path | None, rounds: int, seconds: float, only: tuple[str, ...]
+) -> None:
     """Time Feedline and each format's own loader, on the named workloads or on all of them."""
     console = command_line.plain_console()
     console.print(command_line.machine())
     with photos.class_folders(images) as photo_folder:
-        run_formats(names or NAMES, console, photo_folder, rounds, seconds)
+        run_formats(names or NAMES, console, photo_folder, rounds, seconds, only)
 
 
 if __name__ == "__main__":

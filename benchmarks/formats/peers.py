@@ -152,7 +152,7 @@ def open_hugging_face_arrow(form: str, setup: Setup) -> OpenLoader:
     return widened(loader, "id", "tokens")
 
 
-class _WithEpochs(DataLoader):
+class WithEpochs(DataLoader):
     epoch = 0
 
     def __iter__(self) -> Any:
@@ -161,21 +161,25 @@ class _WithEpochs(DataLoader):
         return super().__iter__()
 
 
-def open_hugging_face_parquet(form: str, setup: Setup) -> OpenLoader:
-    """It makes its own batches, from Arrow tables, which spares it the work for each row."""
+def streamed_parquet(setup: Setup) -> Any:
     from datasets import config, load_dataset
 
     # Its shuffle sleeps 5 s at the end of each epoch, which only epochs this short would feel.
     config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
     folder = setup.format_folder
-    rows = load_dataset(
+    return load_dataset(
         "parquet",
         data_files=files_in(folder, ".parquet"),
         split="train",
         streaming=True,
         cache_dir=str(folder / "cache"),
     )
+
+
+def open_hugging_face_parquet(form: str, setup: Setup) -> OpenLoader:
+    """It makes its own batches, from Arrow tables, which spares it the work for each row."""
+    rows = streamed_parquet(setup)
     rows = rows.shuffle(seed=0, buffer_size=SHUFFLE_BUFFER) if setup.shuffle else rows
     batches = rows.with_format(form).batch(BATCH_SIZE)
-    loader = torch_loader(batches, WORKERS, _WithEpochs, batch_size=None, collate_fn=_COLLATE[form])
+    loader = torch_loader(batches, WORKERS, WithEpochs, batch_size=None, collate_fn=_COLLATE[form])
     return widened(loader, "id", "tokens")

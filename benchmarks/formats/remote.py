@@ -69,7 +69,7 @@ def _measure(setup: Setup) -> list[Figure]:
         Figure("Samples/s, first remote epoch", cold),
         Figure("  over the local speed", ratios(cold, at_hand), at_least=0.8),
         Figure("Samples/s, second remote epoch", warm),
-        Figure("  over the local speed", ratios(warm, at_hand)),
+        Figure("  over the local speed", ratios(warm, at_hand), at_least=0.9),
         Figure("Seconds to the first batch, local", [e.first_batch_seconds for e in local]),
         Figure("Seconds to the first batch, remote", [e.first_batch_seconds for e in first]),
         Figure(

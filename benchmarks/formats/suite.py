@@ -1,7 +1,7 @@
 """Every benchmark of formats, by name, and running them."""
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,11 +20,24 @@ from benchmarks.workload import Setup
 from feedline.protocol.errors import FeedlineError
 
 NAMES = (*FORMATS, REMOTE.name)
-_LIBRARIES = ("torch", "pyarrow", "webdataset", "mosaicml-streaming", "datasets", "megatron-core")
+_LIBRARIES = (
+    "torch",
+    "pyarrow",
+    "webdataset",
+    "mosaicml-streaming",
+    "datasets",
+    "megatron-core",
+    "ray",
+)
 
 
 def run_formats(
-    names: Iterable[str], console: Console, photo_folder: Path, rounds: int, seconds: float
+    names: Iterable[str],
+    console: Console,
+    photo_folder: Path,
+    rounds: int,
+    seconds: float,
+    only: Sequence[str],
 ) -> None:
     def table(name: str, folder: Path, show_progress: Callable[[str], None]) -> Table:
         if name == REMOTE.name:
@@ -33,6 +46,7 @@ def run_formats(
             )
             return figures_table(REMOTE, figures)
         write, workload = FORMATS[name]
+        workload = workload.with_only(only)
         write(folder, photo_folder)
         setup = Setup(None, photo_folder, format_folder=folder)
         results = run_workload(workload, setup, rounds, seconds, show_progress)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.contenders import FEEDLINE
-from benchmarks.formats import data, peers, pipes, speech, video
+from benchmarks.formats import data, peers, pipes, speech, table_peers, tables, video
 from benchmarks.workload import WORKERS, Contender, OpenLoader, Setup, Workload
 
-TARGET, _WINDOWS_TARGET = 1.5, 2
+TARGET, _WINDOWS_TARGET, _TABLE_TARGET = 1.5, 2, 2
 _PHOTO_TARS = 4
 _GREY_LEVELS = 2
 _TOKENS = f"rows of {data.ROW_LENGTH:,} tokens, shuffle, batch {pipes.BATCH_SIZE}"
@@ -32,6 +32,34 @@ def _workload(
 
 def _in_both_formats(theirs: Callable[[str, Setup], OpenLoader]) -> dict[str, Open]:
     return {f"Hugging Face, {form} format": partial(theirs, form) for form in ("torch", "arrow")}
+
+
+def _loops(name: str, theirs: Callable[..., OpenLoader], target: float) -> list[Contender]:
+    return [
+        Contender(f"pyarrow, {name}", partial(theirs, 0), target),
+        Contender(f"pyarrow, {name}, {WORKERS} threads", partial(theirs, WORKERS), target),
+    ]
+
+
+def _parquet_peers(lists: bool, loop_target: float) -> list[Contender]:
+    streaming = partial(table_peers.open_hugging_face, lists)
+    return [
+        *_loops("a loop", partial(table_peers.open_pyarrow_parquet, lists), loop_target),
+        Contender(f"Hugging Face, {WORKERS} workers", partial(streaming, WORKERS), _TABLE_TARGET),
+        Contender("Hugging Face, 0 workers", partial(streaming, 0), _TABLE_TARGET),
+        Contender("Ray Data", partial(table_peers.open_ray, lists), _TABLE_TARGET),
+    ]
+
+
+def _table(name: str, what: str, ours: Open, theirs: list[Contender]) -> Workload:
+    return Workload(
+        name,
+        f"{what}, batch {tables.BATCH_SIZE:,}",
+        Contender(FEEDLINE, ours),
+        tuple(theirs),
+        same_batches=False,
+        comparable=tables.as_matrices,
+    )
 
 
 FORMATS = {
@@ -93,6 +121,42 @@ FORMATS = {
                 f"Parquet, streamed, {_TOKENS}",
                 pipes.open_parquet,
                 _in_both_formats(peers.open_hugging_face_parquet),
+            ),
+        ),
+        Format(
+            tables.write_parquet,
+            _table(
+                "table",
+                "Parquet with 13 floats, 26 integers and a label, shuffle",
+                tables.open_parquet,
+                _parquet_peers(lists=False, loop_target=1),
+            ),
+        ),
+        Format(
+            partial(tables.write_parquet, lists=True),
+            _table(
+                "table-lists",
+                "Parquet with 40 columns and 3 of lists, shuffle, a batched filter and map",
+                tables.open_lists,
+                _parquet_peers(lists=True, loop_target=0.8),
+            ),
+        ),
+        Format(
+            tables.write_arrow,
+            _table(
+                "table-arrow",
+                "Arrow files with 40 columns, fully shuffled",
+                tables.open_arrow,
+                _loops("Table.take", table_peers.open_pyarrow_take, 1),
+            ),
+        ),
+        Format(
+            tables.write_csv,
+            _table(
+                "table-csv",
+                "CSV files with 40 columns, shuffle",
+                tables.open_csv,
+                _loops("read_csv", table_peers.open_pyarrow_csv, 0.5),
             ),
         ),
         Format(speech.write_utterances, speech.SPEECH),

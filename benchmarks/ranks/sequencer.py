@@ -61,7 +61,7 @@ def _measure(setup: Setup) -> list[Figure]:
     name = "Million tokens a CPU second of the sequencer"
     return [
         Figure(f"{name}, 1 rank", speeds(one)),
-        Figure(f"{name}, {RANKS} ranks", speeds(many), at_least=50),
+        Figure(f"{name}, {RANKS} ranks", speeds(many), at_least=100),
         Figure(
             f"Million tokens a CPU second of all processes, {RANKS} ranks",
             [corpus.ROW_LENGTH / run.cpu_a_row / 1e6 for run in many],

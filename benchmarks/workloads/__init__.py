@@ -5,7 +5,7 @@ from benchmarks.workloads.detection import DETECTION
 from benchmarks.workloads.drop_in import DROP_IN
 from benchmarks.workloads.per_sample import LARGE, PYTHON, SKEWED, SMALL
 from benchmarks.workloads.photos import CACHED_PHOTOS, PHOTOS, TRAINING
-from benchmarks.workloads.streams import FILTERED, TOKENS
+from benchmarks.workloads.streams import ARROW_TOKENS, FILTERED, RAGGED_TOKENS, TOKENS
 from benchmarks.workloads.tcp import TCP
 
 WORKLOADS = {
@@ -18,6 +18,8 @@ WORKLOADS = {
         SKEWED,
         FILTERED,
         TOKENS,
+        RAGGED_TOKENS,
+        ARROW_TOKENS,
         PHOTOS,
         CACHED_PHOTOS,
         TRAINING,

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,15 @@ from benchmarks.user_datasets import (
     is_bright,
 )
 from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Workload
+from feedline import datasets
 from feedline.batchify import Pad
 
 IMAGE_BATCH = 256
 BOUNDARIES = [32, 64, 128, 256]
 BATCH_SIZES = [256, 128, 64, 32, 16]
 _CHUNK = 1024
+# As Hugging Face writes them.
+_ROWS_A_RECORD_BATCH = 1000
 
 
 class Sharded(IterableDataset):
@@ -102,9 +106,33 @@ def open_torch_filtered(workers: int, setup: Setup) -> OpenLoader:
     return torch_loader(images, workers, batch_size=IMAGE_BATCH)
 
 
-def open_feedline_tokens(setup: Setup) -> OpenLoader:
-    buckets = _source(Sentences(setup), setup).bucket_by_length(len, BOUNDARIES, BATCH_SIZES)
+def _open_buckets(sentences: fl.Pipe) -> OpenLoader:
+    buckets = sentences.bucket_by_length(len, BOUNDARIES, BATCH_SIZES)
     return fl.Loader(buckets.collate(Pad(return_lengths=True)), workers=WORKERS)
+
+
+def open_feedline_tokens(setup: Setup) -> OpenLoader:
+    return _open_buckets(_source(Sentences(setup), setup))
+
+
+def open_feedline_ragged(setup: Setup) -> OpenLoader:
+    sentences = Sentences(setup)
+    return _open_buckets(_source(fl.Ragged(sentences.tokens, sentences.starts), setup))
+
+
+def write_arrow_tokens(setup: Setup) -> None:
+    import pyarrow as pa
+
+    sentences = Sentences(setup)
+    table = pa.table({"tokens": pa.ListArray.from_arrays(sentences.starts, sentences.tokens)})
+    with pa.ipc.new_file(setup.format_folder / "tokens.arrow", table.schema) as writer:
+        writer.write_table(table, _ROWS_A_RECORD_BATCH)
+
+
+def open_feedline_arrow(setup: Setup) -> OpenLoader:
+    rows = datasets.Arrow(setup.format_folder / "tokens.arrow")
+    rows = rows.shuffle() if setup.shuffle else rows
+    return _open_buckets(rows.map(itemgetter("tokens"), batched=True))
 
 
 def _buckets(sentences: Iterable[NDArray[Any]]) -> Iterator[list[NDArray[Any]]]:
@@ -168,8 +196,22 @@ TOKENS = Workload(
         Contender(f"torch, {WORKERS} workers, NumPy", partial(open_torch_tokens, WORKERS, tuple)),
         Contender("torch, 0 workers, NumPy", partial(open_torch_tokens, 0, tuple)),
         _regrouped(Over(JoinedSentences, _CHUNK).grain(processes=WORKERS), _buckets_of_joined),
-        _regrouped(Over(Sentences, _CHUNK).spdl(threads=1), _buckets_of_chunks),
+        _regrouped(Over(Sentences, _CHUNK).spdl(1, threads=1), _buckets_of_chunks),
         Contender("tf.data", partial(tf_data.open_buckets, Sentences, BOUNDARIES, BATCH_SIZES)),
     ),
     same_batches=False,
+)
+RAGGED_TOKENS = replace(
+    TOKENS,
+    name="tokens-ragged",
+    description=f"{TOKENS.description}; Feedline reads an fl.Ragged",
+    feedline=Contender(FEEDLINE, open_feedline_ragged),
+    peers=tuple(replace(peer, target=2) for peer in TOKENS.peers),
+)
+ARROW_TOKENS = replace(
+    RAGGED_TOKENS,
+    name="tokens-arrow",
+    description=f"{TOKENS.description}; Feedline reads an Arrow file",
+    feedline=Contender(FEEDLINE, open_feedline_arrow),
+    write_files=write_arrow_tokens,
 )
