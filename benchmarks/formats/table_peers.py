@@ -175,7 +175,10 @@ def _ray_on_loopback() -> Any:
         logging_level="ERROR",
         log_to_driver=False,
     )
-    ray.data.DataContext.get_current().enable_progress_bars = False
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    # The newer reader starts eight actors in each epoch, which only short epochs would feel.
+    context.use_datasource_v2 = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     return ray
 
@@ -183,7 +186,10 @@ def _ray_on_loopback() -> Any:
 def open_ray(lists: bool, setup: Setup) -> OpenLoader:
     """Its workers permute each block, which spares the trainer a shuffle buffer."""
     paths = files_in(setup.format_folder, ".parquet")
-    rows = _ray_on_loopback().data.read_parquet(paths, shuffle="files" if setup.shuffle else None)
+    # A task for each file. By default it cuts the data into many small blocks.
+    rows = _ray_on_loopback().data.read_parquet(
+        paths, shuffle="files" if setup.shuffle else None, override_num_blocks=len(paths)
+    )
     rows = rows.map_batches(
         prepared_table,
         fn_args=(lists, setup.shuffle),
