@@ -6,6 +6,8 @@ import io
 import math
 import random
 import re
+import struct
+import sys
 import tracemalloc
 
 import pyarrow.csv
@@ -297,3 +299,110 @@ def test_fuzzed_files_lose_no_row_without_a_word(tmp_path, monkeypatch):
         rows, errors = skipping(source)
         assert len(rows) >= (6 if errors else 8)
         assert all(", line " in error for error in errors)
+
+
+USUAL_CELLS = [
+    ["0", "1", "17", "-3", "250"],
+    ["0.5", "-1e-3", "2", "3.25E2", "0.1234567890123456789", "1.7976931348623157e308"],
+    ["0.5", "", "7", "NA"],
+    ["true", "False", "TRUE"],
+    ["true", "", "false"],
+    ["1", str(2**63), str(2**64 - 1)],
+    ["-1", str(2**63 - 1), str(-(2**63))],
+    ["a", "b c", "", "é", '"x,y"', '"say ""hi"""', "NA"],
+]
+AWKWARD_CELLS = [
+    *"+5 -0 +0 007 -07 00.5 0e0 1_0 0x1F 0X1f 1. .5 . - + +-5 --5 1e 1e+ 1e999 1e-999 1d5".split(),
+    *"nan -nan NaN +nan nan(1) inf -Infinity +INF infinit NA null -999 tRuE yes \uff13".split(),
+    *map(str, [2**53 + 1, -(2**53) - 1, 2**63, 2**64, -(2**63) - 1, "9" * 400]),
+    *["", " ", " 1", "1 ", "\t1", "1 2", "\xa01", "\x1c", "\x85", "\u2003", " NA ", " -999"],
+    *['"1"', '""', '" "', '"1,5"', '"a\nb"', '"a\r\n\r\nb"', '"1"2', '"open', '12"', ' "1"'],
+    *["\0", "a\0b", "\0a\0", "\ufeff1", "\udcff", "\\", "#"],
+]
+
+
+def awkward_table(rng, folder):
+    """The path of a table with a few awkward cells and lines, and the options for reading it."""
+    kinds, mark = rng.choices(USUAL_CELLS, k=rng.randint(1, 3)), rng.choice(",,,;\t|")
+    names = list("abc"[: len(kinds)])
+    rows = [[rng.choice(cells) for cells in kinds] for _ in range(rng.randint(1, 40))]
+    for _ in range(rng.choice([0, 1, 1, 2, 4])):
+        rng.choice(rows)[rng.randrange(len(names))] = rng.choice(AWKWARD_CELLS)
+    for _ in range(rng.choice([0, 0, 1])):
+        odd = [[], [" "], [""] * len(names), ['""'] * len(names), [" "] * len(names), ["1"] * 4]
+        rows.insert(rng.randrange(len(rows) + 1), rng.choice(odd))
+    options = {"delimiter": mark, "scan": rng.random() < 0.8}
+    for name, value, chance in [
+        ("names", names, 0.2),
+        ("missing", ["NA", "-999"], 0.7),
+        ("quote", rng.choice([None, '"', '"']), 0.4),
+        ("columns", rng.sample(names, rng.randint(1, len(names))), 0.3),
+        ("types", {"a": rng.choice([int, float, float, bool, str])}, 0.3),
+        ("encoding", rng.choice(["utf-16", "cp1252"]), 0.1),
+    ]:
+        if rng.random() < chance:
+            options[name] = value
+    end = mark * (rng.random() < 0.05) + rng.choice(["\n", "\n", "\r\n", "\r"])
+    body = end.join(map(mark.join, rows if "names" in options else [names, *rows]))
+    body = "\ufeff" * (rng.random() < 0.1) + body + rng.choice([end, ""])
+    encoding = options.get("encoding", "utf-8")
+    data = body.encode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
+    if rng.random() < 0.15:
+        return saved(folder, gzip.compress(data)[: rng.choice([None, -12])], "t.gz"), options
+    return saved(folder, data, "t"), options
+
+
+def all_that_shows(path, options, shuffles):
+    """Each sample's exact values and origin, and the bad samples; or else the refusal."""
+
+    def exact(value):
+        return type(value), struct.pack("d", value) if type(value) is float else value
+
+    try:
+        rows = CSV(path, **options)
+    except fl.FeedlineError as error:
+        return str(error)
+    rows = rows.shuffle(24, seed=0) if shuffles else rows
+    with fl.Loader(rows, workers=0, seed=0, on_error="skip") as loader:
+        found = []
+        try:
+            for row in loader:
+                found.append(([(k, exact(v)) for k, v in row.items()], repr(loader.info.origins)))
+        except fl.FeedlineError as error:
+            found.append(str(error))
+        return found, [error.message for error in loader.errors]
+
+
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 600), marks=pytest.mark.slow)])
+def test_awkward_tables_are_read_alike_with_and_without_pyarrow(tmp_path, monkeypatch, seeds):
+    monkeypatch.setattr(csv_rows, "LEAST_RUN_BYTES", 1)
+    monkeypatch.setattr(csv_rows, "LEAST_RUN_LINES", 1)
+    read_csv, calls = pyarrow.csv.read_csv, []
+    monkeypatch.setattr(pyarrow.csv, "read_csv", lambda *a: calls.append(1) or read_csv(*a))
+    for seed in seeds:
+        rng = random.Random(seed)
+        case = *awkward_table(rng, tmp_path), rng.random() < 0.3
+        monkeypatch.setattr(scans, "BLOCK_BYTES", rng.choice([30, 150, 1 << 20]))
+        monkeypatch.setattr(csv_rows, "_RUN_LINES", rng.choice([1, 5, 100]))
+        with monkeypatch.context() as plain:
+            plain.setitem(sys.modules, "pyarrow", None)
+            plain.setattr(delimited, "_LEAST_TABLE_ROWS", rng.choice([1, 1000]))
+            expected = all_that_shows(*case)
+        assert all_that_shows(*case) == expected, seed
+    assert len(calls) > len(seeds)
+
+
+@pytest.mark.parametrize(("name", "scan"), [("t", True), ("t", False), ("t.gz", True)])
+def test_a_clean_table_is_not_cut_row_by_row(tmp_path, monkeypatch, name, scan):
+    body = "n,x,s\n" + "".join(f'{n},{n / 4 if n % 9 else ""},"a,{n}"\r\n' for n in range(1500))
+    path = saved(tmp_path, gzip.compress(body.encode()) if name == "t.gz" else body, name)
+    monkeypatch.setattr(delimited, "FIRST_ROWS", 2)
+    reader, cut = csv.reader, []
+    monkeypatch.setattr(
+        csv, "reader", lambda *a, **k: (cut.append(r) or r for r in reader(*a, **k))
+    )
+    (batch,) = CSV(path, scan=scan).batch(1500).collate()
+    expected = pyarrow.csv.read_csv(path)
+    assert (batch["n"].dtype, batch["n"].tolist()) == ("int64", expected["n"].to_pylist())
+    assert batch["x"].tobytes() == expected["x"].to_numpy().tobytes()
+    assert (batch["s"], len(cut) < 10) == (expected["s"].to_pylist(), True)

@@ -1,12 +1,19 @@
-"""Cutting a CSV file into its header and rows of cells."""
+"""Cutting a CSV file into its header and cells.
 
+Python's `csv` defines how a row is cut. If pyarrow is installed, it cuts those runs of lines that
+it is sure to read in the same way.
+"""
+
+import codecs
 import csv
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, dropwhile, islice
 from typing import Any
+
+import numpy as np
 
 from feedline.datasets.lines import csv_types, text
 from feedline.datasets.lines.text import Block, Record
@@ -23,9 +30,14 @@ AUTO = "auto"
 Marks = tuple[str, str | None]
 Lines = Iterator[Record]
 Rows = Iterator[tuple[Record, list[str]]]
+# Makes something of a run of lines at once, or gives None to have them cut row by row.
+TakeRun = Callable[[list[Record]], Any]
 
 _DELIMITERS = ";\t|,"
 _CONFIRMING_LINES = 100
+_RUN_LINES, _RUN_BYTES = 8192, 1 << 20
+# With fewer rows or bytes, pyarrow takes longer to set up its columns or to load than it saves.
+LEAST_RUN_LINES, LEAST_RUN_BYTES = 32, 1 << 14
 _EXCEL_LINE = re.compile(r'"?sep=([^"\r\n])"?\1*[\r\n]*', re.IGNORECASE)
 _QUOTED_NAMES = re.compile(r'(?:\t?"[^"]*")+\s*')
 _AS_TEXT = "If quotation marks are plain text in this file, pass quote=None."
@@ -40,8 +52,8 @@ class Layout:
     # The columns of files without a header.
     names: list[str]
 
-    def whole_file(self, path: str) -> tuple[Marks, list[str], Rows]:
-        """Its marks, its columns' names, of which an empty file has none, and its rows."""
+    def whole_file(self, path: str) -> tuple[Marks, list[str], Lines]:
+        """Its marks, its columns' names (an empty file has none) and the lines after them."""
         lines, delimiter = text.lines(Block(path), self.encoding), self.delimiter
         first = list(islice(lines, 1))
         if first and (declared := _EXCEL_LINE.fullmatch(first[0].text)):
@@ -53,13 +65,8 @@ class Layout:
         quote = '"' if self.quote == AUTO and is_quoted else self.quote
         if not delimiter:
             delimiter, lines = replace(self, quote=quote)._shown_delimiter(path, lines)
-        rows = _rows(path, lines, delimiter, quote)
-        names = self.names or _header(path, rows, delimiter)
-        return (delimiter, quote), names, _of_width(len(names), rows)
-
-    def part(self, block: Block, marks: Marks, width: int) -> Rows:
-        lines = text.lines(block, self.encoding)
-        return _of_width(width, _rows(block.path, lines, *marks))
+        names = self.names or _header(path, lines, (delimiter, quote))
+        return (delimiter, quote), names, lines
 
     def _is_before_table(self, line: Record) -> bool:
         return line.line <= self.skip_rows or not line.text.strip()
@@ -83,28 +90,36 @@ class Layout:
     def _is_confirmed(self, path: str, head: list[Record], delimiter: str) -> bool:
         """Whether it cuts most rows into the columns, of which there are several."""
         quote = self.quote if self.quote != AUTO else None if delimiter == "\t" else '"'
-        rows = _rows(path, iter(head), delimiter, quote)
-        width = len(self.names or _names(next(rows, (None, []))[1]))
-        are_bad = [bool(record.problem) for record, _ in _of_width(width, rows)]
+        found = rows(path, iter(head), (delimiter, quote))
+        width = len(self.names or _names(next(found, (None, []))[1]))
+        are_bad = [bool(_of_width(width, *row).problem) for row in found]
         return width > 1 and 2 * sum(are_bad) < max(len(are_bad), 1)
 
 
 def _with_head(lines: Lines, count: int) -> tuple[list[Record], Lines]:
     """The first lines, and all. Damage among the first is raised in its place among all."""
+    head, rest = _ahead(lines, count, text.LONGEST_LINE, compression.DamagedStream)
+    return head, chain(head, rest)
+
+
+def _ahead(
+    lines: Lines, count: int, size: int, put_off: type[Exception]
+) -> tuple[list[Record], Lines]:
+    """The first lines, up to `count` or `size` bytes, and the rest, which raises their error."""
     head = list[Record]()
 
-    def up_to(damage: Exception) -> Lines:
-        yield from head
-        raise damage
+    def raising(error: Exception) -> Lines:
+        yield from ()
+        raise error
 
     try:
         for line in islice(lines, count):
             head.append(line)
-            if line.offset - head[0].offset > text.LONGEST_LINE:
+            if line.offset - head[0].offset > size:
                 break
-    except compression.DamagedStream as error:
-        return head, up_to(error)
-    return head, chain(head, lines)
+    except put_off as error:
+        return head, raising(error)
+    return head, lines
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -114,10 +129,10 @@ def _names(cells: list[str]) -> list[str]:
     return names
 
 
-def _header(path: str, rows: Rows, delimiter: str) -> list[str]:
-    if not (row := next(rows, None)):
+def _header(path: str, lines: Lines, marks: Marks) -> list[str]:
+    if not (row := next(rows(path, lines, marks), None)):
         return []
-    record, names = row[0], _names(row[1])
+    record, names, delimiter = row[0], _names(row[1]), marks[0]
     others = [m for m in _DELIMITERS if len(names) == 1 and m in names[0] and m != delimiter]
     if record.problem:
         problem = record.problem
@@ -135,9 +150,16 @@ def _header(path: str, rows: Rows, delimiter: str) -> list[str]:
     raise text.fault(path, record, problem)
 
 
-def _rows(path: str, lines: Lines, delimiter: str, quote: str | None) -> Rows:
-    """All but the empty rows. A row that can't be read has a `problem`."""
-    taken, again, last_retried = list[Record](), deque[Record](), 0
+def rows(
+    path: str, lines: Lines, marks: Marks, width: int = 0, take_run: TakeRun | None = None
+) -> Iterator[tuple[Record, list[str]] | Any]:
+    """The record and cells of each row that isn't empty. One that can't be read has a `problem`.
+
+    What `take_run` makes of a run of lines comes in the place of their rows.
+    """
+    delimiter, quote = marks
+    # The lines of the row that is being cut, and those that have been read beyond it.
+    taken, waiting, last_retried = list[Record](), deque[Record](), 0
     # Only with commas and semicolons do all writers quote. With tabs, half of them don't.
     may_be_text = quote == AUTO and delimiter not in ",;"
     if quote == AUTO and delimiter == "\t":
@@ -146,7 +168,7 @@ def _rows(path: str, lines: Lines, delimiter: str, quote: str | None) -> Rows:
     dialect |= {"delimiter": delimiter, "quoting": csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE}
 
     def feed() -> Iterator[str]:
-        while record := again.popleft() if again else next(lines, None):
+        while record := waiting.popleft() if waiting else next(lines, None):
             taken.append(record)
             is_long = record.offset - taken[0].offset > text.LONGEST_LINE
             if is_long or len(taken) > MOST_LINES_IN_ROW:
@@ -158,15 +180,25 @@ def _rows(path: str, lines: Lines, delimiter: str, quote: str | None) -> Rows:
     # More than `feed` lets through.
     csv.field_size_limit(max(csv.field_size_limit(), 3 * text.LONGEST_LINE))
     while True:
+        if take_run and not waiting:
+            run, lines = _ahead(lines, _RUN_LINES, _RUN_BYTES, Exception)
+            if len(run) >= LEAST_RUN_LINES and (made := take_run(run)):
+                yield made
+                continue
+            waiting.extend(run)
         try:
             for cells in csv.reader(feed(), **dialect):
                 record = taken[0] if len(taken) == 1 else _joined(taken)
                 if may_be_text and len(taken) > 1 and _are_rows(taken, delimiter, len(cells)):
                     raise _unsure_of_quotes(path, record)
                 if record.text.strip() and (len(cells) == 1 or any(cells)):
-                    yield record, cells
+                    yield record if len(cells) == width else _of_width(width, record, cells), cells
                 taken.clear()
-            return
+                if take_run and not waiting:
+                    break
+            else:
+                return
+            continue
         except _TooLarge as error:
             yield taken.pop()._replace(text="", problem=str(error)), []
             continue
@@ -181,7 +213,7 @@ def _rows(path: str, lines: Lines, delimiter: str, quote: str | None) -> Rows:
         else:
             # A line that was cut within quotes must not take the following rows with it.
             yield taken[0]._replace(problem=taken[0].problem or problem), []
-            again.extendleft(reversed(taken[1:]))
+            waiting.extendleft(reversed(taken[1:]))
             last_retried = max(last_retried, taken[-1].line)
         taken.clear()
 
@@ -231,14 +263,74 @@ def _joined(lines: list[Record]) -> Record:
     return lines[0]._replace(size=size, text="".join(line.text for line in lines), problem=problem)
 
 
-def _of_width(width: int, rows: Rows) -> Rows:
-    for record, cells in rows:
-        is_wrong = len(cells) != width and (len(cells) < width or any(cells[width:]))
-        if is_wrong and not record.problem:
-            problem = f"{len(cells)} cell(s) for {width} column(s). "
-            if breaks := record.text.rstrip("\r\n").count("\n"):
-                problem += f"Its quotes reach line {record.line + breaks}. {_AS_TEXT}"
-            else:
-                problem += "Correct the row, check delimiter=, or pass skip_rows= for a title."
-            record = record._replace(problem=problem)
-        yield record, cells
+def _of_width(width: int, record: Record, cells: list[str]) -> Record:
+    """The record, with a problem if it has too few or too many cells. A width of 0 allows any."""
+    if record.problem or not width or (len(cells) >= width and not any(cells[width:])):
+        return record
+    problem = f"{len(cells)} cell(s) for {width} column(s). "
+    if breaks := record.text.rstrip("\r\n").count("\n"):
+        problem += f"Its quotes reach line {record.line + breaks}. {_AS_TEXT}"
+    else:
+        problem += "Correct the row, check delimiter=, or pass skip_rows= for a title."
+    return record._replace(problem=problem)
+
+
+def columns_of_run(run: list[Record], marks: Marks, width: int, places: list[int]) -> list[Any]:
+    """Like `columns`, provided that each line is one row."""
+    if any(line.problem for line in run):
+        return []
+    if marks == ("\t", AUTO):  # `rows` has seen that no cell begins with a quotation mark
+        marks = "\t", None
+    found = columns("".join([line.text for line in run]).encode(), marks, width, places)
+    return found if found and len(found[0]) == len(run) else []
+
+
+def columns(data: bytes, marks: Marks, width: int, places: list[int]) -> list[Any]:
+    """The cells at these places as Arrow's strings. Empty if `rows` might give anything else."""
+    delimiter, quote = marks[0], '"' if marks[1] == AUTO else marks[1]
+    if (
+        not LEAST_RUN_BYTES <= len(data) <= min(MOST_CELLS_IN_ROW, text.LONGEST_LINE)
+        or not (delimiter + (quote or "")).isascii()
+        or delimiter == quote
+        or data.startswith(codecs.BOM_UTF8)
+        or b"\0" in data
+        or (quote and quote.encode() in data and not _only_encloses(data, delimiter, quote))
+    ):
+        return []
+    try:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+        import pyarrow.csv
+
+        data.decode()  # a row is bad even if only a cell that isn't chosen is not text
+        names, chosen = list(map(str, range(width))), list(map(str, places))
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            pa.csv.ParseOptions(
+                delimiter=delimiter, quote_char=quote or False, newlines_in_values=True
+            ),
+            pa.csv.ConvertOptions(
+                column_types=dict.fromkeys(chosen, pa.string()),
+                include_columns=chosen,
+                check_utf8=False,
+            ),
+        )
+    except (ImportError, ValueError):
+        return []
+    found = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    # pyarrow keeps the rows without any content, which `rows` leaves out.
+    may_be_empty = np.ones(len(table), bool)
+    for cells in found:
+        may_be_empty &= pc.binary_length(pc.utf8_trim_whitespace(cells)).to_numpy() == 0
+        if not may_be_empty.any():
+            return found
+    return []
+
+
+def _only_encloses(data: bytes, delimiter: str, quote: str) -> bool:
+    """Whether each quotation mark opens a cell, closes it or is doubled. pyarrow doesn't check."""
+    codes = np.frombuffer(b"\n" + data + b"\n", np.uint8)
+    marks = np.flatnonzero(codes == ord(quote))
+    outside = np.concatenate([codes[marks[::2] - 1], codes[marks[1::2] + 1]]).tobytes()
+    return not len(marks) % 2 and not outside.translate(None, f"{delimiter}{quote}\r\n".encode())

@@ -1,14 +1,19 @@
-"""Telling from its cells whether a CSV column holds numbers, booleans or text."""
+"""Telling from its cells whether a CSV column holds numbers, booleans or text, and reading them.
+
+`strings` are the cells of one column in an Arrow array.
+"""
 
 import re
 import reprlib
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64
+from feedline.columns.kinds import Objects, Scalars
 from feedline.errors import DataError
 from feedline.storage import files
 
@@ -58,6 +63,65 @@ def _unsigned(word: str) -> np.uint64:
 
 
 PARSERS: dict[type, Any] = {bool: _boolean, np.uint64: _unsigned}
+_DTYPES: dict[type, str] = {int: "int64", float: "float64", bool: "bool", np.uint64: "uint64"}
+
+
+def column_of(values: list[Any], kind: type) -> Any:
+    if kind is not str and not (kind is bool and None in values):
+        with suppress(OverflowError):  # `types=` allows integers of any length
+            return _numbers(np.array(values, _DTYPES[kind]), kind)
+    return Objects(values)
+
+
+def _numbers(array: Any, kind: type) -> Any:
+    return array if kind is np.uint64 else Scalars(array)
+
+
+def parsed(strings: Any, kind: type, missing: Collection[str]) -> Any:
+    """A column of the values. Raises ValueError unless pyarrow reads each cell as Python does."""
+    if kind is str:
+        cells = _listed(strings)
+        return Objects(["" if c.strip() in missing else c for c in cells] if missing else cells)
+    words, is_there = _words(strings, missing)
+    values = words.cast(_DTYPES[kind]).to_numpy(zero_copy_only=False, writable=True)
+    if len(words) == len(strings):
+        return _numbers(values, kind)
+    if kind not in (float, bool):
+        raise ValueError
+    filled = np.full(len(strings), np.nan if kind is float else None)
+    filled[is_there] = values
+    return Scalars(filled) if kind is float else Objects(filled.tolist())
+
+
+def _listed(strings: Any) -> list[str]:
+    cells: list[str] = strings.to_numpy(zero_copy_only=False).tolist()
+    return cells
+
+
+def _spelling(strings: Any) -> tuple[bytes, Any]:
+    """All cells' bytes, and the offsets at which the cells begin and the last one ends."""
+    _, offsets, data = strings.buffers()
+    offsets = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
+    return data[: offsets[-1]].to_pybytes(), offsets
+
+
+def _words(strings: Any, missing: Collection[str]) -> tuple[Any, Any]:
+    """The cells that aren't empty or missing, without spaces around them, and a mask of those."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if b" " in _spelling(strings)[0]:
+        strings = pc.ascii_trim_whitespace(strings)
+    data, offsets = _spelling(strings)
+    is_there = offsets[1:] != offsets[:-1]
+    if missing:
+        is_missing = pc.is_in(strings, pa.array(missing, pa.string()))
+        is_there &= ~is_missing.to_numpy(zero_copy_only=False)
+    if not is_there.all():
+        data, _ = _spelling(strings := strings.filter(is_there))
+    if b"x" in data or b"X" in data or b"(" in data:  # pyarrow takes 0x1F and nan(1) for numbers
+        raise ValueError
+    return strings, is_there
 
 
 def is_number(cell: str) -> bool:
@@ -70,6 +134,37 @@ def tally(seen: Seen, cells: Sequence[str], lines: Sequence[int], missing: Colle
         if (kind := "empty" if word in missing else _kind(word)) not in seen:
             seen[kind] = [0, lines[cells.index(cell)], reprlib.repr(cell)]
         seen[kind][0] += count
+
+
+def tally_strings(seen: Seen, strings: Any, lines: Sequence[int], missing: Collection[str]) -> None:
+    """Like `tally`, with the same verdict. It passes over no cell in Python if all are numbers."""
+    if "code" in seen:  # the column is text, whatever follows
+        return
+    try:
+        words, _ = _words(strings, missing)
+        kinds = _kinds_of_numbers(words) if len(words) else []
+    except ValueError:
+        return tally(seen, _listed(strings), lines, missing)
+    # No message cites a number or an empty cell, so these need no example.
+    for kind, count in [*kinds, ("empty", len(strings) - len(words))]:
+        if count:
+            seen.setdefault(kind, [0, 0, ""])[0] += count
+
+
+def _kinds_of_numbers(words: Any) -> list[tuple[str, int]]:
+    """Counts all under the kinds that decide the type. Raises ValueError if any is no number."""
+    data, offsets = _spelling(words)
+    codes, starts = np.frombuffer(data + b"  ", np.uint8), offsets[:-1]
+    if b"-" in data or b"+" in data:
+        starts = starts + (codes.take(starts) < ord("."))
+    second = codes.take(starts + 1)
+    is_digit = (second >= ord("0")) & (second <= ord("9")) & (starts + 1 < offsets[1:])
+    if (is_digit & (codes.take(starts) == ord("0"))).any():  # a leading zero
+        raise ValueError
+    if any(letter in data for letter in b".eEnN"):
+        return [("float", len(words.cast("float64")))]
+    integers = words.cast("int64" if b"-" in data else "uint64").to_numpy()
+    return [(_kind(str(integers.min())), 1), (_kind(str(integers.max())), len(words) - 1)]
 
 
 def merge(total: Seen, seen: Seen, path: str) -> None:

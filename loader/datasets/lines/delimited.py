@@ -1,16 +1,17 @@
 """`CSV`."""
 
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple
 from itertools import islice
 from typing import Any
 
 from feedline import arguments
+from feedline.columns.kinds import Table
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import checked_columns, chosen, listed
-from feedline.datasets.lines import csv_types, scans, text
+from feedline.datasets.lines import csv_rows, csv_types, scans, text
 from feedline.datasets.lines.csv_rows import AUTO, Layout, Marks
 from feedline.datasets.lines.scans import Facts
 from feedline.datasets.lines.text import Block, Record
@@ -21,7 +22,10 @@ from feedline.storage import compression, files
 FIRST_ROWS = 1000
 # Settling a column's type takes tens of microseconds and about a kilobyte.
 MOST_COLUMNS = 500_000
-_TALLIED_TOGETHER_BYTES = 1 << 18
+# Rows that were cut one by one are tallied, or made a table, when they have so many bytes.
+_HELD_BYTES = 1 << 18
+# Fewer rows are quicker to pass on singly than in columns.
+_LEAST_TABLE_ROWS = 16
 
 
 class CSV(BlockRows):
@@ -87,25 +91,52 @@ class _Reader:
         self._marks: dict[str, Marks] = {}
         self._has_damaged_header = False
 
-    def __call__(self, block: Block) -> Iterator[dict[str, Any] | BadRow]:
-        path = block.path
+    def __call__(self, block: Block) -> Iterator[Table | dict[str, Any] | BadRow]:
+        path, data = block.path, None
         if block.size is None:
-            _, names, rows = self._layout.whole_file(path)
+            marks, names, lines = self._layout.whole_file(path)
         else:
-            names = self._headers.get(path, self._names)
-            rows = self._layout.part(block, self._marks[path], len(names))
+            marks, names = self._marks[path], self._headers.get(path, self._names)
+            lines = text.decoded(block, self._layout.encoding, data := text.read(block))
         if not names:
             return
         self._check_header(path, names, list(self._types))
-        places, missing = _places(names), set(self._missing)
+        place_of, width = _places(names), len(names)
+        places = [place_of[name] for name in self._types]
+
+        def take_run(run: list[Record]) -> Table | None:
+            return self._table(csv_rows.columns_of_run(run, marks, width, places))
+
+        # Most blocks need no cutting into lines. Marks that may be text are judged line by line.
+        if data and (marks[1] != AUTO or marks[0] in ",;" or b'"' not in data):
+            is_tall = len(data) >= 2 * width * csv_rows.LEAST_RUN_LINES
+            if is_tall and (table := self._table(csv_rows.columns(data, marks, width, places))):
+                yield table
+                return
+        yield from self._parsed(path, csv_rows.rows(path, lines, marks, width, take_run), places)
+
+    def _table(self, columns: list[Any]) -> Table | None:
+        """None if these columns of Arrow's strings must be read row by row."""
+        if not columns:
+            return None
+        with suppress(ValueError):
+            pairs = zip(self._types.items(), columns, strict=True)
+            values = {n: csv_types.parsed(cells, kind, self._missing) for (n, kind), cells in pairs}
+            return Table(values, len(columns[0]))
+        return None
+
+    def _parsed(
+        self, path: str, rows: Iterable[Any], places: list[int]
+    ) -> Iterator[Table | dict[str, Any] | BadRow]:
+        missing, held, size = set(self._missing), list[dict[str, Any]](), 0
         fields = [
-            (name, places[name], csv_types.PARSERS.get(kind, kind))
-            for name, kind in self._types.items()
+            (name, place, csv_types.PARSERS.get(kind, kind))
+            for (name, kind), place in zip(self._types.items(), places, strict=True)
         ]
-        for record, cells in rows:
+
+        def parsed(record: Record, cells: list[str]) -> dict[str, Any] | BadRow:
             if record.problem:
-                yield BadRow(text.fault(path, record, record.problem))
-                continue
+                return BadRow(text.fault(path, record, record.problem))
             row = {}
             try:
                 for name, place, parse in fields:
@@ -116,9 +147,31 @@ class _Reader:
             except (ValueError, KeyError, OverflowError):
                 kind = self._types[name].__name__
                 problem = f"{name!r} is {reprlib.repr(cells[place])}, no {kind}. "
-                yield BadRow(text.fault(path, record, problem + "Check types= and missing=."))
-            else:
-                yield row
+                return BadRow(text.fault(path, record, problem + "Check types= and missing=."))
+            return row
+
+        try:
+            for row in rows:
+                output = row if type(row) is Table else parsed(*row)
+                if isinstance(output, dict):
+                    held.append(output)
+                    if (size := size + row[0].size) < _HELD_BYTES:
+                        continue
+                yield from self._together(held)
+                held, size = [], 0
+                if not isinstance(output, dict):
+                    yield output
+        except Exception:  # the rows before any damage are good
+            yield from self._together(held)
+            raise
+        yield from self._together(held)
+
+    def _together(self, rows: list[dict[str, Any]]) -> Sequence[Table | dict[str, Any]]:
+        if len(rows) < _LEAST_TABLE_ROWS:
+            return rows
+        kinds = self._types.items()
+        columns = {name: csv_types.column_of([r[name] for r in rows], kind) for name, kind in kinds}
+        return [Table(columns, len(rows))]
 
     def start_of(self, block: Block) -> tuple[str, int]:
         return block.path, block.row
@@ -148,7 +201,7 @@ class _Reader:
         return list(map(Block, paths))
 
     def _survey(self, path: str, facts: Facts, most: int | None = None) -> Iterator[Record]:
-        marks, names, rows = self._layout.whole_file(path)
+        marks, names, lines = self._layout.whole_file(path)
         if len(self._columns or names) > MOST_COLUMNS:
             raise DataError(
                 f"{files.shown(path)} has {len(names):,} columns, and the limit is "
@@ -158,22 +211,38 @@ class _Reader:
         untyped = [n for n in self._columns or names if n in places and n not in self._types]
         seen: dict[str, csv_types.Seen] = {name: {} for name in untyped}
         facts.update(marks=marks, names=names, seen=seen)
-        lines, table, size, missing = list[int](), list[list[str]](), 0, set(self._missing)
+        # The rows that were cut one by one and aren't tallied yet, and their line numbers.
+        held, numbers, size, missing = list[list[str]](), list[int](), 0, set(self._missing)
 
         def tally() -> None:
-            for name, kinds in seen.items():
+            for name, kinds in seen.items() if held else ():
                 place = places[name]
-                csv_types.tally(kinds, [cells[place] for cells in table], lines, missing)
-            facts["has_rows"] = bool(table) or facts.get("has_rows")
-            lines.clear()
-            table.clear()
+                csv_types.tally(kinds, [cells[place] for cells in held], numbers, missing)
+            facts["has_rows"] = bool(held) or facts.get("has_rows")
+            numbers.clear()
+            held.clear()
 
+        def take_run(run: list[Record]) -> list[Record] | None:
+            wanted = [places[name] for name in seen] or [0]
+            if not (columns := csv_rows.columns_of_run(run, marks, len(names), wanted)):
+                return None
+            tally()  # a message cites a column's first word
+            run_numbers = range(run[0].line, run[-1].line + 1)
+            for kinds, strings in zip(seen.values(), columns, strict=False):
+                csv_types.tally_strings(kinds, strings, run_numbers, self._missing)
+            return run
+
+        rows = csv_rows.rows(path, lines, marks, len(names), None if most else take_run)
         try:
-            for record, cells in islice(rows, most):
+            for row in islice(rows, most):
+                if isinstance(row, list):
+                    yield from row
+                    continue
+                record, cells = row
                 if not record.problem:
-                    lines.append(record.line)
-                    table.append(cells)
-                    if (size := size + record.size) > _TALLIED_TOGETHER_BYTES:
+                    numbers.append(record.line)
+                    held.append(cells)
+                    if (size := size + record.size) > _HELD_BYTES:
                         size = 0
                         tally()
                 yield record

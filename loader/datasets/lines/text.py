@@ -94,11 +94,15 @@ def lines(block: Block | Span, encoding: str) -> Iterator[Record]:
     """
     if isinstance(block, Span):
         block, data = _whole_lines(block)
-    elif block.size is None:
-        return _decoded(block, encoding)
-    elif len(data := files.read(block.path, block.offset, block.size)) < block.size:
+        return decoded(block, encoding, data)
+    return decoded(block, encoding, None if block.size is None else read(block))
+
+
+def read(block: Block) -> bytes:
+    assert block.size is not None
+    if len(data := files.read(block.path, block.offset, block.size)) < block.size:
         raise changed(block)
-    return _decoded(block, encoding, data)
+    return data
 
 
 def changed(block: Block) -> DataError:
@@ -147,7 +151,8 @@ def _as_text(stream: BinaryIO, encoding: str) -> TextIO:
     return io.TextIOWrapper(stream, encoding, "feedline.surrogates", newline="")
 
 
-def _decoded(block: Block, encoding: str, data: bytes | None = None) -> Iterator[Record]:
+def decoded(block: Block, encoding: str, data: bytes | None) -> Iterator[Record]:
+    """The lines of `data`, which was read from the block, or without it those of the file."""
     path, offset, _, number, _ = block
     step, passed_over = 1 if number else 0, 0
     raw = files.opened(path) if data is None else io.BytesIO(data)
