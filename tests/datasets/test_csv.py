@@ -312,8 +312,10 @@ USUAL_CELLS = [
     ["a", "b c", "", "é", '"x,y"', '"say ""hi"""', "NA"],
 ]
 AWKWARD_CELLS = [
-    *"+5 -0 +0 007 -07 00.5 0e0 1_0 0x1F 0X1f 1. .5 . - + +-5 --5 1e 1e+ 1e999 1e-999 1d5".split(),
-    *"nan -nan NaN +nan nan(1) inf -Infinity +INF infinit NA null -999 tRuE yes \uff13".split(),
+    *["+5", "-0", "+0", "007", "-07", "00.5", "0e0", "1_0", "0x1F", "0X1f", "1.", ".5"],
+    *[".", "-", "+", "+-5", "--5", "1e", "1e+", "1e999", "1e-999", "1d5"],
+    *["nan", "-nan", "NaN", "+nan", "nan(1)", "inf", "-Infinity", "+INF"],
+    *["infinit", "NA", "null", "-999", "tRuE", "yes", "\uff13"],
     *map(str, [2**53 + 1, -(2**53) - 1, 2**63, 2**64, -(2**63) - 1, "9" * 400]),
     *["", " ", " 1", "1 ", "\t1", "1 2", "\xa01", "\x1c", "\x85", "\u2003", " NA ", " -999"],
     *['"1"', '""', '" "', '"1,5"', '"a\nb"', '"a\r\n\r\nb"', '"1"2', '"open', '12"', ' "1"'],
@@ -373,7 +375,7 @@ def all_that_shows(path, options, shuffles):
         return found, [error.message for error in loader.errors]
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 600), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 200), marks=pytest.mark.slow)])
 def test_awkward_tables_are_read_alike_with_and_without_pyarrow(tmp_path, monkeypatch, seeds):
     monkeypatch.setattr(csv_rows, "LEAST_RUN_BYTES", 1)
     monkeypatch.setattr(csv_rows, "LEAST_RUN_LINES", 1)
@@ -394,15 +396,39 @@ def test_awkward_tables_are_read_alike_with_and_without_pyarrow(tmp_path, monkey
 
 @pytest.mark.parametrize(("name", "scan"), [("t", True), ("t", False), ("t.gz", True)])
 def test_a_clean_table_is_not_cut_row_by_row(tmp_path, monkeypatch, name, scan):
-    body = "n,x,s\n" + "".join(f'{n},{n / 4 if n % 9 else ""},"a,{n}"\r\n' for n in range(1500))
+    body = "n,x,s\n" + "".join(f'{n},{n / 4 if n % 9 else ""},"a,{n}"\r\n' for n in range(2500))
     path = saved(tmp_path, gzip.compress(body.encode()) if name == "t.gz" else body, name)
     monkeypatch.setattr(delimited, "FIRST_ROWS", 2)
     reader, cut = csv.reader, []
     monkeypatch.setattr(
         csv, "reader", lambda *a, **k: (cut.append(r) or r for r in reader(*a, **k))
     )
-    (batch,) = CSV(path, scan=scan).batch(1500).collate()
+    (batch,) = CSV(path, scan=scan).batch(2500).collate()
     expected = pyarrow.csv.read_csv(path)
     assert (batch["n"].dtype, batch["n"].tolist()) == ("int64", expected["n"].to_pylist())
     assert batch["x"].tobytes() == expected["x"].to_numpy().tobytes()
     assert (batch["s"], len(cut) < 10) == (expected["s"].to_pylist(), True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("missing", [[], ["-999", "NA"]])
+def test_each_awkward_cell_is_read_alike_among_all_usual_ones(tmp_path, monkeypatch, missing):
+    monkeypatch.setattr(csv_rows, "LEAST_RUN_BYTES", 1)
+    monkeypatch.setattr(csv_rows, "LEAST_RUN_LINES", 1)
+
+    def values(path, types):
+        try:
+            rows = [row["a"] for row in CSV(path, types=types, missing=missing)]
+        except fl.FeedlineError as error:
+            return str(error)
+        return [(repr(x), type(x) is float and math.copysign(1, x)) for x in rows]
+
+    given = [(USUAL_CELLS[n], {"a": kind}) for n, kind in [(0, int), (1, float), (4, bool)]]
+    for cells, types in [*((cells, None) for cells in USUAL_CELLS[:3]), *given]:
+        for cell in AWKWARD_CELLS:
+            body = "a,b\n" + "".join(f"{each},1\n" for each in [*cells, cell, cells[0]])
+            path = saved(tmp_path, body.encode(errors="surrogateescape"))
+            with monkeypatch.context() as plain:
+                plain.setitem(sys.modules, "pyarrow", None)
+                expected = values(path, types)
+            assert values(path, types) == expected, (cell, types)

@@ -37,7 +37,7 @@ _DELIMITERS = ";\t|,"
 _CONFIRMING_LINES = 100
 _RUN_LINES, _RUN_BYTES = 8192, 1 << 20
 # With fewer rows or bytes, pyarrow takes longer to set up its columns or to load than it saves.
-LEAST_RUN_LINES, LEAST_RUN_BYTES = 32, 1 << 14
+LEAST_RUN_LINES, LEAST_RUN_BYTES = 32, 1 << 15
 _EXCEL_LINE = re.compile(r'"?sep=([^"\r\n])"?\1*[\r\n]*', re.IGNORECASE)
 _QUOTED_NAMES = re.compile(r'(?:\t?"[^"]*")+\s*')
 _AS_TEXT = "If quotation marks are plain text in this file, pass quote=None."
@@ -318,11 +318,13 @@ def columns(data: bytes, marks: Marks, width: int, places: list[int]) -> list[An
         )
     except (ImportError, ValueError):
         return []
-    found = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    if not len(table):
+        return []
+    found = [column.chunk(0) for column in table.combine_chunks().columns]
     # pyarrow keeps the rows without any content, which `rows` leaves out.
     may_be_empty = np.ones(len(table), bool)
     for cells in found:
-        may_be_empty &= pc.binary_length(pc.utf8_trim_whitespace(cells)).to_numpy() == 0
+        may_be_empty &= np.diff(csv_types.spelling(pc.utf8_trim_whitespace(cells))[1]) == 0
         if not may_be_empty.any():
             return found
     return []

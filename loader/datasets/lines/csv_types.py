@@ -1,6 +1,7 @@
 """Telling from its cells whether a CSV column holds numbers, booleans or text, and reading them.
 
-`strings` are the cells of one column in an Arrow array.
+`strings` are the cells of one column in an Arrow array. Arrays pass to and from Arrow as buffers,
+since `to_numpy` and `pyarrow.array` would import pandas into every worker.
 """
 
 import re
@@ -8,12 +9,13 @@ import reprlib
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64
-from feedline.columns.kinds import Objects, Scalars
+from feedline.columns.kinds import Array, Objects, Scalars, offsets_of
 from feedline.errors import DataError
 from feedline.storage import files
 
@@ -73,7 +75,7 @@ def column_of(values: list[Any], kind: type) -> Any:
     return Objects(values)
 
 
-def _numbers(array: Any, kind: type) -> Any:
+def _numbers(array: Array, kind: type) -> Any:
     return array if kind is np.uint64 else Scalars(array)
 
 
@@ -83,8 +85,8 @@ def parsed(strings: Any, kind: type, missing: Collection[str]) -> Any:
         cells = _listed(strings)
         return Objects(["" if c.strip() in missing else c for c in cells] if missing else cells)
     words, is_there = _words(strings, missing)
-    values = words.cast(_DTYPES[kind]).to_numpy(zero_copy_only=False, writable=True)
-    if len(words) == len(strings):
+    values = _cast(words, _DTYPES[kind])
+    if is_there is None:
         return _numbers(values, kind)
     if kind not in (float, bool):
         raise ValueError
@@ -93,32 +95,40 @@ def parsed(strings: Any, kind: type, missing: Collection[str]) -> Any:
     return Scalars(filled) if kind is float else Objects(filled.tolist())
 
 
+def _cast(array: Any, dtype: str) -> Array:
+    array = array.cast(dtype).cast("uint8") if dtype == "bool" else array.cast(dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array)).copy()
+
+
 def _listed(strings: Any) -> list[str]:
-    cells: list[str] = strings.to_numpy(zero_copy_only=False).tolist()
-    return cells
+    data, offsets = spelling(strings)
+    return [data[start:stop].decode() for start, stop in pairwise(offsets.tolist())]
 
 
-def _spelling(strings: Any) -> tuple[bytes, Any]:
+def spelling(strings: Any) -> tuple[bytes, Array]:
     """All cells' bytes, and the offsets at which the cells begin and the last one ends."""
     _, offsets, data = strings.buffers()
-    offsets = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
+    offsets = np.frombuffer(offsets, np.int32, len(strings) + 1)
     return data[: offsets[-1]].to_pybytes(), offsets
 
 
-def _words(strings: Any, missing: Collection[str]) -> tuple[Any, Any]:
-    """The cells that aren't empty or missing, without spaces around them, and a mask of those."""
+def _words(strings: Any, missing: Collection[str]) -> tuple[Any, Array | None]:
+    """The cells that aren't empty or missing, without spaces, and a mask if those aren't all."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    if b" " in _spelling(strings)[0]:
-        strings = pc.ascii_trim_whitespace(strings)
-    data, offsets = _spelling(strings)
-    is_there = offsets[1:] != offsets[:-1]
-    if missing:
-        is_missing = pc.is_in(strings, pa.array(missing, pa.string()))
-        is_there &= ~is_missing.to_numpy(zero_copy_only=False)
-    if not is_there.all():
-        data, _ = _spelling(strings := strings.filter(is_there))
+    data, offsets = spelling(strings)
+    if b" " in data:
+        data, offsets = spelling(strings := pc.ascii_trim_whitespace(strings))
+    is_there = None
+    if missing or (offsets[1:] == offsets[:-1]).any():
+        gaps = [b"", *map(str.encode, missing)]
+        buffers = offsets_of(list(map(len, gaps))).astype(np.int32), b"".join(gaps)
+        gap_array = pa.StringArray.from_buffers(len(gaps), *map(pa.py_buffer, buffers))
+        mask = pc.invert(pc.is_in(strings, gap_array))
+        if mask.false_count:
+            strings, is_there = strings.filter(mask), _cast(mask, "bool")
+            data, _ = spelling(strings)
     if b"x" in data or b"X" in data or b"(" in data:  # pyarrow takes 0x1F and nan(1) for numbers
         raise ValueError
     return strings, is_there
@@ -137,14 +147,15 @@ def tally(seen: Seen, cells: Sequence[str], lines: Sequence[int], missing: Colle
 
 
 def tally_strings(seen: Seen, strings: Any, lines: Sequence[int], missing: Collection[str]) -> None:
-    """Like `tally`, with the same verdict. It passes over no cell in Python if all are numbers."""
+    """Like `tally`, with the same verdict. Python sees no cell if all are numbers."""
     if "code" in seen:  # the column is text, whatever follows
         return
     try:
         words, _ = _words(strings, missing)
         kinds = _kinds_of_numbers(words) if len(words) else []
     except ValueError:
-        return tally(seen, _listed(strings), lines, missing)
+        tally(seen, _listed(strings), lines, missing)
+        return
     # No message cites a number or an empty cell, so these need no example.
     for kind, count in [*kinds, ("empty", len(strings) - len(words))]:
         if count:
@@ -153,7 +164,7 @@ def tally_strings(seen: Seen, strings: Any, lines: Sequence[int], missing: Colle
 
 def _kinds_of_numbers(words: Any) -> list[tuple[str, int]]:
     """Counts all under the kinds that decide the type. Raises ValueError if any is no number."""
-    data, offsets = _spelling(words)
+    data, offsets = spelling(words)
     codes, starts = np.frombuffer(data + b"  ", np.uint8), offsets[:-1]
     if b"-" in data or b"+" in data:
         starts = starts + (codes.take(starts) < ord("."))
@@ -163,7 +174,7 @@ def _kinds_of_numbers(words: Any) -> list[tuple[str, int]]:
         raise ValueError
     if any(letter in data for letter in b".eEnN"):
         return [("float", len(words.cast("float64")))]
-    integers = words.cast("int64" if b"-" in data else "uint64").to_numpy()
+    integers = _cast(words, "int64" if b"-" in data else "uint64")
     return [(_kind(str(integers.min())), 1), (_kind(str(integers.max())), len(words) - 1)]
 
 
