@@ -160,8 +160,6 @@ def rows(
     delimiter, quote = marks
     # The lines of the row that is being cut, and those that have been read beyond it.
     taken, waiting, last_retried = list[Record](), deque[Record](), 0
-    # Only with commas and semicolons do all writers quote. With tabs, half of them don't.
-    may_be_text = quote == AUTO and delimiter not in ",;"
     if quote == AUTO and delimiter == "\t":
         lines = _without_quotes(path, lines)
     dialect: dict[str, Any] = {"quotechar": '"' if quote == AUTO else quote, "strict": True}
@@ -189,7 +187,7 @@ def rows(
         try:
             for cells in csv.reader(feed(), **dialect):
                 record = taken[0] if len(taken) == 1 else _joined(taken)
-                if may_be_text and len(taken) > 1 and _are_rows(taken, delimiter, len(cells)):
+                if len(taken) > 1 and may_be_text(marks) and _are_rows(taken, delimiter, cells):
                     raise _unsure_of_quotes(path, record)
                 if record.text.strip() and (len(cells) == 1 or any(cells)):
                     yield record if len(cells) == width else _of_width(width, record, cells), cells
@@ -238,6 +236,11 @@ def _never_closed() -> str:
     )
 
 
+def may_be_text(marks: Marks) -> bool:
+    """Only with commas and semicolons do all writers quote. With tabs, half of them don't."""
+    return marks[1] == AUTO and marks[0] not in ",;"
+
+
 def _without_quotes(path: str, lines: Lines) -> Lines:
     for line in lines:
         if line.text.startswith('"') or '\t"' in line.text:
@@ -245,8 +248,8 @@ def _without_quotes(path: str, lines: Lines) -> Lines:
         yield line
 
 
-def _are_rows(lines: list[Record], delimiter: str, width: int) -> bool:
-    return width > 1 and all(line.text.count(delimiter) == width - 1 for line in lines)
+def _are_rows(lines: list[Record], delimiter: str, cells: list[str]) -> bool:
+    return len(cells) > 1 and all(line.text.count(delimiter) == len(cells) - 1 for line in lines)
 
 
 def _unsure_of_quotes(path: str, record: Record) -> DataError:
@@ -301,7 +304,9 @@ def columns(data: bytes, marks: Marks, width: int, places: list[int]) -> list[An
         import pyarrow as pa
         import pyarrow.compute as pc
         import pyarrow.csv
-
+    except ImportError:
+        return []
+    try:
         data.decode()  # a row is bad even if only a cell that isn't chosen is not text
         names, chosen = list(map(str, range(width))), list(map(str, places))
         table = pyarrow.csv.read_csv(
@@ -316,7 +321,7 @@ def columns(data: bytes, marks: Marks, width: int, places: list[int]) -> list[An
                 check_utf8=False,
             ),
         )
-    except (ImportError, ValueError):
+    except (ValueError, pa.ArrowCancelled):  # a signal cancels it, even one that is handled
         return []
     if not len(table):
         return []

@@ -107,8 +107,8 @@ class _Reader:
         def take_run(run: list[Record]) -> Table | None:
             return self._table(csv_rows.columns_of_run(run, marks, width, places))
 
-        # Most blocks need no cutting into lines. Marks that may be text are judged line by line.
-        if data and (marks[1] != AUTO or marks[0] in ",;" or b'"' not in data):
+        # Most blocks need no cutting into lines. Quotes that may be text are judged line by line.
+        if data and not (csv_rows.may_be_text(marks) and b'"' in data):
             is_tall = len(data) >= 2 * width * csv_rows.LEAST_RUN_LINES
             if is_tall and (table := self._table(csv_rows.columns(data, marks, width, places))):
                 yield table
