@@ -407,6 +407,7 @@ def test_a_clean_table_is_not_cut_row_by_row(tmp_path, monkeypatch, name, scan):
     expected = pyarrow.csv.read_csv(path)
     assert (batch["n"].dtype, batch["n"].tolist()) == ("int64", expected["n"].to_pylist())
     assert batch["x"].tobytes() == expected["x"].to_numpy().tobytes()
+    assert batch["n"].flags.writeable
     assert (batch["s"], len(cut) < 10) == (expected["s"].to_pylist(), True)
 
 

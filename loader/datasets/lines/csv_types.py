@@ -97,7 +97,7 @@ def parsed(strings: Any, kind: type, missing: Collection[str]) -> Any:
 
 def _cast(array: Any, dtype: str) -> Array:
     array = array.cast(dtype).cast("uint8") if dtype == "bool" else array.cast(dtype)
-    return np.frombuffer(array.buffers()[1], dtype, len(array)).copy()
+    return np.frombuffer(array.buffers()[1], dtype, len(array))
 
 
 def _listed(strings: Any) -> list[str]:
