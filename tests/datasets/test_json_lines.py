@@ -159,7 +159,7 @@ def test_a_short_shard_of_conversations_is_no_array_of_samples(tmp_path, scan):
 
 
 def test_keys_that_are_data_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.json_lines, "MOST_KEYS", 5)
+    monkeypatch.setattr(datasets.lines.json_lines, "MOST_KEYS", 5)
     path = saved(tmp_path, json_lines({f"id{n}": n} for n in range(9)))
     with pytest.raises(fl.DataError, match=r"line 6: over 5 different keys.*scan=False"):
         JSONLines(path)
