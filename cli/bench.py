@@ -50,7 +50,7 @@ def trace_events(timeline: Sequence[Timing | Wait], names: Sequence[str]) -> lis
 @click.command(epilog=PIPE_HELP)
 @click.argument("pipe")
 def explain(pipe: str) -> None:
-    """Print the stages of PIPE, and where each runs."""
+    """Print the stages of PIPE, where each runs, and the optimizations that apply."""
     named = load_pipe(pipe)
     with own_loader(named, workers=0) as loader:
         click.echo(explained(loader._plan))

@@ -15,7 +15,7 @@ from feedline.transforms.companions import Path, field_at, fields_in, shape_of
 class RandomCrop(RandomTransform):
     """Takes so many samples in a row, from a random place. A shorter sound is a bad sample."""
 
-    _moves_data = _only_reads = True
+    _moves_data = True
 
     def __init__(self, samples: int) -> None:
         self._samples = arguments.integer("RandomCrop: samples", samples, 1)

@@ -28,7 +28,6 @@ class Decode(TensorTransform):
     to a 1-D array; without it the shape is (samples, channels), in WAV's order.
     """
 
-    _bulky = True
     _extensions = "wav wave flac mp3 ogg oga opus m4a aac weba wma amr aif aiff caf sph w64 rf64"
 
     def __init__(self, rate: int | EllipsisType | None = ..., mono: bool = True) -> None:

@@ -1,6 +1,5 @@
 """The default collate."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -21,9 +20,8 @@ from feedline.batchify.arrays import (
 )
 from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify, mismatch
 from feedline.batchify.containers import Kind
-from feedline.batchify.deferred_images import DeferredImage, DeferredPixels, finished
+from feedline.batchify.deferred_array import DeferredArray, finished, write_rows
 from feedline.columns import tensors
-from feedline.columns.deferred import Unfinished
 from feedline.errors import BatchError
 from feedline.protocol import slots
 
@@ -54,16 +52,15 @@ class Stack(FieldBatchify):
 
     def combine(self, values: Sequence[Any], field: str) -> Any:
         types = set(map(type, values))
-        if types == {DeferredImage}:
-            return _stack_images(values, field)
-        if DeferredPixels in types:
-            if types <= {DeferredPixels, np.ndarray} and len(set(map(_form_of, values))) == 1:
-                return _stack_pixels(values)
+        if DeferredArray in types:
+            if types <= {DeferredArray, np.ndarray} and len(set(map(_form_of, values))) == 1:
+                shape, dtype = _form_of(values[0])
+                return write_rows(values, slots.empty((len(values), *shape), dtype))
             return self.combine(list(map(finished, values)), field)
         if any(issubclass(cls, list) for cls in types):
             one = next(value for value in values if isinstance(value, list))
             if field != WHOLE_SAMPLE or not self._is_record(one):
-                return _stack_lists(list(map(_with_finished_data, values)), field)
+                return _stack_lists(list(values), field)
         kind = containers.common_kind(values, types, field)
         if kind is Kind.NUMERIC:
             return _stack_numeric(values, types, field)
@@ -111,17 +108,9 @@ def _sort_of(item: Any) -> Any:
     """What like items of a list have in common."""
     kind = containers.kind_of(item.__class__)
     shape = getattr(item, "shape", ())
-    if isinstance(item, Unfinished) or (kind is Kind.NUMERIC and shape):
-        return tuple(shape), getattr(item, "dtype", np.dtype(np.float32))
+    if kind is Kind.NUMERIC and shape:
+        return tuple(shape), item.dtype
     return kind, isinstance(item, str), isinstance(item, bytes)
-
-
-def _with_finished_data(row: Any) -> Any:
-    """A transform takes a list's first item for its data, and may have put off its work on it."""
-    if isinstance(row, list) and row and isinstance(row[0], Unfinished):
-        with slots.writing_to(None):
-            return [Stack()(row[:1])[0], *row[1:]]
-    return row
 
 
 def _stack_lists(values: list[Any], field: str) -> Any:
@@ -222,29 +211,6 @@ def _stack_arrays(arrays: Sequence[Array], field: str) -> Array:
         if all(array.shape == shape for array in arrays):
             raise
     raise _ragged(arrays, field)
-
-
-def _stack_images(images: Sequence[DeferredImage], field: str) -> Array:
-    if any(image.shape != images[0].shape for image in images):
-        raise _ragged(images, field)
-    batch = slots.empty((len(images), *images[0].shape), np.float32)
-    seconds = 0.0
-    for image, row in zip(images, batch, strict=True):
-        pixels, began = finished(image.source), time.perf_counter()
-        image.written_to(row, pixels)
-        seconds += time.perf_counter() - began
-    images[0].book(seconds)
-    return batch
-
-
-def _stack_pixels(images: Sequence[Array | DeferredPixels]) -> Array:
-    batch = slots.empty((len(images), *images[0].shape), DeferredPixels.dtype)
-    for image, row in zip(images, batch, strict=True):
-        if isinstance(image, DeferredPixels):
-            image.written_to(row)
-        else:
-            row[...] = image
-    return batch
 
 
 def _stack_scalars(scalars: Sequence[Any], dtype: np.dtype[Any]) -> Array | None:

@@ -131,20 +131,22 @@ class Stats:
 
 
 def operation_names(graph: Graph) -> list[str]:
-    """Each node's label, by node number, made unique and free of terminal control codes."""
-    labels, seen = [repr(node.label)[1:-1] for node in graph.nodes], Counter[str]()
-    names, counts = [], Counter(labels)
-    for label in labels:
+    """By node number, the label of the user's operation, unique and free of control codes."""
+    labels = {node: repr(node.label)[1:-1] for node in graph.operations.values()}
+    counts, seen, names = Counter(labels.values()), Counter[str](), {}
+    for node, label in labels.items():
         seen[label] += 1
-        names.append(f"{label} #{seen[label]}" if counts[label] > 1 else label)
-    return names
+        names[node] = f"{label} #{seen[label]}" if counts[label] > 1 else label
+    return [names[graph.operations[node]] for node in graph.nodes]
 
 
 def summarize(meter: Meter, graph: Graph, inputs: dict[str, InputStats]) -> Stats:
     names, measured = operation_names(graph), dict(meter.in_operations)
     encoding = measured.pop(ENCODING, 0.0)
     sequencing = measured.pop(SEQUENCING, None)
-    operations = {names[number]: measured[number] for number in sorted(measured)}
+    operations: dict[str, float] = {}
+    for number in sorted(measured):
+        operations[names[number]] = operations.get(names[number], 0) + measured[number]
     other = meter.in_tasks - encoding - (sequencing or 0) - sum(measured.values())
     in_trainer = max(meter.in_next - meter.blocked - meter.decoding, 0)
     # They are generators that call each other for every element, so they are timed as one.

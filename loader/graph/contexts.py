@@ -4,7 +4,8 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -65,6 +66,20 @@ class Settings(NamedTuple):
     equal_steps: bool = True
     # True if a batch with no good sample is still a step on one rank with random access.
     keeps_steps: bool = False
+    # Whether the optimizer runs. The trainer's plan replaces None by what its environment says.
+    optimizes: bool | None = None
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What the optimizer's rules have chosen for a plan (`plan/optimize.py`)."""
+
+    # By the rule's name, the nodes at each place where it applies.
+    applied: dict[str, list[Sequence[Node]]] = field(default_factory=dict)
+    # What the map of a transform does in place of its `apply_plainly`.
+    apply: "dict[Node, Callable[[TaskContext, Rows], Rows]]" = field(default_factory=dict)
+    # The caches that give their data uncopied, with the function that each such array goes through.
+    lend: dict[Node, Callable[[Any], Any]] = field(default_factory=dict)
 
 
 class Runtime:
@@ -91,10 +106,13 @@ class Runtime:
 class EpochContext:
     """The constants of one epoch, such as each node's size and key, worked out when first asked."""
 
-    def __init__(self, graph: Graph, settings: Settings, number: int) -> None:
+    def __init__(
+        self, graph: Graph, settings: Settings, number: int, shortcuts: Shortcuts | None = None
+    ) -> None:
         self.graph = graph
         self.settings = settings
         self.number = number
+        self.shortcuts = shortcuts or Shortcuts()
         self._sizes: dict[Node, int | None] = {}
         self._keys: dict[Node, int] = {}
         self._tables: dict[Callable[[EpochContext], Any], Any] = {}
@@ -163,8 +181,8 @@ class TaskContext:
         self.result_bytes: dict[Node, int] = {}
 
     def at_epoch(self, number: int) -> "TaskContext":
-        other = copy.copy(self)
-        other.epoch = EpochContext(self.epoch.graph, self.epoch.settings, number)
+        other, epoch = copy.copy(self), self.epoch
+        other.epoch = EpochContext(epoch.graph, epoch.settings, number, epoch.shortcuts)
         return other
 
     def writer_for(self, node: Node) -> SlotWriter | None:

@@ -47,6 +47,25 @@ class Graph:
         return OriginCodes(self.scopes, self.nodes)
 
     @cached_property
+    def operations(self) -> dict[Node, Node]:
+        """For each node, the user's operation: itself, or the source whose inner part it is."""
+        found = {node: node for node in self.nodes}
+        for node in self.nodes:
+            if node.summary:
+                found |= dict.fromkeys(Graph(node).nodes, node)
+        return found
+
+    def labels(self) -> list[str]:
+        """The user's operations in order, with those that a source of blocks has taken over."""
+        labels = []
+        for node in dict.fromkeys(self.operations.values()):
+            labels.append(node.label)
+            if node.summary:
+                labels += ["shuffle"] * bool(getattr(node, "shuffling", None))
+                labels += ["sharding_filter"] * node.sharded
+        return labels
+
+    @cached_property
     def rereaders(self) -> dict[Node, Node]:
         """For each node that may be read out of order or again, an operation that does so."""
         found: dict[Node, Node] = {}

@@ -60,7 +60,7 @@ class Node(ABC):
     is_in_state = True
     # True for a sequence operation that is the user's code, and so never moves to the sequencer.
     runs_in_trainer = False
-    # For one whose inputs are a detail of how it works: what `explain` shows in place of them all.
+    # For a source whose inputs are a detail of how it works: what `explain` shows for them all.
     summary = ""
     # For a named mix. Each input then has nodes of its own, whose draws are keyed by its name.
     input_names: tuple[str, ...] = ()
@@ -193,7 +193,8 @@ class ElementOp(Node):
 
     @property
     def label(self) -> str:
-        return f"{self.name}({function_name(self.user_code[0])})" if self.user_code else self.name
+        name = "source" if self.summary else self.name
+        return f"{name}({function_name(self.user_code[0])})" if self.user_code else name
 
 
 class Selection(ElementOp):

@@ -1,12 +1,14 @@
 """`cache`: keeping elements in memory that all of a job's workers on a host share."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pickle import PicklingError
 from typing import Any
 
 import numpy as np
 
+from feedline.columns.values import like
 from feedline.errors import ArgumentError, FeedlineWarning
 from feedline.graph.calls import RedoTask, timed
 from feedline.graph.contexts import TaskContext
@@ -16,7 +18,6 @@ from feedline.graph.node import Node, OneToOne
 from feedline.graph.origin_codes import as_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
-from feedline.ops.fusion import is_read_in_place
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
 from feedline.protocol.store import Store
@@ -52,10 +53,10 @@ class Cache(OneToOne):
             return self.input.read(context, index, pass_key)
         store, codec = context.runtime.stores[self], context.resources.codec
         numbers, owner = self._records(context, index)
-        may_lend = is_read_in_place(context.epoch.graph, self)
+        lend = context.epoch.shortcuts.lend.get(self)
         with timed(context, self):
             entries = map(store.get, numbers)
-            found: list[Any] = [frames and _decoded(frames, codec, may_lend) for frames in entries]
+            found: list[Any] = [frames and _decoded(frames, codec, lend) for frames in entries]
         found = [entry[:-1] if entry and entry[-1] == owner else None for entry in found]
         if missing := [row for row, entry in enumerate(found) if entry is None]:
             for row, entry in zip(
@@ -117,11 +118,15 @@ class Cache(OneToOne):
                     warnings.warn(message, FeedlineWarning, stacklevel=1)
 
 
-def _decoded(frames: list[Frame], codec: Codec, may_lend: bool) -> Any:
-    """The entry. If its only large array is its data, that may stay in the store, read-only."""
-    if may_lend and len(frames) == _FRAMES_WITH_ONE_ARRAY:
-        entry = codec.decode(frames, writable=False)
-        data = entry[0][0] if isinstance(entry[0], tuple) else entry[0]
+def _decoded(frames: list[Frame], codec: Codec, lend: Callable[[Any], Any] | None) -> Any:
+    """The entry. With `lend`, data that is its only large array stays in the store."""
+    if lend and len(frames) == _FRAMES_WITH_ONE_ARRAY:
+        value, *rest = codec.decode(frames, writable=False)
+        is_record = isinstance(value, tuple)
+        data = value[0] if is_record else value
+        # The codec copies small arrays, so the one that is read-only is the large one.
         if type(data) is np.ndarray and not data.flags.writeable:
-            return entry
+            if (lent := lend(data)) is not data:
+                value = like(value, (lent, *value[1:])) if is_record else lent
+            return value, *rest
     return codec.decode(frames)

@@ -17,7 +17,7 @@ from feedline.graph.failure import described
 from feedline.ops.maps import Map, RandomMap
 from feedline.protocol.errors import public_url
 from feedline.storage import decompression
-from feedline.transforms.base import RandomTransform, TensorTransform
+from feedline.transforms.base import RandomTransform, is_decoder
 from feedline.transforms.encoded import encoded_bytes, is_file_list, is_file_struct
 from feedline.vision import images
 
@@ -62,11 +62,6 @@ class ByExtension:
     def __call__(self, key: Any, data: bytes) -> Any:
         function = self.find(key)
         return None if function is None else function(data)
-
-
-def is_decoder(function: Any) -> bool:
-    """Whether it is a transform that decodes files, such as `audio.Decode`."""
-    return isinstance(function, TensorTransform) and bool(function._extensions)
 
 
 class DecodeMap(Map):

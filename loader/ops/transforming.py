@@ -1,23 +1,20 @@
-"""Transforms as nodes, and the rewrites that let built-in ones work on whole batches."""
+"""Transforms as nodes."""
 
 import copy
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline import batchify, transforms
-from feedline.columns.kinds import are_arrays
 from feedline.errors import ArgumentError
-from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import TaskContext
-from feedline.graph.graph import Graph
 from feedline.graph.node import Node, function_name
 from feedline.graph.rows import Rows
 from feedline.ops.batch import Batch
-from feedline.ops.fusion import TransformCall, next_transform, only_reader
-from feedline.ops.maps import Collate, Columns, Map, RandomMap
+from feedline.ops.maps import Call, Collate, Columns, Map, RandomMap
 from feedline.transforms import v2
 from feedline.transforms.base import RandomTransform
 from feedline.transforms.v2 import has_only_array_images
@@ -56,6 +53,56 @@ def taking_arrays(function: Any) -> Any:
     return function
 
 
+class TransformCall(Call):
+    """A map of a transform, which the optimizer may give a faster way to its results."""
+
+    name = "map"
+
+    def __init__(self, source: Node, transform: Any, columns: Columns | None) -> None:
+        super().__init__(source, transform)
+        self.columns = columns
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        return context.epoch.shortcuts.apply.get(self, self.apply_plainly)(context, rows)
+
+    @abstractmethod
+    def apply_plainly(self, context: TaskContext, rows: Rows) -> Rows: ...
+
+    @abstractmethod
+    def apply_changing(self, change: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
+        """With `change` in place of what the transform does to an example's data."""
+
+    def takes_result_of(self, earlier: "TransformCall") -> bool:
+        """Whether it replaces the very field that the earlier map has written."""
+        own, other = self.columns, earlier.columns
+        if own is None or other is None:
+            return own is other
+        written = other._inputs if other._output is None else [other._output]
+        return own._inputs == written and own._output is None
+
+    def _changed(self, change: Callable[..., Any], example: Any, *rng: Any) -> Any:
+        if self.columns is None:
+            return _data_changed(self.function, change, rng, example)
+        opens = isinstance(example, (tuple, dict))
+        one = partial(_data_changed, self.function, change if opens else None, rng)
+        return _on_columns(self.columns, self.function, example, one, None)
+
+
+def _data_changed(transform: Any, change: Any, rng: tuple[Any, ...], value: Any) -> Any:
+    if change and _may_hold_deferred(value):
+        return transform._with_data_changed(value, change, *rng)
+    return transform._apply_random(value, *rng) if rng else transform.apply(value)
+
+
+def _may_hold_deferred(value: Any) -> bool:
+    """Whether its data is sure to be found: `Stack` opens tuples and dicts, but not every list."""
+    if isinstance(value, tuple):
+        return not (value and isinstance(value[0], list))
+    if isinstance(value, dict):
+        return not isinstance(value.get("data"), list)
+    return not isinstance(value, (list, Mapping))
+
+
 class TransformMap(TransformCall):
     """Applies a `Transform` to each example, or a `BatchTransform` to each batch."""
 
@@ -66,20 +113,11 @@ class TransformMap(TransformCall):
         if any(isinstance(step, RandomTransform) for step in steps):
             self.user_code = (transform,)
 
-    def over(self, source: Node, transform: Any = None) -> "TransformMap":
-        return TransformMap(source, transform or self.function, self.columns)
-
-    def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        is_stacked = rows.columns is not None and are_arrays(rows.columns)
-        if is_stacked and self.columns is None and self._is_per_example:
-            stacked = self.function._apply_stacked
-            columns = call_whole(context, self, lambda: stacked(rows.columns), rows.keys)
-            if columns is not None:
-                return rows.with_columns(columns)
-        if self._is_per_example and self.can_fuse:
-            transform = partial(self.function._apply_for, next_transform(context.epoch.graph, self))
-            return rows.with_values(call_each(context, self, transform, rows))
+    def apply_plainly(self, context: TaskContext, rows: Rows) -> Rows:
         return self._call_each(context, self._transform, rows)
+
+    def apply_changing(self, change: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
+        return self._call_each(context, partial(self._changed, change), rows)
 
     @property
     def _is_per_example(self) -> bool:
@@ -107,42 +145,22 @@ class RandomTransformMap(TransformCall, RandomMap):
     def key_name(self) -> str:
         return function_name(self.function)
 
-    def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        may_defer = self.function._can_defer and _is_only_stacked(context.epoch.graph, self)
-        return self.apply_with(self._call_for_stack if may_defer else self.call, context, rows)
+    def apply_plainly(self, context: TaskContext, rows: Rows) -> Rows:
+        return self.apply_with(self.call, context, rows)
+
+    def apply_changing(self, change: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
+        return self.apply_with(partial(self._changed, change), context, rows)
 
     def call(self, value: Any, rng: np.random.Generator) -> Any:
-        transform = self.function._apply_random
         if self.batched and isinstance(value, list) and not self.function._takes_batches:
-            return [self._transform(transform, example, rng) for example in value]
-        return self._transform(transform, value, rng)
+            return [self._transform_example(example, rng) for example in value]
+        return self._transform_example(value, rng)
 
-    def _call_for_stack(self, example: Any, rng: np.random.Generator) -> Any:
-        if self.columns and not isinstance(example, tuple | dict):  # `Stack` may not open it
-            return self.call(example, rng)
-        return self._transform(self.function._apply_for_stack, example, rng)
-
-    def _transform(
-        self, transform: Callable[..., Any], example: Any, rng: np.random.Generator
-    ) -> Any:
+    def _transform_example(self, example: Any, rng: np.random.Generator) -> Any:
+        draw = self.function._apply_random
         if self.columns is None:
-            return transform(example, rng)
-        return _on_columns(self.columns, self.function, example, lambda v: transform(v, rng), rng)
-
-
-def _is_only_stacked(graph: Graph, node: TransformCall) -> bool:
-    """Whether its results reach `Stack` within one task, and all on the way can put work off."""
-    if node.user_code or node.batched or node.takes_several:
-        return False
-    reader = only_reader(graph, node)
-    if isinstance(reader, Batch):
-        collate = only_reader(graph, reader)
-        return isinstance(collate, Collate) and collate.only_stacks
-    if not isinstance(reader, TransformCall) or not reader.changes_same_field(node):
-        return False
-    if isinstance(reader, RandomTransformMap):
-        return reader.function._takes_deferred and _is_only_stacked(graph, reader)
-    return isinstance(reader.function, transforms.TensorTransform) and reader.function._is_deferred
+            return draw(example, rng)
+        return _on_columns(self.columns, self.function, example, lambda v: draw(v, rng), rng)
 
 
 def _on_columns(
@@ -204,18 +222,17 @@ def map_node(source: Node, function: Any, columns: Columns | None) -> Node:
 
 def collate_node(source: Node, function: Any) -> Collate:
     if type(function) is batchify.Stack and isinstance(source, Batch):
-        source = source.over(deferred) if (deferred := _deferring(source.input)) else source
+        source = source.over(own) if (own := _copy_of_to_tensor(source.input)) else source
     return Collate(source, function)
 
 
-def _deferring(node: Node) -> TransformMap | None:
-    """A `ToTensor` and any `Normalize` after it, rebuilt to leave their arithmetic to `Stack`."""
+def _copy_of_to_tensor(node: Node) -> TransformMap | None:
+    """A last `ToTensor` and any `Normalize` after it: saved states list them for each `collate`."""
     if not isinstance(node, TransformMap) or node.user_code or node.batched:
         return None
-    if node.takes_several:
+    if node.columns and node.columns.are_several:
         return None
     if type(node.function) is transforms.Normalize:
-        earlier = _deferring(node.input)
-        return node.over(earlier) if earlier and earlier.changes_same_field(node) else None
-    twin = isinstance(node.function, transforms.TensorTransform) and node.function._deferring()
-    return node.over(node.input, twin) if twin else None
+        earlier = _copy_of_to_tensor(node.input)
+        return node.with_inputs(earlier) if earlier and node.takes_result_of(earlier) else None
+    return node.with_inputs(node.input) if function_name(node.function) == "ToTensor" else None

@@ -6,7 +6,19 @@ from feedline.plan.plan import Plan
 
 
 def explain(plan: Plan) -> str:
-    """One line for each stage: where it runs, what it reads, and its operations."""
+    """A line for each stage, and then for each place where a rule of the optimizer applies."""
+    lines = [
+        f"  {name}: {', '.join(node.label for node in nodes)}"
+        for name, places in plan.shortcuts.applied.items()
+        for nodes in places
+    ]
+    if not plan.settings.optimizes:
+        return f"{_stages(plan)}\nOptimizations are off, since FEEDLINE_OPTIMIZE=0."
+    return "\n".join([_stages(plan), *(["Optimizations:", *lines] if lines else [])])
+
+
+def _stages(plan: Plan) -> str:
+    """Where each stage runs, what it reads, and its operations."""
     stages = _Lines(plan)
     split = f"{plan.batch.label} (the split)" if plan.batch else "(dealt to the ranks in turn)"
     counting = [node.label for node in reversed(plan.rank_counting + plan.counting)]

@@ -7,16 +7,16 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from feedline.errors import ArgumentError
-from feedline.graph.contexts import EpochContext, Remix, Settings
+from feedline.graph.contexts import EpochContext, Remix, Settings, Shortcuts
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node, OneToOne, Selection
 from feedline.ops.batch import Batch, Share, share_of
 from feedline.ops.growth import settings_of_pass
 from feedline.ops.map_each import MapEach
-from feedline.ops.maps import Collate
 from feedline.ops.sharding import fixed_shards
 from feedline.ops.slicing import Counting, Repeat, Take, size_or_endless
 from feedline.plan.last_steps import Tail, has_divisible_lists, lengthened_tail, tail_of_two
+from feedline.plan.optimize import is_switched_on, optimize
 from feedline.plan.stages import Stage, stages_of
 from feedline.plan.tasks import TaskSpec, encode_settings
 
@@ -64,11 +64,15 @@ class Plan:
     # skips are then not among `counting`: they count the steps of a rank.
     shards: int | None
     rank_counting: tuple[Counting, ...]
+    # Empty if the optimizer is off. The plans of all shards and passes have the same.
+    shortcuts: Shortcuts = field(default_factory=Shortcuts, repr=False)
     # By epoch. The plans of all shards have the same dict, so that each is counted once.
     _passes: dict[int, ShardPasses | None] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, graph: Graph, settings: Settings) -> "Plan":
+        if settings.optimizes is None:
+            settings = settings._replace(optimizes=is_switched_on())
         output = graph.output
         tail, node = [], output
         while isinstance(node, OneToOne | Counting):
@@ -90,7 +94,7 @@ class Plan:
         is_filtered = isinstance(stream, Selection) and not has_divisible_lists(stream)
         if not batch and world_size == 1 and is_filtered:
             stream, share_maps = samples, ()
-        return cls(
+        plan = cls(
             graph=graph,
             settings=settings,
             stages=stages_of(graph, stream) if stream else {},
@@ -105,6 +109,9 @@ class Plan:
             shards=shards,
             rank_counting=tuple(node for node in of_rank if isinstance(node, Counting)),
         )
+        if settings.optimizes:
+            optimize(plan)
+        return plan
 
     def for_shard(self, shard: int) -> "Plan":
         """The plan that makes one shard's batches, whichever rank it belongs to."""
@@ -167,16 +174,20 @@ class Plan:
 
     @cached_property
     def only_collates(self) -> bool:
-        """Whether only built-in collation is left, which costs less than sending it to a worker."""
-        maps = [*self.share_maps, *self.step_maps]
-        are_built_in = all(isinstance(node, Collate) and not node.user_code for node in maps)
-        return self.stream is not None and are_built_in
+        """Whether the split has so little left to do that it sends no stream back to workers."""
+        has_maps = bool(self.share_maps or self.step_maps)
+        is_light = not has_maps or "collate at the split" in self.shortcuts.applied
+        return self.stream is not None and is_light
 
     @cached_property
     def stacks_stream(self) -> bool:
-        """Whether the elements of `stream` are seen by nothing but the default collate."""
-        first = self.step_maps[0] if self.batch and self.step_maps else None
-        return isinstance(first, Collate) and first.only_stacks and not self.share_maps
+        """Whether workers may stack the elements of `stream`."""
+        return "stack before sending" in self.shortcuts.applied
+
+    @cached_property
+    def stacks_steps(self) -> bool:
+        """Whether the last stage may read the samples of many steps as one set of columns."""
+        return "read many batches at once" in self.shortcuts.applied
 
     @cached_property
     def deals_lists(self) -> bool:
@@ -242,7 +253,7 @@ class Plan:
         return replace(self, settings=self.settings._replace(rank=0), rank=0)
 
     def epoch(self, number: int) -> EpochContext:
-        return EpochContext(self.graph, self.settings, number)
+        return EpochContext(self.graph, self.settings, number, self.shortcuts)
 
     def task_spec(self, epoch: int, pass_key: int, first: int = 0) -> TaskSpec:
         return TaskSpec(epoch, pass_key, first, settings=self.encoded_settings)

@@ -1,6 +1,5 @@
 """The three kinds of transform: of a batch, of an example, and of an example's data."""
 
-import copy
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.containers import rebuild
-from feedline.columns.deferred import Unfinished
 from feedline.errors import AmbiguityError, ArgumentError
 from feedline.transforms import companions
 from feedline.transforms.companions import Path
@@ -21,9 +19,6 @@ Fields = dict[Any, Any]
 
 class BatchTransform(ABC):
     """Turns a batch into anything. Subclasses define `apply_batch`."""
-
-    # Whether its results are far larger than its inputs.
-    _bulky = False
 
     @abstractmethod
     def apply_batch(self, batch: Any) -> Any: ...
@@ -49,19 +44,6 @@ class Transform(BatchTransform):
     def apply_batch(self, batch: Sequence[Any]) -> Any:
         return [self.apply(example) for example in batch]
 
-    def _apply_for(self, reader: Any, example: Any) -> Any:
-        """`apply`, where the result goes to the built-in transform `reader` and nowhere else."""
-        return self.apply(example)
-
-    def _apply_stacked(self, columns: Any) -> Any | None:
-        """Transform a whole stacked batch at once, or return None to have `apply` used instead.
-
-        `columns` has the structure of one sample, and each leaf is a numeric array, maybe
-        deferred, with a leading batch axis. It must not be changed. The result must equal, bit for
-        bit, the stacked results of `apply` on each row.
-        """
-        return None
-
     def __call__(self, example: Any, /) -> Any:
         return self.apply(example)
 
@@ -73,16 +55,12 @@ class TensorTransform(Transform):
     mapping, or the example itself if that is an array or tensor.
     """
 
-    # Whether it leaves the data that it is given unchanged, and returns no view of it.
-    _only_reads = False
     # Whether what fits the data, such as a mask, boxes or a paired sound, doesn't fit its result.
     _moves_data = False
     # Whether it changes every view in a sample such as (view, view, label).
     _takes_views = False
     # Whether it draws for an image, so that another view could want the same draw or its own.
     _augments = False
-    # Whether it is a variant that `_deferring` made.
-    _is_deferred = False
     # If it decodes files: the extensions, which spaces separate, that it handles in `Pipe.decode`.
     _extensions = ""
 
@@ -92,27 +70,22 @@ class TensorTransform(Transform):
     def apply(self, example: Any) -> Any:
         return self._with_data_changed(example, self)
 
-    def _deferring(self) -> "TensorTransform | None":
-        """A variant that leaves its arithmetic for `Stack` to do in one pass, if there is one.
-
-        Only `Normalize` and `Stack` can take its results.
-        """
-        return None
-
-    def _with_data_changed(self, example: Any, change: Callable[[Any], Any]) -> Any:
+    def _with_data_changed(self, example: Any, change: Callable[..., Any], *rest: Any) -> Any:
+        """The example with `change(data, *rest)` in place of its data."""
         if self._extensions and is_file_list(example):
-            return list(map(change, example))
+            return [change(file, *rest) for file in example]
         key = self._data_key(example)
         if key is None:
-            return change(example)
+            return change(example, *rest)
         if self._extensions and is_file_list(example[key]):
-            return companions.replaced(example, (key,), list(map(change, example[key])))
+            files = [change(file, *rest) for file in example[key]]
+            return companions.replaced(example, (key,), files)
         if not companions.has_only_labels(example):
             if self._takes_views and (views := self._views(example, key)):
                 return self._with_views_changed(example, views)
             self._check_others(example, [(key,)])
         fields = dict(enumerate(example) if key == 0 else example)
-        fields[key] = change(example[key])
+        fields[key] = change(example[key], *rest)
         return rebuild(example, fields)
 
     def _views(self, example: Any, key: int | str) -> list[Path]:
@@ -126,10 +99,8 @@ class TensorTransform(Transform):
         return [] if views == [(key,)] else views
 
     def _with_views_changed(self, example: Any, views: list[Path]) -> Any:
-        eager = copy.copy(self)
-        eager._is_deferred = False
         for path in views:
-            example = companions.replaced(example, path, eager(companions.field_at(example, path)))
+            example = companions.replaced(example, path, self(companions.field_at(example, path)))
         return example
 
     def _check_others(self, sample: Any, changed: Sequence[Path]) -> None:
@@ -161,7 +132,7 @@ class TensorTransform(Transform):
         """Where the example holds its data; None if it is the data."""
         if isinstance(example, (tuple, list)) and example:  # a union would be built each time
             return 0
-        if hasattr(type(example), "__array__") or isinstance(example, Unfinished):
+        if hasattr(type(example), "__array__"):
             return None
         if isinstance(example, numbers.Number | bytes):
             return None
@@ -190,30 +161,26 @@ class RandomTransform(TensorTransform):
 
     # Whether it is given each batch whole, instead of each example in it.
     _takes_batches = False
-    # Whether it has a `_draw_for_stack`, and whether that takes the results of another's.
-    _can_defer = _takes_deferred = False
 
     @abstractmethod
     def _draw(self, data: Any, rng: np.random.Generator) -> Any: ...
 
     def _apply_random(self, example: Any, rng: np.random.Generator) -> Any:
-        return self._with_data_changed(example, lambda data: self._draw(data, rng))
+        return self._with_data_changed(example, self._draw, rng)
 
     def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
         return [self._apply_random(value, same) for value, same in with_one_draw(fields, rng)]
-
-    def _draw_for_stack(self, data: Any, rng: np.random.Generator) -> Any:
-        """`_draw`, where the result may be a view of the data, or be left for `Stack` to make."""
-        return self._draw(data, rng)
-
-    def _apply_for_stack(self, example: Any, rng: np.random.Generator) -> Any:
-        return self._with_data_changed(example, lambda data: self._draw_for_stack(data, rng))
 
     def apply(self, example: Any) -> Any:
         return self._apply_random(example, globally_seeded())
 
     def __call__(self, data: Any, /) -> Any:
         return self._draw(data, globally_seeded())
+
+
+def is_decoder(function: Any) -> bool:
+    """Whether it is a transform that decodes files, such as `audio.Decode`."""
+    return isinstance(function, TensorTransform) and bool(function._extensions)
 
 
 def with_one_draw(fields: Fields, rng: np.random.Generator | None) -> Iterator[tuple[Any, Any]]:

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline.batchify.containers import rebuild
-from feedline.batchify.deferred_images import DeferredImage
 from feedline.columns import tensors
-from feedline.columns.deferred import Deferred, deferred
+from feedline.columns.deferred import Operation
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
-from feedline.transforms.companions import Path, fields_in, holds_images, shape_of
+from feedline.transforms.companions import Path, holds_images, shape_of
 
 Array = NDArray[Any]
 
@@ -53,28 +51,10 @@ class Normalize(TensorTransform):
         }
 
     def __call__(self, tensor: Any, /) -> Any:
-        if type(tensor) is DeferredImage:
-            mean, scale = self._operands_for(tensor.shape, False)
-            return tensor.then((np.subtract, mean), (np.multiply, scale))
         if tensors.is_tensor(tensor):
             return self._normalize_tensor(tensor)
         result = self._normalize(np.asarray(tensor))
-        return result if result.ndim else result[()]  # a scalar, like a row of the stacked form
-
-    def _apply_stacked(self, columns: Any) -> Any | None:
-        # A subclass may have changed what happens to one example.
-        if not self.builtin:
-            return None
-        key = self._data_key(columns)
-        if not isinstance(columns if key is None else columns[key], np.ndarray | Deferred):
-            return None
-        if key is None:
-            return self._normalize_later(columns)
-        fields = dict(enumerate(columns) if key == 0 else columns)
-        # Only `apply` can tell whether several such fields are views.
-        if sum(len(shape_of(value)) > 3 for _, _, value in fields_in(columns)) > 1:
-            return None
-        return rebuild(columns, fields | {key: self._normalize_later(columns[key])})
+        return result if result.ndim else result[()]  # a scalar, like a row of a stacked column
 
     def _views(self, example: Any, key: int | str) -> list[Path]:
         # It also takes features and their targets, and only three axes tell an image from those.
@@ -89,34 +69,30 @@ class Normalize(TensorTransform):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.mean.tolist()}, {self.stddev.tolist()})"
 
-    def _is_double(self, dtype: np.dtype[Any]) -> bool:
-        if dtype.kind not in "biuf":
-            raise ArgumentError(
-                f"{self!r} needs real numbers, not data of dtype {dtype}. "
-                "Decode or convert the data with a map before it."
-            )
-        return dtype.kind == "f" and dtype.itemsize >= 8
-
-    def _normalize_later(self, column: Array | Deferred) -> Deferred:
-        mean, scale = self._operands_for(column.shape[1:], self._is_double(column.dtype))
-        return deferred(column).then(mean.dtype, (np.subtract, mean), (np.multiply, scale))
-
     def _normalize(self, array: Array) -> Array:
-        mean, scale = self._operands_for(array.shape, self._is_double(array.dtype))
-        result = np.empty(array.shape, mean.dtype)
-        np.subtract(array, mean, out=result, dtype=mean.dtype)
-        np.multiply(result, scale, out=result)
+        operations = self._operations(array.shape, array.dtype)
+        result = np.empty(array.shape, operations[0][1].dtype)
+        for ufunc, operand in operations:
+            array = ufunc(array, operand, out=result, dtype=result.dtype)
         return result
 
     def _normalize_tensor(self, tensor: Any) -> Any:
         torch = tensors.loaded_torch()
         if tensor.is_cpu and not tensor.requires_grad:
             return torch.from_numpy(self._normalize(tensors.to_array(tensor)))
-        operands = self._operands_for(tuple(tensor.shape), tensor.dtype == torch.float64)
-        mean, scale = (torch.as_tensor(operand, device=tensor.device) for operand in operands)
-        return (tensor.to(mean.dtype) - mean) * scale
+        dtype = np.dtype(np.float64 if tensor.dtype == torch.float64 else np.float32)
+        for ufunc, values in self._operations(tuple(tensor.shape), dtype):
+            operand = torch.as_tensor(values, device=tensor.device)
+            tensor = getattr(torch, ufunc.__name__)(tensor.to(operand.dtype), operand)
+        return tensor
 
-    def _operands_for(self, shape: tuple[int, ...], is_double: bool) -> tuple[Array, Array]:
+    def _operations(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Operation, ...]:
+        """The arithmetic for data of this form. Its operands have the result's dtype."""
+        if dtype.kind not in "biuf":
+            raise ArgumentError(
+                f"{self!r} needs real numbers, not data of dtype {dtype}. "
+                "Decode or convert the data with a map before it."
+            )
         planar = len(shape) >= 3
         if self._channels > 1 and (not shape or shape[-3 if planar else -1] != self._channels):
             raise ArgumentError(
@@ -124,7 +100,9 @@ class Normalize(TensorTransform):
                 f"{shape}. Channels are the third axis from the end, as in (C, H, W), or the last "
                 "of fewer axes. Transpose the data, or give one value for each of its channels."
             )
-        return self._operands[np.float64 if is_double else np.float32, planar]
+        is_double = dtype.kind == "f" and dtype.itemsize >= 8
+        mean, scale = self._operands[np.float64 if is_double else np.float32, planar]
+        return (np.subtract, mean), (np.multiply, scale)
 
 
 def _statistic(name: str, value: ArrayLike) -> Array:

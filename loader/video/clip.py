@@ -26,7 +26,6 @@ class Clip(RandomTransform):
     Frames are turned upright. With `pad`, a file that is too short repeats its clip's last frame.
     """
 
-    _bulky = True
     _extensions = "mp4 m4v mov webm mkv avi divx mpg mpeg ts mts m2ts flv wmv ogv 3gp h264 h265"
 
     def __init__(

@@ -7,7 +7,7 @@ import numpy as np
 from feedline import arguments, extras
 from feedline.errors import ArgumentError, DataError
 from feedline.transforms.base import TensorTransform
-from feedline.transforms.encoded import encoded_bytes, is_file_list
+from feedline.transforms.encoded import encoded_bytes
 from feedline.vision import jpeg
 from feedline.vision.image_file import ImageFile, check_size
 from feedline.vision.images import EXTENSIONS, Image, opencv
@@ -24,7 +24,6 @@ class Decode(TensorTransform):
     `apply_exif_orientation` turns the image upright.
     """
 
-    _bulky = True
     _extensions = " ".join(EXTENSIONS)
 
     def __init__(
@@ -41,22 +40,9 @@ class Decode(TensorTransform):
         data = encoded_bytes(data, "an image")
         if not data:
             raise DataError("the image file is empty. Replace or remove it.")
-        header = _opencv_header(data) if self._mode == "RGB" else None
+        header = opencv_header(data) if self._mode == "RGB" else None
         image = self._with_opencv(data, header) if header else None
         return self._with_pillow(data) if image is None else image
-
-    def _apply_for(self, reader: Any, example: Any) -> Any:
-        if self._min_size or self._mode != "RGB" or not getattr(reader, "_takes_undecoded", False):
-            return self.apply(example)
-        if is_file_list(example) or is_file_list(
-            example if (key := self._data_key(example)) is None else example[key]
-        ):
-            return self.apply(example)  # the crop would finish only the first
-        return self._with_data_changed(example, self._undecoded)
-
-    def _undecoded(self, data: Any) -> Image | jpeg.Undecoded:
-        header = _opencv_header(data := encoded_bytes(data, "an image"))
-        return jpeg.Undecoded(data, header, self) if header and header.is_top_down else self(data)
 
     def _with_opencv(self, data: bytes, header: jpeg.Header) -> Image | None:
         cv2, shorter = opencv(), min(header.height, header.width)
@@ -91,7 +77,7 @@ class Decode(TensorTransform):
             image.draft(None, (self._min_size, self._min_size))
 
 
-def _opencv_header(data: bytes) -> jpeg.Header | None:
+def opencv_header(data: bytes) -> jpeg.Header | None:
     """None for what Pillow does better: other formats, CMYK, and saying what is wrong."""
     if (header := jpeg.read_header(data)) is None:
         return None

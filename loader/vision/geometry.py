@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
-from feedline.batchify.deferred_images import DeferredPixels
 from feedline.errors import ArgumentError
 from feedline.transforms.base import Fields, RandomTransform, TensorTransform, with_one_draw
 from feedline.vision import images, together
 from feedline.vision.images import Image, Size, as_image_or_clip, each_frame, frame_size, window
-from feedline.vision.jpeg import Undecoded
 from feedline.vision.resample import Resampler
 
 _CROP_TRIES = 10
@@ -22,7 +20,7 @@ _CROP_TRIES = 10
 class _Geometric(TensorTransform):
     """Moves pixels. Masks move with their image, and keep their classes."""
 
-    _moves_data = _only_reads = True
+    _moves_data = True
     # Whether fields of different sizes would show different parts of the scene afterwards.
     _needs_one_size = True
     _resample: Resampler
@@ -101,8 +99,6 @@ class CenterCrop(_Geometric):
 class RandomCrop(_Geometric, RandomTransform):
     """A crop at a random place. `padding` is one number, (sides, ends) or (l, t, r, b)."""
 
-    _can_defer = True
-
     def __init__(
         self,
         size: Size,
@@ -125,9 +121,6 @@ class RandomCrop(_Geometric, RandomTransform):
         # A view would keep the whole image alive until its batch is made.
         return self._window(image, rng).copy()
 
-    def _draw_for_stack(self, image: Any, rng: np.random.Generator) -> Image:
-        return self._window(image, rng) if _is_stored_rgb(image) else self._draw(image, rng)
-
     def _window(self, image: Any, rng: np.random.Generator) -> Image:
         height, width = self._size
         image = _padded(as_image_or_clip(image), self._padding, *self._border)
@@ -146,8 +139,6 @@ class RandomCrop(_Geometric, RandomTransform):
 class RandomResizedCrop(_Geometric, RandomTransform):
     """A crop of a random share of the area and a random aspect ratio, resized to `size`."""
 
-    _takes_undecoded = _can_defer = True
-
     def __init__(
         self,
         size: Size,
@@ -163,24 +154,11 @@ class RandomResizedCrop(_Geometric, RandomTransform):
 
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
-        if type(image) is Undecoded:
-            top, left, height, width = self._box(image.shape[0], image.shape[1], rng)
-            image = image.top(top + height)
-        else:
-            image = as_image_or_clip(image)
-            top, left, height, width = self._box(*frame_size(image), rng)
-        return each_frame(self._resized, window(image, top, left, height, width))
-
-    def _draw_for_stack(self, image: Any, rng: np.random.Generator) -> Any:
-        if not _is_stored_rgb(image):
-            return self._draw(image, rng)
-        crop = window(image, *self._box(image.shape[0], image.shape[1], rng))
-        return DeferredPixels(crop, self._resized, (*self._size, 3))
+        image = as_image_or_clip(image)
+        return each_frame(self._resized, window(image, *self._box(*frame_size(image), rng)))
 
     def _resized(self, crop: Image, out: Image | None = None) -> Image:
-        # A read-only image lies in `cache`'s memory, and is unlikely to be in the CPU's cache.
-        # Copying the crop first is then faster than resampling it in place.
-        return self._resample(crop if crop.flags.writeable else crop.copy(), *self._size, out)
+        return self._resample(crop, *self._size, out)
 
     def _box(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         (least, most), (narrowest, widest) = self._scale, self._ratio
@@ -200,8 +178,7 @@ class RandomResizedCrop(_Geometric, RandomTransform):
 class RandomHorizontalFlip(_Geometric, RandomTransform):
     """Mirrors the image with probability `p`."""
 
-    _can_defer = _takes_deferred = True
-    _only_reads = _needs_one_size = False
+    _needs_one_size = False
 
     def __init__(self, p: float = 0.5) -> None:
         self._p = images.number("RandomHorizontalFlip: p", p, 0, 1)
@@ -209,31 +186,18 @@ class RandomHorizontalFlip(_Geometric, RandomTransform):
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
         image = as_image_or_clip(image)
-        if rng.random() >= self._p:
+        if not self._flips(rng):
             return image  # type: ignore[no-any-return]
         rows = image.reshape(-1, *image.shape[2:]) if image.ndim == 4 else image
-        return _flipped(rows).reshape(image.shape)
+        return flipped(rows).reshape(image.shape)
 
-    def _draw_for_stack(self, image: Any, rng: np.random.Generator) -> Any:
-        if type(image) is not DeferredPixels and (not _is_rgb(image) or images.is_cut_out(image)):
-            return self._draw(image, rng)
-        return image if rng.random() >= self._p else DeferredPixels(image, _flipped, image.shape)
+    def _flips(self, rng: np.random.Generator) -> bool:
+        return rng.random() < self._p
 
 
-def _flipped(image: Image, out: Image | None = None) -> Image:
-    flipped: Image = images.opencv().flip(image, 1, out)
-    return flipped
-
-
-def _is_rgb(image: Any) -> bool:
-    """Whether it is what `Decode` gives, on which no work that is put off can fail."""
-    is_array = type(image) is np.ndarray and image.size > 0
-    return is_array and image.shape[2:] == (3,) and image.dtype == np.uint8
-
-
-def _is_stored_rgb(image: Any) -> bool:
-    """A read-only image lies in `cache`'s memory, so holding it until `Stack` costs none."""
-    return _is_rgb(image) and not image.flags.writeable
+def flipped(image: Image, out: Image | None = None) -> Image:
+    result: Image = images.opencv().flip(image, 1, out)
+    return result
 
 
 def _shortfall(image: Image, height: int, width: int) -> tuple[int, int]:

@@ -113,11 +113,6 @@ def is_channels_first(value: Any) -> bool:
     return len(shape) == 3 and 0 < shape[0] <= 4 < shape[2] and shape[1] > 0
 
 
-def is_cut_out(image: Image) -> bool:
-    """Whether it keeps a larger image alive. A read-only one lies in `cache`, which does anyway."""
-    return image.flags.writeable and not image.flags.forc
-
-
 def channels_last(image: Any) -> Any:
     """A CHW image as HWC, and anything else as it is."""
     return np.moveaxis(np.asarray(image), 0, 2).copy() if is_channels_first(image) else image

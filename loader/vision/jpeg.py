@@ -1,13 +1,10 @@
 """Ordinary JPEGs through OpenCV, which can stop decoding after the rows that a crop needs."""
 
 import struct
-import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from feedline.columns.deferred import Unfinished, rebook, running
 from feedline.vision.images import Image, opencv
 
 _BASELINE, _FRAMES = 0xC0, {0xC0, 0xC1, 0xC2}
@@ -56,32 +53,14 @@ def decoded(data: bytes | bytearray, flags: int) -> Image | None:
     return image
 
 
-class Undecoded(Unfinished):
-    """A JPEG that is left for the crop after it to decode, only as far down as the crop needs."""
-
-    def __init__(self, data: bytes, header: Header, decode: Callable[[bytes], Image]) -> None:
-        self.shape = header.height, header.width
-        self._data = data
-        self._header = header
-        self._decode = decode
-        self._owner = running.get()
-
-    def top(self, rows: int) -> Image:
-        """The image, of which only the first `rows` are sure to be there and exact."""
-        began = time.perf_counter()
-        image = self._top(rows)
-        rebook(self._owner, time.perf_counter() - began)
-        return image
-
-    def _top(self, rows: int) -> Image:
-        header, rows = self._header, rows + _MARGIN_ROWS
-        if rows < header.height:
-            # Without its end marker, or libjpeg would complain of the bytes left over.
-            scan = np.frombuffer(self._data, np.uint8, offset=header.scan_at)
-            end = int(((scan[:-1] == _END[0]) & (scan[1:] == _END[1])).argmax())  # `find` is slow
-            shorter = bytearray(memoryview(self._data)[: header.scan_at + end])
-            shorter += bytes(64)
-            struct.pack_into(">H", shorter, header.height_at, rows)
-            if (image := decoded(shorter, opencv().IMREAD_COLOR_RGB)) is not None:
-                return image
-        return self._decode(self._data)
+def top_rows(data: bytes, header: Header, rows: int) -> Image | None:
+    """An RGB image whose first `rows` are the file's. None if the whole file must be decoded."""
+    if (rows := rows + _MARGIN_ROWS) >= header.height:
+        return None
+    # Without its end marker, or libjpeg would complain of the bytes left over.
+    scan = np.frombuffer(data, np.uint8, offset=header.scan_at)
+    end = int(((scan[:-1] == _END[0]) & (scan[1:] == _END[1])).argmax())  # `find` is slow
+    shorter = bytearray(memoryview(data)[: header.scan_at + end])
+    shorter += bytes(64)
+    struct.pack_into(">H", shorter, header.height_at, rows)
+    return decoded(shorter, opencv().IMREAD_COLOR_RGB)

@@ -1,7 +1,7 @@
 """From an image to the layout that models take, in the workers or on the training device."""
 
-import copy
-from typing import Any, Self
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,16 +9,16 @@ from numpy.typing import ArrayLike
 from feedline import extras
 from feedline.batchify import containers
 from feedline.batchify.containers import Kind
-from feedline.batchify.deferred_images import DeferredImage, DeferredPixels
+from feedline.columns.deferred import Operation
 from feedline.columns.tensors import is_tensor
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
 from feedline.transforms.companions import Path, field_at, replaced, views_in
 from feedline.transforms.normalize import Normalize
-from feedline.vision.images import Image, as_image_or_clip, channels_last, is_cut_out, opencv
+from feedline.vision.images import Image, as_image_or_clip, channels_last, opencv
 
-_FLOAT = np.dtype(np.float32)
-_TO_UNIT = (np.multiply, np.array(1 / 255, _FLOAT))
+FLOAT = np.dtype(np.float32)
+_TO_UNIT = (np.multiply, np.array(1 / 255, FLOAT))
 
 
 class ToTensor(TensorTransform):
@@ -27,26 +27,39 @@ class ToTensor(TensorTransform):
     _takes_views = True
 
     def __call__(self, image: Any, /) -> Any:
-        if type(image) is not DeferredPixels:
-            image = as_image_or_clip(channels_last(image))
-            image = image.copy() if self._is_deferred and is_cut_out(image) else image
-        *frames, height, width, channels = image.shape if image.ndim > 2 else (*image.shape, 1)
-        shape = *frames, channels, height, width
-        operations = (_TO_UNIT,) if image.dtype == np.uint8 else ()
-        deferred = DeferredImage(image, _planes, shape, operations)
-        if self._is_deferred:
-            return deferred
-        return deferred.written_to(np.empty(shape, _FLOAT), image)
-
-    def _deferring(self) -> Self:
-        twin = copy.copy(self)
-        twin._is_deferred = True
-        return twin
+        image = as_input(image)
+        return planes(*conversion_of(image), image, None)
 
 
-def _planes(image: Image) -> list[Image]:
+def as_input(image: Any) -> Image:
+    return as_image_or_clip(channels_last(image))
+
+
+def conversion_of(image: Any) -> tuple[tuple[int, ...], tuple[Operation, ...]]:
+    """The shape that `ToTensor` gives the image, and the arithmetic on its values."""
+    *frames, height, width, channels = image.shape if len(image.shape) > 2 else (*image.shape, 1)
+    return (*frames, channels, height, width), (_TO_UNIT,) if image.dtype == np.uint8 else ()
+
+
+def planes(
+    shape: tuple[int, ...], operations: tuple[Operation, ...], image: Image, out: Image | None
+) -> Image:
+    """The image's channels as floats. Each goes through all operations before the next does.
+
+    An operand is one number, or one for each channel in the shape (C, 1, 1).
+    """
+    result = np.empty(shape, FLOAT) if out is None else out
+    places = result if result.ndim == 3 else chain.from_iterable(result)
+    for number, (channel, place) in enumerate(zip(_channels(image), places, strict=True)):
+        place[...] = channel
+        for ufunc, operand in operations:
+            ufunc(place, operand[number % shape[-3], 0, 0, ...] if operand.ndim else operand, place)
+    return result
+
+
+def _channels(image: Image) -> list[Image]:
     if image.ndim == 4:
-        return [plane for frame in image for plane in _planes(frame)]
+        return [channel for frame in image for channel in _channels(frame)]
     if image.dtype == np.uint8:
         return list(opencv().split(image))
     return list(np.moveaxis(np.atleast_3d(image), 2, 0))

@@ -14,7 +14,6 @@ from real_processes import FEEDLINE
 
 import feedline as fl
 from feedline import transforms, vision
-from feedline.batchify.deferred_images import DeferredImage
 from feedline.protocol.store import Store
 from feedline.vision import jpeg
 
@@ -145,7 +144,7 @@ def test_a_cache_and_the_crops_and_flips_within_collate_are_booked_to_themselves
 
 def test_arithmetic_within_collate_is_booked_to_its_transforms(clock):
     pipe = fl.source([np.zeros((8, 8, 3), np.uint8)] * 4).map(vision.ToTensor())
-    clock(DeferredImage, "written_to")
+    clock(cv2, "split")
     seconds = seconds_of(pipe.map(transforms.Normalize(0, 2)).batch(2).collate())
     assert min(seconds["map(ToTensor)"], seconds["map(Normalize)"]) >= 200
     assert 0 < seconds["collate(Stack)"] < 50

@@ -26,6 +26,16 @@ KEEPING |= {"filter", "unbatch", "cache", "demux", "named_mix", "sharding_filter
 KEEPING |= {"bucket_by_length", "batch_by_size", "random_split"}
 
 
+@pytest.fixture(autouse=True, params=["one way", pytest.param("the other", marks=pytest.mark.slow)])
+def optimizer_switch(request, monkeypatch):
+    """The optimizer is on for half of the seeds, and among the slow tests for the other half."""
+    params = request.node.callspec.params
+    # By the count of its set bits, since most tests take only every second or fourth seed.
+    is_odd = params.get("seed", params.get("first", 0)).bit_count() % 2 == 1
+    is_on = is_odd != (request.param == "one way")
+    monkeypatch.setenv("FEEDLINE_OPTIMIZE", str(int(is_on)))
+
+
 def built(seed, **options):
     """A case, whether the loader's elements are batches of the model's, and its builder."""
     builder = Builder(seed, **options)
@@ -74,6 +84,16 @@ def test_a_graph_gives_what_plain_python_gives(seed):
                 assert samples_of(loaders, is_batched) == case.model(0, 1)
     if case.pipe._size() is not None and case.model(0, 1):
         assert len(case.pipe) == sum(1 for _ in case.pipe)
+
+
+@pytest.mark.parametrize("seed", one_quick(SEEDS[::4]))
+def test_batches_and_states_are_the_same_without_the_optimizer(seed, monkeypatch):
+    pipe, histories = built(seed, draws=True)[0].pipe, []
+    for _ in range(2):
+        with ranks_of(pipe, 1 + seed % 3)[-1] as loader:
+            histories.append(list(history(loader)))
+        monkeypatch.setenv("FEEDLINE_OPTIMIZE", str(1 - int(os.environ["FEEDLINE_OPTIMIZE"])))
+    assert histories[0] == histories[1]
 
 
 @pytest.mark.parametrize("seed", SEEDS[::2])

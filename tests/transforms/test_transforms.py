@@ -4,8 +4,8 @@ import pickle
 import numpy as np
 import pytest
 
+import feedline as fl
 from feedline import batchify
-from feedline.columns.deferred import evaluated
 from feedline.errors import ArgumentError
 from feedline.example import Example
 from feedline.protocol import slots
@@ -56,7 +56,6 @@ class TestBaseClasses:
     def test_a_transform_applies_to_each_example(self):
         assert Increment()(1) == 2
         assert Increment().apply_batch([1, 2]) == [2, 3]
-        assert Increment()._apply_stacked(np.arange(2)) is None
 
     @pytest.mark.parametrize(
         "make",
@@ -161,30 +160,29 @@ class TestNormalize:
     @pytest.mark.parametrize("dtype", ["u1", "i8", "f2", "f4", "f8"])
     @pytest.mark.parametrize("shape", [(3,), (5, 3), (3, 7, 5), (2, 3, 7, 5)])
     @pytest.mark.parametrize("normalize", [Normalize(0.1307, 0.3081), Normalize(MEAN, STDDEV)])
-    def test_the_stacked_form_gives_the_same_bits(self, normalize, shape, dtype):
+    def test_whole_columns_give_the_same_bits(self, normalize, shape, dtype):
         columns = Example(pixels((3, *shape), dtype), np.arange(3))
         expected = Stack()([normalize.apply(Example(*row)) for row in zip(*columns, strict=True)])
-        result = normalize._apply_stacked(columns)
+        (result,) = fl.source(columns).map(normalize).batch(3).collate()
         assert type(result) is Example
         for field, expected_field in zip(result, expected, strict=True):
-            np.testing.assert_array_equal(evaluated(field), expected_field, strict=True)
+            np.testing.assert_array_equal(field, expected_field, strict=True)
         np.testing.assert_array_equal(columns.data, pixels((3, *shape), dtype))
 
     def test_the_batch_axis_is_not_taken_for_channels(self):
-        with pytest.raises(ArgumentError, match="3 channels"):
-            Normalize(MEAN, STDDEV)._apply_stacked(np.zeros((3, 4, 4)))
+        with pytest.raises(fl.SampleError, match="3 channels"):
+            list(fl.source(np.zeros((3, 4, 4))).map(Normalize(MEAN, STDDEV)).batch(3).collate())
 
-    def test_no_stacked_form_where_it_could_differ(self):
-        assert Clipped(0, 1)._apply_stacked(np.zeros((2, 3))) is None
-        assert Normalize(0, 1)._apply_stacked(([np.zeros(2), np.zeros(2)], np.zeros(2))) is None
+    def test_a_subclass_gets_each_example_of_a_column(self):
+        data, clipped = np.full((2, 3), 9.0), Clipped(0, 1)
+        (batch,) = fl.source(data).map(clipped).batch(2).collate()
+        assert batch.tolist() == [clipped(row).tolist() for row in data] != data.tolist()
 
-    def test_only_the_stacked_form_writes_into_the_slot(self):
-        writer, data = slots.SlotWriter(slots.Arena.create(), 0), pixels((4, 3, 64, 64))
+    def test_a_result_of_its_own_takes_no_room_in_the_slot(self):
+        writer = slots.SlotWriter(slots.Arena.create(), 0)
         with slots.writing_to(writer):
-            Normalize(0, 1).apply(data)
-            result = evaluated(Normalize(0, 1)._apply_stacked({"data": data})["data"])
-        assert writer.place(result) == 0
-        assert writer.size == result.nbytes
+            Normalize(0, 1).apply(pixels((4, 3, 64, 64)))
+        assert writer.size == 0
 
     @pytest.mark.parametrize("kind", ["float32", "uint8", "bfloat16", "gradient"])
     def test_tensors_stay_tensors_and_agree_with_torch(self, kind):

@@ -1,0 +1,185 @@
+"""The optimizer's rules for images, which let neighbouring transforms share their work.
+
+Each gives transforms another function for their data, made of the transform's own parts.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from feedline.batchify.deferred_array import DeferredArray, finished
+from feedline.errors import DataError
+from feedline.graph.contexts import TaskContext
+from feedline.graph.node import Node
+from feedline.graph.rows import Rows
+from feedline.ops.transforming import TransformCall
+from feedline.transforms import Normalize
+from feedline.transforms.encoded import encoded_bytes
+from feedline.vision import jpeg, tensor
+from feedline.vision.decode import Decode, opencv_header
+from feedline.vision.geometry import RandomCrop, RandomHorizontalFlip, RandomResizedCrop, flipped
+from feedline.vision.images import Image, window
+
+if TYPE_CHECKING:
+    from feedline.plan.optimize import Optimizer, Places, Rule
+
+Rng = np.random.Generator
+_UINT8 = np.dtype(np.uint8)
+
+
+def _use(optimizer: "Optimizer", node: TransformCall, change: Callable[..., Any]) -> None:
+    """Have the node call `change(transform, data)`, with a generator too if it draws."""
+    optimizer.shortcuts.apply[node] = partial(node.apply_changing, partial(change, node.function))
+
+
+def _decode_within_crop(optimizer: "Optimizer") -> "Places":
+    """A JPEG is decoded only as far down as its crop reaches."""
+    for node in optimizer.maps_of(Decode):
+        crop = optimizer.next_transform(node)
+        is_plain = node.function._mode == "RGB" and not node.function._min_size
+        if is_plain and crop in optimizer.maps_of(RandomResizedCrop) and crop.takes_result_of(node):
+            _use(optimizer, node, _undecoded)
+            optimizer.shortcuts.apply[crop] = partial(_decode_and_crop, node, crop)
+            yield [node, crop]
+
+
+def _undecoded(decode: Decode, data: Any) -> Image | DeferredArray:
+    header = opencv_header(data := encoded_bytes(data, "an image"))
+    if not header or not header.is_top_down:
+        return decode(data)
+
+    def compute(data: bytes, out: Any, rows: int = header.height) -> Image:
+        top = jpeg.top_rows(data, header, rows)
+        return decode(data) if top is None else top
+
+    return DeferredArray(data, compute, (header.height, header.width, 3), _UINT8)
+
+
+def _decode_and_crop(decode: Node, crop: TransformCall, context: TaskContext, rows: Rows) -> Rows:
+    rows = crop.apply_changing(partial(_cropped_jpeg, crop.function), context, rows)
+    for row, failure in rows.failures().items():
+        if failure.stage == crop.label and isinstance(failure.cause, DataError):  # never a crop's
+            rows.values[row] = replace(failure, stage=decode.label)
+    return rows
+
+
+def _cropped_jpeg(crop: RandomResizedCrop, image: Any, rng: Rng) -> Image:
+    if type(image) is not DeferredArray:
+        return crop._draw(image, rng)
+    top, left, height, width = crop._box(image.shape[0], image.shape[1], rng)
+    image.compute = partial(image.compute, rows=top + height)  # type: ignore[call-arg]
+    return crop._resized(window(finished(image), top, left, height, width))
+
+
+def _crop_from_cache(optimizer: "Optimizer") -> "Places":
+    """A cached image costs no memory to hold, so its crop can wait for its place in the batch."""
+    for cache in list(optimizer.shortcuts.lend):
+        crop = optimizer.next_transform(cache)
+        if crop in optimizer.maps_of(RandomCrop, RandomResizedCrop):
+            optimizer.shortcuts.lend[cache] = _held
+            _use(optimizer, crop, _crop_later if _is_only_stacked(optimizer, crop) else _crop_now)
+            yield [cache, crop]
+
+
+def _held(image: Image) -> Image | DeferredArray:
+    """The image as one that stays where it is until it is needed."""
+    return DeferredArray(image, _placed, image.shape, _UINT8) if _is_rgb(image) else image
+
+
+def _placed(image: Image, out: Image | None) -> Image:
+    if out is None:
+        return image
+    out[...] = image
+    return out
+
+
+def _crop_later(crop: RandomCrop | RandomResizedCrop, image: Any, rng: Rng) -> Any:
+    if type(image) is not DeferredArray:  # It isn't cached, and is too large to hold.
+        return crop._draw(image, rng)
+    if isinstance(crop, RandomCrop):
+        part = crop._window(image.source, rng)
+        return DeferredArray(part, _placed, part.shape, _UINT8)
+    part = window(image.source, *crop._box(image.shape[0], image.shape[1], rng))
+    return DeferredArray(part, partial(_resized_copy, crop), (*crop._size, 3), _UINT8)
+
+
+def _resized_copy(crop: RandomResizedCrop, part: Image, out: Image | None) -> Image:
+    # These pixels are seldom in the processor's cache, and a copy fetches them fastest.
+    return crop._resized(part.copy(), out)
+
+
+def _crop_now(crop: RandomCrop | RandomResizedCrop, image: Any, rng: Rng) -> Any:
+    if isinstance(crop, RandomCrop):
+        return crop._draw(finished(image), rng)
+    return finished(_crop_later(crop, image, rng))
+
+
+def _write_into_batch(optimizer: "Optimizer") -> "Places":
+    """The last flips, `ToTensor` and `Normalize` write each image to its place in the batch."""
+    nodes = [n for n in optimizer.maps_of(*_LATER) if _is_only_stacked(optimizer, n)]
+    chosen: list[TransformCall] = []
+    for node in nodes:
+        if type(node.function) is not Normalize or node.input in chosen:
+            _use(optimizer, node, _LATER[type(node.function)])
+            chosen.append(node)
+    if chosen:
+        yield chosen
+
+
+def _is_only_stacked(optimizer: "Optimizer", node: TransformCall) -> bool:
+    """Whether its results reach the default collate only through transforms that can wait."""
+    reader = optimizer.reader(node)
+    if not isinstance(reader, TransformCall) or reader not in optimizer.maps_of(*_LATER):
+        return bool(optimizer.stack_of(reader))
+    # `Normalize` can wait only as a part of `ToTensor`, and nothing else can after those.
+    gives_floats = isinstance(node.function, tensor.ToTensor | Normalize)
+    can_follow = gives_floats == isinstance(reader.function, Normalize)
+    return can_follow and reader.takes_result_of(node) and _is_only_stacked(optimizer, reader)
+
+
+def _flip_later(flip: RandomHorizontalFlip, image: Any, rng: Rng) -> Any:
+    if type(image) is not DeferredArray and not (_is_rgb(image) and image.flags.forc):
+        return flip._draw(image, rng)
+    if not flip._flips(rng):
+        return image
+    is_held = type(image) is DeferredArray and image.compute is _placed
+    return DeferredArray(image.source if is_held else image, flipped, image.shape, _UINT8)
+
+
+def _to_tensor_later(_: tensor.ToTensor, image: Any) -> DeferredArray:
+    if type(image) is not DeferredArray:
+        image = tensor.as_input(image)
+        # A view would keep a larger image alive until the batch is made.
+        image = image if image.flags.forc else image.copy()
+    shape, operations = tensor.conversion_of(image)
+    return DeferredArray(image, partial(tensor.planes, shape, operations), shape, tensor.FLOAT)
+
+
+def _normalize_later(normalize: Normalize, image: Any) -> Any:
+    if type(image) is not DeferredArray:
+        return normalize(image)
+    shape, operations = image.compute.args  # type: ignore[attr-defined]
+    compute = partial(tensor.planes, shape, operations + normalize._operations(shape, image.dtype))
+    return DeferredArray(image.source, compute, shape, image.dtype, image.owners)
+
+
+def _is_rgb(image: Any) -> bool:
+    """Whether it is what `Decode` gives, on which no work that is put off can fail."""
+    is_array = type(image) is np.ndarray and image.size > 0
+    return is_array and image.shape[2:] == (3,) and image.dtype == np.uint8
+
+
+_LATER: dict[type, Callable[..., Any]] = {
+    RandomHorizontalFlip: _flip_later,
+    tensor.ToTensor: _to_tensor_later,
+    Normalize: _normalize_later,
+}
+
+RULES: "dict[str, Rule]" = {
+    "decode within the crop": _decode_within_crop,
+    "crop from the cache": _crop_from_cache,
+    "write into the batch": _write_into_batch,
+}
