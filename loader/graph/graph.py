@@ -59,7 +59,10 @@ class Graph:
         """The user's operations in order, with those that a source of blocks has taken over."""
         labels = []
         for node in dict.fromkeys(self.operations.values()):
-            labels.append(node.label)
+            first = node.input if node.inputs else None
+            prepares = getattr(first, "is_auxiliary", False) or getattr(first, "runs_alone", False)
+            if not (first and prepares and first.name == node.name):  # two nodes of one operation
+                labels.append(node.label)
             if node.summary:
                 labels += ["shuffle"] * bool(getattr(node, "shuffling", None))
                 labels += ["sharding_filter"] * node.sharded

@@ -112,8 +112,9 @@ def _collate_at_the_split(optimizer: Optimizer) -> Places:
 def _stack_before_sending(optimizer: Optimizer) -> Places:
     """Workers send small samples as columns, from which batches are cut."""
     plan = optimizer.plan
-    if plan.stream in plan.stages and not plan.share_maps and optimizer.stack_of(plan.batch):
-        yield [plan.stream, plan.step_maps[0]]
+    collate = optimizer.stack_of(plan.batch)
+    if collate and plan.stream and plan.stream in plan.stages and not plan.share_maps:
+        yield [plan.stream, collate]
 
 
 def _read_many_batches(optimizer: Optimizer) -> Places:

@@ -38,6 +38,8 @@ def encoded(pixels, format="JPEG"):
 
 
 FILES = [*map(encoded, PIXELS[:4]), encoded(PIXELS[4], "PNG"), encoded(PIXELS[5][..., 0])]
+# Its header seems whole, but its quantization tables are gone.
+DAMAGED = FILES[0].replace(b"\xff\xdb", b"\xff\xe5")
 
 
 def through(pipe, *transforms, **columns):
@@ -119,7 +121,7 @@ def canonical(value):
 def two_epochs(pipe, **options):
     with fl.Loader(pipe, **{"workers": 0} if "address" not in options else {}, **options) as loader:
         return [
-            (canonical(batch), loader.info.origins, through_json(loader))
+            (canonical(batch), loader.info.origins, through_json(loader), repr(loader.errors))
             for _ in range(2)
             for batch in loader
         ]
@@ -177,7 +179,7 @@ def test_a_service_follows_the_trainers_switch(tars, service, monkeypatch):
 @pytest.mark.parametrize(
     ("data", "transforms", "stage"),
     [
-        (FILES[0].replace(b"\xff\xdb", b"\xff\xe5"), [Decode(), CROP], "map(Decode)"),
+        (DAMAGED, [Decode(), CROP], "map(Decode)"),
         ((FILES[0], PIXELS[0][:9]), [Decode(), CROP], "map(RandomResizedCrop)"),
         (PIXELS[0], [FLIP, ToTensor(), Normalize([0, 0], 1)], "map(Normalize)"),
     ],
@@ -193,6 +195,19 @@ def test_an_error_is_the_same_without_the_optimizer(data, transforms, stage, mon
     assert messages[0] == messages[1] and stage in messages[0]
 
 
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+@pytest.mark.parametrize("shards", [None, 2])
+def test_a_rank_of_a_stream_handles_bad_images_alike(on_error, shards, monkeypatch):
+    pipe = streamed(each(values=[*FILES, DAMAGED, b"no image", *FILES]))
+    pipe = pipe.sharding_filter(shards=shards) if shards else pipe
+    pipe = through(pipe, Decode(), CROP, FLIP, *TO_FLOATS).batch(3).take(9).collate()
+    epochs, rank = [], {"rank": 0, "world_size": 2, "equal_steps": False}
+    for switch in "01":
+        monkeypatch.setenv("FEEDLINE_OPTIMIZE", switch)
+        epochs.append(two_epochs(pipe, on_error=on_error, max_errors=9, **rank))
+    assert epochs[0] == epochs[1] and "map(Decode)" in epochs[0][-1][-1]
+
+
 def test_an_unclear_switch_is_refused(monkeypatch):
     monkeypatch.setenv("FEEDLINE_OPTIMIZE", "off")
     with pytest.raises(fl.ArgumentError, match="FEEDLINE_OPTIMIZE must be 0 or 1"):
@@ -200,6 +215,7 @@ def test_an_unclear_switch_is_refused(monkeypatch):
 
 
 def test_a_source_of_blocks_is_shown_as_the_user_wrote_it(tars):
+    assert repr(tars.groupby(len)) == "<Pipe source(TarShards) > groupby(len)>"
     pipe = tars.shuffle().map(len).batch(2)
     assert repr(pipe) == "<Pipe source(TarShards) > shuffle > map(len) > batch>"
     with fl.Loader(pipe, workers=0) as loader:
