@@ -12,7 +12,8 @@ import numpy as np
 
 from feedline import arguments, audio, video
 from feedline.extras import require
-from feedline.ops.decode import ByExtension, Handler, extension, is_decoder
+from feedline.ops.decode import ByExtension, Handler, extension
+from feedline.transforms.base import is_decoder
 from feedline.vision import Decode
 from feedline.vision.image_file import ImageFile
 

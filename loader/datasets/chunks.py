@@ -118,7 +118,7 @@ class _Examples(FlatMap):
 
     def __init__(self, groups: Node, read: _ReadGroup, cache_size: int, preloaders: int) -> None:
         super().__init__(groups, read)
-        self._shuffles = read.shuffles
+        self._shuffles, self.summary = read.shuffles, f"ChunkDataset({read.__name__})"
         self.parts_ahead = min(preloaders, cache_size)
         self.part_size = cache_size // self.parts_ahead
 

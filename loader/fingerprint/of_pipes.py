@@ -24,9 +24,10 @@ def fingerprint(graph: Graph, timeout: float | None) -> bytes:
     describer = Describer(graph)
     operations, gaps = [], list[str]()
     for number, node in enumerate(graph.nodes):
-        operations.append([node.label, describer.operation(node)])
+        label = graph.operations[node].label
+        operations.append([label, describer.operation(node)])
         if describer.gaps and not gaps:
-            what = f"operation {number}, {node.label}, reaches {describer.gaps[0]}"
+            what = f"operation {number}, {label}, reaches {describer.gaps[0]}"
             gaps = [what, secrets.token_hex(16)]
     torch = sys.modules.get("torch")
     dtype = str(torch.get_default_dtype()) if torch else "torch.float32"

@@ -81,6 +81,12 @@ class _Spread:
         return self._function(*pair)
 
 
+class _Reduce(FlatMap):
+    @property
+    def label(self) -> str:
+        return f"group_by_window({function_name(self.user_code[0])})"
+
+
 def group_by_window(
     source: Node, key_function: Any, reduce: Any, size: int | None, size_function: Any
 ) -> Node:
@@ -91,7 +97,7 @@ def group_by_window(
     if size is None:
         arguments.function(f"{name}: window_size_func", size_function)
     pairs = Annotate(source, name, _KeyAndSize(key_function, size, size_function))
-    return FlatMap(Windows(pairs, name, None, False, {"window_size": size}), _Spread(reduce))
+    return _Reduce(Windows(pairs, name, None, False, {"window_size": size}), _Spread(reduce))
 
 
 class _Bucket(Annotate):

@@ -67,7 +67,7 @@ class Pipe:
         return self.__node
 
     def __repr__(self) -> str:
-        return f"<Pipe {' > '.join(node.label for node in Graph(self._node).nodes)}>"
+        return f"<Pipe {' > '.join(Graph(self._node).labels())}>"
 
     def __iter__(self) -> Iterator[Any]:
         # Not at the top: workers import `Pipe` with a data set, and have no use for the stream.

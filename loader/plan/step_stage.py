@@ -19,7 +19,6 @@ from feedline.graph.origin_codes import BatchOrigin, OriginCode, packed_origins,
 from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
 from feedline.ops.batch import apply_error_policy, as_filler, replace_failures
-from feedline.ops.fusion import samples_at_once
 from feedline.ops.maps import Collate
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
 from feedline.plan.chunks import ChunkSize
@@ -42,11 +41,7 @@ class StepStage:
         self._plan = plan
         last = plan.step_maps[-1] if plan.step_maps else plan.graph.output
         self._outgoing = last if isinstance(last, Collate) else None
-        only_stacks = plan.step_maps == (last,) and isinstance(last, Collate) and last.only_stacks
-        # User code has the global generators seeded once a batch, so it is read batch by batch.
-        self._may_stack = only_stacks and not plan.has_user_code
-        # Decoded photographs are never stacked, and an attempt would decode a task's twice.
-        self._may_stack &= not samples_at_once(plan.samples)
+        self._may_stack = plan.stacks_steps
         self._chunk = ChunkSize()
 
     def perform(

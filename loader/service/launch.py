@@ -120,7 +120,7 @@ def launch(
         kind = SharedSequencedJob if opening.share else SequencedPipeJob
     job, parts = (
         kind(plan.graph, settings.timeout, runtime),
-        [(n.label, n) for n in plan.graph.nodes],
+        [(operation.label, node) for node, operation in plan.graph.operations.items()],
     )
     session = start(job, parts, placement, require_open, opening)
     session.meter, session.has_sequencer = meter, has_sequencer

@@ -66,7 +66,7 @@ def _operation(node: Node, plan: Plan) -> Operation:
     circumstances = sorted(describer.folders), asks_rank and plan.settings.rank, description.digest
     length = node.index_limit if node.random_access and not node.inputs else None
     return Operation(
-        label=node.label,
+        label=plan.graph.operations[node].label,
         is_source=not node.inputs,
         order={} if length is None else {"the length": f"{length:,}"},
         description=description,
