@@ -11,7 +11,7 @@ however the work was cut and wherever it was resumed.
 import contextlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -113,6 +113,10 @@ class Pending(NamedTuple):
     wait: Callable[[float | None], None]
 
 
+# Yields what it waits for, and returns the elements.
+Remaking = Generator[Pending, None, list[Item]]
+
+
 def as_rows(items: Sequence[Entry]) -> Rows:
     values, keys, origins = (list(map(itemgetter(field), items)) for field in range(3))
     return Rows(np.array(keys, np.uint64), as_origins(origins), values)
@@ -177,7 +181,7 @@ class ReaderFactory(Protocol):
     def expand(self, node: Node, pass_key: int, item: Item, skip: int) -> Reader:
         """What the expansion `node` makes of one element, after the first `skip` outputs."""
 
-    def recompute(self, addresses: Sequence[Address]) -> list[Item]:
+    def recompute(self, addresses: Sequence[Address]) -> Remaking:
         """Make these elements again, reading only what they came from."""
 
     def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:

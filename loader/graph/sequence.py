@@ -10,7 +10,16 @@ from feedline.graph.node import Node, OpKind
 from feedline.graph.origin_codes import OriginCode, as_origins
 from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Keys
-from feedline.graph.reader import Entry, Item, Pending, Reader, ReaderFactory, as_rows
+from feedline.graph.reader import (
+    Entry,
+    Item,
+    Pending,
+    Reader,
+    ReaderFactory,
+    Remaking,
+    as_rows,
+    ignore,
+)
 from feedline.graph.rows import Rows
 from feedline.graph.snapshot import (
     Address,
@@ -48,6 +57,13 @@ class Input(Protocol):
     """What a stream yields to take something in: a `Reader`, or a view of one."""
 
     def poll(self) -> Any: ...
+
+
+class Asking:
+    """An `Input` that answers with a function."""
+
+    def __init__(self, poll: Callable[[], Any]) -> None:
+        self.poll = poll
 
 
 # What `SequenceOp.stream` returns. It is sent an `Item`, a `Run` or None.
@@ -140,6 +156,7 @@ class SequenceState(Reader):
         self.count = snapshot.outputs
         self.counters = dict(snapshot.counters)
         self._saved_addresses = snapshot.held
+        self._remaking: Remaking | None = None
         self._list_held: Callable[[], Iterable[Entry]] = tuple
         # That of the operation itself, if it is a named mix, and that of its closed inputs.
         self.own_progress: tuple[Progress, ...] = ()
@@ -167,10 +184,23 @@ class SequenceState(Reader):
             self._closed_progress += reader.progress()
         reader.close()
 
-    def restored(self) -> list[Item]:
-        """What the operation held at the snapshot, made again. Empty at the start of a pass."""
-        addresses, self._saved_addresses = self._saved_addresses, ()
-        return self.readers.recompute(addresses)
+    def restore(self) -> Input:
+        """`held = yield state.restore()` gives what the operation held at the snapshot, made again.
+
+        The list is empty at the start of a pass.
+        """
+        return Asking(self._poll_restored)
+
+    def _poll_restored(self) -> list[Item] | Pending:
+        if not self._saved_addresses:
+            return []
+        self._remaking = self._remaking or self.readers.recompute(self._saved_addresses)
+        try:
+            with self.readers.left_out.diverted(ignore):
+                return next(self._remaking)
+        except StopIteration as end:
+            self._saved_addresses, self._remaking = (), None
+            return end.value  # type: ignore[no-any-return]
 
     def holds(self, list_items: Callable[[], Iterable[Entry]]) -> None:
         """Say how to list the elements that the operation needs in order to go on."""
@@ -266,4 +296,6 @@ class SequenceState(Reader):
         while self._inputs:
             self.close_input(next(iter(self._inputs)))
         self._stream.close()
+        if self._remaking:
+            self._remaking.close()
         self._list_held = tuple

@@ -169,7 +169,7 @@ class Mux(Merge):
 
     def stream(self, state: SequenceState) -> Stream:
         readers = [state.input(number) for number in range(len(self.inputs))]
-        this_round = deque(state.restored())
+        this_round = deque((yield state.restore()))
         state.holds(lambda: this_round)
         while True:
             while this_round:

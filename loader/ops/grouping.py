@@ -65,11 +65,11 @@ class Grouping(SequenceOp):
         self._keep_key = keep_key
         self.batched = not keep_key
 
-    def groups(self, state: SequenceState) -> Groups:
+    def groups(self, state: SequenceState, held: list[Entry]) -> Groups:
         """The open groups, oldest first."""
         groups: Groups = {}
-        for item in state.restored():
-            groups.setdefault(item.value[0], []).append(item)
+        for item in held:
+            groups.setdefault(item[0][0], []).append(item)
         state.holds(lambda: chain.from_iterable(groups.values()))
         return groups
 
@@ -128,7 +128,7 @@ class GroupBy(Grouping):
         }
 
     def stream(self, state: SequenceState) -> Stream:
-        groups, source = self.groups(state), state.input()
+        groups, source = self.groups(state, (yield state.restore())), state.input()
         held, until_copy = sum(map(len, groups.values())), 1
         while item := (yield source):
             until_copy = until_copy - 1 or self.copy_held(groups, item)
@@ -185,8 +185,8 @@ class Windows(Grouping):
         return annotation[0]
 
     def stream(self, state: SequenceState) -> Stream:
-        groups, source, until_copy = self.groups(state), InRuns(state.input()), 1
-        sizes = self._sizes
+        groups = self.groups(state, (yield state.restore()))
+        source, sizes, until_copy = InRuns(state.input()), self._sizes, 1
         while run := (yield source):
             for entry in run:
                 until_copy = until_copy - 1 or self.copy_held(groups, entry)

@@ -46,7 +46,7 @@ class Interleave(SequenceOp):
 
         try:
             numbers = sorted(int(name) for name in counters if name.isdecimal())
-            for number, held in zip(numbers, state.restored(), strict=True):
+            for number, held in zip(numbers, (yield state.restore()), strict=True):
                 fill(number, held)
             state.holds(lambda: [cycle[number][0] for number in sorted(cycle)])
             if "turn" not in counters:

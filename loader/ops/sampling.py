@@ -161,7 +161,7 @@ class Shuffle(Reorder):
         return permute(index, epoch.length(self.input), self._key(epoch, pass_key))
 
     def stream(self, state: SequenceState) -> Stream:
-        buffer, source = state.restored(), state.input()
+        buffer, source = (yield state.restore()), state.input()
         state.holds(lambda: buffer)
         key = self._key(state.readers.epoch, state.pass_key)
         while len(buffer) < self._buffer_size and (arrival := (yield source)):

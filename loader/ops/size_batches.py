@@ -121,7 +121,7 @@ class SizeBatches(Grouping):
         }
 
     def stream(self, state: SequenceState) -> Stream:
-        held, source, counters = state.restored(), state.input(), state.counters
+        held, source, counters = (yield state.restore()), state.input(), state.counters
         state.holds(lambda: held)
         key = derive(state.readers.epoch.key(self), state.pass_key)
         # The lists that this round has given, and how many elements have left since the `old`

@@ -1,8 +1,7 @@
 """Where every operation stood at a state's own position, and not only at its save point."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
-from itertools import islice
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from feedline.errors import StateError
@@ -10,20 +9,17 @@ from feedline.graph.contexts import Runtime
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node, OneToOne, Selection
 from feedline.graph.random_keys import derive
-from feedline.graph.reader import Item, Pending, as_rows, copied
+from feedline.graph.reader import Item, Pending, copied
 from feedline.graph.snapshot import Address, SavePoint, SequenceSnapshot, Snapshot, StageSnapshot
 from feedline.ops.slicing import Repeat
 from feedline.plan.plan import Plan
-from feedline.plan.stages import Stage
 from feedline.plan.step_ranges import EpochPosition
 from feedline.stream.epoch_readers import EpochReaders
-from feedline.stream.lane import Lane, LaneOptions
+from feedline.stream.lane import LaneOptions
 from feedline.stream.local import LocalExecutor
 from feedline.stream.meter import Meter
 from feedline.stream.recompute import Recomputation
 from feedline.stream.snapshot_log import SnapshotLog, require_mark
-
-_INPUTS_A_REQUEST = 32
 
 # Where an operation stands, whatever maps and filters follow it: None at its start, a count with
 # random access, an `Expanding`, or a sequence operation's snapshot with its inputs' places in it.
@@ -97,8 +93,14 @@ class LocalReading:
     def still_given(self, addresses: Sequence[Address]) -> dict[Address, Item]:
         """Those of the elements that no filter leaves out."""
         with self._readers() as readers:
-            made = _WithoutMissing(self.plan, readers, readers._open_lane, False)._make(addresses)
-            return {item.address: copied(item) for item in made}
+            again = Recomputation(self.plan, readers, readers._open_lane, False, may_be_gone=True)
+            given = {}
+            for found in again.make(addresses):
+                if isinstance(found, Pending):
+                    found.wait(None)
+                else:
+                    given[found.address] = copied(found)
+            return given
 
     def _readers(self) -> "contextlib.closing[EpochReaders]":
         executor = LocalExecutor(self.plan, self._runtime, Meter())
@@ -163,18 +165,3 @@ class LocalReading:
 
 # They choose the same positions whatever the elements are.
 _BLIND = "shuffle", "take", "skip", "repeat", "batch", "concat", "mux", "sharding_filter"
-
-
-class _WithoutMissing(Recomputation):
-    def _run_stage(self, *arguments: Any, **options: Any) -> Iterator[Item]:
-        with contextlib.suppress(StateError):  # raised after all that is there
-            yield from super()._run_stage(*arguments, **options)
-
-    def _requests(self, stage: Stage, inputs: list[Any], lane: Lane) -> Iterator[Any]:
-        if not stage.is_given_elements:
-            yield from super()._requests(stage, inputs, lane)
-            return
-        # Fewer items may come than there are inputs, so their number can't end the last request.
-        items = map(copied, self._make(inputs))
-        while some := list(islice(items, _INPUTS_A_REQUEST)):
-            yield [item.address for item in some], as_rows(some).packed()

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from feedline.graph.contexts import EpochContext, Runtime
 from feedline.graph.failure import BadSampleError, Failure, Place
 from feedline.graph.node import ENDLESS, Node
-from feedline.graph.reader import Item, LeftOut, Reader, ReaderFactory, Sink
+from feedline.graph.reader import Item, LeftOut, Reader, ReaderFactory, Remaking, Sink
 from feedline.graph.sequence import IndexOp, SequenceOp
 from feedline.graph.snapshot import Address, Snapshot, StageSnapshot
 from feedline.ops.batch import Batch
@@ -74,9 +74,7 @@ class EpochReaders:
         stage_pass = self._stage_pass(self._plan.stages[node], pass_key, 0, skip, False)
         return ElementReader(stage_pass, item)
 
-    def recompute(self, addresses: Sequence[Address], for_zip: bool = False) -> list[Item]:
-        if not addresses:
-            return []
+    def recompute(self, addresses: Sequence[Address], for_zip: bool = False) -> Remaking:
         return Recomputation(self._plan, self, self._open_lane, for_zip).items(addresses)
 
     def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
@@ -189,7 +187,7 @@ class _BeforeZip:
     def expand(self, node: Node, pass_key: int, item: Item, skip: int) -> Reader:
         return self._readers.expand(node, pass_key, item, skip)
 
-    def recompute(self, addresses: Sequence[Address]) -> list[Item]:
+    def recompute(self, addresses: Sequence[Address]) -> Remaking:
         return self._readers.recompute(addresses, for_zip=True)
 
     def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.columns.values import weigh
 from feedline.errors import StateError
 from feedline.graph.failure import BadSampleError, Failure
-from feedline.graph.reader import Item, Pending, ReaderFactory, as_rows, copied, ignore
+from feedline.graph.reader import Item, Pending, ReaderFactory, Remaking, as_rows, copied
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import SequenceOp
 from feedline.graph.snapshot import (
@@ -28,6 +28,9 @@ from feedline.stream.snapshot_log import CHANGED_FUNCTION
 
 _INPUTS_A_REQUEST = 128
 
+# Elements, with `Pending` wherever the next one waits for a worker.
+Making = Iterator[Item | Pending]
+
 
 class Recomputation:
     """Each element is made once however many others need it, and is dropped when they are made.
@@ -41,17 +44,26 @@ class Recomputation:
         readers: ReaderFactory,
         open_lane: Callable[[Stage], Lane],
         may_fail: bool,
+        may_be_gone: bool = False,
     ) -> None:
-        """With `may_fail`, bad samples are among the elements, on their way to a `zip`."""
+        """With `may_fail`, bad samples are among the elements, on their way to a `zip`.
+
+        With `may_be_gone`, an element that its stage no longer gives is left out.
+        """
         self._may_fail = may_fail
+        self._may_be_gone = may_be_gone
         self._plan = plan
         self._readers = readers
         self._open_lane = open_lane
         self._stages = {plan.graph.saved_numbers[node]: s for node, s in plan.stages.items()}
 
-    def items(self, addresses: Sequence[Address]) -> list[Item]:
-        with self._readers.left_out.diverted(ignore):
-            made = {item.address: copied(item) for item in self._make(addresses)}
+    def items(self, addresses: Sequence[Address]) -> Remaking:
+        made = {}
+        for found in self.make(addresses):
+            if isinstance(found, Pending):
+                yield found
+            else:
+                made[found.address] = copied(found)
         # An element that is held twice needs two copies.
         items, seen = [], set()
         for address in addresses:
@@ -59,8 +71,8 @@ class Recomputation:
             seen.add(address)
         return items
 
-    def _make(self, addresses: Iterable[Address]) -> Iterator[Item]:
-        """Each distinct one, in any order."""
+    def make(self, addresses: Iterable[Address]) -> Making:
+        """The element at each distinct address, in any order."""
         forwarded = []
         assembled: defaultdict[int, list[AssembledAddress]] = defaultdict(list)
         staged: defaultdict[tuple[int, int], list[StageAddress]] = defaultdict(list)
@@ -84,15 +96,18 @@ class Recomputation:
         for (node, pass_key), ordinals in replayed.items():
             yield from self._replay(node, pass_key, ordinals)
 
-    def _forward(self, addresses: list[ForwardedAddress]) -> Iterator[Item]:
+    def _forward(self, addresses: list[ForwardedAddress]) -> Making:
         by_member: defaultdict[Address, list[ForwardedAddress]] = defaultdict(list)
         for address in addresses:
             by_member[address.member].append(address)
-        for member in self._make(by_member):
+        for member in self.make(by_member):
+            if isinstance(member, Pending):
+                yield member
+                continue
             for address in by_member[member.address]:
                 yield Item(member.value, address.key, member.origin, address)
 
-    def _assemble(self, number: int, addresses: list[AssembledAddress]) -> Iterator[Item]:
+    def _assemble(self, number: int, addresses: list[AssembledAddress]) -> Making:
         node = self._plan.graph.saved_nodes[number]
         assert isinstance(node, SequenceOp)
         # In the order of the stream, where neighbours are those that share members.
@@ -104,7 +119,10 @@ class Recomputation:
                 needed_by[member].append(index)
         uses = Counter({member: len(indices) for member, indices in needed_by.items()})
         made: dict[Address, Item] = {}
-        for item in self._make(needed_by):
+        for item in self.make(needed_by):
+            if isinstance(item, Pending):
+                yield item
+                continue
             is_used_now = all(missing[index] == 1 for index in needed_by[item.address])
             made[item.address] = item if is_used_now else copied(item)
             for index in needed_by[item.address]:
@@ -123,31 +141,31 @@ class Recomputation:
                     if not uses[member]:
                         del made[member]
 
-    def _replay(self, number: int, pass_key: int, ordinals: set[int]) -> Iterator[Item]:
+    def _replay(self, number: int, pass_key: int, ordinals: set[int]) -> Making:
         node = self._plan.graph.saved_nodes[number]
         with contextlib.closing(self._readers.open(node, pass_key)) as reader:
             for ordinal in range(max(ordinals) + 1):
                 while isinstance(found := reader.poll(), Pending):
-                    found.wait(None)
+                    yield found
                 if found is None:
                     raise _changed(node.label)
                 if ordinal in ordinals:
                     yield found
 
-    def _run_stage(
-        self, number: int, pass_key: int, addresses: list[StageAddress]
-    ) -> Iterator[Item]:
-        stage, spec = (
-            self._stages[number],
-            self._plan.for_pass(pass_key).task_spec(self._readers.epoch.number, pass_key),
-        )
+    def _run_stage(self, number: int, pass_key: int, addresses: list[StageAddress]) -> Making:
+        stage = self._stages[number]
+        spec = self._plan.for_pass(pass_key).task_spec(self._readers.epoch.number, pass_key)
         wanted: defaultdict[Any, dict[int, StageAddress]] = defaultdict(dict)
         for address in addresses:
             wanted[address.input][address.ordinal] = address
         # For each of the lane's positions, the outputs that are still to come, by ordinal.
         expected: list[dict[int, StageAddress]] = []
         with contextlib.closing(self._open_lane(stage)) as lane:
-            for inputs, source in self._requests(stage, list(wanted), lane):
+            for request in self._requests(stage, list(wanted), lane):
+                if isinstance(request, Pending):
+                    yield request
+                    continue
+                inputs, source = request
                 expected += [wanted[each] for each in inputs]
                 ordinals = [list(wanted[each]) for each in inputs]
                 lane.ask(spec, len(inputs), tuple(StageInputs(source, ordinals)))
@@ -155,12 +173,12 @@ class Recomputation:
                     yield from _received(lane, expected, self._may_fail)
             while lane.outstanding:
                 yield from _received(lane, expected, self._may_fail)
-        if any(expected):
+        if any(expected) and not self._may_be_gone:
             raise _changed(stage.output.label)
 
     def _requests(
         self, stage: Stage, inputs: list[Any], lane: Lane
-    ) -> Iterator[tuple[list[Any], Any]]:
+    ) -> Iterator[tuple[list[Any], Any] | Pending]:
         """Some of the inputs at a time, each time with what a request must bring for them."""
         if not stage.is_given_elements:
             for start in range(0, len(inputs), _INPUTS_A_REQUEST):
@@ -168,21 +186,22 @@ class Recomputation:
                 yield some, np.array(some, np.int64)
             return
         items, size = list[Item](), 0
-        for count, item in enumerate(self._make(inputs), 1):
+        for item in self.make(inputs):
+            if isinstance(item, Pending):
+                yield item
+                continue
             items.append(item)
             size += weigh(item.value)
-            if (
-                len(items) == _INPUTS_A_REQUEST
-                or size >= lane.request_bytes
-                or count == len(inputs)
-            ):
+            if len(items) == _INPUTS_A_REQUEST or size >= lane.request_bytes:
                 yield [each.address for each in items], as_rows(items).packed()
                 items, size = [], 0
+        if items:
+            yield [each.address for each in items], as_rows(items).packed()
 
 
-def _received(
-    lane: Lane, expected: list[dict[int, StageAddress]], may_fail: bool
-) -> Iterator[Item]:
+def _received(lane: Lane, expected: list[dict[int, StageAddress]], may_fail: bool) -> Making:
+    while not lane.has_part:
+        yield Pending(lane.wait)
     rows = Rows.unpacked(lane.receive()[0])
     assert rows.positions is not None
     if not may_fail and (failures := rows.failures()):

@@ -97,7 +97,8 @@ class BestFit(Pack):
         return super().order_arguments() | {"split": False, "buffer_size": self._buffer_size}
 
     def stream(self, state: SequenceState) -> Stream:
-        held = [((length_of(item.value) - 1) % self._length + 1, item) for item in state.restored()]
+        held = yield state.restore()
+        held = [((length_of(item.value) - 1) % self._length + 1, item) for item in held]
         count, source = len(held) - state.counters.get("kept", 0), state.input()
         leaving, buffer = deque(held[:count]), held[count:]
         del held

@@ -70,7 +70,7 @@ class Pack(SequenceOp):
         return {"length": self._length, "eos": self._eos is not None, **last}
 
     def stream(self, state: SequenceState) -> Stream:
-        documents: list[Entry] = [*state.restored()]
+        documents: list[Entry] = yield state.restore()
         arrivals: Iterator[Entry] = iter(())
         source = InRuns(state.input())
         state.holds(lambda: documents)
