@@ -13,7 +13,6 @@ from typing import Any, Self, get_args
 
 from feedline import arguments
 from feedline.client import ranks
-from feedline.client.bad_samples import BadSamples, checked_limit, sample_error
 from feedline.client.control import PipeControl
 from feedline.client.device import outputs
 from feedline.client.device.hand_over import HandOver, OnDevice
@@ -27,14 +26,15 @@ from feedline.client.records import BadSample, BatchInfo
 from feedline.client.stats import MixMeter, Stats, summarize, warn_of_repeated_work
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.contexts import OnError, Runtime, Settings, ShortStep
+from feedline.graph.error_policy import sample_error
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
 from feedline.ops.rewrites import rewritten
 from feedline.pipes.pipe import Pipe, nodes_of
-from feedline.plan.indexed import advanced
+from feedline.plan.error_count import BadSamples, checked_limit
 from feedline.plan.plan import Plan
-from feedline.plan.step_ranges import EpochPosition
+from feedline.plan.step_ranges import EpochPosition, advanced
 from feedline.plan.tasks import LEFT_OUT
 from feedline.protocol.messages import Progress
 from feedline.service.launch import Cluster, Placement, launch
@@ -126,7 +126,7 @@ class Loader(WithSampler):
         self.info: BatchInfo | None = None
         self._short_step: ShortStep = "spread"
         self._keeps_steps = False
-        self._bad = BadSamples(Cursor())
+        self._bad = BadSamples(BadSample.of)
         # Always replaced whole, so that a signal handler never sees half a change.
         self._cursor = self._cursor_before = Cursor()
         self._epochs = OpenEpochs()
@@ -229,7 +229,7 @@ class Loader(WithSampler):
         if self._stop_executor and self._changes.need_new_job():
             self._end_job()
         require_same_lengths(self._plan.graph)
-        self._bad = BadSamples(self._cursor)
+        self._bad = BadSamples(BadSample.of, self._cursor.epoch, self._cursor.bad_samples)
 
     def _is_past_earlier_order(self, cursor: Cursor) -> bool:
         return bool(self._earlier_order) and not cursor.steps and not cursor.position.samples
@@ -427,7 +427,7 @@ class Loader(WithSampler):
             if not isinstance(found, Ending):
                 self._move_on(1, found.position)
             elif isinstance(found.error, Failure):
-                raise sample_error(found.error, self._plan)
+                raise sample_error(found.error, self._plan.graph.codes, self._plan.settings)
             elif found.error:
                 raise found.error
 
@@ -445,7 +445,7 @@ class Loader(WithSampler):
             if tolerated:
                 self._bad.add(tolerated, self._plan, self._cursor.steps)
             if type(value) is Failure:
-                raise sample_error(value, self._plan)
+                raise sample_error(value, self._plan.graph.codes, self._plan.settings)
             if value is not LEFT_OUT:
                 if not self._epochs.prefetched and epoch.is_nearly_done and self._may_prefetch:
                     self._epochs.prefetched = self._open(Cursor(epoch.number + 1))
@@ -517,7 +517,7 @@ class _Batches:
             self._is_finished = True
             raise
         except BaseException as error:
-            self._has_failed, self._epoch.unread = True, None
+            self._has_failed = self._epoch.has_failed = True
             if isinstance(error, Exception):  # whatever `close` in another thread has caused
                 self._loader._require_open()
             raise

@@ -50,7 +50,7 @@ class OpenEpochs:
     def begin_skip(self) -> Epoch | None:
         """Returns the open epoch if steps can be passed over in it. All else is closed."""
         iterated, epoch = self._skip or (self.current, self.current)
-        usable = epoch if epoch and epoch.unread else None
+        usable = epoch if epoch and epoch.can_skip else None
         # The next epoch's lanes would be served before any that are opened now.
         for stale in filter(None, [self.prefetched, None if usable else epoch]):
             stale.close()

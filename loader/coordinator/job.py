@@ -27,8 +27,8 @@ class JobState:
         self.name = name
         # The first loader's message, which describes the job.
         self.opening: messages.OpenJob | None = None
-        # Those that are loaders, and those too that are sequencers.
         self.loaders: dict[bytes, ClientState] = {}
+        # All peers that have lanes: the loaders and the sequencers.
         self.clients: dict[bytes, ClientState] = {}
         self._worker_table = WorkerTable()
         self.workers = self._worker_table.connected
@@ -115,7 +115,8 @@ class JobState:
 
     def result(self, peer: bytes, result: messages.Result, frames: Sequence[Frame]) -> None:
         if peer in self.sequencers.connected:
-            self._sequencer_deaths *= not self.sequencers.result(peer, result, frames)
+            if self.sequencers.result(peer, result, frames):
+                self._sequencer_deaths = 0
         elif self.dispatcher.result(peer, result, frames):
             self.workers[peer].heard_at, self._deaths_in_a_row = self.clock, 0
             self._caches[self.workers[peer].ready.pool] = result.cached, result.cache_room

@@ -1,6 +1,6 @@
 """Batches, and how the samples of one step are shared among ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
@@ -8,22 +8,19 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from feedline.columns.values import safe_copy
-from feedline.errors import ArgumentError, OutageError
+from feedline.errors import ArgumentError
+from feedline.graph import error_policy
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.origin_codes import BatchOrigin, as_origins
 from feedline.graph.random_keys import Indices, derive
 from feedline.graph.reader import Item
-from feedline.graph.rows import Rows, as_batch, join
+from feedline.graph.rows import Rows, join
 from feedline.graph.sequence import IndexOp, SequenceState, Stream
 from feedline.ops.fusion import samples_at_once
 from feedline.ops.slicing import size_or_endless
 
 Last = Literal["keep", "drop", "pad", "rollover"]
-
-_REPLACEMENT_TRIES = 100
-# Of those, the most that may each wait out the retries of a server that is down.
-_MOST_OUTAGES = 3
 
 
 class Share(NamedTuple):
@@ -127,17 +124,12 @@ class Batch(IndexOp):
         if padding:
             index = np.concatenate([index, np.arange(padding) % length])
 
-        def other(key: int) -> Rows:
+        def substitute(key: int) -> Rows:
             return self.input.read(context, np.array([key % length]), pass_key)
 
+        make = error_policy.batch_of if ranks else error_policy.inner_batch_of
         with context.seeding(derive(pass_key, first + start)):
-            members = self._read_samples(context, index, pass_key)
-            # Only the split owes the ranks a step, and so may need a stand-in for a whole batch.
-            is_inner = not (ranks or context.epoch.settings.as_written)
-            failures = members.failures() if is_inner and context.on_error == "skip" else {}
-            if sum(failure.can_skip for failure in failures.values()) == len(members):
-                return failed_batch(context, members, padding)
-            return apply_error_policy(context, members, padding, other)
+            return make(context, self._read_samples(context, index, pass_key), padding, substitute)
 
     def full_steps(
         self, epoch: EpochContext, first: int, most: int, rank: int, world_size: int
@@ -185,39 +177,6 @@ class Batch(IndexOp):
         )
 
 
-def apply_error_policy(
-    context: TaskContext, members: Rows, padding: int, other: Callable[[int], Rows]
-) -> Rows:
-    """The batch of these rows after `on_error`. `other(key)` reads some other sample.
-
-    Replacements are filler: they come after the real rows, and count as padding.
-    """
-    failures = members.failures()
-    if not failures or context.on_error == "raise":
-        return as_batch(members, padding)
-    if fatal := [failure for failure in failures.values() if not failure.can_skip]:
-        return as_batch(members, padding).with_values(fatal[:1])
-    real, as_written = len(members) - padding, context.epoch.settings.as_written
-    context.tolerated.extend(failure for row, failure in failures.items() if row < real)
-    good = [row for row in range(len(members)) if row not in failures]
-    if context.on_error == "replace":
-        if as_written:
-            return as_batch(replace_failures(members, other), padding)
-        mended = replace_failures(members.select([*good, *failures]), other)
-        return as_batch(mended, len(members) - sum(row < real for row in good))
-    if not good:
-        stand_in = replace_failures(members.select([0]), other)
-        return as_batch(stand_in, int(not (as_written and real)))
-    return as_batch(members.select(good), sum(row >= real for row in good))
-
-
-def failed_batch(context: TaskContext, members: Rows, padding: int) -> Rows:
-    """A batch of nothing but failures. The last stands for it, and what reads that decides."""
-    *earlier, last = list(members.failures().values())[: max(len(members) - padding, 1)]
-    context.tolerated += earlier
-    return Rows(members.keys[:1], as_origins([BatchOrigin(members.origins, padding)]), [last])
-
-
 def as_filler(rows: Rows) -> Rows:
     """These elements, with all the members of those that are lists marked as filler."""
     if not rows.origins.dtype.hasobject or rows.origins.ndim > 1:
@@ -227,27 +186,3 @@ def as_filler(rows: Rows) -> Rows:
         for origin in rows.origins
     ]
     return replace(rows, origins=as_origins(origins))
-
-
-def replace_failures(rows: Rows, other: Callable[[int], Rows]) -> Rows:
-    """Put other samples in the places of failures.
-
-    If no good sample turns up for one, it stays and ends the stream. So later ones stay too.
-    """
-    values, origins = list(rows.values), rows.origins.tolist()
-    for row, failure in rows.failures().items():
-        if not failure.can_skip or (substitute := _good_sample(int(rows.keys[row]), other)) is None:
-            break
-        values[row], origins[row] = substitute.values[0], substitute.origins.tolist()[0]
-    return Rows(rows.keys, as_origins(origins), values, positions=rows.positions)
-
-
-def _good_sample(key: int, other: Callable[[int], Rows]) -> Rows | None:
-    outages = 0
-    for attempt in range(_REPLACEMENT_TRIES):
-        substitute = other(derive(key, attempt))
-        if not (failures := substitute.failures()):
-            return substitute
-        if (outages := outages + isinstance(failures[0].cause, OutageError)) == _MOST_OUTAGES:
-            break
-    return None

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from feedline import transforms
-from feedline.columns.values import safe_copy
 from feedline.errors import ArgumentError
+from feedline.graph import error_policy
 from feedline.graph.calls import call_each, failure
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
@@ -15,7 +15,7 @@ from feedline.graph.node import Node, function_name
 from feedline.graph.origin_codes import BatchOrigin, as_origins
 from feedline.graph.random_keys import derive_each, keyed_generators
 from feedline.graph.rows import Rows, join
-from feedline.ops.batch import Batch, apply_error_policy, failed_batch
+from feedline.ops.batch import Batch
 from feedline.ops.grouping import Grouping
 from feedline.ops.maps import Call, Map
 from feedline.ops.slicing import Counting
@@ -104,7 +104,7 @@ class MapEach(Call):
             for place, bad in members.failures().items():
                 text = f"{bad.message} (in item {place} of a list that was made from this sample)"
                 members.values[place] = replace(bad, message=text)
-        batch = _after_error_policy(context, members, origin.padding if is_traced else 0)
+        batch = error_policy.list_of(context, members, origin.padding if is_traced else 0)
         return batch if is_traced else row.with_values(batch.values)
 
     def _results(self, context: TaskContext, members: Rows) -> list[Any]:
@@ -115,20 +115,6 @@ class MapEach(Call):
             return call_each(context, self, lambda p: function._apply_random(*p), members, pairs)
         call = function.apply if isinstance(function, transforms.Transform) else function
         return call_each(context, self, call, members)
-
-
-def _after_error_policy(context: TaskContext, members: Rows, padding: int) -> Rows:
-    """The list of these results. A replacement is a copy of a good one, so a size budget holds."""
-    failures = members.failures()
-    good = [row for row in range(len(members)) if row not in failures]
-
-    def other(key: int) -> Rows:
-        chosen = members.select([good[key % len(good)]])
-        return chosen.with_values([safe_copy(chosen.values[0])])
-
-    if good or context.on_error == "raise":
-        return apply_error_policy(context, members, padding, other)
-    return failed_batch(context, members, padding)
 
 
 def _keeps_members(node: Node) -> bool:

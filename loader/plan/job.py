@@ -15,13 +15,13 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.graph.origin_codes import OriginCode, unpacked_origins
 from feedline.graph.rows import Rows
-from feedline.plan.chunks import ChunkSize
 from feedline.plan.element_stage import ElementTask
 from feedline.plan.expansion import OpenGenerator
 from feedline.plan.plan import Plan
-from feedline.plan.step_stage import StepStage, until_costly
+from feedline.plan.step_stage import StepStage
 from feedline.plan.tasks import (
     LEFT_OUT,
+    ChunkSize,
     Outcome,
     StackedSteps,
     StageInputs,
@@ -29,6 +29,7 @@ from feedline.plan.tasks import (
     StepInput,
     TaskSpec,
     decode_settings,
+    until_costly,
 )
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import KEPT_BYTES, Frame, Task

@@ -1,35 +1,172 @@
-"""The last stage of a plan, which makes one rank's element of each step."""
+"""The last stage of a plan, which makes one rank's element of each step.
 
-import time
-from collections.abc import Callable, Iterable, Sequence
+Its samples are read by index, or given with the request. Either way there are two makers. One makes
+a single step, with its own seed and its own bad samples. The other makes many steps at once, which
+spreads the interpreter's overhead over them. Without a `batch`, a step's element is one sample.
+"""
+
+from collections.abc import Sequence
 from functools import cache, partial
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.columns.deferred import evaluated
-from feedline.columns.kinds import are_arrays, map_columns
-from feedline.columns.values import weigh
-from feedline.graph.calls import redo_as_needed, timed
+from feedline.columns.kinds import Column, as_array, leaves, map_columns
+from feedline.graph import error_policy
+from feedline.graph.calls import timed
 from feedline.graph.contexts import TaskContext
+from feedline.graph.error_policy import Substitute
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne
 from feedline.graph.origin_codes import BatchOrigin, OriginCode, packed_origins, row_origins
 from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
-from feedline.ops.batch import apply_error_policy, as_filler, replace_failures
+from feedline.ops.batch import as_filler
 from feedline.ops.fusion import samples_at_once
 from feedline.ops.maps import Collate
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
-from feedline.plan.chunks import ChunkSize
 from feedline.plan.plan import Plan
-from feedline.plan.tasks import LEFT_OUT, Outcome, StackedSteps, Step, StepInput, TaskSpec
+from feedline.plan.tasks import (
+    LEFT_OUT,
+    ChunkSize,
+    Outcome,
+    StackedSteps,
+    Step,
+    StepInput,
+    TaskSpec,
+    until_costly,
+)
 from feedline.protocol import slots
 from feedline.protocol.messages import Task
 
-# A task ends early when its steps turn out far more costly than those before them.
-LONG_TASK_SECONDS = 0.1
+
+class _Fetched(NamedTuple):
+    """This rank's samples of consecutive steps: one part for all of the steps, or one for each."""
+
+    parts: list[Rows]
+    # For each step, how many of its samples are filler.
+    paddings: list[int]
+    # Without a `batch`: what makes a finished element to put in the place of a bad one.
+    substitute: Substitute | None = None
+
+
+class _ByIndex:
+    """Reads the samples of a task's steps. Step 0 begins at the position `first`."""
+
+    def __init__(self, plan: Plan, context: TaskContext, pass_key: int, first: int) -> None:
+        self._plan = plan
+        self._context = context
+        self._pass_key = pass_key
+        self._first = first
+
+    def batch(self, step: int) -> Rows:
+        """The step's batch after `on_error`."""
+        plan, first = self._plan, self._first + step * self._plan.stride
+        assert plan.batch
+        tail = plan.tail(self._context.epoch, first)
+        most, ranks = tail.size_at(first) if tail else plan.stride, (plan.rank, plan.world_size)
+        return plan.batch.read_step(self._context, first, most, self._pass_key, ranks)
+
+    def fetch(self, step: int, count: int) -> _Fetched:
+        """Of batches it reads only the full ones, so it may give fewer steps, or none."""
+        plan, context, first = self._plan, self._context, self._first + step * self._plan.stride
+        read = partial(plan.samples.read, context, pass_key=self._pass_key)
+        if plan.batch:
+            if tail := plan.tail(context.epoch, first):
+                count = min(count, (tail.start - first) // plan.stride)
+            index = plan.batch.full_steps(context.epoch, first, count, plan.rank, plan.world_size)
+            return _Fetched([read(index.ravel())] if index.size else [], [0] * len(index))
+        length = context.epoch.length(plan.samples)
+        index = first + plan.rank + plan.stride * np.arange(count)
+        is_filler = index >= length
+        own = index[~is_filler]
+        parts = [read(own)] if len(own) else []
+        parts += [self._filler(plan.samples, 0) for _ in index[is_filler]]
+
+        def substitute(key: int) -> Rows:
+            return _applied(context, plan.step_maps, self._filler(plan.samples, key % length))
+
+        return _Fetched([join(parts)], is_filler.tolist(), substitute)
+
+    def fails_on_all_ranks(self, step: int) -> bool:
+        return False
+
+    def _filler(self, node: Node, position: int) -> Rows:
+        """One element. If it is made of a list, the maps on that list see it as filler."""
+        if isinstance(node, OneToOne) and node.can_move and _follows_lists(node):
+            return node.apply(self._context, self._filler(node.input, position))
+        return as_filler(node.read(self._context, np.array([position]), self._pass_key))
+
+
+class _Given:
+    """Takes each step's share from the request, and runs `share_maps` on it.
+
+    If the plan `needs_spare`, a share ends with samples of other ranks, in case all its own fail.
+    """
+
+    def __init__(self, plan: Plan, context: TaskContext, shares: Sequence[StepInput]) -> None:
+        self._plan = plan
+        self._context = context
+        self._shares = shares
+
+    def batch(self, step: int) -> Rows:
+        """The step's batch after `on_error`."""
+        share = self._shares[step]
+        given = Rows.unpacked(share.rows)
+        own = given.cut(0, len(given) - 1) if self._plan.needs_spare else given
+
+        @cache
+        def spare() -> Rows:
+            return members.select([0]) if own is given else self._mapped(given.select([len(own)]))
+
+        def substitute(key: int) -> Rows:
+            has_good = len(members.failures()) < len(members)
+            return self._mapped(given.select([key % len(own)])) if has_good else spare()
+
+        with self._context.seeding(derive(0, int(given.keys[0]))):
+            members = self._mapped(own)
+            return error_policy.batch_of(self._context, members, share.padding, substitute)
+
+    def fetch(self, step: int, count: int) -> _Fetched:
+        """Batches are fetched only if there are no `share_maps`, and lists only one at a time."""
+        shares = self._shares[step : step + count]
+        parts = [Rows.unpacked(share.rows) for share in shares]
+        paddings = [share.padding for share in shares]
+        if self._plan.batch:
+            return _Fetched(parts, paddings)
+        if not self._plan.needs_spare:
+            return _Fetched([self._mapped(join(parts))], paddings)
+        (given,) = parts
+
+        @cache
+        def spare() -> Rows:
+            last = len(given) - 1
+            others = (self._finished(given, row) for row in range(1, last))
+            good = next((rows for rows in others if not rows.failures()), None)
+            return good or self._finished(given, last)
+
+        return _Fetched([self._mapped(given.cut(0, 1))], paddings, lambda key: spare())
+
+    def fails_on_all_ranks(self, step: int) -> bool:
+        """Whether every rank has tried all of the step's lists, and the data is at fault."""
+        given = Rows.unpacked(self._shares[step].rows)
+        if not self._plan.needs_spare or len(given) not in (1, self._plan.world_size):
+            return False
+        again = [self._finished(given, row).values[0] for row in range(len(given))]
+        return all(type(value) is Failure and value.is_in_data for value in again)
+
+    def _mapped(self, given: Rows) -> Rows:
+        plan, context = self._plan, self._context
+        rows = _applied(context, plan.share_maps, given if plan.only_collates else given.copied())
+        retry = BatchRetry(context, plan.share_maps, lambda row: given.cut(row, row + 1))
+        return retry.mended(rows, range(len(rows)))
+
+    def _finished(self, given: Rows, row: int) -> Rows:
+        """One list of a share after all maps. Only the first is this rank's own."""
+        rows = given.cut(row, row + 1)
+        rows = self._mapped(as_filler(rows) if row else rows)
+        return _applied(self._context, self._plan.step_maps, rows)
 
 
 class StepStage:
@@ -40,174 +177,112 @@ class StepStage:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        last = plan.step_maps[-1] if plan.step_maps else plan.graph.output
-        self._outgoing = last if isinstance(last, Collate) else None
-        only_stacks = plan.step_maps == (last,) and isinstance(last, Collate) and last.only_stacks
-        # User code has the global generators seeded once a batch, so it is read batch by batch.
-        self._may_stack = only_stacks and not plan.has_user_code
-        # Decoded photographs are never stacked, and an attempt would decode a task's twice.
-        self._may_stack &= not samples_at_once(plan.samples)
         self._chunk = ChunkSize()
+        last = plan.step_maps[-1] if plan.step_maps else plan.graph.output
+        self._collate = last if isinstance(last, Collate) else None
+        # User code has the global generators seeded once a batch, so it runs batch by batch.
+        if plan.stream:
+            self._joins_batches = plan.only_collates and not plan.share_maps
+        else:
+            self._joins_batches = plan.step_maps == (self._collate,) and not plan.has_user_code
+            # Decoded photographs are never columns, and an attempt would decode a task's twice.
+            self._joins_batches &= not samples_at_once(plan.samples)
 
     def perform(
         self, context: TaskContext, task: Task, spec: TaskSpec, shares: Sequence[StepInput] | None
     ) -> Outcome:
         """Without `shares`, it reads each step's samples by index."""
-        plan, offset, count = self._plan, task.start - spec.base, task.stop - task.start
-        first = spec.first + offset * plan.stride
-        context.outgoing, context.mend = self._outgoing, mended_read
-        fit = partial(self._chunk.fit, context, count, task.part_bytes)
-        firsts = range(first, first + count * plan.stride, plan.stride)
-        # One by one, so that each step comes with its own bad samples.
-        has_lists = plan.deals_lists or (not plan.batch and may_lose_rows(context, plan.samples))
-        if has_lists and shares is None:
-            return until_costly(
-                task, (partial(self._list, context, spec.pass_key, n) for n in firsts)
-            )
-        if has_lists and shares is not None:
-            lists = (partial(self._list_given, context, s) for s in shares[offset:][:count])
-            return until_costly(task, lists)
-        if plan.batch is None:
-            if shares is None:
-                steps, count = fit(partial(self._deal, context, spec.pass_key, first))
+        plan, start, count = self._plan, task.start - spec.base, task.stop - task.start
+        context.outgoing, context.mend = self._collate, mended_read
+        samples: _ByIndex | _Given
+        if shares is None:
+            samples = _ByIndex(plan, context, spec.pass_key, spec.first)
+        else:
+            samples = _Given(plan, context, shares)
+        if self._makes_many(context):
+            many = partial(self._many_steps, context, samples, start)
+            if plan.batch and shares is not None:  # whoever sent them has bounded their size
+                steps = many(count)
             else:
-                steps, count = fit(lambda n: self._deal_given(context, shares[offset : offset + n]))
-            return Outcome(steps, task.start + count)
-        if shares is not None and plan.only_collates and not plan.share_maps:
-            return Outcome(self._collated(context, shares[offset:][:count]), task.stop)
-        if shares is not None:
-            batches = (partial(self._batch_given, context, s) for s in shares[offset:][:count])
-            return until_costly(task, batches)
-        if self._may_stack:
-            stacked, _ = fit(partial(self._stacked, context, spec.pass_key, first))
-            if stacked:
-                return Outcome(stacked, task.start + len(stacked.indices))
-        return until_costly(task, (partial(self._batch, context, spec.pass_key, n) for n in firsts))
+                steps, _ = self._chunk.fit(context, count, task.part_bytes, many)
+            if made := len(steps.indices if isinstance(steps, StackedSteps) else steps):
+                return Outcome(steps, task.start + made)
+        one = partial(self._one_step, context, samples)
+        return until_costly(task, (partial(one, step) for step in range(start, start + count)))
 
-    def _own_share(self, context: TaskContext, given: Rows) -> Rows:
-        rows = given if self._plan.only_collates else given.copied()
-        for node in self._plan.share_maps:
-            rows = node.apply(context, rows)
-        retry = BatchRetry(context, self._plan.share_maps, lambda row: given.cut(row, row + 1))
-        return retry.mended(rows, range(len(rows)))
-
-    def _batch_given(self, context: TaskContext, share: StepInput) -> Step:
-        given, padding = Rows.unpacked(share.rows), share.padding
-
-        own = given.cut(0, len(given) - 1) if self._plan.needs_spare else given
-
-        def made(row: int) -> Rows:
-            return self._own_share(context, given.select([row]))
-
-        spare = cache(lambda: members.select([0]) if own is given else made(len(own)))
-
-        def other(key: int) -> Rows:
-            return made(key % len(own)) if len(members.failures()) < len(members) else spare()
-
-        context.tolerated.clear()
-        with context.seeding(derive(0, int(given.keys[0]))):
-            members = self._own_share(context, own)
-            batch = apply_error_policy(context, members, padding, other)
-        return self._finish(context, batch)
-
-    def _collated(self, context: TaskContext, shares: Sequence[StepInput]) -> list[Step]:
-        """With nothing to seed and no sample that can fail, one call serves many steps."""
-        batches = [as_batch(Rows.unpacked(share.rows), share.padding) for share in shares]
-        rows = self._after_split(context, join(batches))
-        return list(map(self._step, rows.values, rows.origins, repeat(())))
-
-    def _deal_given(self, context: TaskContext, shares: Sequence[StepInput]) -> list[Step]:
-        rows = self._own_share(context, join([Rows.unpacked(share.rows) for share in shares]))
-        rows = self._after_split(context, rows)
-        return self._dealt(context, rows, [bool(s.padding) for s in shares], None)
-
-    def _list(self, context: TaskContext, pass_key: int, first: int) -> Step:
-        context.tolerated.clear()
-        return self._deal(context, pass_key, first, 1)[0]
-
-    def _list_given(self, context: TaskContext, share: StepInput) -> Step:
-        plan, given = self._plan, Rows.unpacked(share.rows)
-
-        def made(row: int) -> Rows:
-            rows = given.cut(row, row + 1)
-            rows = self._own_share(context, as_filler(rows) if row else rows)
-            return self._after_split(context, rows)
-
-        @cache
-        def spare() -> Rows:
-            good = (rows for rows in map(made, range(1, len(given) - 1)) if not rows.failures())
-            return next(good, None) or made(len(given) - 1)
-
-        context.tolerated.clear()
-        other = (lambda _: spare()) if plan.needs_spare else None
-        (step,) = self._dealt(context, made(0), [bool(share.padding)], other)
-        if other and type(step.value) is Failure and len(given) in (1, plan.world_size):
-            # Every rank has tried all of this step's lists. If the data is at fault, and so fails
-            # again, they all leave the step out.
-            again = [made(row).values[0] for row in range(len(given))]
-            if all(type(v) is Failure and v.is_in_data for v in again):
-                return step._replace(value=LEFT_OUT)
-        return step
-
-    def _stacked(
-        self, context: TaskContext, pass_key: int, first: int, most: int
-    ) -> StackedSteps | None:
-        """Many steps from one read, which spreads the interpreter's overhead over them."""
+    def _makes_many(self, context: TaskContext) -> bool:
+        """Not if a step may have bad samples within it, since each step must list its own."""
         plan = self._plan
-        assert plan.batch
-        if tail := plan.tail(context.epoch, first):
-            most = min(most, (tail.start - first) // plan.stride)
-        index = plan.batch.full_steps(context.epoch, first, most, plan.rank, plan.world_size)
-        if not index.size:
-            return None
-        context.only_stacks = True
-        try:
-            rows = plan.samples.read(context, index.ravel(), pass_key)
-        finally:
-            context.only_stacks = False
-        if rows.columns is None or not are_arrays(rows.columns):
-            self._may_stack = False
-            return None
+        if plan.batch:
+            return self._joins_batches
+        return not (plan.deals_lists or may_lose_rows(context, plan.samples))
 
-        def by_step(column: Any) -> Any:
-            return evaluated(column).reshape(*index.shape, *column.shape[1:])
-
-        with timed(context, plan.step_maps[-1]), slots.writing_to(context.resources.writer):
-            columns = map_columns(by_step, rows.columns)
-        indices, origins = plan.graph.codes.indices(rows.origins), None
-        if indices is not rows.origins:
-            origins = rows.origins.reshape(index.shape + rows.origins.shape[1:])
-        return StackedSteps(columns, indices.reshape(index.shape), origins)
-
-    def _batch(self, context: TaskContext, pass_key: int, first: int) -> Step:
+    def _one_step(self, context: TaskContext, samples: _ByIndex | _Given, number: int) -> Step:
         plan = self._plan
-        assert plan.batch
         context.tolerated.clear()
-        tail = plan.tail(context.epoch, first)
-        most, ranks = tail.size_at(first) if tail else plan.stride, (plan.rank, plan.world_size)
-        return self._finish(context, plan.batch.read_step(context, first, most, pass_key, ranks))
-
-    def _after_split(self, context: TaskContext, rows: Rows) -> Rows:
-        for node in self._plan.step_maps:
-            rows = node.apply(context, rows)
-        return rows
-
-    def _finish(self, context: TaskContext, batch: Rows) -> Step:
-        if context.tolerated and self._is_left_out(batch):
+        if not plan.batch:
+            (step,) = self._dealt(context, samples.fetch(number, 1))
+            is_left_out = type(step.value) is Failure and samples.fails_on_all_ranks(number)
+            return step._replace(value=LEFT_OUT) if is_left_out else step
+        batch = samples.batch(number)
+        if context.tolerated and error_policy.leaves_out_step(context, batch, bool(plan.stream)):
             return self._step(LEFT_OUT, batch.origins[0], (*context.tolerated,))
         with context.seeding(derive(0, int(batch.keys[0]))):
-            batch = self._after_split(context, batch)
+            batch = _applied(context, plan.step_maps, batch)
         return self._step(batch.values[0], batch.origins[0], (*context.tolerated,))
 
-    def _is_left_out(self, batch: Rows) -> bool:
-        """Whether it has no real row left, and no other rank that it must keep in step with."""
-        settings, origin = self._plan.settings, batch.origins[0]
-        has_real_rows = origin.padding < len(origin.members)
-        is_needed = settings.world_size > 1 or (settings.keeps_steps and not self._plan.stream)
-        if has_real_rows or settings.on_error != "skip" or is_needed:
-            return False
-        # With random access a failure stays only if no good sample is found in the whole epoch.
-        return self._plan.stream is not None or not batch.failures()
+    def _many_steps(
+        self, context: TaskContext, samples: _ByIndex | _Given, first: int, count: int
+    ) -> list[Step] | StackedSteps:
+        """Up to `count` steps. With none, the steps must be made one at a time."""
+        plan, size = self._plan, self._plan.batch_size
+        parts, paddings, _ = fetched = samples.fetch(first, count)
+        if not plan.batch:
+            return self._dealt(context, fetched)
+        if not parts:
+            return []
+        if not plan.stream:
+            (rows,) = parts
+            if rows.columns is None:  # only a list can hold a failure
+                self._joins_batches = False
+                return []
+            if self._collate and self._collate.only_stacks and _are_stackable(rows.columns):
+                return self._stacked(context, self._collate, rows)
+            parts = [rows.cut(start, start + size) for start in range(0, len(rows), size)]
+        batches = _applied(context, plan.step_maps, join(list(map(as_batch, parts, paddings))))
+        return list(map(self._step, batches.values, batches.origins, repeat(())))
+
+    def _stacked(self, context: TaskContext, collate: Collate, rows: Rows) -> StackedSteps:
+        """The default collate of all the batches in these rows, which only reshapes each column."""
+        shape = len(rows) // self._plan.batch_size, self._plan.batch_size
+
+        def by_step(column: Any) -> Any:
+            array: Any = as_array(column)
+            return array.reshape(shape + array.shape[1:])
+
+        with timed(context, collate), slots.writing_to(context.resources.writer):
+            columns = map_columns(by_step, rows.columns)
+        indices = self._plan.graph.codes.indices(rows.origins)
+        origins = None if indices is rows.origins else by_step(rows.origins)
+        return StackedSteps(columns, indices.reshape(shape), origins)
+
+    def _dealt(self, context: TaskContext, fetched: _Fetched) -> list[Step]:
+        """One step for each element."""
+        (rows,), paddings, substitute = fetched
+        rows = _applied(context, self._plan.step_maps, rows)
+        # Bad samples within an element are met only when steps are made one at a time.
+        within = (*context.tolerated,)
+        rows, failures, are_left_out = error_policy.dealt(context, rows, substitute)
+        steps = []
+        for row, (value, origin) in enumerate(zip(rows.values, rows.origins.tolist(), strict=True)):
+            is_filler = bool(paddings[row])
+            tolerated: tuple[Failure, ...] = () if row or is_filler else within
+            if row in failures and not is_filler:
+                value = LEFT_OUT if are_left_out else value
+                tolerated += (failures[row],)
+                is_filler = not self._plan.settings.as_written
+            steps.append(self._step(value, origin, tolerated, is_filler))
+        return steps
 
     def _step(
         self,
@@ -222,68 +297,17 @@ class StepStage:
         packed = None if indices is origins else packed_origins(origins)
         return Step(value, indices, len(indices) if is_filler else padding, tolerated, packed)
 
-    def _deal(self, context: TaskContext, pass_key: int, first: int, count: int) -> list[Step]:
-        plan = self._plan
-        length = context.epoch.length(plan.samples)
-        index = first + plan.rank + plan.stride * np.arange(count)
-        is_filler = index >= length
 
-        def other(key: int) -> Rows:
-            rows = _read_filler(context, plan.samples, key % length, pass_key)
-            return self._after_split(context, rows)
-
-        own = index[~is_filler]
-        parts = [plan.samples.read(context, own, pass_key)] if len(own) else []
-        parts += [_read_filler(context, plan.samples, 0, pass_key) for _ in index[is_filler]]
-        rows = self._after_split(context, join(parts))
-        return self._dealt(context, rows, is_filler.tolist(), other)
-
-    def _dealt(
-        self,
-        context: TaskContext,
-        rows: Rows,
-        is_filler: list[bool],
-        other: Callable[[int], Rows] | None,
-    ) -> list[Step]:
-        """One step for each element. Without `other` there is nothing to replace a bad one with."""
-        within, failures = (
-            (*context.tolerated,),
-            rows.failures() if context.on_error != "raise" else {},
-        )
-        failures = {row: failure for row, failure in failures.items() if failure.can_skip}
-        leaves_out = self._plan.settings.world_size == 1 and (
-            context.on_error == "skip" or not other
-        )
-        if failures and other and not leaves_out:
-            rows = replace_failures(rows, other)
-        steps = []
-        for row, (value, origin) in enumerate(zip(rows.values, rows.origins.tolist(), strict=True)):
-            tolerated: tuple[Failure, ...] = () if row or is_filler[row] else within
-            if row in failures and not is_filler[row]:
-                value = LEFT_OUT if leaves_out else value
-                tolerated += (failures[row],)
-            is_replaced = row in failures and not self._plan.settings.as_written
-            steps.append(self._step(value, origin, tolerated, is_filler[row] or is_replaced))
-        return steps
+def _applied(context: TaskContext, maps: Sequence[OneToOne], rows: Rows) -> Rows:
+    for node in maps:
+        rows = node.apply(context, rows)
+    return rows
 
 
-def _read_filler(context: TaskContext, node: Node, place: int, pass_key: int) -> Rows:
-    """One element by index. If it is made of a list, the maps on that list see it as filler."""
-    if isinstance(node, OneToOne) and node.can_move and _follows_lists(node):
-        return node.apply(context, _read_filler(context, node.input, place, pass_key))
-    return as_filler(node.read(context, np.array([place]), pass_key))
+def _are_stackable(columns: Any) -> bool:
+    """It leaves deferred arrays as they are."""
+    return all(as_array(each) is not None for each in leaves(columns) if isinstance(each, Column))
 
 
 def _follows_lists(node: Node) -> bool:
     return isinstance(node, OneToOne) and (node.input.batched or _follows_lists(node.input))
-
-
-def until_costly(task: Task, makers: Iterable[Callable[[], Step]]) -> Outcome:
-    steps, size, deadline = [], 0, time.perf_counter() + LONG_TASK_SECONDS
-    for make_step in makers:
-        steps.append(redo_as_needed(make_step))
-        size += weigh(steps[-1].value)
-        is_last = type(steps[-1].value) is Failure  # it ends the stream
-        if is_last or time.perf_counter() > deadline or size > task.part_bytes:
-            break
-    return Outcome(steps, task.start + len(steps))

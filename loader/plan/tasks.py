@@ -1,16 +1,29 @@
-"""What the client tells workers about a request, and what they send back."""
+"""What a task brings to a worker, what it sends back, and how its size is bounded."""
 
 import json
-from collections.abc import Iterator
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 
 from feedline.columns.kinds import unstack
-from feedline.graph.contexts import Remix, Settings
+from feedline.columns.values import weigh
+from feedline.graph.calls import RedoTask, redo_as_needed
+from feedline.graph.contexts import Remix, Settings, TaskContext, TooLarge
 from feedline.graph.failure import Failure
 from feedline.graph.random_keys import Indices
+from feedline.protocol.messages import Task
+
+T = TypeVar("T")
+
+# One operation may always produce this many bytes, even if the task's result must be smaller.
+_LEAST_BYTE_LIMIT = 16 << 20
+# A task ends early when its steps turn out far more costly than those before them.
+LONG_TASK_SECONDS = 0.1
 
 
 class TaskSpec(NamedTuple):
@@ -98,3 +111,51 @@ class Outcome(NamedTuple):
     outputs: Any
     position: int
     skip: int = 0
+
+
+class ChunkSize:
+    """How many of a stage's positions go through its operations together.
+
+    It bounds the memory of a task, whose size was chosen from elements that may have been smaller.
+    """
+
+    def __init__(self) -> None:
+        self._most = sys.maxsize
+
+    def fit(
+        self, context: TaskContext, count: int, part_bytes: int, work: Callable[[int], T]
+    ) -> tuple[T, int]:
+        """Call `work(size)` with a size of up to `count`, and return its result and that size.
+
+        If an operation produces too many bytes, `work` is called again with a smaller size.
+        """
+        limit = max(2 * part_bytes, _LEAST_BYTE_LIMIT)
+        while True:
+            size = min(count, self._most)
+            context.byte_limit = limit if size > 1 else sys.maxsize
+            context.result_bytes.clear()
+            context.tolerated.clear()
+            try:
+                result = work(size)
+            except RedoTask:
+                continue
+            except TooLarge:
+                self._most = max(size // 4, 1)
+                continue
+            finally:
+                context.byte_limit = math.inf
+            if size == self._most and max(context.result_bytes.values(), default=0) < limit / 4:
+                self._most *= 2
+            return result, size
+
+
+def until_costly(task: Task, makers: Iterable[Callable[[], Step]]) -> Outcome:
+    """Make steps one at a time, until the task has taken too long or its result is large."""
+    steps, size, deadline = [], 0, time.perf_counter() + LONG_TASK_SECONDS
+    for make_step in makers:
+        steps.append(redo_as_needed(make_step))
+        size += weigh(steps[-1].value)
+        ends_stream = type(steps[-1].value) is Failure
+        if ends_stream or time.perf_counter() > deadline or size > task.part_bytes:
+            break
+    return Outcome(steps, task.start + len(steps))

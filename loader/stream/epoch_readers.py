@@ -5,16 +5,17 @@ from dataclasses import replace
 from functools import cached_property, partial
 from weakref import WeakKeyDictionary, WeakSet
 
+from feedline.graph import error_policy
 from feedline.graph.contexts import EpochContext, Runtime
-from feedline.graph.failure import BadSampleError, Failure, Place
+from feedline.graph.failure import Failure, Place
 from feedline.graph.node import ENDLESS, Node
-from feedline.graph.reader import Item, LeftOut, Reader, ReaderFactory, Remaking, Sink
+from feedline.graph.reader import Item, LeftOut, Reader, ReaderFactory, Remaking
 from feedline.graph.sequence import IndexOp, SequenceOp
 from feedline.graph.snapshot import Address, Snapshot, StageSnapshot
 from feedline.ops.batch import Batch
 from feedline.ops.growth import epoch_of_pass
 from feedline.ops.zipping import Zip
-from feedline.plan.error_count import ErrorCount, samples_each
+from feedline.plan.error_count import limit_in_one_step, samples_each
 from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
 from feedline.stream.lane import Executor, Lane, LaneOptions
@@ -23,9 +24,6 @@ from feedline.stream.meter import Meter
 from feedline.stream.recompute import Recomputation
 from feedline.stream.snapshot_log import SnapshotLog
 from feedline.stream.stage_reader import ElementReader, RangeReader, StagePass
-
-# The loader knows more of the epoch's samples than one step does, so it is to raise first.
-_SLACK_IN_A_STEP = 1000
 
 
 class EpochReaders:
@@ -51,7 +49,7 @@ class EpochReaders:
         self._lanes: WeakKeyDictionary[Lane, None] = WeakKeyDictionary()
         self._readers: WeakKeyDictionary[Reader, None] = WeakKeyDictionary()
         self._ranges: WeakSet[RangeReader] = WeakSet()
-        self.left_out = LeftOut(partial(_new_limit, plan, epoch.number))
+        self.left_out = LeftOut(partial(limit_in_one_step, plan, epoch.number))
 
     @property
     def is_nearly_done(self) -> bool:
@@ -78,12 +76,7 @@ class EpochReaders:
         return Recomputation(self._plan, self, self._open_lane, for_zip).items(addresses)
 
     def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
-        could_differ = self.epoch.is_read_by_all_ranks(node) and not failure.is_in_data
-        if self.epoch.settings.on_error == "raise" or not failure.can_skip or could_differ:
-            raise BadSampleError(failure)
-        if failure.place:
-            return failure
-        return replace(failure, place=Place(element, (), 0, False, not node.sharded))
+        return error_policy.admitted(self.epoch, node, failure, element)
 
     def take_tolerated(self) -> tuple[Failure, ...]:
         """The bad samples that were left out since the last call."""
@@ -192,17 +185,3 @@ class _BeforeZip:
 
     def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
         return self._readers.admitted(node, failure, element)
-
-
-def _new_limit(plan: Plan, epoch: int) -> Sink:
-    count = ErrorCount(plan, epoch, slack=_SLACK_IN_A_STEP)
-
-    def note(failure: Failure) -> None:
-        if count.add(failure) and count.is_over:
-            raise failure.error(
-                plan.graph.codes,
-                f"It is the last of {count.count} bad samples in one step, which is more than "
-                f"max_errors={plan.settings.max_errors}. Mend their cause, or raise the limit.",
-            )
-
-    return note

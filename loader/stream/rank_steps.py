@@ -4,6 +4,7 @@ import pickle
 import zlib
 from collections import deque
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
 
 from feedline.graph.failure import Failure
@@ -13,6 +14,7 @@ from feedline.graph.reader import Pending
 from feedline.graph.snapshot import StoredSavePoint
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, ShardPosition
+from feedline.plan.tasks import Step, StepInput
 from feedline.protocol.messages import SEQUENCER_PARTS
 from feedline.protocol.timing import Timing
 from feedline.stream.lane import Executor, LaneOptions
@@ -33,9 +35,10 @@ class Opening(NamedTuple):
 class SequencedPart(NamedTuple):
     """Some consecutive steps of one rank."""
 
-    # For each a `Step`, or if the last stage is the workers', a `StepInput`; both as plain tuples.
-    steps: list[Any]
-    # The position after each, as a change from that before it.
+    # As plain tuples: a `StepInput` for each step, or if the sequencer finishes them, a `Step`.
+    inputs: list[tuple[Any, ...]]
+    finished: list[tuple[Any, ...]]
+    # The position after each step, as a change from the position before it.
     positions: list[Any]
     left_out: list[tuple[Failure, ...]]
     ending: Ending | None
@@ -89,11 +92,13 @@ def _changed_shard(old: ShardPosition, data: Sequence[Any] | None) -> ShardPosit
 
 
 class RankStep(NamedTuple):
-    """`content` has the fields of a `StepInput`, or of a `Step` that a sequencer has finished."""
+    """The position after a step, and the bad samples that were left out on the way to it."""
 
-    content: Any
     position: EpochPosition
     left_out: tuple[Failure, ...]
+    # What the last stage makes the step of, unless the sequencer has finished the step.
+    input: StepInput | None = None
+    finished: Step | None = None
 
 
 class RankSteps(Protocol):
@@ -125,7 +130,7 @@ class OwnSteps:
 
     def poll(self) -> RankStep | Pending | Ending:
         if isinstance(step := self._steps.poll(), WholeStep):
-            return RankStep(step.input_for(self._plan, self._epoch), step.position, step.left_out)
+            return RankStep(step.position, step.left_out, step.input_for(self._plan, self._epoch))
         return step
 
     def close(self) -> None:
@@ -146,17 +151,6 @@ class SequencedSteps:
         self._open_lane()
 
     def poll(self) -> RankStep | Pending | Ending:
-        return self._fill() or self._ready.popleft()
-
-    def peek(self) -> RankStep | None:
-        """The next step if it has arrived. It stays the next."""
-        if not self._ready:
-            self._lane.poll()
-            self._fill()
-        return self._ready[0] if self._ready else None
-
-    def _fill(self) -> Pending | Ending | None:
-        """Returns why there is no step, if there is none."""
         while not self._ready:
             if self._ending:
                 return self._ending
@@ -165,10 +159,10 @@ class SequencedSteps:
                 self._open_lane()
             if self._lane.asked < ENDLESS:
                 self._lane.ask(self._spec, ENDLESS - self._lane.asked)
-            if not self._lane.has_part:
+            if not self._lane.poll():
                 return Pending(self._lane.wait)
             self._receive()
-        return None
+        return self._ready.popleft()
 
     def close(self) -> None:
         self._lane.close()
@@ -196,9 +190,10 @@ class SequencedSteps:
 
     def _receive(self) -> None:
         part = SequencedPart._make(self._lane.receive())
-        for content, data, left_out in zip(part.steps, part.positions, part.left_out, strict=True):
+        inputs, finished = map(StepInput._make, part.inputs), map(Step._make, part.finished)
+        for data, *fields in zip_longest(part.positions, part.left_out, inputs, finished):
             self._position = changed(self._position, data)
-            self._ready.append(RankStep(content, self._position, left_out))
+            self._ready.append(RankStep(self._position, *fields))
         self._ending, self.is_nearly_done = part.ending, part.is_nearly_done
         if (timeline := self._executor.meter.timeline) is not None:
             timeline += map(Timing.from_bytes, part.timings)

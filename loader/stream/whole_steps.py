@@ -8,14 +8,18 @@ from feedline.graph.contexts import EpochContext, Runtime
 from feedline.graph.failure import BadSampleError, Failure
 from feedline.graph.node import ENDLESS
 from feedline.graph.reader import Pending
-from feedline.plan.indexed import indexed_filler, indexed_ranges
 from feedline.plan.plan import Plan
-from feedline.plan.shard_steps import in_step, in_turn, require_equal_steps, shard_positions
 from feedline.plan.step_ranges import (
     EpochPosition,
     Ranges,
     StepSamples,
     first_pass_key,
+    in_step,
+    in_turn,
+    indexed_filler,
+    indexed_ranges,
+    require_equal_steps,
+    shard_positions,
     step_ranges,
 )
 from feedline.plan.tasks import StepInput

@@ -19,10 +19,10 @@ import feedline as fl
 from feedline.client import loader as client_loader
 from feedline.coordinator.lane import BUDGET_BYTES, FEWEST_PARTS_A_WORKER, RESERVED_PARTS
 from feedline.ops import replayed
-from feedline.plan import expansion, step_stage
+from feedline.plan import expansion, tasks
 from feedline.plan.tasks import TaskSpec
 from feedline.protocol import messages
-from feedline.service import held_slots, launch, sequencer, sequencer_session, session
+from feedline.service import held_slots, launch, sequencer, session
 from feedline.stream.lane import LaneOptions
 
 SEEDS = range(*map(int, os.environ.get("FEEDLINE_SEEDS", "0:2000").split(":")))
@@ -109,7 +109,7 @@ def simulated_loader(pipe, world, monkeypatch, **options):
     monkeypatch.setattr(session, "_COLLECT_SECONDS", 0)
     clock = dict.fromkeys(["monotonic", "perf_counter"], lambda: world.now)
     clock["monotonic_ns"] = lambda: next(world.clock)
-    for module in (client_loader, expansion, replayed, sequencer, sequencer_session, step_stage):
+    for module in (client_loader, expansion, replayed, sequencer, tasks):
         monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | clock))
     return fl.Loader(pipe, workers=1, **options)
 

@@ -1,6 +1,5 @@
 """A world for the real coordinator and client: wires, workers and faults, all driven by a seed."""
 
-import contextlib
 import copy
 import random
 from collections import Counter, defaultdict, deque
@@ -16,7 +15,7 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.payload import detached
 from feedline.protocol.sockets import LinkLost
 from feedline.protocol.timing import Timing
-from feedline.service.sequencer import SequencedPipeJob, Sequencer
+from feedline.service.sequencer import SequencedPipeJob, SequencerProcess
 from feedline.service.session import Session
 from feedline.workers.job import TaskResources
 
@@ -67,7 +66,7 @@ class ClientLink(Wire):
 
 
 class SequencerLink(Wire):
-    """Others act while a sequencer waits within a resume. Otherwise it acts in its turn."""
+    """It never waits, since a sequencer acts only in its turn."""
 
     was_admitted = True
 
@@ -76,27 +75,17 @@ class SequencerLink(Wire):
         self._host, host.wire = host, self
 
     def receive(self, seconds):
-        host = self._host
-        if host.is_dead:
-            raise _Killed
         if self.down:
             return self.down.popleft()
         if self.is_cut:
             raise LinkLost
-        if seconds and host.depth > 1:
-            if not host.world.step():
-                host.world.after_silence(seconds, True)
-        elif seconds:
-            host.is_idle = seconds > _LONGEST_PART_WAIT
+        if seconds:
+            self._host.is_idle = seconds > _LONGEST_PART_WAIT
         return None
 
 
 def link_to(endpoint):
     return ClientLink(endpoint) if isinstance(endpoint, World) else SequencerLink(endpoint)
-
-
-class _Killed(BaseException):
-    pass
 
 
 class Arena:
@@ -321,28 +310,18 @@ class SequencerHost:
     def __init__(self, world, pool):
         self.world, self.pool = world, pool
         self.who = JOB, "host", next(world.clock), pool, m.SEQUENCER
-        self.depth, self.is_dead, self.is_idle = 0, False, False
-        host, job = self, copy.copy(world.job)
+        self.is_idle = False
+        job = copy.copy(world.job)
         job.window_bytes = min(job.window_bytes, world.window_bytes)
-
-        class Counted(Sequencer):
-            def serve(self):
-                host.depth += 1
-                try:
-                    super().serve()
-                finally:
-                    host.depth -= 1
-
-        self.sequencer = Counted(job, self, m.WorkerReady(*self.who, 0), world.codec)
+        self.sequencer = SequencerProcess(job, self, m.WorkerReady(*self.who, 0), world.codec)
 
     @property
     def can_act(self):
-        return not self.depth and bool(self.wire.down or self.wire.is_cut or not self.is_idle)
+        return bool(self.wire.down or self.wire.is_cut or not self.is_idle)
 
     def act(self):
         self.is_idle = False
-        with contextlib.suppress(_Killed):
-            self.sequencer.serve()
+        self.sequencer.serve()
 
 
 class PipeWorld(World):
@@ -369,7 +348,6 @@ class PipeWorld(World):
 
     def kill_sequencer(self):
         self.sequencers.remove(host := self.rng.choice(self.sequencers))
-        host.is_dead = True
         host.wire.close()
         if self.rng.random() < 0.8:  # or else its supervisor died too
             news = Wire(self)

@@ -7,8 +7,7 @@ from itertools import count
 import numpy as np
 
 from feedline.coordinator.core import Coordinator, Received
-from feedline.plan.step_stage import LONG_TASK_SECONDS
-from feedline.plan.tasks import Step
+from feedline.plan.tasks import LONG_TASK_SECONDS, Step
 from feedline.protocol import messages as m
 from feedline.protocol.timing import Timing
 from feedline.service.session import Session
