@@ -4,7 +4,6 @@ import pickle
 import zlib
 from collections import deque
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
 
 from feedline.graph.failure import Failure
@@ -191,9 +190,10 @@ class SequencedSteps:
     def _receive(self) -> None:
         part = SequencedPart._make(self._lane.receive())
         inputs, finished = map(StepInput._make, part.inputs), map(Step._make, part.finished)
-        for data, *fields in zip_longest(part.positions, part.left_out, inputs, finished):
+        for data, left_out in zip(part.positions, part.left_out, strict=True):
             self._position = changed(self._position, data)
-            self._ready.append(RankStep(self._position, *fields))
+            step = RankStep(self._position, left_out, next(inputs, None), next(finished, None))
+            self._ready.append(step)
         self._ending, self.is_nearly_done = part.ending, part.is_nearly_done
         if (timeline := self._executor.meter.timeline) is not None:
             timeline += map(Timing.from_bytes, part.timings)

@@ -3,11 +3,13 @@
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from marks import one_quick
-from support import epoch_of
+from support import epoch_of, frozen
 
 import feedline as fl
+from feedline import batchify, datasets
 from feedline.batchify.stack import alike_fields
 
 COUNT = 3000
@@ -50,6 +52,40 @@ def test_kept_labels_do_not_keep_their_part():
         labels = [label for _, label in loader]
     assert np.array_equal(np.concatenate(labels), np.arange(30_000))
     assert all(label.base is None for label in labels)
+
+
+def up_to_error(loader):
+    steps = []
+    try:
+        for batch in loader:
+            steps.append((frozen(batch), frozen(loader.info)))
+    except fl.errors.SampleError as error:
+        steps.append((error.stage, error.index))
+    return steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_many_batches_made_at_once_are_those_made_one_by_one(workers, tmp_path):
+    numbers, path = range(1000), tmp_path / "rows.arrow"
+    columns = {"number": numbers, "pair": [[n, n] for n in numbers], "text": map(str, numbers)}
+    columns["uneven"] = [[n] * (2 + (n == 900)) for n in numbers]
+    table = pa.table({name: list(column) for name, column in columns.items()})
+    with pa.ipc.new_file(path, table.schema) as writer:
+        writer.write_table(table)
+    padded = batchify.Group({"number": batchify.Stack(), "uneven": batchify.Pad()})
+    for field, collate, count in [
+        ("pair", batchify.Stack(), 143),
+        ("text", batchify.Stack(), 143),
+        ("uneven", batchify.Stack(), 129),
+        ("uneven", padded, 143),
+    ]:
+        rows = datasets.Arrow(path, ["number", field])
+        # The user's function keeps every batch apart.
+        expected = up_to_error(fl.Loader(rows.map(dict).batch(7).collate(collate), workers=0))
+        with fl.Loader(rows.batch(7).collate(collate), workers=workers) as loader:
+            assert up_to_error(loader) == expected
+        assert len(expected) == count
 
 
 def test_alike_samples_are_taken_apart():
