@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from feedline import arguments
 from feedline.errors import FeedlineError
 from feedline.graph.contexts import EpochContext, TaskContext
+from feedline.graph.error_policy import may_leave_out
 from feedline.graph.node import Node
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ def current_epoch() -> EpochContext | None:
 def skips_any_failure(node: Node) -> bool:
     """Whether the running task's loader goes on even past a failure that may not recur."""
     task = _current.get()
-    return bool(task and task.on_error != "raise" and not task.epoch.is_read_by_all_ranks(node))
+    return bool(task and may_leave_out(task.epoch, node, is_in_data=False))
 
 
 @contextlib.contextmanager

@@ -16,10 +16,9 @@ from feedline.graph.node import Node, OneToOne
 from feedline.graph.random_keys import position_keys
 from feedline.graph.rows import Rows, join
 from feedline.plan.batch_retry import BatchRetry, maps_up_to, may_lose_rows, mended_read
-from feedline.plan.chunks import ChunkSize
 from feedline.plan.expansion import BatchFailed, Mending, OpenGenerator, PartBuilder
 from feedline.plan.stages import Stage
-from feedline.plan.tasks import Outcome, StageInputs, TaskSpec
+from feedline.plan.tasks import ChunkSize, Outcome, StageInputs, TaskSpec
 from feedline.protocol import slots
 from feedline.protocol.messages import Task
 

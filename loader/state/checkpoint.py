@@ -9,10 +9,8 @@ from feedline.graph.contexts import ALL_SHARDS, Remix
 from feedline.graph.node import Node
 from feedline.graph.progress import MixPosition
 from feedline.graph.snapshot import EndSnapshot, StoredSavePoint, without_marks
-from feedline.plan.indexed import advanced
 from feedline.plan.plan import Plan
-from feedline.plan.shard_steps import shard_positions
-from feedline.plan.step_ranges import EpochPosition, ShardPosition
+from feedline.plan.step_ranges import EpochPosition, ShardPosition, advanced, shard_positions
 from feedline.state import identity, migration, mixes, remixing
 from feedline.state.cursor import Cursor
 from feedline.state.exact_places import refusal
