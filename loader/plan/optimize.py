@@ -120,7 +120,7 @@ def _stack_before_sending(optimizer: Optimizer) -> Places:
 def _read_many_batches(optimizer: Optimizer) -> Places:
     """One read makes many steps, which spreads the interpreter's overhead over them."""
     plan = optimizer.plan
-    if plan.stream or len(plan.step_maps) > 1 or not optimizer.stack_of(plan.batch):
+    if plan.stream or len(plan.step_maps) != 1 or not isinstance(plan.step_maps[0], Collate):
         return
     # The global generators are seeded once a batch for the user's code. Decoded files are never
     # stacked, and an attempt would decode a task's files twice.
