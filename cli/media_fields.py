@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline import vision
+from feedline import Ragged, vision
 
 Sample = dict[str, Any]
 
@@ -45,7 +45,7 @@ def _is_column(part: Any, rows: int) -> bool:
 def _column(value: Any, rows: int) -> Any:
     if isinstance(value, int | float):
         return [value] * rows
-    shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", None)
+    shape = (len(value),) if isinstance(value, list | Ragged) else getattr(value, "shape", None)
     if shape is None or (len(shape) and shape[0] != rows):
         return None
     return value if len(shape) else [value] * rows

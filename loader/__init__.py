@@ -11,6 +11,7 @@ from feedline import lazy
 if TYPE_CHECKING:
     from feedline import audio, batchify, datasets, iterators, registry, transforms, video, vision
     from feedline.client.loader import Loader
+    from feedline.columns.kinds import Ragged
     from feedline.datasets.any_data import source
     from feedline.errors import (
         ArgumentError,
@@ -34,6 +35,7 @@ else:
         __name__,
         {
             "client.loader": ["Loader"],
+            "columns.kinds": ["Ragged"],
             "state.merging": ["merge_states"],
             "datasets.any_data": ["source"],
             "errors": [
@@ -78,6 +80,7 @@ __all__ = [
     "Loader",
     "Origin",
     "Pipe",
+    "Ragged",
     "Reducer",
     "SampleError",
     "ServiceError",

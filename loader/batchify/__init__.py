@@ -2,9 +2,9 @@
 
 from feedline.batchify.base import BatchifyFunction
 from feedline.batchify.group import Group
-from feedline.batchify.lists import Append, AsList
+from feedline.batchify.lists import Append, AsList, Jagged
 from feedline.batchify.packed import Packed
 from feedline.batchify.pad import Pad
 from feedline.batchify.stack import Stack
 
-__all__ = ["Append", "AsList", "BatchifyFunction", "Group", "Packed", "Pad", "Stack"]
+__all__ = ["Append", "AsList", "BatchifyFunction", "Group", "Jagged", "Packed", "Pad", "Stack"]

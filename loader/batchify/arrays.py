@@ -14,6 +14,7 @@ from feedline.batchify.base import mismatch
 from feedline.batchify.containers import Kind, kind_of
 from feedline.columns import tensors
 from feedline.errors import BatchError
+from feedline.protocol.slots import SMALL_BYTES
 
 Array = NDArray[Any]
 
@@ -29,6 +30,11 @@ def as_arrays(values: Sequence[Any], field: str) -> Sequence[Array]:
     if set(map(type, values)) == {np.ndarray}:
         return values
     return [_as_array(value, field, row) for row, value in enumerate(values)]
+
+
+def detached(array: Array) -> Array:
+    """A small one is copied, so that keeping a batch's labels doesn't keep a task's whole result."""
+    return array.copy() if array.nbytes < SMALL_BYTES else array
 
 
 def common_dtype(arrays: Sequence[Array], field: str) -> np.dtype[Any]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from feedline.columns.kinds import unstack
 from feedline.errors import BatchError
 
 # How messages refer to a sample, before any field of it is named.
@@ -45,6 +46,14 @@ class FieldBatchify(BatchifyFunction):
     @abstractmethod
     def combine(self, values: Sequence[Any], field: str) -> Any:
         """Batch the values, at least one, of the `field` written like `sample['image'][0]`."""
+
+    def combine_column(self, column: Any, field: str) -> Any:
+        """What `combine` makes of the rows of a column, or of a tuple or dict of columns.
+
+        Override it where that needs no Python object for each row. After an exception the loader
+        calls `combine`, whose error is the one that users see.
+        """
+        return self.combine(unstack(column), field)
 
 
 PAD_OR_LIST = (

@@ -1,15 +1,20 @@
-"""Batches that stay lists."""
+"""Batches whose rows keep their own lengths."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline import arguments
 from feedline.batchify import subclasses
-from feedline.batchify.arrays import as_arrays
-from feedline.batchify.base import FieldBatchify
+from feedline.batchify.arrays import NUMBER_KINDS, as_arrays, common_dtype, detached
+from feedline.batchify.base import FieldBatchify, mismatch
 from feedline.columns import tensors
+from feedline.columns.kinds import Ragged, offsets_of
 from feedline.errors import BatchError
 from feedline.protocol import slots
+
+_NO_IDS = np.empty(0, np.int64)
 
 
 class AsList(FieldBatchify):
@@ -17,6 +22,36 @@ class AsList(FieldBatchify):
 
     def combine(self, values: Sequence[Any], field: str) -> list[Any]:
         return list(values)
+
+
+class Jagged(FieldBatchify):
+    """Joins lists or arrays of any lengths into one `feedline.Ragged`, without padding."""
+
+    def combine(self, values: Sequence[Any], field: str) -> Ragged:
+        rows = list(as_arrays(values, field))
+        for number, row in enumerate(rows):
+            if not row.ndim or row.dtype.kind not in NUMBER_KINDS:
+                raise BatchError(
+                    f"{field} has shape {row.shape} and dtype {row.dtype} in row {number} of the "
+                    "batch, but batchify.Jagged joins lists of numbers. Give other fields their "
+                    "own functions with batchify.Group.",
+                    row=number,
+                )
+        # An empty list has no dtype or inner shape of its own.
+        is_typed = [len(value) > 0 or hasattr(value, "dtype") for value in values]
+        empty = rows[is_typed.index(True)][:0] if any(is_typed) else _NO_IDS
+        rows = [row if typed else empty for row, typed in zip(rows, is_typed, strict=True)]
+        if len(set(inner := [row.shape[1:] for row in rows])) > 1:
+            remedy = "With batchify.Jagged only the first axis may differ. Use batchify.Pad."
+            raise mismatch(field, inner, [f"has shape {row.shape}" for row in rows], remedy)
+        offsets = offsets_of(list(map(len, rows)))
+        joined = slots.empty((int(offsets[-1]), *inner[0]), common_dtype(rows, field))
+        return Ragged(np.concatenate(rows, out=joined, casting="unsafe"), offsets)
+
+    def combine_column(self, column: Any, field: str) -> Any:
+        if type(column) is not Ragged or not column.values.dtype.isnative:
+            return super().combine_column(column, field)
+        return Ragged._of(detached(column.values), detached(column.offsets))
 
 
 class Append(FieldBatchify):

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments, batchify, transforms
+from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify
 from feedline.batchify.packed import call_with_filler
-from feedline.columns.deferred import Unfinished
-from feedline.columns.kinds import as_array, map_columns
 from feedline.columns.values import like
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
@@ -19,7 +18,6 @@ from feedline.graph.node import Node, OneToOne, function_name
 from feedline.graph.origin_codes import BatchOrigin
 from feedline.graph.random_keys import Indices, keyed_generators
 from feedline.graph.rows import Rows
-from feedline.protocol.slots import SMALL_BYTES
 
 
 def _is_builtin(function: Any) -> bool:
@@ -204,14 +202,6 @@ class Fork(OneToOne):
         return rows
 
 
-def _batch_field(column: Any) -> Any:
-    """A small column is copied, so that keeping a batch's labels doesn't keep their whole part."""
-    if (array := as_array(column)) is None:
-        return batchify.Stack().combine(list(column), "a field")
-    is_small = array.nbytes < SMALL_BYTES and not isinstance(column, Unfinished)
-    return array.copy() if is_small else array
-
-
 class Collate(Call):
     """Turns each batch, a list of samples, into what the model takes, such as stacked arrays."""
 
@@ -223,14 +213,19 @@ class Collate(Call):
         self.only_stacks = type(function) is batchify.Stack
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        batches = rows.batches
-        if self.only_stacks and batches and all(batch.columns is not None for batch in batches):
+        function, batches = self.function, rows.batches or ()
+        takes_columns = isinstance(function, FieldBatchify) and not self.user_code
+        if takes_columns and batches and all(batch.columns is not None for batch in batches):
 
-            def stack() -> list[Any]:
-                return [map_columns(_batch_field, batch.columns) for batch in batches]
+            def collate() -> list[Any]:
+                return [function.combine_column(batch.columns, WHOLE_SAMPLE) for batch in batches]
 
-            if stacked := call_whole(context, self, stack, rows.keys):
-                return rows.with_values(stacked)
+            # Only `_call_each` tells `Packed` of filler.
+            has_filler = any(getattr(origin, "padding", 0) for origin in rows.origins)
+            if (self.only_stacks or not has_filler) and (
+                collated := call_whole(context, self, collate, rows.keys)
+            ):
+                return rows.with_values(collated)
         return self._call_each(context, self._collate, rows)
 
     def _collate(self, batch: Any) -> Any:

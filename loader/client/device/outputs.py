@@ -1,8 +1,9 @@
 """Handing batches over as NumPy arrays, torch tensors or JAX arrays."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from feedline import arguments, extras
 from feedline.batchify import containers
 from feedline.batchify.containers import Kind
+from feedline.columns.kinds import Ragged
 from feedline.columns.tensors import is_tensor, numpy_dtype, to_array
 from feedline.errors import ArgumentError, FeedlineError
 
@@ -36,6 +38,8 @@ def map_arrays(
         kind = Kind.OPAQUE if value.dtype.hasobject else Kind.NUMERIC
     elif is_tensor(value):
         return function(value)
+    elif type(value) is Ragged:
+        return Ragged._of(*map(function, value._parts()))
     else:
         kind = containers.kind_of(value.__class__)
     if on_object and (kind is Kind.OPAQUE or _moves_itself(value.__class__)):
@@ -88,6 +92,7 @@ def converter(output: Output, device: Any) -> Callable[[Any], Any] | None:
     if output == "jax":
         jax = extras.require("jax", "jax")
         device = _jax_device(device, jax)
+        _let_jit_take_ragged(jax)
         # JAX itself would wrap an np.int64 around when it meets it.
         return partial(map_arrays, partial(_on_jax_device, jax, device), with_scalars=True)
     target = torch_device(device)
@@ -95,6 +100,14 @@ def converter(output: Output, device: Any) -> Callable[[Any], Any] | None:
         return lambda batch: to_device(as_tensors(batch), target)
     torch = extras.require("torch", "torch")
     return partial(map_arrays, lambda array: _as_tensor(array, torch).to("cpu"))
+
+
+@cache
+def _let_jit_take_ragged(jax: Any) -> None:
+    with contextlib.suppress(ValueError):  # the user has registered it
+        jax.tree_util.register_pytree_node(
+            Ragged, lambda ragged: (ragged._parts(), None), lambda _, parts: Ragged._of(*parts)
+        )
 
 
 def as_tensors(batch: Any) -> Any:
