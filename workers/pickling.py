@@ -13,6 +13,8 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
 
 from feedline.workers import by_value, variables
 from feedline.workers.by_value import nested_code
@@ -70,7 +72,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, np.memmap) and (place := _place_in_file(value)):
             return _map_array, place
         if issubclass(kind, np.ndarray | memoryview):
-            return self._inheritance.reduce_array(value) or NotImplemented
+            return self._inheritance.reduce_array(value) or _reduce_view(value) or NotImplemented
+        if kind is getattr(sys.modules.get("h5py"), "Dataset", None) and _can_reopen(value):
+            return _open_hdf5, (os.path.abspath(value.file.filename), value.name)
         if issubclass(kind, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
             # cloudpickle would give each worker a copy of the text, with a position of its own.
             raise TypeError(f"it holds the open file {getattr(value, 'name', '')!r}")
@@ -188,6 +192,31 @@ def _pickled_by_value(module: types.ModuleType) -> Iterator[None]:
         yield
     finally:
         cloudpickle.unregister_pickle_by_value(module)
+
+
+def _reduce_view(array: Any) -> Any:
+    """A strided view travels as the memory that it spans, which workers share and don't copy.
+
+    NumPy would pickle its values, and those of overlapping windows are many times that size.
+    """
+    if type(array) is not np.ndarray or array.flags.forc or array.dtype.hasobject:
+        return None
+    first, stop = byte_bounds(array)
+    if stop - first > 2 * array.nbytes:  # one column mustn't bring its whole table
+        return np.asarray, (array.copy("K"),)
+    lowest = array[tuple(slice(-1, None) if step < 0 else slice(1) for step in array.strides)]
+    span = as_strided(lowest.reshape(1).view(np.uint8), (stop - first,), (1,))
+    return np.ndarray, (array.shape, array.dtype, span, array.ctypes.data - first, array.strides)
+
+
+def _can_reopen(dataset: Any) -> bool:
+    """A file that is open for writing is locked, and may hold more than is on the disk."""
+    file = dataset.file
+    return bool(dataset.name) and file.mode == "r" and file.driver == "sec2"
+
+
+def _open_hdf5(path: str, name: str) -> Any:
+    return importlib.import_module("h5py").File(path)[name]
 
 
 def _place_in_file(array: "np.memmap[Any, Any]") -> tuple[Any, ...] | None:

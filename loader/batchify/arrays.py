@@ -33,7 +33,7 @@ def as_arrays(values: Sequence[Any], field: str) -> Sequence[Array]:
 
 
 def detached(array: Array) -> Array:
-    """A small one is copied, so that keeping a batch's labels doesn't keep a task's whole result."""
+    """A small one is copied, so that keeping a batch's labels doesn't keep its task's result."""
     return array.copy() if array.nbytes < SMALL_BYTES else array
 
 

@@ -93,6 +93,8 @@ class CallGuard:
         self._suspects: dict[Stored, int | None] = {}
         self.readings: Readings | None = None
         self.attempts = self._harmless_repeats = 0
+        # For a batched function: its calls on several rows, and whether one drew random numbers.
+        self.whole_calls, self.has_drawn = 0, False
 
     @cached_property
     def reach(self) -> Reach:

@@ -88,6 +88,8 @@ class BlockReader(FlatMap):
     """Reads the rows of whole files or blocks, which can so be dealt to shards unread."""
 
     may_reuse_outputs = False
+    # Whether its schema has only numbers and lists of them. Saved states depend on it.
+    has_only_numbers = False
 
     def __init__(self, blocks: Node, read: Any, count: int) -> None:
         super().__init__(blocks, read)

@@ -1,5 +1,6 @@
 """Sources with random access: users' objects, and arrays and lists in memory."""
 
+import contextlib
 import marshal
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.columns.deferred import Deferred
-from feedline.columns.kinds import map_columns, unstack
+from feedline.columns.kinds import Ragged, map_columns, unstack
 from feedline.columns.tensors import is_tensor
 from feedline.columns.values import safe_copy, weigh
 from feedline.errors import ArgumentError
@@ -93,7 +94,7 @@ class InMemory:
 
 
 class _Arrays(Stacked, InMemory):
-    """Numeric arrays of one length, alone or in tuples and dicts."""
+    """Numeric arrays of one length, in memory, `Ragged` or stored, alone or in tuples and dicts."""
 
     def __init__(self, columns: Any, length: int) -> None:
         self._columns = columns
@@ -103,11 +104,28 @@ class _Arrays(Stacked, InMemory):
         return self._length
 
     def _read_stacked(self, index: Indices) -> Any:
-        def read(column: Any) -> Deferred:
+        def read(column: Any) -> Any:
+            if type(column) is Ragged:
+                return column[index]
+            if not isinstance(column, np.ndarray):
+                return _stored_rows(column, index)
             # In native byte order, as stacking the samples one by one would give.
             return Deferred(np.asarray(column), index, np.result_type(column.dtype))
 
         return map_columns(read, self._columns)
+
+
+def _stored_rows(array: Any, index: Indices) -> Any:
+    """One call to an array such as h5py's or Zarr's, which take only ascending rows."""
+    wanted, places = np.unique(index, return_inverse=True)
+    first, stop = int(wanted[0]), int(wanted[-1]) + 1
+    # A slice is far quicker than a list of rows, so it may bring as many unwanted ones.
+    rows, places = (
+        (array[first:stop], index - first)
+        if stop - first <= 2 * len(wanted)
+        else (array[wanted], places)
+    )
+    return Deferred(rows, places, np.result_type(rows.dtype))
 
 
 class Sequences(InMemory):
@@ -139,7 +157,7 @@ class Source(Node):
     def __init__(self, data: Any, shown_as: str = "") -> None:
         super().__init__()
         self._data, self._shown_as = data, shown_as or type(data).__name__
-        self._length = self.index_limit = len(data)
+        self._length = self.index_limit = _length(data)
         # A subclass that overrides `__getitem__` is user code, whatever it inherits.
         reader = type(data).__getitem__
         self._is_stacked = reader is Stacked.__getitem__
@@ -221,11 +239,39 @@ def has_random_access(data: Any) -> bool:
     cls = type(data)
     # torch's iterable data sets inherit a `__getitem__` that only raises.
     is_stream = any(base.__name__ == "IterableDataset" for base in cls.__mro__)
-    return hasattr(cls, "__len__") and hasattr(cls, "__getitem__") and not is_stream
+    has_length = hasattr(cls, "__len__") or _has_rows(data)
+    return has_length and hasattr(cls, "__getitem__") and not is_stream
+
+
+def _has_rows(data: Any) -> bool:
+    shape = getattr(data, "shape", None)
+    return isinstance(shape, tuple) and bool(shape) and isinstance(shape[0], int | np.integer)
+
+
+def _length(data: Any) -> int:
+    """Zarr's arrays have only a shape."""
+    return len(data) if hasattr(type(data), "__len__") else int(data.shape[0])
+
+
+def _is_numeric(data: Any) -> bool:
+    """Whether it is `Ragged`, or an array of numbers whose slices are NumPy's plain arrays."""
+    if isinstance(data, np.ndarray | Ragged):
+        # Other subclasses hold more than their numbers, such as a mask.
+        is_plain = type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biufc"
+        return is_plain or type(data) is Ragged
+    dtype = getattr(data, "dtype", None)
+    if _has_rows(data) and isinstance(dtype, np.dtype) and dtype.kind in "biufc":
+        with contextlib.suppress(Exception):  # it takes no slices, and is read row by row
+            return type(none := data[0:0]) is np.ndarray and none.shape == (0, *data.shape[1:])
+    return False
 
 
 def _is_column(data: Any) -> bool:
-    return isinstance(data, list | range) or bool(getattr(data, "ndim", 0))
+    return (
+        isinstance(data, list | range | Ragged)
+        or bool(getattr(data, "ndim", 0))
+        or (_has_rows(data))
+    )
 
 
 def _leaves(columns: Any) -> list[Any]:
@@ -236,7 +282,7 @@ def _leaves(columns: Any) -> list[Any]:
 
 
 def source_node(data: Any) -> Source:
-    """The source over anything with `__len__` and `__getitem__`."""
+    """The source over anything with `__getitem__`, and `__len__` or a shape."""
     if isinstance(data, str | bytes) or getattr(data, "ndim", None) == 0:
         raise ArgumentError(
             f"source: a {type(data).__name__} is one value, not a data set. Pass a list of "
@@ -251,23 +297,21 @@ def source_node(data: Any) -> Source:
             "source: a dict is read row by row, so its values must be arrays or lists. "
             "To iterate over its values, pass list(d.values())."
         )
-    if type(data) is not list and not isinstance(data, tuple | dict) and not _is_in_memory(data):
+    is_columns = type(data) is list or isinstance(data, tuple | dict) or _is_in_memory(data)
+    if not is_columns and not _is_numeric(data):
         return Source(data)
 
     data = map_columns(
         lambda column: column.to_numpy() if hasattr(column, "iloc") else column, data
     )
     leaves = _leaves(data)
-    lengths = [len(leaf) for leaf in leaves]
+    lengths = list(map(_length, leaves))
     if len(set(lengths)) > 1:
         raise ArgumentError(
             f"source: the arrays are read row by row, but their lengths differ: {lengths}. "
             "Cut them to one length, or pass a list if each of them is a sample."
         )
-    # Other subclasses hold more than their numbers, such as a mask.
-    plain = np.ndarray, np.memmap
-    numeric = all(type(leaf) in plain and leaf.dtype.kind in "biufc" for leaf in leaves)
-    return Source((_Arrays if numeric else Sequences)(data, lengths[0]))
+    return Source((_Arrays if all(map(_is_numeric, leaves)) else Sequences)(data, lengths[0]))
 
 
 def _is_in_memory(data: Any) -> bool:

@@ -31,11 +31,13 @@ from feedline.ops import (
     sharding,
     size_batches,
     slicing,
+    sliding,
     splitting,
     transforming,
     windowing,
     zipping,
 )
+from feedline.ops.batched import BatchedFilter, BatchedMap
 from feedline.ops.mixing.mix import Mix, Stop
 from feedline.ops.packing import best_fit, documents, pack
 from feedline.ops.rewrites import rewritten
@@ -105,13 +107,26 @@ class Pipe:
             return Plan.of(graph, settings).steps(0)
         return slicing.size_or_endless(EpochContext(graph, settings, 0), graph.output)
 
-    def map(self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None) -> "Pipe":
+    def map(
+        self,
+        fn: Callable[..., Any],
+        input_col: Any = None,
+        output_col: Any = None,
+        *,
+        batched: bool = False,
+    ) -> "Pipe":
         """Replace each element by `fn(element)`.
 
         With `input_col` (an index, a key or a list of them) `fn` is given those fields, and its
         result replaces them in a copy of the element, or goes to `output_col` (-1 appends).
+
+        With `batched`, `fn` is given many elements as columns, and returns columns of that length.
+        Numbers are arrays, lists and arrays of numbers are `Ragged`, and the rest are lists. A
+        row's result must depend on that row alone.
         """
-        return Pipe(transforming.map_node(self._node, fn, _columns("map", input_col, output_col)))
+        is_batched = arguments.choice("map: batched", batched, (False, True))
+        node = BatchedMap if is_batched else transforming.map_node
+        return Pipe(node(self._node, fn, _columns("map", input_col, output_col)))
 
     def map_each(self, fn: Callable[[Any], Any]) -> "Pipe":
         """Replace each element of each list by `fn(element)`. `fn` may be a transform.
@@ -133,9 +148,16 @@ class Pipe:
         max_bytes = arguments.optional_integer("cache: max_bytes", max_bytes)
         return Pipe(cache.Cache(self._node, max_bytes))
 
-    def filter(self, filter_fn: Callable[..., Any], input_col: Any = None) -> "Pipe":
-        """Keep the elements for which `filter_fn` returns True."""
-        return Pipe(elements.Filter(self._node, filter_fn, _columns("filter", input_col)))
+    def filter(
+        self, filter_fn: Callable[..., Any], input_col: Any = None, *, batched: bool = False
+    ) -> "Pipe":
+        """Keep the elements for which `filter_fn` returns True.
+
+        With `batched`, it is given columns, as in `map`, and returns a mask.
+        """
+        is_batched = arguments.choice("filter: batched", batched, (False, True))
+        node = BatchedFilter if is_batched else elements.Filter
+        return Pipe(node(self._node, filter_fn, _columns("filter", input_col)))
 
     def flat_map(self, fn: Callable[..., Iterable[Any]], input_col: Any = None) -> "Pipe":
         """Replace each element by the elements of `fn(element)`, which may be a long generator."""
@@ -378,6 +400,26 @@ class Pipe:
         batches = Pipe(batch.Batch(self._node, batch_size, "drop" if drop_last else last))
         return batches if wrapper_class is list else batches.map(wrapper_class)
 
+    def window(
+        self,
+        size: int,
+        stride: int = 1,
+        *,
+        within: Callable[[Any], Any] | None = None,
+        pad: bool = False,
+    ) -> "Pipe":
+        """Lists of `size` consecutive elements, one from every `stride`-th element on.
+
+        No window crosses a change of `within(element)`. One that would is left out, or with `pad`
+        is filled by repeating its last element. To keep random access, this call reads the pipe
+        once for `within`.
+        """
+        size = arguments.integer("window: size", size, 1)
+        arguments.at_most("window: size", size, _LARGEST_PADDED_BATCH, "Give a window's elements.")
+        stride = min(arguments.integer("window: stride", stride, 1), ENDLESS)
+        pad = bool(arguments.choice("window: pad", pad, (False, True)))
+        return Pipe(sliding.window_node(self._node, sliding.Shape(size, stride, pad), within))
+
     def concat(self, *others: "Pipe") -> "Pipe":
         """This pipe's elements, then those of each of the others."""
         return Pipe(combining.Concat(*nodes_of("concat", [self, *others])))
@@ -559,7 +601,9 @@ class FramePipe(TracedFrame, Pipe):
             raise ArgumentError("A column can't be set to a pipe. Compute it from other columns.")
         super()._assign(indexer, key, value)
 
-    def map(self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None) -> Pipe:
+    def map(  # type: ignore[override]
+        self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None
+    ) -> Pipe:
         """Replace each frame by the frame `fn(frame)`."""
         return self.as_datapipe().map(fn, input_col, output_col).trace_as_dataframe()
 

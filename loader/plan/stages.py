@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 from feedline.graph.graph import Graph
 from feedline.graph.node import Expansion, Node, OneToOne, Selection
+from feedline.ops.batched import runs_with_reader
 
 Chain = tuple[OneToOne | Selection, ...]
 
@@ -16,9 +17,9 @@ class Stage:
     """Consecutive operations that a worker runs in one task.
 
     It reads `input` and runs the maps and filters `before`. It may end with one `expansion`, and
-    the auxiliary maps `after` it, such as the key function of a grouping that follows. Any other
-    operation after an expansion begins a new stage, so that all workers share its work even when
-    the outputs come from few inputs.
+    the auxiliary maps `after` it, such as the key function of a grouping that follows, or the
+    batched functions on a reader's numbers. Any other operation after an expansion begins a new
+    stage, so that all workers share its work even when the outputs come from few inputs.
     """
 
     output: Node
@@ -77,15 +78,15 @@ def _stage_ending_in(output: Node, distance: int) -> Stage:
 
 
 def _may_follow_expansion(node: Node) -> bool:
-    return _reads_ordinals(node) or (isinstance(node, OneToOne) and node.is_auxiliary)
+    return _is_bound_to_expansion(node) or (isinstance(node, OneToOne) and node.is_auxiliary)
 
 
 def _is_streamed(node: Node) -> bool:
-    return not node.random_access and not _reads_ordinals(node)
+    return not node.random_access and not _is_bound_to_expansion(node)
 
 
-def _reads_ordinals(node: Node) -> bool:
-    return isinstance(node, Selection) and node.reads_ordinals
+def _is_bound_to_expansion(node: Node) -> bool:
+    return (isinstance(node, Selection) and node.reads_ordinals) or runs_with_reader(node)
 
 
 def _chain(node: Node, goes_on: Callable[[Node], bool]) -> tuple[Chain, Node]:

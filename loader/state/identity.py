@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from feedline.columns.kinds import Ragged
 from feedline.columns.tensors import is_tensor
 from feedline.graph.node import Node
 from feedline.ops.packing.pack import Pack
@@ -85,7 +86,7 @@ def _spread(count: int, most: int) -> Sequence[int]:
 def _is_cheap(column: Any) -> bool:
     """Others, such as an array in an HDF5 file, would have to be read or decoded."""
     is_on_host = is_tensor(column) and column.is_cpu and str(column.layout) == "torch.strided"
-    return is_on_host or isinstance(column, list | range | np.ndarray)
+    return is_on_host or isinstance(column, list | range | np.ndarray | Ragged)
 
 
 def _values(value: Any, depth: int) -> Iterator[Any]:
@@ -109,7 +110,7 @@ def _parts(value: Any) -> Iterable[Any]:
         return len(value), *value[:_MOST_VALUES_A_ROW]
     if isinstance(value, dict):
         return map(value.get, sorted(key for key in value if type(key) is str))
-    if not _is_cheap(value) or isinstance(value, range):
+    if not _is_cheap(value) or isinstance(value, range | Ragged):
         return ()
     if not value.ndim:
         return [value.item()]
