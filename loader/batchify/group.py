@@ -87,7 +87,7 @@ class Group(FieldBatchify):
 
     def _match(self, like: Any, fields: Columns, field: str) -> list[Any]:
         """The function for each field, in order."""
-        kind, functions = containers.kind_of(type(like)), self._functions
+        kind, functions = containers.kind_of(like.__class__), self._functions
         names = list(getattr(like, "_fields", fields) if kind is Kind.SEQUENCE else fields)
         if kind is Kind.MAPPING and not self._by_name:
             raise BatchError(

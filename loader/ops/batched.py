@@ -9,6 +9,7 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -46,7 +47,7 @@ Alike = tuple[Indices, Any]
 
 
 class _Misuse(BaseException):
-    """The function is at fault and no sample is, so this passes the handlers for bad samples."""
+    """The function is at fault and no sample is, so no sample is skipped for it."""
 
 
 class _Batched(Node):
@@ -87,7 +88,10 @@ class _Batched(Node):
                 self._refuse_draws(context)
                 return join([*self._parts(context, rows)]) if len(rows) else rows
         except _Misuse as misuse:
-            raise ArgumentError(f"{self.label} with batched=True {misuse}") from misuse.__cause__
+            # As a failure it reaches the trainer in the same way with and without workers.
+            why = f"with batched=True, the function {misuse}"
+            failure = Failure.at(context.epoch.graph.codes, rows.origins[0], self.label, why)
+            return rows.with_values([replace(failure, can_skip=False)] * len(rows))
 
     def _refuse_draws(self, context: TaskContext) -> None:
         guard, drawing = context.runtime.guards.of(self), context.runtime.drawing
@@ -181,7 +185,8 @@ class _Batched(Node):
                     f"works on {count:,} rows, but fails on one of them alone: {error!r}. It must "
                     "take any number of rows."
                 ) from error
-            if where := _difference(alone, *unstack(kinds.select(results, one)), "the result"):
+            (among,) = unstack(kinds.select(results, one))
+            if where := _difference(alone, among, "the result"):
                 raise _Misuse(
                     f"gives a row another result alone than among {count:,} rows: {where}. Which "
                     "rows share a call varies from run to run, so each row's result must depend "
@@ -275,7 +280,8 @@ def _alike(column: Any, count: int, opens: bool) -> list[Alike]:
     everything = np.arange(count)
     if isinstance(column, dict | tuple) and opens:
         is_dict = isinstance(column, dict)
-        fields = [_alike(field, count, False) for field in (column.values() if is_dict else column)]
+        own = column.values() if isinstance(column, dict) else column
+        fields = [_alike(field, count, False) for field in own]
         if mixed := next((groups for groups in fields if len(groups) > 1), None):
             return [
                 (rows[inner], columns)
@@ -389,9 +395,8 @@ def _as_columns(result: Any, count: int, unused: set[int], name: str) -> Any:
         result = list(result) if tensors.must_stay_tensors([result]) else tensors.to_array(result)
     elif not isinstance(result, list | Ragged | np.ndarray) and hasattr(result, "__array__"):
         result = np.asarray(result)
-    if not (isinstance(result, list | Ragged) or getattr(result, "ndim", 0)) or (
-        len(result) != count
-    ):
+    has_rows = isinstance(result, list | Ragged) or (isinstance(result, np.ndarray) and result.ndim)
+    if not has_rows or len(result) != count:
         raise _Misuse(
             f"was given {count:,} row{'s' * (count != 1)}, but {name} is {_described(result)}. "
             "Return arrays, lists or feedline.Ragged with one entry for each row, alone or in a "

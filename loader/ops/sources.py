@@ -105,7 +105,7 @@ class _Arrays(Stacked, InMemory):
 
     def _read_stacked(self, index: Indices) -> Any:
         def read(column: Any) -> Any:
-            if type(column) is Ragged:
+            if isinstance(column, Ragged):
                 return column[index]
             if not isinstance(column, np.ndarray):
                 return _stored_rows(column, index)
@@ -255,10 +255,11 @@ def _length(data: Any) -> int:
 
 def _is_numeric(data: Any) -> bool:
     """Whether it is `Ragged`, or an array of numbers whose slices are NumPy's plain arrays."""
-    if isinstance(data, np.ndarray | Ragged):
+    if isinstance(data, Ragged):
+        return True
+    if isinstance(data, np.ndarray):
         # Other subclasses hold more than their numbers, such as a mask.
-        is_plain = type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biufc"
-        return is_plain or type(data) is Ragged
+        return type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biufc"
     dtype = getattr(data, "dtype", None)
     if _has_rows(data) and isinstance(dtype, np.dtype) and dtype.kind in "biufc":
         with contextlib.suppress(Exception):  # it takes no slices, and is read row by row

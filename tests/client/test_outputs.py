@@ -152,12 +152,12 @@ def test_an_hdf5_file(tmp_path):
     with h5py.File(path) as file:
         by_index = fl.source(range(40)).map(lambda index: opened()["images"][index])
         direct = fl.source(file["images"])
-        for pipe, start_method in ((by_index, None), (direct, "fork")):
+        for pipe, start_method in ((by_index, None), (direct, "fork"), (direct, None)):
             with fl.Loader(pipe.batch(8).collate(), workers=2, start_method=start_method) as loader:
                 assert np.array_equal(np.concatenate(list(loader)), IMAGES)
         assert np.array_equal(torch.cat(list(DataLoader(file["images"], 8, num_workers=2))), IMAGES)
-        with pytest.raises(fl.ArgumentError, match=r"source\(Dataset\).*per_worker"):
-            list(fl.Loader(direct, workers=1))
+    with h5py.File(path, "a") as file, pytest.raises(fl.ArgumentError, match=r"source.*per_worker"):
+        list(fl.Loader(fl.source(file["images"]), workers=1))
 
 
 def test_per_worker_opens_once_in_each_process():

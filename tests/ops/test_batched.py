@@ -127,8 +127,8 @@ def test_a_buffer_that_is_filled_again_is_copied():
     ],
 )
 def test_a_map_whose_rows_depend_on_the_cut_is_refused(function, message):
-    with pytest.raises(fl.ArgumentError, match=message):
-        batches(fl.source(range(100)).map(function, batched=True), on_error="skip")
+    with pytest.raises(fl.SampleError, match=message):
+        batches(fl.source(range(100)).map(function, batched=True), on_error="skip", max_errors=None)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +140,14 @@ def test_a_map_whose_rows_depend_on_the_cut_is_refused(function, message):
     ],
 )
 def test_a_wrong_mask_is_refused(table, function, message):
-    with pytest.raises(fl.ArgumentError, match=message):
+    with pytest.raises(fl.SampleError, match=message):
         list(table.filter(function, "n", batched=True))
+
+
+@pytest.mark.slow
+def test_a_worker_refuses_in_the_same_way():
+    with pytest.raises(fl.SampleError, match="depend on that row alone"):
+        batches(fl.source(range(100)).map(lambda n: n - n.mean(), batched=True), workers=1)
 
 
 @pytest.mark.parametrize("operation", ["map", "filter"])

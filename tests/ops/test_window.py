@@ -153,3 +153,19 @@ def test_an_object_that_holds_a_slice_is_copied_without_the_rest():
     copy = fl.source([Holder(big[20:40])])[0]
     copy.x += 1
     assert (copy.x.untyped_storage().nbytes(), big.sum()) == (20 * 16 * 4, 0)
+
+
+@pytest.mark.slow
+def test_windows_go_on_after_a_remix():
+    def mixed(weight):
+        inputs = {name: source.window(2, within=episode) for name, source in SOURCES.items()}
+        inputs = {name: pipe.map(lambda w, name=name: (name, w)) for name, pipe in inputs.items()}
+        return fl.mix(inputs, {"indexed": 1, "stream": weight}, "never").batch(1)
+
+    with fl.Loader(mixed(1), workers=0) as first, fl.Loader(mixed(2), workers=0) as second:
+        got = list(islice(first, 7))
+        second.load_state_dict(first.state_dict(), remix=True)
+        got += islice(second, 12)
+    for name in SOURCES:
+        own = [window for ((source, window),) in got if source == name]
+        assert own == by_loop(2, 1, episode, False)[: len(own)] and len(own) > 6
