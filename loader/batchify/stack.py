@@ -16,6 +16,7 @@ from feedline.batchify.arrays import (
     Array,
     as_arrays,
     common_dtype,
+    detached,
     dtype_of,
     ndim_of,
 )
@@ -24,6 +25,7 @@ from feedline.batchify.containers import Kind
 from feedline.batchify.deferred_images import DeferredImage, DeferredPixels, finished
 from feedline.columns import tensors
 from feedline.columns.deferred import Unfinished
+from feedline.columns.kinds import as_array
 from feedline.errors import BatchError
 from feedline.protocol import slots
 
@@ -75,6 +77,16 @@ class Stack(FieldBatchify):
             for key, column in containers.split(values, types, kind, field).items()
         }
         return containers.rebuild(first, fields)
+
+    def combine_column(self, column: Any, field: str) -> Any:
+        if isinstance(column, dict | tuple):
+            parts = column.items() if isinstance(column, dict) else enumerate(column)
+            name = partial(containers.subfield, field, column)
+            fields = {key: self.combine_column(part, name(key)) for key, part in parts}
+            return containers.rebuild(column, fields)
+        if (array := as_array(column)) is None:
+            return super().combine_column(column, field)
+        return array if isinstance(column, Unfinished) else detached(array)
 
     def _is_record(self, sample: list[Any]) -> bool:
         if _SCALAR_DTYPES.keys() >= set(map(type, sample)):  # spares a long row of tokens the rest

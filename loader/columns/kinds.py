@@ -156,6 +156,12 @@ class Ragged(Column):
         ragged.values, ragged.offsets = parts
         return ragged
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Equally long rows, stacked."""
+        if (array := as_array(self) if len(self) else self.values) is None:
+            raise ValueError("This Ragged is no array, since its rows have different lengths.")
+        return np.array(array, dtype, copy=copy)
+
     @property
     def lengths(self) -> NDArray[np.int64]:
         return self.offsets[1:] - self.offsets[:-1]

@@ -1,5 +1,6 @@
 """Torch tensors, handled without importing torch: a process that holds one already has."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,24 @@ def numpy_dtype(torch_dtype: Any) -> np.dtype[Any] | None:
     except (TypeError, RuntimeError):
         return None
     return dtype
+
+
+def slices_copied_alone() -> Any:
+    """Within it, `copy.deepcopy` clones a tensor, and not all the storage that it is a slice of."""
+    return _cloning_mode()() if hasattr(loaded_torch(), "overrides") else contextlib.nullcontext()
+
+
+@functools.cache
+def _cloning_mode() -> Any:
+    torch = loaded_torch()
+
+    def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_copy = function is torch.Tensor.__deepcopy__ and type(args[0]) is torch.Tensor
+        if is_copy and not args[0].requires_grad and not vars(args[0]):
+            return args[0].clone()
+        return function(*args, **kwargs or {})
+
+    return type("Cloning", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})
 
 
 def must_stay_tensors(values: Sequence[Any]) -> bool:

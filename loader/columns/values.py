@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.columns.tensors import is_tensor
+from feedline.columns.tensors import is_tensor, slices_copied_alone
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _NUMPY_SCALARS = np.number, np.bool_
@@ -38,7 +38,8 @@ def safe_copy(value: Any) -> Any:
     if is_tensor(value):
         return value.clone()  # a deep copy of a slice would copy its whole storage
     try:
-        return copy.deepcopy(value)
+        with slices_copied_alone():
+            return copy.deepcopy(value)
     except TypeError:  # a handle, such as an open file, is no data to protect
         return value
 

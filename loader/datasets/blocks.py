@@ -2,7 +2,8 @@
 
 A reader of blocks that aren't paths has `start_of(block)`: the block's file, and how many of that
 file's rows come before it. If the latter may be None, it also has `rows_in(block)`. One that knows
-how many rows all blocks have says so in `rows`.
+how many rows all blocks have says so in `rows`, and one whose columns are all numbers or lists of
+them sets `has_only_numbers`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -89,6 +90,7 @@ class BlockPlaces:
     def __init__(self, blocks: list[Any], read: Any) -> None:
         self.blocks, self._read = blocks, read
         self.rows: int | None = getattr(read, "rows", None)
+        self.has_only_numbers: bool = getattr(read, "has_only_numbers", False)
         self._starts: dict[int, tuple[str | None, int | None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -130,6 +132,7 @@ class NumberedRows(BlockReader):
     def __init__(self, blocks: Node, read: Any, places: BlockPlaces) -> None:
         super().__init__(blocks, read, len(places.blocks))
         self._places = places
+        self.has_only_numbers = places.has_only_numbers
 
     def size(self, epoch: EpochContext) -> int | None:
         # A shard's rows depend on which blocks it is dealt.

@@ -11,6 +11,7 @@ from feedline.graph.contexts import EpochContext, Remix, Settings
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node, OneToOne, Selection
 from feedline.ops.batch import Batch, Share, share_of
+from feedline.ops.batched import runs_with_reader
 from feedline.ops.growth import settings_of_pass
 from feedline.ops.map_each import MapEach
 from feedline.ops.maps import Collate
@@ -87,7 +88,9 @@ class Plan:
         # they join the filter's stage. Not after an expansion: there they would add a stage, which
         # appears in states, so a state saved with one rank wouldn't load with more.
         # Nor after lists, since such a state may stand within one.
-        is_filtered = isinstance(stream, Selection) and not has_divisible_lists(stream)
+        is_filtered = isinstance(stream, Selection) and not (
+            has_divisible_lists(stream) or runs_with_reader(stream)
+        )
         if not batch and world_size == 1 and is_filtered:
             stream, share_maps = samples, ()
         return cls(

@@ -338,6 +338,23 @@ class Builder:
 
         return case.then(case.pipe.filter(keeps), lambda xs: filter(keeps, xs))
 
+    def op_batched(self, case):
+        case = case.map(digest)
+        pipe = case.pipe.filter(lambda xs: xs % 4 > 0, batched=True)
+        pipe = pipe.map(lambda xs: xs // 2, batched=True)
+        return case.then(pipe, lambda xs: [x // 2 for x in xs if x % 4])
+
+    def op_window(self, case):
+        size, stride, pad = self.number(1, 3), self.number(1, 4), self.flag()
+        within = (lambda x: digest(x) % 4 > 0) if self.flag() else None
+
+        def step(xs):
+            runs = [list(run) for _, run in itertools.groupby(xs, within or (lambda _: 0))]
+            cut = [run[n : n + size] for run in runs for n in range(0, len(run), stride)]
+            return [w + w[-1:] * (size - len(w)) for w in cut if pad or len(w) == size]
+
+        return case.then(case.pipe.window(size, stride, within=within, pad=pad), step)
+
     def op_flat_map(self, case):
         def drawn(x):
             return (digest((y, random.random())) for y in spread(x))
@@ -382,6 +399,7 @@ class Builder:
         if case.is_sharded or other.is_sharded:  # their lengths depend on the rank
             return None
         count = min(len(case.model(0, 1)), len(other.model(0, 1)))
+        count //= 2 if self.draws else 1  # the model then only says which lengths are likely
         return combined([case, other], case.pipe.take(count).zip(other.pipe.take(count)), zip)
 
     def op_mux(self, case, other=None):

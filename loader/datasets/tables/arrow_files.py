@@ -30,6 +30,7 @@ from feedline.datasets.tables.arrow_schemas import (
     distinct,
     partitions_of,
 )
+from feedline.datasets.tables.arrow_values import has_only_numbers
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
@@ -166,6 +167,7 @@ class _Blocks:
     ) -> None:
         self.__name__ = "Arrow"
         self._parts, self._fields, self._folders, self._common = parts, fields, folders, common
+        self.has_only_numbers = has_only_numbers(common)
         # Schemas and dictionaries, which many blocks of a file need.
         self._shared = Recent(_read_span, _SPANS_KEPT)
 

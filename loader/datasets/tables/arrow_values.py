@@ -34,6 +34,16 @@ def is_list(kind: Any) -> bool:
     return isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType))
 
 
+def has_only_numbers(schema: bytes) -> bool:
+    """Whether each column has numbers, or lists or tensors of them."""
+
+    def is_numeric(kind: Any) -> bool:
+        kind = kind.storage_type if isinstance(kind, arrow().FixedShapeTensorType) else kind
+        return is_numeric(kind.value_type) if is_list(kind) else _is_number(kind)
+
+    return all(map(is_numeric, arrow("ipc").read_schema(arrow().py_buffer(schema)).types))
+
+
 def values_of(column: Any, field: Any) -> list[Any]:
     """A value for each row. The `field` names an extension type that pyarrow doesn't know."""
     pa = arrow()

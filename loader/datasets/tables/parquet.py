@@ -27,7 +27,7 @@ from feedline.datasets.tables.arrow_schemas import (
     distinct,
     partitions_of,
 )
-from feedline.datasets.tables.arrow_values import arrow, size_of
+from feedline.datasets.tables.arrow_values import arrow, has_only_numbers, size_of
 from feedline.datasets.tables.parquet_ranges import Ranges, RowGroupFile, all_fit
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
@@ -202,6 +202,7 @@ class _RowGroups:
     ) -> None:
         self.__name__ = "Parquet"
         self._parts, self._partitions, self._names, self._schema = parts, partitions, names, schema
+        self.has_only_numbers = has_only_numbers(schema)
         self._firsts, self.rows = firsts, sum(each[-1] for each in firsts)
         self._ranges = Ranges(all_fit(part.length for part in parts))
         kept = _FOOTER_BYTES_KEPT * len(parts) // sum(part.footer_length for part in parts)
