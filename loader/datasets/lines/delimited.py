@@ -173,6 +173,10 @@ class _Reader:
         columns = {name: csv_types.column_of([r[name] for r in rows], kind) for name, kind in kinds}
         return [Table(columns, len(rows))]
 
+    @property
+    def has_only_numbers(self) -> bool:
+        return str not in self._types.values()
+
     def start_of(self, block: Block) -> tuple[str, int]:
         return block.path, block.row
 

@@ -16,6 +16,7 @@ from feedline.datasets.tables.arrow_index import ArrowIndex
 from feedline.datasets.tables.arrow_ipc import Batch, Layout, Part, Span, next_header, survey
 from feedline.datasets.tables.arrow_rows import (
     good_rows,
+    has_only_numbers,
     naming_damage,
     report_damage,
     rows_at_once,
@@ -164,6 +165,7 @@ class _Blocks:
     ) -> None:
         self.__name__ = "Arrow"
         self._parts, self._fields, self._folders, self._common = parts, fields, folders, common
+        self.has_only_numbers = has_only_numbers(common)
         # Schemas and dictionaries, which many blocks of a file need.
         self._shared = Recent(_read_span, _SPANS_KEPT)
 

@@ -161,6 +161,16 @@ def column_of(column: Any, field: Any) -> Any:
     return Objects(values)
 
 
+def has_only_numbers(schema: bytes) -> bool:
+    """Whether each column has numbers, or lists or tensors of them."""
+
+    def is_numeric(kind: Any) -> bool:
+        kind = kind.storage_type if isinstance(kind, arrow().FixedShapeTensorType) else kind
+        return is_numeric(kind.value_type) if is_list(kind) else _is_number(kind)
+
+    return all(map(is_numeric, arrow("ipc").read_schema(arrow().py_buffer(schema)).types))
+
+
 def size_of(column: Any) -> int:
     """Roughly the bytes that its values will take. Nulls, runs and views take few in a file."""
     kind, rows = column.type, len(column)

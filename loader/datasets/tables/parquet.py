@@ -15,6 +15,7 @@ from feedline.datasets.tables.arrow_rows import (
     changed,
     check_row_size,
     good_rows,
+    has_only_numbers,
     naming_damage,
     report_damage,
     rows_at_once,
@@ -203,6 +204,7 @@ class _RowGroups:
     ) -> None:
         self.__name__ = "Parquet"
         self._parts, self._partitions, self._names, self._schema = parts, partitions, names, schema
+        self.has_only_numbers = has_only_numbers(schema)
         self._firsts, self.rows = firsts, sum(each[-1] for each in firsts)
         self._ranges = Ranges(all_fit(part.length for part in parts))
         kept = _FOOTER_BYTES_KEPT * len(parts) // sum(part.footer_length for part in parts)
