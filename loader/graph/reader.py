@@ -11,7 +11,7 @@ however the work was cut and wherever it was resumed.
 import contextlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -23,10 +23,14 @@ from feedline.graph.failure import Failure
 from feedline.graph.node import Node
 from feedline.graph.origin_codes import OriginCode, as_origins
 from feedline.graph.progress import Progress
-from feedline.graph.rows import Rows
-from feedline.graph.snapshot import Address, Snapshot
+from feedline.graph.random_keys import Indices
+from feedline.graph.rows import Rows, join
+from feedline.graph.snapshot import Address, Addresses, Snapshot, named
 
 Sink = Callable[[Failure], None]
+
+# Thousands of items at once would set off the trainer's garbage collector.
+_ITEMS_AT_ONCE = 128
 
 
 def ignore(failure: Failure) -> None:
@@ -96,11 +100,38 @@ class Item(NamedTuple):
     address: Address
 
 
-# The fields of an `Item`, and perhaps those of its `StageAddress`, as plain tuples. Named tuples
-# cost more to make than most operations do with an element.
-Entry = tuple[Any, int, OriginCode, Any]
-# Consecutive elements of a reader, which counts each as given once it is taken from the run.
-Run = Iterable[Entry]
+class Run:
+    """Consecutive elements of a reader, in bulk. No bad sample was left out between them."""
+
+    __slots__ = ("addresses", "rows")
+
+    def __init__(self, rows: Rows, addresses: Addresses) -> None:
+        self.rows = rows
+        self.addresses = addresses
+
+    @classmethod
+    def of(cls, items: Sequence[Item]) -> "Run":
+        return cls(as_rows(items), Addresses.of([item.address for item in items]))
+
+    @classmethod
+    def joined(cls, runs: Sequence["Run"]) -> "Run":
+        if len(runs) == 1:
+            return runs[0]
+        rows = join([run.rows for run in runs])
+        return cls(rows, Addresses.joined([run.addresses for run in runs]))
+
+    def __len__(self) -> int:
+        return len(self.rows.keys)
+
+    def cut(self, start: int, stop: int) -> "Run":
+        return Run(self.rows.cut(start, stop), self.addresses.select(slice(start, stop)))
+
+    def select(self, chosen: Indices) -> "Run":
+        return Run(self.rows.select(chosen), self.addresses.select(chosen))
+
+    def items(self) -> list[Item]:
+        rows = self.rows
+        return named(Item, rows.values, rows.keys.tolist(), rows.origins.tolist(), self.addresses)
 
 
 class Pending(NamedTuple):
@@ -117,39 +148,94 @@ class Pending(NamedTuple):
 Remaking = Generator[Pending, None, list[Item]]
 
 
-def as_rows(items: Sequence[Entry]) -> Rows:
+def as_rows(items: Sequence[Item]) -> Rows:
     values, keys, origins = (list(map(itemgetter(field), items)) for field in range(3))
     return Rows(np.array(keys, np.uint64), as_origins(origins), values)
 
 
-def copied(item: Entry) -> Item:
+def copied(item: Item) -> Item:
     """A copy to hold for long. An element as it arrives keeps its task's whole result in memory."""
-    return tuple.__new__(Item, (safe_copy(item[0]), item[1], item[2], item[3]))
+    return Item(safe_copy(item.value), item.key, item.origin, item.address)
 
 
 class Reader(ABC):
-    """Gives the elements of one pass over a node, in order."""
+    """Gives the elements of one pass over a node, in order: one by one, or in bulk.
+
+    In bulk, `peek` shows the elements that are ready, and `advance` says how many were taken. Only
+    those count for its snapshot, so no state depends on where the runs were cut.
+    """
+
+    # Whether it has runs of its own. If not, `peek` shows one element, and `poll` is quicker.
+    in_bulk = False
+
+    def __init__(self) -> None:
+        # The run that it shows, how many of its elements were taken, and how many are left.
+        self._run: Run | None = None
+        self._taken = self.ready = 0
+        # The next few elements of the run, last first, if they are being taken one by one.
+        self._items: list[Item] = []
 
     @abstractmethod
+    def _next(self) -> Item | Run | Pending | None:
+        """What follows, once the last run is used up. None on every call after the end."""
+
+    def _leave_run(self) -> None:
+        """Called when the run is used up, or the reader is closed."""
+        self._run, self._items = None, []
+        self._taken = self.ready = 0
+
     def poll(self) -> Item | Pending | None:
         """The next element, `Pending` if it isn't ready, or None on every call after the last."""
+        if not self._items:
+            if self._run is None:
+                if type(found := self._next()) is not Run:
+                    return found  # type: ignore[return-value]
+                self._run, self.ready = found, len(found)
+            self._items = self._run.cut(self._taken, self._taken + _ITEMS_AT_ONCE).items()[::-1]
+        item = self._items.pop()
+        self._taken += 1
+        self.ready -= 1
+        if not self.ready:
+            self._leave_run()
+        return item
 
-    def poll_run(self) -> Run | Pending | None:
-        """Like `poll`, for the elements that are ready. Take at least the first."""
-        found = self.poll()
-        return (found,) if type(found) is Item else found  # type: ignore[return-value]
+    def peek(self) -> Run | Pending | None:
+        """Like `poll`, for all elements that are ready, and without taking them.
+
+        Unless some are `ready`, this reads on. So take at least the first before a snapshot.
+        """
+        run = self._shown()
+        return run.cut(self._taken, len(run)) if type(run) is Run else run
+
+    def advance(self, count: int) -> None:
+        """Take so many of the elements that `peek` has shown."""
+        if count:
+            self._items = []
+            self._taken += count
+            self.ready -= count
+            if not self.ready:
+                self._leave_run()
 
     def poll_rows(self, most: int) -> Rows | Pending | None:
-        """Like `poll`, for as many elements as are ready, up to `most`."""
+        """Take up to `most` elements that are ready, without their addresses."""
+        if self.in_bulk:
+            if not isinstance(run := self._shown(), Run):
+                return run
+            rows = run.rows.cut(self._taken, self._taken + most)
+            self.advance(len(rows))
+            return rows
         items: list[Item] = []
-        while len(items) < most:
-            if type(item := self.poll()) is Item:
-                items.append(item)
-            elif items:
-                break
-            else:
-                return item  # type: ignore[return-value]
-        return as_rows(items)
+        while len(items) < most and type(found := self.poll()) is Item:
+            items.append(found)
+        return as_rows(items) if items else found  # type: ignore[return-value]
+
+    def _shown(self) -> Run | Pending | None:
+        if self._run is None:
+            if (found := self._next()) is None or isinstance(found, Pending):
+                return found
+            self._run = found if isinstance(found, Run) else Run.of([found])
+            self.ready = len(self._run)
+        return self._run
 
     @abstractmethod
     def snapshot(self) -> Snapshot:

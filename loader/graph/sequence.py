@@ -1,56 +1,44 @@
 """Operations that run in one place, in order, and how all of them resume."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from operator import itemgetter
+from itertools import repeat
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from feedline.graph.node import Node, OpKind
-from feedline.graph.origin_codes import OriginCode, as_origins
+from feedline.graph.node import ENDLESS, Node, OpKind
+from feedline.graph.origin_codes import OriginCode
 from feedline.graph.progress import Progress
-from feedline.graph.random_keys import Keys
-from feedline.graph.reader import (
-    Entry,
-    Item,
-    Pending,
-    Reader,
-    ReaderFactory,
-    Remaking,
-    as_rows,
-    ignore,
-)
+from feedline.graph.random_keys import Indices, Keys, position_keys
+from feedline.graph.reader import Item, Pending, Reader, ReaderFactory, Remaking, Run, ignore
 from feedline.graph.rows import Rows
 from feedline.graph.snapshot import (
     Address,
+    Addresses,
     AssembledAddress,
     EndSnapshot,
     ForwardedAddress,
     InputSnapshot,
     SequenceSnapshot,
     Snapshot,
-    StageAddress,
+    named,
 )
 
 _KEY_MASK = (1 << 64) - 1
-_address_of = itemgetter(Item._fields.index("address"))
+
+Settle = Callable[[int, int], object]
 
 
-class Assembly(NamedTuple):
-    """An output that stands for `state.assembled(members, detail)`, and is made when it is taken.
+class Planned(NamedTuple):
+    """Outputs that an operation has worked out from peeked inputs, without changing its state.
 
-    The split takes many at once, through `SequenceOp.assemble_rows`, and needs no addresses.
+    `settle(before, after)` changes the state from that after the first `before` outputs to that
+    after the first `after`, which includes advancing the inputs. It is called when a snapshot needs
+    that state, and at the latest when all the outputs are taken.
     """
 
-    members: Sequence[Entry]
-    detail: int = 0
-
-
-class InRuns:
-    """`run = yield InRuns(reader)` takes in the elements that are ready, or None at the end."""
-
-    def __init__(self, reader: Reader) -> None:
-        self.poll = reader.poll_run
+    run: Run
+    settle: Settle
 
 
 class Input(Protocol):
@@ -60,27 +48,29 @@ class Input(Protocol):
 
 
 class Asking:
-    """An `Input` that answers with a function."""
+    """An `Input` that answers with a function: `run = yield Asking(reader.peek)`."""
 
     def __init__(self, poll: Callable[[], Any]) -> None:
         self.poll = poll
 
 
-# What `SequenceOp.stream` returns. It is sent an `Item`, a `Run` or None.
-Stream = Generator[Item | Assembly | Input, Any, None]
+# What `SequenceOp.stream` returns. It is sent what the `Input` that it has yielded answers.
+Stream = Generator[Item | Planned | Input, Any, None]
 
 
-def _addresses(entries: Iterable[Entry]) -> list[Address]:
-    return [
-        tuple.__new__(StageAddress, address) if type(address) is tuple else address
-        for address in map(_address_of, entries)
-    ]
+def reads_in_bulk(node: Node) -> bool:
+    """Whether the node's reader has runs: that of a stage does, and may be followed by others."""
+    if not node.runs_in_order:
+        return True
+    return isinstance(node, SequenceOp) and node.in_bulk and all(map(reads_in_bulk, node.inputs))
 
 
 class SequenceOp(Node):
     """An operation that is written as a generator over its inputs."""
 
     kind = OpKind.SEQUENCE
+    # Whether it yields `Planned` runs, given inputs that have runs.
+    in_bulk = False
 
     def __init__(self, *inputs: Node) -> None:
         super().__init__(*inputs)
@@ -92,21 +82,13 @@ class SequenceOp(Node):
         A resume calls it anew, so whenever it puts an element out, `state` must hold all that it
         needs to go on: numbers in `state.counters`, and elements through `state.holds`.
 
-        Its outputs are either all items or all `Assembly`.
+        In bulk, it takes in `Asking(reader.peek)` and puts out `Planned`.
         """
         raise NotImplementedError(f"{self.name} needs random access")
 
-    def assemble(self, members: Sequence[Any], detail: int) -> tuple[Any, OriginCode]:
-        """The value and origin of an element from `state.assembled`. A resume calls it again.
-
-        The members are items, or entries if the operation took them from runs.
-        """
+    def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, OriginCode]:
+        """The value and origin of an element from `state.assembled`. A resume calls it again."""
         raise NotImplementedError(f"{self.name} only passes elements on")
-
-    def assemble_rows(self, keys: Keys, assemblies: Sequence[Assembly]) -> Rows:
-        """What `assemble` makes of each, for an operation that has a quicker way to make many."""
-        made = [self.assemble(members, detail) for members, detail in assemblies]
-        return Rows(keys, as_origins([origin for _, origin in made]), [value for value, _ in made])
 
     def reads(self, number: int) -> Node:
         """The node behind `state.input(number)`."""
@@ -143,6 +125,8 @@ class SequenceState(Reader):
     def __init__(
         self, node: SequenceOp, readers: ReaderFactory, pass_key: int, snapshot: Snapshot | None
     ) -> None:
+        super().__init__()
+        self.in_bulk = reads_in_bulk(node)
         self.readers = readers
         self.pass_key = pass_key
         self._node = node
@@ -157,8 +141,11 @@ class SequenceState(Reader):
         self.counters = dict(snapshot.counters)
         self._saved_addresses = snapshot.held
         self._remaking: Remaking | None = None
-        self._list_held: Callable[[], Iterable[Entry]] = tuple
-        # That of the operation itself, if it is a named mix, and that of its closed inputs.
+        self._list_held: Callable[[], Iterable[Item] | Addresses] = tuple
+        # How to settle the run that is shown, and for how many of its outputs that has been done.
+        self._settle: Settle | None = None
+        self._settled = 0
+        # The progress of this operation, if it is a named mix, and of the inputs that it closed.
         self.own_progress: tuple[Progress, ...] = ()
         self._closed_progress: tuple[Progress, ...] = ()
         self._follows_mix = not readers.epoch.graph.counted.isdisjoint(node.inputs)
@@ -202,23 +189,17 @@ class SequenceState(Reader):
             self._saved_addresses, self._remaking = (), None
             return end.value  # type: ignore[no-any-return]
 
-    def holds(self, list_items: Callable[[], Iterable[Entry]]) -> None:
+    def holds(self, list_held: Callable[[], Iterable[Item] | Addresses]) -> None:
         """Say how to list the elements that the operation needs in order to go on."""
-        self._list_held = list_items
+        self._list_held = list_held
 
-    def forwarded(self, item: Entry) -> Item:
+    def forwarded(self, item: Item) -> Item:
         """The next output: this element, with a key of its own for later draws."""
-        member = item[3]
-        if type(member) is tuple:
-            member = tuple.__new__(StageAddress, member)
-        elif type(member) is ForwardedAddress:  # or an address would grow with each operation
-            member = member.member
         key = (self.pass_key + self.count) & _KEY_MASK
-        # `tuple.__new__` skips the named tuple's constructor, which takes twice as long.
-        address = tuple.__new__(ForwardedAddress, (self._number, key, member))
-        return tuple.__new__(Item, (item[0], key, item[2], address))
+        address = ForwardedAddress(self._number, key, _unforwarded(item.address))
+        return Item(item.value, key, item.origin, address)
 
-    def assembled(self, members: Sequence[Entry], detail: int = 0) -> Item:
+    def assembled(self, members: Sequence[Item], detail: int = 0) -> Item:
         """The next output: what the operation's `assemble` makes of these.
 
         `detail` is saved and passed to `assemble`, such as an offset into the first member. It must
@@ -226,33 +207,51 @@ class SequenceState(Reader):
         """
         value, origin = self._node.assemble(members, detail)
         key = (self.pass_key + self.count) & _KEY_MASK
-        fields = self._number, key, detail, tuple(_addresses(members))
-        return tuple.__new__(Item, (value, key, origin, tuple.__new__(AssembledAddress, fields)))
+        addresses = tuple([member.address for member in members])
+        return Item(value, key, origin, AssembledAddress(self._number, key, detail, addresses))
 
-    def poll(self) -> Item | Pending | None:
-        if type(found := self._next_output()) is Assembly:
-            found = self.assembled(*found)
-        if type(found) is Item:
-            self.count += 1
-        return found  # type: ignore[no-any-return]
+    def next_keys(self, count: int) -> Keys:
+        return position_keys(np.arange(self.count, self.count + count), self.pass_key)
 
-    def poll_rows(self, most: int) -> Rows | Pending | None:
-        outputs: list[Any] = []
-        while len(outputs) < most and (found := self._next_output()):
-            if type(found) is Pending:
-                break
-            outputs.append(found)
-            self.count += 1
-        if not outputs:
-            return found  # type: ignore[no-any-return]
-        if type(outputs[0]) is Item:
-            return as_rows(outputs)
-        end = self.pass_key + self.count
-        keys = [key & _KEY_MASK for key in range(end - len(outputs), end)]
-        return self._node.assemble_rows(np.array(keys, np.uint64), outputs)
+    def forwarded_run(self, run: Run) -> Run:
+        """`forwarded`, for the next outputs."""
+        number, keys, members = self._number, self.next_keys(len(run)), run.addresses
 
-    def _next_output(self) -> Any:
-        """An `Item` or an `Assembly`, `Pending`, or None at the end."""
+        def make(rows: Indices) -> list[Address]:
+            chosen = map(_unforwarded, members.select(rows))
+            return named(ForwardedAddress, repeat(number), keys[rows].tolist(), chosen)
+
+        return Run(run.rows.with_keys(keys), Addresses.made_by(make, members.depths))
+
+    def assembled_run(
+        self, made: Rows, members: Addresses, starts: Indices, stops: Indices, details: Indices
+    ) -> Run:
+        """The next outputs, which have `next_keys`, and equal what `assemble` would make.
+
+        Output `n` is made of `members[starts[n] : stops[n]]`, with `details[n]`.
+        """
+        number, keys = self._number, made.keys
+
+        def make(rows: Indices) -> list[Address]:
+            spans = zip(starts[rows].tolist(), stops[rows].tolist(), strict=True)
+            own = [tuple(members.select(slice(*span))) for span in spans]
+            fields = keys[rows].tolist(), details[rows].tolist(), own
+            return named(AssembledAddress, repeat(number), *fields)
+
+        return Run(made, Addresses.made_by(make, members.depths[stops - 1]))
+
+    def relay(self, source: Reader, until: int = ENDLESS, forwards: bool = False) -> Stream:
+        """Put out the source's elements, until there have been so many outputs in all."""
+        asking = Asking(source.peek) if self.in_bulk else source
+        while self.count < until and (found := (yield asking)):
+            if type(found) is Item:
+                yield self.forwarded(found) if forwards else found
+                continue
+            run = found.cut(0, until - self.count)
+            run = self.forwarded_run(run) if forwards else run
+            yield Planned(run, lambda before, after: source.advance(after - before))
+
+    def _next(self) -> Item | Run | Pending | None:
         if self._has_ended:
             return None
         found: Any = self._awaited
@@ -266,11 +265,28 @@ class SequenceState(Reader):
             except StopIteration:
                 self.close()
                 return None
-            if type(found) is Item or type(found) is Assembly:
+            if type(found) is Item:
                 self._awaited = None
+                self.count += 1
                 return found
+            if type(found) is Planned:
+                self._awaited, self._settle, self._settled = None, found.settle, 0
+                return found.run
+
+    def _catch_up(self) -> None:
+        """Bring the operation's state to that after the outputs that were taken."""
+        if self._settle and (before := self._settled) < self._taken:
+            self.count += self._taken - before
+            self._settled = self._taken
+            self._settle(before, self._taken)
+
+    def _leave_run(self) -> None:
+        self._catch_up()
+        self._settle = None
+        super()._leave_run()
 
     def progress(self) -> tuple[Progress, ...]:
+        self._catch_up()
         progress = self.own_progress + self._closed_progress
         if self._follows_mix:
             for _, reader in self._inputs.values():
@@ -278,13 +294,18 @@ class SequenceState(Reader):
         return progress
 
     def mark(self) -> int | None:
+        self._catch_up()
         marks = [reader.mark() for _, reader in self._inputs.values()]
         return None if None in marks else sum(filter(None, marks))
 
     def snapshot(self) -> Snapshot:
         if self._has_ended:
             return EndSnapshot()
-        held: Sequence[Address] = self._saved_addresses or _addresses(self._list_held())
+        self._catch_up()
+        held = self._saved_addresses
+        if not held:
+            found = self._list_held()
+            held = found if isinstance(found, Addresses) else [item.address for item in found]
         inputs = [
             InputSnapshot(number, key, reader.snapshot())
             for number, (key, reader) in sorted(self._inputs.items())
@@ -292,6 +313,7 @@ class SequenceState(Reader):
         return SequenceSnapshot(self.count, self.counters.copy(), inputs, held)
 
     def close(self) -> None:
+        self._leave_run()
         self._has_ended = True
         while self._inputs:
             self.close_input(next(iter(self._inputs)))
@@ -299,3 +321,8 @@ class SequenceState(Reader):
         if self._remaking:
             self._remaking.close()
         self._list_held = tuple
+
+
+def _unforwarded(address: Address) -> Address:
+    """Forwarding an element again replaces this wrapper, or its address would keep growing."""
+    return address.member if type(address) is ForwardedAddress else address

@@ -6,13 +6,16 @@ No element's value is saved. `node` is always a number from `Graph.saved_numbers
 import base64
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+
+from feedline.graph.random_keys import Indices
 
 
 class StageAddress(NamedTuple):
@@ -53,6 +56,79 @@ class ReplayAddress(NamedTuple):
 
 
 Address = StageAddress | ForwardedAddress | AssembledAddress | ReplayAddress
+
+
+def depth_in_source(address: Address | int) -> int:
+    """A number that grows along a source, and doesn't depend on the nodes' numbers."""
+    total = 0
+    while type(address) is not int:
+        if type(address) is StageAddress:
+            total, address = total + address.ordinal, address.input
+        elif type(address) is ForwardedAddress:
+            address = address.member
+        elif type(address) is AssembledAddress and address.members:
+            address = address.members[-1]
+        else:
+            return total
+    return total + address
+
+
+class Addresses(Sequence[Address]):
+    """The addresses of many elements, as arrays. They become objects only when they are read.
+
+    Each element has a function that makes addresses, its row number for that function, and its
+    `depth_in_source`.
+    """
+
+    def __init__(self, makers: NDArray[Any], rows: Indices, depths: Indices) -> None:
+        self.arrays = makers, rows, depths
+        self.depths = depths
+
+    @classmethod
+    def made_by(cls, make: Callable[[Indices], list[Address]], depths: Indices) -> "Addresses":
+        """`make` lives as long as any of the addresses, so it must not refer to the values."""
+        makers = np.empty(len(depths), object)
+        makers.fill(make)
+        return cls(makers, np.arange(len(depths)), depths)
+
+    @classmethod
+    def of(cls, addresses: list[Address]) -> "Addresses":
+        depths = np.fromiter(map(depth_in_source, addresses), np.int64, len(addresses))
+        return cls.made_by(lambda rows: [addresses[row] for row in rows.tolist()], depths)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Addresses"]) -> "Addresses":
+        return cls(*map(np.concatenate, zip(*(part.arrays for part in parts), strict=True)))
+
+    def select(self, chosen: slice | Indices) -> "Addresses":
+        makers, rows, depths = self.arrays
+        return Addresses(makers[chosen], rows[chosen], depths[chosen])
+
+    def __len__(self) -> int:
+        return len(self.depths)
+
+    def __iter__(self) -> Iterator[Address]:
+        return iter(self._listed)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._listed[index]
+
+    @cached_property
+    def _listed(self) -> list[Address]:
+        makers, rows, _ = self.arrays
+        distinct = dict.fromkeys(listed := makers.tolist())
+        if len(distinct) == 1:
+            return listed[0](rows)  # type: ignore[no-any-return]
+        places = defaultdict(list)
+        for place, make in enumerate(listed):
+            places[make].append(place)
+        made = {make: iter(make(rows[own])) for make, own in places.items()}
+        return list(map(next, map(made.__getitem__, listed)))
+
+
+def named(kind: type[Any], *fields: Iterable[Any]) -> list[Any]:
+    """Named tuples from their fields' columns. Their constructor would take twice as long."""
+    return list(map(tuple.__new__, repeat(kind), zip(*fields, strict=False)))
 
 
 class StageSnapshot(NamedTuple):
@@ -295,7 +371,7 @@ class _Parser:
             case _:
                 kind, columns = ReplayAddress, (numbers("pass_key"), numbers("ordinal"))
         node = table["node"]
-        self._tables[node] = [kind(node, *row) for row in zip(*columns, strict=True)]
+        self._tables[node] = named(kind, repeat(node), *columns)
 
     def add_reader(self, entry: dict[str, Any]) -> None:
         snapshot: Snapshot

@@ -82,6 +82,7 @@ class Concat(Merge):
     """`concat`: all of the first input, then all of the next, and so on."""
 
     name = "concat"
+    in_bulk = True
 
     def __init__(self, *inputs: Node) -> None:
         super().__init__(*inputs)
@@ -115,9 +116,7 @@ class Concat(Merge):
 
     def stream(self, state: SequenceState) -> Stream:
         for number in range(state.counters.get("input", 0), len(self.inputs)):
-            source = state.input(number)
-            while item := (yield source):
-                yield state.forwarded(item)
+            yield from state.relay(state.input(number), forwards=True)
             state.counters["input"] = number + 1
             state.close_input(number)
 

@@ -12,11 +12,11 @@ from feedline.columns.values import weigh
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.node import Node, function_name
 from feedline.graph.origin_codes import BatchOrigin, as_origins
-from feedline.graph.reader import Entry, copied
-from feedline.graph.sequence import Assembly, InRuns, SequenceOp, SequenceState, Stream
+from feedline.graph.reader import Item, copied
+from feedline.graph.sequence import SequenceOp, SequenceState, Stream
 from feedline.ops.replayed import Replayed, Values
 
-Groups = dict[Any, list[Entry]]
+Groups = dict[Any, list[Item]]
 
 _BYTES_BETWEEN_COPIES, _ITEM_BYTES = 4 << 20, 500
 
@@ -65,16 +65,16 @@ class Grouping(SequenceOp):
         self._keep_key = keep_key
         self.batched = not keep_key
 
-    def groups(self, state: SequenceState, held: list[Entry]) -> Groups:
+    def groups(self, state: SequenceState, held: list[Item]) -> Groups:
         """The open groups, oldest first."""
         groups: Groups = {}
         for item in held:
-            groups.setdefault(item[0][0], []).append(item)
+            groups.setdefault(item.value[0], []).append(item)
         state.holds(lambda: chain.from_iterable(groups.values()))
         return groups
 
     @staticmethod
-    def copy_held(groups: Groups, latest: Entry) -> int:
+    def copy_held(groups: Groups, latest: Item) -> int:
         """Returns after how many more inputs to call it again.
 
         An element keeps its whole part in memory until it is copied. Most leave again too soon for
@@ -82,16 +82,16 @@ class Grouping(SequenceOp):
         """
         for group in groups.values():
             group[:] = map(copied, group)
-        few_parts = _BYTES_BETWEEN_COPIES // (weigh(latest[0]) + _ITEM_BYTES)
+        few_parts = _BYTES_BETWEEN_COPIES // (weigh(latest.value) + _ITEM_BYTES)
         return max(few_parts, sum(map(len, groups.values())), 1)
 
     def key_of(self, annotation: Any) -> Any:
         return annotation
 
-    def assemble(self, members: Sequence[Entry], detail: int) -> tuple[Any, BatchOrigin]:
-        group = [member[0][1] for member in members]
-        origin = BatchOrigin(as_origins([member[2] for member in members]))
-        return (self.key_of(members[0][0][0]), group) if self._keep_key else group, origin
+    def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, BatchOrigin]:
+        group = [member.value[1] for member in members]
+        origin = BatchOrigin(as_origins([member.origin for member in members]))
+        return (self.key_of(members[0].value[0]), group) if self._keep_key else group, origin
 
 
 class GroupBy(Grouping):
@@ -131,7 +131,8 @@ class GroupBy(Grouping):
         groups, source = self.groups(state, (yield state.restore())), state.input()
         held, until_copy = sum(map(len, groups.values())), 1
         while item := (yield source):
-            until_copy = until_copy - 1 or self.copy_held(groups, item)
+            if not (until_copy := until_copy - 1):
+                until_copy = self.copy_held(groups, item)
             key = item.value[0]
             groups.setdefault(key, []).append(item)
             held += 1
@@ -161,21 +162,13 @@ def _first(pair: tuple[int, Any]) -> int:
 class Windows(Grouping):
     """Puts out each key's elements whenever they fill its window.
 
-    The keys are indices into `sizes`, or without those, pairs of a key and its window's size.
+    Each element's annotation is a pair of its key and the size of that key's window.
     """
 
-    def __init__(
-        self,
-        source: Node,
-        name: str,
-        sizes: list[int] | None,
-        drop_rest: bool,
-        arguments: dict[str, Any],
-    ) -> None:
-        super().__init__(source, keep_key=sizes is None)
-        self.name = name
-        self._sizes = sizes
-        self._drop_rest = drop_rest
+    name = "group_by_window"
+
+    def __init__(self, source: Node, keep_key: bool, arguments: dict[str, Any]) -> None:
+        super().__init__(source, keep_key)
         self._arguments = arguments
 
     def order_arguments(self) -> dict[str, Any]:
@@ -185,19 +178,16 @@ class Windows(Grouping):
         return annotation[0]
 
     def stream(self, state: SequenceState) -> Stream:
-        groups = self.groups(state, (yield state.restore()))
-        source, sizes, until_copy = InRuns(state.input()), self._sizes, 1
-        while run := (yield source):
-            for entry in run:
-                until_copy = until_copy - 1 or self.copy_held(groups, entry)
-                key = entry[0][0]
-                if (group := groups.get(key)) is None:
-                    group = groups[key] = []
-                group.append(entry)
-                if len(group) == (sizes[key] if sizes else key[1]):
-                    yield Assembly(groups.pop(key))
-        for key in () if self._drop_rest else _ascending(self.name, groups):
-            yield Assembly(groups.pop(key))
+        groups, source, until_copy = self.groups(state, (yield state.restore())), state.input(), 1
+        while item := (yield source):
+            if not (until_copy := until_copy - 1):
+                until_copy = self.copy_held(groups, item)
+            _, size = annotation = item.value[0]
+            (group := groups.setdefault(annotation, [])).append(item)
+            if len(group) == size:
+                yield state.assembled(groups.pop(annotation))
+        for annotation in _ascending(self.name, groups):
+            yield state.assembled(groups.pop(annotation))
 
 
 class Reducer(NamedTuple):

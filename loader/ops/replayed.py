@@ -64,6 +64,7 @@ class _ReplayReader(Reader):
     """Reads a `Replayed` operation. To resume, it runs it from the start and skips outputs."""
 
     def __init__(self, node: Replayed, readers: ReaderFactory, pass_key: int, done: int) -> None:
+        super().__init__()
         self._node = node
         self._readers = readers
         self._pass_key = pass_key
@@ -86,7 +87,7 @@ class _ReplayReader(Reader):
         self._made, self._began = 0, 0.0
         self._restore_rngs: Callable[[], None] = lambda: None
 
-    def poll(self) -> Item | Pending | None:
+    def _next(self) -> Item | Pending | None:
         if not self._ready and not self._end and self._values is not None:
             if self._done - self._paused_at < _OUTPUTS_BETWEEN_PAUSES:
                 self._make_some(self._patient_deadline())

@@ -21,9 +21,10 @@ from feedline.graph.random_keys import (
     position_keys,
     uniform,
 )
-from feedline.graph.reader import copied
+from feedline.graph.reader import Run, copied
 from feedline.graph.rows import Rows
-from feedline.graph.sequence import IndexOp, InRuns, SequenceState, Stream
+from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceState, Stream
+from feedline.ops.pool import Pool
 
 # Positions are mostly asked for in runs, and one large call costs little more than a small one.
 _BLOCK = 8192
@@ -99,6 +100,7 @@ def _hash_table(key: int, count: int, modulus: int) -> Keys:
 
 # The elements in a shuffle's buffer, unless it is given a size or can go by bytes.
 USUAL_BUFFER = 10_000
+_DRAINED_AT_ONCE = 256
 
 
 class Reorder(IndexOp):
@@ -129,6 +131,7 @@ class Shuffle(Reorder):
     """A permutation of all positions, or without random access or an end, a shuffle buffer."""
 
     name = "shuffle"
+    in_bulk = True
     # True for one that the user didn't write, such as the Trainer's.
     is_implied = False
 
@@ -161,22 +164,70 @@ class Shuffle(Reorder):
         return permute(index, epoch.length(self.input), self._key(epoch, pass_key))
 
     def stream(self, state: SequenceState) -> Stream:
+        """Each arrival replaces a drawn element of the buffer. At the end, the last one does."""
+        key = self._key(state.readers.epoch, state.pass_key)
+        return (self._in_runs if state.in_bulk else self._one_by_one)(state, key)
+
+    def _one_by_one(self, state: SequenceState, key: int) -> Stream:
         buffer, source = (yield state.restore()), state.input()
         state.holds(lambda: buffer)
-        key = self._key(state.readers.epoch, state.pass_key)
         while len(buffer) < self._buffer_size and (arrival := (yield source)):
             buffer.append(copied(arrival))
-        draws, runs = derived(key, state.count), InRuns(source)
-        while buffer and (run := (yield runs)):
-            for arrival in run:
-                index = next(draws) % len(buffer)
-                chosen, buffer[index] = buffer[index], copied(arrival)
-                yield state.forwarded(chosen)
-        while buffer:
+        draws = derived(key, state.count)
+        while buffer and (arrival := (yield source)):
             index = next(draws) % len(buffer)
-            chosen, buffer[index] = buffer[index], buffer[-1]
-            buffer.pop()
+            chosen, buffer[index] = buffer[index], copied(arrival)
             yield state.forwarded(chosen)
+        while buffer:
+            yield state.forwarded(*_drain(buffer, [next(draws)]))
+
+    def _in_runs(self, state: SequenceState, key: int) -> Stream:
+        pool, source, size = Pool(), state.input(), 0
+        if restored := (yield state.restore()):
+            size = len(pool.add(Run.of(restored)))
+        del restored
+        while size < self._buffer_size and (run := (yield Asking(source.peek))):
+            source.advance(count := len(pool.add(run.cut(0, self._buffer_size - size))))
+            size += count
+        # For each place in the buffer, its element's number in the pool.
+        held: Any = np.arange(size)
+        state.holds(lambda: pool.addresses(np.array(held, np.int64)))
+
+        def draws(count: int) -> Keys:
+            return derive_each(key, np.arange(state.count, state.count + count))
+
+        def replace(before: int, after: int) -> None:
+            held[places[before:after]] = arrivals[before:after]
+            source.advance(after - before)
+
+        while size and (run := (yield Asking(source.peek))):
+            held = pool.compacted(held)
+            arrivals, places = pool.add(run), (draws(len(run)) % np.uint64(size)).view(np.int64)
+            chosen, order = held[places], places.argsort(kind="stable")
+            # Where a place is drawn again, what leaves is the arrival that was put there last.
+            is_again = places[order[1:]] == places[order[:-1]]
+            chosen[order[1:][is_again]] = arrivals[order[:-1][is_again]]
+            del run
+            yield Planned(state.forwarded_run(pool.take(chosen)), replace)
+
+        def remove(before: int, after: int) -> None:
+            _drain(held, drawn[before:after])
+
+        held, ahead = held.tolist(), held.tolist()
+        while ahead:
+            drawn = draws(min(len(ahead), _DRAINED_AT_ONCE)).tolist()
+            yield Planned(state.forwarded_run(pool.take(np.array(_drain(ahead, drawn)))), remove)
+
+
+def _drain(buffer: list[Any], draws: list[int]) -> list[Any]:
+    """Take an element out of the buffer for each draw."""
+    taken = []
+    for draw in draws:
+        index = draw % len(buffer)
+        taken.append(buffer[index])
+        buffer[index] = buffer[-1]
+        buffer.pop()
+    return taken
 
 
 def _require_length(operation: str, source: Node, length: int | None) -> int:

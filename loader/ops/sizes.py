@@ -4,12 +4,19 @@ import math
 import numbers
 import reprlib
 from collections.abc import Callable, Mapping
+from operator import countOf, itemgetter
 from typing import Any
 
 import numpy as np
 
+from feedline.batchify.arrays import dtype_of, ndim_of
+from feedline.columns.kinds import Ragged, Scalars, offsets_of
 from feedline.errors import AmbiguityError
+from feedline.graph.contexts import EpochContext
+from feedline.graph.random_keys import Indices
+from feedline.graph.rows import Rows
 from feedline.graph.user_context import current_epoch
+from feedline.protocol import slots
 
 _SEQUENCES = frozenset({np.ndarray, list, str})
 _RECORDS = tuple, Mapping
@@ -50,6 +57,57 @@ def measured(function: Callable[[Any], Any], element: Any) -> Any:
         f"len would count the fields of this {type(element).__name__}, which has {found}. Pass a "
         "function that measures one field, such as lambda sample: len(sample['text'])."
     )
+
+
+def lengths_of(columns: Any, epoch: EpochContext) -> Indices | None:
+    """What `measured` says of each element with `len`, if the columns alone can tell."""
+    if type(columns) is Ragged:
+        return columns.lengths
+    if not isinstance(columns, dict | tuple) or epoch.settings.as_written:
+        return None
+    fields = columns.values() if isinstance(columns, dict) else columns
+    arrays = [field for field in fields if type(field) is not Scalars]
+    if not arrays or any(type(field) is not Ragged for field in arrays):
+        return None
+    lengths: Indices = arrays[0].lengths
+    return lengths if all(np.array_equal(each.lengths, lengths) for each in arrays[1:]) else None
+
+
+def small_columns(rows: Rows) -> Any:
+    """`as_columns`, unless the elements are large enough to be moved one by one."""
+    is_small = rows.listed and rows.weigh() < slots.SMALL_BYTES * len(rows)
+    return as_columns(rows.values) if is_small else None
+
+
+def as_columns(values: list[Any], depth: int = 3) -> Any:
+    """Vectors of one dtype as a `Ragged`, and alike tuples or dicts of those and ints as columns.
+
+    None for any other values. The columns give the same values again, with the same types.
+    """
+    first, kind = values[0], type(values[0])
+    if countOf(map(type, values), kind) < len(values):
+        return None
+    if kind is np.ndarray:
+        dtype = first.dtype
+        if dtype.kind not in "biuf" or countOf(map(ndim_of, values), 1) < len(values):
+            return None
+        if countOf(map(dtype_of, values), dtype) < len(values):
+            return None
+        offsets = offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
+        joined = np.concatenate(values, out=slots.empty((int(offsets[-1]),), dtype))
+        return Ragged._of(joined, offsets)
+    if kind is int:
+        return Scalars(array) if (array := np.array(values)).dtype == np.int64 else None
+    if kind not in (tuple, dict) or not first or not depth:
+        return None
+    if len(set(map(len if kind is tuple else tuple, values))) > 1:
+        return None
+    fields = {}
+    for key in first if kind is dict else range(len(first)):
+        fields[key] = as_columns(list(map(itemgetter(key), values)), depth - 1)
+        if fields[key] is None:
+            return None
+    return fields if kind is dict else tuple(fields.values())
 
 
 def _is_array(field: Any) -> bool:

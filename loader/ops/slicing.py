@@ -10,7 +10,7 @@ from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.random_keys import Indices, derive
 from feedline.graph.rows import Rows, gather
-from feedline.graph.sequence import IndexOp, SequenceState, Stream
+from feedline.graph.sequence import Asking, IndexOp, SequenceState, Stream
 from feedline.ops.growth import Passes, growths
 
 
@@ -30,6 +30,8 @@ def empty_pass() -> DataError:
 
 class Counting(IndexOp):
     """An operation that only counts, and so can count steps as well as elements."""
+
+    in_bulk = True
 
     def size(self, epoch: EpochContext) -> int | None:
         return self.size_given(size_or_endless(epoch, self.input))
@@ -58,9 +60,7 @@ class Take(Counting):
         return self.input.read(context, index, pass_key)
 
     def stream(self, state: SequenceState) -> Stream:
-        source = state.input()
-        while state.count < self.count and (item := (yield source)):
-            yield item
+        yield from state.relay(state.input(), self.count)
 
 
 class Skip(Counting):
@@ -86,11 +86,12 @@ class Skip(Counting):
 
     def stream(self, state: SequenceState) -> Stream:
         source, skipping = state.input(), 0 if state.count else self.count
-        while item := (yield source):
-            if skipping:
-                skipping -= 1
-            else:
-                yield item
+        while skipping and (yield Asking(source.peek) if source.in_bulk else source):
+            count = 1
+            if source.in_bulk:
+                source.advance(count := min(source.ready, skipping))
+            skipping -= count
+        yield from state.relay(source)
 
 
 class Repeat(Counting):
@@ -130,9 +131,7 @@ class Repeat(Counting):
         counters = state.counters
         for number in range(counters.get("pass", 0), ENDLESS if self.times is None else self.times):
             counters["pass"] = number
-            source = state.input(0, derive(state.pass_key, number))
-            while item := (yield source):
-                yield item
+            yield from state.relay(state.input(0, derive(state.pass_key, number)))
             if state.count == counters.get("before", 0):
                 raise empty_pass()
             counters["before"] = state.count

@@ -113,7 +113,11 @@ _WEIGHED_EVERY = 8
 
 
 class ReadAhead(Generic[T]):
-    """Gathers inputs from `poll`, and has `send(inputs, is_heavy)` make a request of them."""
+    """Gathers inputs from `poll`, and has `send(inputs, is_heavy)` make a request of them.
+
+    One answer of `poll` may hold several inputs: `count` says how many, and `weigh` gives the bytes
+    of one of them.
+    """
 
     def __init__(
         self,
@@ -121,6 +125,7 @@ class ReadAhead(Generic[T]):
         poll: Callable[[], T | Pending | None],
         weigh: Callable[[T], int],
         send: Callable[[list[T], bool], None],
+        count: Callable[[T], int] = lambda _: 1,
     ) -> None:
         self.is_exhausted = False
         # An error from reading the inputs. It is raised only after the outputs of the earlier
@@ -130,7 +135,16 @@ class ReadAhead(Generic[T]):
         self._poll = poll
         self._weigh = weigh
         self._send = send
+        self._count = count
         self._gathered: list[T] = []
+        # How many inputs are gathered, and the bytes of the last that was weighed.
+        self._inputs, self._weight = 0, lane.request_bytes
+
+    @property
+    def room(self) -> int:
+        """How many more inputs the next request should get."""
+        fitting = self._lane.request_bytes // max(self._weight, 1) + 1
+        return max(min(self._lane.task_size, fitting) - self._inputs, 1)
 
     def top_up(self) -> Pending | None:
         """Send what is ready and wanted. Returns what the next input waits for, if it must."""
@@ -140,7 +154,7 @@ class ReadAhead(Generic[T]):
             is_heavy, pending = self._gather()
             # A short request is made only for an empty lane, whose reader may need it now.
             if self._gathered and not (pending and self._lane.outstanding):
-                inputs, self._gathered = self._gathered, []
+                inputs, self._gathered, self._inputs = self._gathered, [], 0
                 self._send(inputs, is_heavy)
             if pending:
                 return pending
@@ -150,19 +164,21 @@ class ReadAhead(Generic[T]):
         self.is_exhausted, self._gathered = True, []
 
     def _gather(self) -> tuple[bool, Pending | None]:
-        gathered, poll, count = self._gathered, self._poll, len(self._gathered)
         try:
-            while count < self._lane.task_size:
-                if (found := poll()) is None:
+            while self._inputs < self._lane.task_size:
+                if (found := self._poll()) is None:
                     self.is_exhausted = True
                     break
                 if isinstance(found, Pending):
                     return False, found
-                gathered.append(found)
-                count += 1
-                is_weighed = count < _WEIGHED_EVERY or not count % _WEIGHED_EVERY
-                if is_weighed and self._weigh(found) * count >= self._lane.request_bytes:
-                    return True, None
+                self._gathered.append(found)
+                self._inputs += self._count(found)
+                if (
+                    answers := len(self._gathered)
+                ) < _WEIGHED_EVERY or not answers % _WEIGHED_EVERY:
+                    self._weight = self._weigh(found)
+                    if self._weight * self._inputs >= self._lane.request_bytes:
+                        return True, None
         except Exception as error:
             self.error, self.is_exhausted = error, True
         return False, None

@@ -6,21 +6,16 @@ of the positions that had been read by then.
 """
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 
 from feedline.errors import StateError
 from feedline.graph.graph import Graph
 from feedline.graph.node import Expansion, Node, Selection
-from feedline.graph.reader import HeldBack, Item, Pending, ReaderFactory, as_rows, ignore
+from feedline.graph.reader import HeldBack, Item, Pending, ReaderFactory, Run, as_rows, ignore
 from feedline.graph.rows import Rows, join
-from feedline.graph.snapshot import (
-    Address,
-    AssembledAddress,
-    ForwardedAddress,
-    SavePoint,
-    StageAddress,
-    snapshot_size,
-)
+from feedline.graph.snapshot import Address, SavePoint, depth_in_source, snapshot_size
 
 CHANGED_FUNCTION = (
     "Restore the data and the functions that it was saved with. To leave out more samples, add "
@@ -55,7 +50,14 @@ class Trail:
 
     def advance(self, address: Address) -> None:
         if self.latest is not None:
-            self.latest += _depth_in_source(address)
+            self.latest += depth_in_source(address)
+
+    def follow(self, count: int, depths: list[int]) -> None:
+        """`advance` and `note` for each of the elements after the first `count`."""
+        if self.latest is not None:
+            marks = list(accumulate(depths, initial=self.latest))
+            self._marks.update(enumerate(marks[1:], count + 1))
+            self.latest = marks[-1]
 
     def note(self, count: int) -> None:
         self._marks[count] = self.latest
@@ -72,21 +74,6 @@ class Trail:
         for count in (self._kept, *range(self._forgotten, last)):
             self._marks.pop(count, None)
         self._marks[first], self._kept, self._forgotten = kept, first, last
-
-
-def _depth_in_source(address: Address | int) -> int:
-    """It grows along a source, and doesn't depend on the nodes' numbers."""
-    total = 0
-    while type(address) is not int:
-        if type(address) is StageAddress:
-            total, address = total + address.ordinal, address.input
-        elif type(address) is ForwardedAddress:
-            address = address.member
-        elif type(address) is AssembledAddress and address.members:
-            address = address.members[-1]
-        else:
-            return total
-    return total + address
 
 
 _SHORTEST_GAP = 32
@@ -130,20 +117,41 @@ class SnapshotLog:
         self._add(start)
         self._gathered: list[Rows] = []
 
-    def poll(self) -> Item | Pending | None:
+    def poll(
+        self, most: int, after_each: Callable[[], None] | None = None
+    ) -> Item | Run | Pending | None:
+        """The next element, or from a reader with runs, up to `most` elements that are ready."""
         if self._behind and (pending := self.catch_up()):
             return pending
-        if type(found := self._reader.poll()) is Item:
-            self.count += 1
-            if trail := self.trail:
-                trail.advance(found.address)
-            if self.count >= self._due:
-                self._add(self.save_point())
-                if trail:
-                    trail.latest = self._reader.mark()
+        reader, trail = self._reader, self.trail
+        found = reader.peek() if reader.in_bulk else reader.poll()
+        if type(found) is Item:
             if trail:
-                trail.note(self.count)
+                trail.advance(found.address)
+            self._count_taken(1, after_each)
+        elif type(found) is Run:
+            found, done = found.cut(0, most), 0
+            depths = found.addresses.depths.tolist() if trail else []
+            while done < len(found):
+                # It stops wherever a snapshot is due, so that save points don't depend on runs.
+                count = 1 if after_each else min(len(found) - done, max(self._due - self.count, 1))
+                reader.advance(count)
+                if trail:
+                    trail.follow(self.count, depths[done : done + count])
+                self._count_taken(count, after_each)
+                done += count
         return found
+
+    def _count_taken(self, count: int, then: Callable[[], None] | None) -> None:
+        self.count += count
+        if self.count >= self._due:
+            self._add(self.save_point())
+            if self.trail:
+                self.trail.latest = self._reader.mark()
+        if self.trail:
+            self.trail.note(self.count)
+        if then:
+            then()
 
     def take(self, count: int) -> Rows | Pending:
         """The next `count` elements, or fewer at the end. No save point lies among them."""

@@ -2,24 +2,24 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import repeat
-from operator import itemgetter, length_hint
+from operator import itemgetter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from feedline.columns.values import weigh
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
 from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices
-from feedline.graph.reader import Entry, HeldBack, Item, LeftOut, Pending, Reader, Run, as_rows
+from feedline.graph.reader import HeldBack, Item, LeftOut, Pending, Reader, Run
 from feedline.graph.rows import Rows
-from feedline.graph.snapshot import Address, Snapshot, StageAddress, StageSnapshot
+from feedline.graph.snapshot import Address, Addresses, Snapshot, StageAddress, StageSnapshot, named
 from feedline.plan.tasks import StageInputs, TaskSpec
 from feedline.stream.lane import Lane, ReadAhead
 from feedline.stream.snapshot_log import SnapshotLog
-
-_NO_ROWS = as_rows([])
 
 
 class StagePass(NamedTuple):
@@ -54,19 +54,19 @@ class _Bad(NamedTuple):
 class StageReader(Reader):
     """Hands out the parts of a lane by element or in runs, and knows how far it has got."""
 
+    in_bulk = True
+
     def __init__(self, stage_pass: StagePass) -> None:
+        super().__init__()
         self._pass = stage_pass
         self._lane = stage_pass.lane
         self._lane.skip = stage_pass.skip
         # The bad samples that were met in reading ahead for its inputs, by the lane's positions.
         self._before_inputs = HeldBack(stage_pass.left_out)
-        # The lane's next position and ordinal, as of the last element taken before `_rows`.
-        self._next = 0, stage_pass.skip
-        self._rows = _NO_ROWS
-        # The run of `_rows`, and an iterator within it that shows how many are left.
-        self._run: Iterator[Entry] | None = None
-        self._countdown: Iterator[int] = iter(())
-        # What follows `_rows` in their part: rows of good elements, and the failures between.
+        # The lane's next position and ordinal before the run, and those of the run's elements.
+        self._before_run = 0, stage_pass.skip
+        self._positions: Indices = np.empty((0, 2), np.int64)
+        # What follows the run in its part: rows of good elements, and the failures between.
         self._rest: deque[Rows | _Bad | Failure] = deque()
         self._is_closed = self._has_ended = False
         # Whether it has left out bad samples after its last element. A resume mustn't meet them.
@@ -77,51 +77,20 @@ class StageReader(Reader):
         """Keep the lane supplied. Returns what its next request waits for, if it must."""
 
     @abstractmethod
-    def _inputs_at(self, positions: Indices) -> list[Any]:
+    def _inputs_at(self, positions: Indices) -> Indices | Addresses:
         """What addresses call the inputs at these lane positions: an index, or another address."""
-
-    @property
-    def _left(self) -> int:
-        return length_hint(self._countdown)
-
-    def poll(self) -> Item | Pending | None:
-        if self._run is None or not length_hint(self._countdown):
-            found = self.poll_run()
-            if self._run is None:
-                return found  # type: ignore[return-value]
-        value, key, origin, address = next(self._run)
-        if not length_hint(self._countdown):
-            self._drop_rows()
-        return tuple.__new__(Item, (value, key, origin, tuple.__new__(StageAddress, address)))
-
-    def poll_run(self) -> Run | Pending | None:
-        if not self._left and ((pending := self._load()) or not self._left):
-            return pending
-        self._run = self._run or self._entries()
-        return self._run
-
-    def poll_rows(self, most: int) -> Rows | Pending | None:
-        if not self._left and ((pending := self._load()) or not self._left):
-            return pending
-        start = len(self._rows) - self._left
-        rows = self._rows.cut(start, start + most)
-        self._run, self._countdown = None, iter(range(self._left - len(rows)))
-        if not self._left:
-            self._drop_rows()
-        return rows
 
     def close(self) -> None:
         self._is_closed = True
-        self._drop_rows()
+        self._leave_run()
         self._lane.close()
         self._rest.clear()
 
     def _next_position(self) -> tuple[int, int]:
         """The lane's position and ordinal that follow the last element taken."""
-        if not (taken := len(self._rows) - self._left):
-            return self._next
-        assert self._rows.positions is not None
-        position, ordinal = self._rows.positions[taken - 1].tolist()
+        if not self._taken:
+            return self._before_run
+        position, ordinal = self._positions[self._taken - 1].tolist()
         return (position, ordinal + 1) if self._pass.expands else (position + 1, 0)
 
     def _inputs_taken(self) -> int:
@@ -129,25 +98,16 @@ class StageReader(Reader):
         position, ordinal = (self._lane.asked, 0) if self._has_ended else self._next_position()
         return position + bool(ordinal)
 
-    def _drop_rows(self) -> None:
-        self._next = self._next_position()
-        self._rows, self._run, self._countdown = _NO_ROWS, None, iter(())
+    def _leave_run(self) -> None:
+        self._before_run = self._next_position()
+        self._positions = np.empty((0, 2), np.int64)
+        super()._leave_run()
 
-    def _entries(self) -> Iterator[Entry]:
-        """Made one at a time: thousands at once would set off the trainer's garbage collector."""
-        rows = self._rows.cut(len(self._rows) - self._left, len(self._rows))
-        assert rows.positions is not None
-        inputs = self._inputs_at(rows.positions[:, 0])
-        ordinals = self._countdown = iter(rows.positions[:, 1].tolist())
-        addresses = zip(repeat(self._pass.node), repeat(self._pass.spec.pass_key), inputs, ordinals)
-        return zip(rows.values, rows.keys.tolist(), rows.origins.tolist(), addresses, strict=True)
-
-    def _load(self) -> Pending | None:
-        """Move on to the next good elements, if there are any."""
-        self._drop_rows()
-        while not self._left and not self._is_closed:
+    def _next(self) -> Run | Pending | None:
+        while not self._is_closed:
             if self._rest:
-                self._take_up(self._rest.popleft())
+                if run := self._take_up(self._rest.popleft()):
+                    return run
                 continue
             pending = self._ask()
             if self._lane.has_part:
@@ -162,7 +122,7 @@ class StageReader(Reader):
                 self.close()
         return None
 
-    def _take_up(self, found: Rows | _Bad | Failure) -> None:
+    def _take_up(self, found: Rows | _Bad | Failure) -> Run | None:
         if isinstance(found, _Bad):
             failure, position, ordinal, key, row = found
             failure = self._pass.admitted(failure, self._pass.spec.first + position, ordinal, key)
@@ -170,9 +130,25 @@ class StageReader(Reader):
         if isinstance(found, Failure):
             self._ended_in_failures = True
             self._pass.left_out.add(found)
-        elif len(found):
-            self._rows, self._countdown = found, iter(range(len(found)))
-            self._ended_in_failures = False
+            return None
+        if not len(found):
+            return None
+        assert found.positions is not None
+        self._ended_in_failures = False
+        self._positions, found.positions = found.positions, None
+        return Run(found, self._addresses_at(self._positions))
+
+    def _addresses_at(self, positions: Indices) -> Addresses:
+        node, pass_key = self._pass.node, self._pass.spec.pass_key
+        # The ordinals are copied, or held addresses would keep the whole part in memory.
+        inputs, ordinals = self._inputs_at(positions[:, 0]), positions[:, 1].copy()
+
+        def make(rows: Indices) -> list[Address]:
+            own = inputs.select(rows) if isinstance(inputs, Addresses) else inputs[rows].tolist()
+            return named(StageAddress, repeat(node), repeat(pass_key), own, ordinals[rows].tolist())
+
+        depths = inputs.depths if isinstance(inputs, Addresses) else inputs
+        return Addresses.made_by(make, depths + ordinals)
 
     def _receive(self) -> None:
         packed, within = self._lane.receive()
@@ -220,8 +196,8 @@ class RangeReader(StageReader):
             self._lane.ask(self._pass.spec, self._unasked)
             self._unasked = 0
 
-    def _inputs_at(self, positions: Indices) -> list[Any]:
-        return (self._pass.spec.first + positions).tolist()  # type: ignore[no-any-return]
+    def _inputs_at(self, positions: Indices) -> Indices:
+        return self._pass.spec.first + positions
 
     def snapshot(self) -> StageSnapshot:
         position, skip = (self._lane.asked, 0) if self._ended_in_failures else self._next_position()
@@ -244,42 +220,44 @@ class ElementReader(StageReader):
 
     def __init__(self, stage_pass: StagePass, source: SnapshotLog | Item) -> None:
         super().__init__(stage_pass)
-        # Those of the inputs from the lane's position `_oldest` on, whose outputs may still come.
-        self._addresses: list[Address] = []
+        # The addresses of the inputs whose outputs may still come: from lane position `_oldest` on.
+        self._addresses = Addresses.of([])
         self._oldest = 0
         # The source's progress after so many inputs, and as of the last input that was forgotten.
         self._progress: dict[int, tuple[Progress, ...]] = {}
         self._reached: tuple[Progress, ...] = ()
         self._source = source if isinstance(source, SnapshotLog) else None
-        self._read_ahead: ReadAhead[Item] | None = None
+        self._read_ahead: ReadAhead[Item | Run] | None = None
         if isinstance(source, Item):
             self._send([source], False)
         else:
-            poll = self._poll_with_progress if stage_pass.counted else source.poll
-            self._read_ahead = ReadAhead(self._lane, poll, _weigh_item, self._send)
+            self._read_ahead = ReadAhead(self._lane, self._poll, _weigh_one, self._send, _count)
 
-    def _poll_with_progress(self) -> Item | Pending | None:
+    def _poll(self) -> Item | Run | Pending | None:
+        assert self._source and self._read_ahead
+        after_each = self._note_progress if self._pass.counted else None
+        return self._source.poll(self._read_ahead.room, after_each)
+
+    def _note_progress(self) -> None:
         assert self._source
-        if type(found := self._source.poll()) is Item:
-            self._progress[self._source.count - self._pass.spec.first] = self._source.progress()
-        return found
+        self._progress[self._source.count - self._pass.spec.first] = self._source.progress()
 
-    def _send(self, items: list[Item], is_heavy: bool) -> None:
-        self._addresses += [item.address for item in items]
-        inputs = tuple(StageInputs(as_rows(items).packed()))
-        self._lane.ask(self._pass.spec, len(items), inputs, is_heavy)
+    def _send(self, found: list[Any], is_heavy: bool) -> None:
+        run = Run.of(found) if type(found[0]) is Item else Run.joined(found)
+        self._addresses = Addresses.joined([self._addresses, run.addresses])
+        self._lane.ask(self._pass.spec, len(run), tuple(StageInputs(run.rows.packed())), is_heavy)
 
     def _ask(self) -> Pending | None:
         if self._pass.counted:
             self._reached = self.progress()
             for inputs in range(self._oldest, self._lane.position):
                 self._progress.pop(inputs + 1, None)
-        del self._addresses[: self._lane.position - self._oldest]
+        self._addresses = self._addresses.select(slice(self._lane.position - self._oldest, None))
         self._oldest = self._lane.position
         if not self._source or not self._read_ahead:
             return None
         first = self._pass.spec.first
-        self._source.forget_between(first + self._next[0], first + self._lane.position)
+        self._source.forget_between(first + self._before_run[0], first + self._lane.position)
         with self._pass.left_out.diverted(self._hold_back):
             pending = self._read_ahead.top_up()
         if self._read_ahead.error and not self._lane.outstanding:
@@ -293,8 +271,8 @@ class ElementReader(StageReader):
         if (position := self._source.count - self._pass.spec.first) or not self._pass.skip:
             self._before_inputs.add(position, failure)
 
-    def _inputs_at(self, positions: Indices) -> list[Any]:
-        return list(map(self._addresses.__getitem__, (positions - self._oldest).tolist()))
+    def _inputs_at(self, positions: Indices) -> Addresses:
+        return self._addresses.select(positions - self._oldest)
 
     def snapshot(self) -> Snapshot:
         assert self._source
@@ -325,5 +303,9 @@ class ElementReader(StageReader):
             self._source.close()
 
 
-def _weigh_item(item: Item) -> int:
-    return weigh(item.value)
+def _weigh_one(found: Item | Run) -> int:
+    return found.rows.weigh() // len(found) if isinstance(found, Run) else weigh(found.value)
+
+
+def _count(found: Item | Run) -> int:
+    return len(found) if type(found) is Run else 1

@@ -153,6 +153,11 @@ class Mix(Merge):
         # States hold the names and weights apart from these, since a remix may change them.
         return {"named": True, "stop": self.stop, "by_size": self.by_size}
 
+    @property
+    def in_bulk(self) -> bool:  # type: ignore[override]
+        # A run is cut from each input, which costs more than it saves if each has few turns in it.
+        return not self.by_size and len(self.inputs) <= 16
+
     def reads(self, number: int) -> Node:
         return self.inputs[self._numbers[number]]
 

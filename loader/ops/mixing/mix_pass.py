@@ -3,15 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline.graph.progress import InputTotals, Progress, latest_totals
-from feedline.graph.reader import Reader
-from feedline.graph.sequence import SequenceState, Stream
+from feedline.graph.reader import Reader, Run
+from feedline.graph.sequence import Asking, Planned, SequenceState, Stream
 
 if TYPE_CHECKING:
     from feedline.ops.mixing.mix import Mix
@@ -92,6 +91,12 @@ class MixPass:
             InputTotals(name, *self._counters.get(f"totals {name}", (0, 0, 0)))
             for name in mix.labels
         ]
+        self._keys = [f"totals {name}" for name in mix.labels]
+        self._readers: dict[int, Reader] = {}
+        self._is_counted = bool(mix.input_names) and mix in self._epoch.graph.counted
+        self._log = [each for each in self._totals if each.elements]
+        # If weights count elements: whose turn it is at each output from `_first_turn` on.
+        self._first_turn, self._turns = 0, np.empty(0, np.int64)
 
     def _count_from_passes(self) -> None:
         """In state formats 1 and 2, a list's counters have only the inputs' finished passes."""
@@ -103,45 +108,76 @@ class MixPass:
             self._counters.update({f"before {name}": 0} if passes else {})
 
     def stream(self) -> Stream:
-        mix, state, counters, totals = self._mix, self._state, self._counters, self._totals
+        mix, state, counters, readers = self._mix, self._state, self._counters, self._readers
         counters.setdefault("amount", 0)
         counters.setdefault("largest", 0)
-        readers: dict[int, Reader] = {}
-        log, end = [each for each in totals if each.elements], self._end()
-        is_counted = bool(mix.input_names) and mix in self._epoch.graph.counted
-        by_size, keys = mix.by_size, [f"totals {name}" for name in mix.labels]
-        amount, largest = counters["amount"], counters["largest"]
-        for number in self._turns_by_size() if by_size else self._turns_by_count():
-            if amount >= end:
+        end = self._end()
+        for number in self._turns_by_size() if mix.by_size else self._turns_by_count():
+            if counters["amount"] >= end:
                 return
-            elements, given, passes = counters.get(key := keys[number]) or (0, 0, 1)
+            name, elements, given, passes = self._totals[number]
             if number not in readers:
                 readers[number] = self._reader(number, passes := passes or 1)
-            while (item := (yield readers[number])) is None:
-                name = mix.labels[number]
+            while not (
+                found := (yield Asking(readers[number].peek) if state.in_bulk else readers[number])
+            ):
                 if mix.stop == "first" and elements:
                     return
                 if given == counters.get(f"before {name}", 0):
                     raise gave_nothing(name)
                 counters[f"before {name}"] = given
-                if amount >= (end := self._end()):
+                if counters["amount"] >= (end := self._end()):
                     return
                 passes += 1
                 readers[number] = self._reader(number, passes)
-            size = item.value[0] if by_size else 1
-            counters[key] = now = elements + 1, given + size, passes
-            counters["amount"] = amount = amount + size
-            if size > largest:
-                counters["largest"] = largest = size
-            if by_size or is_counted:
-                totals[number] = tuple.__new__(InputTotals, (mix.labels[number], *now))
-            if is_counted:
-                log = latest_totals(log) if len(log) > 2 * len(totals) + 32 else log
-                log.append(totals[number])
-                state.own_progress = (
-                    tuple.__new__(Progress, (mix, state.count + 1, log, len(log))),
-                )
-            yield state.assembled((item,)) if by_size else state.forwarded(item)
+            if state.in_bulk:
+                self._totals[number] = InputTotals(name, elements, given, passes)
+                yield self._planned(math.ceil(min(end - counters["amount"], _TURNS_AHEAD)))
+                continue
+            size = found.value[0] if mix.by_size else 1
+            self._note(number, 1, size, passes, state.count + 1)
+            yield state.assembled((found,)) if mix.by_size else state.forwarded(found)
+
+    def _planned(self, most: int) -> Planned:
+        """The next turns, up to the first whose input has no element ready."""
+        state, readers = self._state, self._readers
+        turns = self._turns[state.count - self._first_turn :][:most]
+        for number in range(len(self._totals)):
+            ready = readers[number].ready if number in readers else 0
+            if len(places := (turns == number).nonzero()[0]) > ready:
+                turns = turns[: places[ready]]
+        runs: list[Any] = [
+            readers[number].peek().cut(0, count)  # type: ignore[union-attr]
+            for number, count in enumerate(np.bincount(turns).tolist())
+            if count
+        ]
+        run, listed = (
+            Run.joined(runs).select(turns.argsort(kind="stable").argsort()),
+            turns.tolist(),
+        )
+
+        def settle(before: int, after: int) -> None:
+            some = listed[before:after]
+            for number in set(some):
+                readers[number].advance(count := some.count(number))
+                self._note(number, count, 1, self._totals[number].passes, state.count)
+
+        return Planned(state.forwarded_run(run), settle)
+
+    def _note(self, number: int, count: int, size: float, passes: int, outputs: int) -> None:
+        """An input has given `count` more elements of this size, of the mix's `outputs` in all."""
+        counters, (name, elements, given, _) = self._counters, self._totals[number]
+        now = elements + count, given + count * size, passes
+        counters[self._keys[number]] = now
+        counters["amount"] += count * size
+        if size > counters["largest"]:
+            counters["largest"] = size
+        self._totals[number] = totals = InputTotals(name, *now)
+        if self._is_counted:
+            if len(self._log) > 2 * len(self._totals) + 32:
+                self._log = latest_totals(self._log)
+            self._log.append(totals)
+            self._state.own_progress = (Progress(self._mix, outputs, self._log, len(self._log)),)
 
     def _reader(self, number: int, passes: int) -> Reader:
         state, key = self._state, self._mix.name_keys[number]
@@ -156,8 +192,12 @@ class MixPass:
 
     def _turns_by_count(self) -> Iterator[int]:
         route = self._epoch.table(self._mix.schedule).route
-        for start in count(self._state.count, _TURNS_AHEAD):
-            yield from route(np.arange(start, start + _TURNS_AHEAD))[0].tolist()
+        while True:
+            start = self._first_turn = self._state.count
+            self._turns = route(np.arange(start, start + _TURNS_AHEAD))[0]
+            listed = self._turns.tolist()
+            while self._state.count < start + _TURNS_AHEAD:
+                yield listed[self._state.count - start]
 
     def _turns_by_size(self) -> Iterator[int]:
         counters, state, totals = self._counters, self._state, self._totals

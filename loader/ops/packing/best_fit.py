@@ -2,19 +2,24 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from feedline.batchify.arrays import Array
+from feedline.columns.kinds import offsets_of
 from feedline.graph.node import Node
 from feedline.graph.reader import Item, copied
-from feedline.graph.sequence import Assembly, SequenceState, Stream
+from feedline.graph.sequence import Planned, SequenceState, Stream
+from feedline.graph.snapshot import Addresses
 from feedline.ops.packing.documents import ByField, length_of
-from feedline.ops.packing.pack import Pack
+from feedline.ops.packing.pack import Pack, are_alike
 
 # Trying more costs time, and uses up the small sizes that later rows need.
 _PAIRS_TRIED = 32
+_ROWS_AT_ONCE = 32
 
 
 class _Unplaced:
@@ -80,6 +85,14 @@ _FULL_ENOUGH_PERCENT, _KEPT_DIVISOR = 99, 4
 _Held = tuple[int, Item]
 
 
+class _Row(NamedTuple):
+    members: list[Item]
+    # The offset into the first member.
+    start: int
+    # For a full row that is cut from a long document, its number since the last other row. Else 0.
+    cut: int
+
+
 class BestFit(Pack):
     """Divides a buffer of documents among rows. Any row may be padded, so none is dropped.
 
@@ -135,23 +148,43 @@ class BestFit(Pack):
         return deque(buffer[n] for n in order), [buffer[n] for n in sorted(staying)]
 
     def _next_rows(self, state: SequenceState, leaving: deque[_Held]) -> Stream:
-        """The row of as many documents as fit, after the full rows that are cut from them."""
-        row, room, full_rows = [], self._length, list[tuple[Item, int]]()
+        """Put out some of the rows of the documents that leave."""
+        done = state.counters.get("cut", 0)
+        rows = list(islice(self._rows_of(leaving), done, done + max(done, _ROWS_AT_ONCE)))
+
+        def settle(before: int, after: int) -> None:
+            for row in rows[before:after]:
+                state.counters["cut"] = row.cut
+                for _ in () if row.cut else row.members:
+                    leaving.popleft()
+
+        members = [member for row in rows for member in row.members]
+        if not are_alike([member.value for member in members]):
+            for number, row in enumerate(rows):
+                settle(number, number + 1)
+                yield state.assembled(row.members, row.start)
+            return
+        fields, sizes = self._end_to_end([(row.members, row.start) for row in rows])
+        origins: list[Any] = [[member.origin for member in row.members] for row in rows]
+        made = self._as_rows(state, fields, sizes, origins)
+        addresses = Addresses.of([member.address for member in members])
+        bounds, starts = offsets_of(list(map(len, origins))), np.array([row.start for row in rows])
+        yield Planned(state.assembled_run(made, addresses, bounds[:-1], bounds[1:], starts), settle)
+
+    def _rows_of(self, leaving: deque[_Held]) -> Iterator[_Row]:
+        """Each row of as many documents as fit, after the full rows that are cut from them."""
+        row, room, cut, start = list[Item](), self._length, 0, 0
         for size, document in leaving:
-            if (room := room - size) < 0:
-                break
+            if size > room:
+                yield _Row(row, start, 0)
+                row, room, cut = [], self._length, 0
+            end = length_of(document.value) - size
+            for offset in range(0, end, self._length):
+                yield _Row([document], offset, cut := cut + 1)
+            start = start if row else end
             row.append(document)
-            if end := length_of(document.value) - size:
-                full_rows += [(document, start) for start in range(0, end, self._length)]
-        for number in range(state.counters.get("cut", 0), len(full_rows)):
-            document, start = full_rows[number]
-            state.counters["cut"] = number + 1
-            yield Assembly([document], start)
-        state.counters["cut"] = 0
-        start = length_of(row[0].value) - leaving[0][0]
-        for _ in row:
-            leaving.popleft()
-        yield Assembly(row, start)
+            room -= size
+        yield _Row(row, start, 0)
 
     def pieces(self, arrays: list[Array], used: int) -> list[Array]:
         length = self._length

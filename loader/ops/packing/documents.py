@@ -4,7 +4,6 @@ import numbers
 import reprlib
 from collections.abc import Mapping
 from functools import lru_cache, partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from feedline import arguments
 from feedline.batchify.arrays import NUMBER_KINDS, Array, dtype_of, holds, ndim_of
 from feedline.batchify.packed import IGNORED, LABEL_FIELDS, MASK_FIELDS, TOKEN_FIELDS
+from feedline.columns.kinds import Ragged, offsets_of
 from feedline.errors import AmbiguityError, ArgumentError
 from feedline.graph.calls import call_whole
 from feedline.graph.contexts import TaskContext
@@ -76,22 +76,20 @@ class Documents(Annotate):
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         values = rows.values
         if values and (ended := call_whole(context, self, partial(self._all, values), rows.keys)):
-            return rows.with_values(ended)
+            return rows.with_columns(ended)
         return super().apply(context, rows)
 
-    def _all(self, arrays: list[Any]) -> list[Array] | None:
+    def _all(self, arrays: list[Any]) -> Ragged | None:
         """Vectors of one dtype pass or fail together, and are ended in one copy."""
         if set(map(type, arrays)) != {np.ndarray} or set(map(ndim_of, arrays)) != {1}:
             return None
         if len(set(map(dtype_of, arrays))) > 1 or arrays[0].dtype.kind not in "iu":
             return None
-        if not len(end := self.annotated(arrays[0][:0])):
-            return arrays
+        end = self.annotated(arrays[0][:0])
         pieces: list[Any] = [end] * (2 * len(arrays))
         pieces[::2] = arrays
-        joined = np.concatenate(pieces)
-        starts = accumulate([len(array) + 1 for array in arrays], initial=0)
-        return [joined[start:stop] for start, stop in pairwise(starts)]
+        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays)) + len(end)
+        return Ragged._of(np.concatenate(pieces), offsets_of(lengths))
 
     def annotated(self, value: Any) -> Document:
         tokens: Array = value

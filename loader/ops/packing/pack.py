@@ -1,7 +1,9 @@
 """`pack`: joining documents and cutting them into rows of one length."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,13 +11,14 @@ import numpy as np
 from feedline.batchify.arrays import Array, dtype_of
 from feedline.batchify.packed import fill_positions
 from feedline.columns.deferred import DeferredRows
+from feedline.columns.kinds import Ragged, offsets_of
 from feedline.errors import FeedlineError
 from feedline.graph.node import Node
 from feedline.graph.origin_codes import OriginCode, as_origins
-from feedline.graph.random_keys import Keys
-from feedline.graph.reader import Entry
+from feedline.graph.random_keys import Indices
+from feedline.graph.reader import Item, Run
 from feedline.graph.rows import Rows
-from feedline.graph.sequence import Assembly, InRuns, SequenceOp, SequenceState, Stream
+from feedline.graph.sequence import Asking, Planned, SequenceOp, SequenceState, Stream
 from feedline.ops.packing.documents import (
     TOKENS,
     ByField,
@@ -24,6 +27,7 @@ from feedline.ops.packing.documents import (
     length_of,
     padding_of,
 )
+from feedline.ops.sizes import as_columns
 
 _INT32 = np.dtype(np.int32)
 
@@ -52,6 +56,7 @@ class Pack(SequenceOp):
     """Holds documents until they fill a row. The last may go on in the next row."""
 
     name = "pack"
+    in_bulk = True
 
     def __init__(
         self, source: Node, length: int, eos: ByField | None, pad: ByField, last: str | None
@@ -70,33 +75,95 @@ class Pack(SequenceOp):
         return {"length": self._length, "eos": self._eos is not None, **last}
 
     def stream(self, state: SequenceState) -> Stream:
-        documents: list[Entry] = yield state.restore()
-        arrivals: Iterator[Entry] = iter(())
-        source = InRuns(state.input())
-        state.holds(lambda: documents)
+        source, length = state.input(), self._length
+        restored = yield state.restore()
+        # The documents that aren't used up, none of them empty, and their lengths.
+        parts = [Run.of(restored)] if restored else []
+        lengths = [_lengths(part.rows) for part in parts]
+        del restored
         # The tokens at the start of the first document that earlier rows took.
         used = state.counters.get("used", 0)
-        available = sum(length_of(document[0]) for document in documents) - used
-        size = length_of(documents[-1][0]) if documents else 0
-        length = self._length
+        available = sum(int(each.sum()) for each in lengths) - used
+
+        def settle(before: int, after: int) -> None:
+            state.counters["used"] = offset = int(offsets[after])
+            held = slice(firsts[after], firsts[after] + bool(offset))
+            state.holds(partial(documents.addresses.select, held))
+            source.advance(int(reach[after] - reach[before]))
+
         while True:
+            # Where each document of the last part lies among those that the source shows.
+            places, shown = np.empty(0, np.int64), 0
             while available < length:
-                if document := next(arrivals, None):
-                    value = document[0]
-                    if size := length_of(value) if type(value) is dict else len(value):
-                        documents.append(document)
-                        available += size
-                elif run := (yield source):
-                    arrivals = iter(run)
-                elif available and self.pads_last:
-                    break
-                else:
+                source.advance(shown)
+                if not (run := (yield Asking(source.peek))):
+                    if available and self.pads_last:
+                        state.counters["used"] = 0
+                        state.holds(tuple)
+                        yield state.assembled(Run.joined(parts).items(), used)
                     return
-            row = Assembly(documents, used)
-            available = available - length if available > length else 0
-            documents = documents[-1:] if available else []
-            state.counters["used"] = used = size - available if available else 0
-            yield row
+                shown, places = len(run), (found := _lengths(run.rows)).nonzero()[0]
+                if len(places):
+                    parts.append(run if len(places) == shown else run.select(places))
+                    lengths.append(found[places])
+                    available += int(found.sum())
+            documents, starts = Run.joined(parts), offsets_of(np.concatenate(lengths))
+            # Row `n` begins `offsets[n]` tokens into document `firsts[n]`, and ends in the document
+            # before `stops[n]`. It needs `reach[n + 1]` of the documents that the source shows.
+            cuts = used + length * np.arange(available // length + 1)
+            firsts, stops = starts.searchsorted(cuts, "right") - 1, starts.searchsorted(cuts[1:])
+            offsets = cuts - starts[firsts]
+            earlier = np.zeros(len(documents) + 1 - len(places), np.int64)
+            reach = np.concatenate([earlier, places + 1])[np.concatenate([[0], stops])]
+
+            if rows := self._cut_rows(state, documents.rows, starts, cuts, firsts[:-1], stops):
+                run = state.assembled_run(rows, documents.addresses, firsts, stops, offsets)
+                yield Planned(run, settle)
+            else:
+                items = documents.items()
+                for row, (first, stop) in enumerate(zip(firsts, stops, strict=False)):
+                    settle(row, row + 1)
+                    yield state.assembled(items[first:stop], int(offsets[row]))
+            source.advance(shown - int(reach[-1]))
+            first, used, available = int(firsts[-1]), int(offsets[-1]), available % length
+            parts = [documents.cut(first, len(documents))] if available else []
+            lengths = [np.diff(starts[first:])]
+
+    def _cut_rows(
+        self,
+        state: SequenceState,
+        documents: Rows,
+        starts: Indices,
+        cuts: Indices,
+        firsts: Indices,
+        stops: Indices,
+    ) -> Rows | None:
+        """The rows between `cuts`, unless the documents differ in their fields or dtypes."""
+        columns = as_columns(documents.values) if documents.columns is None else documents.columns
+        fields = columns if type(columns) is dict else {TOKENS: columns}
+        if any(type(field) is not Ragged for field in fields.values()):
+            return None
+        first, last = int(cuts[0]), int(cuts[-1])
+        tokens = {name: field.values[first:last].copy() for name, field in fields.items()}
+        bounds = np.union1d(cuts, starts[firsts[0] + 1 : stops[-1]])
+        pieces, origins = np.diff(bounds).tolist(), documents.origins.tolist()
+        sizes = [[*pieces[a:b], 0] for a, b in pairwise(bounds.searchsorted(cuts).tolist())]
+        spans = zip(firsts.tolist(), stops.tolist(), strict=True)
+        return self._as_rows(state, tokens, sizes, [origins[a:b] for a, b in spans])
+
+    def _as_rows(
+        self,
+        state: SequenceState,
+        fields: dict[str, Array],
+        sizes: list[list[int]],
+        origins: list[OriginCode],
+    ) -> Rows:
+        """The next outputs, from what `_end_to_end` gives."""
+        columns: dict[str, Any] = {name: a.reshape(-1, self._length) for name, a in fields.items()}
+        # Made now, these would triple the memory of a step that waits for other ranks.
+        columns["segment_ids"] = DeferredRows(_fill_segment_ids, sizes, self._length, _INT32)
+        columns["positions"] = DeferredRows(_fill_positions, sizes, self._length, _INT32)
+        return Rows(state.next_keys(len(sizes)), as_origins(origins), columns=columns)
 
     def pieces(self, arrays: list[Array], used: int) -> list[Array]:
         """The part of each of a row's documents that belongs to it. `arrays` may be changed."""
@@ -104,31 +171,20 @@ class Pack(SequenceOp):
         arrays[-1] = arrays[-1][: self._length - sum(map(len, arrays[:-1]))]
         return arrays
 
-    def assemble(self, members: Sequence[Entry], used: int) -> tuple[Any, OriginCode]:
+    def assemble(self, members: Sequence[Item], used: int) -> tuple[Any, OriginCode]:
         row, sizes = self._end_to_end([(members, used)])
         row["segment_ids"], row["positions"] = _segment_ids(sizes), np.empty(self._length, _INT32)
         _fill_positions(row["positions"], sizes)
-        return row, [member[2] for member in members]
-
-    def assemble_rows(self, keys: Keys, assemblies: Sequence[Assembly]) -> Rows:
-        if not _are_alike([member[0] for members, _ in assemblies for member in members]):
-            return super().assemble_rows(keys, assemblies)
-        fields, sizes = self._end_to_end(assemblies)
-        columns: dict[str, Any] = {name: a.reshape(-1, self._length) for name, a in fields.items()}
-        # Made now, these would triple the memory of a step that waits for other ranks.
-        columns["segment_ids"] = DeferredRows(_fill_segment_ids, sizes, self._length, _INT32)
-        columns["positions"] = DeferredRows(_fill_positions, sizes, self._length, _INT32)
-        origins = as_origins([[member[2] for member in members] for members, _ in assemblies])
-        return Rows(keys, origins, columns=columns)
+        return row, [member.origin for member in members]
 
     def _end_to_end(
-        self, rows: Sequence[tuple[Sequence[Entry], int]]
+        self, rows: Sequence[tuple[Sequence[Item], int]]
     ) -> tuple[dict[str, Array], list[list[int]]]:
         """Each field of these rows as one flat array, and the sizes of each row's pieces."""
         fields: defaultdict[str, list[Array]] = defaultdict(list)
         sizes = []
         for members, used in rows:
-            for field, arrays in _by_field([member[0] for member in members]).items():
+            for field, arrays in _by_field([member.value for member in members]).items():
                 fields[field] += (pieces := self.pieces(arrays, used))
                 if room := self._length - sum(lengths := list(map(len, pieces))):
                     dtype = np.result_type(*set(map(dtype_of, pieces)))
@@ -137,7 +193,15 @@ class Pack(SequenceOp):
         return {field: np.concatenate(pieces) for field, pieces in fields.items()}, sizes
 
 
-def _are_alike(documents: list[Any]) -> bool:
+def _lengths(documents: Rows) -> Indices:
+    columns = documents.columns
+    first = next(iter(columns.values())) if type(columns) is dict else columns
+    if type(first) is Ragged:
+        return first.lengths
+    return np.fromiter(map(length_of, documents.values), np.int64, len(documents))
+
+
+def are_alike(documents: list[Any]) -> bool:
     """Whether they have the same fields and dtypes, so that joining them changes none."""
     if dict not in (kinds := set(map(type, documents))):
         return len(set(map(dtype_of, documents))) == 1
