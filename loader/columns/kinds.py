@@ -13,9 +13,9 @@ and iterates over its values as a plain loop would see them.
 """
 
 import operator
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise, repeat
+from functools import partial
+from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
@@ -32,34 +32,35 @@ Choice = slice | NDArray[np.int64]
 
 # From this mean length on, copying row by row is quicker than an index for every number.
 _LONG_ROW = 128
+_TREES = dict, tuple
 
 
-class Column(ABC):
-    """The kinds other than arrays."""
+class Column:
+    """The kinds other than arrays. It is no `ABC`, which would make `isinstance` slow."""
 
     __slots__ = ()
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        raise NotImplementedError
 
-    @abstractmethod
-    def __iter__(self) -> Iterator[Any]: ...
+    def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
 
-    @abstractmethod
     def __getitem__(self, rows: Choice) -> Self:
         """A slice shares its memory with this column."""
+        raise NotImplementedError
 
     @property
-    @abstractmethod
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        raise NotImplementedError
 
-    @abstractmethod
     def copy(self) -> Self:
         """One whose values can be changed without any effect on these."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _parts(self) -> tuple[Any, ...]:
         """Arrays and lists from which `_of` makes it again."""
+        raise NotImplementedError
 
     @classmethod
     def _of(cls, *parts: Any) -> Self:
@@ -82,7 +83,7 @@ class Scalars(Column):
         return iter(numbers)
 
     def __getitem__(self, rows: Choice) -> "Scalars":
-        return Scalars(rows_of(self.array, rows))
+        return Scalars(self.array[rows] if type(rows) is slice else self.array.take(rows))
 
     @property
     def nbytes(self) -> int:
@@ -235,7 +236,10 @@ def rows_of(column: Any, rows: Choice) -> Any:
 def map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
     """Apply `function` to every column in a tree of tuples and dicts."""
     if isinstance(columns, dict):
-        return {key: map_columns(function, field) for key, field in columns.items()}
+        return {
+            key: map_columns(function, field) if isinstance(field, _TREES) else function(field)
+            for key, field in columns.items()
+        }
     if isinstance(columns, tuple):
         return like(columns, (map_columns(function, field) for field in columns))
     return function(columns)
@@ -248,7 +252,8 @@ def leaves(columns: Any) -> list[Any]:
 
 
 def select(columns: Any, rows: Choice) -> Any:
-    return map_columns(lambda column: rows_of(column, rows), columns)
+    pick = operator.itemgetter(rows) if type(rows) is slice else partial(rows_of, rows=rows)
+    return map_columns(pick, columns)
 
 
 def unstack(columns: Any) -> list[Any]:
@@ -286,45 +291,45 @@ def joined(parts: Sequence[Any], rows: Choice | None = None) -> Any:
     Where the parts differ in kind, dtype or fields, the values are kept as they are, as objects.
     """
     first, kind = parts[0], type(parts[0])
-    if len(set(map(_form, parts))) > 1:
-        column: Any = Objects([value for part in parts for value in unstack(part)])
+    column: Any = None
+    if operator.countOf(map(type, parts), kind) < len(parts):
+        # Deferred arrays are arrays too.
+        is_dense = not any(isinstance(part, (Column, *_TREES)) for part in parts)
+        column = _concatenated(parts) if is_dense else None
     elif issubclass(kind, dict):
-        return {key: joined([part[key] for part in parts], rows) for key in first}
+        if len(set(map(tuple, parts))) == 1:
+            by_key = zip(first, zip(*map(dict.values, parts), strict=True), strict=True)
+            return {key: joined(fields, rows) for key, fields in by_key}
     elif issubclass(kind, tuple):
-        return like(first, (joined(fields, rows) for fields in zip(*parts, strict=True)))
+        if len(set(map(len, parts))) == 1:
+            return like(first, (joined(fields, rows) for fields in zip(*parts, strict=True)))
     elif len(parts) == 1:
         column = first
-    elif kind is Objects:
-        column = Objects([item for part in parts for item in part.items])
     elif kind is Scalars:
-        column = Scalars(_concatenated([part.array for part in parts]))
+        if (array := _concatenated([part.array for part in parts])) is not None:
+            column = Scalars(array)
     elif kind is Ragged:
-        offsets = offsets_of(np.concatenate([part.lengths for part in parts]))
-        column = Ragged._of(_concatenated([part.values for part in parts]), offsets)
-    else:
+        if (array := _concatenated([part.values for part in parts])) is not None:
+            column = Ragged._of(array, offsets_of(np.concatenate([p.lengths for p in parts])))
+    elif kind is not Objects:
         column = _concatenated(parts)
+    if column is None:
+        column = Objects(list(chain.from_iterable(map(unstack, parts))))
     # Column by column, so that the rows are picked while it is still in the processor's cache.
     return column if rows is None else rows_of(column, rows)
 
 
-def _form(part: Any) -> Any:
-    """Equal for parts that can be joined without a change to any value."""
-    kind = type(part)
-    if issubclass(kind, dict | tuple):
-        return kind, tuple(part) if issubclass(kind, dict) else len(part)
-    if kind is Objects:
-        return kind
-    if issubclass(kind, Column):
-        return kind, _form(part._parts()[0])
-    return part.dtype, part.shape[1:]
-
-
-def _concatenated(arrays: Sequence[Any]) -> Array:
-    """In the task's slot, if one is being written to."""
-    with slots.writing_to(None):
-        arrays = list(map(evaluated, arrays))
-    out = slots.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
-    return np.concatenate(arrays, out=out)
+def _concatenated(arrays: Sequence[Any]) -> Array | None:
+    """In the task's slot, if one is being written to. None if that would change a value."""
+    dtype, inner, length = arrays[0].dtype, arrays[0].shape[1:], 0
+    for array in arrays:
+        if array.dtype != dtype or array.shape[1:] != inner:
+            return None
+        length += array.shape[0]
+    if operator.countOf(map(type, arrays), np.ndarray) < len(arrays):
+        with slots.writing_to(None):
+            arrays = list(map(evaluated, arrays))
+    return np.concatenate(arrays, out=slots.empty((length, *inner), dtype))
 
 
 def packed(columns: Any) -> Any:

@@ -57,12 +57,14 @@ def _weigh(value: Any) -> int:
         return value.nbytes  # type: ignore[no-any-return]
     if kind is int or kind is float or kind is bool:
         return value.__sizeof__()  # type: ignore[no-any-return]
+    if kind is str or kind is bytes:
+        return len(value)
     if kind is tuple:
         return sum(map(_weigh, value))
     if kind is dict:
         return sum(map(_weigh, value.values()))
-    if isinstance(value, np.number):
-        return value.nbytes
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size
     if isinstance(value, (str, bytes)):  # a union would be built anew for each row of a file
         return len(value)
     if isinstance(value, (dict, UserDict)):
@@ -72,8 +74,6 @@ def _weigh(value: Any) -> int:
     if isinstance(value, list):
         some = value[:: len(value) // 4 + 1]
         return sum([_weigh(item) for item in some]) * len(value) // max(len(some), 1)
-    if isinstance(size := getattr(value, "nbytes", None), int):
-        return size
     if hasattr(value, "__dataclass_fields__"):
         return sum([_weigh(getattr(value, name)) for name in value.__dataclass_fields__])
     if hasattr(value, "getbands"):  # a Pillow image

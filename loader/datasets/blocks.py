@@ -175,7 +175,7 @@ _URLS_AHEAD = 8
 # usual number of them, up to the second size. Saved states depend on these.
 _WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 32 << 20, 1 << 30
 # A shuffled window leaves in tables of about this size.
-_TABLE_BYTES = 4 << 20
+_TABLE_BYTES = 8 << 20
 _END = object()
 _SEEDS = range(1 << 40)
 
