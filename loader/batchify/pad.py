@@ -22,6 +22,7 @@ from feedline.batchify.arrays import (
 )
 from feedline.batchify.base import FieldBatchify, mismatch
 from feedline.columns import tensors
+from feedline.columns.kinds import Ragged
 from feedline.errors import ArgumentError, BatchError
 from feedline.protocol import slots
 
@@ -97,6 +98,19 @@ class Pad(FieldBatchify):
                 _mark(row, value, axes)
             results.append(mask)
         return tuple(results) if results[1:] else batch
+
+    def combine_column(self, column: Any, field: str) -> Any:
+        if type(column) is not Ragged or column.values.ndim > 1 or self.axes or self.return_mask:
+            return super().combine_column(column, field)
+        lengths, dtype = column.lengths, self._result_dtype([column.values], field)
+        batch = slots.empty((len(column), self._rounded(int(lengths.max()))), dtype)
+        batch.fill(self.val)
+        width = batch.shape[1]
+        filled = (
+            _MASKS[lengths, :width] if width <= _SHORT_ROW else np.arange(width) < lengths[:, None]
+        )
+        batch[filled] = column.values.astype(dtype, copy=False)
+        return (batch, lengths) if self.return_lengths else batch
 
     def __repr__(self) -> str:
         options = [f"val={self.val}"]
