@@ -209,7 +209,7 @@ class Reader(ABC):
 
     def advance(self, count: int) -> None:
         """Take so many of the elements that `peek` has shown."""
-        if count:
+        if count and self._run is not None:  # it may have been closed before its consumer
             self._items = []
             self._taken += count
             self.ready -= count

@@ -1,7 +1,7 @@
 """Operations that run in one place, in order, and how all of them resume."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from itertools import repeat
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -233,8 +233,9 @@ class SequenceState(Reader):
         number, keys = self._number, made.keys
 
         def make(rows: Indices) -> list[Address]:
-            spans = zip(starts[rows].tolist(), stops[rows].tolist(), strict=True)
-            own = [tuple(members.select(slice(*span))) for span in spans]
+            spans = list(map(range, starts[rows].tolist(), stops[rows].tolist()))
+            flat = iter(members.select(np.fromiter(chain.from_iterable(spans), np.int64)))
+            own = [tuple(islice(flat, len(span))) for span in spans]
             fields = keys[rows].tolist(), details[rows].tolist(), own
             return named(AssembledAddress, repeat(number), *fields)
 

@@ -15,6 +15,7 @@ from feedline.graph.reader import Run
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import SequenceState
 from feedline.graph.snapshot import Addresses
+from feedline.ops.sizes import small_columns
 
 # A column with larger rows is held as objects, which are freed one by one and copied only once.
 _LARGE_ROW_BYTES = 1024
@@ -36,7 +37,11 @@ class Pool:
     def add(self, run: Run) -> Indices:
         """Returns the elements' numbers."""
         rows, used = run.rows, self._used
-        values = Objects(rows.values) if rows.columns is None else rows.columns
+        values = rows.columns
+        if values is None and type(self._values) is not Objects:
+            # Or one list, as after a resume or a bad sample, would turn all columns into objects.
+            values = small_columns(rows)
+        values = Objects(rows.values) if values is None else values
         origins, arrays = rows.origins, (rows.keys, *run.addresses.arrays)
         if not used:
             self._values = kinds.map_columns(lambda column: _empty(column, len(run)), values)

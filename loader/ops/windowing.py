@@ -27,6 +27,7 @@ from feedline.ops.grouping import KeyFunction, Reduce, Reducer, Windows, reduced
 from feedline.ops.maps import Annotate, Map
 from feedline.ops.pool import Pool, as_batches
 from feedline.ops.sizes import lengths_of, measured, small_columns
+from feedline.protocol import slots
 
 # Workers reduce ranges of this length, so the result can't depend on how tasks were cut.
 _REDUCED_RANGE = 1024
@@ -112,7 +113,7 @@ class _Bucket(Annotate):
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         if self.function is not len or not len(rows) or context.last_failure:
             return super().apply(context, rows)
-        with timed(context, self):
+        with timed(context, self), slots.writing_to(context.writer_for(self)):
             columns = rows.columns if rows.listed is None else small_columns(rows)
             if (lengths := lengths_of(columns, context.epoch)) is not None:
                 buckets = np.searchsorted(self._boundaries, lengths, "right")

@@ -1,6 +1,7 @@
 """Operations that work on runs of elements give the same, wherever the runs are cut."""
 
 import random
+import traceback
 
 import numpy as np
 import pytest
@@ -52,6 +53,14 @@ PIPES = {
         documents().flat_map(lambda a: [a, a[:2]]).pack(32).shuffle(6).batch(2)
     ),
     "mix": lambda: mixed().shuffle(9).pack(32, eos=1).batch(3).collate(Packed()),
+    "mix by count": lambda: (
+        fl.mix({"a": documents(), "b": documents().skip(3)}, {"a": 2, "b": 1}, stop="all")
+        .pack(32)
+        .batch(3)
+    ),
+    "passes": lambda: documents().take(200).concat(documents()).repeat(2).shuffle(40).batch(9),
+    "inner batch": lambda: documents().batch(3).shuffle(5).map(len).batch(2),
+    "shuffle, buckets": lambda: buckets(documents().map(fields).skip(0).shuffle(30)),
 }
 
 
@@ -91,7 +100,7 @@ def test_batches_and_states_do_not_depend_on_the_cuts(name, seed, cut):
     cut(lambda: rng.choice([1, 2, 7, 30, 100]))
     found, found_errors = history(pipe, **options)
     assert found == steps
-    assert name == "mix" or found_errors == errors == sorted(BAD)
+    assert name == "mix" or (found_errors == errors and set(errors) == BAD)
     step = rng.randrange(len(steps) // 2, len(steps))
     assert history(pipe, steps[step][2], **options)[0] == steps[step + 1 :]
 
@@ -120,3 +129,37 @@ def test_a_bad_sample_is_raised_after_the_same_steps(cut):
     expected = steps_before_error()
     cut(lambda: rng.randint(1, 40))
     assert len(expected) > 20 and steps_before_error() == expected
+
+
+@pytest.mark.parametrize("size", [1, 7, 100, 1000])
+def test_a_buffer_shuffles_runs_as_it_shuffles_single_elements(size, cut):
+    """The dtypes and the order of fields change along the stream, and the buffer keeps them."""
+    cut(lambda: 13)
+    source = documents().map(fields).skip(0)
+    in_runs, one_by_one = source.shuffle(size, seed=1), source.mux().shuffle(size, seed=1)
+    found, expected = (history(pipe.batch(5))[0] for pipe in (in_runs, one_by_one))
+    assert [step[:2] for step in found] == [step[:2] for step in expected]
+
+
+def test_buckets_reach_pad_as_columns_and_give_the_same(monkeypatch):
+    rows = [np.arange(n, n + n * 7 % 300, dtype=np.int32) for n in range(200)]
+    batches = fl.source(rows).bucket_by_length(len, [100, 257], [5, 3, 2])
+    pad = Pad(-1, "int64", round_to=8, return_lengths=True)
+    expected = [pad(batch) for batch in batches]
+    monkeypatch.setattr(Pad, "combine", None)
+    assert frozen(list(batches.collate(pad))) == frozen(expected)
+
+
+def test_a_resume_refills_a_buffer_without_waiting_inside_the_reader(monkeypatch):
+    pipe = PIPES["pack, shuffle"]()
+    steps, _ = history(pipe)
+    wait, callers = local._LocalLane.wait, set()
+
+    def note_callers(lane, deadline=None):
+        if not lane.has_part:
+            callers.update(frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+        wait(lane, deadline)
+
+    monkeypatch.setattr(local._LocalLane, "wait", note_callers)
+    assert history(pipe, steps[20][2])[0] == steps[21:]
+    assert callers and not callers & {"stream", "_poll_restored", "_run_stage"}

@@ -30,6 +30,8 @@ from feedline.ops.packing.documents import (
 from feedline.ops.sizes import as_columns
 
 _INT32 = np.dtype(np.int32)
+# From this average size on, filling piece by piece is quicker than `repeat`.
+_LONG_PIECE = 100
 
 
 def _segment_ids(rows: list[list[int]]) -> Array:
@@ -42,7 +44,14 @@ def _segment_ids(rows: list[list[int]]) -> Array:
 
 
 def _fill_segment_ids(out: Array, rows: list[list[int]]) -> None:
-    out[:] = _segment_ids(rows)
+    if len(out) < _LONG_PIECE * sum(map(len, rows)):
+        out[:] = _segment_ids(rows)
+        return
+    start = 0
+    for row in rows:
+        for number, size in enumerate(row, 1):
+            out[start : start + size] = number % len(row)
+            start += size
 
 
 def _fill_positions(out: Array, rows: list[list[int]]) -> None:
@@ -144,8 +153,8 @@ class Pack(SequenceOp):
         if any(type(field) is not Ragged for field in fields.values()):
             return None
         first, last = int(cuts[0]), int(cuts[-1])
-        tokens = {name: field.values[first:last].copy() for name, field in fields.items()}
-        bounds = np.union1d(cuts, starts[firsts[0] + 1 : stops[-1]])
+        tokens = {name: field.values[first:last] for name, field in fields.items()}
+        bounds = np.array(sorted({*cuts.tolist(), *starts[firsts[0] + 1 : stops[-1]].tolist()}))
         pieces, origins = np.diff(bounds).tolist(), documents.origins.tolist()
         sizes = [[*pieces[a:b], 0] for a, b in pairwise(bounds.searchsorted(cuts).tolist())]
         spans = zip(firsts.tolist(), stops.tolist(), strict=True)
