@@ -1,7 +1,7 @@
 """Several elements at once, as they pass from one operation to the next."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -19,6 +19,9 @@ from feedline.graph.origin_codes import (
     unpacked_origins,
 )
 from feedline.graph.random_keys import Indices, Keys
+
+# In place of the columns, in the packed form.
+_ARE_BATCHES = "batches"
 
 
 @dataclass(slots=True)
@@ -76,11 +79,16 @@ class Rows:
         """These elements, safe to change."""
         if self.columns is not None:
             return self.with_columns(kinds.copied(self.columns))
+        if self.batches is not None:
+            return replace(self, batches=[batch.copied() for batch in self.batches])
         return self.with_values(list(map(safe_copy, self.values)))
 
     def packed(self, is_sent: bool = True) -> tuple[Any, ...]:
         """A form for the codec. That is quicker to make if it isn't sent to another process."""
         origins = packed_origins(self.origins) if is_sent else self.origins
+        if self.batches is not None:
+            batches = [batch.packed(is_sent) for batch in self.batches]
+            return self.keys, origins, batches, _ARE_BATCHES, self.positions
         if self.columns is None:
             return self.keys, origins, self.values, None, self.positions
         columns = kinds.packed(self.columns) if is_sent else self.columns
@@ -89,6 +97,9 @@ class Rows:
     @classmethod
     def unpacked(cls, packed: Sequence[Any]) -> "Rows":
         keys, origins, listed, columns, positions = packed
+        if type(columns) is str:
+            batches = list(map(cls.unpacked, listed))
+            return cls(keys, unpacked_origins(origins), batches=batches, positions=positions)
         columns = kinds.unpacked(columns)
         return cls(keys, unpacked_origins(origins), listed, columns, positions=positions)
 
@@ -99,6 +110,8 @@ class Rows:
         rows = Rows(self.keys[part], self.origins[part], positions=positions)
         if self.columns is not None:
             rows.columns = kinds.select(self.columns, part)
+        elif self.batches is not None:
+            rows.batches = self.batches[part]
         else:
             rows.listed = self.values[part]
         return rows

@@ -1,6 +1,6 @@
 """Batches, and how the samples of one step are shared among ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
@@ -13,10 +13,11 @@ from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.origin_codes import BatchOrigin, as_origins
 from feedline.graph.random_keys import Indices, derive
-from feedline.graph.reader import Item
+from feedline.graph.reader import Item, Run
 from feedline.graph.rows import Rows, as_batch, join
-from feedline.graph.sequence import IndexOp, SequenceState, Stream
+from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceState, Stream
 from feedline.ops.fusion import samples_at_once
+from feedline.ops.pool import as_batches
 from feedline.ops.slicing import size_or_endless
 
 Last = Literal["keep", "drop", "pad", "rollover"]
@@ -45,6 +46,7 @@ class Batch(IndexOp):
     """Lists of consecutive elements. A pipe's last one is the split, where ranks get shares."""
 
     name = "batch"
+    in_bulk = True
 
     def __init__(self, source: Node, batch_size: int, last: Last) -> None:
         super().__init__(source)
@@ -150,14 +152,33 @@ class Batch(IndexOp):
 
     def stream(self, state: SequenceState) -> Stream:
         source = state.input()
+        members: list[Item] = (yield from self._full_batches(state)) if state.in_bulk else []
         while True:
-            members: list[Item] = []
             while len(members) < self.batch_size and (item := (yield source)):
                 members.append(item)
             if not members or (len(members) < self.batch_size and not self.keeps_rest):
                 return
             padding = self.share(state.readers.epoch, len(members), 0, 1).padding
             yield state.assembled(members, padding)
+            members = []
+
+    def _full_batches(self, state: SequenceState) -> Generator[Any, Any, list[Item]]:
+        """Returns the elements that are left at the end."""
+        source, size, parts, held = state.input(), self.batch_size, list[Run](), 0
+
+        def settle(before: int, after: int) -> None:
+            source.advance(after * size - max(before * size, held))
+
+        while run := (yield Asking(source.peek)):
+            if count := (held + len(run)) // size:
+                members = Run.joined([*parts, run.cut(0, count * size - held)])
+                yield Planned(as_batches(state, members, np.arange(count + 1) * size), settle)
+                parts, held = [], 0
+            else:
+                parts.append(run)
+                held += len(run)
+                source.advance(len(run))
+        return Run.joined(parts).items() if parts else []
 
     def assemble(self, members: Sequence[Item], padding: int) -> tuple[Any, BatchOrigin]:
         fillers = list(islice(cycle(members), padding))

@@ -15,6 +15,7 @@ from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne
 from feedline.graph.random_keys import position_keys
 from feedline.graph.rows import Rows, join
+from feedline.ops.sizes import small_columns
 from feedline.plan.batch_retry import BatchRetry, maps_up_to, may_lose_rows, mended_read
 from feedline.plan.chunks import ChunkSize
 from feedline.plan.expansion import BatchFailed, Mending, OpenGenerator, PartBuilder
@@ -64,6 +65,8 @@ class ElementTask:
         with slots.writing_to(context.resources.writer):
             if may_stack and context.resources.writer:
                 rows = _stacked(rows)
+            if context.resources.writer and (columns := small_columns(rows)) is not None:
+                rows = rows.with_columns(columns)
             return Outcome((rows.packed(), tuple(self._within.items())), position, skip)
 
     def _run(self, chunk: ChunkSize, generators: dict[int, OpenGenerator]) -> tuple[Rows, int, int]:
