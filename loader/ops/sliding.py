@@ -80,7 +80,8 @@ class _Window(SequenceOp):
     def stream(self, state: SequenceState) -> Stream:
         # Only the last that is held may be of the next run. The counter has how many elements of
         # this run lie before the next window.
-        source, held, counters = state.input(), state.restored(), state.counters
+        held = yield state.restore()
+        source, counters = state.input(), state.counters
         size, stride, pad = self._shape
         state.holds(lambda: held)
         while True:

@@ -26,7 +26,7 @@ import argparse, collections, dataclasses, enum, functools, json, logging, pathl
 import numpy as np
 import feedline as fl
 from feedline.graph.graph import Graph
-from feedline.service.fingerprints import fingerprint
+from feedline.fingerprint.of_pipes import fingerprint
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=pathlib.Path)

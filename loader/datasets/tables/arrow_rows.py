@@ -166,7 +166,7 @@ def has_only_numbers(schema: bytes) -> bool:
 
     def is_numeric(kind: Any) -> bool:
         kind = kind.storage_type if isinstance(kind, arrow().FixedShapeTensorType) else kind
-        return is_numeric(kind.value_type) if is_list(kind) else _is_number(kind)
+        return is_numeric(kind.value_type) if is_list(kind) else kind.id in _dtypes()
 
     return all(map(is_numeric, arrow("ipc").read_schema(arrow().py_buffer(schema)).types))
 
