@@ -1,10 +1,13 @@
-"""What file sources share: the list of their files, `columns=`, and their latest reads."""
+"""What file sources share: the list of their files, an index of their rows, and `columns=`."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 from feedline.errors import ArgumentError, DataError
 from feedline.ops.sources import FileList
@@ -35,6 +38,50 @@ def _size(path: str) -> int | None:
         return os.path.getsize(path)
     except OSError:  # reading it will say so
         return None
+
+
+class IndexedFiles(ABC):
+    """Random access to the rows of files, which are numbered through all files in turn.
+
+    A format gives the files' pinned paths and their numbers of rows, and defines `_read`.
+    """
+
+    # What messages call a row.
+    _unit = "row"
+
+    def __init__(self, paths: list[str], counts: Sequence[int]) -> None:
+        self._paths, self._file_list = paths, file_list(paths)
+        # The index of each file's first row, and then the number of all rows.
+        self._firsts = np.cumsum([0, *counts])
+
+    @abstractmethod
+    def _read(self, indices: list[int]) -> list[Any]:
+        """These rows' samples. If it raises, each row is read alone, to find the bad ones."""
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> Any:
+        return self._read([range(len(self))[index]])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        # torch's DataLoader calls this even if a user's subclass has its own `__getitem__`.
+        if type(self).__getitem__ is not IndexedFiles.__getitem__:
+            return [self[index] for index in indices]
+        return self._read(indices)
+
+    def _places(self, indices: list[int]) -> list[tuple[int, int]]:
+        """For each index, the number of its file and its row within that file."""
+        numbers = self._firsts.searchsorted(indices, "right") - 1
+        return list(zip(numbers.tolist(), (indices - self._firsts[numbers]).tolist(), strict=True))
+
+    def _file_and_row(self, index: int) -> tuple[str, int]:
+        ((number, row),) = self._places([index])
+        return files.shown(self._paths[number]), row
+
+    def _locate(self, index: int) -> str:
+        path, row = self._file_and_row(index)
+        return f"{path}, {self._unit} {row:,}"
 
 
 _LISTED = 200

@@ -29,8 +29,12 @@ _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. 
 
 
 class _ImageFiles(Dataset):
-    def __init__(self, root: str, paths: Sequence[str], labels: Any) -> None:
-        self._root = root
+    """Each file is one sample. `faults` says, by index, why a sample is bad before it is read."""
+
+    def __init__(
+        self, root: str, paths: Sequence[str], labels: Any, faults: dict[int, str]
+    ) -> None:
+        self._root, self._faults = root, faults
         self._paths = CompactList(paths)
         self._file_list = FileList(self._paths, (), options.carriers([root, *paths]))
         self.targets = labels
@@ -39,6 +43,8 @@ class _ImageFiles(Dataset):
         return len(self._paths)
 
     def __getitem__(self, index: int) -> Example:
+        if self._faults and (fault := self._faults.get(range(len(self))[index])):
+            raise DataError(fault)
         label = self.targets[index]
         return Example(files.read(self._path(index)), label.copy() if label.ndim else label.item())
 
@@ -85,7 +91,7 @@ class ImageFolder(_ImageFiles):
                 f"{folder} holds no image with an extension that Pillow knows. Each folder in the "
                 "root is a class, and needs at least one."
             )
-        super().__init__(root, [path for _, path in labelled], labels)
+        super().__init__(root, [path for _, path in labelled], labels, {})
 
     def _may_have_had(self, length: int) -> bool:
         return length == sum(
@@ -162,14 +168,14 @@ class ImageList(_ImageFiles):
     ) -> None:
         root = files.labelled("ImageList", root, storage_options)
         given: Any = labels
-        self._faults: dict[int, str] = {}
+        faults: dict[int, str] = {}
         if isinstance(paths, str | os.PathLike):
             if labels is not None:
                 raise ArgumentError("ImageList: a .lst file has its own labels. Leave labels out.")
             listing = files.located(
                 "ImageList", files.labelled("ImageList", paths, storage_options)
             )
-            names, given, self._faults = _read_listing(listing, text.codec("ImageList", encoding))
+            names, given, faults = _read_listing(listing, text.codec("ImageList", encoding))
             root = posixpath.dirname(listing) if root is None else root
         else:
             names = [os.fspath(path) for path in paths]
@@ -182,14 +188,7 @@ class ImageList(_ImageFiles):
             self.classes = classes.tolist()
         else:
             self.classes = np.unique(targets).tolist()
-        super().__init__(files.located("ImageList", root or "."), names, targets)
-
-    def __getitem__(self, index: int) -> Example:
-        if self._faults and (fault := self._faults.get(range(len(self))[index])):
-            raise DataError(fault)
-        return super().__getitem__(index)
-
-    __getitems__ = _ImageFiles.__getitems__  # an inherited one isn't used
+        super().__init__(files.located("ImageList", root or "."), names, targets, faults)
 
 
 def _read_listing(path: str, encoding: str) -> tuple[list[str], Any, dict[int, str]]:

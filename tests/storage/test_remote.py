@@ -18,7 +18,7 @@ from support import frozen
 
 import feedline as fl
 from feedline import datasets
-from feedline.storage import files, patterns, remote_ranges, remote_stream, urls
+from feedline.storage import byte_ranges, files, patterns, remote_ranges, remote_stream, urls
 
 
 @pytest.fixture(scope="module")
@@ -607,7 +607,8 @@ def test_each_asks_side_by_side_and_answers_in_order(empty_web):
 
 
 @pytest.mark.parametrize("name", ["ImageFolder", "ImageList", "ImageRecord", "RecordIO"])
-def test_a_batchs_samples_are_fetched_side_by_side(web, name):
+def test_a_batchs_samples_are_fetched_side_by_side(web, name, monkeypatch):
+    monkeypatch.setattr(byte_ranges, "_LONGEST_RUN", 1)  # or near records would share a request
     pipe, together = source_at(web.url, name).take(2).batch(2), threading.Barrier(2, timeout=5)
     web.before = lambda *_: together.wait() and None
     assert [len(batch) for batch in pipe] == [2]

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from feedline import arguments
 from feedline.datasets.arrays import token_files
 from feedline.datasets.arrays.token_files import Index, TokenFile, token_file
-from feedline.datasets.records.record_index import RecordIndex
+from feedline.datasets.file_sources import IndexedFiles
 from feedline.errors import ArgumentError, DataError
 from feedline.graph.random_keys import Indices
 from feedline.ops.sources import Source, Stacked
@@ -127,7 +127,7 @@ def _check_lengths(data: list[TokenFile], length: int) -> None:
         )
 
 
-class _TokenIndex(RecordIndex):
+class _TokenIndex(IndexedFiles):
     def __init__(self, data: list[TokenFile], counts: Sequence[int]) -> None:
         super().__init__([file.path for file in data], counts)
         self._files = data
@@ -139,7 +139,7 @@ class _TokenIndex(RecordIndex):
 class TokenWindows(Stacked, _TokenIndex):
     """A window counts as a record of the file in which it begins."""
 
-    unit = "window"
+    _unit = "window"
 
     def __init__(self, data: list[TokenFile], length: int, stride: int) -> None:
         self._length, self._stride = length, stride
@@ -147,14 +147,14 @@ class TokenWindows(Stacked, _TokenIndex):
         starts = self._first_tokens.clip(max=self._first_tokens[-1] - length + 1)
         super().__init__(data, np.diff(-(-starts // stride)).tolist())
 
-    __len__ = RecordIndex.__len__
+    __len__ = IndexedFiles.__len__
 
     def _may_have_had(self, length: int) -> bool:
         """Windows used to end with each file."""
         windows = (np.diff(self._first_tokens) - self._length) // self._stride + 1
         return bool(length == windows.clip(0).sum())
 
-    def __getitems__(self, indices: list[int]) -> list[Any]:
+    def _read(self, indices: list[int]) -> list[Any]:
         return list(self._read_stacked(np.array(indices)))
 
     def _read_stacked(self, index: Indices) -> NDArray[Any]:
@@ -182,13 +182,13 @@ class TokenWindows(Stacked, _TokenIndex):
 
 
 class TokenDocuments(_TokenIndex):
-    unit = "document"
+    _unit = "document"
 
     def __init__(self, indexes: list[Index]) -> None:
         super().__init__([each.data for each in indexes], [each.documents for each in indexes])
         self._indexes = indexes
 
-    def __getitems__(self, indices: list[int]) -> list[Any]:
+    def _read(self, indices: list[int]) -> list[Any]:
         places = [(self._indexes[number], row) for number, row in self._places(indices)]
         ranges = token_files.document_ranges(places)
         targets = [

@@ -1,16 +1,14 @@
 """Sources with one sample a line, and `TextLines`."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline import arguments
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import file_list
+from feedline.datasets.file_sources import IndexedFiles
 from feedline.datasets.lines import scans, text
 from feedline.datasets.lines.scans import Facts, Places
 from feedline.datasets.lines.text import Block, Record, Span
@@ -20,19 +18,6 @@ from feedline.graph.user_context import current_epoch
 from feedline.ops.sources import Source
 from feedline.ops.zipping import code_to_line_up
 from feedline.storage import files
-
-
-def check_scanned(paths: list[str], places: NDArray[np.int64], stops: list[int]) -> None:
-    """`places` has each row's offset, size and line, and `stops` where each file's rows end."""
-    for path, start, stop in zip(paths, [0, *stops], stops, strict=False):
-        rows = stop - start
-        offset, size, line = places[stop - 1].tolist() if rows else (0, 0, 0)
-        if line != rows:
-            first = int(np.argmax(places[start:stop, 2] != np.arange(1, rows + 1)))
-            raise _refusal(path, Block(path, line=first + 1))
-        # Those after the very last row shift nothing.
-        if stop < len(places) and offset + size < files.size_of(path):
-            raise _refusal(path, Block(path, line=rows + 1))
 
 
 def is_zipped(reader: object) -> bool:
@@ -114,30 +99,24 @@ class LineFormat:
         """Called when all files, of which this is the first, have been noted."""
 
 
-class _LineIndex:
+class _LineIndex(IndexedFiles):
     def __init__(self, paths: list[str], found: dict[str, Places], reader: LineFormat) -> None:
-        self._paths, self._reader = paths, reader
-        self._file_list = file_list(paths)
-        self._places = np.concatenate([found[path] for path in paths]).reshape(-1, 3)
-        self._stops = list(accumulate(len(found[path]) // 3 for path in paths))
+        super().__init__(paths, [len(found[path]) // 3 for path in paths])
+        self._reader = reader
+        # The offset, size and line number of each row.
+        self._lines = np.concatenate([found[path] for path in paths]).reshape(-1, 3)
 
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._samples(index, index + 1)[0]
-
-    def __getitems__(self, indices: list[int]) -> list[Any]:
+    def _read(self, indices: list[int]) -> list[Any]:
         """Neighbours in a file take one read."""
-        samples, start = [], indices[0]
-        for index, following in zip(indices, [*indices[1:], -1], strict=True):
-            if following != index + 1 or self._file(following) != self._file(index):
-                samples += self._samples(start, index + 1)
-                start = following
+        samples: list[Any] = []
+        places = self._places(indices)
+        for (number, row), following, index in zip(places, [*places[1:], ()], indices, strict=True):
+            if following != (number, row + 1):
+                samples += self._samples(number, indices[len(samples)], index + 1)
         return samples
 
-    def _samples(self, start: int, stop: int) -> list[Any]:
-        block = self._block(start, stop)
+    def _samples(self, number: int, start: int, stop: int) -> list[Any]:
+        block = self._block(number, start, stop)
         samples = list(self._reader(block))
         if len(samples) != stop - start:
             raise text.changed(block)
@@ -146,17 +125,11 @@ class _LineIndex:
                 raise sample.error
         return samples
 
-    def _file(self, index: int) -> int:
-        return bisect_right(self._stops, index)
-
-    def _block(self, start: int, stop: int) -> Block:
-        offset, _, line = self._places[start].tolist()
-        last, size, _ = self._places[stop - 1].tolist()
-        return Block(self._paths[self._file(start)], offset, last + size - offset, line)
-
-    def _file_and_row(self, index: int) -> tuple[str, int]:
-        number = self._file(index)
-        return files.shown(self._paths[number]), index - (self._stops[number - 1] if number else 0)
+    def _block(self, number: int, start: int, stop: int) -> Block:
+        """The rows from the index `start` to `stop`, which lie in the file of this `number`."""
+        offset, _, line = self._lines[start].tolist()
+        last, size, _ = self._lines[stop - 1].tolist()
+        return Block(self._paths[number], offset, last + size - offset, line)
 
     def _without_blank_lines(self) -> "_LineIndex | None":
         if not self._reader.keeps_blank_lines:
@@ -166,12 +139,21 @@ class _LineIndex:
         return _LineIndex(self._paths, found, reader)
 
     def _check_for_zip(self) -> None:
-        if self._reader.drops_lines_until:
-            check_scanned(self._paths, self._places, self._stops)
+        if not self._reader.drops_lines_until:
+            return
+        for path, (start, stop) in zip(self._paths, pairwise(self._firsts.tolist()), strict=True):
+            rows = stop - start
+            offset, size, line = self._lines[stop - 1].tolist() if rows else (0, 0, 0)
+            if line != rows:
+                first = int(np.argmax(self._lines[start:stop, 2] != np.arange(1, rows + 1)))
+                raise _refusal(path, Block(path, line=first + 1))
+            # Blank lines after the very last row shift nothing.
+            if stop < len(self) and offset + size < files.size_of(path):
+                raise _refusal(path, Block(path, line=rows + 1))
 
     def _locate(self, index: int) -> str:
-        block = self._block(index, index + 1)
-        return text.place(block.path, block)
+        ((number, _),) = self._places([index])
+        return text.place(self._paths[number], self._block(number, index, index + 1))
 
 
 class LineRows(BlockRows):

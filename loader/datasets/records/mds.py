@@ -10,10 +10,9 @@ import numpy as np
 
 from feedline import extras
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import checked_columns
+from feedline.datasets.file_sources import IndexedFiles, checked_columns
 from feedline.datasets.records import mds_index
 from feedline.datasets.records.mds_index import UNPACKED_WHOLE, Shard, read_index
-from feedline.datasets.records.record_index import RecordIndex
 from feedline.errors import DataError
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
@@ -50,8 +49,8 @@ class MDS(BlockRows):
         super().__init__(range(len(shards)), _Reader(shards), indexed)
 
 
-class MDSSamples(RecordIndex):
-    unit = "sample"
+class MDSSamples(IndexedFiles):
+    _unit = "sample"
 
     def __init__(self, shards: list[Shard]) -> None:
         super().__init__([shard.path for shard in shards], [shard.samples for shard in shards])
@@ -64,7 +63,7 @@ class MDSSamples(RecordIndex):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checked": {}, "_pages": {}, "_kept_bytes": 0}
 
-    def __getitems__(self, indices: list[int]) -> list[Any]:
+    def _read(self, indices: list[int]) -> list[Any]:
         places = self._places(indices)
         if new := sorted({number for number, _ in places} - self._checked.keys()):
             shards = [self._shards[number] for number in new]

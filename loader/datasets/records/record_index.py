@@ -1,51 +1,18 @@
-"""Random access to the records of many files."""
+"""Random access to files whose records are ranges of bytes, which a scan finds."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
-from feedline.datasets.file_sources import file_list
+from feedline.datasets.file_sources import IndexedFiles
 from feedline.datasets.lines import scans
 from feedline.errors import DataError
 from feedline.storage import files
 from feedline.storage.byte_ranges import read_exactly
-
-
-class RecordIndex(ABC):
-    """Numbers the records of files in turn, and reads a batch of them at once."""
-
-    # What messages call a record.
-    unit = "record"
-
-    def __init__(self, paths: list[str], counts: Sequence[int]) -> None:
-        self._paths, self._firsts = paths, np.cumsum([0, *counts])
-        self._file_list = file_list(paths)
-
-    @abstractmethod
-    def __getitems__(self, indices: list[int]) -> list[Any]: ...
-
-    def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([range(len(self))[index]])[0]
-
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
-
-    def _places(self, indices: list[int]) -> list[tuple[int, int]]:
-        """For each record, its file's number and its own within that file."""
-        numbers = self._firsts.searchsorted(indices, "right") - 1
-        return list(zip(numbers.tolist(), (indices - self._firsts[numbers]).tolist(), strict=True))
-
-    def _file_and_row(self, index: int) -> tuple[str, int]:
-        ((number, row),) = self._places([index])
-        return files.shown(self._paths[number]), row
-
-    def _locate(self, index: int) -> str:
-        path, row = self._file_and_row(index)
-        return f"{path}, {self.unit} {row:,}"
 
 
 class Scan(NamedTuple):
@@ -82,7 +49,7 @@ def scanned(
     return [Scan(*fields) for fields in msgpack.unpackb(packed, **options)]
 
 
-class ScannedIndex(RecordIndex):
+class ScannedIndex(IndexedFiles):
     """The damaged rest of a file counts as one record, which is a bad sample."""
 
     def __init__(self, paths: list[str], found: list[Scan]) -> None:
@@ -92,12 +59,13 @@ class ScannedIndex(RecordIndex):
         self._extents = np.frombuffer(b"".join(extents), np.int64).reshape(-1, 2)
 
     @abstractmethod
-    def _parse(self, path: str, start: int, data: bytes) -> Any: ...
+    def _parse(self, path: str, start: int, data: bytes) -> Any:
+        """The sample in the record `data`, which lies at the offset `start`."""
 
     def _describe(self, path: str, start: int) -> str:
         return f"byte {start:,}"
 
-    def __getitems__(self, indices: list[int]) -> list[Any]:
+    def _read(self, indices: list[int]) -> list[Any]:
         ranges, extents = [], self._extents[indices].tolist()
         for (number, _), (start, stop) in zip(self._places(indices), extents, strict=True):
             if not stop:

@@ -16,12 +16,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import arguments
-from feedline.datasets.file_sources import file_list
+from feedline.datasets.file_sources import IndexedFiles
 from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.pipes.dataset import Dataset
 from feedline.storage import files
+from feedline.storage.byte_ranges import Range, read_ranges
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 LONGEST_RECORD = (1 << 29) - 1
@@ -80,10 +81,9 @@ def read_index(index_path: str, path: str) -> NDArray[np.int64]:
     return bounds
 
 
-def read_record(path: str, start: int, stop: int) -> bytes:
-    if stop - start > 2 * LONGEST_RECORD:
-        raise _damaged(path, start, f"a record would be over the limit of {LONGEST_RECORD:,} bytes")
-    data, pieces, at, is_last = files.read(path, start, stop - start), list[bytes](), 0, False
+def _payload(path: str, start: int, data: bytes) -> bytes:
+    """Joins the parts of the record `data`, which lies at the offset `start`."""
+    pieces, at, is_last = list[bytes](), 0, False
     while not is_last:
         length, is_last = _part(path, start + at, data[at : at + _PART.size], not pieces)
         pieces.append(data[at + _PART.size : at + _PART.size + length])
@@ -151,7 +151,7 @@ class RecordIOWriter:
         self.close()
 
 
-class RecordIO(Dataset):
+class RecordIO(IndexedFiles, Dataset):
     """The payloads of one or more .rec files, as bytes in file order.
 
     The .idx file of the same name, or `index`, saves a scan of the file.
@@ -167,47 +167,40 @@ class RecordIO(Dataset):
         owner = type(self).__name__
         paths = files.labelled(owner, paths, storage_options)
         index = files.labelled(owner, index, storage_options)
-        self._paths = files.all_pinned(files.expand(owner, paths))
-        if index is not None and len(self._paths) > 1:
+        found = files.all_pinned(files.expand(owner, paths))
+        if index is not None and len(found) > 1:
             raise ArgumentError(
                 f"{owner}: index goes with one file. Put each .idx beside its .rec."
             )
         index = None if index is None else files.located(owner, index)
-        self._bounds = files.each(lambda file: _bounds(file, index), self._paths)
-        self._file_list = file_list(self._paths)
-        self._firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in self._bounds)])
+        self._bounds = files.each(lambda path: _bounds(path, index), found)
+        super().__init__(found, [len(bounds) - 1 for bounds in self._bounds])
 
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
+    def _read(self, indices: list[int]) -> list[Any]:
+        ranges = self._ranges(indices)
+        for path, start, stop in ranges:
+            if stop - start > 2 * LONGEST_RECORD:
+                problem = f"a record would be over the limit of {LONGEST_RECORD:,} bytes"
+                raise _damaged(path, start, problem)
+        found = zip(ranges, read_ranges(ranges), strict=True)
+        return [_payload(path, start, data) for (path, start, _), data in found]
 
-    def __getitem__(self, index: int) -> Any:
-        return read_record(*self._place(index))
-
-    def __getitems__(self, indices: list[int]) -> list[Any]:
-        return files.gathered(self.__getitem__, indices, files.is_url(self._paths[0]))
-
-    def _place(self, index: int) -> tuple[str, int, int]:
-        index = range(len(self))[index]
-        number = int(self._firsts.searchsorted(index, "right")) - 1
-        start, stop = self._bounds[number][index - self._firsts[number] :][:2].tolist()
-        return self._paths[number], start, stop
-
-    def _file_and_row(self, index: int) -> tuple[str, int]:
-        number = int(self._firsts.searchsorted(index, "right")) - 1
-        return files.shown(self._paths[number]), index - int(self._firsts[number])
+    def _ranges(self, indices: list[int]) -> list[Range]:
+        return [
+            (self._paths[number], *self._bounds[number][row : row + 2].tolist())
+            for number, row in self._places(indices)
+        ]
 
     def _locate(self, index: int) -> str:
-        path, start, _ = self._place(index)
+        ((path, start, _),) = self._ranges([index])
         return f"{files.shown(path)}, byte {start:,}"
 
 
 class ImageRecord(RecordIO):
     """`Example(encoded bytes, label)` from .rec files of images. A label is float32, or several."""
 
-    def __getitem__(self, index: int) -> Example:
-        return Example(*unpack_image(super().__getitem__(index)))
-
-    __getitems__ = RecordIO.__getitems__  # an inherited one isn't used
+    def _read(self, indices: list[int]) -> list[Example]:
+        return [Example(*unpack_image(payload)) for payload in super()._read(indices)]
 
 
 def _bounds(path: str, index: str | None) -> Any:
