@@ -16,7 +16,7 @@ from feedline.extras import MissingExtraError
 from feedline.graph.failure import described
 from feedline.ops.maps import Map, RandomMap
 from feedline.protocol.errors import public_url
-from feedline.storage import decompression
+from feedline.storage import compression
 from feedline.transforms.base import RandomTransform, TensorTransform
 from feedline.transforms.encoded import encoded_bytes, is_file_list, is_file_struct
 from feedline.vision import images
@@ -196,13 +196,13 @@ class Decoder:
     def _handled_unpacked(self, path: Any, data: bytes, sample: _Sample) -> Any:
         """The value of a file such as "a.json.gz", as if it were "a.json"."""
         name = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
-        packed = decompression.by_suffix(name)
-        if not packed or (data and packed is not decompression.by_content(data)):
+        packed = compression.by_suffix(name)
+        if not packed or (data and packed is not compression.by_content(data)):
             return _UNHANDLED
         inner = name.rpartition(".")[0]
         if not self._may_handle(inner):
             return _UNHANDLED
-        data = decompression.read_up_to(packed.opened(io.BytesIO(data)), sample.room + 1)
+        data = compression.read_up_to(packed.opened(io.BytesIO(data)), sample.room + 1)
         sample.room -= len(data)
         if sample.room < 0:
             raise DataError(

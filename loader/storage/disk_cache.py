@@ -13,6 +13,7 @@ import errno
 import fcntl
 import functools
 import hashlib
+import io
 import math
 import os
 import re
@@ -94,21 +95,29 @@ class DiskCache:
     def has(self, key: str) -> bool:
         return os.path.exists(f"{self._path(key)}.cached")
 
+    def open(self, key: str, length: int | None = None) -> io.FileIO | None:
+        """An entry's file, if it is there and has this `length`. It outlasts an eviction."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            file = stack.enter_context(io.FileIO(f"{self._path(key)}.cached", opener=_open_own))
+            with contextlib.suppress(OSError):  # the disk may be read-only
+                os.utime(file.fileno())
+            if length in (None, os.fstat(file.fileno()).st_size):
+                stack.pop_all()
+                return file
+        return None
+
     def get(
         self, key: str, length: int | None = None, start: int = 0, size: int = -1
     ) -> bytes | None:
         """An entry, if it is there and whole. Given its `length`, a part of it will do."""
-        path = f"{self._path(key)}.cached"
-        with contextlib.suppress(OSError), open(path, "rb", opener=_open_own) as file:
-            with contextlib.suppress(OSError):  # the disk may be read-only
-                os.utime(file.fileno())
-            if length is None:
+        if entry := self.open(key, length):
+            with contextlib.suppress(OSError), entry, io.BufferedReader(entry) as file:
+                if length is not None:
+                    file.seek(start)
+                    return file.read(size)
                 stored = file.read()
                 data = stored[:-_CHECKSUM_BYTES]
                 return data if stored[len(data) :] == _checksum(data) else None
-            if length == os.fstat(file.fileno()).st_size:
-                file.seek(start)
-                return file.read(size)
         return None
 
     def get_or_make(

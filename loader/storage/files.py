@@ -1,13 +1,19 @@
 """Finding and reading files, which are local paths or fsspec URLs. Formats need only this."""
 
+import io
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import BinaryIO
+from functools import partial
+from stat import S_ISREG
+from typing import Any, BinaryIO, TypeVar
 
-from feedline.errors import UnreachableError
-from feedline.storage import local_files, patterns, pins, remote_ranges, remote_stream, versions
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import DataError, UnreachableError
+from feedline.storage import patterns, remote, threads, versions
 from feedline.storage.options import StorageOptions as StorageOptions
 from feedline.storage.options import labelled as labelled
 from feedline.storage.patterns import Path as Path
@@ -15,13 +21,70 @@ from feedline.storage.patterns import Paths as Paths
 from feedline.storage.patterns import expand as expand
 from feedline.storage.patterns import located as located
 from feedline.storage.patterns import matched as matched
-from feedline.storage.remote_stream import expect as expect
+from feedline.storage.remote import expect as expect
 from feedline.storage.threads import each as each
 from feedline.storage.threads import gathered as gathered
 from feedline.storage.urls import is_url as is_url
 from feedline.storage.urls import retried as retried
 from feedline.storage.urls import shown as shown
 from feedline.storage.urls import split_query as split_query
+
+T = TypeVar("T")
+
+
+def _with_descriptor(path: str, action: Callable[[int], T]) -> T:
+    """`action` reads the local file. If the path is pinned, its version is checked afterwards."""
+
+    def checked() -> T:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            result = action(descriptor)
+            versions.check_local(path, os.fstat(descriptor))
+            return result
+        finally:
+            os.close(descriptor)
+
+    return retried(path, checked)
+
+
+def _read_at(descriptor: int, offset: int, size: int) -> bytes:
+    """Fewer bytes only at the file's end. One call gives at most 2 GiB, and less on some mounts."""
+    data = os.pread(descriptor, size, offset)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
+
+
+class _SteadyFile(io.FileIO):
+    """A local file that raises, rather than give bytes that were written since it was opened.
+
+    Each read is checked once it is done, since a write sets the file's time first.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._path, self._status = path, os.fstat(self.fileno())
+        try:
+            versions.check_local(path, self._status)
+        except versions.FileChanged:
+            self.close()
+            raise
+
+    def readinto(self, buffer: Any, /) -> int | None:
+        count = super().readinto(buffer)
+        self._check()
+        return count
+
+    def readall(self) -> bytes:
+        data = super().readall()
+        self._check()
+        return data
+
+    def _check(self) -> None:
+        now, then = os.fstat(self.fileno()), self._status
+        has_changed = now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size
+        if has_changed and S_ISREG(now.st_mode):
+            raise versions.changed(self._path)
 
 
 def exists(path: str) -> bool:
@@ -32,11 +95,11 @@ def exists(path: str) -> bool:
 
 def pinned(path: str) -> str:
     """The path of the file as it is now. Reading another version there raises `FileChanged`."""
-    if type(path) is pins.PinnedPath:
+    if type(path) is versions.PinnedPath:
         return path
     if is_url(path):
-        return pins.PinnedPath(path, versions.recent(path))
-    return pins.PinnedPath(path, pins.local_stat(retried(path, lambda: os.stat(path))))
+        return versions.PinnedPath(path, versions.recent(path))
+    return versions.PinnedPath(path, versions.local_stat(retried(path, lambda: os.stat(path))))
 
 
 def all_pinned(paths: Sequence[str]) -> list[str]:
@@ -45,15 +108,15 @@ def all_pinned(paths: Sequence[str]) -> list[str]:
 
 def check_mapped(path: str) -> None:
     """For a pinned local file that is read through a memory map, which shows every change."""
-    pins.check_local(path, retried(path, lambda: os.stat(path)))
+    versions.check_local(path, retried(path, lambda: os.stat(path)))
 
 
 def size_of(path: str) -> int:
-    if type(path) is pins.PinnedPath and is_url(path):
-        return remote_ranges.size_in(path, path.stat)
+    if type(path) is versions.PinnedPath and is_url(path):
+        return remote.size_in(path, path.stat)
     if not is_url(path):
         return retried(path, lambda: os.path.getsize(path))
-    return remote_ranges.size_in(path, versions.recent(path))
+    return remote.size_in(path, versions.recent(path))
 
 
 def version(path: str) -> str:
@@ -66,10 +129,20 @@ def version(path: str) -> str:
 
 def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
     """`size` bytes, or all, from `offset`. Fewer only at the file's end."""
+    if is_url(path):
+        return remote.read(path, offset, size)
     if size == 0:
         return b""
-    reader = remote_ranges.read if is_url(path) else local_files.read
-    return reader(path, offset, size)
+    if size is not None:
+        return _with_descriptor(path, lambda descriptor: _read_at(descriptor, offset, size))
+
+    def rest() -> bytes:
+        with _SteadyFile(path) as file:
+            if offset:
+                file.seek(offset)
+            return file.readall()
+
+    return retried(path, rest)
 
 
 def opened(path: str) -> BinaryIO:
@@ -77,7 +150,9 @@ def opened(path: str) -> BinaryIO:
 
     All that it gives is of one version of the file, or it raises `FileChanged`.
     """
-    return remote_stream.opened(path) if is_url(path) else local_files.opened(path)
+    if is_url(path):
+        return remote.opened(path)
+    return retried(path, lambda: io.BufferedReader(_SteadyFile(path)))
 
 
 @contextmanager
@@ -89,3 +164,68 @@ def reading(path: str) -> Iterator[BinaryIO]:
     except OSError as error:
         problem = f"can't be read ({error}). Check its disk."
         raise UnreachableError(f"{shown(path)} {problem}") from error
+
+
+# A file, and the offsets of a first byte and of the one after the last.
+Range = tuple[str, int, int]
+_Target = tuple[int, NDArray[Any]]
+
+
+def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
+    """The bytes of each range, which are fewer only at a file's end."""
+    results = [b""] * len(ranges)
+    by_file: dict[str, list[int]] = {}
+    for number, (path, _, _) in enumerate(ranges):
+        by_file.setdefault(path, []).append(number)
+
+    def read_local(numbers: list[int], descriptor: int) -> None:
+        for number in numbers:
+            _, start, stop = ranges[number]
+            results[number] = _read_at(descriptor, start, stop - start)
+
+    def read_remote(request: tuple[list[int], remote.Run]) -> None:
+        numbers, run = request
+        data = read(ranges[numbers[0]][0], run.start, run.stop - run.start)
+        for number in numbers:
+            _, start, stop = ranges[number]
+            results[number] = data[start - run.start : stop - run.start]
+
+    requests = []
+    for path, numbers in by_file.items():
+        if is_url(path):
+            runs = remote.runs_of([ranges[number][1:] for number in numbers])
+            requests += [([numbers[member] for member in run.members], run) for run in runs]
+        else:
+            _with_descriptor(path, partial(read_local, numbers))
+    threads.side_by_side(read_remote, requests)
+    return results
+
+
+def read_exactly(ranges: Sequence[Range]) -> list[bytes]:
+    """`read_ranges`, for ranges that were within their files when the source was made."""
+    found = read_ranges(ranges)
+    for (path, start, stop), data in zip(ranges, found, strict=True):
+        if len(data) < stop - start:
+            raise DataError(f"{shown(path)} has shrunk. Copy it again.")
+    return found
+
+
+def read_into(targets: Sequence[tuple[str, int, NDArray[Any]]]) -> None:
+    """Fill each contiguous 1-D array from its file and offset. Local bytes are copied only once."""
+    by_file: dict[str, list[_Target]] = {}
+    for path, start, array in targets:
+        by_file.setdefault(path, []).append((start, array))
+
+    def unfilled(own: list[_Target], descriptor: int) -> list[_Target]:
+        return [(at, a) for at, a in own if os.preadv(descriptor, [a.data], at) < a.nbytes]
+
+    rest = [
+        (path, start, array)
+        for path, own in by_file.items()
+        for start, array in (
+            own if is_url(path) else _with_descriptor(path, partial(unfilled, own))
+        )
+    ]
+    ranges = [(path, start, start + array.nbytes) for path, start, array in rest]
+    for (_, _, array), data in zip(rest, read_exactly(ranges) if rest else (), strict=True):
+        array[:] = np.frombuffer(data, array.dtype)

@@ -1,9 +1,13 @@
-"""Waiting for several remote files at once."""
+"""The threads in which a process waits for several remote files at once."""
 
 import contextvars
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from feedline.storage.disk_options import job_epoch
@@ -13,11 +17,18 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _MOST_THREADS = 32
+_IDLE_SECONDS = 10
 _is_in_each = contextvars.ContextVar("is_in_each", default=False)
+# The inbox of each thread that waits for a call. A fork has none of those threads.
+_idle: list[SimpleQueue[Callable[[], None]]] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def started(function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """A call in a new thread. A pool's threads would hold up an exit, and be missing in a fork."""
+    """A call in an idle thread, or else in a new one, so calls may wait for one another.
+
+    `ThreadPoolExecutor` would let them deadlock at its limit, and would hold up an exit.
+    """
     future = Future[T]()
 
     def run() -> None:
@@ -26,8 +37,42 @@ def started(function: Callable[..., T], *arguments: Any) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), daemon=True).start()
+    inbox.put(partial(contextvars.copy_context().run, run))
     return future
+
+
+def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        try:
+            inbox.get(timeout=_IDLE_SECONDS)()
+            _idle.append(inbox)
+        except Empty:
+            with suppress(ValueError):  # a caller has just taken the inbox, and will fill it
+                _idle.remove(inbox)
+                return
+
+
+class Prefetches(set[str]):
+    """The keys of up to `most` calls that run in the background.
+
+    Their errors are dropped, since whoever needs the data will meet them again.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        os.register_at_fork(after_in_child=self.clear)
+
+    def admits(self, key: str) -> bool:
+        return key not in self and len(self) < self._most
+
+    def start(self, key: str, fetch: Callable[[], object]) -> None:
+        self.add(key)
+        started(fetch).add_done_callback(lambda _: self.discard(key))
 
 
 def side_by_side(function: Callable[[S], T], items: Sequence[S]) -> list[T]:

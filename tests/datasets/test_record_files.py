@@ -17,7 +17,7 @@ from write_with_peers import FOLDER
 import feedline as fl
 from feedline.datasets import MDS, TarShards, TFRecord
 from feedline.datasets.lines import scans
-from feedline.storage import byte_ranges, files
+from feedline.storage import files
 
 EXAMPLES = (FOLDER / "examples.tfrecord").read_bytes()
 # Each with whether it has random access when it is remote.
@@ -96,15 +96,15 @@ def test_a_batch_of_near_records_is_one_request_a_shard(web):
 
 
 def test_random_ranges(web, folder, monkeypatch):
-    monkeypatch.setattr(byte_ranges, "_LARGEST_GAP", 50)
-    monkeypatch.setattr(byte_ranges, "_LONGEST_RUN", 500)
+    monkeypatch.setattr("feedline.storage.remote._LARGEST_GAP", 50)
+    monkeypatch.setattr("feedline.storage.remote._LONGEST_RUN", 500)
     pread, rng = os.pread, random.Random(0)
     monkeypatch.setattr(os, "pread", lambda file, size, at: pread(file, min(size, 100), at))
     paths = [f"{at}/examples.tfrecord" for at in (folder, web.url)]
     for count in (0, 1, 10, 40):
         starts = rng.choices(range(len(EXAMPLES) + 50), k=count)
         ranges = [(rng.choice(paths), start, start + rng.choice([0, 9, 300])) for start in starts]
-        assert byte_ranges.read_ranges(ranges) == [EXAMPLES[a:b] for _, a, b in ranges]
+        assert files.read_ranges(ranges) == [EXAMPLES[a:b] for _, a, b in ranges]
 
 
 @pytest.mark.parametrize(("source", "name"), SCANNED)

@@ -14,7 +14,7 @@ from remote_stores import serving_folder, serving_s3
 
 import feedline as fl
 from feedline import datasets
-from feedline.storage import remote_ranges
+from feedline.storage import remote
 
 CHANGED = "changed while it was read"
 # These keep nothing of a file from one reading to the next, or else all of it.
@@ -107,7 +107,7 @@ def test_a_local_stream_that_is_overwritten_midway(tmp_path):
 
 
 def check_no_splice(store, monkeypatch):
-    monkeypatch.setattr(remote_ranges, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(remote, "CHUNK_BYTES", 1 << 16)
     url, seen = store.write("a.tar", tar_of(b"A", 90, 20_000)), set()
 
     def replace(method, path):

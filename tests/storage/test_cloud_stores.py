@@ -16,7 +16,7 @@ from support import frozen
 
 import feedline as fl
 from feedline import datasets
-from feedline.storage import files, remote_ranges
+from feedline.storage import files, remote
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def store(request):
 
 @pytest.fixture
 def hub(monkeypatch):
-    monkeypatch.setattr(remote_ranges, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(remote, "CHUNK_BYTES", 1 << 16)
     with serving_store(Hub) as hub:
         yield hub
 

@@ -10,8 +10,13 @@ from compressors import COMPRESSORS, zstd
 
 import feedline as fl
 from feedline.graph.failure import may_differ_by_host
-from feedline.storage.compression import DamagedStream, decompressed, is_compressed
-from feedline.storage.decompression import by_content, by_suffix
+from feedline.storage.compression import (
+    DamagedStream,
+    by_content,
+    by_suffix,
+    decompressed,
+    is_compressed,
+)
 
 each_compression = pytest.mark.parametrize("suffix", COMPRESSORS)
 TEXT = b"".join(b"line %d\n" % n for n in range(40))

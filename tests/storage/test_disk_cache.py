@@ -23,7 +23,7 @@ from feedline import datasets
 from feedline.datasets.lines import scans
 from feedline.datasets.records import recordio
 from feedline.fingerprint.of_pipes import fingerprint
-from feedline.storage import disk_cache, files, remote_ranges, threads
+from feedline.storage import disk_cache, files, remote, threads
 
 SHARD_BYTES = 20_480
 # Prints the keys of the shards that it is given, and fails unless their content is right.
@@ -53,7 +53,7 @@ def from_environment(cache, monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(remote_ranges, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(remote, "CHUNK_BYTES", 1000)
 
 
 def write_shards(store, count, mark="a"):
@@ -165,6 +165,7 @@ def test_the_limit_holds_and_the_least_recently_used_go(web, cache):
 def test_a_lower_limit_holds_at_once_and_spares_other_files(web, cache):
     pattern, _ = write_shards(web, 4)
     read(pattern, cache_dir=cache)
+    wait_until(lambda: not remote._files_under_way)  # those downloads keep to the old limit
     (own := next(cache.iterdir()) / ("0" * 32)).write_text("the user's own")
     read(f"{web.url}/3.tar", cache_dir=cache, cache_bytes=30_000)
     assert SHARD_BYTES < held(cache) <= 30_000
@@ -233,7 +234,7 @@ def test_a_change_during_a_download_is_neither_mixed_nor_kept(
 ):
     url = web.write("a", b"o" * size)
     files.read(url, 1000, 1000)
-    wait_until(lambda: not remote_ranges._under_way)
+    wait_until(lambda: not remote._chunks_under_way)
     before = set(cache.rglob("*.cached"))
     with files.opened(url) as file:
         web.write("a", new := b"n" * (size + growth))

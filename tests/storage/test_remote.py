@@ -18,7 +18,7 @@ from support import frozen
 
 import feedline as fl
 from feedline import datasets
-from feedline.storage import byte_ranges, files, patterns, remote_ranges, remote_stream, urls
+from feedline.storage import files, patterns, remote, urls
 
 
 @pytest.fixture(scope="module")
@@ -136,8 +136,8 @@ def test_s3_gives_what_the_local_files_give_and_each_is_downloaded_once(
 @pytest.mark.parametrize("name", ["Parquet", "ImageFolder"])
 def test_workers_read_s3(s3, folder, name):
     upload(folder, s3)
-    remote, local = (source_at(at, name) for at in (s3.url, folder))
-    with fl.Loader(remote, workers=1) as loader:
+    stored, local = (source_at(at, name) for at in (s3.url, folder))
+    with fl.Loader(stored, workers=1) as loader:
         assert frozen(list(loader)) == frozen(list(local))
 
 
@@ -206,8 +206,8 @@ def test_random_patterns_match_on_s3_what_glob_matches(roots):
     segments = ["*", "*", "**", "**", ".*", "d", "d*", "?", "[a-e]*", "[!d]*", "*.txt", "kind=?"]
     for _ in range(100):
         pattern = "/".join([*rng.choices(segments, k=rng.randrange(3)), rng.choice(segments[:5])])
-        local, remote = (found(root, pattern) for root in roots)
-        assert local == remote, pattern
+        local, stored = (found(root, pattern) for root in roots)
+        assert local == stored, pattern
         matches += bool(local)
     assert matches > 30
 
@@ -607,8 +607,7 @@ def test_each_asks_side_by_side_and_answers_in_order(empty_web):
 
 
 @pytest.mark.parametrize("name", ["ImageFolder", "ImageList", "ImageRecord", "RecordIO"])
-def test_a_batchs_samples_are_fetched_side_by_side(web, name, monkeypatch):
-    monkeypatch.setattr(byte_ranges, "_LONGEST_RUN", 1)  # or near records would share a request
+def test_a_batchs_samples_are_fetched_side_by_side(web, name):
     pipe, together = source_at(web.url, name).take(2).batch(2), threading.Barrier(2, timeout=5)
     web.before = lambda *_: together.wait() and None
     assert [len(batch) for batch in pipe] == [2]
@@ -616,9 +615,9 @@ def test_a_batchs_samples_are_fetched_side_by_side(web, name, monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(remote_ranges, "CHUNK_BYTES", 1000)
-    monkeypatch.setattr(remote_stream, "_BUFFER_BYTES", 100)
-    monkeypatch.setattr(remote_stream, "_LARGEST_GAP", 300)
+    monkeypatch.setattr(remote, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(remote, "_BUFFER_BYTES", 100)
+    monkeypatch.setattr(remote, "_LARGEST_SKIP", 300)
 
 
 def test_a_header_costs_little_while_a_source_is_made(empty_web, small_chunks):
@@ -634,7 +633,7 @@ def test_a_stream_is_read_ahead_within_bounds(empty_web, small_chunks):
         wait_until(lambda: len(empty_web.sent) == 3)
         for at in range(10, len(data), 500):
             assert file.read(500) == data[at : at + 500]
-            assert empty_web.count("GET") <= at // 1000 + 2 + remote_stream._MOST_AHEAD
+            assert empty_web.count("GET") <= at // 1000 + 2 + remote._MOST_AHEAD
     assert empty_web.sent == [1000] * 50
 
 
@@ -642,10 +641,10 @@ def test_many_open_streams_share_one_allowance(empty_web, small_chunks):
     url = empty_web.write("a", bytes(50_000))
     streams = [files.opened(url) for _ in range(12)]
     assert [len(file.read(5000)) for file in streams] == [5000] * 12
-    assert len(remote_stream._held) <= remote_stream._MOST_HELD + 2 * 12
+    assert len(remote._held) <= remote._MOST_HELD + 2 * 12
     for file in streams:
         file.close()
-    assert len(remote_stream._held) == 0
+    assert len(remote._held) == 0
 
 
 @pytest.mark.parametrize("cache_bytes", [None, 9000, 100_000])

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from feedline.datasets.arrays import array_files
 from feedline.errors import ArgumentError, DataError
-from feedline.storage import decompression, files
-from feedline.storage.byte_ranges import Range, read_exactly
+from feedline.storage import compression, files
+from feedline.storage.files import Range, read_exactly
 
 # Room for either header.
 _HEAD_BYTES = 4096
@@ -41,7 +41,7 @@ class TokenFile(NamedTuple):
 def token_file(path: str, dtype: np.dtype[Any] | None) -> TokenFile:
     """It goes by the content, since some files named .npy are flat. `dtype` is for flat files."""
     shown, size = files.shown(path), files.size_of(path := files.pinned(path))
-    if decompression.by_suffix(shown):
+    if compression.by_suffix(shown):
         raise DataError(f"{shown} is compressed, so it has no random access. Unpack it.")
     head = files.read(path, 0, min(size, _HEAD_BYTES))
     found = _npy(path, head) or _llmc(path, head)

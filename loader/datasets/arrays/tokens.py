@@ -23,7 +23,7 @@ from feedline.ops.sources import Source, Stacked
 from feedline.pipes.pipe import Pipe
 from feedline.protocol import slots
 from feedline.storage import files
-from feedline.storage.byte_ranges import read_into
+from feedline.storage.files import read_into
 
 
 class Tokens(Pipe):

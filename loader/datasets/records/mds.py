@@ -16,8 +16,8 @@ from feedline.datasets.records.mds_index import UNPACKED_WHOLE, Shard, read_inde
 from feedline.errors import DataError
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
-from feedline.storage import decompression, files
-from feedline.storage.byte_ranges import read_ranges
+from feedline.storage import compression, files
+from feedline.storage.files import read_ranges
 
 # For the compressions whose shards are unpacked in one piece.
 LARGEST_WHOLE_SHARD = 1 << 30
@@ -157,19 +157,19 @@ class _Reader:
                         yield BadRow(error)
                 if file.read(1):  # which also has the checksum checked
                     raise shard.damaged(row, "the shard goes on after its last sample")
-            except decompression.DamagedStream as error:
+            except compression.DamagedStream as error:
                 raise shard.fault(row, error) from None
 
 
 def _read_all(shard: Shard, row: int, file: BinaryIO, size: int) -> bytes:
-    if len(data := decompression.read_up_to(file, size)) < size:
+    if len(data := compression.read_up_to(file, size)) < size:
         raise shard.damaged(row, "the shard ends too soon")
     return data
 
 
 def _unpacked(shard: Shard, file: BinaryIO) -> BinaryIO:
     if shard.compression not in UNPACKED_WHOLE:
-        packed = decompression.by_suffix(f".{shard.compression}")
+        packed = compression.by_suffix(f".{shard.compression}")
         return packed.opened(file) if packed else file
     if shard.size > LARGEST_WHOLE_SHARD:
         problem = f"a {shard.compression} shard of {shard.size:,} bytes is over the limit of 1 GiB."
@@ -182,7 +182,7 @@ def _unpacked(shard: Shard, file: BinaryIO) -> BinaryIO:
         if shard.compression == "snappy":
             return io.BytesIO(arrow.decompress(data, shard.size, "snappy", asbytes=True))
         stream = arrow.CompressedInputStream(arrow.BufferReader(data), "brotli")
-        return io.BytesIO(decompression.read_up_to(stream, shard.size + 1))
+        return io.BytesIO(compression.read_up_to(stream, shard.size + 1))
     except (OSError, arrow.ArrowInvalid) as error:
         reason = str(error).rstrip(".")
     # With no cause, since an OSError would put the blame on this host.

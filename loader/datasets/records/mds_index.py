@@ -19,7 +19,7 @@ from feedline.datasets.records import mds_samples
 from feedline.datasets.records.mds_samples import Layout
 from feedline.errors import DataError
 from feedline.protocol.addresses import private_folder
-from feedline.storage import decompression, disk_cache, files
+from feedline.storage import compression, disk_cache, files
 
 _PIECE_BYTES = 1 << 20
 # Room for the digests of about 100,000 shards.
@@ -179,18 +179,18 @@ def read_index(path: str, columns: list[str] | None) -> list[Shard]:
     def shard(entry: dict[str, Any]) -> Shard:
         if entry["format"] != "mds":
             raise DataError(f"{shown} lists {entry['format']} shards. Write them with MDSWriter.")
-        compression = (entry.get("compression") or "").partition(":")[0]
-        is_known = compression in UNPACKED_WHOLE or decompression.by_suffix(f".{compression}")
-        if compression and not is_known:
-            raise DataError(f"{shown}: the compression {compression!r} is not known. Use zstd.")
-        stored = entry["zip_data" if compression else "raw_data"]
+        packing = (entry.get("compression") or "").partition(":")[0]
+        is_known = packing in UNPACKED_WHOLE or compression.by_suffix(f".{packing}")
+        if packing and not is_known:
+            raise DataError(f"{shown}: the compression {packing!r} is not known. Use zstd.")
+        stored = entry["zip_data" if packing else "raw_data"]
         basename = posixpath.normpath(stored["basename"])
         if basename.split("/")[0] in ("", "..") or "://" in basename or "::" in basename:
             raise DataError(f"{shown}: {basename} lies outside its folder. Move the shard into it.")
         samples, size = _count(entry["samples"]), _count(entry["raw_data"]["bytes"])
         own = layout(*(tuple(entry[f"column_{key}"]) for key in ("names", "encodings", "sizes")))
         hashes = listed(stored), listed(entry["raw_data"])
-        found = Shard(f"{folder}/{basename}{query}", compression, samples, size, own, *hashes)
+        found = Shard(f"{folder}/{basename}{query}", packing, samples, size, own, *hashes)
         if found.head > size:
             raise ValueError(f"{samples:,} samples don't fit in {size:,} bytes")
         return found

@@ -12,7 +12,7 @@ from feedline.datasets.file_sources import IndexedFiles
 from feedline.datasets.lines import scans
 from feedline.errors import DataError
 from feedline.storage import files
-from feedline.storage.byte_ranges import read_exactly
+from feedline.storage.files import read_exactly
 
 
 class Scan(NamedTuple):

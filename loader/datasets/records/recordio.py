@@ -22,7 +22,6 @@ from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.pipes.dataset import Dataset
 from feedline.storage import files
-from feedline.storage.byte_ranges import Range, read_ranges
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 LONGEST_RECORD = (1 << 29) - 1
@@ -81,9 +80,10 @@ def read_index(index_path: str, path: str) -> NDArray[np.int64]:
     return bounds
 
 
-def _payload(path: str, start: int, data: bytes) -> bytes:
-    """Joins the parts of the record `data`, which lies at the offset `start`."""
-    pieces, at, is_last = list[bytes](), 0, False
+def read_record(path: str, start: int, stop: int) -> bytes:
+    if stop - start > 2 * LONGEST_RECORD:
+        raise _damaged(path, start, f"a record would be over the limit of {LONGEST_RECORD:,} bytes")
+    data, pieces, at, is_last = files.read(path, start, stop - start), list[bytes](), 0, False
     while not is_last:
         length, is_last = _part(path, start + at, data[at : at + _PART.size], not pieces)
         pieces.append(data[at + _PART.size : at + _PART.size + length])
@@ -177,15 +177,10 @@ class RecordIO(IndexedFiles, Dataset):
         super().__init__(found, [len(bounds) - 1 for bounds in self._bounds])
 
     def _read(self, indices: list[int]) -> list[Any]:
-        ranges = self._ranges(indices)
-        for path, start, stop in ranges:
-            if stop - start > 2 * LONGEST_RECORD:
-                problem = f"a record would be over the limit of {LONGEST_RECORD:,} bytes"
-                raise _damaged(path, start, problem)
-        found = zip(ranges, read_ranges(ranges), strict=True)
-        return [_payload(path, start, data) for (path, start, _), data in found]
+        is_remote = files.is_url(self._paths[0])
+        return files.gathered(lambda place: read_record(*place), self._ranges(indices), is_remote)
 
-    def _ranges(self, indices: list[int]) -> list[Range]:
+    def _ranges(self, indices: list[int]) -> list[files.Range]:
         return [
             (self._paths[number], *self._bounds[number][row : row + 2].tolist())
             for number, row in self._places(indices)

@@ -15,7 +15,7 @@ from feedline.datasets.records.tar_format import Damage, Unsupported
 from feedline.errors import DataError
 from feedline.graph.user_context import current_epoch
 from feedline.ops.sources import Source
-from feedline.storage import decompression, files
+from feedline.storage import compression, files
 
 LARGEST_SAMPLE, MOST_MEMBERS, LONGEST_PADDING = 2 << 30, 100_000, 64 << 20
 _PLAIN_MAGIC, _MAGIC_OFFSET = b"ustar", 257
@@ -110,7 +110,7 @@ def _samples(
         has_members = True
         (_drop if with_content else _seek_past)(file, size)
 
-    take = decompression.read_up_to if with_content else _seek_past
+    take = compression.read_up_to if with_content else _seek_past
     sample: dict[str, Any] = {}
     current, first, last, limit = None, 0, 0, 0
     for name, start, offset, stop in tar_format.members(file, skip, rule):
@@ -166,7 +166,7 @@ def _fault(shard: str, error: DataError) -> DataError:
         )
     if isinstance(error, Unsupported):
         return DataError(f"{shown}: {error}")
-    reason = error.reason if isinstance(error, decompression.DamagedStream) else error
+    reason = error.reason if isinstance(error, compression.DamagedStream) else error
     return DataError(f"{shown} is no whole tar file ({reason}). Copy it again.")
 
 
@@ -175,11 +175,11 @@ def read_shard(shard: str, rule: Rule = _is_field) -> Iterator[dict[str, Any]]:
         beginning = file.read(tar_format.BLOCK)
         file.seek(0)
         # By content, since names such as .tgz are many, and often wrong.
-        packed = None if tar_format.is_header(beginning) else decompression.by_content(beginning)
+        packed = None if tar_format.is_header(beginning) else compression.by_content(beginning)
         try:
             for sample, _, _ in _samples(packed.opened(file) if packed else file, rule, True):
                 yield sample
-        except (Damage, Unsupported, decompression.DamagedStream) as error:
+        except (Damage, Unsupported, compression.DamagedStream) as error:
             raise _fault(shard, error) from None
 
 

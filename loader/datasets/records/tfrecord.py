@@ -19,7 +19,7 @@ from feedline.datasets.records.record_index import RestIsLost, Scan, ScannedInde
 from feedline.errors import DataError, FeedlineWarning
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
-from feedline.storage import decompression, files
+from feedline.storage import compression, files
 
 LARGEST_RECORD = 1 << 30
 _HEADER = struct.Struct("<QI")
@@ -88,12 +88,12 @@ def _length(path: str, offset: int, header: bytes) -> int:
     raise _fault(path, offset, problem, RestIsLost)
 
 
-def _compression(path: str, file: BinaryIO) -> decompression.Compression | None:
+def _compression(path: str, file: BinaryIO) -> compression.Compression | None:
     """Names don't tell, and a plain file's first length may look like gzip's magic number."""
     if not (header := file.read(_HEADER.size)):  # only its name can tell that it lacks something
-        return decompression.by_suffix(files.shown(path))
+        return compression.by_suffix(files.shown(path))
     file.seek(0)
-    return None if _is_header(header) else decompression.by_content(header)
+    return None if _is_header(header) else compression.by_content(header)
 
 
 class _Reader:
@@ -108,7 +108,7 @@ class _Reader:
             try:
                 while header := file.read(_HEADER.size):
                     length = _length(path, offset, header)
-                    data = decompression.read_up_to(file, length)
+                    data = compression.read_up_to(file, length)
                     if len(checksum := file.read(_CHECKSUM_BYTES)) < _CHECKSUM_BYTES:
                         raise _fault(path, offset, _CUT_SHORT)
                     try:
@@ -116,7 +116,7 @@ class _Reader:
                     except DataError as error:
                         yield BadRow(error)
                     offset += length + _FRAME_BYTES
-            except decompression.DamagedStream as error:
+            except compression.DamagedStream as error:
                 raise _fault(path, offset, error) from None
 
     def sample(self, path: str, offset: int, data: bytes, checksum: bytes) -> dict[str, Any]:
