@@ -13,6 +13,7 @@ import tarfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
 from real_processes import running, serving, wait_until
@@ -160,6 +161,22 @@ def test_the_limit_holds_and_the_least_recently_used_go(web, cache):
     for shard in (3, 0, 3, 5):
         read(f"{web.url}/{shard}.tar", **options)
     assert len(web.sent) == 1
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_a_stream_outlasts_the_loss_of_the_cached_chunks_that_it_reads(
+    web, cache, from_environment, small_chunks, monkeypatch, harm
+):
+    monkeypatch.setattr(remote, "_BUFFER_BYTES", 100)
+    url = web.write("a", data := random.Random(0).randbytes(3500))
+    assert files.read(url) == data
+    web.sent.clear()
+    with files.opened(url) as file:
+        assert file.read(1500) == data[:1500]
+        assert web.sent == []
+        for entry in list(cache.rglob("*.cached")):
+            harm(entry)
+        assert file.read() == data[1500:]
 
 
 def test_a_lower_limit_holds_at_once_and_spares_other_files(web, cache):

@@ -18,7 +18,7 @@ from support import frozen
 
 import feedline as fl
 from feedline import datasets
-from feedline.storage import files, patterns, remote, urls
+from feedline.storage import files, patterns, remote, threads, urls
 
 
 @pytest.fixture(scope="module")
@@ -611,6 +611,36 @@ def test_a_batchs_samples_are_fetched_side_by_side(web, name):
     pipe, together = source_at(web.url, name).take(2).batch(2), threading.Barrier(2, timeout=5)
     web.before = lambda *_: together.wait() and None
     assert [len(batch) for batch in pipe] == [2]
+
+
+def test_threads_are_used_again_and_may_wait_for_one_another():
+    def nested(number):
+        return sum(threads.side_by_side(abs, range(number)))
+
+    assert threads.side_by_side(nested, range(40)) == [sum(range(n)) for n in range(40)]
+    used = set()
+    for _ in range(50):
+        used.update(threads.side_by_side(lambda _: threading.current_thread(), "ab"))
+    assert len(used) < 25
+
+
+def test_an_idle_thread_ends(monkeypatch):
+    monkeypatch.setattr(threads, "_IDLE_SECONDS", 0.001)
+    thread = threads.started(threading.current_thread).result()
+    wait_until(lambda: not thread.is_alive())
+    assert threads.started(abs, -1).result(10) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_starts_threads_of_its_own():
+    threads.started(abs, 0).result()
+    wait_until(lambda: threads._idle)
+    if not (child := os.fork()):
+        try:
+            os._exit(threads.started(abs, -7).result(10))
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
 @pytest.fixture
