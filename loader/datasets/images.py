@@ -17,7 +17,7 @@ from feedline.pipes.dataset import Dataset
 from feedline.storage import compression, files, options, urls
 from feedline.vision.images import EXTENSIONS, readable_extensions
 
-# Those that counted for a state of format 1 or 2.
+# The extensions that counted for a state of format 1 or 2.
 _FIRST_EXTENSIONS = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|p[pgbn]m)$", re.IGNORECASE)
 # Images that Pillow may have no reader for, which must not be passed over as if they were none.
 _OTHER_IMAGES = re.compile(
@@ -100,7 +100,7 @@ class ImageFolder(_ImageFiles):
 
 
 def _images(root: str, paths: list[str]) -> list[str]:
-    """One in a rarer format is left out if it has been converted, and lies beside the result."""
+    """An image in a rarer format is left out if its converted copy lies beside it."""
     usual = tuple(f".{name}" for name in EXTENSIONS)
     images = [path for path in paths if path.lower().endswith(usual)]
     # A rarer extension in the root itself is no stray sample, but such as the folder's icon.

@@ -41,7 +41,7 @@ CHUNK_BYTES = 4 << 20
 _LARGEST_GAP, _LONGEST_RUN = 128 << 10, 4 << 20
 # The chunks that go to the cache in the background after a read.
 _CHUNKS_AHEAD = 4
-# Those of a file whose turn will come. Fewer in a small cache, or they would evict one another.
+# The chunks fetched of a file before its turn. In a small cache, many would evict one another.
 _BEGINNING_CHUNKS, _BEGINNINGS_A_CACHE = 8, 64
 _IMPORTED_AT = time.time()
 
@@ -214,7 +214,7 @@ _BUFFER_BYTES = 64 << 10
 _LARGEST_SKIP = 1 << 20
 # Chunks ahead in one file. It doubles whenever the reader has had to wait.
 _FIRST_AHEAD, _MOST_AHEAD = 2, 8
-# While the process holds so many, each file gets only the chunk that it is in and the next.
+# While the process holds so many chunks, each file gets only its current chunk and the next.
 _MOST_HELD = 16
 _CLOSING_SECONDS = 1
 # A file is opened with a version that is at most this old, so that `expect` can ask for it.

@@ -1,7 +1,7 @@
 """IDX and .npy files, which hold one array and are read row by row.
 
-Two zero bytes, a type code, the number of axes, each axis's size as a uint32, then the elements
-in row-major order. Everything is big-endian.
+An IDX file has two zero bytes, a type code, the number of axes, each axis's size as a uint32, and
+then the elements in row-major order. All of it is big-endian.
 """
 
 import gzip

@@ -1,7 +1,7 @@
 """Where the tokens of a flat, .npy, llm.c or Megatron file lie, and their type.
 
-After its header the index has each sequence's length in tokens, each sequence's first byte, and the
-number of the sequence at each boundary between documents. It is read only where it is needed.
+After its header, Megatron's index has each sequence's length in tokens, each sequence's first byte,
+and the number of the sequence at each boundary between documents. Only the needed parts are read.
 """
 
 import io

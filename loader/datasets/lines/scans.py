@@ -24,7 +24,7 @@ _log = logging.getLogger("feedline")
 BLOCK_BYTES = 1 << 20
 # A smaller file is scanned in less time than an entry takes to reach the disk.
 LEAST_KEPT_BYTES = 1 << 17
-# So is a larger one with long lines. The first files of a source show whether its others are such.
+# So is a larger file with long lines. A source's first files are timed, to judge its others by.
 _TIMED_FILES, _LEAST_KEPT_SECONDS = 32, 0.005
 # Two writes this close may leave a file the same times: in whole seconds, or else in clock ticks.
 _COARSE_SECONDS, _TICK_SECONDS = 2, 0.02
