@@ -181,10 +181,8 @@ class RecordIO(IndexedFiles, Dataset):
         return files.gathered(lambda place: read_record(*place), self._ranges(indices), is_remote)
 
     def _ranges(self, indices: list[int]) -> list[files.Range]:
-        return [
-            (self._paths[number], *self._bounds[number][row : row + 2].tolist())
-            for number, row in self._places(indices)
-        ]
+        places = [(self._paths[n], self._bounds[n], row) for n, row in self._places(indices)]
+        return [(path, int(bounds[row]), int(bounds[row + 1])) for path, bounds, row in places]
 
     def _locate(self, index: int) -> str:
         ((path, start, _),) = self._ranges([index])
