@@ -447,7 +447,8 @@ def test_a_home_that_cant_be_written_goes_unnoticed(home, tmp_path, fault):
 
 SLOW_SCAN = """
 import sys
-from feedline.datasets import TextLines, scans
+from feedline.datasets import TextLines
+from feedline.datasets.lines import scans
 from feedline.storage import disk_cache
 disk_cache._TOUCH_SECONDS, places = 0.01, scans._places
 scans._places = lambda *given: print(flush=True) or input() or places(*given)
