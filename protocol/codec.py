@@ -43,7 +43,9 @@ from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
     _VECTORS,
     _TRANSPOSED,
     _LISTS,
-) = range(15)
+    # Long bytes lie in the payload, as arrays do, so they are copied less and can use a slot.
+    _BYTES,
+) = range(16)
 
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 _SMALLEST_INT, _LARGEST_INT = -(1 << 63), (1 << 64) - 1
@@ -159,6 +161,8 @@ class _Encoder:
 
     def tree(self, value: Any) -> Any:
         kind = type(value)
+        if kind is bytes and len(value) >= SMALL_BYTES:
+            return [_BYTES, *self.payload.put(np.frombuffer(value, np.uint8)), len(value)]
         if kind in _PLAIN or (kind is int and _SMALLEST_INT <= value <= _LARGEST_INT):
             return value
         if kind is list:
@@ -209,6 +213,8 @@ class _Encoder:
 
     def _list(self, items: list[Any]) -> list[Any]:
         kinds = set(map(type, items))
+        if kinds == {bytes} and max(map(len, items)) >= SMALL_BYTES:
+            return [_LIST, *map(self.tree, items)]
         if kinds <= _PLAIN or (
             kinds == {int} and min(items) >= _SMALLEST_INT and max(items) <= _LARGEST_INT
         ):
@@ -346,4 +352,5 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     _VECTORS: _Decoder._vectors,
     _TRANSPOSED: lambda decoder, array, axes: decoder.value(array).transpose(axes),
     _LISTS: _Decoder._lists,
+    _BYTES: lambda decoder, *place: decoder._payload.get_bytes(*place),
 }

@@ -110,6 +110,11 @@ class PayloadReader:
         heap_copy = aligned_copy(heap) if len(heap) else np.empty(0, np.uint8)
         self._areas = [slot, heap_copy, *[np.frombuffer(frame, np.uint8) for frame in large]]
 
+    def get_bytes(self, area: int, offset: int, size: int) -> bytes:
+        if (memory := self._areas[area]) is None or not 0 <= offset <= offset + size <= len(memory):
+            raise ValueError("some bytes lie outside the message")
+        return memory[offset : offset + size].tobytes()
+
     def get(self, area: int, offset: int, shape: Sequence[int], dtype: str) -> NDArray[Any]:
         memory, kind = self._areas[area], np.dtype(dtype)
         if memory is None or kind.hasobject or not kind.itemsize or min(shape, default=0) < 0:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from feedline.coordinator.core import Coordinator, PeerLost, Received, TimePassed
-from feedline.protocol import messages
+from feedline.protocol import messages, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.sockets import Hub
 
@@ -79,6 +79,7 @@ class Server:
 
 def serve_one_loader(folder: str, *endpoints: Endpoint) -> None:
     """Run an embedded coordinator. It removes its folder, which a killed trainer can't."""
+    system.keep_freed_memory()  # streamed samples pass through here
     try:
         with contextlib.closing(Server([Endpoint(*endpoint) for endpoint in endpoints])) as server:
             server.run()

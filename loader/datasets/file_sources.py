@@ -1,7 +1,7 @@
 """What file sources share: the list of their files, an index of their rows, and `columns=`."""
 
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby
@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline.ops.sources import FileList
+from feedline.ops.sources import FileList, FromFiles
 from feedline.storage import files, options, versions
 
 
@@ -40,14 +40,11 @@ def _size(path: str) -> int | None:
         return None
 
 
-class IndexedFiles(ABC):
+class IndexedFiles(FromFiles):
     """Random access to the rows of files, which are numbered through all files in turn.
 
     A format gives the files' pinned paths and their numbers of rows, and defines `_read`.
     """
-
-    # What messages call a row.
-    _unit = "row"
 
     def __init__(self, paths: list[str], counts: Sequence[int]) -> None:
         self._paths, self._file_list = paths, file_list(paths)
@@ -78,10 +75,6 @@ class IndexedFiles(ABC):
     def _file_and_row(self, index: int) -> tuple[str, int]:
         ((number, row),) = self._places([index])
         return files.shown(self._paths[number]), row
-
-    def _locate(self, index: int) -> str:
-        path, row = self._file_and_row(index)
-        return f"{path}, {self._unit} {row:,}"
 
 
 _LISTED = 200

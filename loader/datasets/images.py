@@ -12,7 +12,7 @@ import numpy as np
 from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
-from feedline.ops.sources import CompactList, FileList
+from feedline.ops.sources import CompactList, FileList, FromFiles
 from feedline.pipes.dataset import Dataset
 from feedline.storage import compression, files, options, urls
 from feedline.vision.images import EXTENSIONS, readable_extensions
@@ -28,7 +28,7 @@ _OTHER_IMAGES = re.compile(
 _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. Correct it."
 
 
-class _ImageFiles(Dataset):
+class _ImageFiles(FromFiles, Dataset):
     """Each file is one sample. `faults` says, by index, why a sample is bad before it is read."""
 
     def __init__(

@@ -56,13 +56,41 @@ def compacted(column: Any) -> Any:
 
 
 class FileList(NamedTuple):
-    """The files of built-in data, by which a state knows it. Such data has one as `_file_list`."""
+    """The files of built-in data, by which a state knows it."""
 
     paths: "Sequence[str] | CompactList"
     # One for each file, or none at all.
     sizes: Sequence[int | None] = ()
     # They bring its `storage_options` to the workers. No state knows of them.
     carriers: tuple[Any, ...] = ()
+
+
+class FromFiles(ABC):
+    """Built-in data that is read from files, and says where each sample lies."""
+
+    _file_list: FileList | None = None
+    # What messages call a row.
+    _unit = "row"
+
+    @abstractmethod
+    def _file_and_row(self, index: int) -> tuple[str, int]: ...
+
+    def _locate(self, index: int) -> str:
+        path, row = self._file_and_row(index)
+        return f"{path}, {self._unit} {row:,}"
+
+    def _may_have_had(self, length: int) -> bool:
+        return False
+
+    def _as_it_was(self) -> "FromFiles | None":
+        return None
+
+    def _without_blank_lines(self) -> "FromFiles | None":
+        return None
+
+    def _check_for_zip(self) -> None:
+        """Raises if the samples don't line up with the lines of the files."""
+        return
 
 
 class Stacked(ABC):
@@ -147,8 +175,7 @@ class Source(Node):
         if not (self._is_stacked or reader is Sequences.__getitem__ or self._is_collatable):
             self.user_code = (data,)
         self._reads_many = _has_current_getitems(type(data))
-        # Not through the data's `__getattr__`: a wrapper may choose other samples than it wraps.
-        self.files: FileList | None = getattr(data, "__dict__", {}).get("_file_list")
+        self.files = data._file_list if isinstance(data, FromFiles) else None
 
     @property
     def columns(self) -> list[Any]:
@@ -166,32 +193,30 @@ class Source(Node):
 
     def may_have_had(self, length: int) -> bool:
         """Whether the same files had this smaller length for a state of format 1 or 2."""
-        check = getattr(type(self._data), "_may_have_had", None)
-        return bool(check and check(self._data, length))
+        return isinstance(self._data, FromFiles) and self._data._may_have_had(length)
 
     def as_it_was(self) -> "Source":
         """The source with the samples that the releases of formats 1 and 2 saw in its files."""
-        earlier = getattr(type(self._data), "_as_it_was", None)
-        return Source(earlier(self._data), self._shown_as) if earlier else self
+        data = self._data._as_it_was() if isinstance(self._data, FromFiles) else None
+        return self if data is None else Source(data, self._shown_as)
 
     def without_blank_lines(self) -> "Source | None":
         """For text that keeps its blank lines: the source that drops them."""
-        drop = getattr(type(self._data), "_without_blank_lines", None)
-        return Source(data, self._shown_as) if drop and (data := drop(self._data)) else None
+        data = self._data._without_blank_lines() if isinstance(self._data, FromFiles) else None
+        return Source(data, self._shown_as) if data else None
 
     def size(self, epoch: EpochContext) -> int:
         return earlier_length(epoch, self) or self._length
 
     def origin_at(self, index: int, detail: int) -> tuple[str | None, int]:
-        find = getattr(type(self._data), "_file_and_row", None)
-        return find(self._data, index) if find else (self.path, index)
+        data = self._data
+        return data._file_and_row(index) if isinstance(data, FromFiles) else (self.path, index)
 
     def describe(self, index: int, detail: int) -> tuple[str, str]:
-        if locate := getattr(type(self._data), "_locate", None):
-            where = str(locate(self._data, index))
+        if isinstance(self._data, FromFiles):
+            where = self._data._locate(index)
         else:
-            path, row = self.origin_at(index, detail)
-            where = f"{path}, row {row:,}" if path else ""
+            where = f"{self.path}, row {index:,}" if self.path else ""
         return f"sample {index} ({where})" if where else f"sample {index}", where
 
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:

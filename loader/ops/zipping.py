@@ -16,6 +16,7 @@ from feedline.graph.reader import Item, LeftOut, Pending, Reader
 from feedline.graph.rows import Rows, join
 from feedline.graph.sequence import Input, SequenceState, Stream
 from feedline.ops.combining import Combine
+from feedline.ops.sources import FromFiles
 
 _EQUAL_LENGTHS = (
     "If one has lost or gained elements, mend it. To stop with the shortest, put .take(n) on the "
@@ -32,8 +33,8 @@ def zip_node(inputs: Sequence[Node]) -> "Zip":
     """The node for `pipe.zip`, unless its inputs are known not to line up."""
     node = Zip(*inputs, lines_up=True)
     for code in _code_to_line_up(node):
-        if check := getattr(type(code), "_check_for_zip", None):
-            check(code)
+        if isinstance(code, FromFiles):
+            code._check_for_zip()
     node.size(EpochContext(Graph(node), Settings(), 0))
     return node
 

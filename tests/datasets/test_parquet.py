@@ -13,8 +13,8 @@ from table_files import plain, random_table, skipping
 
 import feedline as fl
 from feedline.datasets import Parquet
-from feedline.datasets.tables import parquet_ranges
 from feedline.errors import UnreachableError
+from feedline.storage import remote
 
 pytestmark = pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
 
@@ -212,8 +212,8 @@ def test_remote_row_groups_take_a_request_each_and_only_their_columns(write, tmp
 
 
 def test_small_row_groups_of_much_data_share_requests_only_in_order(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_ranges, "PIECE_BYTES", 50_000)
-    monkeypatch.setattr(parquet_ranges, "PIECES_KEPT", 2)
+    monkeypatch.setattr(remote, "PIECE_BYTES", 50_000)
+    monkeypatch.setattr(remote, "PIECES_KEPT", 2)
     path = write("t", {"x": noise(100, 5000)}, row_group_size=1, write_statistics=False)
     with serving_folder(tmp_path) as server:
         source = Parquet(f"{server.url}/t")
@@ -235,8 +235,8 @@ def test_a_server_that_fails_within_a_row_group_is_not_taken_for_damage(write, t
 
 
 def test_a_large_remote_row_group_comes_in_parts_and_once(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_ranges, "PIECE_BYTES", 20_000)
-    monkeypatch.setattr(parquet_ranges, "GROUP_BYTES", 400_000)
+    monkeypatch.setattr(remote, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(remote, "HELD_BYTES", 400_000)
     columns = {"n": range(2000), "a": noise(2000, 400), "b": noise(2000, 1200, 1), "m": range(2000)}
     options = {"use_dictionary": False, "write_batch_size": 8, "data_page_size": 10_000}
     path = write("t", columns, **options)

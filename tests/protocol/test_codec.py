@@ -196,3 +196,11 @@ def test_named_tuples_that_index_in_their_own_way_keep_their_fields():
 
     codec, sent = Codec([Transitions]), [Transitions([n, 1, 2], [3, 4, n]) for n in range(4)]
     assert codec.decode(codec.encode(sent)) == sent
+
+
+def test_long_bytes_travel_outside_the_tree():
+    long = bytes(range(256)) * 100
+    value = [long, [{"jpg": long[n:], "cls": b"1"} for n in range(4)], [b"", long]]
+    frames = Codec().encode(value)
+    assert len(frames[0]) < 1000
+    assert repr(Codec().decode(frames)) == repr(value)

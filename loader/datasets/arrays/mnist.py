@@ -12,14 +12,14 @@ from feedline.columns.deferred import Deferred
 from feedline.datasets.arrays.array_files import read_idx
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
-from feedline.ops.sources import InMemory
+from feedline.ops.sources import FromFiles, InMemory
 from feedline.pipes.dataset import StackedDataset
 
 _FOLDERS = (".", "raw", "MNIST/raw", "FashionMNIST/raw")
 _SCALE = np.array(1 / 255, np.float32)
 
 
-class MNIST(StackedDataset, InMemory):
+class MNIST(StackedDataset, InMemory, FromFiles):
     """The training or test set of MNIST or Fashion-MNIST, from IDX files, plain or gzipped.
 
     The files are looked for in `root`, `root/raw`, `root/MNIST/raw` and `root/FashionMNIST/raw`,

@@ -14,14 +14,14 @@ from feedline.datasets.tables.arrow_rows import Row, changed, collated, naming_d
 from feedline.datasets.tables.arrow_schemas import Partition, conformed
 from feedline.datasets.tables.arrow_values import arrow, is_list
 from feedline.errors import DataError
-from feedline.ops.sources import Collatable
+from feedline.ops.sources import Collatable, FromFiles
 from feedline.storage import files
 
 # Each takes a few kilobytes of objects, and may hold one of a process's 65,530 mappings.
 _BATCHES_KEPT, _FILES_KEPT = 4096, 16_384
 
 
-class ArrowIndex(Collatable):
+class ArrowIndex(Collatable, FromFiles):
     """The rows of all files. `fields` are the places of the wanted columns in each file."""
 
     def __init__(

@@ -28,10 +28,10 @@ from feedline.datasets.tables.arrow_schemas import (
     partitions_of,
 )
 from feedline.datasets.tables.arrow_values import arrow, size_of
-from feedline.datasets.tables.parquet_ranges import Ranges, RowGroupFile, all_fit
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
 from feedline.storage import files
+from feedline.storage.remote import Pieces, RangesFile, all_fit
 
 LONGEST_FOOTER = 1 << 30
 # A file ends with the footer's length and four letters.
@@ -128,10 +128,10 @@ def _parsed(footer: bytes) -> Any:
     return arrow("parquet").ParquetFile(arrow().BufferReader(b"PAR1" + footer))
 
 
-def _metadata(ranges: Ranges, part: _Part) -> Any:
+def _metadata(pieces: Pieces, part: _Part) -> Any:
     start = part.length - part.footer_length
     if files.is_url(part.path):
-        footer = ranges.read(part.path, part.length, start, part.length)
+        footer = pieces.read(part.path, part.length, start, part.length)
     else:
         footer = files.read(part.path, start, part.footer_length)
     if zlib.crc32(footer) != part.checksum:
@@ -145,6 +145,11 @@ def _column_chunks(footer: Any, group: int, columns: list[str]) -> list[Any]:
     paths = [footer.schema.column(n).path for n in range(footer.num_columns)]
     wanted = [n for n, path in enumerate(paths) if path in names or path.startswith(prefixes)]
     return list(map(footer.row_group(group).column, wanted))
+
+
+def _extents(chunks: list[Any]) -> list[tuple[int, int]]:
+    starts = (min(x.data_page_offset, x.dictionary_page_offset or 1 << 62) for x in chunks)
+    return [(at, at + x.total_compressed_size) for at, x in zip(starts, chunks, strict=True)]
 
 
 def _decoded_size(chunks: list[Any]) -> int:
@@ -203,9 +208,9 @@ class _RowGroups:
         self.__name__ = "Parquet"
         self._parts, self._partitions, self._names, self._schema = parts, partitions, names, schema
         self._firsts, self.rows = firsts, sum(each[-1] for each in firsts)
-        self._ranges = Ranges(all_fit(part.length for part in parts))
+        self._pieces = Pieces(all_fit(part.length for part in parts))
         kept = _FOOTER_BYTES_KEPT * len(parts) // sum(part.footer_length for part in parts)
-        self._footers = Recent(partial(_metadata, self._ranges), min(max(kept, 4), 1024))
+        self._footers = Recent(partial(_metadata, self._pieces), min(max(kept, 4), 1024))
 
     def start_of(self, block: tuple[int, int]) -> tuple[str, int]:
         number, group = block
@@ -232,7 +237,7 @@ class _RowGroups:
             chunks = cache(partial(_column_chunks, footer, number, names))
             rows, count = footer.row_group(number).num_rows, 0
             with (
-                RowGroupFile(self._ranges, part.path, part.length, chunks)
+                RangesFile(self._pieces, part.path, part.length, lambda: _extents(chunks()))
                 if files.is_url(part.path)
                 else files.opened(part.path)
             ) as file:
