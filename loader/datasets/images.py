@@ -12,12 +12,12 @@ import numpy as np
 from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
-from feedline.ops.sources import CompactList, FileList
+from feedline.ops.sources import CompactList, FileList, FromFiles
 from feedline.pipes.dataset import Dataset
 from feedline.storage import compression, files, options, urls
 from feedline.vision.images import EXTENSIONS, readable_extensions
 
-# Those that counted for a state of format 1 or 2.
+# The extensions that counted for a state of format 1 or 2.
 _FIRST_EXTENSIONS = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|p[pgbn]m)$", re.IGNORECASE)
 # Images that Pillow may have no reader for, which must not be passed over as if they were none.
 _OTHER_IMAGES = re.compile(
@@ -28,9 +28,13 @@ _OTHER_IMAGES = re.compile(
 _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. Correct it."
 
 
-class _ImageFiles(Dataset):
-    def __init__(self, root: str, paths: Sequence[str], labels: Any) -> None:
-        self._root = root
+class _ImageFiles(FromFiles, Dataset):
+    """Each file is one sample. `faults` says, by index, why a sample is bad before it is read."""
+
+    def __init__(
+        self, root: str, paths: Sequence[str], labels: Any, faults: dict[int, str]
+    ) -> None:
+        self._root, self._faults = root, faults
         self._paths = CompactList(paths)
         self._file_list = FileList(self._paths, (), options.carriers([root, *paths]))
         self.targets = labels
@@ -39,6 +43,8 @@ class _ImageFiles(Dataset):
         return len(self._paths)
 
     def __getitem__(self, index: int) -> Example:
+        if self._faults and (fault := self._faults.get(range(len(self))[index])):
+            raise DataError(fault)
         label = self.targets[index]
         return Example(files.read(self._path(index)), label.copy() if label.ndim else label.item())
 
@@ -85,7 +91,7 @@ class ImageFolder(_ImageFiles):
                 f"{folder} holds no image with an extension that Pillow knows. Each folder in the "
                 "root is a class, and needs at least one."
             )
-        super().__init__(root, [path for _, path in labelled], labels)
+        super().__init__(root, [path for _, path in labelled], labels, {})
 
     def _may_have_had(self, length: int) -> bool:
         return length == sum(
@@ -94,7 +100,7 @@ class ImageFolder(_ImageFiles):
 
 
 def _images(root: str, paths: list[str]) -> list[str]:
-    """One in a rarer format is left out if it has been converted, and lies beside the result."""
+    """An image in a rarer format is left out if its converted copy lies beside it."""
     usual = tuple(f".{name}" for name in EXTENSIONS)
     images = [path for path in paths if path.lower().endswith(usual)]
     # A rarer extension in the root itself is no stray sample, but such as the folder's icon.
@@ -162,14 +168,14 @@ class ImageList(_ImageFiles):
     ) -> None:
         root = files.labelled("ImageList", root, storage_options)
         given: Any = labels
-        self._faults: dict[int, str] = {}
+        faults: dict[int, str] = {}
         if isinstance(paths, str | os.PathLike):
             if labels is not None:
                 raise ArgumentError("ImageList: a .lst file has its own labels. Leave labels out.")
             listing = files.located(
                 "ImageList", files.labelled("ImageList", paths, storage_options)
             )
-            names, given, self._faults = _read_listing(listing, text.codec("ImageList", encoding))
+            names, given, faults = _read_listing(listing, text.codec("ImageList", encoding))
             root = posixpath.dirname(listing) if root is None else root
         else:
             names = [os.fspath(path) for path in paths]
@@ -182,14 +188,7 @@ class ImageList(_ImageFiles):
             self.classes = classes.tolist()
         else:
             self.classes = np.unique(targets).tolist()
-        super().__init__(files.located("ImageList", root or "."), names, targets)
-
-    def __getitem__(self, index: int) -> Example:
-        if self._faults and (fault := self._faults.get(range(len(self))[index])):
-            raise DataError(fault)
-        return super().__getitem__(index)
-
-    __getitems__ = _ImageFiles.__getitems__  # an inherited one isn't used
+        super().__init__(files.located("ImageList", root or "."), names, targets, faults)
 
 
 def _read_listing(path: str, encoding: str) -> tuple[list[str], Any, dict[int, str]]:

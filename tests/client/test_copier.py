@@ -355,7 +355,7 @@ def test_a_loader_is_closed_with_the_owner_of_its_on_device(gpu):
 def test_a_thread_may_pin_after_the_main_thread_has_ended():
     script = """
 import threading, torch
-from feedline.client.cuda import Cuda
+from feedline.client.device.cuda import Cuda
 from feedline.torch.pinning import PinningThread
 torch.accelerator.current_device_index = lambda: 0
 Cuda._register = lambda self, address, size: f"{size} at {address}"

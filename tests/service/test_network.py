@@ -92,7 +92,7 @@ def test_both_families_of_addresses(key, tmp_path, bind, has_ipv6, reached_as):
 
 ASK_AS_EACH = """
 import os, sys, threading
-from feedline.cli.reports import fetch_report
+from feedline.cli.status import fetch_report
 from feedline.coordinator.server import Server
 from feedline.protocol.addresses import resolve
 

@@ -13,6 +13,7 @@ import tarfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
 from real_processes import running, serving, wait_until
@@ -23,7 +24,7 @@ from feedline import datasets
 from feedline.datasets.lines import scans
 from feedline.datasets.records import recordio
 from feedline.fingerprint.of_pipes import fingerprint
-from feedline.storage import disk_cache, files, remote_ranges, threads
+from feedline.storage import disk_cache, files, remote, threads
 
 SHARD_BYTES = 20_480
 # Prints the keys of the shards that it is given, and fails unless their content is right.
@@ -53,7 +54,7 @@ def from_environment(cache, monkeypatch):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(remote_ranges, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(remote, "CHUNK_BYTES", 1000)
 
 
 def write_shards(store, count, mark="a"):
@@ -162,9 +163,26 @@ def test_the_limit_holds_and_the_least_recently_used_go(web, cache):
     assert len(web.sent) == 1
 
 
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_a_stream_outlasts_the_loss_of_the_cached_chunks_that_it_reads(
+    web, cache, from_environment, small_chunks, monkeypatch, harm
+):
+    monkeypatch.setattr(remote, "_BUFFER_BYTES", 100)
+    url = web.write("a", data := random.Random(0).randbytes(3500))
+    assert files.read(url) == data
+    web.sent.clear()
+    with files.opened(url) as file:
+        assert file.read(1500) == data[:1500]
+        assert web.sent == []
+        for entry in list(cache.rglob("*.cached")):
+            harm(entry)
+        assert file.read() == data[1500:]
+
+
 def test_a_lower_limit_holds_at_once_and_spares_other_files(web, cache):
     pattern, _ = write_shards(web, 4)
     read(pattern, cache_dir=cache)
+    wait_until(lambda: not remote._files_under_way)  # those downloads keep to the old limit
     (own := next(cache.iterdir()) / ("0" * 32)).write_text("the user's own")
     read(f"{web.url}/3.tar", cache_dir=cache, cache_bytes=30_000)
     assert SHARD_BYTES < held(cache) <= 30_000
@@ -233,7 +251,7 @@ def test_a_change_during_a_download_is_neither_mixed_nor_kept(
 ):
     url = web.write("a", b"o" * size)
     files.read(url, 1000, 1000)
-    wait_until(lambda: not remote_ranges._under_way)
+    wait_until(lambda: not remote._chunks_under_way)
     before = set(cache.rglob("*.cached"))
     with files.opened(url) as file:
         web.write("a", new := b"n" * (size + growth))
@@ -429,7 +447,8 @@ def test_a_home_that_cant_be_written_goes_unnoticed(home, tmp_path, fault):
 
 SLOW_SCAN = """
 import sys
-from feedline.datasets import TextLines, scans
+from feedline.datasets import TextLines
+from feedline.datasets.lines import scans
 from feedline.storage import disk_cache
 disk_cache._TOUCH_SECONDS, places = 0.01, scans._places
 scans._places = lambda *given: print(flush=True) or input() or places(*given)

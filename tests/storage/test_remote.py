@@ -18,7 +18,7 @@ from support import frozen
 
 import feedline as fl
 from feedline import datasets
-from feedline.storage import files, patterns, remote_ranges, remote_stream, urls
+from feedline.storage import files, patterns, remote, threads, urls
 
 
 @pytest.fixture(scope="module")
@@ -136,8 +136,8 @@ def test_s3_gives_what_the_local_files_give_and_each_is_downloaded_once(
 @pytest.mark.parametrize("name", ["Parquet", "ImageFolder"])
 def test_workers_read_s3(s3, folder, name):
     upload(folder, s3)
-    remote, local = (source_at(at, name) for at in (s3.url, folder))
-    with fl.Loader(remote, workers=1) as loader:
+    stored, local = (source_at(at, name) for at in (s3.url, folder))
+    with fl.Loader(stored, workers=1) as loader:
         assert frozen(list(loader)) == frozen(list(local))
 
 
@@ -206,8 +206,8 @@ def test_random_patterns_match_on_s3_what_glob_matches(roots):
     segments = ["*", "*", "**", "**", ".*", "d", "d*", "?", "[a-e]*", "[!d]*", "*.txt", "kind=?"]
     for _ in range(100):
         pattern = "/".join([*rng.choices(segments, k=rng.randrange(3)), rng.choice(segments[:5])])
-        local, remote = (found(root, pattern) for root in roots)
-        assert local == remote, pattern
+        local, stored = (found(root, pattern) for root in roots)
+        assert local == stored, pattern
         matches += bool(local)
     assert matches > 30
 
@@ -613,11 +613,41 @@ def test_a_batchs_samples_are_fetched_side_by_side(web, name):
     assert [len(batch) for batch in pipe] == [2]
 
 
+def test_threads_are_used_again_and_may_wait_for_one_another():
+    def nested(number):
+        return sum(threads.side_by_side(abs, range(number)))
+
+    assert threads.side_by_side(nested, range(40)) == [sum(range(n)) for n in range(40)]
+    used = set()
+    for _ in range(50):
+        used.update(threads.side_by_side(lambda _: threading.current_thread(), "ab"))
+    assert len(used) < 25
+
+
+def test_an_idle_thread_ends(monkeypatch):
+    monkeypatch.setattr(threads, "_IDLE_SECONDS", 0.001)
+    thread = threads.started(threading.current_thread).result()
+    wait_until(lambda: not thread.is_alive())
+    assert threads.started(abs, -1).result(10) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_starts_threads_of_its_own():
+    threads.started(abs, 0).result()
+    wait_until(lambda: threads._idle)
+    if not (child := os.fork()):
+        try:
+            os._exit(threads.started(abs, -7).result(10))
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(remote_ranges, "CHUNK_BYTES", 1000)
-    monkeypatch.setattr(remote_stream, "_BUFFER_BYTES", 100)
-    monkeypatch.setattr(remote_stream, "_LARGEST_GAP", 300)
+    monkeypatch.setattr(remote, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(remote, "_BUFFER_BYTES", 100)
+    monkeypatch.setattr(remote, "_LARGEST_SKIP", 300)
 
 
 def test_a_header_costs_little_while_a_source_is_made(empty_web, small_chunks):
@@ -633,7 +663,7 @@ def test_a_stream_is_read_ahead_within_bounds(empty_web, small_chunks):
         wait_until(lambda: len(empty_web.sent) == 3)
         for at in range(10, len(data), 500):
             assert file.read(500) == data[at : at + 500]
-            assert empty_web.count("GET") <= at // 1000 + 2 + remote_stream._MOST_AHEAD
+            assert empty_web.count("GET") <= at // 1000 + 2 + remote._MOST_AHEAD
     assert empty_web.sent == [1000] * 50
 
 
@@ -641,10 +671,10 @@ def test_many_open_streams_share_one_allowance(empty_web, small_chunks):
     url = empty_web.write("a", bytes(50_000))
     streams = [files.opened(url) for _ in range(12)]
     assert [len(file.read(5000)) for file in streams] == [5000] * 12
-    assert len(remote_stream._held) <= remote_stream._MOST_HELD + 2 * 12
+    assert len(remote._held) <= remote._MOST_HELD + 2 * 12
     for file in streams:
         file.close()
-    assert len(remote_stream._held) == 0
+    assert len(remote._held) == 0
 
 
 @pytest.mark.parametrize("cache_bytes", [None, 9000, 100_000])

@@ -10,15 +10,14 @@ import numpy as np
 
 from feedline import extras
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import checked_columns
+from feedline.datasets.file_sources import IndexedFiles, checked_columns
 from feedline.datasets.records import mds_index
 from feedline.datasets.records.mds_index import UNPACKED_WHOLE, Shard, read_index
-from feedline.datasets.records.record_index import RecordIndex
 from feedline.errors import DataError
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
-from feedline.storage import decompression, files
-from feedline.storage.byte_ranges import read_ranges
+from feedline.storage import compression, files
+from feedline.storage.files import read_ranges
 
 # For the compressions whose shards are unpacked in one piece.
 LARGEST_WHOLE_SHARD = 1 << 30
@@ -50,8 +49,8 @@ class MDS(BlockRows):
         super().__init__(range(len(shards)), _Reader(shards), indexed)
 
 
-class MDSSamples(RecordIndex):
-    unit = "sample"
+class MDSSamples(IndexedFiles):
+    _unit = "sample"
 
     def __init__(self, shards: list[Shard]) -> None:
         super().__init__([shard.path for shard in shards], [shard.samples for shard in shards])
@@ -64,7 +63,7 @@ class MDSSamples(RecordIndex):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checked": {}, "_pages": {}, "_kept_bytes": 0}
 
-    def __getitems__(self, indices: list[int]) -> list[Any]:
+    def _read(self, indices: list[int]) -> list[Any]:
         places = self._places(indices)
         if new := sorted({number for number, _ in places} - self._checked.keys()):
             shards = [self._shards[number] for number in new]
@@ -158,19 +157,19 @@ class _Reader:
                         yield BadRow(error)
                 if file.read(1):  # which also has the checksum checked
                     raise shard.damaged(row, "the shard goes on after its last sample")
-            except decompression.DamagedStream as error:
+            except compression.DamagedStream as error:
                 raise shard.fault(row, error) from None
 
 
 def _read_all(shard: Shard, row: int, file: BinaryIO, size: int) -> bytes:
-    if len(data := decompression.read_up_to(file, size)) < size:
+    if len(data := compression.read_up_to(file, size)) < size:
         raise shard.damaged(row, "the shard ends too soon")
     return data
 
 
 def _unpacked(shard: Shard, file: BinaryIO) -> BinaryIO:
     if shard.compression not in UNPACKED_WHOLE:
-        packed = decompression.by_suffix(f".{shard.compression}")
+        packed = compression.by_suffix(f".{shard.compression}")
         return packed.opened(file) if packed else file
     if shard.size > LARGEST_WHOLE_SHARD:
         problem = f"a {shard.compression} shard of {shard.size:,} bytes is over the limit of 1 GiB."
@@ -183,7 +182,7 @@ def _unpacked(shard: Shard, file: BinaryIO) -> BinaryIO:
         if shard.compression == "snappy":
             return io.BytesIO(arrow.decompress(data, shard.size, "snappy", asbytes=True))
         stream = arrow.CompressedInputStream(arrow.BufferReader(data), "brotli")
-        return io.BytesIO(decompression.read_up_to(stream, shard.size + 1))
+        return io.BytesIO(compression.read_up_to(stream, shard.size + 1))
     except (OSError, arrow.ArrowInvalid) as error:
         reason = str(error).rstrip(".")
     # With no cause, since an OSError would put the blame on this host.

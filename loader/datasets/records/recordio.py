@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import arguments
-from feedline.datasets.file_sources import file_list
+from feedline.datasets.file_sources import IndexedFiles
 from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
@@ -151,7 +151,7 @@ class RecordIOWriter:
         self.close()
 
 
-class RecordIO(Dataset):
+class RecordIO(IndexedFiles, Dataset):
     """The payloads of one or more .rec files, as bytes in file order.
 
     The .idx file of the same name, or `index`, saves a scan of the file.
@@ -167,47 +167,33 @@ class RecordIO(Dataset):
         owner = type(self).__name__
         paths = files.labelled(owner, paths, storage_options)
         index = files.labelled(owner, index, storage_options)
-        self._paths = files.all_pinned(files.expand(owner, paths))
-        if index is not None and len(self._paths) > 1:
+        found = files.all_pinned(files.expand(owner, paths))
+        if index is not None and len(found) > 1:
             raise ArgumentError(
                 f"{owner}: index goes with one file. Put each .idx beside its .rec."
             )
         index = None if index is None else files.located(owner, index)
-        self._bounds = files.each(lambda file: _bounds(file, index), self._paths)
-        self._file_list = file_list(self._paths)
-        self._firsts = np.cumsum([0, *(len(bounds) - 1 for bounds in self._bounds)])
+        self._bounds = files.each(lambda path: _bounds(path, index), found)
+        super().__init__(found, [len(bounds) - 1 for bounds in self._bounds])
 
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
+    def _read(self, indices: list[int]) -> list[Any]:
+        is_remote = files.is_url(self._paths[0])
+        return files.gathered(lambda place: read_record(*place), self._ranges(indices), is_remote)
 
-    def __getitem__(self, index: int) -> Any:
-        return read_record(*self._place(index))
-
-    def __getitems__(self, indices: list[int]) -> list[Any]:
-        return files.gathered(self.__getitem__, indices, files.is_url(self._paths[0]))
-
-    def _place(self, index: int) -> tuple[str, int, int]:
-        index = range(len(self))[index]
-        number = int(self._firsts.searchsorted(index, "right")) - 1
-        start, stop = self._bounds[number][index - self._firsts[number] :][:2].tolist()
-        return self._paths[number], start, stop
-
-    def _file_and_row(self, index: int) -> tuple[str, int]:
-        number = int(self._firsts.searchsorted(index, "right")) - 1
-        return files.shown(self._paths[number]), index - int(self._firsts[number])
+    def _ranges(self, indices: list[int]) -> list[files.Range]:
+        places = [(self._paths[n], self._bounds[n], row) for n, row in self._places(indices)]
+        return [(path, int(bounds[row]), int(bounds[row + 1])) for path, bounds, row in places]
 
     def _locate(self, index: int) -> str:
-        path, start, _ = self._place(index)
+        ((path, start, _),) = self._ranges([index])
         return f"{files.shown(path)}, byte {start:,}"
 
 
 class ImageRecord(RecordIO):
     """`Example(encoded bytes, label)` from .rec files of images. A label is float32, or several."""
 
-    def __getitem__(self, index: int) -> Example:
-        return Example(*unpack_image(super().__getitem__(index)))
-
-    __getitems__ = RecordIO.__getitems__  # an inherited one isn't used
+    def _read(self, indices: list[int]) -> list[Example]:
+        return [Example(*unpack_image(payload)) for payload in super()._read(indices)]
 
 
 def _bounds(path: str, index: str | None) -> Any:

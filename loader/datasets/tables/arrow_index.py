@@ -26,7 +26,7 @@ from feedline.datasets.tables.arrow_rows import (
 from feedline.datasets.tables.arrow_schemas import Partition, conformed
 from feedline.errors import ArgumentError, DataError
 from feedline.graph.random_keys import Indices
-from feedline.ops.sources import InMemory, Stacked
+from feedline.ops.sources import FromFiles, InMemory, Stacked
 from feedline.storage import files
 
 # Gives a valid record batch by its number, and the addresses whose memory will outlive it.
@@ -40,7 +40,7 @@ _FEW_RUNS = 32
 _BASE, _ALL_MEMORY = 8, 1 << 59
 
 
-class ArrowIndex(Stacked):
+class ArrowIndex(Stacked, FromFiles):
     """The rows of all files. `fields` are the places of the wanted columns in each file."""
 
     def __init__(
