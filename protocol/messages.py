@@ -12,7 +12,7 @@ import msgpack
 
 from feedline.protocol.errors import ProtocolError
 
-VERSION = 2
+VERSION = 3
 LONGEST_MESSAGE = 16 << 20
 LONGEST_LIST = 1 << 14
 NO_SLOT = -1

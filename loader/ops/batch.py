@@ -11,15 +11,29 @@ from feedline.columns.values import safe_copy
 from feedline.errors import ArgumentError
 from feedline.graph import error_policy
 from feedline.graph.contexts import EpochContext, TaskContext
+from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.origin_codes import BatchOrigin, as_origins
 from feedline.graph.random_keys import Indices, derive
 from feedline.graph.reader import Item, Run
 from feedline.graph.rows import Rows, join
 from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceState, Stream
-from feedline.ops.fusion import samples_at_once
-from feedline.ops.pool import as_batches
+from feedline.ops.held_rows import as_batches
+from feedline.ops.maps import Call
 from feedline.ops.slicing import size_or_endless
+from feedline.transforms.base import is_decoder
+
+_DECODED_AT_ONCE = 16
+
+
+def samples_at_once(source: Node) -> int | None:
+    """Decoded files go a few at a time, so that they are cropped before the next. None means all.
+
+    The optimizer has no say in this, since the global generators are seeded for each such group.
+    """
+    maps = (node for node in Graph(source).nodes if isinstance(node, Call) and node.name == "map")
+    return _DECODED_AT_ONCE if any(is_decoder(node.function) for node in maps) else None
+
 
 Last = Literal["keep", "drop", "pad", "rollover"]
 

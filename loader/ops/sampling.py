@@ -24,7 +24,7 @@ from feedline.graph.random_keys import (
 from feedline.graph.reader import Run, copied
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceState, Stream
-from feedline.ops.pool import Pool
+from feedline.ops.held_rows import HeldRows
 
 # Positions are mostly asked for in runs, and one large call costs little more than a small one.
 _BLOCK = 8192
@@ -182,16 +182,16 @@ class Shuffle(Reorder):
             yield state.forwarded(*_drain(buffer, [next(draws)]))
 
     def _in_runs(self, state: SequenceState, key: int) -> Stream:
-        pool, source, size = Pool(), state.input(), 0
+        kept, source, size = HeldRows(), state.input(), 0
         if restored := (yield state.restore()):
-            size = len(pool.add(Run.of(restored)))
+            size = len(kept.add(Run.of(restored)))
         del restored
         while size < self._buffer_size and (run := (yield Asking(source.peek))):
-            source.advance(count := len(pool.add(run.cut(0, self._buffer_size - size))))
+            source.advance(count := len(kept.add(run.cut(0, self._buffer_size - size))))
             size += count
-        # For each place in the buffer, its element's number in the pool.
+        # For each place in the buffer, its element's number in `kept`.
         held: Any = np.arange(size)
-        state.holds(lambda: pool.addresses(np.array(held, np.int64)))
+        state.holds(lambda: kept.addresses(np.array(held, np.int64)))
 
         def draws(count: int) -> Keys:
             return derive_each(key, np.arange(state.count, state.count + count))
@@ -201,14 +201,14 @@ class Shuffle(Reorder):
             source.advance(after - before)
 
         while size and (run := (yield Asking(source.peek))):
-            held = pool.compacted(held)
-            arrivals, places = pool.add(run), (draws(len(run)) % np.uint64(size)).view(np.int64)
+            held = kept.compacted(held)
+            arrivals, places = kept.add(run), (draws(len(run)) % np.uint64(size)).view(np.int64)
             chosen, order = held[places], places.argsort(kind="stable")
             # Where a place is drawn again, what leaves is the arrival that was put there last.
             is_again = places[order[1:]] == places[order[:-1]]
             chosen[order[1:][is_again]] = arrivals[order[:-1][is_again]]
             del run
-            yield Planned(state.forwarded_run(pool.take(chosen)), replace)
+            yield Planned(state.forwarded_run(kept.take(chosen)), replace)
 
         def remove(before: int, after: int) -> None:
             _drain(held, drawn[before:after])
@@ -216,7 +216,7 @@ class Shuffle(Reorder):
         held, ahead = held.tolist(), held.tolist()
         while ahead:
             drawn = draws(min(len(ahead), _DRAINED_AT_ONCE)).tolist()
-            yield Planned(state.forwarded_run(pool.take(np.array(_drain(ahead, drawn)))), remove)
+            yield Planned(state.forwarded_run(kept.take(np.array(_drain(ahead, drawn)))), remove)
 
 
 def _drain(buffer: list[Any], draws: list[int]) -> list[Any]:

@@ -24,8 +24,8 @@ from feedline.graph.snapshot import Addresses
 from feedline.ops.batch import Batch
 from feedline.ops.elements import FlatMap
 from feedline.ops.grouping import KeyFunction, Reduce, Reducer, Windows, reduced
+from feedline.ops.held_rows import HeldRows, as_batches
 from feedline.ops.maps import Annotate, Map
-from feedline.ops.pool import Pool, as_batches
 from feedline.ops.sizes import lengths_of, measured, small_columns
 from feedline.protocol import slots
 
@@ -145,9 +145,9 @@ class Buckets(Windows):
         self._drop_rest = drop_rest
 
     def stream(self, state: SequenceState) -> Stream:
-        pool, source = Pool(), state.input()
+        kept, source = HeldRows(), state.input()
         sizes = np.array([min(size, ENDLESS) for size in self._sizes])
-        # The elements in the order of their arrival: their numbers in the pool, and their buckets.
+        # The elements in the order of their arrival: their numbers in `kept`, and their buckets.
         numbers = buckets = np.empty(0, np.int64)
         # How many of them have been taken from the source, and the places of those put out.
         arrived, gone = 0, numbers
@@ -155,14 +155,14 @@ class Buckets(Windows):
         def add(run: Run) -> None:
             nonlocal numbers, buckets
             found, members = _split_pairs(run.rows)
-            numbers = np.concatenate([numbers, pool.add(Run(members, run.addresses))])
+            numbers = np.concatenate([numbers, kept.add(Run(members, run.addresses))])
             buckets = np.concatenate([buckets, found])
 
         def held() -> Addresses:
             """Bucket by bucket, beginning with the one that has waited longest."""
             places = np.delete(np.arange(arrived), gone)
             _, firsts, which = np.unique(buckets[places], return_index=True, return_inverse=True)
-            return pool.addresses(numbers[places[firsts[which].argsort(kind="stable")]])
+            return kept.addresses(numbers[places[firsts[which].argsort(kind="stable")]])
 
         def planned(batches: list[Indices]) -> Planned:
             places, bounds = np.concatenate(batches), offsets_of(list(map(len, batches)))
@@ -173,7 +173,7 @@ class Buckets(Windows):
                 source.advance(count := max(int(gone[-1]) + 1 - arrived, 0))
                 arrived += count
 
-            return Planned(as_batches(state, pool.take(numbers[places]), bounds), settle)
+            return Planned(as_batches(state, kept.take(numbers[places]), bounds), settle)
 
         if restored := (yield state.restore()):
             add(Run.of(restored))
@@ -193,7 +193,7 @@ class Buckets(Windows):
             source.advance(len(numbers) - arrived)
             stays = np.ones(len(numbers), bool)
             stays[gone] = False
-            numbers, buckets = pool.compacted(numbers[stays]), buckets[stays]
+            numbers, buckets = kept.compacted(numbers[stays]), buckets[stays]
             arrived, gone = len(numbers), gone[:0]
         if len(numbers) and not self._drop_rest:
             yield planned([(buckets == bucket).nonzero()[0] for bucket in np.unique(buckets)])

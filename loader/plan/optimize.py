@@ -21,9 +21,8 @@ from feedline.graph.calls import call_whole
 from feedline.graph.contexts import TaskContext
 from feedline.graph.node import Node
 from feedline.graph.rows import Rows
-from feedline.ops.batch import Batch
+from feedline.ops.batch import Batch, samples_at_once
 from feedline.ops.cache import Cache
-from feedline.ops.fusion import samples_at_once
 from feedline.ops.maps import Collate
 from feedline.ops.sampling import Reorder
 from feedline.ops.transforming import TransformCall

@@ -21,7 +21,7 @@ from feedline.ops.sizes import small_columns
 _LARGE_ROW_BYTES = 1024
 
 
-class Pool:
+class HeldRows:
     """Copies of elements, by number. An element as it arrives keeps its whole part in memory.
 
     Arrivals are appended to each column, and `compacted` closes the gaps now and then.
@@ -58,7 +58,7 @@ class Pool:
         return np.arange(used, self._used)
 
     def addresses(self, numbers: Indices) -> Addresses:
-        """They stay after `take`, until the pool is compacted."""
+        """They stay after `take`, until `compacted` is called."""
         if not len(numbers):
             return Addresses.of([])
         return Addresses(*(array[numbers] for array in self._arrays[1:]))
