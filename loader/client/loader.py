@@ -17,7 +17,7 @@ from feedline.client.control import PipeControl
 from feedline.client.device import outputs
 from feedline.client.device.hand_over import HandOver, OnDevice
 from feedline.client.lightning import hooks
-from feedline.client.lightning.checkpoints import WithSampler
+from feedline.client.lightning.sampler import WithSampler
 from feedline.client.loader_control import LoaderControl
 from feedline.client.open_epochs import OpenEpochs
 from feedline.client.pipe_changes import PipeChanges, require_same_lengths

@@ -1,4 +1,4 @@
-"""The training loaders' epochs and positions under Lightning, and in its checkpoints.
+"""The training loaders' positions in a Lightning checkpoint.
 
 Lightning stores a list with rank 0's state of each loader, and keeps only that list until it has
 made the loaders. So all else that a resume needs is one more entry at the list's end.
@@ -6,12 +6,11 @@ made the loaders. So all else that a resume needs is one more entry at the list'
 
 import inspect
 import os
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from feedline.client.control import PipeControl, control_of, is_controllable
+from feedline.client.control import control_of, is_controllable
 from feedline.client.generator_states import global_state
 from feedline.client.ranks import running_distributed
 from feedline.errors import StateError
@@ -183,30 +182,3 @@ def _written_by_callback(loop: Any) -> Positions | None:
         return None
     states, are_over, generators = map(list, zip(*ranks, strict=True))
     return Positions([states], are_over[0], generators)
-
-
-class WithSampler:
-    """Gives `Loader` the two attributes of torch's DataLoader that frameworks look for."""
-
-    def __init__(self) -> None:
-        self.sampler = self.batch_sampler = LightningSampler(self)
-
-
-class LightningSampler:
-    """What frameworks ask of a loader's `sampler` and `batch_sampler`. It gives no indices."""
-
-    def __init__(self, loader: Any) -> None:
-        # Weak, so that a loader which is dropped stops its workers at once.
-        self._loader = weakref.proxy(loader)
-        # Lightning names a fit's first epoch when the loader is in it already.
-        self.ignores_next_epoch = False
-
-    @property
-    def batch_size(self) -> int:
-        control: PipeControl = control_of(self._loader)
-        return control.batch_size
-
-    def set_epoch(self, epoch: int) -> None:
-        is_ignored, self.ignores_next_epoch = self.ignores_next_epoch, False
-        if not is_ignored:
-            self._loader.set_epoch(epoch)

@@ -12,7 +12,7 @@ from typing import Any
 
 from feedline.client.control import PipeControl, control_of, is_controllable
 from feedline.client.lightning import checkpoints, resume
-from feedline.client.lightning.checkpoints import WithSampler
+from feedline.client.lightning.sampler import WithSampler
 from feedline.client.ranks import running_distributed
 
 Method = Callable[..., Any]

@@ -11,13 +11,8 @@ from weakref import WeakKeyDictionary
 from feedline.client.control import Control, PipeControl, control_of, is_controllable
 from feedline.client.generator_states import set_global_state
 from feedline.client.lightning import checkpoints
-from feedline.client.lightning.checkpoints import (
-    Positions,
-    State,
-    WithSampler,
-    own_loaders,
-    stateful_loaders,
-)
+from feedline.client.lightning.checkpoints import Positions, State, own_loaders, stateful_loaders
+from feedline.client.lightning.sampler import WithSampler
 from feedline.errors import StateError
 from feedline.state import checkpoint
 from feedline.state.merging import merge_states
