@@ -495,7 +495,9 @@ class _Batches:
     def __next__(self) -> Any:
         if self._is_finished:
             raise StopIteration
-        began = time.perf_counter()
+        began, meter = time.perf_counter(), self._loader._meter
+        # The elapsed time must hold all of the time waited, the first call's preparations too.
+        meter.started_at = meter.started_at or began
         if self._loader._epochs.was_skipped_in(self._epoch) and not self._has_failed:
             self._epoch = None
         self._epoch = self._epoch or self._loader._begin()
@@ -510,7 +512,7 @@ class _Batches:
         try:
             batch = self._loader._next(self._epoch)
             if (now := time.perf_counter()) >= self._loader._report_at:
-                self._loader._meter.in_next, began = self._loader._meter.in_next + now - began, now
+                meter.in_next, began = meter.in_next + now - began, now
                 self._loader._report(now)
             return batch
         except StopIteration:
@@ -522,4 +524,4 @@ class _Batches:
                 self._loader._require_open()
             raise
         finally:
-            self._loader._meter.in_next += time.perf_counter() - began
+            meter.in_next += time.perf_counter() - began
