@@ -10,16 +10,15 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from feedline.cli.options import PIPE_HELP, load_pipe, own_loader
-from feedline.cli.tables import table
+from feedline.cli.options import PIPE_HELP, load_pipe, own_loader, table
 from feedline.client.loader import Loader
 from feedline.client.stats import Stats, operation_names
 from feedline.errors import ArgumentError
 from feedline.pipes.pipe import Pipe
-from feedline.plan.explain import explain as explained
+from feedline.plan.plan import explain as explained
 from feedline.protocol import messages, system
 from feedline.protocol.timing import ENCODING, SEQUENCING, Timing
-from feedline.stream.meter import Meter, Wait
+from feedline.stream.lane import Meter, Wait
 
 
 def trace_events(timeline: Sequence[Timing | Wait], names: Sequence[str]) -> list[dict[str, Any]]:

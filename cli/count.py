@@ -3,14 +3,12 @@
 import click
 from rich.console import Console
 
-from feedline.cli.options import PIPE_HELP, load_named, load_pipe, own_loader
-from feedline.cli.tables import table
+from feedline.cli.options import PIPE_HELP, load_named, load_pipe, own_loader, table
 from feedline.client.loader import Loader
 from feedline.graph.node import ENDLESS, Node
-from feedline.ops import tallies
 from feedline.ops.batch import Batch
 from feedline.ops.slicing import Skip, Take
-from feedline.pipes.counting import require_end
+from feedline.pipes.counting import Measure, Size, ones, require_end
 from feedline.pipes.pipe import Pipe
 from feedline.plan.plan import Plan
 from feedline.protocol import messages
@@ -44,7 +42,7 @@ def count(pipe: str, world_size: int | None, size: str | None, workers: int | No
         steps, samples, total = _totals(loader, bool(plan.batch), is_measured=bool(measure))
         inputs = _input_rows(loader)
     if plan.graph.output.sharded and world_size > 1:
-        with loader_of(tallies.ones(plan.graph.output), world_size) as loader:
+        with loader_of(ones(plan.graph.output), world_size) as loader:
             steps = sum(1 for _ in loader)
     elif not plan.batch:
         steps = -(-samples // world_size)
@@ -56,10 +54,10 @@ def count(pipe: str, world_size: int | None, size: str | None, workers: int | No
         Console().print(table("", ("Input", "Elements", "Size", "Passes"), inputs))
 
 
-def _one_rank_tallies(plan: Plan, measure: tallies.Size | None) -> Node:
+def _one_rank_tallies(plan: Plan, measure: Size | None) -> Node:
     """A pipe whose steps on one rank have a number for each sample of the plan's on all ranks."""
     samples = plan.samples if plan.batch else plan.graph.output
-    node = tallies.Measure(samples, measure) if measure else tallies.ones(samples)
+    node = Measure(samples, measure) if measure else ones(samples)
     if not plan.batch:
         return node
     node = Batch(node, plan.stride, plan.batch.last)

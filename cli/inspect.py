@@ -9,10 +9,9 @@ from typing import Any, get_args
 
 import click
 
-from feedline.cli.options import PIPE_HELP, given, load_pipe, own_loader
-from feedline.cli.tables import plain
+from feedline.cli.options import PIPE_HELP, given, load_pipe, own_loader, plain
 from feedline.client.loader import Loader
-from feedline.client.records import BatchInfo
+from feedline.client.stats import BatchInfo
 from feedline.graph.contexts import OnError
 from feedline.graph.node import ENDLESS
 from feedline.state import checkpoint

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from feedline import registry, signatures
+from feedline import arguments, registry
 from feedline.errors import FeedlineError
 
 _REGISTRIES = {
@@ -40,7 +40,7 @@ def _describe(table: registry.Registry, name: str) -> dict[str, Any]:
         factory = table.find(name)
     except FeedlineError as error:  # one broken package must not hide the others
         return {"arguments": [], "description": "", "error": str(error)}
-    parameters = signatures.named_parameters(factory).values()
+    parameters = arguments.named_parameters(factory).values()
     return {
         "arguments": [
             str(parameter.replace(annotation=parameter.empty)) for parameter in parameters

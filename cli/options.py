@@ -1,4 +1,7 @@
-"""Options that several commands share, and the argument that names a user's pipe or loader."""
+"""Options that several commands share, and the argument that names a user's pipe or loader.
+
+MERGED: Showing text from users' code and data, which must not steer the terminal.
+"""
 
 import functools
 import importlib
@@ -11,6 +14,8 @@ from typing import Any
 
 import click
 from click.core import ParameterSource
+from rich.table import Table
+from rich.text import Text
 
 from feedline.client.loader import Loader
 from feedline.errors import ArgumentError
@@ -110,3 +115,15 @@ def given(**options: Any) -> dict[str, Any]:
     """Those that are on the command line, and so go before a named loader's settings."""
     source = click.get_current_context().get_parameter_source
     return {name: v for name, v in options.items() if source(name) is not ParameterSource.DEFAULT}
+
+
+def plain(text: str) -> str:
+    """With escapes for what would move the cursor or break the line."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def table(if_empty: str, headings: tuple[str, ...], rows: list[Any]) -> Table | str:
+    filled = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        filled.add_row(*(Text(plain(str(cell))) for cell in row))
+    return filled if rows else if_empty

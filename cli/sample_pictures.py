@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline import extras
+from feedline import lazy
 from feedline.cli.media_fields import Array, Marks
 from feedline.transforms import Normalize
 
@@ -21,7 +21,7 @@ _IGNORED = 255
 
 
 def pillow(module: str = "Image") -> Any:
-    return extras.require(f"PIL.{module}", "vision")
+    return lazy.require(f"PIL.{module}", "vision")
 
 
 def as_bytes(pictures: Sequence[Array], normalize: Normalize | None) -> list[Array]:

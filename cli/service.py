@@ -8,8 +8,7 @@ import socket
 import click
 
 from feedline.cli import options
-from feedline.cli.metrics import Metrics
-from feedline.cli.status import fetch_report
+from feedline.cli.status import Metrics, fetch_report
 from feedline.coordinator.server import Server
 from feedline.protocol import addresses, messages, sockets, system
 from feedline.protocol.addresses import Endpoint, write_key

@@ -29,14 +29,14 @@ if TYPE_CHECKING:
     from feedline.pipes.dataset import Dataset
     from feedline.pipes.pipe import Pipe, functional_datapipe, mix
     from feedline.protocol.errors import ServiceError
-    from feedline.state.merging import merge_states
+    from feedline.state.checkpoint import merge_states
 else:
     __getattr__, __dir__ = lazy.exports(
         __name__,
         {
             "client.loader": ["Loader"],
             "columns.kinds": ["Ragged"],
-            "state.merging": ["merge_states"],
+            "state.checkpoint": ["merge_states"],
             "datasets.any_data": ["source"],
             "errors": [
                 "ArgumentError",

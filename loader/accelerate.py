@@ -8,13 +8,14 @@ from accelerate import data_loader, utils
 
 from feedline import arguments
 from feedline.client.control import Control, PipeControl, control_of
-from feedline.client.device import outputs
+from feedline.client.device import copier
 from feedline.client.loader import Loader
 from feedline.client.ranks import running_distributed
-from feedline.client.records import BatchInfo
+from feedline.client.stats import BatchInfo
 from feedline.errors import ArgumentError
-from feedline.state.merging import merge_states
-from feedline.torch import DataLoader, sampling
+from feedline.state.checkpoint import merge_states
+from feedline.torch import DataLoader
+from feedline.torch.state import own_state, set_own_state, set_sampler_epoch
 
 __all__ = ["prepare"]
 
@@ -110,10 +111,8 @@ def _as_drop_in(shard: Any, service: dict[str, Any]) -> "DataLoader[Any]":
         options |= {"batch_sampler": plain.batch_sampler}
     loader: DataLoader[Any] = DataLoader(plain.dataset, **options)
     # Only rank 0's state is saved, so all ranks start from its seeds.
-    seed, generators = utils.broadcast_object_list(
-        [torch.initial_seed(), sampling.own_state(loader)]
-    )
-    sampling.set_own_state(loader, generators)
+    seed, generators = utils.broadcast_object_list([torch.initial_seed(), own_state(loader)])
+    set_own_state(loader, generators)
     control_of(loader).seed_draws(seed)
     return loader
 
@@ -219,7 +218,7 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
         if self._is_reading:  # the last epoch was left unfinished
             self._end_epoch()
         if not isinstance(self.loader, Loader):
-            sampling.set_sampler_epoch(self.loader, self._epoch)
+            set_sampler_epoch(self.loader, self._epoch)
             if hasattr(self.dataset, "set_epoch"):
                 self.loader.dataset.set_epoch(self._epoch)
         self.begin()
@@ -277,7 +276,7 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
 
     def _on_device(self, batch: Any) -> Any:
         accelerator = self._accelerator
-        batch = outputs.as_tensors(batch) if isinstance(self.loader, Loader) else batch
+        batch = copier.as_tensors(batch) if isinstance(self.loader, Loader) else batch
         if not accelerator.device_placement:
             return batch
         return utils.send_to_device(batch, accelerator.device, accelerator.non_blocking)

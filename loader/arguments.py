@@ -1,9 +1,20 @@
-"""Checks of users' arguments, with messages that say what would be right."""
+"""Checks of users' arguments, with messages that say what would be right.
 
+MERGED: Checking named arguments against a signature, and converting those that come as strings.
+"""
+
+import ast
+import contextlib
+import difflib
+import inspect
 import numbers
+import os
 import reprlib
-from collections.abc import Sequence
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from inspect import Parameter
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from feedline.errors import ArgumentError
 
@@ -48,3 +59,113 @@ def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ArgumentError(f"{name} must be a number of seconds, not {reprlib.repr(value)}.")
     return float(value)
+
+
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_EXAMPLES: dict[Any, str] = {
+    bool: "True or False",
+    int: "an integer",
+    float: "a number",
+    tuple: "a tuple such as (3, 28, 28)",
+    list: "a list such as [1, 2]",
+    Sequence: "a list such as [1, 2]",
+    dict: "a dict such as {'a': 1}",
+    Mapping: "a dict such as {'a': 1}",
+}
+
+
+def named_parameters(function: Callable[..., Any]) -> dict[str, Parameter]:
+    by_name = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
+    parameters = inspect.signature(function).parameters
+    return {name: parameter for name, parameter in parameters.items() if parameter.kind in by_name}
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The nearest known name, if one is near, and then all of them."""
+    by_lower_case = {option.lower(): option for option in known}
+    near = difflib.get_close_matches(name.lower(), by_lower_case, 1)
+    guess = f"Did you mean {by_lower_case[near[0]]!r}? " if near else ""
+    return f"{guess}It has: {', '.join(by_lower_case.values()) or 'none'}."
+
+
+def refuse_unknown(owner: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ArgumentError(
+                f"{owner} doesn't support the argument {name!r}. {suggestion(name, known)}"
+            )
+
+
+def call(owner: str, function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+    """`function(**given)`, with strings converted. `owner` is how messages refer to it."""
+    parameters = named_parameters(function)
+    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+    if Parameter.VAR_KEYWORD not in kinds:
+        refuse_unknown(owner, given, list(parameters))
+    for name, parameter in parameters.items():
+        if parameter.default is Parameter.empty and name not in given:
+            near = difflib.get_close_matches(name, given.keys() - parameters.keys(), 1)
+            guess = f" Did you mean it by {near[0]!r}?" if near else ""
+            raise ArgumentError(f"{owner} needs the argument {name!r}.{guess}")
+    values = dict(given)
+    for name, value in given.items():
+        if isinstance(value, str) and name in parameters:
+            annotation = _annotation(function, parameters[name])
+            values[name] = _from_text(f"{owner}: {name}", value, annotation)
+    return function(**values)
+
+
+def _annotation(function: Callable[..., Any], parameter: Parameter) -> Any:
+    """The declared type, or else that of the default value."""
+    if parameter.annotation is not Parameter.empty:
+        # One at a time, since another may name something imported only for type checkers.
+        holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
+        module = sys.modules.get(function.__module__)
+        with contextlib.suppress(NameError):
+            return get_type_hints(holder, vars(module) if module else {})["value"]
+    has_typed_default = parameter.default is not Parameter.empty and parameter.default is not None
+    return type(parameter.default) if has_typed_default else Any
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    if get_origin(annotation) in (Union, UnionType):
+        return [option for member in get_args(annotation) for option in _alternatives(member)]
+    return [annotation]
+
+
+def _from_text(name: str, text: str, annotation: Any) -> Any:
+    options = _alternatives(annotation)
+    if text == "None" and NoneType in options:
+        return None
+    kinds = [get_origin(option) or option for option in options]
+    if str in kinds or os.PathLike in kinds:
+        return text
+    for option, kind in zip(options, kinds, strict=True):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, KeyError, RecursionError):
+            if kind is Literal:
+                return {str(choice): choice for choice in get_args(option)}[text]
+            if kind in _EXAMPLES:
+                return _parsed(text.strip(), option, kind)
+    if all(kind in _EXAMPLES or kind is NoneType for kind in kinds):
+        expected = " or ".join(_EXAMPLES.get(kind, "None") for kind in kinds)
+        raise ArgumentError(f"{name} must be {expected}, not {reprlib.repr(text)}.")
+    return text
+
+
+def _parsed(text: str, annotation: Any, kind: Any) -> Any:
+    if kind is bool:
+        return _TRUTHS[text.lower()]
+    if kind in (int, float):
+        return kind(text)
+    value = ast.literal_eval(text)
+    if not isinstance(value, dict if kind in (dict, Mapping) else tuple | list):
+        raise TypeError
+    if isinstance(value, dict):
+        return value
+    members = get_args(annotation) or (Any,)
+    is_fixed = kind is tuple and get_args(annotation) and ... not in members
+    members = members if is_fixed else members[:1] * len(value)
+    for item, member in zip(value, members, strict=True):
+        if member in (int, float) and type(item) not in (int, member):
+            raise TypeError
+    return value if kind is Sequence else kind(value)

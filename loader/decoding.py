@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments, audio, video
-from feedline.extras import require
+from feedline.lazy import require
 from feedline.ops.decode import ByExtension, Handler, extension
 from feedline.transforms.base import is_decoder
 from feedline.vision import Decode

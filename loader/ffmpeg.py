@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from feedline import extras
+from feedline import lazy
 from feedline.errors import DataError
 
 EBML, SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
@@ -36,7 +36,7 @@ def opened(
     Messages call the file a `kind`, such as "sound", and PyAV comes with Feedline's `extra`.
     `options` are the demuxer's. Without `format`, the content decides.
     """
-    av = extras.require("av", extra)
+    av = lazy.require("av", extra)
     problem = f"file begins with {data[:12]!r}, and FFmpeg can't read it as one whole file"
     try:
         with av.open(
@@ -61,7 +61,7 @@ def video_streams(container: Any) -> list[Any]:
 @functools.cache
 def extensions() -> frozenset[str]:
     """Those of all the formats that FFmpeg knows."""
-    av = extras.require("av", "video")
+    av = lazy.require("av", "video")
     return frozenset().union(*(av.ContainerFormat(f).extensions for f in av.formats_available))
 
 

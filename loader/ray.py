@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from feedline import arguments, extras
+from feedline import arguments, lazy
 from feedline.errors import ArgumentError
 from feedline.protocol import addresses
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
-from feedline.service.services import OwnCoordinator
+from feedline.service.launch import OwnCoordinator
 from feedline.workers.pool import PoolActor
 from feedline.workers.processes import Child
 
@@ -33,7 +33,7 @@ class Cluster:
         workers_per_actor: int = 1,
         runtime_env: Mapping[str, Any] | None = None,
     ) -> None:
-        extras.require("ray", "ray")
+        lazy.require("ray", "ray")
         self._workers = arguments.integer("Cluster: workers", workers, 1)
         self._per_actor = arguments.integer("Cluster: workers_per_actor", workers_per_actor, 1)
         if not isinstance(resources, Mapping | None):
@@ -47,7 +47,7 @@ class Cluster:
 
 class _RayService(OwnCoordinator):
     def __init__(self, cluster: Cluster, bundle: Sequence[Frame]) -> None:
-        self._ray = extras.require("ray", "ray")
+        self._ray = lazy.require("ray", "ray")
         if not self._ray.is_initialized():
             raise ServiceError("Ray isn't running here. Call ray.init() before the first batch.")
         self._cluster = cluster

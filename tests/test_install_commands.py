@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from feedline import extras
+from feedline import lazy
 
 ROOT = Path(__file__).resolve().parent.parent
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -16,7 +16,7 @@ EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["option
 
 def advice(extra):
     with pytest.raises(ImportError) as caught:
-        extras.require("not_installed", extra)
+        lazy.require("not_installed", extra)
     return str(caught.value).partition("Install it with: ")[2]
 
 

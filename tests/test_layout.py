@@ -20,12 +20,12 @@ PACKAGE_OF_FOLDER = {folder: package for package, folder in SETUPTOOLS["package-
 LAYERS = ["cli", "loader", "workers", "protocol"]
 # The folders and modules of loader/, lowest first. Each may import itself and those before it.
 LOADER_LAYERS = [
-    *["lazy", "errors", "arguments", "extras", "signatures", "example", "storage", "ffmpeg"],
+    *["errors", "lazy", "arguments", "example", "storage", "ffmpeg"],
     *["columns", "batchify", "transforms", "audio", "vision", "video"],
     *["graph", "ops", "decoding", "frames", "plan", "stream", "state"],
     *["coordinator", "fingerprint", "service", "pipes", "client"],
     *["datasets", "iterators", "registry"],
-    *["torch", "accelerate", "real_rows", "transformers", "ray"],
+    *["torch", "accelerate", "transformers", "ray"],
 ]
 EXTRAS = {"torch", "pandas", "pyarrow", "cv2", "PIL", "fsspec", "scipy", "ray"}
 EXTRAS |= {"av", "soundfile", "soxr", "torchvision"}

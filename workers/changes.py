@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.workers import own_code, settings
+from feedline.workers import module_state, own_code
 from feedline.workers.contents import Contents, checksum, has_contents
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.own_code import is_feedlines, is_own
@@ -165,7 +165,7 @@ class Watch:
     def _process_state(self) -> dict[str, object]:
         state: dict[str, object] = {
             f"{module}'s setting {name}": value
-            for module, values in settings.current().items()
+            for module, values in module_state.current().items()
             for name, value in values.items()
             if module not in ("decimal", "sys")  # ordinary work changes these
         }

@@ -10,7 +10,7 @@ import psutil
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
-from feedline.workers import bundle_file
+from feedline.workers import bundle
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.job import Job
 from feedline.workers.pool_size import CLOSE, PoolSize
@@ -58,7 +58,7 @@ class JobProcess(Child):
         shared: Inheritance | None = None,
     ) -> None:
         """`shared` is given where the job is this process's own."""
-        self._file = bundle_file.locked_file() if bundle_file.fits_in_file(frames) else None
+        self._file = bundle.locked_file() if bundle.fits_in_file(frames) else None
         self._frames = () if self._file else frames
         self._pool_size = pool_size
         self._shared = shared
@@ -66,7 +66,7 @@ class JobProcess(Child):
         super().__init__("job process", supervise, endpoint, name)
         try:
             if self._file:
-                bundle_file.store(frames, self._file)  # while the interpreter starts
+                bundle.store(frames, self._file)  # while the interpreter starts
         except BaseException:
             self.stop()
             raise
@@ -80,7 +80,7 @@ class JobProcess(Child):
                 process = self._start_reading(theirs.fileno())
             ours.settimeout(_SEND_SECONDS)
             with contextlib.suppress(OSError):  # it has died or stopped, which `revive` will find
-                bundle_file.send(self._frames, ours)
+                bundle.send(self._frames, ours)
         return process
 
     def _start_reading(self, descriptor: int) -> Process:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from feedline.protocol import local_ranks
+from feedline.protocol import system
 from feedline.protocol.errors import ServiceError
 from feedline.workers import import_path, lifetime
 from feedline.workers.lifetime import ONE_THREAD, STOPPED_SECONDS, WAKE, exit_reason, run_tied
@@ -65,7 +65,7 @@ class Child:
         return subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT, self._name, call],
             stdin=subprocess.DEVNULL,
-            env=os.environ | ONE_THREAD | {local_ranks.VARIABLE: str(local_ranks.count())},
+            env=os.environ | ONE_THREAD | {system.VARIABLE: str(system.count())},
             pass_fds=descriptors,
             start_new_session=True,
         )

@@ -21,7 +21,7 @@ from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import NOWHERE, SEQUENCER
 from feedline.protocol.sockets import Link
-from feedline.workers import bundle, bundle_file, lifetime
+from feedline.workers import bundle, lifetime
 from feedline.workers.job import CALLS, KEY, LANE, LEAVE, SITE, Job, new_call_marker
 from feedline.workers.lifetime import (
     ONE_THREAD,
@@ -139,7 +139,7 @@ class SequencedJob(Protocol):
 def supervise(endpoint: Endpoint, name: str, descriptor: int, pool_size: int) -> None:
     endpoint = Endpoint(*endpoint)
     try:
-        if (frames := bundle_file.read(descriptor)) is None:
+        if (frames := bundle.read(descriptor)) is None:
             return  # the parent died while it wrote, which is no fault of the job's
         with seldom_collecting():
             job, codec = bundle.load(frames)

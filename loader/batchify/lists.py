@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
-from feedline.batchify import subclasses
+from feedline.batchify import arrays
 from feedline.batchify.arrays import NUMBER_KINDS, as_arrays, common_dtype, detached
 from feedline.batchify.base import FieldBatchify, mismatch
-from feedline.columns import tensors
 from feedline.columns.kinds import Ragged, offsets_of
+from feedline.columns.values import is_tensor, must_stay_tensors
 from feedline.errors import BatchError
 from feedline.protocol import slots
 
@@ -66,12 +66,12 @@ class Append(FieldBatchify):
 
     def combine(self, values: Sequence[Any], field: str) -> list[Any]:
         batch = []
-        for row, array in enumerate(as_arrays(list(map(subclasses.plain, values)), field)):
+        for row, array in enumerate(as_arrays(list(map(arrays.plain, values)), field)):
             shape = self._expanded(array.shape, field, row) if self.expand else array.shape
-            if subclasses.is_special(values[row]):
+            if arrays.is_special(values[row]):
                 view = values[row].reshape(shape)
-                batch.append(view.clone() if tensors.is_tensor(view) else view.copy())
-            elif tensors.must_stay_tensors([values[row]]):
+                batch.append(view.clone() if is_tensor(view) else view.copy())
+            elif must_stay_tensors([values[row]]):
                 batch.append(values[row].detach().reshape(shape).clone())
             else:
                 copy = slots.empty(shape, array.dtype)

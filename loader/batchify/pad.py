@@ -21,8 +21,8 @@ from feedline.batchify.arrays import (
     ndim_of,
 )
 from feedline.batchify.base import FieldBatchify, mismatch
-from feedline.columns import tensors
 from feedline.columns.kinds import Ragged
+from feedline.columns.values import loaded_torch, must_stay_tensors
 from feedline.errors import ArgumentError, BatchError
 from feedline.protocol import slots
 
@@ -86,8 +86,8 @@ class Pad(FieldBatchify):
             batch = self._pad_vectors(arrays, lengths, dtype)
         else:
             batch = self._pad_axes(arrays, axes, dtype)
-        if self.dtype is None and tensors.must_stay_tensors(values):
-            batch = tensors.loaded_torch().from_numpy(batch).to(values[0].dtype)
+        if self.dtype is None and must_stay_tensors(values):
+            batch = loaded_torch().from_numpy(batch).to(values[0].dtype)
         results = [batch]
         if self.return_lengths:
             results.append(lengths)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batchify import containers, subclasses
+from feedline.batchify import containers
 from feedline.batchify.arrays import (
     LARGEST_EXACT_IN_FLOAT64,
     NUMBER_KINDS,
@@ -17,14 +17,16 @@ from feedline.batchify.arrays import (
     common_dtype,
     detached,
     dtype_of,
+    is_special,
     ndim_of,
+    stacked_subclass,
 )
 from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify, mismatch
 from feedline.batchify.containers import Kind
 from feedline.batchify.deferred_array import DeferredArray, finished, write_rows
-from feedline.columns import tensors
 from feedline.columns.deferred import Unfinished
 from feedline.columns.kinds import as_array
+from feedline.columns.values import is_tensor, loaded_torch, must_stay_tensors, numpy_dtype
 from feedline.errors import BatchError
 from feedline.protocol import slots
 
@@ -146,7 +148,7 @@ def _stack_lists(values: list[Any], field: str) -> Any:
 
 
 def _as_list(row: Any) -> Any:
-    if type(row) is np.ndarray or tensors.is_tensor(row):
+    if type(row) is np.ndarray or is_tensor(row):
         return row.tolist()
     return list(row) if isinstance(row, tuple | list) else row
 
@@ -167,7 +169,7 @@ def _rectangle(value: Any) -> tuple[tuple[int, ...], list[Any]]:
 
 def _is_array_of_numbers(value: Any) -> bool:
     is_array = isinstance(value, np.ndarray)
-    return value.dtype.kind in NUMBER_KINDS if is_array else tensors.is_tensor(value)
+    return value.dtype.kind in NUMBER_KINDS if is_array else is_tensor(value)
 
 
 def _as_rows(lists: Sequence[Any], field: str) -> list[Array]:
@@ -187,14 +189,14 @@ def _stack_numeric(values: Sequence[Any], types: set[type], field: str) -> Any:
     if len(types) == 1 and type(values[0]) in _SCALAR_DTYPES:
         stacked = _stack_scalars(values, _SCALAR_DTYPES[type(values[0])])
     elif any(
-        map(subclasses.is_special, dict(zip(map(type, values), values, strict=True)).values())
+        map(is_special, dict(zip(map(type, values), values, strict=True)).values())
     ):
         _require_one_shape(values, field)
-        return subclasses.stacked(values, field, partial(_stack_plain, field=field))
-    elif tensors.must_stay_tensors(values):
+        return stacked_subclass(values, field, partial(_stack_plain, field=field))
+    elif must_stay_tensors(values):
         _require_one_shape(values, field)
-        return tensors.loaded_torch().stack(values).detach()
-    elif len(types) == 1 and tensors.is_tensor(values[0]):
+        return loaded_torch().stack(values).detach()
+    elif len(types) == 1 and is_tensor(values[0]):
         stacked = _stack_tensors(values)
     return _stack_plain(values, field) if stacked is None else stacked
 
@@ -238,8 +240,8 @@ def _stack_scalars(scalars: Sequence[Any], dtype: np.dtype[Any]) -> Array | None
 
 def _stack_tensors(values: Sequence[Any]) -> Array | None:
     """None for all but plain CPU tensors of one shape and dtype."""
-    torch, first = tensors.loaded_torch(), values[0]
-    dtype = tensors.numpy_dtype(first.dtype)
+    torch, first = loaded_torch(), values[0]
+    dtype = numpy_dtype(first.dtype)
     if dtype is None or len(set(map(dtype_of, values))) > 1:
         return None
     try:

@@ -5,12 +5,22 @@ epochs themselves. The adapters (Accelerate, Lightning, Transformers and the MXN
 loader's public methods and `control_of(loader)`, and nothing else. `Control` is what
 `feedline.Loader` and `feedline.torch.DataLoader` both offer; `PipeControl` and `DropInControl` add
 what only one of them has. None of this is public, so any release may change it.
+
+MERGED: What adapters may do to a `Loader`, beyond its public methods.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from feedline.errors import ArgumentError
 from feedline.graph.contexts import ShortStep
+from feedline.plan.plan import Plan
+from feedline.state import checkpoint
+from feedline.state.cursor import Cursor
+
+if TYPE_CHECKING:
+    from feedline.client.loader import Loader
 
 
 class Control(Protocol):
@@ -111,3 +121,98 @@ def has_length(loader: Any) -> bool:
     except (TypeError, NotImplementedError):
         return False
     return True
+
+
+def steps_behind(plan: Plan, cursor: Cursor) -> int:
+    """The epoch's length less the steps that are left, or a lower number where that is unknown."""
+    if plan.rank_counting or (plan.counting and not plan.shards):
+        return cursor.steps  # a `take` after the split counts steps of any size
+    done = cursor.position.samples
+    if plan.shards:
+        return done // plan.settings.world_size
+    samples = plan.samples_in_pass(plan.epoch(cursor.epoch))
+    if samples is None:
+        return cursor.steps
+    return (plan.steps_for(samples) or 0) - (plan.steps_for(max(samples - done, 0)) or 0)
+
+
+class LoaderControl(PipeControl):
+    """A `Loader` as adapters see it."""
+
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = loader
+
+    @property
+    def has_state_by_rank(self) -> bool:
+        return self._loader._plan.graph.output.sharded
+
+    @property
+    def has_fixed_shards(self) -> bool:
+        return bool(self._loader._plan.shards)
+
+    @property
+    def steps_behind(self) -> int:
+        return steps_behind(self._loader._plan, self._loader._cursor)
+
+    def bookmark(self, before_fetch: bool) -> Callable[[], dict[str, Any]]:
+        loader = self._loader
+        cursor = loader._cursor_before if before_fetch else loader._cursor
+        return partial(checkpoint.save, loader._plan, cursor)
+
+    def set_data_ranks(self, rank: int, world_size: int) -> None:
+        loader = self._loader
+        if loader._rank is None and loader._world_size is None and loader._group is None:
+            settings = loader._plan.settings if "_plan" in vars(loader) else None
+            if settings and (settings.rank, settings.world_size) != (rank, world_size):
+                if loader._cursor.position.shards:
+                    raise ArgumentError(
+                        "This loader has a position. Prepare it before loading one."
+                    )
+                self._plan_anew()
+            loader._rank, loader._world_size = rank, world_size
+
+    def end_epoch(self) -> None:
+        self._loader._end_epoch()
+
+    def go_to_epoch(self, epoch: int) -> None:
+        self._loader._go_to_epoch(epoch)
+
+    @property
+    def batch_size(self) -> int:
+        return self._loader._plan.batch_size
+
+    @property
+    def world_size(self) -> int:
+        return self._loader._plan.settings.world_size
+
+    @property
+    def with_info(self) -> bool:
+        return self._loader._with_info
+
+    @property
+    def open_epoch(self) -> int | None:
+        current = self._loader._epochs.current
+        return current.number if current else None
+
+    @property
+    def is_at_raised_take(self) -> bool:
+        return self._loader._cursor.is_at_raised_take
+
+    def keep_steps(self) -> None:
+        loader = self._loader
+        if loader._on_error == "skip" and not loader._keeps_steps and has_length(loader):
+            if loader._epochs.current:
+                loader._end_epoch()
+            loader._end_job()
+            self._plan_anew()
+            loader._keeps_steps = True
+
+    def set_short_step(self, policy: ShortStep) -> None:
+        if policy != self._loader._short_step:
+            self._plan_anew()
+            self._loader._short_step = policy
+
+    def _plan_anew(self) -> None:
+        if self._loader._stop_executor:
+            raise ArgumentError("This loader has started. Prepare it before taking a batch.")
+        vars(self._loader).pop("_plan", None)  # `len` may have made one

@@ -13,17 +13,21 @@ from typing import Any, Self, get_args
 
 from feedline import arguments
 from feedline.client import ranks
-from feedline.client.control import PipeControl
-from feedline.client.device import outputs
+from feedline.client.control import LoaderControl, PipeControl
+from feedline.client.device import copier
 from feedline.client.device.hand_over import HandOver, OnDevice
 from feedline.client.lightning import hooks
 from feedline.client.lightning.sampler import WithSampler
-from feedline.client.loader_control import LoaderControl
-from feedline.client.open_epochs import OpenEpochs
-from feedline.client.pipe_changes import PipeChanges, require_same_lengths
+from feedline.client.open_epochs import OpenEpochs, PipeChanges, require_same_lengths
 from feedline.client.rank_check.check import RankCheck
-from feedline.client.records import BadSample, BatchInfo
-from feedline.client.stats import MixMeter, Stats, summarize, warn_of_repeated_work
+from feedline.client.stats import (
+    BadSample,
+    BatchInfo,
+    MixMeter,
+    Stats,
+    summarize,
+    warn_of_repeated_work,
+)
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.contexts import OnError, Runtime, Settings, ShortStep
 from feedline.graph.error_policy import sample_error
@@ -41,11 +45,10 @@ from feedline.service.launch import Cluster, Placement, launch
 from feedline.service.session import CLOSED, Session
 from feedline.state import checkpoint, earlier_order
 from feedline.state.cursor import Cursor
-from feedline.storage.disk_options import DiskOptions
+from feedline.storage.options import DiskOptions
 from feedline.stream.epoch import Epoch, open_epoch
-from feedline.stream.lane import Executor
-from feedline.stream.meter import Meter
-from feedline.stream.whole_steps import Ending
+from feedline.stream.lane import Executor, Meter
+from feedline.stream.split import Ending
 
 _REPORT_SECONDS = 1
 
@@ -90,7 +93,7 @@ class Loader(WithSampler):
         on_error: OnError = "raise",
         max_errors: int | float | None = 100,
         timeout: float | None = None,
-        output: outputs.Output = "numpy",
+        output: copier.Output = "numpy",
         device: Any = None,
         on_device: OnDevice | None = None,
         with_info: bool = False,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.plan.plan import Plan
-from feedline.protocol.local_ranks import is_slurm_task
+from feedline.protocol.system import is_slurm_task
 
 
 class Tasks(NamedTuple):

@@ -5,9 +5,8 @@ from itertools import count
 from typing import Any
 
 from feedline.coordinator.client import ClientState
-from feedline.coordinator.dispatcher import Dispatcher
+from feedline.coordinator.dispatcher import Dispatcher, WorkerRecord, WorkerTable
 from feedline.coordinator.sequencers import Sequencers
-from feedline.coordinator.worker_table import WorkerRecord, WorkerTable
 from feedline.protocol import messages
 from feedline.protocol.messages import NOWHERE, SEQUENCER, Frame, Message, Sender
 

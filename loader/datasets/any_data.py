@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from feedline import extras
+from feedline import lazy
 from feedline.errors import ArgumentError
 from feedline.ops.iterables import IterableSource, stream_of
 from feedline.ops.sources import Source, has_random_access, source_node
@@ -47,6 +47,6 @@ def _arrow_table(data: Any) -> Any:
             raise ArgumentError(
                 "source: a column of this frame holds Python objects. Drop it, or pass to_dicts()."
             )
-        extras.require("pyarrow", "tables")
+        lazy.require("pyarrow", "tables")
         return data.to_arrow()
     return data if pyarrow and isinstance(data, pyarrow.Table | pyarrow.RecordBatch) else None

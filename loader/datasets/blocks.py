@@ -20,8 +20,7 @@ from feedline.graph.contexts import EpochContext
 from feedline.graph.failure import BadRow, OutputError, may_differ_by_host
 from feedline.graph.graph import Graph
 from feedline.graph.node import UNKNOWN, Node, function_name
-from feedline.graph.origin_codes import Origins, row_origins
-from feedline.graph.origins import OriginCodes
+from feedline.graph.origins import OriginCodes, Origins, row_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.user_context import skips_any_failure
 from feedline.ops.sampling import USUAL_BUFFER, Shuffle, ShuffleOptions

@@ -20,7 +20,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from feedline.columns.tensors import is_tensor
+from feedline.columns.values import is_tensor
 from feedline.fingerprint import kinds
 from feedline.fingerprint.digests import (
     FILES,

@@ -2,9 +2,13 @@
 
 A hash of the pickled job wouldn't do. It differs between runs of one script, it leaves out what
 workers import, and it can't say what the difference is.
+
+MERGED: Descriptions that are the same on hosts which keep their copies of the data in other folders.
 """
 
 import json
+import os
+import re
 import secrets
 import sys
 import zlib
@@ -12,8 +16,10 @@ from itertools import zip_longest
 from typing import Any
 
 from feedline.fingerprint.descriptions import Describer
-from feedline.fingerprint.digests import difference
+from feedline.fingerprint.digests import Description, difference, digest, digest_of_file, leaf
 from feedline.graph.graph import Graph
+from feedline.graph.node import Node
+from feedline.ops.sources import FileList
 
 
 def fingerprint(graph: Graph, timeout: float | None) -> bytes:
@@ -69,3 +75,84 @@ def _difference(theirs: bytes, ours: bytes) -> str:
             part = difference(their_parts, parts, "there", "here")
             return f"in operation {number}, {label}, {part}"
     return difference(their_loader, our_loader, "there", "here")
+
+
+# Files in different folders often have equal names, so the first few are also known by their heads.
+_FILES_OPENED, _HEAD_BYTES = 16, 4096
+# A mirror has another host, and each signing gives another query.
+_URL = re.compile(r"[\w+]+://[^/\s]*([^?\s]*)\S*")
+
+
+class PortableDescriber(Describer):
+    """Knows a file by its name, and not by its folder or its time."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        # The folders that were left out.
+        self.folders: set[str] = set()
+        # The description of each list and array, as opposed to single settings.
+        self.collections: list[str] = []
+        self._heads: dict[str, str] = {}
+
+    def describe(self, value: Any) -> Description:
+        description = super().describe(value)
+        if type(value) is range:
+            self.collections.append(leaf(description))
+        return description
+
+    def _items(self, items: Any) -> Description:
+        description = super()._items(items)
+        if type(items) is not tuple and len(items) > 1:
+            self.collections.append(leaf(description))
+        return description
+
+    def _array(self, array: Any) -> Description:
+        description = super()._array(array)
+        if array.size > 1:
+            self.collections.append(leaf(description))
+        return description
+
+    def _node(self, node: Node) -> str:
+        return "an operation"  # one rank may have a map more, which shifts the numbers
+
+    def _stores(self, files: FileList) -> tuple[Any, ...]:
+        return ()  # a mirror has another endpoint
+
+    def _version(self, package: str) -> str:
+        return ""
+
+    def _place(self, text: str) -> str:
+        return ""
+
+    def _string(self, text: str) -> str:
+        if self._is_in_reader and text[:1] == "/" and os.path.isdir(text):
+            self.folders.add(text)
+            return "a folder"
+        return f"a string#{digest(self._strings([text])[0])}"
+
+    def _strings(self, texts: list[str]) -> list[str]:
+        are_paths = "/" in texts[0] and os.path.exists(texts[0])
+        return [self._portable(text, are_paths) if "/" in text else text for text in texts]
+
+    def _portable(self, text: str, is_path: bool) -> str:
+        if is_path or text[0] == "/":
+            return self._file(text)
+        if url := _URL.fullmatch(text):
+            self.folders.add(text[: url.start(1)])
+            return url[1]
+        return text
+
+    def _file(self, path: str) -> str:
+        folder, _, name = path.rstrip("/").rpartition("/")
+        self.folders.add(folder)
+        if len(self._heads) < _FILES_OPENED and path not in self._heads:
+            self._heads[path] = _head(path)
+        return name + self._heads.get(path, "")
+
+
+def _head(path: str) -> str:
+    try:
+        is_file = os.path.isfile(path)
+        return f"{os.path.getsize(path)} {digest_of_file(path, _HEAD_BYTES)}" if is_file else ""
+    except OSError:
+        return ""

@@ -20,7 +20,7 @@ from feedline.errors import BatchError, OutageError
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
-from feedline.graph.origin_codes import BatchOrigin, OriginCode
+from feedline.graph.origins import BatchOrigin, OriginCode
 from feedline.graph.random_keys import Keys, derive
 from feedline.graph.rows import Rows
 from feedline.graph.user_context import producing

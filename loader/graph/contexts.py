@@ -16,9 +16,8 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.graph.random_keys import name_key
 from feedline.graph.rows import Rows
-from feedline.protocol.slots import SlotWriter
-from feedline.protocol.store import Store
-from feedline.storage.disk_options import DiskOptions
+from feedline.protocol.slots import SlotWriter, Store
+from feedline.storage.options import DiskOptions
 from feedline.workers.job import TaskResources
 
 T = TypeVar("T")

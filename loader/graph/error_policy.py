@@ -22,8 +22,7 @@ from feedline.errors import OutageError
 from feedline.graph.contexts import EpochContext, Settings, TaskContext
 from feedline.graph.failure import BadSampleError, Failure, Place
 from feedline.graph.node import Node
-from feedline.graph.origin_codes import BatchOrigin, as_origins
-from feedline.graph.origins import OriginCodes
+from feedline.graph.origins import BatchOrigin, OriginCodes, as_origins
 from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from feedline.errors import AmbiguityError, SampleError, UnreachableError
-from feedline.graph.origin_codes import OriginCode, codes_in
-from feedline.graph.origins import Lazy, OriginCodes
+from feedline.graph.origins import Lazy, OriginCode, OriginCodes, codes_in
 from feedline.protocol.errors import chain_of, scrub, scrubbed
 
 # These report damaged data as an OSError that has no error number.

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from feedline.errors import ArgumentError
-from feedline.graph.origin_codes import BatchOrigin, OriginCode, Origins, as_origins, codes_in
+from feedline.graph.origins import BatchOrigin, OriginCode, Origins, as_origins, codes_in
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
 
 if TYPE_CHECKING:
     from feedline.graph.contexts import EpochContext, TaskContext
     from feedline.graph.origins import OriginCodes
-    from feedline.protocol.store import Store
+    from feedline.protocol.slots import Store
 
 # The size of what never ends.
 ENDLESS = 1 << 62

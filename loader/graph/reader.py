@@ -21,7 +21,7 @@ from feedline.columns.values import safe_copy
 from feedline.graph.contexts import EpochContext, Runtime
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
-from feedline.graph.origin_codes import OriginCode, as_origins
+from feedline.graph.origins import OriginCode, as_origins
 from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows, join

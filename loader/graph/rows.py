@@ -11,7 +11,7 @@ from feedline.columns import kinds
 from feedline.columns.kinds import unstack
 from feedline.columns.values import safe_copy, weigh
 from feedline.graph.failure import Failure, has_failure
-from feedline.graph.origin_codes import (
+from feedline.graph.origins import (
     BatchOrigin,
     Origins,
     joined_origins,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from feedline.graph.node import ENDLESS, Node, OpKind
-from feedline.graph.origin_codes import OriginCode
+from feedline.graph.origins import OriginCode
 from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices, Keys, position_keys
 from feedline.graph.reader import Item, Pending, Reader, ReaderFactory, Remaking, Run, ignore

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline import arguments, signatures
+from feedline import arguments
 from feedline.client.control import control_of
 from feedline.client.loader import Loader
 from feedline.errors import ArgumentError, FeedlineError
@@ -50,9 +50,9 @@ class DataIter:
     def __init__(self, pipe: Pipe, data_names: Sequence[str] = (), **options: Any) -> None:
         owner = type(self).__name__
         (node,) = nodes_of(owner, [pipe])
-        own = signatures.named_parameters(type(self))
-        known = [name for name in signatures.named_parameters(Loader) if name != "pipe"]
-        signatures.refuse_unknown(owner, options, [*own, *known, "prefetch_buffer"])
+        own = arguments.named_parameters(type(self))
+        known = [name for name in arguments.named_parameters(Loader) if name != "pipe"]
+        arguments.refuse_unknown(owner, options, [*own, *known, "prefetch_buffer"])
         if isinstance(data_names, str):
             raise ArgumentError(f"{owner}: data_names must be a list, such as [{data_names!r}].")
         if "prefetch_buffer" in options:
@@ -68,13 +68,13 @@ class DataIter:
         self.data_names = list(data_names)
         self._gives_batches = _gives_batches(node)
         options["pipe"] = pipe.collate() if node.batched else pipe
-        self._loader: Loader = signatures.call(owner, Loader, options)
+        self._loader: Loader = arguments.call(owner, Loader, options)
         self._rewind()
 
     @classmethod
     def init(cls, kwargs: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> Self:
         """An iterator from pairs of a name and a value, where values may be strings."""
-        iterator: Self = signatures.call(cls.__name__, cls, dict(kwargs))
+        iterator: Self = arguments.call(cls.__name__, cls, dict(kwargs))
         return iterator
 
     def before_first(self) -> None:

@@ -13,7 +13,7 @@ from feedline.graph import error_policy
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
-from feedline.graph.origin_codes import BatchOrigin, as_origins
+from feedline.graph.origins import BatchOrigin, as_origins
 from feedline.graph.random_keys import Indices, derive
 from feedline.graph.reader import Item, Run
 from feedline.graph.rows import Rows, join

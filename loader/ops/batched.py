@@ -18,15 +18,15 @@ import numpy as np
 
 from feedline import arguments
 from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64, NUMBER_KINDS
-from feedline.columns import kinds, tensors
+from feedline.columns import kinds
 from feedline.columns.deferred import evaluated
 from feedline.columns.kinds import Objects, Ragged, Scalars, unstack
-from feedline.columns.values import like, safe_copy
+from feedline.columns.values import is_tensor, like, must_stay_tensors, safe_copy, to_array
 from feedline.errors import ArgumentError
+from feedline.graph.call_guards import own_copy
 from feedline.graph.calls import call_each, call_whole, fatal_calls
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
-from feedline.graph.kept_results import own_copy
 from feedline.graph.node import Node, Selection
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows, join
@@ -238,7 +238,7 @@ class BatchedFilter(_Batched, Selection):
 
     def _checked(self, result: Any, count: int, unused: set[int]) -> Any:
         with contextlib.suppress(ValueError, TypeError):
-            mask = np.array(tensors.to_array(result) if tensors.is_tensor(result) else result)
+            mask = np.array(to_array(result) if is_tensor(result) else result)
             if mask.dtype == bool and mask.shape == (count,):
                 return mask
             result = mask if mask.ndim else result
@@ -359,8 +359,8 @@ def _as_numbers(value: Any) -> Any:
             array = np.array(value)
             may_round = array.dtype.kind == "f" and (abs(array) >= LARGEST_EXACT_IN_FLOAT64).any()
             array = None if may_round and int in map(type, np.array(value, object).flat) else array
-    elif tensors.is_tensor(value) and not tensors.must_stay_tensors([value]):
-        array = tensors.to_array(value)
+    elif is_tensor(value) and not must_stay_tensors([value]):
+        array = to_array(value)
     return array if array is not None and array.dtype.kind in NUMBER_KINDS else None
 
 
@@ -391,8 +391,8 @@ def _as_columns(result: Any, count: int, unused: set[int], name: str) -> Any:
     if isinstance(result, tuple) and result:
         fields = enumerate(result)
         return like(result, [_as_columns(v, count, unused, f"{name}[{k}]") for k, v in fields])
-    if tensors.is_tensor(result) and result.ndim:
-        result = list(result) if tensors.must_stay_tensors([result]) else tensors.to_array(result)
+    if is_tensor(result) and result.ndim:
+        result = list(result) if must_stay_tensors([result]) else to_array(result)
     elif not isinstance(result, list | Ragged | np.ndarray) and hasattr(result, "__array__"):
         result = np.asarray(result)
     has_rows = isinstance(result, list | Ragged) or (isinstance(result, np.ndarray) and result.ndim)
@@ -431,8 +431,8 @@ def _difference(alone: Any, among: Any, name: str) -> str:
             return f"{name} has the keys {keys} or {list(among)}"
         found = (_difference(alone[key], among[key], f"{name}[{key!r}]") for key in keys)
         return next(filter(None, found), "")
-    if tensors.is_tensor(alone):
-        alone, among = tensors.to_array(alone), tensors.to_array(among)
+    if is_tensor(alone):
+        alone, among = to_array(alone), to_array(among)
     if isinstance(alone, np.ndarray):
         if (alone.dtype, alone.shape) != (among.dtype, among.shape):
             return f"{name} is {_described(alone)} or {_described(among)}"

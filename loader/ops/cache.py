@@ -15,12 +15,12 @@ from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node, OneToOne
-from feedline.graph.origin_codes import as_origins
+from feedline.graph.origins import as_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
-from feedline.protocol.store import Store
+from feedline.protocol.slots import Store
 
 _FRAMES_WITH_ONE_ARRAY = 3
 

@@ -12,13 +12,18 @@ import numpy as np
 from feedline import arguments, ffmpeg
 from feedline.batchify.containers import rebuild
 from feedline.errors import ArgumentError, DataError
-from feedline.extras import MissingExtraError
 from feedline.graph.failure import described
+from feedline.lazy import MissingExtraError
 from feedline.ops.maps import Map, RandomMap
 from feedline.protocol.errors import public_url
 from feedline.storage import compression
-from feedline.transforms.base import RandomTransform, is_decoder
-from feedline.transforms.encoded import encoded_bytes, is_file_list, is_file_struct
+from feedline.transforms.base import (
+    RandomTransform,
+    encoded_bytes,
+    is_decoder,
+    is_file_list,
+    is_file_struct,
+)
 from feedline.vision import images
 
 Handler = Callable[[Any, bytes], Any]

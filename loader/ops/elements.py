@@ -9,13 +9,12 @@ import numpy as np
 from feedline import arguments
 from feedline.columns.deferred import deferred, evaluated
 from feedline.columns.kinds import are_arrays, map_columns, unstack
-from feedline.columns.tensors import is_tensor
+from feedline.columns.values import is_tensor
 from feedline.graph.calls import call_each
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Expansion, Node, Selection, function_name, shared_origin
-from feedline.graph.origin_codes import BatchOrigin, Origins, as_origins
-from feedline.graph.origins import OriginCodes
+from feedline.graph.origins import BatchOrigin, OriginCodes, Origins, as_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
 from feedline.ops.batch import Batch

@@ -11,7 +11,7 @@ from feedline import arguments
 from feedline.columns.values import weigh
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.node import Node, function_name
-from feedline.graph.origin_codes import BatchOrigin, as_origins
+from feedline.graph.origins import BatchOrigin, as_origins
 from feedline.graph.reader import Item, copied
 from feedline.graph.sequence import SequenceOp, SequenceState, Stream
 from feedline.ops.replayed import Replayed, Values

@@ -9,7 +9,7 @@ from feedline.columns import kinds
 from feedline.columns.deferred import evaluated
 from feedline.columns.kinds import Column, Objects, Ragged, Scalars
 from feedline.columns.values import like, safe_copy
-from feedline.graph.origin_codes import BatchOrigin, as_origins
+from feedline.graph.origins import BatchOrigin, as_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.reader import Run
 from feedline.graph.rows import Rows

@@ -12,7 +12,7 @@ from feedline.graph.calls import call_each, failure
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, function_name
-from feedline.graph.origin_codes import BatchOrigin, as_origins
+from feedline.graph.origins import BatchOrigin, as_origins
 from feedline.graph.random_keys import derive_each, keyed_generators
 from feedline.graph.rows import Rows, join
 from feedline.ops.batch import Batch

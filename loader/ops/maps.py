@@ -15,7 +15,7 @@ from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne, function_name
-from feedline.graph.origin_codes import BatchOrigin
+from feedline.graph.origins import BatchOrigin
 from feedline.graph.random_keys import Indices, keyed_generators
 from feedline.graph.rows import Rows
 

@@ -16,7 +16,7 @@ from feedline.graph.calls import failure
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import BadSampleError, Failure
 from feedline.graph.node import Node
-from feedline.graph.origin_codes import OriginCode
+from feedline.graph.origins import OriginCode
 from feedline.graph.random_keys import derive
 from feedline.graph.reader import HeldBack, Item, Pending, Reader, ReaderFactory
 from feedline.graph.sequence import SequenceOp

@@ -14,10 +14,9 @@ from feedline.graph.node import ENDLESS, Expansion, Node, OneToOne, Selection
 from feedline.graph.sequence import IndexOp
 from feedline.ops.batch import Batch
 from feedline.ops.cache import Cache
-from feedline.ops.combining import Combine, Concat, Merge
+from feedline.ops.combining import Combine, Concat, Interleave, Merge
 from feedline.ops.elements import Unbatch
 from feedline.ops.grouping import Windows
-from feedline.ops.interleave import Interleave
 from feedline.ops.iterables import IterableSource
 from feedline.ops.map_each import MapEach
 from feedline.ops.maps import Fork

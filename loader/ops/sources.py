@@ -11,8 +11,7 @@ import numpy as np
 
 from feedline.columns.deferred import Deferred
 from feedline.columns.kinds import Ragged, map_columns, unstack
-from feedline.columns.tensors import is_tensor
-from feedline.columns.values import safe_copy, weigh
+from feedline.columns.values import is_tensor, safe_copy, weigh
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
 from feedline.graph.contexts import EpochContext, TaskContext

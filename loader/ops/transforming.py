@@ -15,9 +15,9 @@ from feedline.graph.node import Node, function_name
 from feedline.graph.rows import Rows
 from feedline.ops.batch import Batch
 from feedline.ops.maps import Call, Collate, Columns, Map, RandomMap
-from feedline.transforms import v2
+from feedline.transforms import compose
 from feedline.transforms.base import RandomTransform
-from feedline.transforms.v2 import has_only_array_images
+from feedline.transforms.compose import has_only_array_images
 
 _LAMBDAS = transforms.Lambda, transforms.TensorLambda, transforms.BatchLambda
 
@@ -33,21 +33,21 @@ class BareV2:
         self.wrapped = Torchvision(transform)
 
     def __call__(self, *inputs: Any) -> Any:
-        if v2.has_only_array_images(inputs):
+        if compose.has_only_array_images(inputs):
             return self.wrapped.apply(*inputs)
         return self._transform(*inputs)
 
 
 def taking_arrays(function: Any) -> Any:
     """The function, with each v2 transform in it that would pass over arrays made a `BareV2`."""
-    if v2.ignores_arrays(function):
+    if compose.ignores_arrays(function):
         return BareV2(function)
     if isinstance(function, transforms.Compose):
         steps = tuple(map(taking_arrays, function.steps))
         if steps != function.steps:
             function = copy.copy(function)
             function.steps = steps
-    elif isinstance(function, _LAMBDAS) and v2.ignores_arrays(function.fn):
+    elif isinstance(function, _LAMBDAS) and compose.ignores_arrays(function.fn):
         function = copy.copy(function)
         function.fn = BareV2(function.fn)
     return function

@@ -10,7 +10,7 @@ from feedline.graph.contexts import EpochContext, Settings, TaskContext
 from feedline.graph.failure import BadSampleError, Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
-from feedline.graph.origin_codes import BatchOrigin, OriginCode, Origins, as_origins, codes_in
+from feedline.graph.origins import BatchOrigin, OriginCode, Origins, as_origins, codes_in
 from feedline.graph.random_keys import Indices, position_keys
 from feedline.graph.reader import Item, LeftOut, Pending, Reader
 from feedline.graph.rows import Rows, join

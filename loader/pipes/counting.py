@@ -1,22 +1,113 @@
-"""`Pipe.count`: one pass over a pipe's tallies, on a service of its own."""
+"""`Pipe.count`: one pass over a pipe's tallies, on a service of its own.
+
+MERGED: A graph that gives a number in place of each element, without the work that can't change it.
+"""
 
 import contextlib
 import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import numpy as np
+
+from feedline import arguments
 from feedline.errors import ArgumentError
-from feedline.graph.contexts import Runtime, Settings
+from feedline.graph.calls import call_each
+from feedline.graph.contexts import Runtime, Settings, TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
-from feedline.graph.node import ENDLESS, Node
-from feedline.ops import tallies
+from feedline.graph.node import ENDLESS, Node, OneToOne
+from feedline.graph.random_keys import Indices, position_keys
+from feedline.graph.rows import Rows
+from feedline.graph.sequence import IndexOp
 from feedline.ops.batch import Batch
+from feedline.ops.sampling import Shuffle
 from feedline.ops.sharding import fixed_shards
+from feedline.ops.sizes import size_of
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition
 from feedline.service.launch import Placement, launch
 from feedline.stream.epoch import open_epoch
-from feedline.stream.lane import Executor
-from feedline.stream.meter import Meter
+from feedline.stream.lane import Executor, Meter
+
+Size = Callable[[Any], float]
+
+
+class _One(OneToOne):
+    """Gives 1 for each element. With random access it reads nothing."""
+
+    name = "count"
+    is_auxiliary = True
+    can_move = False
+
+    def __init__(self, source: Node, stands_for: Node | None = None) -> None:
+        super().__init__(source)
+        self._key_name = stands_for.key_name if stands_for else self.name
+
+    @property
+    def key_name(self) -> str:
+        # Draws are keyed by a node's number among those of its name, which must not shift.
+        return self._key_name
+
+    def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
+        return Rows(position_keys(index, pass_key), np.zeros_like(index), [1] * len(index))
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        if not rows.failures():
+            return rows.with_values([1] * len(rows))
+        return rows.with_values([value if type(value) is Failure else 1 for value in rows.values])
+
+
+class Measure(OneToOne):
+    """Gives `size(element)` for each element."""
+
+    name = "count"
+    is_auxiliary = True
+    can_move = False
+
+    def __init__(self, source: Node, size: Size) -> None:
+        super().__init__(source)
+        self._size = arguments.function("count: size", size)
+        self.user_code = () if size is len else (size,)
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        return rows.with_values(call_each(context, self, partial(size_of, self._size), rows))
+
+
+def sizes(output: Node, size: Size) -> Node:
+    """The size of each element, in some order."""
+    while isinstance(output, Shuffle):
+        output = output.input
+    return Measure(output, size)
+
+
+def ones(output: Node) -> Node:
+    """A 1 for each element. Only operations on whose results the count depends are run."""
+    graph = Graph(output)
+    looked_at: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in looked_at or not _only_arranges(node):
+            looked_at.update((node, *node.inputs))
+    made: dict[Node, Node] = {}
+
+    def tally(node: Node) -> Node:
+        return _One(node) if node in looked_at else made[node]
+
+    for node in graph.nodes:
+        if node in looked_at:
+            continue
+        if isinstance(node, OneToOne | Shuffle):
+            made[node] = _One(tally(node.input), stands_for=node)
+        else:
+            made[node] = node.with_inputs(*map(tally, node.inputs))
+    return _One(tally(output))
+
+
+def _only_arranges(node: Node) -> bool:
+    """Whether the number of its outputs follows from those of its inputs."""
+    return isinstance(node, OneToOne | IndexOp) and not getattr(node, "by_size", False)
+
 
 # A step for each element would cost more than most pipes' own work.
 _TALLIES_A_STEP = 1024
@@ -30,12 +121,12 @@ def require_end(plan: Plan) -> None:
         )
 
 
-def count(node: Node, size: tallies.Size | None) -> float:
+def count(node: Node, size: Size | None) -> float:
     whole = Plan.of(Graph(node), Settings())
     require_end(whole)
     if size is None and (length := whole.steps(0)) is not None:
         return length
-    node = tallies.ones(node) if size is None else tallies.sizes(node, size)
+    node = ones(node) if size is None else sizes(node, size)
     # With shards a last `take` counts the elements of all, and before a `batch` those of each.
     is_batched = not fixed_shards(whole.graph)
     plan = Plan.of(Graph(Batch(node, _TALLIES_A_STEP, "keep") if is_batched else node), Settings())

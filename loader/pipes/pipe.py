@@ -10,8 +10,18 @@ from numpy.typing import ArrayLike
 
 from feedline import arguments, batchify, decoding
 from feedline.errors import ArgumentError
-from feedline.frames.functions import ByColumn, RowFilter, frame_batch, frame_builder, one_frame
-from feedline.frames.rows import as_tuples, joined, pandas, per_row, records
+from feedline.frames.rows import (
+    ByColumn,
+    RowFilter,
+    as_tuples,
+    frame_batch,
+    frame_builder,
+    joined,
+    one_frame,
+    pandas,
+    per_row,
+    records,
+)
 from feedline.frames.tracing import Replay, Trace, Traced, TracedFrame
 from feedline.graph.contexts import EpochContext, Settings
 from feedline.graph.graph import Graph
@@ -20,18 +30,16 @@ from feedline.ops import (
     batch,
     cache,
     combining,
-    custom,
     decode,
     elements,
     grouping,
-    interleave,
+    iterables,
     map_each,
     maps,
     sampling,
     sharding,
     size_batches,
     slicing,
-    sliding,
     splitting,
     transforming,
     windowing,
@@ -41,8 +49,7 @@ from feedline.ops.batched import BatchedFilter, BatchedMap
 from feedline.ops.mixing.mix import Mix, Stop
 from feedline.ops.packing import best_fit, documents, pack
 from feedline.ops.rewrites import rewritten
-from feedline.plan.explain import explain
-from feedline.plan.plan import Plan
+from feedline.plan.plan import Plan, explain
 from feedline.transforms import Transform
 
 Class = TypeVar("Class", bound=type)
@@ -303,7 +310,7 @@ class Pipe:
         """`block_length` elements in turn from each of `cycle_length` open results of `fn`."""
         cycle_length = arguments.integer("interleave: cycle_length", cycle_length, 1)
         block_length = arguments.integer("interleave: block_length", block_length, 1)
-        return Pipe(interleave.Interleave(self._node, fn, cycle_length, block_length))
+        return Pipe(combining.Interleave(self._node, fn, cycle_length, block_length))
 
     def decode(
         self,
@@ -418,7 +425,7 @@ class Pipe:
         arguments.at_most("window: size", size, _LARGEST_PADDED_BATCH, "Give a window's elements.")
         stride = min(arguments.integer("window: stride", stride, 1), ENDLESS)
         pad = bool(arguments.choice("window: pad", pad, (False, True)))
-        return Pipe(sliding.window_node(self._node, sliding.Shape(size, stride, pad), within))
+        return Pipe(windowing.window_node(self._node, windowing.Shape(size, stride, pad), within))
 
     def concat(self, *others: "Pipe") -> "Pipe":
         """This pipe's elements, then those of each of the others."""
@@ -558,12 +565,12 @@ class Pipe:
         The class has an `__iter__`, and runs in the client. If it keeps nothing between elements,
         an attribute `kind = "element"` or `kind = "one-to-one"` makes it run in the workers.
         """
-        custom.checked_kind(cls_to_register)
+        iterables.checked_kind(cls_to_register)
 
         def operation(*positional: Any, **named: Any) -> Pipe:
             nodes = {name: _node_if_pipe(value) for name, value in named.items()}
             given = list(map(_node_if_pipe, positional))
-            return Pipe(custom.custom_node(function_name, cls_to_register, given, nodes))
+            return Pipe(iterables.custom_node(function_name, cls_to_register, given, nodes))
 
         operation.__doc__ = cls_to_register.__doc__
         _add_operation(function_name, operation)

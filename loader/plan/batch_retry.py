@@ -16,7 +16,7 @@ from feedline.graph.calls import call_each
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Expansion, Node, OneToOne, Selection
-from feedline.graph.origin_codes import BatchOrigin, as_origins, codes_in
+from feedline.graph.origins import BatchOrigin, as_origins, codes_in
 from feedline.graph.random_keys import Indices, derive_each
 from feedline.graph.rows import Rows, join
 from feedline.ops.batch import Batch

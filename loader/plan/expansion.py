@@ -14,7 +14,7 @@ from feedline.graph import calls
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import BadRow, Failure, OutputError
 from feedline.graph.node import ENDLESS, UNKNOWN, Expansion
-from feedline.graph.origin_codes import BatchOrigin, Origins
+from feedline.graph.origins import BatchOrigin, Origins
 from feedline.graph.random_keys import Indices, derive, derive_each
 from feedline.graph.rows import Rows, join
 from feedline.plan.batch_retry import Sifted, of_whole_batch

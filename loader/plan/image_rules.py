@@ -17,9 +17,9 @@ from feedline.graph.node import Node
 from feedline.graph.rows import Rows
 from feedline.ops.transforming import TransformCall
 from feedline.transforms import Normalize
-from feedline.transforms.encoded import encoded_bytes
-from feedline.vision import jpeg, tensor
-from feedline.vision.decode import Decode, opencv_header
+from feedline.transforms.base import encoded_bytes
+from feedline.vision import tensor
+from feedline.vision.decode import Decode, opencv_header, top_rows
 from feedline.vision.geometry import RandomCrop, RandomHorizontalFlip, RandomResizedCrop, flipped
 from feedline.vision.images import Image, window
 
@@ -52,7 +52,7 @@ def _undecoded(decode: Decode, data: Any) -> Image | DeferredArray:
         return decode(data)
 
     def compute(data: bytes, out: Any, rows: int = header.height) -> Image:
-        top = jpeg.top_rows(data, header, rows)
+        top = top_rows(data, header, rows)
         return decode(data) if top is None else top
 
     return DeferredArray(data, compute, (header.height, header.width, 3), _UINT8)

@@ -13,7 +13,7 @@ from feedline.graph.contexts import Runtime, TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
-from feedline.graph.origin_codes import OriginCode, unpacked_origins
+from feedline.graph.origins import OriginCode, unpacked_origins
 from feedline.graph.rows import Rows
 from feedline.plan.element_stage import ElementTask
 from feedline.plan.expansion import OpenGenerator
@@ -34,7 +34,7 @@ from feedline.plan.tasks import (
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import KEPT_BYTES, Frame, Task
 from feedline.protocol.timing import ENCODING
-from feedline.storage.disk_options import DiskOptions, JobEpoch, job_epoch
+from feedline.storage.options import DiskOptions, JobEpoch, job_epoch
 from feedline.workers.job import Answer, TaskResources
 
 # What a step's own objects take, beside its data.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.graph.node import Node
-from feedline.graph.origin_codes import BatchOrigin, as_origins
+from feedline.graph.origins import BatchOrigin, as_origins
 from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, join
 from feedline.ops.batch import share_of

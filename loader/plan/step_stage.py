@@ -19,7 +19,7 @@ from feedline.graph.contexts import TaskContext
 from feedline.graph.error_policy import Substitute
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne
-from feedline.graph.origin_codes import BatchOrigin, OriginCode, packed_origins, row_origins
+from feedline.graph.origins import BatchOrigin, OriginCode, packed_origins, row_origins
 from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
 from feedline.ops.batch import as_filler

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
-from feedline import arguments, signatures
+from feedline import arguments
 from feedline.errors import ArgumentError, FeedlineError
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
@@ -36,7 +36,7 @@ class Registry:
 
     def create(self, name: str, /, **kwargs: Any) -> Any:
         """Call the entry `name`. Strings are converted to the types in its signature."""
-        return signatures.call(name, self.find(name), kwargs)
+        return arguments.call(name, self.find(name), kwargs)
 
     def names(self) -> list[str]:
         return sorted({*self._factories, *entry_points(group=self._group).names})
@@ -47,7 +47,7 @@ class Registry:
             return self._factories[name]
         offers = {offer.value: offer for offer in entry_points(group=self._group, name=name)}
         if not offers:
-            hint = signatures.suggestion(str(name), self.names())
+            hint = arguments.suggestion(str(name), self.names())
             raise ArgumentError(f"{self} has no entry {name!r}. {hint}")
         if len(offers) > 1:
             raise FeedlineError(

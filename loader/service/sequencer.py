@@ -30,7 +30,7 @@ from feedline.service.session import Session
 from feedline.stream.lane import LaneOptions
 from feedline.stream.rank_steps import Opening, SequencedPart
 from feedline.stream.sequencer import Reply, Sequencer, ServedLane
-from feedline.stream.whole_steps import WholeSteps
+from feedline.stream.split import WholeSteps
 from feedline.workers.job import TaskResources
 from feedline.workers.worker import RelayedWarnings
 

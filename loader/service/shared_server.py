@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from feedline.coordinator.server import Server
-from feedline.protocol import local_ranks, system
+from feedline.protocol import system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.workers.lifetime import WAKE
@@ -59,7 +59,7 @@ class _Binding:
 def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
     """Run a coordinator and a pool until `WAKE`, unless another process does so already."""
     signal.signal(WAKE, lambda *_: sys.exit())
-    os.environ[local_ranks.VARIABLE] = "1"  # its caches serve all ranks, and so take all their room
+    os.environ[system.VARIABLE] = "1"  # its caches serve all ranks, and so take all their room
     binding = _Binding()
     with contextlib.ExitStack() as stack:
         try:

@@ -26,7 +26,7 @@ from feedline.ops.slicing import Repeat, Skip, Take
 from feedline.ops.sources import Source
 from feedline.ops.zipping import Zip
 from feedline.plan.plan import Plan
-from feedline.state import checkpoint, migration
+from feedline.state import checkpoint, sealing
 from feedline.state.earlier_pipes import STATELESS, name_in
 from feedline.state.identity import call_of, identity, source_name
 from feedline.state.sealing import sealed
@@ -150,7 +150,7 @@ def for_state(output: Node, saved: Any, plan_of: Callable[[Node], Plan]) -> tupl
 
     Where none has the state's operations, it is the one from which they are said to differ.
     """
-    if not (state := migration.any_ranks_state(saved))["as_written"]:
+    if not (state := sealing.any_ranks_state(saved))["as_written"]:
         return None, saved
     written = Graph(output).rebuilt(_with_old_default)
     if not (node := before_upgrade(written, state)):

@@ -15,9 +15,8 @@ from feedline.ops.slicing import Repeat
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition
 from feedline.stream.epoch_readers import EpochReaders
-from feedline.stream.lane import LaneOptions
+from feedline.stream.lane import LaneOptions, Meter
 from feedline.stream.local import LocalExecutor
-from feedline.stream.meter import Meter
 from feedline.stream.recompute import Recomputation
 from feedline.stream.snapshot_log import SnapshotLog, require_mark
 

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from feedline.columns.kinds import Ragged
-from feedline.columns.tensors import is_tensor
+from feedline.columns.values import is_tensor
 from feedline.graph.node import Node
 from feedline.ops.packing.pack import Pack
 from feedline.ops.sampling import Sample

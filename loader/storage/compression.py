@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 from feedline.errors import DataError
-from feedline.extras import require
+from feedline.lazy import require
 from feedline.storage import urls
 
 # Fixed, so that what comes before an error depends on the file alone.

@@ -27,7 +27,7 @@ from collections.abc import Callable, Iterator
 
 from feedline.errors import FeedlineWarning
 from feedline.protocol.addresses import private_folder
-from feedline.storage.disk_options import DiskOptions, job_epoch
+from feedline.storage.options import DiskOptions, job_epoch
 
 # At least the bytes in the folder, and at most the time when the oldest entry was last used. So
 # the folder is listed only when something can and must be evicted.

@@ -3,16 +3,21 @@
 A source marks its URLs with a label for the options, as in `options1f2e3d4c5b6a+s3://bucket/a`.
 The paths that it derives from them, such as an index's or a listing's, then have the label too,
 and two sources may read one bucket name at two endpoints. No path holds the options themselves.
+
+MERGED: A loader's arguments for the disk cache, and their way to the code that reads files.
 """
 
 import hashlib
 import os
 import re
+import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar, cast
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import cloudpickle
 
+from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.protocol.errors import keep_secret
 
@@ -103,3 +108,54 @@ def carriers(paths: Iterable[str]) -> tuple[Carrier, ...]:
     """What a source that reads these paths must hold, so that workers get their options."""
     labels = {found[0] for found in map(OPTIONS_LABEL.match, paths) if found} if _by_label else ()
     return tuple(map(Carrier, sorted(labels)))
+
+
+class DiskOptions(NamedTuple):
+    """They are no part of `Settings`, since ranks that share a job may differ in them."""
+
+    folder: str | None = None
+    most_bytes: int | None = None
+    # True for the workers of a service, whose hosts know their own disks better.
+    yields_to_environment: bool = False
+
+    @classmethod
+    def checked(cls, cache_dir: Any, cache_bytes: Any, is_for_service: bool) -> "DiskOptions":
+        if cache_dir is not None:
+            text = os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir
+            if not isinstance(text, str) or not text or "://" in text:
+                raise ArgumentError(
+                    f"Loader: cache_dir must be a local folder's path, not {reprlib.repr(text)}."
+                )
+            cache_dir = _absolute(text)
+        cache_bytes = arguments.optional_integer("Loader: cache_bytes", cache_bytes, 1)
+        options = cls(cache_dir, cache_bytes, is_for_service)
+        if not options.on_this_host().folder and cache_bytes and not is_for_service:
+            raise ArgumentError("Loader: cache_bytes needs cache_dir, or FEEDLINE_CACHE_DIR.")
+        return options
+
+    def on_this_host(self) -> "DiskOptions":
+        """With the environment's values filled in."""
+        folder, text = os.environ.get("FEEDLINE_CACHE_DIR"), os.environ.get("FEEDLINE_CACHE_BYTES")
+        if text and not (text.isdecimal() and int(text)):
+            raise ArgumentError(
+                f"FEEDLINE_CACHE_BYTES must be a number, such as 50000000000, not {text!r}."
+            )
+        host = DiskOptions(_absolute(folder) if folder else None, int(text) if text else None)
+        first, second = (host, self) if self.yields_to_environment else (self, host)
+        return DiskOptions(first.folder or second.folder, first.most_bytes or second.most_bytes)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+class JobEpoch(NamedTuple):
+    """Whom a task reads files for. `began` is when this process took on the job."""
+
+    options: DiskOptions
+    began: float
+    epoch: int
+
+
+# None outside tasks, as while a source is made.
+job_epoch: ContextVar[JobEpoch | None] = ContextVar("job_epoch", default=None)

@@ -29,7 +29,7 @@ from typing import Any, BinaryIO
 
 from feedline.errors import DataError, FeedlineWarning
 from feedline.storage import disk_cache, threads, urls, versions
-from feedline.storage.disk_options import job_epoch
+from feedline.storage.options import job_epoch
 from feedline.storage.urls import Stat, shown
 from feedline.storage.versions import FileChanged, PinnedPath
 

@@ -10,7 +10,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from feedline.storage.disk_options import job_epoch
+from feedline.storage.options import job_epoch
 from feedline.storage.urls import is_url
 
 S = TypeVar("S")

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from feedline import extras
+from feedline import lazy
 from feedline.errors import DataError, FeedlineError, OutageError, UnreachableError
 from feedline.protocol.errors import public_url
-from feedline.storage import clients, failures, hub
+from feedline.storage import clients, failures
 from feedline.storage.options import unlabelled
 
 
@@ -39,10 +39,10 @@ def _reply(system: Any, url: str, inner: str, offset: int, size: int | None) -> 
 
 def _request(system: Any, scheme: str, inner: str, offset: int, stop: int | None) -> Reply:
     if scheme in clients.S3:
-        sync = extras.require("fsspec.asyn", "remote").sync
+        sync = lazy.require("fsspec.asyn", "remote").sync
         reply: Reply = sync(system.loop, _from_s3, system, inner, offset, stop)
         return reply
-    if isinstance(system, hub.Repository):
+    if isinstance(system, clients.Repository):
         response, mark = system.download(offset, stop)
         return _of_http(response.content, mark, response.status_code, response.headers)
     # Plain HTTP may not know ranges.
@@ -135,7 +135,7 @@ def shown(path: str) -> str:
 
 def _filesystem(url: str) -> tuple[Any, str]:
     """fsspec's file system for a URL, and the path within it."""
-    fsspec = extras.require("fsspec", "remote")
+    fsspec = lazy.require("fsspec", "remote")
     url, given = unlabelled(url)
     store = re.split(r"::(?=\w+://)", url)[-1]
     # As in fsspec, the options of a chain go by scheme. Others are the store's.
@@ -153,8 +153,8 @@ def _filesystem(url: str) -> tuple[Any, str]:
         except (ImportError, ValueError) as error:
             raise DataError(f"{shown(url)} can't be read: {error}") from None
         clients.stop_retries(clients.scheme_of(part), system)
-    if hub.is_repository(url):
-        return hub.Repository(url, system, partial(retried, url)), inner
+    if clients.is_repository(url):
+        return clients.Repository(url, system, partial(retried, url)), inner
     # s3fs and others would answer from the first listing that this process ever made.
     system.invalidate_cache()
     return system, inner

@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from feedline.errors import UnreachableError
-from feedline.storage import hub, threads, urls
-from feedline.storage.disk_options import JobEpoch, job_epoch
+from feedline.storage import clients, threads, urls
+from feedline.storage.options import JobEpoch, job_epoch
 from feedline.storage.urls import Stat, shown
 
 # A shuffle over many cached files would otherwise spend its time asking.
@@ -52,7 +52,7 @@ def recent(url: str, seconds: float = _TRUSTED_SECONDS) -> Stat:
     if (
         threads.is_making_source()
         and url not in _known
-        and hub.is_repository(url)
+        and clients.is_repository(url)
         and "*" not in url
     ):
         _note_neighbours(url)
@@ -69,7 +69,7 @@ def _note_neighbours(url: str) -> None:
     folder, own = url[: url.rindex("/") + 1], Future[None]()
     if (listed := _listed.setdefault(folder, own)) is own:
         try:
-            for name, stat in urls.listing(folder).items() if hub.is_repository(folder) else ():
+            for name, stat in urls.listing(folder).items() if clients.is_repository(folder) else ():
                 note(folder + name, stat)
         finally:
             own.set_result(None)

@@ -31,7 +31,7 @@ from feedline.plan.tasks import LEFT_OUT, StackedSteps, Step, StepInput
 from feedline.stream.lane import Executor, Lane, LaneOptions, ReadAhead
 from feedline.stream.local import LocalExecutor
 from feedline.stream.rank_steps import OwnSteps, RankStep, RankSteps, SequencedSteps, stream_number
-from feedline.stream.whole_steps import Ending, WholeSteps
+from feedline.stream.split import Ending, WholeSteps
 
 # While the trainer waits for one slow batch, other workers may finish this many rounds of tasks.
 _LAST_ROUNDS = 4

@@ -18,9 +18,8 @@ from feedline.ops.zipping import Zip
 from feedline.plan.error_count import limit_in_one_step, samples_each
 from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
-from feedline.stream.lane import Executor, Lane, LaneOptions
+from feedline.stream.lane import Executor, Lane, LaneOptions, Meter
 from feedline.stream.local import LocalExecutor
-from feedline.stream.meter import Meter
 from feedline.stream.recompute import Recomputation
 from feedline.stream.snapshot_log import SnapshotLog
 from feedline.stream.stage_reader import ElementReader, RangeReader, StagePass

@@ -14,8 +14,8 @@ from feedline.graph.node import Node
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition
 from feedline.stream.epoch import open_epoch
+from feedline.stream.lane import Meter
 from feedline.stream.local import LocalExecutor
-from feedline.stream.meter import Meter
 from feedline.workers.job import TaskResources
 
 

@@ -12,8 +12,7 @@ from feedline.plan.plan import Plan
 from feedline.plan.tasks import Outcome
 from feedline.protocol.messages import ELEMENT_PART_BYTES, NO_SLOT, Task
 from feedline.protocol.timing import Timing
-from feedline.stream.lane import Lane, LaneOptions
-from feedline.stream.meter import Meter
+from feedline.stream.lane import Lane, LaneOptions, Meter
 from feedline.workers.job import TaskResources
 
 # Single elements are made a few at a time, since a task costs more than most of them do.

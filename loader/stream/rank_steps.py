@@ -17,7 +17,7 @@ from feedline.plan.tasks import Step, StepInput
 from feedline.protocol.messages import SEQUENCER_PARTS
 from feedline.protocol.timing import Timing
 from feedline.stream.lane import Executor, LaneOptions
-from feedline.stream.whole_steps import Ending, WholeStep, WholeSteps
+from feedline.stream.split import Ending, WholeStep, WholeSteps
 
 
 class Opening(NamedTuple):

@@ -18,7 +18,7 @@ from feedline.plan.step_ranges import EpochPosition
 from feedline.plan.tasks import TaskSpec
 from feedline.protocol.messages import SEQUENCER_PARTS, Task
 from feedline.stream.rank_steps import Opening, change, changed
-from feedline.stream.whole_steps import Ending, WholeStep, WholeSteps
+from feedline.stream.split import Ending, WholeStep, WholeSteps
 
 # What a step's own objects take, beside its data.
 _STEP_BYTES = 2000

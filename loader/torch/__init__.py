@@ -1,8 +1,8 @@
 """`from feedline.torch import DataLoader`: torch's DataLoader, on Feedline's service."""
 
-from feedline import extras
+from feedline import lazy
 
-extras.require("torch", "torch")
+lazy.require("torch", "torch")
 
 from feedline.torch.data_loader import DataLoader  # noqa: E402
 

@@ -11,8 +11,16 @@ from feedline.client.ranks import running_distributed
 from feedline.errors import FeedlineWarning, SampleError, StateError
 from feedline.graph.random_keys import name_key
 from feedline.protocol.errors import scrub
-from feedline.torch import pinning, sampling
-from feedline.torch.batches import END, Batches, IndexedBatches, ReplicaBatches
+from feedline.torch import state as sampling
+from feedline.torch.batches import (
+    END,
+    Batches,
+    IndexedBatches,
+    PinningThread,
+    ReplicaBatches,
+    can_pin,
+    pinned,
+)
 from feedline.torch.replicas import Replica
 from feedline.torch.state import (
     AtFirstBatch,
@@ -48,8 +56,8 @@ class EpochIterator:
         self._promised: int | None = loader._IterableDataset_len_called
         self._workers: Workers | None = None
         self._batches: Batches | None = None
-        self._pins = loader.pin_memory and pinning.can_pin()
-        self._pinning: pinning.PinningThread | None = None
+        self._pins = loader.pin_memory and can_pin()
+        self._pinning: PinningThread | None = None
         if loader.pin_memory and not self._pins:
             warnings.warn(
                 "pin_memory has no effect without an accelerator, or on MPS.",
@@ -118,7 +126,7 @@ class EpochIterator:
         if self._promised is not None and batches.done > self._promised:
             self._warn_of_length(batches.done)
         # Without workers a batch is made on demand, so there is nothing to overlap.
-        return pinning.pinned(batch) if self._pins and not self._pinning else batch
+        return pinned(batch) if self._pins and not self._pinning else batch
 
     def close(self) -> None:
         self._is_finished = True
@@ -242,7 +250,7 @@ class EpochIterator:
     def _open(self, workers: Workers, at_iter: AtIter, draw_key: DrawKey) -> Batches:
         loader = self._loader
         if self._pins and workers.session:
-            self._pinning = pinning.PinningThread()
+            self._pinning = PinningThread()
         if self._is_iterable:
             replicas = at_iter.workers
             if replicas and not workers.session:

@@ -3,16 +3,73 @@
 torch draws from its generators at two moments: in `iter(loader)`, and when the sampler gives its
 first index. A state records the generators at both, so that a resume can make the same draws again.
 The keys and the order of the fields in the JSON data are stored, and must not change.
+
+MERGED: What a sampler's order depends on, as JSON data, so that an epoch can be drawn again.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from feedline.client.generator_states import global_state, set_global_state
+import torch
+
+from feedline.client.generator_states import as_text, global_state, set_global_state, torch_state
 from feedline.errors import StateError
 from feedline.state.sealing import sealed, unsealed
-from feedline.torch import sampling
+
+_DEEPEST_NESTING = 8
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """The loader's index sampler and those that it wraps."""
+    found = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    for _ in range(_DEEPEST_NESTING):
+        inner = getattr(found[-1], "batch_sampler", getattr(found[-1], "sampler", None))
+        found += [] if inner is None else [inner]
+    return found
+
+
+def sampler_epoch(loader: Any) -> int | None:
+    """What `set_epoch` was last given, if a sampler has that method."""
+    epochs = (getattr(s, "epoch", None) for s in samplers_of(loader) if hasattr(s, "set_epoch"))
+    return next((int(epoch) for epoch in epochs if epoch is not None), None)
+
+
+def set_sampler_epoch(loader: Any, epoch: int | None) -> None:
+    for sampler in samplers_of(loader):
+        if epoch is not None and hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+
+
+def _generators(loader: Any) -> list[Any]:
+    held = (getattr(holder, "generator", None) for holder in (loader, *samplers_of(loader)))
+    return list({id(g): g for g in held if isinstance(g, torch.Generator)}.values())
+
+
+def own_state(loader: Any) -> list[str]:
+    """That of the generators which the loader and its samplers hold."""
+    return [as_text(generator.get_state()) for generator in _generators(loader)]
+
+
+def set_own_state(loader: Any, state: list[str]) -> None:
+    for generator, text in zip(_generators(loader), state, strict=False):
+        generator.set_state(torch_state(text))
+
+
+@contextlib.contextmanager
+def globals_kept() -> Iterator[None]:
+    state = global_state()
+    try:
+        yield
+    finally:
+        set_global_state(state)
+
+
+def drawn_seed(loader: Any) -> int:
+    """A draw like those that torch makes for each iterator, which later draws depend on."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
+
 
 _LOADER = "feedline.torch.DataLoader"
 
@@ -29,11 +86,11 @@ class GeneratorStates(NamedTuple):
 
     @classmethod
     def record(cls, loader: Any) -> Self:
-        return cls(global_state(), sampling.own_state(loader))
+        return cls(global_state(), own_state(loader))
 
     def restore(self, loader: Any) -> None:
         set_global_state(self.of_process)
-        sampling.set_own_state(loader, self.of_loader)
+        set_own_state(loader, self.of_loader)
 
 
 class DrawKey(NamedTuple):
@@ -145,7 +202,7 @@ class LoaderState:
                 "loader": _LOADER,
                 "draws": self.draw_key,
                 "persistent seed": self.persistent_seed,
-                "generators": sampling.own_state(loader),
+                "generators": own_state(loader),
                 "epoch": epoch and epoch.to_json(),
             }
         )
@@ -158,4 +215,4 @@ class LoaderState:
         self.persistent_seed = state["persistent seed"] if loader.persistent_workers else None
         self.loaded = state["epoch"] and SavedEpoch.from_json(state["epoch"])
         self.latest = None
-        sampling.set_own_state(loader, state["generators"])
+        set_own_state(loader, state["generators"])

@@ -1,13 +1,38 @@
-"""Several transforms in a row, and plain functions and the default collate as transforms."""
+"""Several transforms in a row, and plain functions and the default collate as transforms.
+
+MERGED: Recognizing torchvision's v2 transforms, most of which pass NumPy images through unchanged.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline import arguments, batchify
 from feedline.batchify import BatchifyFunction
 from feedline.errors import ArgumentError
-from feedline.transforms import v2
 from feedline.transforms.base import BatchTransform, Fields, TensorTransform, Transform
+from feedline.transforms.companions import fields_in, is_pillow
+
+V2 = "torchvision.transforms.v2"
+_TAKE_ARRAYS = "ToImage", "ToPILImage", "ToTensor", "Lambda", "Identity"
+
+
+def _is_v2(function: Any) -> bool:
+    return str(type(function).__module__).startswith(V2)
+
+
+def ignores_arrays(function: Any) -> bool:
+    while _is_v2(function) and getattr(function, "transforms", None):
+        function = function.transforms[0]
+    return _is_v2(function) and type(function).__name__ not in _TAKE_ARRAYS
+
+
+def has_only_array_images(inputs: tuple[Any, ...]) -> bool:
+    values = [value for _, _, value in fields_in(inputs)]
+    if any(is_pillow(v) or (hasattr(v, "requires_grad") and v.ndim > 2) for v in values):
+        return False
+    return any(isinstance(value, np.ndarray) and value.ndim > 1 for value in values)
 
 
 class _FromFunction(BatchTransform):
@@ -16,7 +41,7 @@ class _FromFunction(BatchTransform):
 
     def _call(self, value: Any) -> Any:
         # Only a call outside `map` gets here with such a function, since `map` wraps it.
-        if v2.ignores_arrays(self.fn) and v2.has_only_array_images((value,)):
+        if ignores_arrays(self.fn) and has_only_array_images((value,)):
             raise ArgumentError(
                 f"torchvision's {type(self.fn).__name__} does nothing to NumPy images. "
                 "Wrap it: vision.Torchvision(transform)."

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline.columns import tensors
 from feedline.columns.deferred import Operation
+from feedline.columns.values import is_tensor, loaded_torch, to_array
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
 from feedline.transforms.companions import Path, holds_images, shape_of
@@ -51,7 +51,7 @@ class Normalize(TensorTransform):
         }
 
     def __call__(self, tensor: Any, /) -> Any:
-        if tensors.is_tensor(tensor):
+        if is_tensor(tensor):
             return self._normalize_tensor(tensor)
         result = self._normalize(np.asarray(tensor))
         return result if result.ndim else result[()]  # a scalar, like a row of a stacked column
@@ -77,9 +77,9 @@ class Normalize(TensorTransform):
         return result
 
     def _normalize_tensor(self, tensor: Any) -> Any:
-        torch = tensors.loaded_torch()
+        torch = loaded_torch()
         if tensor.is_cpu and not tensor.requires_grad:
-            return torch.from_numpy(self._normalize(tensors.to_array(tensor)))
+            return torch.from_numpy(self._normalize(to_array(tensor)))
         dtype = np.dtype(np.float64 if tensor.dtype == torch.float64 else np.float32)
         for ufunc, values in self._operations(tuple(tensor.shape), dtype):
             operand = torch.as_tensor(values, device=tensor.device)

@@ -11,10 +11,18 @@ from numpy.typing import NDArray
 
 from feedline import arguments
 from feedline.errors import DataError
-from feedline.transforms.base import RandomTransform
-from feedline.transforms.encoded import encoded_bytes
-from feedline.video.container import MOST_PIXELS, pyav, timed_format, video_stream
-from feedline.video.frames import Choice, Miscounted, Unpredictable, from_key_frame, from_start
+from feedline.transforms.base import RandomTransform, encoded_bytes
+from feedline.video.frames import (
+    MOST_PIXELS,
+    Choice,
+    Miscounted,
+    Unpredictable,
+    from_key_frame,
+    from_start,
+    pyav,
+    timed_format,
+    video_stream,
+)
 
 MOST_BYTES = 1 << 30
 

@@ -1,16 +1,77 @@
-"""Encoded bytes to pixels."""
+"""Encoded bytes to pixels.
 
-from typing import Any
+MERGED: Ordinary JPEGs through OpenCV, which can stop decoding after the rows that a crop needs.
+"""
+
+import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import arguments, extras
+from feedline import arguments, lazy
 from feedline.errors import ArgumentError, DataError
-from feedline.transforms.base import TensorTransform
-from feedline.transforms.encoded import encoded_bytes
-from feedline.vision import jpeg
+from feedline.transforms.base import TensorTransform, encoded_bytes
 from feedline.vision.image_file import ImageFile, check_size
 from feedline.vision.images import EXTENSIONS, Image, opencv
+
+_BASELINE, _FRAMES = 0xC0, {0xC0, 0xC1, 0xC2}
+_SCAN, _RESTARTS, _EXIF = 0xDA, 0xDD, 0xE1
+_END = b"\xff\xd9"
+# A row's colours are interpolated from the next row of colour samples, which stands for two.
+_MARGIN_ROWS = 2
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    # Where the height is stored, and where the pixels begin.
+    height_at: int
+    scan_at: int
+    # Whether the pixels are stored once, from top to bottom, and need no turning.
+    is_top_down: bool
+
+
+def read_header(data: bytes) -> Header | None:
+    """None for anything unusual. Pillow would take twenty times as long to tell."""
+    offset = 2 if data.startswith(b"\xff\xd8") else len(data)
+    frame, markers = None, set()
+    while offset + 10 <= len(data) and data[offset] == 0xFF:
+        marker, length, first, height, width, channels = struct.unpack_from(
+            ">xBHBHHB", data, offset
+        )
+        if marker == _SCAN and frame:
+            is_plain = _BASELINE in markers and markers.isdisjoint((_RESTARTS, _EXIF))
+            return Header(*frame, offset + 2 + length, is_plain and first == frame[2])
+        if marker in _FRAMES:
+            frame = height, width, channels, offset + 5
+        markers.add(marker)
+        offset += 2 + length
+    return None
+
+
+def is_whole(data: bytes, header: Header) -> bool:
+    """Whether the file isn't truncated. An end marker before the pixels is only a thumbnail's."""
+    return data.rfind(_END) >= header.scan_at
+
+
+def decoded(data: bytes | bytearray, flags: int) -> Image | None:
+    image: Image | None = opencv().imdecode(np.frombuffer(data, np.uint8), flags)
+    return image
+
+
+def top_rows(data: bytes, header: Header, rows: int) -> Image | None:
+    """An RGB image whose first `rows` are the file's. None if the whole file must be decoded."""
+    if (rows := rows + _MARGIN_ROWS) >= header.height:
+        return None
+    # Without its end marker, or libjpeg would complain of the bytes left over.
+    scan = np.frombuffer(data, np.uint8, offset=header.scan_at)
+    end = int(((scan[:-1] == _END[0]) & (scan[1:] == _END[1])).argmax())  # `find` is slow
+    shorter = bytearray(memoryview(data)[: header.scan_at + end])
+    shorter += bytes(64)
+    struct.pack_into(">H", shorter, header.height_at, rows)
+    return decoded(shorter, opencv().IMREAD_COLOR_RGB)
+
 
 _MODES = "RGB", "L", "RGBA", "unchanged"
 
@@ -44,17 +105,17 @@ class Decode(TensorTransform):
         image = self._with_opencv(data, header) if header else None
         return self._with_pillow(data) if image is None else image
 
-    def _with_opencv(self, data: bytes, header: jpeg.Header) -> Image | None:
+    def _with_opencv(self, data: bytes, header: Header) -> Image | None:
         cv2, shorter = opencv(), min(header.height, header.width)
         flags = cv2.IMREAD_COLOR_RGB | (0 if self._turns_upright else cv2.IMREAD_IGNORE_ORIENTATION)
         for scale in (8, 4, 2):
             if self._min_size and shorter // scale >= self._min_size:
                 flags |= getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}")  # the scale's bit alone
                 break
-        return jpeg.decoded(data, flags)
+        return decoded(data, flags)
 
     def _with_pillow(self, data: bytes) -> Image:
-        pillow = extras.require("PIL.Image", "vision")
+        pillow = lazy.require("PIL.Image", "vision")
         try:
             file = ImageFile(data, self._before_load)
         except (DataError, MemoryError):
@@ -77,10 +138,10 @@ class Decode(TensorTransform):
             image.draft(None, (self._min_size, self._min_size))
 
 
-def opencv_header(data: bytes) -> jpeg.Header | None:
+def opencv_header(data: bytes) -> Header | None:
     """None for what Pillow does better: other formats, CMYK, and saying what is wrong."""
-    if (header := jpeg.read_header(data)) is None:
+    if (header := read_header(data)) is None:
         return None
     check_size(header.height, header.width)
     is_ordinary = header.channels != 4 and header.height and header.width
-    return header if is_ordinary and jpeg.is_whole(data, header) else None
+    return header if is_ordinary and is_whole(data, header) else None

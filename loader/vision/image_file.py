@@ -1,15 +1,118 @@
-"""An image file's pixels through Pillow, and through OpenCV where Pillow would lose bits."""
+"""An image file's pixels through Pillow, and through OpenCV where Pillow would lose bits.
+
+MERGED: An image file's metadata: its orientation, and the file without what its pixels don't need.
+"""
 
 import io
+import struct
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from feedline import extras
+from feedline import lazy
 from feedline.errors import DataError
-from feedline.vision import metadata
 from feedline.vision.images import Image, opencv, readable_formats
+
+ORIENTATION = 0x0112
+PNG = b"\x89PNG\r\n\x1a\n"
+TIFF = b"II*\0", b"MM\0*"
+
+# Pillow's transpositions that make each EXIF orientation upright.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+_SCAN, _COMMENT, _APPLICATIONS = 0xDA, 0xFE, range(0xE0, 0xF0)
+# The segments that tell a JPEG's colour space, with their least lengths.
+_COLOUR_SPACES = {b"JFIF\0": 14, b"Adobe": 12}
+# The tags that give a TIFF's size, samples, palette, compression and strips or tiles.
+_PIXEL_TAGS = {256, 257, 258, 259, 262, 266, 273, 277, 278, 279, 284, 292, 293, 317, 320}
+_PIXEL_TAGS |= {322, 323, 324, 325, 338, 339, 347, *range(512, 533)}
+
+
+def orientation(image: Any) -> int:
+    """The EXIF orientation of a loaded Pillow image. It is 1, upright, if it can't be read."""
+    try:
+        if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
+            # Like OpenCV, which decodes these as RGB, take no orientation from XMP.
+            exif = lazy.require("PIL.Image", "vision").Exif()
+            exif.load(image.info.get("exif", b""))
+        else:
+            exif = image.getexif()
+        found = exif.get(ORIENTATION)
+        return int(found) if found in _TURNS else 1
+    except Exception:  # Pillow's parser raises many kinds
+        return 1
+
+
+def upright(image: Any, orientation: int) -> Any:
+    """A Pillow image, turned. `exif_transpose` would also write the EXIF anew, which can fail."""
+    if orientation == 1:
+        return image
+    turned = image.transpose(lazy.require("PIL.Image", "vision").Transpose[_TURNS[orientation]])
+    for name in ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"):
+        turned.info.pop(name, None)  # or the next reader would turn it again
+    return turned
+
+
+def stripped(data: bytes, keeps_orientation: bool) -> bytes:
+    """A PNG, JPEG or TIFF without its metadata. Any other file is returned as it is."""
+    if data.startswith(PNG):
+        return _stripped_png(data, keeps_orientation)
+    if data.startswith(b"\xff\xd8"):
+        return _stripped_jpeg(data, keeps_orientation)
+    return _stripped_tiff(data, keeps_orientation) if data.startswith(TIFF) else data
+
+
+def _stripped_png(data: bytes, keeps_exif: bool) -> bytes:
+    kept, start = [PNG], len(PNG)
+    while start + 12 <= len(data):
+        length, name = struct.unpack_from(">I4s", data, start)
+        chunk = data[start : start + length + 12]
+        start += len(chunk)
+        if name == b"eXIf":
+            is_kept = keeps_exif and zlib.crc32(chunk[4:-4]).to_bytes(4, "big") == chunk[-4:]
+        else:  # an optional chunk's name begins in lower case
+            is_kept = not name[:1].islower() or name == b"tRNS"
+        if is_kept:
+            kept.append(chunk)
+    return b"".join(kept)
+
+
+def _stripped_jpeg(data: bytes, keeps_exif: bool) -> bytes:
+    kept, start = [data[:2]], 2
+    while start + 4 <= len(data) and data[start] == 0xFF and data[start + 1] not in (_SCAN, 0xFF):
+        marker, length = struct.unpack_from(">xBH", data, start)
+        segment = data[start : start + 2 + length]
+        start += len(segment)
+        name = segment[4:9]
+        is_metadata = marker == _COMMENT or marker in _APPLICATIONS
+        is_colour_space = name in _COLOUR_SPACES and length - 2 >= _COLOUR_SPACES[name]
+        if not is_metadata or is_colour_space or (keeps_exif and name == b"Exif\0"):
+            kept.append(segment)
+    return b"".join([*kept, data[start:]])
+
+
+def _stripped_tiff(data: bytes, keeps_orientation: bool) -> bytes:
+    order: Any = "little" if data.startswith(b"II") else "big"
+    start = int.from_bytes(data[4:8], order)
+    end = start + 2 + 12 * int.from_bytes(data[start : start + 2], order)
+    if end > len(data):
+        return data
+    tags = _PIXEL_TAGS | {ORIENTATION} if keeps_orientation else _PIXEL_TAGS
+    entries = [data[at : at + 12] for at in range(start + 2, end, 12)]
+    kept = [entry for entry in entries if int.from_bytes(entry[:2], order) in tags]
+    # The directory keeps its length, since the entries point to places in the file.
+    directory = b"".join([len(kept).to_bytes(2, order), *kept]).ljust(end - start, b"\0")
+    return data[:start] + directory + data[end:]
+
 
 # Above a 150-megapixel photograph, and below what Pillow takes for a decompression bomb.
 MOST_PIXELS = 175_000_000
@@ -43,7 +146,7 @@ class ImageFile:
             is_unknown = isinstance(error, _pillow().UnidentifiedImageError)
             if not self._load_without_metadata() and not (is_unknown and _is_deep_tiff(data)):
                 raise
-        self.orientation = 1 if self._image is None else metadata.orientation(self._image)
+        self.orientation = 1 if self._image is None else orientation(self._image)
 
     def _load(self, data: bytes) -> None:
         image = _pillow().open(io.BytesIO(data), formats=readable_formats())
@@ -57,7 +160,7 @@ class ImageFile:
     def _load_without_metadata(self) -> bool:
         tried = self._data
         for keeps_orientation in (True, False):
-            if (data := metadata.stripped(self._data, keeps_orientation)) != tried:
+            if (data := stripped(self._data, keeps_orientation)) != tried:
                 try:
                     self._load(tried := data)
                 except DataError:
@@ -84,7 +187,7 @@ class ImageFile:
             image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode == "P":
             image = image.convert("RGBA")
-        return metadata.upright(image.convert(mode), self.orientation if turns else 1)
+        return upright(image.convert(mode), self.orientation if turns else 1)
 
     def unchanged(self, turns: bool) -> Image:
         """The stored samples, or a palette's indices, as HW or HWC."""
@@ -141,7 +244,7 @@ class ImageFile:
     def _with_opencv(self) -> Image:
         cv2, pixels = opencv(), None
         if _suits_opencv(self._data):
-            data = metadata.stripped(self._data, keeps_orientation=True)
+            data = stripped(self._data, keeps_orientation=True)
             pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
         if pixels is None or pixels.itemsize == 1:
             raise DataError(
@@ -151,7 +254,7 @@ class ImageFile:
         if pixels.ndim == 3:
             # OpenCV gives BGR or BGRA, also for grey with alpha or for one transparent colour.
             channels = pixels.shape[2]
-            if self._data.startswith(metadata.PNG):
+            if self._data.startswith(PNG):
                 channels = _PNG_CHANNELS[self._data[25]]
             pixels = pixels[..., [0, 3] if channels == 2 else [2, 1, 0, 3][:channels]]
         image: Image = pixels
@@ -164,16 +267,16 @@ def _fits_16_bits(image: Any) -> bool:
 
 
 def _pillow() -> Any:
-    return extras.require("PIL.Image", "vision")
+    return lazy.require("PIL.Image", "vision")
 
 
 def _tiff_tags(data: bytes) -> dict[int, Any]:
     """The tags that describe a TIFF's pixels. Empty for any other file."""
-    if not data.startswith(metadata.TIFF):
+    if not data.startswith(TIFF):
         return {}
     try:
-        tags = extras.require("PIL.TiffImagePlugin", "vision").ImageFileDirectory_v2(data[:8])
-        file = io.BytesIO(metadata.stripped(data, keeps_orientation=False))
+        tags = lazy.require("PIL.TiffImagePlugin", "vision").ImageFileDirectory_v2(data[:8])
+        file = io.BytesIO(stripped(data, keeps_orientation=False))
         file.seek(tags.next)
         tags.load(file)
         return dict(tags)

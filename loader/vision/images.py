@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline import arguments, extras
+from feedline import arguments, lazy
 from feedline.errors import ArgumentError
-from feedline.transforms.encoded import is_file_struct
+from feedline.transforms.base import is_file_struct
 
 Image = NDArray[Any]
 Size = int | tuple[int, int] | list[int]
@@ -29,15 +29,15 @@ _UNREAD_FORMATS = {"EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 
 @functools.cache
 def opencv() -> Any:
-    return extras.require("cv2", "vision")
+    return lazy.require("cv2", "vision")
 
 
 @functools.cache
 def _pillow_with_plugins() -> Any:
     """None if it isn't installed."""
     try:
-        pillow = extras.require("PIL.Image", "vision")
-    except extras.MissingExtraError:
+        pillow = lazy.require("PIL.Image", "vision")
+    except lazy.MissingExtraError:
         return None
     pillow.preinit()  # so that the usual formats are tried first
     pillow.init()

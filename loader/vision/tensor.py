@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from feedline import extras
+from feedline import lazy
 from feedline.batchify import containers
 from feedline.batchify.containers import Kind
 from feedline.columns.deferred import Operation
-from feedline.columns.tensors import is_tensor
+from feedline.columns.values import is_tensor
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
 from feedline.transforms.companions import Path, field_at, replaced, views_in
@@ -78,7 +78,7 @@ class NormalizeOnDevice:
     ) -> None:
         is_list = input_col is None or isinstance(input_col, list | tuple)
         self._columns = input_col if is_list else [input_col]
-        torch = extras.require("torch", "torch")
+        torch = lazy.require("torch", "torch")
         checked = Normalize(mean, stddev)
         self.mean, self.stddev = checked.mean, checked.stddev
         self.dtype = torch.float32 if dtype is None else dtype
@@ -117,7 +117,7 @@ class NormalizeOnDevice:
         return f"NormalizeOnDevice({self.mean.tolist()}, {self.stddev.tolist()})"
 
     def _normalized(self, images: Any) -> Any:
-        torch = extras.require("torch", "torch")
+        torch = lazy.require("torch", "torch")
         self._check(images, torch)
         if images.device not in self._operands:
             shift, scale = -self.mean / self.stddev, 1 / (255 * self.stddev)

@@ -10,7 +10,7 @@ from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.transforms.base import Fields, RandomTransform, globally_seeded, with_one_draw
 from feedline.transforms.companions import Path, field_at, has_only_labels, replaced
-from feedline.transforms.v2 import V2
+from feedline.transforms.compose import V2
 from feedline.vision import together
 from feedline.vision.images import Image, as_image, opencv
 

@@ -18,7 +18,8 @@ from real_processes import kill_coordinator
 import feedline as fl
 from feedline.client.device import hand_over
 from feedline.client.device.cuda import Cuda
-from feedline.torch import DataLoader, pinning
+from feedline.torch import DataLoader
+from feedline.torch import batches as pinning
 
 WIDTH = 1 << 17
 
@@ -356,7 +357,7 @@ def test_a_thread_may_pin_after_the_main_thread_has_ended():
     script = """
 import threading, torch
 from feedline.client.device.cuda import Cuda
-from feedline.torch.pinning import PinningThread
+from feedline.torch.batches import PinningThread
 torch.accelerator.current_device_index = lambda: 0
 Cuda._register = lambda self, address, size: f"{size} at {address}"
 def train():

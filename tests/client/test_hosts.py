@@ -11,7 +11,7 @@ import pytest
 
 import feedline as fl
 from feedline.protocol import system
-from feedline.protocol.store import Store
+from feedline.protocol.slots import Store
 from feedline.service.launch import default_workers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs affinities and cgroups")

@@ -7,7 +7,7 @@ import pytest
 from timed_service import WORKER_A_TASK, TimedService
 
 import feedline as fl
-from feedline.service import held_slots, launch, session
+from feedline.service import launch, session
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def idle_fraction(monkeypatch):
         monkeypatch.setattr(launch, "start", service.start)
         monkeypatch.setattr(session, "Link", lambda _: service)
         monkeypatch.setattr(session, "_COLLECT_SECONDS", 0)
-        monkeypatch.setattr(held_slots, "Arena", SimpleNamespace(create=lambda: service))
+        monkeypatch.setattr(session, "Arena", SimpleNamespace(create=lambda: service))
         marks = []
         with fl.Loader(fl.source(range(steps)).batch(1), workers=1) as loader:
             for _ in range(1 + epochs):

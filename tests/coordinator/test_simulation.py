@@ -22,7 +22,7 @@ from feedline.ops import replayed
 from feedline.plan import expansion, tasks
 from feedline.plan.tasks import TaskSpec
 from feedline.protocol import messages
-from feedline.service import held_slots, launch, sequencer, session
+from feedline.service import launch, sequencer, session
 from feedline.stream.lane import LaneOptions
 
 SEEDS = range(*map(int, os.environ.get("FEEDLINE_SEEDS", "0:2000").split(":")))
@@ -93,7 +93,7 @@ def replayable(seed):
 
 @quick_and_slow(SEEDS)
 def test_every_position_comes_once_in_order_within_the_memory_bound(seeds, monkeypatch):
-    monkeypatch.setattr(held_slots, "Arena", SimpleNamespace(create=lambda: Arena(world)))
+    monkeypatch.setattr(session, "Arena", SimpleNamespace(create=lambda: Arena(world)))
     faults = Counter()
     for seed in seeds:
         world = World(seed)

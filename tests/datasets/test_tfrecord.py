@@ -14,7 +14,7 @@ from write_with_peers import FOLDER, example, steps
 
 import feedline as fl
 from feedline.datasets import TFRecord
-from feedline.datasets.records import tf_example
+from feedline.datasets.records import tfrecord
 
 EXAMPLES = (FOLDER / "examples.tfrecord").read_bytes()
 STARTS = [int(line.split()[0]) for line in (FOLDER / "examples.index").read_text().splitlines()]
@@ -184,7 +184,7 @@ def test_random_messages_give_their_values():
     rng = random.Random(0)
     for _ in range(300):
         message, features = random_message(rng)
-        assert frozen(tf_example.parse(message)) == frozen(features)
+        assert frozen(tfrecord.parse(message)) == frozen(features)
 
 
 def test_damaged_messages_raise_only_value_errors():
@@ -194,7 +194,7 @@ def test_damaged_messages_raise_only_value_errors():
         at = rng.randrange(len(message))
         message[at : at + rng.randrange(12)] = rng.choice([rng.randbytes(3), b"\xff" * 11])
         with contextlib.suppress(ValueError):
-            tf_example.parse(bytes(message))
+            tfrecord.parse(bytes(message))
             refused -= 1
     assert refused > 300
 
@@ -203,4 +203,4 @@ def test_damaged_messages_raise_only_value_errors():
 @pytest.mark.parametrize("number", [b"\xff" * 10 + b"\x01", b"\x80"])
 def test_integers_that_do_not_end_are_refused(before, number):
     with pytest.raises(ValueError, match="a number"):
-        tf_example.parse(field(1, field(1, field(2, field(3, field(1, before + number))))))
+        tfrecord.parse(field(1, field(1, field(2, field(3, field(1, before + number))))))

@@ -13,7 +13,7 @@ from support import epoch_of, frozen
 
 import feedline as fl
 from feedline.protocol.codec import Codec
-from feedline.protocol.store import _WRITING, Store
+from feedline.protocol.slots import _WRITING, Store
 
 
 class Logged:

@@ -10,7 +10,7 @@ from random_graphs import Builder
 
 import feedline as fl
 from feedline.cli import main
-from feedline.ops import tallies
+from feedline.pipes import counting
 
 
 def broken(_):
@@ -85,7 +85,7 @@ def test_on_random_graphs_the_tallies_are_as_many_as_the_elements():
     for seed in range(150):
         builder = Builder(seed)
         pipe = builder.graph(builder.number(1, 6)).pipe
-        assert list(fl.Pipe(tallies.ones(pipe._node))) == [1 for _ in pipe], seed
+        assert list(fl.Pipe(counting.ones(pipe._node))) == [1 for _ in pipe], seed
 
 
 def counted(monkeypatch, named, *options):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import feedline as fl
-from feedline.extras import require
+from feedline.lazy import require
 
 ROWS = [(i, i % 3) for i in range(7)]
 

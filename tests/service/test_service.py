@@ -16,7 +16,7 @@ from support import epoch_of, frozen
 
 import feedline as fl
 from feedline.cli.status import status
-from feedline.service import services
+from feedline.service import launch
 
 PIPE = fl.source(np.arange(100_000).reshape(100, -1)).shuffle().batch(4).collate()
 
@@ -96,7 +96,7 @@ def test_a_signal_stops_the_service_and_all_its_processes(number, private_folder
 
 
 def test_a_service_that_never_comes(private_folder, monkeypatch, caplog):
-    monkeypatch.setattr(services, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(launch, "PATIENCE_SECONDS", 0.3)
     address = f"ipc://{private_folder}/s"
     with pytest.raises(fl.ServiceError, match=r"none came in 0\.3 s.*feedline serve"):
         list(fl.Loader(PIPE, address=address))

@@ -25,7 +25,7 @@ from support import noisy, reference, stream_with
 import feedline as fl
 from feedline.cli.status import fetch_report
 from feedline.protocol import addresses, sockets
-from feedline.service import services
+from feedline.service import launch
 from feedline.workers.lifetime import STOPPED_SECONDS
 
 PRELUDE = """
@@ -104,7 +104,7 @@ def test_the_work_of_a_frozen_machine_goes_to_others_and_it_may_return(private_f
 
 @pytest.mark.slow
 def test_a_frozen_coordinator_ends_the_wait_but_a_slow_sample_does_not(private_folder, monkeypatch):
-    monkeypatch.setattr(services, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(launch, "PATIENCE_SECONDS", 2)
     address = f"ipc://{private_folder}/s"
     pipe = fl.source(range(100)).map(lambda n: time.sleep(0 if n else 3)).batch(1)
     with (
@@ -165,7 +165,7 @@ def once(name, replacement):
     setattr(Child, name, patched)
 
 if {moment == "start"}:
-    from feedline.service.services import EmbeddedService
+    from feedline.service.launch import EmbeddedService
     EmbeddedService._start_workers = wait_for_ctrl_c
 loader = make_loader()
 for step, _ in enumerate(loader):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline.graph.origin_codes import BatchOrigin, unpacked_origins
+from feedline.graph.origins import BatchOrigin, unpacked_origins
 
 FOLDER = Path(__file__).parents[1] / "stored"
 SEED = 2024

@@ -15,7 +15,7 @@ from video_files import COUNT, KINDS, OTHER_KINDS, all_frames, encoded, file_of,
 import feedline as fl
 from feedline import datasets, transforms, video, vision
 from feedline.video import clip as clip_module
-from feedline.video import container, frames
+from feedline.video import frames
 
 QUICK = "B-frames", "variable rate", "count too high", "VP9"
 UNPREDICTABLE = "no display times", "no first key frame", "equal times", "intra refresh"
@@ -232,7 +232,7 @@ def test_limits_are_checked_before_decoding(monkeypatch):
 
     with pytest.raises(fl.DataError, match="over the limit of 67,108,864 pixels"):
         video.Clip(1)(remuxed(bytes(huge), "webm", prepare=enlarge))
-    monkeypatch.setattr(container, "MOST_FRAMES", COUNT - 1)
+    monkeypatch.setattr(frames, "MOST_FRAMES", COUNT - 1)
     with pytest.raises(fl.DataError, match="over 39 frames, the limit"):
         video.Clip(1)(file_of())
 

@@ -5,14 +5,14 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from feedline import extras
+from feedline import lazy
 
 
 class Cuda:
     """One GPU, with a side stream on which copies run beside the training step's kernels."""
 
     def __init__(self, device: Any) -> None:
-        self._torch = extras.require("torch", "torch")
+        self._torch = lazy.require("torch", "torch")
         self._stream = self._torch.cuda.Stream(device)
         self.device = self._stream.device
 

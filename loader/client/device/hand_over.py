@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from feedline import extras
-from feedline.client.device import outputs
+from feedline import lazy
+from feedline.client.device import copier
 from feedline.client.device.copier import Copier
 from feedline.client.device.cuda import Cuda
 from feedline.errors import ArgumentError, FeedlineError
@@ -21,10 +21,10 @@ OnDevice = Callable[[Any, Any], Any]
 class HandOver:
     """Converts batches, copies them to their device one step ahead, and calls `on_device`."""
 
-    def __init__(self, output: outputs.Output, device: Any, on_device: OnDevice | None) -> None:
-        self._convert = outputs.converter(output, device)
+    def __init__(self, output: copier.Output, device: Any, on_device: OnDevice | None) -> None:
+        self._convert = copier.converter(output, device)
         self._output = output
-        self._device = outputs.torch_device(device) if output == "torch" else device
+        self._device = copier.torch_device(device) if output == "torch" else device
         if on_device is not None and not callable(on_device):
             raise ArgumentError(
                 f"Loader: on_device must be a function of a batch and a generator, not "
@@ -41,7 +41,7 @@ class HandOver:
     def looks_ahead(self) -> bool:
         """Whether there is a copy to overlap with the training step."""
         if self._output == "jax":
-            return outputs.jax_platform(self._device) != "cpu"
+            return copier.jax_platform(self._device) != "cpu"
         return self._output == "torch" and self._device.type == "cuda"
 
     def feeds_gpu(self, is_before_fork: bool) -> bool:
@@ -75,7 +75,7 @@ class HandOver:
         batch = self._copier.finish(started) if self._copier else started
         if self._on_device is None:
             return batch
-        torch = extras.require("torch", "torch")
+        torch = lazy.require("torch", "torch")
         generator = torch.Generator(self._device)
         generator.manual_seed(name_key("on_device", settings.seed, epoch, step, settings.rank))
         try:

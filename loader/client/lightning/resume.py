@@ -15,7 +15,7 @@ from feedline.client.lightning.checkpoints import Positions, State, own_loaders,
 from feedline.client.lightning.sampler import WithSampler
 from feedline.errors import StateError
 from feedline.state import checkpoint
-from feedline.state.merging import merge_states
+from feedline.state.checkpoint import merge_states
 
 _COUNTERS = "ready", "started", "processed", "completed"
 

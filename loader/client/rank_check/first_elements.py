@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from feedline.client.ranks import TASKS
 from feedline.fingerprint.digests import digest, leaf
-from feedline.fingerprint.portable import PortableDescriber
+from feedline.fingerprint.of_pipes import PortableDescriber
 from feedline.graph.contexts import EpochContext, Runtime, Settings, TaskContext
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node

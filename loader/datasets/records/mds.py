@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from feedline import extras
+from feedline import lazy
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import IndexedFiles, checked_columns
 from feedline.datasets.records import mds_index
@@ -43,7 +43,7 @@ class MDS(BlockRows):
         path = files.labelled("MDS", path, storage_options)
         shards = read_index(files.located("MDS", path), checked_columns("MDS", columns))
         if any(shard.compression in UNPACKED_WHOLE for shard in shards):
-            extras.require("pyarrow", "tables")  # now, or each shard would be a bad sample
+            lazy.require("pyarrow", "tables")  # now, or each shard would be a bad sample
         is_plain = not any(shard.compression for shard in shards)
         indexed = Source(MDSSamples(shards), "MDS") if is_plain else None
         super().__init__(range(len(shards)), _Reader(shards), indexed)
@@ -174,7 +174,7 @@ def _unpacked(shard: Shard, file: BinaryIO) -> BinaryIO:
     if shard.size > LARGEST_WHOLE_SHARD:
         problem = f"a {shard.compression} shard of {shard.size:,} bytes is over the limit of 1 GiB."
         raise shard.fault(0, f"{problem} Write smaller shards, or use zstd.")
-    arrow, data = extras.require("pyarrow", "tables"), file.read()
+    arrow, data = lazy.require("pyarrow", "tables"), file.read()
     # Arrow doesn't say how much it wrote, and would leave the rest as it found it.
     if shard.compression == "snappy" and not data.startswith(_varint(shard.size)):
         raise shard.damaged(0, f"the shard doesn't unpack to {shard.size:,} bytes")

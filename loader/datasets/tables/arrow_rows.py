@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline import extras
+from feedline import lazy
 from feedline.columns.kinds import (
     Array,
     Objects,
@@ -41,7 +41,7 @@ _MOST_ROWS, _MOST_BYTES, _BYTES_A_COLUMN = 1 << 16, 1 << 20, 128 << 10
 
 @cache
 def arrow(module: str = "") -> Any:
-    return extras.require(f"pyarrow.{module}".rstrip("."), "tables")
+    return lazy.require(f"pyarrow.{module}".rstrip("."), "tables")
 
 
 def is_list(kind: Any) -> bool:

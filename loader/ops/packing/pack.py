@@ -14,7 +14,7 @@ from feedline.columns.deferred import DeferredRows
 from feedline.columns.kinds import Ragged, offsets_of
 from feedline.errors import FeedlineError
 from feedline.graph.node import Node
-from feedline.graph.origin_codes import OriginCode, as_origins
+from feedline.graph.origins import OriginCode, as_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.reader import Item, Run
 from feedline.graph.rows import Rows
