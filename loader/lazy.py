@@ -1,16 +1,14 @@
-"""Packages that import each of their names at its first use.
+"""Imports at first use: of a package's public names, and of optional libraries.
 
 Every job starts a fresh interpreter, whose first batch waits for all that it imports.
-
-MERGED: Optional libraries, imported when they are first needed.
 """
 
 import contextlib
-import importlib
+import re
 import shlex
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -33,21 +31,26 @@ def _imported(module: str) -> ModuleType:
 
 
 def exports(
-    package: str, names_by_module: Mapping[str, Sequence[str]], modules: Sequence[str] = ()
-) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The package's `__getattr__` and `__dir__`. `modules` are offered under their own names."""
-    homes = {name: module for module, names in names_by_module.items() for name in names}
+    package: str, unlisted: Sequence[str] = ()
+) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
+    """The package's `__getattr__`, `__dir__` and `__all__`, for the names in its `__init__.pyi`.
+
+    `unlisted` are modules that it offers too, but not in `__all__`.
+    """
     namespace = vars(sys.modules[package])
+    stub = namespace["__loader__"].get_data(f"{namespace['__path__'][0]}/__init__.pyi").decode()
+    listed = {name: home for home, name in re.findall(r"from (\S+) import (\w+) as", stub)}
+    homes = listed | dict.fromkeys(unlisted, package)
 
     def find(name: str) -> Any:
-        if name in modules:
-            return _imported(f"{package}.{name}")
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        namespace[name] = getattr(_imported(f"{package}.{homes[name]}"), name)
+        if homes[name] == package:
+            return _imported(f"{package}.{name}")
+        namespace[name] = getattr(_imported(homes[name]), name)
         return namespace[name]
 
-    return find, lambda: sorted({*namespace, *homes, *modules})
+    return find, lambda: sorted({*namespace, *homes}), sorted(listed)
 
 
 class MissingExtraError(FeedlineError, ImportError):
@@ -57,7 +60,7 @@ class MissingExtraError(FeedlineError, ImportError):
 def require(module_name: str, extra: str) -> Any:
     """The module, which comes with this extra of Feedline's."""
     try:
-        return importlib.import_module(module_name)
+        return import_module(module_name)
     except ImportError as error:
         raise MissingExtraError(
             f"This needs {module_name}, which can't be imported ({error}). "

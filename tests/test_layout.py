@@ -205,12 +205,10 @@ def test_a_job_loads_neither_the_client_nor_other_data_sets():
     assert unneeded & loaded == set()
 
 
-@pytest.mark.parametrize("file", ["loader/__init__.py", "loader/datasets/__init__.py"])
+@pytest.mark.parametrize("file", ["loader/__init__.pyi", "loader/datasets/__init__.pyi"])
 def test_type_checkers_see_the_names_that_are_imported_at_first_use(file):
     package = import_module(package_of(ROOT / file))
-    source = (ROOT / file).read_bytes()
-    seen = set(imported_names(source, package.__name__))
-    seen -= set(imported_names(source, package.__name__, nodes_that_run))
+    seen = set(imported_names((ROOT / file).read_bytes(), package.__name__))
     assert {name.rpartition(".")[2] for name in seen} == set(package.__all__) <= set(dir(package))
     for name in seen:
         assert getattr(package, name.rpartition(".")[2]) is pkgutil.resolve_name(name)

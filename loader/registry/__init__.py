@@ -8,27 +8,11 @@ from feedline.registry.table import Registry
 
 __all__ = ["Registry", "batchify", "datasets", "iterators"]
 
+_NO_DATA_SETS = "ChunkReader", "RecordIOWriter"
+
 datasets = Registry(
     "datasets",
-    _datasets.Arrow,
-    _datasets.CSV,
-    _datasets.HuggingFace,
-    _datasets.IDX,
-    _datasets.ImageFolder,
-    _datasets.ImageList,
-    _datasets.ImageRecord,
-    _datasets.JSONLines,
-    _datasets.Npy,
-    _datasets.RecordIO,
-    _datasets.LibSVM,
-    _datasets.Parquet,
-    _datasets.TarShards,
-    _datasets.TFRecord,
-    _datasets.MDS,
-    _datasets.TextLines,
-    _datasets.Tokens,
-    _datasets.ChunkDataset,
-    _datasets.MNIST,
+    *(getattr(_datasets, name) for name in _datasets.__all__ if name not in _NO_DATA_SETS),
     mxnet.GroupDataset,
     mxnet.IndexedDataset,
     mxnet.LazyTransformDataset,

@@ -1,0 +1,22 @@
+# The public names, one a line. Type checkers read them here, and so does `lazy.exports`.
+from feedline.datasets.arrays.array_files import IDX as IDX
+from feedline.datasets.arrays.array_files import Npy as Npy
+from feedline.datasets.arrays.mnist import MNIST as MNIST
+from feedline.datasets.arrays.tokens import Tokens as Tokens
+from feedline.datasets.chunks import ChunkDataset as ChunkDataset
+from feedline.datasets.chunks import ChunkReader as ChunkReader
+from feedline.datasets.hugging_face import HuggingFace as HuggingFace
+from feedline.datasets.images import ImageFolder as ImageFolder
+from feedline.datasets.images import ImageList as ImageList
+from feedline.datasets.lines.delimited import CSV as CSV
+from feedline.datasets.lines.json_lines import JSONLines as JSONLines
+from feedline.datasets.lines.libsvm import LibSVM as LibSVM
+from feedline.datasets.lines.line_rows import TextLines as TextLines
+from feedline.datasets.records.mds import MDS as MDS
+from feedline.datasets.records.recordio import ImageRecord as ImageRecord
+from feedline.datasets.records.recordio import RecordIO as RecordIO
+from feedline.datasets.records.recordio import RecordIOWriter as RecordIOWriter
+from feedline.datasets.records.tar_shards import TarShards as TarShards
+from feedline.datasets.records.tfrecord import TFRecord as TFRecord
+from feedline.datasets.tables.arrow_files import Arrow as Arrow
+from feedline.datasets.tables.parquet import Parquet as Parquet
