@@ -37,24 +37,11 @@ class _Scrubbing(logging.Formatter):
         return scrubbed(super().format(record))
 
 
-_COMMANDS = [
-    bench,
-    count,
-    demo,
-    explain,
-    inspect,
-    keygen,
-    list_entries,
-    preview,
-    scale,
-    serve,
-    status,
-    top,
-    worker,
-]
+_PIPE_COMMANDS = [bench, count, explain, inspect, preview]
+_SERVICE_COMMANDS = [keygen, scale, serve, status, top, worker]
 
 
-@click.group(cls=_Commands, commands=_COMMANDS)
+@click.group(cls=_Commands, commands=[demo, list_entries, *_PIPE_COMMANDS, *_SERVICE_COMMANDS])
 @click.version_option(package_name="feedline")
 def main() -> None:
     """Load training data in worker processes."""

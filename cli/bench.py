@@ -10,50 +10,15 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from feedline.cli.options import PIPE_HELP, load_pipe, own_loader, table
+from feedline.cli.options import PIPE_HELP, PROCESSES, load_pipe, own_loader, table
 from feedline.client.loader import Loader
 from feedline.client.stats import Stats, operation_names
 from feedline.errors import ArgumentError
 from feedline.pipes.pipe import Pipe
 from feedline.plan.plan import explain as explained
-from feedline.protocol import messages, system
+from feedline.protocol import system
 from feedline.protocol.timing import ENCODING, SEQUENCING, Timing
-from feedline.stream.lane import Meter, Wait
-
-
-def trace_events(timeline: Sequence[Timing | Wait], names: Sequence[str]) -> list[dict[str, Any]]:
-    """A task's operations may alternate. Each is drawn once, with its total."""
-    origin = min((entry.began for entry in timeline), default=0)
-    labels = {ENCODING: "transfer", SEQUENCING: "sequence operations", **dict(enumerate(names))}
-    tracks, events = {"trainer": 1}, []
-
-    def draw(track: str, name: str, began: float, seconds: float) -> None:
-        number = tracks.setdefault(track, len(tracks) + 1)
-        span = {"ts": (began - origin) * 1e6, "dur": seconds * 1e6}
-        events.append({"ph": "X", "name": name, "pid": 1, "tid": number, **span})
-
-    for entry in timeline:
-        if isinstance(entry, Wait):
-            draw("trainer", "waiting", *entry)
-            continue
-        draw(entry.worker, "task", began := entry.began, entry.seconds)
-        for number, seconds in entry.operations.items():
-            draw(entry.worker, labels[number], began, seconds)
-            began += seconds
-    return events + [
-        {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": track}}
-        for track, number in tracks.items()
-    ]
-
-
-@click.command(epilog=PIPE_HELP)
-@click.argument("pipe")
-def explain(pipe: str) -> None:
-    """Print the stages of PIPE, where each runs, and the optimizations that apply."""
-    named = load_pipe(pipe)
-    with own_loader(named, workers=0) as loader:
-        click.echo(explained(loader._plan))
-
+from feedline.stream.lane import Wait
 
 _MOST_WORKERS_TRIED = 64
 # A count is worth its workers if it is this much faster than a smaller one.
@@ -62,20 +27,27 @@ _WARM_UP_SHARE = 0.25
 _REDRAWS_A_SECOND = 4
 
 
+@click.command(epilog=PIPE_HELP)
+@click.argument("pipe")
+def explain(pipe: str) -> None:
+    """Print the stages of PIPE, where each runs, and the optimizations that apply."""
+    with own_loader(load_pipe(pipe), workers=0) as loader:
+        click.echo(explained(loader._plan))
+
+
 class Trial(NamedTuple):
     workers: int
     samples_a_second: float
     first_batch_seconds: float
     stats: Stats
-    meter: Meter
-    names: list[str]
+    trace_events: list[dict[str, Any]]
 
 
 @click.command(context_settings={"show_default": True}, epilog=PIPE_HELP)
 @click.argument("pipe")
 @click.option(
     "--workers",
-    type=click.IntRange(0, messages.MOST_PROCESSES),
+    type=PROCESSES,
     multiple=True,
     help="A count to try; it may be repeated. By default 1, 2, 4 and so on, while that helps.",
 )
@@ -98,9 +70,10 @@ def bench(pipe: str, workers: tuple[int, ...], seconds: float, trace: IO[str] | 
     fastest = max(trial.samples_a_second for trial in trials)
     advised = next(trial for trial in trials if trial.samples_a_second * _GAIN >= fastest)
     rows = [
-        (t.workers, f"{t.samples_a_second:,.0f}", f"{t.first_batch_seconds:.2f} s") for t in trials
+        {"Workers": count, "Samples/s": f"{speed:,.0f}", "First batch": f"{first:.2f} s"}
+        for count, speed, first, *_ in trials
     ]
-    Console().print(table("", ("Workers", "Samples/s", "First batch"), rows))
+    Console().print(table(rows))
     click.echo(f"\nWith workers={advised.workers}:\n{advised.stats}\n")
     click.echo(_diagnosis(advised.stats))
     if advised is trials[-1]:
@@ -108,7 +81,7 @@ def bench(pipe: str, workers: tuple[int, ...], seconds: float, trace: IO[str] | 
     else:
         click.echo(f"Use workers={advised.workers}: no count was over {_GAIN - 1:.0%} faster.")
     if trace:
-        json.dump({"traceEvents": trace_events(advised.meter.timeline or [], advised.names)}, trace)
+        json.dump({"traceEvents": advised.trace_events}, trace)
 
 
 def _counts_while_faster(trials: list[Trial]) -> Iterator[int]:
@@ -156,8 +129,9 @@ def _try(
         next(sizes)
         first = loader.stats().waited
         rate_over(seconds * _WARM_UP_SHARE)
-        speed, names = rate_over(seconds), operation_names(loader._plan.graph)
-        return Trial(workers, speed, first, loader.stats(), loader._meter, names)
+        speed, stats = rate_over(seconds), loader.stats()
+        events = _trace_events(loader._meter.timeline or [], operation_names(loader._plan.graph))
+        return Trial(workers, speed, first, stats, events)
 
 
 def _diagnosis(stats: Stats) -> str:
@@ -165,3 +139,28 @@ def _diagnosis(stats: Stats) -> str:
     slowest = max(work, key=work.__getitem__)
     share = work[slowest] / (sum(work.values()) + stats.other)
     return f"The slowest operation is {slowest}, with {share:.0%} of the work."
+
+
+def _trace_events(timeline: Sequence[Timing | Wait], names: Sequence[str]) -> list[dict[str, Any]]:
+    """A task's operations may alternate. Each is drawn once, with its total."""
+    origin = min((entry.began for entry in timeline), default=0)
+    labels = {ENCODING: "transfer", SEQUENCING: "sequence operations", **dict(enumerate(names))}
+    tracks, events = {"trainer": 1}, []
+
+    def draw(track: str, name: str, began: float, seconds: float) -> None:
+        number = tracks.setdefault(track, len(tracks) + 1)
+        span = {"ts": (began - origin) * 1e6, "dur": seconds * 1e6}
+        events.append({"ph": "X", "name": name, "pid": 1, "tid": number, **span})
+
+    for entry in timeline:
+        if isinstance(entry, Wait):
+            draw("trainer", "waiting", *entry)
+            continue
+        draw(entry.worker, "task", began := entry.began, entry.seconds)
+        for number, seconds in entry.operations.items():
+            draw(entry.worker, labels[number], began, seconds)
+            began += seconds
+    return events + [
+        {"ph": "M", "name": "thread_name", "pid": 1, "tid": number, "args": {"name": track}}
+        for track, number in tracks.items()
+    ]

@@ -3,7 +3,7 @@
 import click
 from rich.console import Console
 
-from feedline.cli.options import PIPE_HELP, load_named, load_pipe, own_loader, table
+from feedline.cli.options import PIPE_HELP, PROCESSES, Row, load_named, load_pipe, own_loader, table
 from feedline.client.loader import Loader
 from feedline.graph.node import ENDLESS, Node
 from feedline.ops.batch import Batch
@@ -11,7 +11,6 @@ from feedline.ops.slicing import Skip, Take
 from feedline.pipes.counting import Measure, Size, ones, require_end
 from feedline.pipes.pipe import Pipe
 from feedline.plan.plan import Plan
-from feedline.protocol import messages
 
 
 @click.command(epilog=PIPE_HELP)
@@ -22,11 +21,7 @@ from feedline.protocol import messages
 @click.option(
     "--size", metavar="FUNCTION", help="Also add up the samples' sizes, by len or by module:name."
 )
-@click.option(
-    "--workers",
-    type=click.IntRange(0, messages.MOST_PROCESSES),
-    help="By default as many as a Loader starts.",
-)
+@click.option("--workers", type=PROCESSES, help="By default as many as a Loader starts.")
 def count(pipe: str, world_size: int | None, size: str | None, workers: int | None) -> None:
     """Count the samples and steps in an epoch of PIPE, and the passes over a mix's inputs."""
     named = load_pipe(pipe)
@@ -51,7 +46,7 @@ def count(pipe: str, world_size: int | None, size: str | None, workers: int | No
         click.echo(f"Size: {total:,}")
     click.echo(f"Steps on {world_size:,} rank{'s' * (world_size > 1)}: {steps:,}")
     if inputs:
-        Console().print(table("", ("Input", "Elements", "Size", "Passes"), inputs))
+        Console().print(table(inputs))
 
 
 def _one_rank_tallies(plan: Plan, measure: Size | None) -> Node:
@@ -85,7 +80,7 @@ def _totals(loader: Loader, is_batched: bool, is_measured: bool) -> tuple[int, i
     return steps, samples, total
 
 
-def _input_rows(loader: Loader) -> list[tuple[str, ...]]:
+def _input_rows(loader: Loader) -> list[Row]:
     """Passes are exact where an input's length is known, and otherwise those that have begun."""
     graph, epoch = loader._plan.graph, loader._plan.epoch(0)
     lengths = {
@@ -93,11 +88,10 @@ def _input_rows(loader: Loader) -> list[tuple[str, ...]]:
         for mix in graph.nodes
         for name, node in zip(mix.input_names, mix.inputs, strict=False)
     }
-    rows: list[tuple[str, ...]] = []
+    rows = []
     for name, each in loader.stats().inputs.items():
-        is_known = (length := lengths.get(name)) not in (None, ENDLESS)
-        passes = (
-            f"{each.elements / length:,.2f}" if is_known and length else f"{each.passes:,} begun"
-        )
-        rows.append((name, f"{each.elements:,}", f"{each.size:,.0f}", passes))
+        length = lengths.get(name) or ENDLESS
+        passes = f"{each.passes:,} begun" if length == ENDLESS else f"{each.elements / length:,.2f}"
+        elements, size = f"{each.elements:,}", f"{each.size:,.0f}"
+        rows.append({"Input": name, "Elements": elements, "Size": size, "Passes": passes})
     return rows

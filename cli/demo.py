@@ -9,7 +9,7 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from threadpoolctl import threadpool_limits
 
 import feedline as fl
@@ -17,7 +17,17 @@ from feedline import datasets, transforms
 from feedline.datasets.arrays.array_files import write_idx
 from feedline.errors import DataError
 
+Floats = NDArray[np.float32]
+Labels = NDArray[np.int64]
+
 CLASSES = 10
+HIDDEN_UNITS = 128
+MOMENTUM = 0.9
+EPOCHS = 3
+BATCH_SIZE = 128
+LEARNING_RATE = 0.03
+# Fashion-MNIST's statistics, which are near enough for other grey images.
+MEAN, STDDEV = 0.286, 0.353
 
 
 def write_demo_data(folder: Path, train_count: int = 20_000, test_count: int = 2_000) -> None:
@@ -30,13 +40,6 @@ def write_demo_data(folder: Path, train_count: int = 20_000, test_count: int = 2
         images = patterns[labels] + rng.integers(0, 160, (count, 28, 28), np.uint8)
         write_idx(folder / f"{prefix}-images-idx3-ubyte", images)
         write_idx(folder / f"{prefix}-labels-idx1-ubyte", labels)
-
-
-Floats = NDArray[np.float32]
-Labels = NDArray[np.int64]
-
-HIDDEN_UNITS = 128
-MOMENTUM = 0.9
 
 
 class Classifier:
@@ -53,27 +56,12 @@ class Classifier:
         self._velocities = [np.zeros_like(parameter) for parameter in self._parameters]
 
     def predict(self, images: Floats) -> Labels:
-        _, scores = self._forward(images.reshape(len(images), -1))
+        *_, scores = self._forward(images)
         return np.asarray(scores.argmax(axis=1))
 
     def learn(self, images: Floats, labels: Labels, learning_rate: float) -> float:
         """Take one step on a batch, and return its loss before the step."""
-        loss, gradients = self._loss_and_gradients(images.reshape(len(images), -1), labels)
-        for parameter, velocity, gradient in zip(
-            self._parameters, self._velocities, gradients, strict=True
-        ):
-            velocity *= MOMENTUM
-            velocity += gradient
-            parameter -= learning_rate * velocity
-        return loss
-
-    def _forward(self, inputs: Floats) -> tuple[Floats, Floats]:
-        hidden_weights, hidden_bias, output_weights, output_bias = self._parameters
-        hidden = np.maximum(inputs @ hidden_weights + hidden_bias, 0)
-        return hidden, hidden @ output_weights + output_bias
-
-    def _loss_and_gradients(self, inputs: Floats, labels: Labels) -> tuple[float, list[Floats]]:
-        hidden, scores = self._forward(inputs)
+        inputs, hidden, scores = self._forward(images)
         scores -= scores.max(axis=1, keepdims=True)  # so that exp can't overflow
         log_probabilities = scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
         correct = (np.arange(len(labels)), labels)
@@ -83,19 +71,21 @@ class Classifier:
         score_error /= len(labels)
         _, _, output_weights, _ = self._parameters
         hidden_error = (score_error @ output_weights.T) * (hidden > 0)
-        return -float(log_probabilities[correct].mean()), [
-            inputs.T @ hidden_error,
-            hidden_error.sum(axis=0),
-            hidden.T @ score_error,
-            score_error.sum(axis=0),
-        ]
+        hidden_gradients = inputs.T @ hidden_error, hidden_error.sum(axis=0)
+        gradients = *hidden_gradients, hidden.T @ score_error, score_error.sum(axis=0)
 
+        for number, gradient in enumerate(gradients):
+            self._velocities[number] *= MOMENTUM
+            self._velocities[number] += gradient
+            self._parameters[number] -= learning_rate * self._velocities[number]
+        return -float(log_probabilities[correct].mean())
 
-EPOCHS = 3
-BATCH_SIZE = 128
-LEARNING_RATE = 0.03
-# Fashion-MNIST's statistics, which are near enough for other grey images.
-MEAN, STDDEV = 0.286, 0.353
+    def _forward(self, images: Floats) -> tuple[Floats, Floats, Floats]:
+        """The values of each layer."""
+        hidden_weights, hidden_bias, output_weights, output_bias = self._parameters
+        inputs = images.reshape(len(images), -1)
+        hidden = np.maximum(inputs @ hidden_weights + hidden_bias, 0)
+        return inputs, hidden, hidden @ output_weights + output_bias
 
 
 @click.command()
@@ -153,17 +143,11 @@ def _check_usable(folder: Path, train_set: datasets.MNIST, test_set: datasets.MN
 
 def _train(model: Classifier, loader: fl.Loader) -> float:
     """Train `model` under a progress bar, and return the samples a second."""
-    progress = Progress(
-        TextColumn("{task.description}"),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        console=Console(stderr=True),
-    )
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     steps = EPOCHS * len(loader)
     step = samples = 0
     start = time.perf_counter()
-    with progress:
+    with Progress(*columns, console=Console(stderr=True)) as progress:
         bar = progress.add_task("Starting workers", total=steps)
         for epoch in range(1, EPOCHS + 1):
             for images, labels in loader:

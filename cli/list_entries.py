@@ -9,19 +9,17 @@ import click
 from feedline import arguments, registry
 from feedline.errors import FeedlineError
 
-_REGISTRIES = {
-    table.kind: table for table in (registry.datasets, registry.batchify, registry.iterators)
-}
+_REGISTRIES = registry.datasets, registry.batchify, registry.iterators
 
 
 @click.command("list")
-@click.argument("kind", type=click.Choice(list(_REGISTRIES)), required=False)
+@click.argument("kind", type=click.Choice([table.kind for table in _REGISTRIES]), required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 def list_entries(kind: str | None, as_json: bool) -> None:
     """Show the registered data sets, batchify functions and iterators."""
     report = {
         table.kind: {name: _describe(table, name) for name in table.names()}
-        for table in _REGISTRIES.values()
+        for table in _REGISTRIES
         if kind in (None, table.kind)
     }
     if as_json:
@@ -41,9 +39,6 @@ def _describe(table: registry.Registry, name: str) -> dict[str, Any]:
     except FeedlineError as error:  # one broken package must not hide the others
         return {"arguments": [], "description": "", "error": str(error)}
     parameters = arguments.named_parameters(factory).values()
-    return {
-        "arguments": [
-            str(parameter.replace(annotation=parameter.empty)) for parameter in parameters
-        ],
-        "description": " ".join((inspect.getdoc(factory) or "").split("\n\n")[0].split()),
-    }
+    summary = (inspect.getdoc(factory) or "").partition("\n\n")[0]
+    shown = [str(parameter.replace(annotation=parameter.empty)) for parameter in parameters]
+    return {"arguments": shown, "description": " ".join(summary.split())}

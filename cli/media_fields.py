@@ -10,6 +10,14 @@ from numpy.typing import NDArray
 from feedline import Ragged, vision
 
 Sample = dict[str, Any]
+Array = NDArray[Any]
+
+_SMALLEST_SIDE = 5
+_MOST_CHANNELS = 8
+# Shorter vectors of floats are more likely to be embeddings.
+SHORTEST_SOUND, SHORTEST_NAMED_SOUND = 4097, 64
+MASK_WORDS = "mask|seg|label|target|annot"
+_SIGNATURES = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8", re.DOTALL)
 
 
 def fields_of(element: Any, prefix: str = "") -> Sample:
@@ -49,16 +57,6 @@ def _column(value: Any, rows: int) -> Any:
     if shape is None or (len(shape) and shape[0] != rows):
         return None
     return value if len(shape) else [value] * rows
-
-
-Array = NDArray[Any]
-
-_SMALLEST_SIDE = 5
-_MOST_CHANNELS = 8
-# Shorter vectors of floats are more likely to be embeddings.
-SHORTEST_SOUND, SHORTEST_NAMED_SOUND = 4097, 64
-MASK_WORDS = "mask|seg|label|target|annot"
-_SIGNATURES = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8", re.DOTALL)
 
 
 class Marks(NamedTuple):

@@ -1,7 +1,4 @@
-"""Options that several commands share, and the argument that names a user's pipe or loader.
-
-MERGED: Showing text from users' code and data, which must not steer the terminal.
-"""
+"""What commands share: options, loading the user's pipe or loader, and printing tables."""
 
 import functools
 import importlib
@@ -20,7 +17,12 @@ from rich.text import Text
 from feedline.client.loader import Loader
 from feedline.errors import ArgumentError
 from feedline.pipes.pipe import Pipe
-from feedline.protocol import addresses
+from feedline.protocol import addresses, messages
+
+# A table's cells by their headings.
+Row = dict[str, Any]
+PIPE_HELP = "PIPE is module:name or file.py:name, of a pipe, a Loader or a function giving either."
+PROCESSES = click.IntRange(0, messages.MOST_PROCESSES)
 
 key = click.option(
     "--key",
@@ -49,9 +51,6 @@ def connect(command: Callable[..., None]) -> Callable[..., None]:
         command(endpoint=addresses.resolve(connect, key), **options)
 
     return connected
-
-
-PIPE_HELP = "PIPE is module:name or file.py:name, of a pipe, a Loader or a function giving either."
 
 
 def load_named(reference: str, what: str = "pipe") -> Any:
@@ -118,12 +117,14 @@ def given(**options: Any) -> dict[str, Any]:
 
 
 def plain(text: str) -> str:
-    """With escapes for what would move the cursor or break the line."""
+    """With escapes for control characters: users' code and data must not steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def table(if_empty: str, headings: tuple[str, ...], rows: list[Any]) -> Table | str:
-    filled = Table(*headings, box=None, pad_edge=False)
+def table(rows: list[Row], if_empty: str = "") -> Table | str:
+    if not rows:
+        return if_empty
+    filled = Table(*rows[0], box=None, pad_edge=False)
     for row in rows:
-        filled.add_row(*(Text(plain(str(cell))) for cell in row))
-    return filled if rows else if_empty
+        filled.add_row(*(Text(plain(str(cell))) for cell in row.values()))
+    return filled

@@ -1,7 +1,4 @@
-"""`feedline preview`: see what a pipe gives.
-
-MERGED: Samples in words: a picture's caption, or a table where there is nothing to draw.
-"""
+"""`feedline preview`: what a pipe gives, as pictures with captions or else as a table."""
 
 import math
 import reprlib
@@ -20,51 +17,11 @@ from rich.text import Text
 from feedline.cli import media_fields, sample_pictures
 from feedline.cli.media_fields import MASK_WORDS, Array, Sample, fields_of, is_named, rows_of
 from feedline.cli.options import PIPE_HELP, given, load_pipe, own_loader, plain
-from feedline.cli.sample_pictures import draw_grid
 from feedline.client.loader import Loader
 from feedline.graph.graph import Graph
 from feedline.ops.maps import Call, Collate
 from feedline.protocol.errors import scrubbed
 from feedline.transforms import Normalize
-
-
-def caption(fields: Sample, name_of: Callable[[Any], str]) -> str:
-    """Text speaks for itself. Among several fields, the others go with their names."""
-    parts = []
-    for name, value in fields.items():
-        is_bare = isinstance(value, str) or len(fields) == 1 or not is_named(name, "[a-z]")
-        parts.append(name_of(value) if is_bare else f"{name}: {name_of(value)}")
-    return ", ".join(parts)
-
-
-def label(value: Any, classes: list[Any]) -> str:
-    if isinstance(value, int | np.integer) and 0 <= value < len(classes):
-        return str(classes[value])
-    if len(shape := getattr(value, "shape", ())) > 1 and math.prod(shape) > 10:
-        return f"{value.dtype}{list(shape)}"
-    return scrubbed(value) if isinstance(value, str) else _described(value)
-
-
-def _described(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return scrubbed(np.array2string(value.ravel(), 200, 2, True, threshold=10)) + (
-            f" {value.dtype}{list(value.shape)}" if value.size > 10 or value.ndim > 1 else ""
-        )
-    if isinstance(value, str):
-        text = scrubbed(value)
-        return repr(text[:80]) + "…" * (len(text) > 80)
-    return scrubbed(str(value) if isinstance(value, np.generic) else reprlib.repr(value))
-
-
-def print_table(samples: list[Sample]) -> None:
-    names = list(dict.fromkeys(name for sample in samples for name in sample))
-    table = Table(box=None, pad_edge=False)
-    for name in names:
-        table.add_column(Text(plain(name)), overflow="fold")
-    for sample in samples:
-        table.add_row(*(Text(_described(sample[name]) if name in sample else "") for name in names))
-    Console().print(table)
-
 
 # Pictures, and for each the fields that it doesn't show.
 Drawn = tuple[list[Any], list[Sample]]
@@ -90,7 +47,7 @@ def preview(pipe: str, output: Path, count: int, seed: int) -> None:
         click.echo(f"Bad samples were skipped or replaced: {len(bad)}.", err=True)
     if not samples:
         raise click.ClickException(f"{pipe} is empty.")
-    name_of = partial(label, classes=_class_names(graph))
+    name_of = partial(_label, classes=_class_names(graph))
     if drawn := _clips(samples, graph):
         noun = "clips"
     elif drawn := _images(samples, graph, name_of):
@@ -98,12 +55,12 @@ def preview(pipe: str, output: Path, count: int, seed: int) -> None:
     elif drawn := _sounds(samples, graph):
         noun = "sounds"
     else:
-        print_table(samples)
+        _print_table(samples)
         return
     pictures, others = drawn
-    captions = [caption(fields, name_of) for fields in others]
+    captions = [_caption(fields, name_of) for fields in others]
     try:
-        draw_grid(pictures, captions).save(output)
+        sample_pictures.draw_grid(pictures, captions).save(output)
     except (OSError, ValueError) as error:
         raise click.ClickException(f"Can't write {output}: {error}.") from error
     click.echo(f"Drew {len(samples)} {noun} in {click.format_filename(output)}")
@@ -197,7 +154,44 @@ def _normalize(graph: Graph) -> Normalize | None:
 
 def _class_names(graph: Graph) -> list[Any]:
     holders = (code for node in graph.nodes for code in node.user_code)
-    named = [
-        holder.classes for holder in holders if isinstance(getattr(holder, "classes", 0), list)
-    ]
+    found = [getattr(holder, "classes", None) for holder in holders]
+    named = [classes for classes in found if isinstance(classes, list)]
     return named[0] if len(named) == 1 and all(type(name) is str for name in named[0]) else []
+
+
+def _caption(fields: Sample, name_of: Callable[[Any], str]) -> str:
+    """Text speaks for itself. Among several fields, the others go with their names."""
+    parts = []
+    for name, value in fields.items():
+        is_bare = isinstance(value, str) or len(fields) == 1 or not is_named(name, "[a-z]")
+        parts.append(name_of(value) if is_bare else f"{name}: {name_of(value)}")
+    return ", ".join(parts)
+
+
+def _label(value: Any, classes: list[Any]) -> str:
+    if isinstance(value, int | np.integer) and 0 <= value < len(classes):
+        return str(classes[value])
+    if len(shape := getattr(value, "shape", ())) > 1 and math.prod(shape) > 10:
+        return f"{value.dtype}{list(shape)}"
+    return scrubbed(value) if isinstance(value, str) else _described(value)
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        text = scrubbed(np.array2string(value.ravel(), 200, 2, True, threshold=10))
+        shows_all = value.size <= 10 and value.ndim <= 1
+        return text if shows_all else f"{text} {value.dtype}{list(value.shape)}"
+    if isinstance(value, str):
+        text = scrubbed(value)
+        return repr(text[:80]) + "…" * (len(text) > 80)
+    return scrubbed(str(value) if isinstance(value, np.generic) else reprlib.repr(value))
+
+
+def _print_table(samples: list[Sample]) -> None:
+    names = list(dict.fromkeys(name for sample in samples for name in sample))
+    table = Table(box=None, pad_edge=False)
+    for name in names:
+        table.add_column(Text(plain(name)), overflow="fold")
+    for sample in samples:
+        table.add_row(*(Text(_described(sample[name]) if name in sample else "") for name in names))
+    Console().print(table)

@@ -16,6 +16,8 @@ CELL, MARKED_CELL = 192, 320
 _FRAME, _MOST_FRAMES, _FRAME_GAP = 128, 8, 2
 _WAVE_WIDTH, _WAVE_HEIGHT = 480, 96
 _TAG_SIZE = 11
+_GAP, _MARGIN = 6, 4
+_FONT_SIZE, _LINE, _LETTER, _MOST_LINES = 13, 16, 7, 3
 # The class that segmentation sets give to pixels that don't count.
 _IGNORED = 255
 
@@ -147,10 +149,6 @@ def _tag(image: Any, corner: Sequence[float], text: str, colour: Any) -> None:
     left, top = max(min(corner[0], image.width - width), 0), max(corner[1] - height, 0)
     drawing.rectangle((left, top, left + width, top + height), colour)
     drawing.text((left + 2, top), text, "black", font_size=_TAG_SIZE)
-
-
-_GAP, _MARGIN = 6, 4
-_FONT_SIZE, _LINE, _LETTER, _MOST_LINES = 13, 16, 7, 3
 
 
 def draw_grid(pictures: Sequence[Any], captions: Sequence[str]) -> Any:

@@ -4,6 +4,8 @@ import contextlib
 import logging
 import signal
 import socket
+from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -16,6 +18,8 @@ from feedline.protocol.errors import ServiceError
 from feedline.workers.pool import Pool, run_pool
 from feedline.workers.processes import Child
 
+_log = logging.getLogger("feedline")
+
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False))
@@ -25,7 +29,14 @@ def keygen(file: str) -> None:
     click.echo(f"Wrote {click.format_filename(file)}. Whoever has it can run code on the workers.")
 
 
-_log = logging.getLogger("feedline")
+def _processes_option(name: str, least: int) -> Callable[[Callable[..., None]], Any]:
+    return click.option(
+        name,
+        type=click.IntRange(least, messages.MOST_PROCESSES),
+        default=system.usable_cpus,
+        show_default="one a CPU",
+        help="Worker processes for each job.",
+    )
 
 
 @click.command()
@@ -39,13 +50,7 @@ _log = logging.getLogger("feedline")
     "enter. It may be given several times.",
 )
 @options.key
-@click.option(
-    "--workers",
-    type=click.IntRange(0, messages.MOST_PROCESSES),
-    default=system.usable_cpus,
-    show_default="one a CPU",
-    help="Worker processes for each job.",
-)
+@_processes_option("--workers", least=0)
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here, over HTTP.")
 def serve(bind: tuple[str, ...], key: str | None, workers: int, metrics: str | None) -> None:
     """Run a coordinator and local workers, until interrupted."""
@@ -56,10 +61,9 @@ def serve(bind: tuple[str, ...], key: str | None, workers: int, metrics: str | N
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         server = stack.enter_context(contextlib.closing(Server(endpoints)))
         exporter = Metrics(metrics, server.report) if metrics else None
-        pools = (
-            [Child("pool", run_pool, _from_here(server.endpoints[0]), workers)] if workers else []
-        )
-        for pool in pools:
+        pool = None
+        if workers:
+            pool = Child("pool", run_pool, _from_here(server.endpoints[0]), workers)
             stack.callback(pool.stop)
         for endpoint in server.endpoints:
             click.echo(f"Serving at {endpoint}")
@@ -69,7 +73,7 @@ def serve(bind: tuple[str, ...], key: str | None, workers: int, metrics: str | N
         def look_after() -> None:
             if exporter:
                 exporter.refresh()
-            for news in filter(None, map(Child.revive, pools)):
+            if pool and (news := pool.revive()):
                 _log.warning("%s", news)
 
         server.run(look_after)
@@ -81,13 +85,7 @@ def _from_here(endpoint: Endpoint) -> Endpoint:
 
 @click.command()
 @options.connect
-@click.option(
-    "--processes",
-    type=click.IntRange(1, messages.MOST_PROCESSES),
-    default=system.usable_cpus,
-    show_default="one a CPU",
-    help="Worker processes for each job.",
-)
+@_processes_option("--processes", least=1)
 def worker(endpoint: Endpoint, processes: int) -> None:
     """Add workers to a service, until interrupted. On SIGTERM they finish their tasks first."""
     addresses.prepare(endpoint)
@@ -102,7 +100,7 @@ def worker(endpoint: Endpoint, processes: int) -> None:
 
 
 @click.command()
-@click.argument("processes", type=click.IntRange(0, messages.MOST_PROCESSES))
+@click.argument("processes", type=options.PROCESSES)
 @options.connect
 @click.option("--host", default=socket.gethostname, help="The pool's host, if not this machine.")
 @click.option("--pid", type=int, help="Which pool, if the host has several.")

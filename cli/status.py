@@ -1,74 +1,49 @@
-"""`feedline status` and `feedline top`: what a service is doing.
-
-MERGED: A service's status in Prometheus's format.
-"""
+"""What a service is doing: `feedline status`, `feedline top`, and metrics for Prometheus."""
 
 import contextlib
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 import click
 from rich import filesize
 from rich.console import Console, Group
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
 from feedline import lazy
-from feedline.cli import options
-from feedline.cli.options import table
+from feedline.cli.options import Row, connect, table
 from feedline.protocol import addresses, messages, sockets
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 
-_CLIENT_HEADINGS = "Client of", "Rank", "Host", "PID", "Epoch", "Step", "Waited"
+Report = dict[str, Any]
+# What gives the cells of a job's or a pool's row that only one of the commands shows.
+Figures = Callable[[Report], Row]
 
 
-def fetch_report(endpoint: Endpoint) -> dict[str, Any]:
+def fetch_report(endpoint: Endpoint) -> Report:
     answer = sockets.ask(endpoint, messages.AskStatus())
     assert isinstance(answer, messages.Status)
     return answer.report
 
 
-def fetch_all(endpoint: Endpoint) -> dict[str, Any]:
+def fetch_all(endpoint: Endpoint) -> Report:
     """The service's report. The local one also has this user's shared jobs on this host."""
     reports = []
-    for shared in (
-        addresses.shared_endpoints() if endpoint == addresses.resolve(addresses.LOCAL) else ()
-    ):
-        with contextlib.suppress(ServiceError):  # it has just ended
-            reports.append(fetch_report(shared))
+    if endpoint == addresses.resolve(addresses.LOCAL):
+        for shared in addresses.shared_endpoints():
+            with contextlib.suppress(ServiceError):  # it has just ended
+                reports.append(fetch_report(shared))
     if not reports or addresses.is_listening(endpoint):
         reports.insert(0, fetch_report(endpoint))
     return {kind: [each for report in reports for each in report[kind]] for kind in reports[0]}
 
 
-def cache_fill(job: dict[str, Any]) -> str:
-    sizes = filesize.decimal(job["cached"]), filesize.decimal(job["cache_room"])
-    return " of ".join(sizes) if job["cache_room"] else ""
-
-
-def clients_table(report: dict[str, Any]) -> Table | str:
-    rows = [
-        (
-            job["name"],
-            f"{client['rank']} of {client['world_size']}" if client["world_size"] else "",
-            client["host"],
-            client["pid"],
-            client["epoch"],
-            f"{client['step']:,}",
-            f"{client['waited']:,.1f} s",
-        )
-        for job in report["jobs"]
-        for client in sorted(job["clients"], key=lambda client: (client["rank"], client["pid"]))
-    ]
-    return table("No clients.", _CLIENT_HEADINGS, rows)
-
-
 @click.command()
-@options.connect
+@connect
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def status(endpoint: Endpoint, as_json: bool) -> None:
     """Show a service's worker pools, jobs and clients."""
@@ -76,37 +51,16 @@ def status(endpoint: Endpoint, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(report, indent=2))
         return
-    pools = [(pool["host"], pool["pid"], pool["processes"]) for pool in report["pools"]]
-    jobs = [
-        (
-            job["name"],
-            len(job["workers"]),
-            f"{job['tasks']:,}",
-            filesize.decimal(job["bytes"]),
-            job["retries"],
-            cache_fill(job),
-            " > ".join(job["graph"]),
-        )
-        for job in report["jobs"]
-    ]
     click.echo(f"Service at {endpoint}")
-    Console().print(
-        "",
-        table("No worker pools.", ("Pool on", "PID", "Processes"), pools),
-        "",
-        table("No jobs.", ("Job", "Workers", "Tasks", "Sent", "Retries", "Cache", "Pipe"), jobs),
-        "",
-        clients_table(report),
-        sep="\n",
-    )
+    Console().print(_tables(report, _totals, pool_figures=lambda pool: {}))
 
 
-_POOL_HEADINGS = "Pool on", "PID", "Processes", "CPU", "Memory"
-_JOB_HEADINGS = "Job", "Workers", "Tasks/s", "Data/s", "CPU", "Memory", "Retries", "Cache", "Pipe"
+def _totals(job: Report) -> Row:
+    return {"Tasks": f"{job['tasks']:,}", "Sent": filesize.decimal(job["bytes"])}
 
 
 @click.command()
-@options.connect
+@connect
 @click.option("--once", is_flag=True, help="Print one view, of the next second, and exit.")
 def top(endpoint: Endpoint, once: bool) -> None:
     """Watch a service's jobs, clients and pools: rates, CPU, memory and retries."""
@@ -126,36 +80,58 @@ def _views(endpoint: Endpoint) -> Iterator[Group]:
     while True:
         time.sleep(1)
         report, now = fetch_all(endpoint), time.monotonic()
-        title, jobs = Text(f"Service at {endpoint}\n"), _jobs(report, before, now - then)
-        yield Group(title, _pools(report), "", jobs, "", clients_table(report))
+        rates = partial(_rates, report, before, now - then)
+        tables = _tables(report, rates, pool_figures=lambda pool: _load(pool["usage"].values()))
+        yield Group(Text(f"Service at {endpoint}"), tables)
         before, then = report, now
 
 
-def _load(usages: list[dict[str, Any]]) -> tuple[str, str]:
+def _rates(report: Report, before: Report, seconds: float, job: Report) -> Row:
+    name = job["name"]
+    earlier = next((each for each in before["jobs"] if each["name"] == name), job)
+    tasks, size = (max(job[field] - earlier[field], 0) / seconds for field in ("tasks", "bytes"))
+    usages = [pool["usage"][name] for pool in report["pools"] if name in pool["usage"]]
+    return {"Tasks/s": f"{tasks:,.0f}", "Data/s": filesize.decimal(int(size)), **_load(usages)}
+
+
+def _load(usages: Collection[Report]) -> Row:
     cpus, memory = (sum(usage[name] for usage in usages) for name in ("cpus", "memory"))
-    return f"{cpus:.0%}", filesize.decimal(memory)
+    return {"CPU": f"{cpus:.0%}", "Memory": filesize.decimal(memory)}
 
 
-def _pools(report: dict[str, Any]) -> Any:
-    rows = [
-        (pool["host"], pool["pid"], pool["processes"], *_load(list(pool["usage"].values())))
+def _tables(report: Report, job_figures: Figures, pool_figures: Figures) -> Group:
+    """The pools, the jobs and the clients, each after an empty line."""
+    pools = [
+        {"Pool on": pool["host"], "PID": pool["pid"], "Processes": pool["processes"]}
+        | pool_figures(pool)
         for pool in report["pools"]
     ]
-    return table("No worker pools.", _POOL_HEADINGS, rows)
+    jobs = [
+        {"Job": job["name"], "Workers": len(job["workers"])}
+        | job_figures(job)
+        | {"Retries": job["retries"], "Cache": _cache_fill(job), "Pipe": " > ".join(job["graph"])}
+        for job in report["jobs"]
+    ]
+    clients = [
+        {
+            "Client of": job["name"],
+            "Rank": f"{client['rank']} of {client['world_size']}" if client["world_size"] else "",
+            "Host": client["host"],
+            "PID": client["pid"],
+            "Epoch": client["epoch"],
+            "Step": f"{client['step']:,}",
+            "Waited": f"{client['waited']:,.1f} s",
+        }
+        for job in report["jobs"]
+        for client in sorted(job["clients"], key=lambda client: (client["rank"], client["pid"]))
+    ]
+    kinds = {"worker pools": pools, "jobs": jobs, "clients": clients}
+    return Group(*(Group("", table(rows, f"No {kind}.")) for kind, rows in kinds.items()))
 
 
-def _jobs(report: dict[str, Any], before: dict[str, Any], seconds: float) -> Any:
-    earlier, rows = {job["name"]: job for job in before["jobs"]}, []
-    for job in report["jobs"]:
-        name = job["name"]
-        tasks, size = ((job[n] - earlier.get(name, job)[n]) / seconds for n in ("tasks", "bytes"))
-        rates = f"{max(tasks, 0):,.0f}", filesize.decimal(max(int(size), 0))
-        load = _load([pool["usage"][name] for pool in report["pools"] if name in pool["usage"]])
-        pipe = " > ".join(job["graph"])
-        rows.append(
-            (name, len(job["workers"]), *rates, *load, job["retries"], cache_fill(job), pipe)
-        )
-    return table("No jobs.", _JOB_HEADINGS, rows)
+def _cache_fill(job: Report) -> str:
+    sizes = filesize.decimal(job["cached"]), filesize.decimal(job["cache_room"])
+    return " of ".join(sizes) if job["cache_room"] else ""
 
 
 _REFRESH_SECONDS = 2
@@ -173,7 +149,7 @@ _USAGE_GAUGES = {
 class Metrics:
     """An HTTP server in a thread. It reads only the copy of the report that `refresh` takes."""
 
-    def __init__(self, address: str, take_report: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, address: str, take_report: Callable[[], Report]) -> None:
         client = lazy.require("prometheus_client", "metrics")
         self._kinds = lazy.require("prometheus_client.core", "metrics")
         self._take_report = take_report
