@@ -1,6 +1,6 @@
 """Checks of users' arguments, with messages that say what would be right.
 
-MERGED: Checking named arguments against a signature, and converting those that come as strings.
+`call` checks named arguments against a signature, and converts those that come as strings.
 """
 
 import ast
@@ -19,6 +19,16 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 from feedline.errors import ArgumentError
 
 T = TypeVar("T")
+
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_EXAMPLES: dict[Any, str] = {
+    bool: "True or False",
+    int: "an integer",
+    float: "a number",
+    tuple: "a tuple such as (3, 28, 28)",
+    **dict.fromkeys((list, Sequence), "a list such as [1, 2]"),
+    **dict.fromkeys((dict, Mapping), "a dict such as {'a': 1}"),
+}
 
 
 def integer(name: str, value: Any, minimum: int | None = 0) -> int:
@@ -59,19 +69,6 @@ def seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ArgumentError(f"{name} must be a number of seconds, not {reprlib.repr(value)}.")
     return float(value)
-
-
-_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
-_EXAMPLES: dict[Any, str] = {
-    bool: "True or False",
-    int: "an integer",
-    float: "a number",
-    tuple: "a tuple such as (3, 28, 28)",
-    list: "a list such as [1, 2]",
-    Sequence: "a list such as [1, 2]",
-    dict: "a dict such as {'a': 1}",
-    Mapping: "a dict such as {'a': 1}",
-}
 
 
 def named_parameters(function: Callable[..., Any]) -> dict[str, Parameter]:
@@ -127,14 +124,8 @@ def _annotation(function: Callable[..., Any], parameter: Parameter) -> Any:
     return type(parameter.default) if has_typed_default else Any
 
 
-def _alternatives(annotation: Any) -> list[Any]:
-    if get_origin(annotation) in (Union, UnionType):
-        return [option for member in get_args(annotation) for option in _alternatives(member)]
-    return [annotation]
-
-
 def _from_text(name: str, text: str, annotation: Any) -> Any:
-    options = _alternatives(annotation)
+    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
     if text == "None" and NoneType in options:
         return None
     kinds = [get_origin(option) or option for option in options]

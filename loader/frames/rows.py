@@ -1,15 +1,13 @@
-"""Taking data frames apart into rows that can be pickled, and building them again.
+"""The functions that the data-frame operations of `Pipe` apply to frames and their rows.
 
-A record is a row's layout, label and cells. It costs far less to send than a one-row frame.
-
-MERGED: The functions that the data-frame operations of `Pipe` apply to elements.
+Rows travel as records: a row's layout, label and cells. A record costs far less to send than a
+one-row frame.
 """
 
 import collections
 import functools
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, repeat
 from operator import itemgetter
 from typing import Any
@@ -20,6 +18,8 @@ from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.graph.node import function_name
 from feedline.lazy import require
+
+Record = tuple[bytes, Any, tuple[Any, ...]]
 
 
 def pandas() -> Any:
@@ -57,13 +57,13 @@ def __getattr__(qualified_name: str) -> Any:
     return _row_type(tuple(names))
 
 
-def cells(frame: Any) -> Iterable[tuple[Any, ...]]:
+def _row_cells(frame: Any) -> Iterable[tuple[Any, ...]]:
     has_columns = len(checked_frame(frame).columns) > 0
     return frame.itertuples(index=False, name=None) if has_columns else [()] * len(frame)
 
 
 def as_tuples(frame: Any) -> Iterator[Any]:
-    return map(row_type(checked_frame(frame).columns)._make, cells(frame))
+    return map(row_type(checked_frame(frame).columns)._make, _row_cells(frame))
 
 
 def per_row(frame: Any) -> Iterator[Any]:
@@ -75,24 +75,22 @@ class FrameBatch(list[Any]):
 
     frame: Any
 
-    @classmethod
-    def of(cls, frame: Any) -> "FrameBatch":
-        batch = cls(as_tuples(frame))
-        batch.frame = frame
-        return batch
-
     def raw_iterator(self) -> Iterator[Any]:
         return iter([self.frame])
 
 
-Record = tuple[bytes, Any, tuple[Any, ...]]
+def frame_batch(rows: Sequence[Record]) -> FrameBatch:
+    frame = frame_of(rows)
+    batch = FrameBatch(as_tuples(frame))
+    batch.frame = frame
+    return batch
 
 
 def records(frame: Any) -> Iterator[Record]:
     index = checked_frame(frame).index
     label_dtypes = list(index.dtypes) if index.nlevels > 1 else [index.dtype]
     layout = pickle.dumps((frame.columns, list(frame.dtypes), label_dtypes, list(index.names)))
-    return zip(repeat(layout), index, cells(frame))
+    return zip(repeat(layout), index, _row_cells(frame))
 
 
 def frame_of(records: Sequence[Record]) -> Any:
@@ -122,21 +120,23 @@ def _part(layout: bytes, records: Sequence[Record]) -> Any:
     return frame
 
 
-def frame_builder(columns: Sequence[Any] | None) -> Callable[[list[Any]], Any]:
-    """A function that makes one frame of a list of elements, with a row for each."""
-    if columns is not None and (isinstance(columns, str) or not isinstance(columns, Iterable)):
-        raise ArgumentError(f"to_dataframes_pipe: columns must be a list, not {columns!r}.")
-    build = partial(_frame_of_elements, None if columns is None else list(columns))
-    build.__name__ = "to_dataframe"  # type: ignore[attr-defined]
-    return build
+class FrameBuilder:
+    """Makes one frame of a list of elements, with a row for each."""
 
+    __name__ = "to_dataframe"
 
-def _frame_of_elements(columns: list[Any] | None, elements: list[Any]) -> Any:
-    if all(isinstance(element, Mapping) for element in elements):
-        return pandas().DataFrame(list(map(dict, elements)), columns=columns)
-    if columns is None:
-        columns = getattr(elements[0], "_fields", None)
-    return pandas().DataFrame(list(map(_cells_of, elements)), columns=columns)
+    def __init__(self, columns: Sequence[Any] | None) -> None:
+        if isinstance(columns, str) or not isinstance(columns, Iterable | None):
+            raise ArgumentError(f"to_dataframes_pipe: columns must be a list, not {columns!r}.")
+        self._columns = None if columns is None else list(columns)
+
+    def __call__(self, elements: list[Any]) -> Any:
+        columns = self._columns
+        if all(isinstance(element, Mapping) for element in elements):
+            return pandas().DataFrame(list(map(dict, elements)), columns=columns)
+        if columns is None:
+            columns = getattr(elements[0], "_fields", None)
+        return pandas().DataFrame(list(map(_cells_of, elements)), columns=columns)
 
 
 def _cells_of(element: Any) -> list[Any]:
@@ -158,10 +158,6 @@ class RowFilter:
     def __call__(self, frame: Any) -> Iterator[Record]:
         rows = range(len(checked_frame(frame)))
         return records(frame.iloc[[row for row in rows if self._function(frame.iloc[row])]])
-
-
-def frame_batch(rows: Sequence[Record]) -> FrameBatch:
-    return FrameBatch.of(frame_of(rows))
 
 
 def one_frame(size: int, pairs: list[tuple[Record, int]]) -> list[Any]:

@@ -21,24 +21,24 @@ _NO_AXIS = """asfreq asof autocorr backfill corr corrwith cov describe drop_dupl
     last_valid_index nlargest nsmallest pad pivot pivot_table reindex resample rolling sample
     searchsorted tail transpose unique unstack value_counts"""
 _METHODS = {*_AXIS_FIRST.split(), *_AXIS_LATER.split(), *_NO_AXIS.split()}
-ATTRIBUTES = {"T", "size", "empty", "hasnans", "is_unique"} | {
-    f"is_monotonic_{direction}" for direction in ("increasing", "decreasing")
-}
+_ATTRIBUTES = {"T", "size", "empty", "hasnans", "is_unique"}
+_ATTRIBUTES |= {"is_monotonic_increasing", "is_monotonic_decreasing"}
 # Their methods work on one cell at a time, although some have the same names.
 _ACCESSORS = "str", "dt", "list", "struct"
 # What these are indexed with is a label, a column or a place within each cell.
-NOT_BY_PLACE = *_ACCESSORS, "loc", "columns", "dtypes", "shape"
+_NOT_BY_PLACE = *_ACCESSORS, "loc", "columns", "dtypes", "shape"
+_METHODS_IN_PLACE = "insert", "pop", "update"
 _CALL_IN_TEXT = re.compile(r"(?<!\.str)(?<!\.dt)\.(\w+)\(")
 
 
-def refusal(what: str) -> ArgumentError:
+def _refusal(what: str) -> ArgumentError:
     return ArgumentError(
         f"{what} looks across rows, and would see only one frame at a time. Compute the value "
         "beforehand, or use map(fn) for one of each frame."
     )
 
 
-def check_call(
+def _check_call(
     owner: str, name: str, positional: Sequence[Any], named: Mapping[str, Any], is_frame: bool
 ) -> None:
     """`name` is a method, and `owner` the attribute that it was taken from, if any."""
@@ -63,10 +63,10 @@ def check_call(
     else:
         is_across = name in _METHODS and not is_in_row and not isinstance(first, np.ufunc)
     if is_across:
-        raise refusal(f"{name}()")
+        raise _refusal(f"{name}()")
 
 
-def is_by_position(rows: Any) -> bool:
+def _is_by_position(rows: Any) -> bool:
     """Whether this key picks some rows by their place, which would be that in each frame."""
     if isinstance(rows, slice):
         return rows != slice(None)
@@ -95,9 +95,8 @@ class Trace(NamedTuple):
 
     def then(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> "Trace":
         """The trace of a call whose arguments may hold traced values."""
-        return Trace(
-            self.frames, TracedCall(_substituted((function, positional, named), self._step_of))
-        )
+        call = _substituted((function, positional, named), self._step_of)
+        return Trace(self.frames, TracedCall(call))
 
     def _step_of(self, value: Any) -> Any:
         if not isinstance(value, Traced):
@@ -128,21 +127,21 @@ class Replay:
 
     def __init__(self, last: TracedCall) -> None:
         indices: dict[TracedCall, _ResultIndex] = {}
-        self._calls: list[Any] = []
+        self.calls: list[Any] = []
         waiting = [last]
         while waiting:
             step = waiting[-1]
-            needed = [earlier for earlier in _steps_in(step.call) if earlier not in indices]
+            needed = [each for each in _leaves(step.call, TracedCall) if each not in indices]
             waiting += needed
             if not needed and waiting.pop() not in indices:
-                indices[step] = _ResultIndex(len(self._calls) + 1)
-                self._calls.append(
+                indices[step] = _ResultIndex(len(self.calls) + 1)
+                self.calls.append(
                     _substituted(step.call, lambda v: indices[v] if type(v) is TracedCall else v)
                 )
 
     def __call__(self, frame: Any) -> Any:
         values = [checked_frame(frame)]
-        for call in self._calls:
+        for call in self.calls:
             function, positional, named = _substituted(
                 call, lambda value: values[value] if type(value) is _ResultIndex else value
             )
@@ -150,10 +149,11 @@ class Replay:
         return values[-1]
 
 
-def _steps_in(call: Any) -> list[TracedCall]:
+def _leaves(calls: Any, kind: type) -> list[Any]:
+    """The functions and arguments of this kind in the calls."""
     leaves: list[Any] = []
-    _substituted(call, leaves.append)
-    return [leaf for leaf in leaves if type(leaf) is TracedCall]
+    _substituted(calls, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
 class Traced:
@@ -170,7 +170,7 @@ class Traced:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" and options.get("axis") != 1:
-            raise refusal(f"{ufunc.__name__}.{method}()")
+            raise _refusal(f"{ufunc.__name__}.{method}()")
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return self._recorded(function, *inputs, **options)
 
@@ -197,30 +197,25 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")
 class Expression(Traced):
     """A value that is computed from each frame, such as a column."""
 
-    # If it is an attribute: its name, that of the attribute that has it, and whether a frame does.
+    # If it is an attribute: its name, and that of the attribute that has it.
     _name = _owner_name = ""
-    _is_of_frame = False
 
     def __getattr__(self, name: str) -> "Expression":
-        if name == "codes" and self._finds_categories():
-            raise refusal('astype("category"), whose codes are used,')
-        attribute = Expression(self._trace.then(getattr, self, public(name)))
+        step = self._trace.step
+        if name == "codes" and step and "category" in _leaves(Replay(step).calls, str):
+            raise _refusal('astype("category"), whose codes are used,')
+        attribute = Expression(self._trace.then(getattr, self, _public(name)))
         attribute._name, attribute._owner_name = name, self._name
         return attribute
-
-    def _finds_categories(self) -> bool:
-        leaves: list[Any] = []
-        _substituted(self._trace.step and Replay(self._trace.step)._calls, leaves.append)
-        return any(isinstance(leaf, str) and leaf == "category" for leaf in leaves)
 
     def _check_rows(self, key: Any) -> None:
         rows = key[0] if isinstance(key, tuple) and key else key
         # A number or a list may also be a column, as in `str.split(expand=True)[0]`.
         is_place = self._name in ("iloc", "iat", "values") or isinstance(rows, slice)
-        if is_place and self._name not in NOT_BY_PLACE and is_by_position(rows):
-            raise refusal("Picking rows by their place")
+        if is_place and self._name not in _NOT_BY_PLACE and _is_by_position(rows):
+            raise _refusal("Picking rows by their place")
         if self._name == "shape" and key == 0:
-            raise refusal("shape[0]")
+            raise _refusal("shape[0]")
 
     def __getitem__(self, key: Any) -> Any:
         self._check_rows(key)
@@ -229,9 +224,9 @@ class Expression(Traced):
     def __call__(self, *positional: Any, **named: Any) -> Any:
         if named.get("inplace"):
             raise ArgumentError("A traced call can't work in place. Assign its result instead.")
-        check_call(self._owner_name, self._name, positional, named, self._is_of_frame)
+        _check_call(self._owner_name, self._name, positional, named, isinstance(self, _Attribute))
         if self._name == "isin" and any(isinstance(value, Traced) for value in positional):
-            raise refusal("isin() of a column")
+            raise _refusal("isin() of a column")
         return self._recorded(operator.call, self, *positional, **named)
 
     def __bool__(self) -> NoReturn:
@@ -247,27 +242,24 @@ class Expression(Traced):
         )
 
 
-def public(name: str) -> str:
+def _public(name: str) -> str:
     """Refuse names with a leading underscore, which libraries probe for and must not find."""
     if name.startswith("_"):
         raise AttributeError(f"{name} is not traced. For a column, write pipe[{name!r}].")
-    if name in ATTRIBUTES:
-        raise refusal(f"The attribute {name} (a column would be pipe[{name!r}])")
+    if name in _ATTRIBUTES:
+        raise _refusal(f"The attribute {name} (a column would be pipe[{name!r}])")
     return name
-
-
-_METHODS_IN_PLACE = "insert", "pop", "update"
 
 
 class TracedFrame(Traced):
     """Records what is done to a frame. Results that are frames are of this same class."""
 
     def __getattr__(self, name: str) -> Expression:
-        return _Attribute(self, public(name))
+        return _Attribute(self, _public(name))
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice) and is_by_position(key):
-            raise refusal("Picking rows by their place")
+        if isinstance(key, slice) and _is_by_position(key):
+            raise _refusal("Picking rows by their place")
         trace = self._trace.then(operator.getitem, self, key)
         return type(self)(trace) if _selects_many(key) else Expression(trace)
 
@@ -296,7 +288,6 @@ class _Attribute(Expression):
         super().__init__(owner._trace.then(getattr, owner, name))
         self._owner = owner
         self._name = name
-        self._is_of_frame = True
 
     def _recorded(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
         return Expression(self._trace.then(function, *positional, **named))

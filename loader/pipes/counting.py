@@ -1,10 +1,12 @@
 """`Pipe.count`: one pass over a pipe's tallies, on a service of its own.
 
-MERGED: A graph that gives a number in place of each element, without the work that can't change it.
+The tallies come from a graph that gives a number in place of each element, without the work that
+can't change it.
 """
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -32,6 +34,8 @@ from feedline.stream.epoch import open_epoch
 from feedline.stream.lane import Executor, Meter
 
 Size = Callable[[Any], float]
+# A step for each element would cost more than most pipes' own work.
+_TALLIES_A_STEP = 1024
 
 
 class _One(OneToOne):
@@ -75,19 +79,14 @@ class Measure(OneToOne):
         return rows.with_values(call_each(context, self, partial(size_of, self._size), rows))
 
 
-def sizes(output: Node, size: Size) -> Node:
-    """The size of each element, in some order."""
-    while isinstance(output, Shuffle):
-        output = output.input
-    return Measure(output, size)
-
-
 def ones(output: Node) -> Node:
     """A 1 for each element. Only operations on whose results the count depends are run."""
     graph = Graph(output)
     looked_at: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node in looked_at or not _only_arranges(node):
+        # The number of such a node's outputs follows from those of its inputs.
+        only_arranges = isinstance(node, OneToOne | IndexOp) and not getattr(node, "by_size", False)
+        if node in looked_at or not only_arranges:
             looked_at.update((node, *node.inputs))
     made: dict[Node, Node] = {}
 
@@ -104,15 +103,6 @@ def ones(output: Node) -> Node:
     return _One(tally(output))
 
 
-def _only_arranges(node: Node) -> bool:
-    """Whether the number of its outputs follows from those of its inputs."""
-    return isinstance(node, OneToOne | IndexOp) and not getattr(node, "by_size", False)
-
-
-# A step for each element would cost more than most pipes' own work.
-_TALLIES_A_STEP = 1024
-
-
 def require_end(plan: Plan) -> None:
     if plan.graph.output.endless or plan.steps(0) == ENDLESS:
         raise ArgumentError(
@@ -126,7 +116,9 @@ def count(node: Node, size: Size | None) -> float:
     require_end(whole)
     if size is None and (length := whole.steps(0)) is not None:
         return length
-    node = ones(node) if size is None else sizes(node, size)
+    while size is not None and isinstance(node, Shuffle):  # a sum is the same in any order
+        node = node.input
+    node = ones(node) if size is None else Measure(node, size)
     # With shards a last `take` counts the elements of all, and before a `batch` those of each.
     is_batched = not fixed_shards(whole.graph)
     plan = Plan.of(Graph(Batch(node, _TALLIES_A_STEP, "keep") if is_batched else node), Settings())
@@ -147,16 +139,9 @@ def _started(plan: Plan, runtime: Runtime) -> Executor:
         placement = Placement.checked(None, None, start_method)
         return launch(plan, runtime, placement, Meter(), lambda: None, False)
 
-    # A fresh process would import the calling module too, and so count again, without end.
-    if not _is_within_import():
+    # Within an import, a fresh process would import that module too, and count again without end.
+    stack = traceback.walk_stack(sys._getframe())
+    if all(frame.f_globals.get("__name__") != "importlib._bootstrap" for frame, _ in stack):
         with contextlib.suppress(ArgumentError):  # it can't be pickled
             return with_workers("spawn")
     return with_workers("fork")
-
-
-def _is_within_import() -> bool:
-    frame = sys._getframe()
-    while frame.f_back:
-        if (frame := frame.f_back).f_globals.get("__name__") == "importlib._bootstrap":
-            return True
-    return False

@@ -10,18 +10,7 @@ from numpy.typing import ArrayLike
 
 from feedline import arguments, batchify, decoding
 from feedline.errors import ArgumentError
-from feedline.frames.rows import (
-    ByColumn,
-    RowFilter,
-    as_tuples,
-    frame_batch,
-    frame_builder,
-    joined,
-    one_frame,
-    pandas,
-    per_row,
-    records,
-)
+from feedline.frames import rows
 from feedline.frames.tracing import Replay, Trace, Traced, TracedFrame
 from feedline.graph.contexts import EpochContext, Settings
 from feedline.graph.graph import Graph
@@ -344,7 +333,7 @@ class Pipe:
         `conversion` are torch's names for `fn`, and `collate_fn` wins.
         """
         given = next(f for f in (collate_fn, fn, conversion, batchify.Stack()) if f is not None)
-        function = ByColumn(given) if isinstance(given, Mapping) else given
+        function = rows.ByColumn(given) if isinstance(given, Mapping) else given
         return Pipe(transforming.collate_node(self._node, function))
 
     def shuffle(
@@ -479,7 +468,7 @@ class Pipe:
 
     def trace_as_dataframe(self, schema_df: Any = None) -> "FramePipe":
         """Treat a pipe of data frames as one frame. `schema_df` has no effect: none is needed."""
-        pandas()
+        rows.pandas()
         return FramePipe(Trace(_frames(self)._node))
 
     def to_dataframes_pipe(
@@ -487,27 +476,27 @@ class Pipe:
     ) -> "FramePipe":
         """Frames of `dataframe_size` rows, with one row for each element."""
         size = arguments.integer("to_dataframes_pipe: dataframe_size", dataframe_size, 1)
-        return Pipe(self._node).batch(size).map(frame_builder(columns)).trace_as_dataframe()
+        return Pipe(self._node).batch(size).map(rows.FrameBuilder(columns)).trace_as_dataframe()
 
     def dataframes_as_tuples(self) -> "Pipe":
         """The rows of each frame, as named tuples without their labels."""
-        return _frames(self).flat_map(as_tuples)
+        return _frames(self).flat_map(rows.as_tuples)
 
     def dataframes_per_row(self) -> "FramePipe":
         """A frame for each row."""
-        return _frames(self).flat_map(per_row).trace_as_dataframe()
+        return _frames(self).flat_map(rows.per_row).trace_as_dataframe()
 
     def dataframes_concat(self, batch: int = 3) -> "FramePipe":
         """Join every `batch` frames into one."""
         count = arguments.integer("dataframes_concat: batch", batch, 1)
-        return _frames(self).batch(count).map(joined).trace_as_dataframe()
+        return _frames(self).batch(count).map(rows.joined).trace_as_dataframe()
 
     def dataframes_filter(self, filter_fn: Any) -> "FramePipe":
         """The rows for which `filter_fn(row)` or a traced mask holds, in frames like the first."""
         if not isinstance(filter_fn, Traced):
-            kept = _frames(self).flat_map(RowFilter(filter_fn))
+            kept = _frames(self).flat_map(rows.RowFilter(filter_fn))
         elif isinstance(self, FramePipe):
-            kept = self[filter_fn].as_datapipe().flat_map(records)
+            kept = self[filter_fn].as_datapipe().flat_map(rows.records)
         else:
             raise ArgumentError("dataframes_filter: a traced mask needs the pipe that it is from.")
         return _regrouped(kept, _frames(self))
@@ -523,7 +512,7 @@ class Pipe:
                 "buffer_size, or shuffle before .repeat()."
             )
         size = ENDLESS if buffer_size is None else buffer_size
-        return _regrouped(frames.flat_map(records).shuffle(size, seed, reshuffle), frames)
+        return _regrouped(frames.flat_map(rows.records).shuffle(size, seed, reshuffle), frames)
 
     # torch's names for them.
     _to_dataframes_pipe = to_dataframes_pipe
@@ -566,14 +555,20 @@ class Pipe:
         an attribute `kind = "element"` or `kind = "one-to-one"` makes it run in the workers.
         """
         iterables.checked_kind(cls_to_register)
+        name = function_name
+        if not isinstance(name, str) or not name.isidentifier():
+            raise ArgumentError(f"An operation's name must be an identifier, not {name!r}.")
+        if hasattr(Pipe, name):
+            raise ArgumentError(f"Pipe.{name} exists already. Give the operation another name.")
 
         def operation(*positional: Any, **named: Any) -> Pipe:
-            nodes = {name: _node_if_pipe(value) for name, value in named.items()}
+            nodes = {key: _node_if_pipe(value) for key, value in named.items()}
             given = list(map(_node_if_pipe, positional))
-            return Pipe(iterables.custom_node(function_name, cls_to_register, given, nodes))
+            return Pipe(iterables.custom_node(name, cls_to_register, given, nodes))
 
         operation.__doc__ = cls_to_register.__doc__
-        _add_operation(function_name, operation)
+        Pipe.functions[name] = operation
+        setattr(Pipe, name, operation)
 
 
 _NO_OPERATIONS = "count", "explain", "register_datapipe_as_function"
@@ -614,13 +609,8 @@ class FramePipe(TracedFrame, Pipe):
         """Replace each frame by the frame `fn(frame)`."""
         return self.as_datapipe().map(fn, input_col, output_col).trace_as_dataframe()
 
-    def filter(self, filter_fn: Any) -> Pipe:  # type: ignore[override]
-        return self.dataframes_filter(filter_fn)
-
-    def shuffle(  # type: ignore[override]
-        self, buffer_size: int | None = None, seed: int | None = None, reshuffle: bool = True
-    ) -> Pipe:
-        return self.dataframes_shuffle(buffer_size, seed, reshuffle)
+    filter = Pipe.dataframes_filter  # type: ignore[assignment]
+    shuffle = Pipe.dataframes_shuffle  # type: ignore[assignment]
 
     def concat(self, *others: Pipe) -> Pipe:
         if not all(isinstance(other, FramePipe) for other in others):
@@ -629,7 +619,7 @@ class FramePipe(TracedFrame, Pipe):
 
     def groupby(self, group_key_fn: Callable[[Any], Any], **options: Any) -> Pipe:
         """Lists of one-row frames with equal keys."""
-        return self.as_datapipe().flat_map(per_row).groupby(group_key_fn, **options)
+        return self.as_datapipe().flat_map(rows.per_row).groupby(group_key_fn, **options)
 
     def batch(
         self,
@@ -640,8 +630,8 @@ class FramePipe(TracedFrame, Pipe):
         wrapper_class: Callable[[list[Any]], Any] = list,
     ) -> Pipe:
         """Lists of rows, each with the attribute `frame`."""
-        rows = self.as_datapipe().flat_map(records)
-        batches = rows.batch(batch_size, drop_last, last).map(frame_batch)
+        records = self.as_datapipe().flat_map(rows.records)
+        batches = records.batch(batch_size, drop_last, last).map(rows.frame_batch)
         return batches if wrapper_class is list else batches.map(wrapper_class)
 
     def collate(self, *positional: Any, **named: Any) -> NoReturn:
@@ -652,21 +642,12 @@ def _frames(pipe: Pipe) -> Pipe:
     return pipe.as_datapipe() if isinstance(pipe, FramePipe) else pipe
 
 
-def _regrouped(rows: Pipe, frames: Pipe) -> FramePipe:
+def _regrouped(records: Pipe, frames: Pipe) -> FramePipe:
     """These records in frames as long as the first of `frames` that has any rows."""
     sizes = frames.map(len).filter(bool).take(1).flat_map(itertools.repeat)
-    sized = Pipe(zipping.Zip(rows._node, sizes._node))
-    windows = sized.group_by_window(operator.itemgetter(1), one_frame, None, int)
+    sized = Pipe(zipping.Zip(records._node, sizes._node))
+    windows = sized.group_by_window(operator.itemgetter(1), rows.one_frame, None, int)
     return windows.trace_as_dataframe()
-
-
-def _add_operation(name: str, method: Callable[..., Any]) -> None:
-    if not isinstance(name, str) or not name.isidentifier():
-        raise ArgumentError(f"An operation's name must be an identifier, not {name!r}.")
-    if hasattr(Pipe, name):
-        raise ArgumentError(f"Pipe.{name} exists already. Give the operation another name.")
-    Pipe.functions[name] = method
-    setattr(Pipe, name, method)
 
 
 def functional_datapipe(name: str) -> Callable[[Class], Class]:
