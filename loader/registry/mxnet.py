@@ -13,12 +13,7 @@ from feedline.datasets.any_data import source
 from feedline.errors import ArgumentError
 from feedline.pipes.pipe import Pipe
 
-# By MXNet's type flag.
-_DTYPES = dict(
-    enumerate(
-        [None, "float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"], -1
-    )
-)
+_DTYPES_BY_FLAG = "float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"
 
 
 class _StackFields(batchify.Stack):
@@ -45,8 +40,9 @@ def PadBatchify(
     pad_val: float = 0, dtype: int = -1, round_to: int = -1, use_shared_mem: bool = False
 ) -> batchify.Pad:
     """Pad, with MXNet's type flag as `dtype`, and -1 for what isn't set."""
-    arguments.choice("PadBatchify: dtype", dtype, list(_DTYPES))
-    return _PadEveryAxis(pad_val, _DTYPES[dtype], None if round_to == -1 else round_to)
+    dtypes = {-1: None, **dict(enumerate(_DTYPES_BY_FLAG))}
+    arguments.choice("PadBatchify: dtype", dtype, list(dtypes))
+    return _PadEveryAxis(pad_val, dtypes[dtype], None if round_to == -1 else round_to)
 
 
 def GroupBatchify(functions: Sequence[Callable[[Any], Any]]) -> batchify.Group:

@@ -1,31 +1,209 @@
-"""MXNet's iterators over arrays, image records, MNIST, CSV and LibSVM files."""
+"""MXNet's iterators: `DataIter` over any pipe, and those over arrays and files."""
 
 import math
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline import arguments, transforms, vision
+from feedline.client.control import control_of, has_length
+from feedline.client.loader import Loader
 from feedline.datasets.any_data import source
 from feedline.datasets.arrays.array_files import read_idx
 from feedline.datasets.lines.libsvm import LibSVM
 from feedline.datasets.lines.line_rows import LineFormat, LineRows
 from feedline.datasets.records.recordio import ImageRecord
-from feedline.errors import ArgumentError, DataError
+from feedline.errors import ArgumentError, DataError, FeedlineError
 from feedline.example import Example
-from feedline.iterators.base import DataIter, part_of
+from feedline.graph.node import Expansion, Node
 from feedline.ops.batch import Last
 from feedline.ops.zipping import Zip
-from feedline.pipes.pipe import Pipe
+from feedline.pipes.pipe import Pipe, nodes_of
 from feedline.storage import files
 from feedline.vision.images import opencv
 
+__all__ = [
+    "CSVIter",
+    "DataBatch",
+    "DataInst",
+    "DataIter",
+    "ImageRecordIter",
+    "LibSVMIter",
+    "MNISTIter",
+    "NDArrayIter",
+]
+
+_END = object()
+_DATA_AND_LABEL = "data", "softmax_label"
 _LAST: dict[str, Last] = {"pad": "pad", "discard": "drop", "roll_over": "rollover"}
+
+
+@dataclass(eq=False)
+class DataInst:
+    """One sample: its source index, and its fields."""
+
+    index: int
+    data: list[Any]
+    extra_data: str = ""
+
+
+@dataclass(eq=False)
+class DataBatch:
+    """An array for each field, and a source index for each row.
+
+    The last `num_batch_padd` rows are filler.
+    """
+
+    data: list[Any]
+    index: NDArray[np.uint64]
+    extra_data: str = ""
+    num_batch_padd: int = 0
+
+
+class DataIter:
+    """Steps through a pipe, giving a `DataBatch` for each batch or a `DataInst` for each sample.
+
+    `options` are those of `Loader`. Without them it works in this process, as the only rank.
+    """
+
+    _value: DataBatch | DataInst | None
+
+    def __init__(self, pipe: Pipe, data_names: Sequence[str] = (), **options: Any) -> None:
+        owner = type(self).__name__
+        (node,) = nodes_of(owner, [pipe])
+        own = arguments.named_parameters(type(self))
+        known = [name for name in arguments.named_parameters(Loader) if name != "pipe"]
+        arguments.refuse_unknown(owner, options, [*own, *known, "prefetch_buffer"])
+        if isinstance(data_names, str):
+            raise ArgumentError(f"{owner}: data_names must be a list, such as [{data_names!r}].")
+        if "prefetch_buffer" in options:
+            if "prefetch" in options:
+                raise ArgumentError(f"{owner}: prefetch_buffer is prefetch. Give only one.")
+            options["prefetch"] = options.pop("prefetch_buffer")
+        if options.keys().isdisjoint(("address", "cluster")):
+            options.setdefault("workers", 0)
+        # MXNet's scripts divide the data themselves, and must not have it divided again.
+        if options.keys().isdisjoint(("rank", "world_size", "group")):
+            options.update(rank=0, world_size=1)
+
+        self.data_names = list(data_names)
+        self._gives_batches = _gives_batches(node)
+        options["pipe"] = pipe.collate() if node.batched else pipe
+        self._loader: Loader = arguments.call(owner, Loader, options)
+        self._rewind()
+
+    @classmethod
+    def init(cls, kwargs: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> Self:
+        """An iterator from pairs of a name and a value, where values may be strings."""
+        iterator: Self = arguments.call(cls.__name__, cls, dict(kwargs))
+        return iterator
+
+    def before_first(self) -> None:
+        """Go to the start of the next epoch, unless nothing was asked of this one."""
+        if self._value is not None:
+            control_of(self._loader).end_epoch()
+        self._rewind()
+
+    reset = before_first
+
+    def hard_reset(self) -> None:
+        """Go to the start of the first epoch, which forgets samples that were rolled over."""
+        control_of(self._loader).go_to_epoch(0)
+        self._rewind()
+
+    def next(self) -> bool:
+        """Move to the next value. False at the end of the epoch, until `before_first`."""
+        self._value = None
+        element = next(self._elements, _END)
+        if element is _END:
+            return False
+        info, fields = self._loader.info, _fields(element)
+        assert info
+        if not self.data_names:
+            names = element if isinstance(element, Mapping) else getattr(element, "_fields", ())
+            self.data_names = list(map(str, names))
+        index = np.asarray(info.index).astype(np.uint64)
+        if self._gives_batches:
+            self._value = DataBatch(fields, index, "", info.padding)
+        else:
+            self._value = DataInst(int(index.flat[0]), fields)
+        return True
+
+    def value(self) -> DataBatch | DataInst:
+        """What `next` moved to. It stays valid after later calls."""
+        if self._value is None:
+            raise FeedlineError("There is no value here. Call value() after next() returns True.")
+        return self._value
+
+    def set_data_name(self, name: str) -> None:
+        self.data_names.append(name)
+
+    def len_hint(self) -> int:
+        """The number of values in the epoch, or -1 if that is unknown."""
+        return len(self._loader) if has_length(self._loader) else -1
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        self._loader.load_state_dict(state_dict, strict)
+        self._rewind()
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> DataBatch | DataInst:
+        if not self.next():
+            raise StopIteration
+        return self.value()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _rewind(self) -> None:
+        self._elements = iter(self._loader)
+        self._value = None
+
+
+def _gives_batches(node: Node) -> bool:
+    """Whether its elements are batches, collated or not."""
+    if node.batched or isinstance(node, Expansion):
+        return node.batched
+    return any(map(_gives_batches, node.inputs))
+
+
+def _fields(element: Any) -> list[Any]:
+    if isinstance(element, Mapping):
+        return list(element.values())
+    is_record = isinstance(element, tuple) or (
+        # Stacking leaves strings and other objects in a list, which is one field.
+        isinstance(element, list) and all(hasattr(field, "shape") for field in element)
+    )
+    return list(element) if is_record else [element]
+
+
+def _part_of(owner: str, rows: Pipe, num_parts: int, part_index: int) -> Pipe:
+    """One of `num_parts` runs of rows, as equal as they go."""
+    parts = arguments.integer(f"{owner}: num_parts", num_parts, 1)
+    part = arguments.integer(f"{owner}: part_index", part_index)
+    if part >= parts:
+        raise ArgumentError(f"{owner}: part_index must be below num_parts={parts}.")
+    if parts == 1:
+        return rows
+    return rows.take(len(rows) * (part + 1) // parts).skip(len(rows) * part // parts)
 
 
 class NDArrayIter(DataIter):
@@ -122,7 +300,7 @@ class ImageRecordIter(DataIter):
             raise ArgumentError("ImageRecordIter: data_shape must be (1 or 3, height, width).")
         channels, height, width = data_shape
         records = ImageRecord(path_imgrec, path_imgidx or None)
-        rows = part_of("ImageRecordIter", records, num_parts, part_index)
+        rows = _part_of("ImageRecordIter", records, num_parts, part_index)
         rows = (rows.shuffle() if shuffle else rows).map(vision.Decode())
         rows = rows.map(vision.Resize(resize)) if resize > 0 else rows
         labels = arguments.integer("ImageRecordIter: label_width", label_width, 1)
@@ -135,7 +313,7 @@ class ImageRecordIter(DataIter):
         rows = rows.map(transforms.Normalize(mean, std / scale))
         if preprocess_threads is not None:
             options.setdefault("workers", preprocess_threads)
-        super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
+        super().__init__(rows.batch(batch_size, last="pad"), _DATA_AND_LABEL, **options)
 
 
 class _Fitted:
@@ -150,11 +328,9 @@ class _Fitted:
             raise ValueError(f"it has {label.size} labels. Pass label_width={label.size}.")
         rows, columns = image.shape[:2]
         if (growth := max(self._height / rows, self._width / columns)) > 1:
-            size = (
-                max(round(rows * growth), self._height),
-                max(round(columns * growth), self._width),
-            )
-            image = vision.Resize(size)(image)
+            height = max(round(rows * growth), self._height)
+            width = max(round(columns * growth), self._width)
+            image = vision.Resize((height, width))(image)
         if self._channels == 1:
             image = opencv().cvtColor(image, opencv().COLOR_RGB2GRAY)[..., None]
         return Example(image, label)
@@ -196,10 +372,10 @@ class MNISTIter(DataIter):
         count, height, width = images.shape
         shape = (height * width,) if flat else (1, height, width)
         rows = source((images.reshape(count, *shape), labels))
-        rows = part_of("MNISTIter", rows, num_parts, part_index)
+        rows = _part_of("MNISTIter", rows, num_parts, part_index)
         rows = rows.shuffle(seed=seed, reshuffle=False) if shuffle else rows
         batches = rows.batch(batch_size, drop_last=True).collate().map(_as_floats)
-        super().__init__(batches, ["data", "softmax_label"], **options)
+        super().__init__(batches, _DATA_AND_LABEL, **options)
 
 
 def _as_floats(batch: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -233,8 +409,8 @@ class CSVIter(DataIter):
             labels = _arrays(label_csv, "label_shape", label_shape, dtype)
             if sum(1 for _ in labels) < sum(1 for _ in rows):
                 raise DataError(f"{label_csv} has fewer rows than {data_csv}. Check label_csv.")
-            rows = Pipe(Zip(rows._node, labels._node))  # MXNet allows labels to spare
-        super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
+            rows = Pipe(Zip(*nodes_of("CSVIter", [rows, labels])))  # MXNet allows labels to spare
+        super().__init__(rows.batch(batch_size, last="pad"), _DATA_AND_LABEL, **options)
 
 
 class LibSVMIter(DataIter):
@@ -254,8 +430,8 @@ class LibSVMIter(DataIter):
         if len(data_shape) != 1:
             raise ArgumentError("LibSVMIter: data_shape must be (number of features,).")
         rows: Pipe = LibSVM(data_libsvm, data_shape[0], zero_based=True)
-        rows = part_of("LibSVMIter", rows, num_parts, part_index)
-        super().__init__(rows.batch(batch_size, last="pad"), ["data", "softmax_label"], **options)
+        rows = _part_of("LibSVMIter", rows, num_parts, part_index)
+        super().__init__(rows.batch(batch_size, last="pad"), _DATA_AND_LABEL, **options)
 
 
 def _arrays(path: files.Path, option: str, shape: Sequence[int], dtype: str) -> Pipe:
