@@ -4,6 +4,7 @@ import heapq
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +16,8 @@ _MOST_KEPT_A_WORKER = 2
 # What a client of a shared pool goes round in: its credit, the batches that it holds, and a few to
 # keep. It must stay below the 128 slots that a client keeps mapped, and pinned for its GPU.
 _USUAL_A_WORKER, _USUAL_BESIDES, _MOST_USUAL = 3, 16, 96
+_LANE_BITS = 40
+_NOT_BEGUN = Progress(0, 0, 0.0)
 
 
 class SlotTable:
@@ -76,26 +79,22 @@ class SlotTable:
             self.free(slot, worker)
 
 
-_LANE_BITS = 40
-
-
+@dataclass(eq=False)
 class ClientState:
     """A loader, or a sequencer: whoever has lanes, and an arena for their results."""
 
-    def __init__(self, peer: bytes, number: int, arena: str, opening: OpenJob | None) -> None:
-        """`opening` is None for a sequencer."""
-        self.peer = peer
-        self.arena = arena
-        self.opening = opening
-        self.slots = SlotTable()
-        self.groups: dict[int, LaneGroup] = {}
-        self.progress = Progress(0, 0, 0.0)
-        self.heard_at = 0.0
-        self._number = number
+    peer: bytes
+    number: int
+    arena: str
+    opening: OpenJob | None  # None for a sequencer
+    heard_at: float
+    slots: SlotTable = field(default_factory=SlotTable)
+    groups: "dict[int, LaneGroup]" = field(default_factory=dict)
+    progress: Progress = _NOT_BEGUN
 
     def lane_number(self, own_number: int) -> int:
         """Each client numbers its lanes from 0, and workers must tell them all apart."""
-        return self._number << _LANE_BITS | own_number
+        return self.number << _LANE_BITS | own_number
 
     def report(self) -> dict[str, Any]:
         assert self.opening

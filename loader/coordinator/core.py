@@ -1,6 +1,7 @@
 """The coordinator's core: events in, messages out. It has no socket and no clock."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from feedline.coordinator.client import ClientState
@@ -11,6 +12,7 @@ from feedline.protocol.messages import Frame, Message, Sender
 _FIRST_WAIT_SECONDS = 2.0
 
 
+@dataclass
 class BundleRelay:
     """An unshared job's bundle comes with its client, and is kept for pools that join later.
 
@@ -18,40 +20,44 @@ class BundleRelay:
     and stored once, however many clients there are.
     """
 
-    def __init__(
-        self, job: str, send: Sender, loaders: Collection[bytes], kept: Sequence[Frame] | None
-    ) -> None:
-        """`loaders` stays current. `kept` is None for a shared job."""
-        self._job = job
-        self._send = send
-        self._loaders = loaders
-        self._kept = kept
-        self._waiting_pools: list[bytes] = []
-        self._asked: list[bytes] = []
-        self._seconds_left = 0.0
+    job: str
+    send: Sender
+    loaders: Collection[bytes]  # the job keeps it current
+    kept: Sequence[Frame] | None  # None for a shared job
+    waiting_pools: list[bytes] = field(default_factory=list)
+    asked: list[bytes] = field(default_factory=list)
+    seconds_left: float = 0.0
 
     def start_in(self, pool: bytes) -> None:
-        if self._kept is None:
-            self._waiting_pools.append(pool)
+        if self.kept is None:
+            self.waiting_pools.append(pool)
             self.pass_time(0)
-        elif self._kept:
-            self._send(pool, messages.StartJob(self._job), self._kept)
+        elif self.kept:
+            self.send(pool, messages.StartJob(self.job), self.kept)
 
     def arrived(self, frames: Sequence[Frame]) -> None:
-        for pool in self._waiting_pools:
-            self._send(pool, messages.StartJob(self._job), frames)
-        self._waiting_pools, self._asked, self._seconds_left = [], [], 0
+        for pool in self.waiting_pools:
+            self.send(pool, messages.StartJob(self.job), frames)
+        self.waiting_pools, self.asked, self.seconds_left = [], [], 0
 
     def pass_time(self, seconds: float) -> None:
         """The client that was asked may be stopped, or in a long step. Then ask twice as many."""
-        self._seconds_left -= seconds
-        if self._waiting_pools and self._seconds_left <= 0:
+        self.seconds_left -= seconds
+        if self.waiting_pools and self.seconds_left <= 0:
             # The latest to come are the most likely to be waiting for a batch.
-            others = [peer for peer in self._loaders if peer not in self._asked][::-1]
-            for peer in others[: len(self._asked) + 1]:
-                self._asked.append(peer)
-                self._send(peer, messages.Bundle(), ())
-                self._seconds_left = _FIRST_WAIT_SECONDS
+            others = [peer for peer in self.loaders if peer not in self.asked][::-1]
+            for peer in others[: len(self.asked) + 1]:
+                self.asked.append(peer)
+                self.send(peer, messages.Bundle(), ())
+                self.seconds_left = _FIRST_WAIT_SECONDS
+
+
+@dataclass
+class _Pool:
+    ready: messages.PoolReady
+    # Its latest `Usage`.
+    usage: tuple[tuple[str, float, int], ...] = ()
+    silent_seconds: float = 0.0
 
 
 class Received(NamedTuple):
@@ -90,9 +96,7 @@ class Coordinator:
 
     def __init__(self) -> None:
         self.jobs: dict[str, JobState] = {}
-        self._pools: dict[bytes, messages.PoolReady] = {}
-        self._usage: dict[bytes, messages.Usage] = {}
-        self._silences: dict[bytes, float] = {}
+        self._pools: dict[bytes, _Pool] = {}
         self._bundles: dict[str, BundleRelay] = {}
         # The job of each client, worker and sequencer.
         self._jobs_by_peer: dict[bytes, JobState] = {}
@@ -117,10 +121,10 @@ class Coordinator:
             job.pass_time(seconds)
         for bundle in self._bundles.values():
             bundle.pass_time(seconds)
-        for peer, pool in self._pools.items():
-            self._silences[peer] = self._silences.get(peer, 0) + seconds
-            for job in self.jobs.values() if self._silences[peer] > SILENT_SECONDS else ():
-                job.give_up_on(pool)
+        for pool in self._pools.values():
+            pool.silent_seconds += seconds
+            for job in self.jobs.values() if pool.silent_seconds > SILENT_SECONDS else ():
+                job.give_up_on(pool.ready)
 
     def _send(self, peer: bytes, message: Message, frames: Sequence[Frame] = ()) -> None:
         self._outbox.append(Send(peer, message, frames))
@@ -134,12 +138,12 @@ class Coordinator:
             self._from_client(job, job.clients[peer], message, frames)
         elif job:
             self._from_worker(job, peer, message, frames)
-        elif peer in self._pools:
-            self._silences[peer] = 0
+        elif pool := self._pools.get(peer):
+            pool.silent_seconds = 0
             if isinstance(message, messages.PoolReady):
-                self._pools[peer] = message
+                pool.ready = message
             elif isinstance(message, messages.Usage):
-                self._usage[peer] = message
+                pool.usage = message.jobs
         else:
             self._from_newcomer(peer, message, frames)
 
@@ -151,7 +155,7 @@ class Coordinator:
             if not (worker := job.workers[peer]).has_answered:
                 worker.has_answered = True
                 for pool, known in self._pools.items():
-                    if known.pool == worker.ready.pool:
+                    if known.ready.pool == worker.ready.pool:
                         self._send(pool, messages.JobWorks(job.name))
         elif isinstance(message, messages.Leaving):
             job.let_go(peer)
@@ -205,7 +209,7 @@ class Coordinator:
             case messages.OpenJob():
                 self._open_job(peer, message, frames)
             case messages.PoolReady():
-                self._pools[peer] = message
+                self._pools[peer] = _Pool(message)
                 for bundle in self._bundles.values():
                     bundle.start_in(peer)
             case messages.WorkerReady(name):
@@ -216,7 +220,7 @@ class Coordinator:
                 self._carry_on(self.jobs[name])
             case messages.Scale(processes, host, pid) if 0 <= processes <= messages.MOST_PROCESSES:
                 for pool, known in self._pools.items():
-                    if (known.host, known.pid) == (host, pid):
+                    if (known.ready.host, known.ready.pid) == (host, pid):
                         self._send(pool, message)
                 self._send(peer, messages.Status(self.report()))
             case messages.Probe() | messages.Leaving():
@@ -236,8 +240,6 @@ class Coordinator:
 
     def _lose(self, peer: bytes) -> None:
         self._pools.pop(peer, None)
-        self._usage.pop(peer, None)
-        self._silences.pop(peer, None)
         if not (job := self._jobs_by_peer.get(peer)):
             return
         job.lose(peer)
@@ -249,13 +251,14 @@ class Coordinator:
                 self._send(pool, messages.StopJob(job.name))
         self._carry_on(job)
 
-    def _usage_of(self, pool: bytes) -> dict[str, Any]:
-        (jobs,) = self._usage.get(pool, ((),))
-        return {
+    def _pool_report(self, pool: _Pool) -> dict[str, Any]:
+        usage = {
             self.jobs[name].shown_name: {"cpus": cpus, "memory": memory}
-            for name, cpus, memory in jobs
+            for name, cpus, memory in pool.usage
             if name in self.jobs
         }
+        ready = pool.ready
+        return {"host": ready.host, "pid": ready.pid, "processes": ready.processes, "usage": usage}
 
     def report(self) -> dict[str, Any]:
         """What `feedline status` shows.
@@ -266,14 +269,6 @@ class Coordinator:
         for pool in self._pools:
             self._send(pool, messages.AskStatus())
         return {
-            "pools": [
-                {
-                    "host": pool.host,
-                    "pid": pool.pid,
-                    "processes": pool.processes,
-                    "usage": self._usage_of(peer),
-                }
-                for peer, pool in self._pools.items()
-            ],
+            "pools": [self._pool_report(pool) for pool in self._pools.values()],
             "jobs": [job.report() for job in self.jobs.values() if job.loaders],
         }

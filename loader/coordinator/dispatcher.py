@@ -1,6 +1,6 @@
 """Handing one job's ranges to its workers, and their results to its clients.
 
-MERGED: A job's workers: who is connected, who has room for a task, and who has made which steps.
+For that it records who is connected, who has room for a task, and who has made which steps.
 """
 
 import bisect
@@ -19,6 +19,8 @@ from feedline.protocol.messages import KEPT_BYTES, Frame, Request, Sender, Worke
 _start = attrgetter("start")
 # Allows for the objects of small steps, which a worker counts and a result's size doesn't show.
 _LEAST_STEP_BYTES = 1000
+# A second task waits in the worker, to save the round trip, unless the first is likely to be long.
+_SHORT_TASK_SECONDS = 0.05
 
 
 @dataclass(eq=False)
@@ -72,10 +74,6 @@ class RecentSteps:
             del self._by_series[made.series]
 
 
-# A second task waits in the worker, to save the round trip, unless the first is likely to be long.
-_SHORT_TASK_SECONDS = 0.05
-
-
 class Assignment(NamedTuple):
     """A task that a worker has been sent and hasn't answered, with the slot for its result."""
 
@@ -92,12 +90,12 @@ class Assignment(NamedTuple):
 
 @dataclass
 class WorkerRecord:
-    """What the coordinator knows of one worker process."""
+    """What the coordinator knows of one worker or sequencer."""
 
     peer: bytes
     ready: WorkerReady
     heard_at: float
-    # It answers them in this order.
+    # A worker answers them in this order.
     tasks: deque[Assignment] = field(default_factory=deque)
     has_answered: bool = False
     is_leaving: bool = False
@@ -110,8 +108,6 @@ class WorkerTable:
 
     def __init__(self) -> None:
         self.connected: dict[bytes, WorkerRecord] = {}
-        # The latest worker of each pool and number, connected or not.
-        self.seats: dict[tuple[int, int], WorkerRecord] = {}
         self.largest_size = 1
         self._numbered: dict[int, bytes] = {}
         # Those with no task, and with room for a second. In a plain dict, finding the first entry
@@ -124,7 +120,7 @@ class WorkerTable:
         return bool(self._idle or self._nearly_idle)
 
     def add(self, worker: WorkerRecord) -> None:
-        self.connected[worker.peer] = self.seats[worker.ready.pool, worker.ready.number] = worker
+        self.connected[worker.peer] = worker
         self._numbered[worker.ready.number] = worker.peer
         self.largest_size = max(self.largest_size, len(self.connected))
         self.refile(worker)
@@ -162,12 +158,12 @@ class WorkerTable:
 class Dispatcher:
     """The lanes that a job's workers serve, and who does which of their tasks."""
 
-    def __init__(self, send: Sender, workers: WorkerTable) -> None:
+    def __init__(self, send: Sender) -> None:
+        self.workers = WorkerTable()
         # By the number of each lane, its group.
         self.lanes: dict[int, LaneGroup] = {}
         self.tasks_done = self.bytes_sent = 0
         self._send = send
-        self._workers = workers
         self._task_numbers = count()
         self._costs: dict[int, Cost] = {}
         # The groups that may have work to give out, in the order of their turns.
@@ -182,9 +178,7 @@ class Dispatcher:
     def has_pending_work(self) -> bool:
         return any(group.lanes[number].pending for number, group in self.lanes.items())
 
-    def request(
-        self, client: ClientState, request: messages.Request, frames: Sequence[Frame]
-    ) -> None:
+    def request(self, client: ClientState, request: Request, frames: Sequence[Frame]) -> None:
         if (number := client.lane_number(request.lane)) not in self.lanes:
             if request.group not in client.groups:
                 client.groups[request.group] = LaneGroup(client)
@@ -230,19 +224,19 @@ class Dispatcher:
     def _workers_for(self, group: LaneGroup) -> int:
         """The group's part of the workers, by which its credit is measured."""
         groups = max(self._groups[bool(group.client.opening)], 1)
-        return max(-(-len(self._workers.connected) // groups), 1)
+        return max(-(-len(self.workers.connected) // groups), 1)
 
     def _shares_pool(self, group: LaneGroup) -> bool:
         return bool(group.client.opening) and self._groups[True] > 1
 
     def add_worker(self, worker: WorkerRecord) -> None:
-        self._workers.add(worker)
+        self.workers.add(worker)
         for number in self.lanes:  # credit grows with the workers
             self._wake(number)
 
     def remove_worker(self, peer: bytes) -> int:
         """Returns how many tasks go to others. Their slots stay lent until its seat is vacated."""
-        worker = self._workers.remove(peer)
+        worker = self.workers.remove(peer)
         self._recent.forget(peer)
         for lane, work, *_ in worker.tasks:
             lane.put_back(work)
@@ -257,11 +251,11 @@ class Dispatcher:
 
     def result(self, peer: bytes, result: messages.Result, frames: Sequence[Frame]) -> bool:
         """Whether it answers the worker's oldest task. Any other is ignored."""
-        worker = self._workers.connected[peer]
+        worker = self.workers.connected[peer]
         if not worker.tasks or worker.tasks[0].number != result.task:
             return False
         lane, work, slot, _, group, made, is_copy = worker.tasks.popleft()
-        self._workers.refile(worker)
+        self.workers.refile(worker)
         size = result.slot_bytes + sum(map(len, frames))
         if made:
             self._recent.finish(made, result.position - work.start, size)
@@ -296,7 +290,7 @@ class Dispatcher:
     def dispatch(self) -> None:
         """Give out all the work for which there is credit and a free worker, a group at a time."""
         passed_over = []
-        while self._turns and self._workers.has_room:
+        while self._turns and self.workers.has_room:
             group, _ = self._turns.popitem(last=False)
             if self._give_task(group):
                 self._turns[group] = None
@@ -310,23 +304,23 @@ class Dispatcher:
         """Copies of other clients' steps cost next to nothing, so they don't use up the turn."""
         while self._give_copy(group):
             pass
-        if self._workers.has_room:
+        if self.workers.has_room:
             # A client stays with the workers that have its slots mapped, while they are free.
             preferred = group.client.slots.kept if self._shares_pool(group) else ()
             for lane, index in group.work_with_credit(self._workers_for(group)):
-                if worker := self._workers.free_for(lane.pending[index], preferred):
+                if worker := self.workers.free_for(lane.pending[index], preferred):
                     self._assign(worker, group, lane, index)
                     return True
-        return bool(group.runnable) and not self._workers.has_room
+        return bool(group.runnable) and not self.workers.has_room
 
     def _give_copy(self, group: LaneGroup) -> bool:
         if not any(map(self._is_read_twice, group.stream_lanes.values())):
             return False
         for lane, index in group.work_with_credit(self._workers_for(group)):
             made = self._recent.find(lane.request, lane.pending[index].start)
-            if made and not self._workers.connected[made.worker].is_leaving:
+            if made and not self.workers.connected[made.worker].is_leaving:
                 stop = made.stop - lane.request.first_step
-                self._assign(self._workers.connected[made.worker], group, lane, index, stop)
+                self._assign(self.workers.connected[made.worker], group, lane, index, stop)
                 return True
         return False
 
@@ -348,7 +342,7 @@ class Dispatcher:
         slot = group.client.slots.lend(worker.peer, workers if self._shares_pool(group) else None)
         number = next(self._task_numbers)
         worker.tasks.append(Assignment(lane, work, slot, number, group, made, bool(copy_until)))
-        self._workers.refile(worker)
+        self.workers.refile(worker)
         task = messages.Task(
             lane=lane.number,
             stage=lane.stage,

@@ -5,10 +5,10 @@ from itertools import count
 from typing import Any
 
 from feedline.coordinator.client import ClientState
-from feedline.coordinator.dispatcher import Dispatcher, WorkerRecord, WorkerTable
+from feedline.coordinator.dispatcher import Dispatcher, WorkerRecord
 from feedline.coordinator.sequencers import Sequencers
 from feedline.protocol import messages
-from feedline.protocol.messages import NOWHERE, SEQUENCER, Frame, Message, Sender
+from feedline.protocol.messages import NOWHERE, SEQUENCER, Frame, Message, Request, Sender
 
 _MOST_DEATHS_A_WORKER = 8
 PATIENCE_SECONDS = 60
@@ -29,10 +29,11 @@ class JobState:
         self.loaders: dict[bytes, ClientState] = {}
         # All peers that have lanes: the loaders and the sequencers.
         self.clients: dict[bytes, ClientState] = {}
-        self._worker_table = WorkerTable()
-        self.workers = self._worker_table.connected
-        self.dispatcher = Dispatcher(send, self._worker_table)
+        self.dispatcher = Dispatcher(send)
+        self.workers = self.dispatcher.workers.connected
         self.sequencers = Sequencers(send)
+        # The latest worker or sequencer of each pool and number, connected or not.
+        self._seats: dict[tuple[int, int], WorkerRecord] = {}
         self._send = send
         self._jobs_by_peer = jobs_by_peer
         self._client_numbers = count()
@@ -52,9 +53,9 @@ class JobState:
 
     def _add_client(self, peer: bytes, arena: str, opening: messages.OpenJob | None) -> ClientState:
         self._jobs_by_peer[peer] = self
-        self.clients[peer] = client = ClientState(peer, next(self._client_numbers), arena, opening)
-        client.heard_at = self.clock
-        return client
+        number = next(self._client_numbers)
+        self.clients[peer] = ClientState(peer, number, arena, opening, self.clock)
+        return self.clients[peer]
 
     def _lose_client(self, peer: bytes) -> None:
         client = self.clients.pop(peer)
@@ -83,9 +84,7 @@ class JobState:
             self._close_lanes_of(client)
         self._tell_loaders(messages.JobFailed(self.name, reason))
 
-    def request(
-        self, client: ClientState, request: messages.Request, frames: Sequence[Frame]
-    ) -> None:
+    def request(self, client: ClientState, request: Request, frames: Sequence[Frame]) -> None:
         server = self.sequencers if request.to_sequencer else self.dispatcher
         server.request(client, request, frames)
 
@@ -105,12 +104,13 @@ class JobState:
         if not self._vacate((ready.pool, ready.number), ready.at):
             return
         self._seconds_without_workers = 0
+        worker = self._seats[ready.pool, ready.number] = WorkerRecord(peer, ready, self.clock)
         if ready.number == SEQUENCER:
             self._add_client(peer, ready.arena, None)
-            self.sequencers.add(peer, ready)
+            self.sequencers.add(worker)
         else:
             self._jobs_by_peer[peer] = self
-            self.dispatcher.add_worker(WorkerRecord(peer, ready, self.clock))
+            self.dispatcher.add_worker(worker)
 
     def result(self, peer: bytes, result: messages.Result, frames: Sequence[Frame]) -> None:
         if peer in self.sequencers.connected:
@@ -122,7 +122,7 @@ class JobState:
 
     def let_go(self, peer: bytes) -> None:
         self.workers[peer].is_leaving = True
-        self._worker_table.refile(self.workers[peer])
+        self.dispatcher.workers.refile(self.workers[peer])
 
     def dismiss(self, peer: bytes) -> None:
         self.lose(peer)
@@ -145,21 +145,18 @@ class JobState:
 
         Returns False if the message is stale, since a later worker has the seat already.
         """
-        if seat[1] == SEQUENCER and (seated := self.sequencers.seated_in(seat[0])):
-            peer, ready = seated
-            if ready.at >= at:
-                return False
-            if peer in self.sequencers.connected:
-                self.dismiss(peer)
-            self.sequencers.vacate(ready.pool)
-        elif worker := self._worker_table.seats.get(seat):
+        if worker := self._seats.get(seat):
             if worker.ready.at >= at:
                 return False
-            if self.workers.get(worker.peer) is worker:
+            if self._is_connected(worker):
                 self.dismiss(worker.peer)
-            for slots, slot in self._worker_table.seats.pop(seat).slots:
+            for slots, slot in self._seats.pop(seat).slots:
                 slots.free(slot, worker.peer)
         return True
+
+    def _is_connected(self, worker: WorkerRecord) -> bool:
+        peers = self.sequencers.connected if worker.ready.number == SEQUENCER else self.workers
+        return peers.get(worker.peer) is worker
 
     def worker_exited(self, death: messages.WorkerExited) -> None:
         self._vacate((death.pool, death.number), death.at)
@@ -172,7 +169,7 @@ class JobState:
         self._sequencer_deaths += death.number == SEQUENCER
         if self._sequencer_deaths >= _MOST_DEATHS_A_WORKER:
             deaths = f"{self._sequencer_deaths} sequencers died in a row without making a step"
-        elif self._deaths_in_a_row >= _MOST_DEATHS_A_WORKER * self._worker_table.largest_size:
+        elif self._deaths_in_a_row >= _MOST_DEATHS_A_WORKER * self.dispatcher.workers.largest_size:
             deaths = f"{self._deaths_in_a_row} workers died in a row without finishing a task"
         else:
             return
@@ -186,20 +183,16 @@ class JobState:
 
         A frozen machine's connections stay open, and its own supervisor can't end its workers.
         """
-        for number in range(pool.processes):
-            worker = self._worker_table.seats.get((pool.pool, number))
-            is_connected = worker and worker.peer in self.workers
-            if worker and is_connected and self.clock - worker.heard_at >= SILENT_SECONDS:
+        for number in (*range(pool.processes), SEQUENCER):
+            worker = self._seats.get((pool.pool, number))
+            if not worker or not self._is_connected(worker):
+                continue
+            heard_at = (self.clients[worker.peer] if number == SEQUENCER else worker).heard_at
+            if self.clock - heard_at >= SILENT_SECONDS:
                 if worker.tasks:
                     news = f"Worker {worker.ready.pid} on {pool.host} and its pool are silent."
                     self._tell_loaders(messages.Notice(f"{news} Its work goes to others."))
                 self.dismiss(worker.peer)
-        for peer, ready in list(self.sequencers.connected.items()):
-            if (
-                ready.pool == pool.pool
-                and self.clock - self.clients[peer].heard_at >= SILENT_SECONDS
-            ):
-                self.dismiss(peer)
         self.dispatcher.dispatch()
 
     def pass_time(self, seconds: float) -> None:
@@ -225,11 +218,8 @@ class JobState:
         return {
             "name": self.shown_name,
             "graph": self.opening.graph,
-            "workers": [{"host": w.ready.host, "pid": w.ready.pid} for w in self.workers.values()],
-            "sequencers": [
-                {"host": ready.host, "pid": ready.pid}
-                for ready in self.sequencers.connected.values()
-            ],
+            "workers": _processes(self.workers),
+            "sequencers": _processes(self.sequencers.connected),
             "clients": [client.report() for client in self.loaders.values()],
             "cached": sum(self._caches[pool][0] for pool in pools),
             "cache_room": sum(self._caches[pool][1] for pool in pools),
@@ -237,3 +227,7 @@ class JobState:
             "bytes": self.dispatcher.bytes_sent,
             "retries": self._retries,
         }
+
+
+def _processes(workers: dict[bytes, WorkerRecord]) -> list[dict[str, Any]]:
+    return [{"host": worker.ready.host, "pid": worker.ready.pid} for worker in workers.values()]

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from feedline.coordinator.client import ClientState, SlotTable
+from feedline.coordinator.client import ClientState
+from feedline.coordinator.dispatcher import WorkerRecord
 from feedline.protocol import messages
-from feedline.protocol.messages import SEQUENCER_PARTS, Frame, Sender
+from feedline.protocol.messages import SEQUENCER_PARTS, Frame, Request, Sender
 
 # With only this many, counting the one that is being made, the client is about to run out.
 _FEW_PARTS = 2
@@ -19,7 +20,7 @@ class SequencerLane:
 
     number: int
     client: ClientState
-    request: messages.Request
+    request: Request
     # Where the client stands. They go with the first task alone.
     frames: Sequence[Frame]
     sequencer: bytes | None = None
@@ -37,50 +38,33 @@ class Sequencers:
     """
 
     def __init__(self, send: Sender) -> None:
-        self.connected: dict[bytes, messages.WorkerReady] = {}
+        self.connected: dict[bytes, WorkerRecord] = {}
         self.lanes: dict[int, SequencerLane] = {}
         self._send = send
         self._task_numbers = count()
         self._tasks: dict[tuple[bytes, int], tuple[SequencerLane, int]] = {}
-        # By pool: its latest sequencer, and the slots that one may write to although it is lost.
-        self._seats: dict[int, tuple[bytes, messages.WorkerReady]] = {}
-        self._lent: dict[bytes, list[tuple[SlotTable, int]]] = {}
 
-    def seated_in(self, pool: int) -> tuple[bytes, messages.WorkerReady] | None:
-        return self._seats.get(pool)
-
-    def vacate(self, pool: int) -> None:
-        """That pool's sequencer, which has been removed, will write no more."""
-        peer, _ = self._seats.pop(pool)
-        for slots, slot in self._lent.pop(peer):
-            slots.free(slot, peer)
-
-    def add(self, peer: bytes, ready: messages.WorkerReady) -> None:
-        self.connected[peer] = ready
-        self._seats[ready.pool] = peer, ready
+    def add(self, sequencer: WorkerRecord) -> None:
+        self.connected[sequencer.peer] = sequencer
         for lane in self.lanes.values():
             self._give_task(lane)
 
     def remove(self, peer: bytes) -> int:
         """Returns how many lanes were lost. Their slots stay lent until its seat is vacated."""
-        del self.connected[peer]
         tasks = [self._tasks.pop(key) for key in list(self._tasks) if key[0] == peer]
-        self._lent[peer] = [(lane.client.slots, slot) for lane, slot in tasks]
+        self.connected.pop(peer).slots = tuple((lane.client.slots, slot) for lane, slot in tasks)
         lost = [lane for lane in self.lanes.values() if lane.sequencer == peer]
         for lane in lost:
             del self.lanes[lane.number]
             self._send(lane.client.peer, messages.LaneLost(lane.request.lane), ())
         return len(lost)
 
-    def request(
-        self, client: ClientState, request: messages.Request, frames: Sequence[Frame]
-    ) -> None:
+    def request(self, client: ClientState, request: Request, frames: Sequence[Frame]) -> None:
         number = client.lane_number(request.lane)
-        if lane := self.lanes.get(number):
+        # An unknown lane that is past its start was lost, which the client will hear.
+        if number in self.lanes or not request.start:
+            lane = self.lanes.setdefault(number, SequencerLane(number, client, request, frames))
             lane.request = request
-        elif not request.start:  # or else it was lost, which the client will hear
-            lane = self.lanes[number] = SequencerLane(number, client, request, frames)
-        if lane:
             self._give_task(lane)
 
     def taken(self, number: int) -> None:
