@@ -1,7 +1,4 @@
-"""Choosing and starting what will do a loader's work.
-
-MERGED: The kinds of service that a loader uses: one of its own, and one that is running.
-"""
+"""Choosing and starting the service that will do a loader's work: its own, or a running one."""
 
 import contextlib
 import hashlib
@@ -30,8 +27,9 @@ from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame, OpenJob
+from feedline.service import Service
 from feedline.service.sequencer import SequencedPipeJob, SharedSequencedJob
-from feedline.service.session import Service, Session
+from feedline.service.session import Session
 from feedline.service.shared import SharedService, launcher_run
 from feedline.stream.lane import Executor, Meter
 from feedline.stream.local import LocalExecutor
@@ -45,12 +43,12 @@ from feedline.workers.processes import Child, ForkedChild
 _log = logging.getLogger("feedline")
 _NOTICE_SECONDS = 2
 _RETRY_SECONDS = 0.1
+# Beyond this a default costs more memory than most pipes win in speed.
+_MOST_DEFAULT_WORKERS = 32
 
 
-class OwnCoordinator(ABC):
+class OwnCoordinator(Service, ABC):
     """A service whose coordinator runs beside the trainer, and ends with it."""
-
-    bundle: Sequence[Frame] = ()
 
     def __init__(self, kind: type[Child]) -> None:
         """The coordinator is started as a `kind`."""
@@ -60,7 +58,7 @@ class OwnCoordinator(ABC):
             parent = addresses.temporary_folder("feedline-12345678/socket")
             folder = tempfile.mkdtemp(prefix="feedline-", dir=parent)
             self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            self.endpoint = addresses.endpoint_at(Path(folder, "socket"))
+            super().__init__(addresses.endpoint_at(Path(folder, "socket")))
             endpoints = self.endpoint, *self._outer_endpoints(folder)
             self._adopt(kind("coordinator", serve_one_loader, folder, *endpoints))
             self._start_workers()
@@ -135,7 +133,7 @@ def _wait_for_service(endpoint: Endpoint, require_open: Callable[[], None]) -> N
         time.sleep(_RETRY_SECONDS)
 
 
-class RunningService:
+class RunningService(Service):
     """A service that was started with `feedline serve`, and that a loader only connects to."""
 
     def __init__(
@@ -144,7 +142,7 @@ class RunningService:
         """`require_open` raises if another thread has closed the loader."""
         _wait_for_service(endpoint, require_open)
         sockets.ask(endpoint, messages.AskStatus())
-        self.endpoint = endpoint
+        super().__init__(endpoint)
         self.bundle = bundle
         self._absent_seconds = 0.0
 
@@ -158,16 +156,6 @@ class RunningService:
 
     def after_answer(self) -> None:
         self._absent_seconds = 0
-
-    def scale(self, workers: int) -> None:
-        raise ServiceError("A running service is resized with `feedline scale N`.")
-
-    def close(self) -> None:
-        pass
-
-
-# Beyond this a default costs more memory than most pipes win in speed.
-_MOST_DEFAULT_WORKERS = 32
 
 
 class Cluster(Protocol):
@@ -247,17 +235,14 @@ def launch(
         runtime.guards.back_up()
     if placement.workers == 0:
         return LocalExecutor(plan, runtime, meter)
-    settings, opening = plan.settings, _new_job()
-    if placement.is_shared:
-        opening = _shared_job(plan, placement.share)
+    settings = plan.settings
+    opening = _shared_job(plan, placement.share) if placement.is_shared else _new_job()
     opening = opening._replace(rank=settings.rank, world_size=settings.world_size)
     kind, has_sequencer = PipeJob, plan.needs_sequencer(bool(opening.share), feeds_gpu)
     if has_sequencer:
         kind = SharedSequencedJob if opening.share else SequencedPipeJob
-    job, parts = (
-        kind(plan.graph, settings.timeout, runtime),
-        [(operation.label, node) for node, operation in plan.graph.operations.items()],
-    )
+    job = kind(plan.graph, settings.timeout, runtime)
+    parts = [(operation.label, node) for node, operation in plan.graph.operations.items()]
     session = start(job, parts, placement, require_open, opening)
     session.meter, session.has_sequencer = meter, has_sequencer
     return session
@@ -290,14 +275,11 @@ def start(
     if placement.forks:
         codec = Codec.for_forks()
         service = EmbeddedService(
-            lambda at, count: ForkedJobProcess(at, name, job, codec, count),
-            ForkedChild,
-            workers,
+            lambda at, count: ForkedJobProcess(at, name, job, codec, count), ForkedChild, workers
         )
     else:
-        shared = Inheritance(
-            for_own_workers=not (placement.cluster or placement.endpoint or opening.share)
-        )
+        is_own = not (placement.cluster or placement.endpoint or opening.share)
+        shared = Inheritance(for_own_workers=is_own)
         frames, codec = _pack(job, parts, import_path.archive(placement.modules), shared)
         if placement.cluster:
             service = placement.cluster._start(frames)

@@ -9,7 +9,6 @@ import socket
 import time
 import traceback
 from collections import Counter, deque
-from collections.abc import Sequence
 from itertools import count
 from typing import Any, NoReturn
 
@@ -26,6 +25,7 @@ from feedline.protocol.messages import Frame
 from feedline.protocol.slots import ClientArenas
 from feedline.protocol.sockets import check_sizes
 from feedline.protocol.timing import ENCODING, SEQUENCING, Timing
+from feedline.service import Service
 from feedline.service.session import Session
 from feedline.stream.lane import LaneOptions
 from feedline.stream.rank_steps import Opening, SequencedPart
@@ -58,27 +58,6 @@ class SharedSequencedJob(SequencedPipeJob):
     window_bytes = WINDOW_BYTES
 
 
-class _OthersService:
-    """The service as a sequencer sees it: whoever started it looks after it."""
-
-    bundle: Sequence[Frame] = ()
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
-
-    def after_silence(self, seconds: float, is_connected: bool) -> None:
-        pass
-
-    def after_answer(self) -> None:
-        pass
-
-    def scale(self, workers: int) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
 class _SequencerSession(Session):
     """The connection to the coordinator, which brings both the workers' parts and tasks."""
 
@@ -87,7 +66,7 @@ class _SequencerSession(Session):
         # Set by every message, and by a new connection.
         self.has_news = False
         self._ready = ready
-        super().__init__(messages.OpenJob(ready.job, (), ""), codec, _OthersService(endpoint))
+        super().__init__(messages.OpenJob(ready.job, (), ""), codec, Service(endpoint))
 
     def wait(self, awaited: messages.Request, deadline: float | None = None) -> None:
         """It only tells the coordinator which lane is needed first."""

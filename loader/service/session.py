@@ -1,6 +1,6 @@
 """A job's connection to a service. It has no thread: it acts only when a batch is wanted.
 
-MERGED: The client's side of shared memory. It holds a slot until the last array in it is freed.
+A part that arrives in shared memory holds its slot until the last array in it is freed.
 """
 
 import contextlib
@@ -16,12 +16,11 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
 from feedline.errors import ArgumentError, FeedlineError, FeedlineWarning
 from feedline.fingerprint import of_pipes
 from feedline.protocol import messages
-from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import NO_SLOT, Frame
@@ -29,11 +28,19 @@ from feedline.protocol.payload import aligned_copy
 from feedline.protocol.slots import Arena, Bytes, address_of, make_private
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
 from feedline.protocol.timing import Timing
+from feedline.service import Service
 from feedline.stream.lane import Lane, LaneOptions, Meter
 
 # A user who holds more slots than this is collecting batches, so further ones are copied to
 # ordinary memory.
 _MOST_HELD = 16
+
+_log = logging.getLogger("feedline")
+_SILENCE_SECONDS = 0.25
+# Looking for parts takes a system call, so a fast trainer doesn't do it for every step.
+_COLLECT_SECONDS = 0.001
+_MOST_LABELS = 200
+CLOSED = "This loader is closed. Make a new one, and load its state there."
 
 # The views of slots that this process holds, of all its loaders.
 _shared: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
@@ -84,41 +91,14 @@ class HeldSlots:
         return memory if self._held - len(self._freed) <= _MOST_HELD else aligned_copy(memory)
 
     def discard(self, slot: int) -> None:
-        self._held += 1
-        self._freed.append(slot)
+        if slot != NO_SLOT:
+            self._held += 1
+            self._freed.append(slot)
 
     def collect_freed(self) -> tuple[int, ...]:
         freed = tuple([self._freed.popleft() for _ in range(len(self._freed))])
         self._held -= len(freed)
         return freed
-
-
-_log = logging.getLogger("feedline")
-_SILENCE_SECONDS = 0.25
-# Looking for parts takes a system call, so a fast trainer doesn't do it for every step.
-_COLLECT_SECONDS = 0.001
-_MOST_LABELS = 200
-CLOSED = "This loader is closed. Make a new one, and load its state there."
-
-
-class Service(Protocol):
-    """The coordinator and workers that a session uses, whoever started them."""
-
-    endpoint: Endpoint
-    # What the coordinator passes to its pools.
-    bundle: Sequence[Frame]
-
-    def after_silence(self, seconds: float, is_connected: bool) -> None:
-        """Called when no answer has come for `seconds`, to restart any process that has died.
-
-        Raises ServiceError if waiting is of no use.
-        """
-
-    def after_answer(self) -> None: ...
-
-    def scale(self, workers: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class Session:
@@ -271,7 +251,7 @@ class Session:
                 lane = self.lanes.get(part.lane)
                 if lane and (part.start, part.skip) >= (lane.position, lane.skip):
                     lane.arrived[part.start, part.skip] = part, frames
-                elif not lane and part.slot != NO_SLOT:
+                elif not lane:
                     self.slots.discard(part.slot)
             case messages.Notice(text), _:
                 _log.warning("%s", text)
@@ -381,7 +361,6 @@ class _RemoteLane(Lane):
             self._session.end_wait(self._template)
             self._session.send(messages.CloseLane(self._template.lane))
             for part, _ in self.arrived.values():
-                if part.slot != NO_SLOT:
-                    self._session.slots.discard(part.slot)
+                self._session.slots.discard(part.slot)
         self.arrived.clear()
         self._requests.clear()

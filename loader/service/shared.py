@@ -1,7 +1,8 @@
 """The service of `share=` on one host. It needs no daemon: one of its loaders is its parent.
 
 If that loader ends, so does the service, and the next loader that needs a batch starts another.
-To the others that is no more than a coordinator's restart.
+To the others that is no more than a coordinator's restart. The service's process imports this
+module too, so it must load no NumPy.
 """
 
 import contextlib
@@ -11,22 +12,27 @@ import os
 import signal
 import socket
 import struct
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
-from feedline.protocol import addresses, messages, sockets
+from feedline.coordinator.server import Server
+from feedline.protocol import addresses, messages, sockets, system
+from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
-from feedline.service.shared_server import holding, serve_shared
-from feedline.workers.lifetime import STOPPED_SECONDS
+from feedline.service import Service
+from feedline.workers.lifetime import STOPPED_SECONDS, WAKE
 from feedline.workers.processes import Child
 
 _log = logging.getLogger("feedline")
 _MOST_STARTS = 8
-_EXIT_SECONDS = 2
+_EXIT_SECONDS, _POOL_EXIT_SECONDS = 2, 1
+# A process that is being forked just as the pool is bound keeps its parent's old CPUs.
+_BINDINGS = 3
 _RETRY_SECONDS = 0.05
 # Linux's `struct flock`: the kind of lock, where its range counts from, the range, and its holder.
 _LOCK = struct.Struct("hhqqi")
@@ -39,11 +45,11 @@ def launcher_run() -> str:
     return " ".join(":".join(values) for values in found if all(values))
 
 
-class SharedService:
+class SharedService(Service):
     """Each loader with the same name has one of these, and all use the same processes."""
 
     def __init__(self, name: str, workers: int, bundle: Sequence[Frame]) -> None:
-        self.endpoint = addresses.shared_endpoint(name)
+        super().__init__(addresses.shared_endpoint(name))
         self.bundle = bundle
         self._workers = workers
         self._lock = Path(f"{self.endpoint.path}.lock")
@@ -76,7 +82,7 @@ class SharedService:
                 self._child.wake_and_wait(_EXIT_SECONDS)
             self._child.stop()
         # Leaving this removes the files of a service that was killed.
-        with contextlib.suppress(OSError), holding(self._lock):
+        with contextlib.suppress(OSError), _holding(self._lock):
             pass
 
     def _pools(self) -> Sequence[dict[str, int]]:
@@ -114,10 +120,76 @@ class SharedService:
             is_stopped = process.status() == psutil.STATUS_STOPPED
             self._stopped_seconds = (self._stopped_seconds + seconds) * is_stopped
             # A loader holds the lock for a moment as it closes, and is never ended for it.
-            if (
-                self._stopped_seconds > STOPPED_SECONDS
-                and serve_shared.__name__ in process.cmdline()[-1]
-            ):
+            is_overdue = self._stopped_seconds > STOPPED_SECONDS
+            if is_overdue and serve_shared.__name__ in process.cmdline()[-1]:
                 _log.warning("The shared coordinator stayed stopped for %d s.", STOPPED_SECONDS)
                 process.send_signal(signal.SIGKILL)
                 self._stopped_seconds = 0
+
+
+@contextlib.contextmanager
+def _holding(lock: Path) -> Iterator[None]:
+    """Take a service's lock, or raise OSError. Afterwards its socket and the lock are removed."""
+    with lock.open("ab") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Its last holder may have removed it between the opening and the locking.
+        if not os.path.samestat(os.fstat(file.fileno()), lock.stat()):
+            raise BlockingIOError
+        try:
+            yield
+        finally:
+            lock.with_suffix("").unlink(missing_ok=True)
+            lock.unlink(missing_ok=True)
+
+
+class _Binding:
+    """Keeps the service on the CPUs of all its loaders, and not only of the one that started it."""
+
+    def __init__(self) -> None:
+        self._cpus = self._first = system.affinity()
+        self._due = 0
+
+    def follow(self, pids: set[int]) -> None:
+        cpus = set(self._first)
+        for pid in pids:
+            with contextlib.suppress(OSError):  # it has ended
+                cpus |= system.affinity(pid)
+        if cpus != self._cpus:
+            self._cpus, self._due = cpus, _BINDINGS
+        if self._due:
+            self._due -= 1
+            system.bind_family(cpus)
+
+
+def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
+    """Run a coordinator and a pool until `WAKE`, unless another process does so already."""
+    signal.signal(WAKE, lambda *_: sys.exit())
+    os.environ[system.VARIABLE] = "1"  # its caches serve all ranks, and so take all their room
+    binding = _Binding()
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_holding(Path(lock)))
+        except (BlockingIOError, PermissionError, FileNotFoundError):
+            return
+        pool = Child("pool", _run_pool, endpoint, workers)
+        stack.callback(pool.stop)
+        stack.callback(pool.wake_and_wait, _POOL_EXIT_SECONDS)
+        server = stack.enter_context(contextlib.closing(Server([Endpoint(*endpoint)])))
+        stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+
+        def look_after() -> None:
+            binding.follow(server.loader_pids)
+            if news := pool.revive():
+                _log.warning("%s", news)
+
+        try:
+            server.run(look_after)
+        except ServiceError as error:  # the loaders know whether batches came, and may start anew
+            _log.warning("%s", error)
+
+
+def _run_pool(endpoint: Endpoint, workers: int) -> None:
+    # Imported here, so that the coordinator starts without NumPy.
+    from feedline.workers.pool import run_pool
+
+    run_pool(endpoint, workers)

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -304,3 +306,9 @@ def test_status_and_top_show_the_name_the_clients_and_the_cache(has_service, mon
         assert r"[red]../a\x1b[2J" in text and "\x1b[2J" not in text and "of 1.0 MB" in text
         (row,) = [line.split() for line in text.splitlines() if " 1 of 2 " in line]
         assert row[-5:-2] == [str(os.getpid()), "4", "5"] and row[-1] == "s"
+
+
+@slow
+def test_the_shared_coordinator_loads_no_numpy():
+    program = "import sys, feedline.service.shared; sys.exit('numpy' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
