@@ -18,8 +18,14 @@ import zmq
 
 from feedline.protocol.errors import ServiceError
 
-FORMAT = 1
-_LONGEST_FILE = 4096
+_KEY_FORMAT, _LONGEST_KEY_FILE = 1, 4096
+LOCAL = "local"
+LONGEST_PATH = 103
+_IPC = "ipc://"
+_TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|[\w.*-]+):(\d{1,5})")
+CONNECT_SECONDS = 2
+_SHARED = "share-"
+_LONGEST_SHARED_PATH = "feedline-4294967295-99/share-0123456789abcdef"
 
 
 class Key(NamedTuple):
@@ -40,16 +46,16 @@ def write_key(path: str | Path) -> None:
             f"Can't write the key {path}: {error.strerror}. Choose another path."
         ) from None
     with open(descriptor, "w") as file:
-        print(json.dumps({"format": FORMAT, **secrets}), file=file)
+        print(json.dumps({"format": _KEY_FORMAT, **secrets}), file=file)
 
 
 def read_key(path: str | Path) -> Key:
     remedy = "Make one with `feedline keygen FILE`, and copy it to every machine."
     try:
         with open(path, "rb") as file:
-            content = json.loads(file.read(_LONGEST_FILE))
+            content = json.loads(file.read(_LONGEST_KEY_FILE))
             mode = os.fstat(file.fileno()).st_mode
-        if content["format"] != FORMAT:
+        if content["format"] != _KEY_FORMAT:
             raise ServiceError(f"The key {path} is from a later release. Upgrade Feedline.")
         server, peer = content["server"].encode(), content["peer"].encode()
         key = Key(server, zmq.curve_public(server), peer, zmq.curve_public(peer))
@@ -64,15 +70,6 @@ def read_key(path: str | Path) -> Key:
             f"{path}`, or make a new key if someone may have copied it."
         )
     return key
-
-
-LOCAL = "local"
-LONGEST_PATH = 103
-_IPC = "ipc://"
-_TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+\]|[\w.*-]+):(\d{1,5})")
-CONNECT_SECONDS = 2
-_SHARED = "share-"
-_LONGEST_SHARED_PATH = "feedline-4294967295-99/share-0123456789abcdef"
 
 
 class Endpoint(NamedTuple):
@@ -207,9 +204,7 @@ def _connection(endpoint: Endpoint) -> Iterator[socket.socket]:
 
 def require_private(endpoint: Endpoint) -> None:
     """Whoever reaches a local socket, or puts another in its place, can run code as this user."""
-    if endpoint.path is None:
-        return
-    if not _is_private(endpoint.path.parent):
+    if endpoint.path and not _is_private(endpoint.path.parent):
         raise ServiceError(
             f"Other users can enter {endpoint.path.parent}, and access to a service equals a "
             "login. Keep the socket in a folder of your own with mode 700."

@@ -86,7 +86,7 @@ class Codec:
         return self._numbers.get(id(kind))
 
     def encode(self, value: Any, slot: SlotWriter | None = None) -> list[Frame]:
-        encoder = _Encoder(self, PayloadWriter(slot))
+        encoder = _Encoder(self, slot)
         return encoder.frames(encoder.tree(value))
 
     def decode(
@@ -94,9 +94,8 @@ class Codec:
     ) -> Any:
         try:
             tree, tuple_types = msgpack.unpackb(frames[0], unicode_errors="surrogatepass")
-            return _Decoder(self, PayloadReader(frames[1:], slot, writable), tuple_types).value(
-                tree
-            )
+            payload = PayloadReader(frames[1:], slot, writable)
+            return _Decoder(self, payload, tuple_types).value(tree)
         except Exception as error:
             raise ProtocolError(
                 f"A sample can't be rebuilt in this process: {type(error).__name__}: {error}. "
@@ -108,7 +107,7 @@ class ListEncoder:
     """Encodes a list as it grows, so that making an item can't change those before it."""
 
     def __init__(self, codec: Codec, slot: SlotWriter | None) -> None:
-        self._encoder = _Encoder(codec, PayloadWriter(slot))
+        self._encoder = _Encoder(codec, slot)
         self._trees: list[Any] = []
 
     def __len__(self) -> int:
@@ -123,9 +122,8 @@ class ListEncoder:
 
     def frames(self) -> list[Frame]:
         is_plain = list not in map(type, self._trees)
-        return self._encoder.frames(
-            [_PLAIN_LIST, self._trees] if is_plain else [_LIST, *self._trees]
-        )
+        tree = [_PLAIN_LIST, self._trees] if is_plain else [_LIST, *self._trees]
+        return self._encoder.frames(tree)
 
 
 def _axes_in_memory(array: NDArray[Any]) -> list[int] | None:
@@ -149,8 +147,8 @@ def _is_plain_dtype(dtype: np.dtype[Any]) -> bool:
 class _Encoder:
     """Builds the msgpack tree of one message, and puts its arrays into the payload."""
 
-    def __init__(self, codec: Codec, payload: PayloadWriter) -> None:
-        self.payload = payload
+    def __init__(self, codec: Codec, slot: SlotWriter | None) -> None:
+        self.payload = PayloadWriter(slot)
         self.tuple_types: list[Any] = []
         self._codec = codec
         self._tuple_numbers: dict[type, int] = {tuple: 0}
@@ -186,11 +184,8 @@ class _Encoder:
             return None if value.flags.writeable else self._pickle(value.copy("K"))
         if isinstance(value, type) and (number := self._codec.number_of(value)) is not None:
             return [_CLASS, number]
-        if (
-            "torch" in sys.modules
-            and kind is sys.modules["torch"].Tensor
-            and tensors.is_plain(value)
-        ):
+        torch = sys.modules.get("torch")
+        if torch and kind is torch.Tensor and tensors.is_plain(value):
             data, layout = tensors.as_array(value)
             return [_TENSOR, self._array(data), *layout]
         return None

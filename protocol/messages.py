@@ -313,36 +313,8 @@ class Refused(NamedTuple):
     reason: str
 
 
-Message = (
-    OpenJob
-    | OtherPipe
-    | Bundle
-    | Progress
-    | ClientLeft
-    | Request
-    | LaneLost
-    | Waiting
-    | Taken
-    | CloseLane
-    | Part
-    | Notice
-    | JobFailed
-    | PoolReady
-    | Scale
-    | Leaving
-    | StartJob
-    | JobWorks
-    | StopJob
-    | WorkerReady
-    | WorkerExited
-    | Task
-    | Result
-    | AskStatus
-    | Status
-    | Usage
-    | Probe
-    | Refused
-)
+# Any of the named tuples above.
+Message = tuple[Any, ...]
 # Sends a message with its frames to the peer with this identity.
 Sender = Callable[[bytes, Message, Sequence[Frame]], None]
 
@@ -371,9 +343,11 @@ def _fields_checker(annotations: Collection[Any]) -> Callable[[Any], bool]:
     return check
 
 
+# Every named tuple of this module is a message.
 _KINDS: dict[str, tuple[Any, Callable[[Any], bool]]] = {
     kind.__name__: (kind, _fields_checker(kind.__annotations__.values()))
-    for kind in typing.get_args(Message)
+    for kind in list(globals().values())
+    if hasattr(kind, "_fields")
 }
 
 

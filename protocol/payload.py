@@ -121,8 +121,5 @@ class PayloadReader:
             raise ValueError("an array lies outside the message")
         array: NDArray[Any] = np.ndarray(shape, kind, memory, offset)
         # ZeroMQ doesn't promise either of these for its frames.
-        return (
-            array
-            if array.flags.aligned and array.flags.writeable >= self._writable
-            else array.copy()
-        )
+        is_usable = array.flags.aligned and (array.flags.writeable or not self._writable)
+        return array if is_usable else array.copy()

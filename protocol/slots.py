@@ -1,10 +1,8 @@
-"""Shared memory between a client and the workers on its host.
+"""Memory that processes share: the slots in which results travel, and a cache's store.
 
-Each client makes one sparse file in memory, its arena. A slot is a region of it at a
-fixed offset, so it grows with what is written there and its number is all that a message needs.
-The coordinator decides who may write which slot.
-
-MERGED: Numbered records in memory that a process shares with its forks. Records never change.
+Each client makes one sparse file in memory, its arena, for the workers on its host. A slot is a
+region of it at a fixed offset, so it grows with what is written there and its number is all that a
+message needs. The coordinator decides who may write which slot.
 """
 
 import contextlib
@@ -38,6 +36,13 @@ _SMALLEST_MAPPING = 64 << 20
 _MOST_MAPPINGS, _MOST_MAPPINGS_OF_ALL_CLIENTS = 128, 512
 # Linux's, which Python doesn't name.
 _MAP_FIXED, MADV_POPULATE_WRITE = 0x10, 23
+
+# A store's file is sparse: two words of state, a word for each record's offset, then the records.
+_USED, _IS_FULL, _FIRST_OFFSET = 0, 1, 2
+# The bytes of that file that stand for two locks. The kernel frees one if its holder dies.
+_RESERVING, _WRITING = 0, 1
+_WORD = struct.Struct("Q")
+_LARGEST_TABLE_BYTES = _WORD.size << 32
 
 Bytes = NDArray[np.uint8]
 
@@ -251,19 +256,12 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return writer.empty(shape, dtype)
 
 
-# The file is sparse: two words of state, a word for each record's offset, then the records.
-_USED, _IS_FULL, _FIRST_OFFSET = 0, 1, 2
-# The bytes of the file that stand for two locks. The kernel frees one if its holder dies.
-_RESERVING, _WRITING = 0, 1
-_WORD = struct.Struct("Q")
-_LARGEST_TABLE_BYTES = _WORD.size << 32
-
-
 class Store:
-    """Holds up to `max_bytes`, or this rank's part of half of the memory that is free.
+    """Numbered records in memory that a process shares with its forks. Records never change.
 
-    A pickled one arrives empty. Under a limit on the process it is smaller, and may have no place
-    for high numbers.
+    It holds up to `max_bytes`, or this rank's part of half of the memory that is free. Under a
+    limit on the process it is smaller, and may have no place for high numbers. A pickled one
+    arrives empty.
     """
 
     def __init__(self, max_bytes: int | None) -> None:

@@ -1,6 +1,6 @@
-"""The calls that only Linux has, each with what stands in for it elsewhere.
+"""What this process has of its host: memory, CPUs, and the other ranks that compete for them.
 
-MERGED: How many ranks run on this host, and which of them compete for this process's CPUs.
+Each call that only Linux has comes with what stands in for it elsewhere.
 """
 
 import contextlib
@@ -21,6 +21,22 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _MFD_CLOEXEC = 1
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+# The ranks on this host. Set for Feedline's own processes, which have no process group to ask.
+VARIABLE = "FEEDLINE_LOCAL_RANKS"
+# The innermost launcher comes first, since `srun` or `mpirun` may have started torchrun.
+_COUNTS = (
+    VARIABLE,
+    "LOCAL_WORLD_SIZE",  # torchrun, Accelerate, Ray Train
+    "LOCAL_SIZE",  # DeepSpeed
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",  # MPICH, Intel MPI
+)
+# Slurm numbers a job's batch script and its interactive shell as steps from here on.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+# A launcher's ranks may each lie under a shell script or a container's starter.
+_MOST_GENERATIONS = 3
 
 
 def anonymous_file(name: str) -> int:
@@ -153,23 +169,6 @@ def usable_cpus() -> int:
     return min(len(affinity()), cpu_quota())
 
 
-# Set for Feedline's own processes, which have no process group to ask.
-VARIABLE = "FEEDLINE_LOCAL_RANKS"
-# The innermost launcher comes first, since `srun` or `mpirun` may have started torchrun.
-_COUNTS = (
-    VARIABLE,
-    "LOCAL_WORLD_SIZE",  # torchrun, Accelerate, Ray Train
-    "LOCAL_SIZE",  # DeepSpeed
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",  # MPICH, Intel MPI
-)
-# Slurm numbers a job's batch script and its interactive shell as steps from here on.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
-# A launcher's ranks may each lie under a shell script or a container's starter.
-_MOST_GENERATIONS = 3
-
-
 def is_slurm_task() -> bool:
     """Whether `srun` started this process. A batch script has most of its variables too."""
     step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID", "")
@@ -184,7 +183,7 @@ def count() -> int:
 
 
 def sharing_cpus() -> int:
-    """How many of them, with this one, may run on its CPUs. One that can't be seen may."""
+    """How many ranks, with this one, may run on its CPUs. One that can't be seen may."""
     ranks, own = count(), affinity()
     if ranks == 1 or len(own) == os.cpu_count():
         return ranks

@@ -95,13 +95,14 @@ def _axis_names(tensor: Any) -> tuple[str | None, ...]:
     return getattr(tensor, "names", ())  # later releases of torch have none
 
 
+def _overrides(kind: type, base: type, *methods: str) -> bool:
+    return any(getattr(kind, method) is not getattr(base, method) for method in methods)
+
+
 def reduced(tensor: Any) -> Any:
     """For pickle, in terms of plain tensors. Torch's way copies all the storage behind a slice."""
     torch, kind = sys.modules["torch"], type(tensor)
-    if any(
-        getattr(kind, method) is not getattr(torch.Tensor, method)
-        for method in ("__reduce_ex__", "__torch_dispatch__")
-    ):
+    if _overrides(kind, torch.Tensor, "__reduce_ex__", "__torch_dispatch__"):
         return NotImplemented
     with torch._C.DisableTorchFunctionSubclass():
         if tensor.is_nested:
@@ -119,10 +120,8 @@ def reduced(tensor: Any) -> Any:
 def reduced_array(array: Any) -> Any:
     """For pickle. NumPy's way drops the attributes of a subclass, which only its own can spare."""
     kind = type(array)
-    if kind.__module__.partition(".")[0] == "numpy" or any(
-        getattr(kind, method) is not getattr(np.ndarray, method)
-        for method in ("__reduce__", "__reduce_ex__")
-    ):
+    is_numpys = kind.__module__.partition(".")[0] == "numpy"
+    if is_numpys or _overrides(kind, np.ndarray, "__reduce__", "__reduce_ex__"):
         return NotImplemented
     return array_of_kind, (np.asarray(array), kind, vars(array))
 

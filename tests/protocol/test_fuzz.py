@@ -62,7 +62,7 @@ def test_messages():
     for _ in range(10_000):
         try:
             message = messages.decode(damaged(rng, messages.encode(rng.choice(originals))))
-            assert isinstance(message, messages.Message)
+            assert type(message) is getattr(messages, type(message).__name__)
         except ProtocolError:
             refused += 1
     assert 5000 < refused < 10_000
