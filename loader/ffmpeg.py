@@ -27,7 +27,7 @@ def opened(
     data: bytes,
     kind: str,
     extra: str,
-    decoder_options: Mapping[str, str] | None = None,
+    decoder_options: Mapping[str, str],
     format: str | None = None,
     **options: str,
 ) -> Iterator[Any]:
@@ -44,7 +44,7 @@ def opened(
             format=format,
             # Playlists, concat lists and SDP reach other files and URLs only through a protocol.
             container_options=options | {"protocol_whitelist": "none"},
-            options=dict(decoder_options or {}),
+            options=dict(decoder_options),
             metadata_errors="replace",
         ) as container:
             problem = "can't be decoded"

@@ -59,14 +59,12 @@ class Cache(OneToOne):
             found: list[Any] = [frames and _decoded(frames, codec, lend) for frames in entries]
         found = [entry[:-1] if entry and entry[-1] == owner else None for entry in found]
         if missing := [row for row, entry in enumerate(found) if entry is None]:
-            for row, entry in zip(
-                missing, self._fill(context, index[missing], pass_key), strict=True
-            ):
+            made = self._fill(context, index[missing], pass_key)
+            for row, entry in zip(missing, made, strict=True):
                 found[row] = entry
         values, keys, origins = zip(*found, strict=True)
-        return Rows(
-            np.array(keys, np.uint64) + np.uint64(pass_key), as_origins(origins), list(values)
-        )
+        keys_in_pass = np.array(keys, np.uint64) + np.uint64(pass_key)
+        return Rows(keys_in_pass, as_origins(origins), list(values))
 
     def _records(self, context: TaskContext, index: Indices) -> tuple[list[int], int]:
         """The numbers of these positions in the store, and the world size for which they hold.

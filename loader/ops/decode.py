@@ -72,21 +72,13 @@ class ByExtension:
 class DecodeMap(Map):
     """The node of `Pipe.decode`: a map whose function is a `Decoder`."""
 
-    name = "decode"
-
-    @property
-    def label(self) -> str:
-        return self.name
+    name = label = "decode"
 
 
 class RandomDecodeMap(RandomMap):
     """The same where a handler draws, as `video.Clip` does."""
 
-    name = "decode"
-
-    @property
-    def label(self) -> str:
-        return self.name
+    name = label = "decode"
 
 
 @dataclass(slots=True)

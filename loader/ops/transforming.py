@@ -15,9 +15,8 @@ from feedline.graph.node import Node, function_name
 from feedline.graph.rows import Rows
 from feedline.ops.batch import Batch
 from feedline.ops.maps import Call, Collate, Columns, Map, RandomMap
-from feedline.transforms import compose
 from feedline.transforms.base import RandomTransform
-from feedline.transforms.compose import has_only_array_images
+from feedline.transforms.compose import has_only_array_images, ignores_arrays
 
 _LAMBDAS = transforms.Lambda, transforms.TensorLambda, transforms.BatchLambda
 
@@ -33,21 +32,21 @@ class BareV2:
         self.wrapped = Torchvision(transform)
 
     def __call__(self, *inputs: Any) -> Any:
-        if compose.has_only_array_images(inputs):
+        if has_only_array_images(inputs):
             return self.wrapped.apply(*inputs)
         return self._transform(*inputs)
 
 
 def taking_arrays(function: Any) -> Any:
     """The function, with each v2 transform in it that would pass over arrays made a `BareV2`."""
-    if compose.ignores_arrays(function):
+    if ignores_arrays(function):
         return BareV2(function)
     if isinstance(function, transforms.Compose):
         steps = tuple(map(taking_arrays, function.steps))
         if steps != function.steps:
             function = copy.copy(function)
             function.steps = steps
-    elif isinstance(function, _LAMBDAS) and compose.ignores_arrays(function.fn):
+    elif isinstance(function, _LAMBDAS) and ignores_arrays(function.fn):
         function = copy.copy(function)
         function.fn = BareV2(function.fn)
     return function
@@ -119,12 +118,8 @@ class TransformMap(TransformCall):
     def apply_changing(self, change: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
         return self._call_each(context, partial(self._changed, change), rows)
 
-    @property
-    def _is_per_example(self) -> bool:
-        return isinstance(self.function, transforms.Transform)
-
     def _transform(self, element: Any) -> Any:
-        if not self._is_per_example:
+        if not isinstance(self.function, transforms.Transform):
             return self.function.apply_batch(element)
         if self.batched and isinstance(element, list):
             if self.columns is None:

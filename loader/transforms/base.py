@@ -1,6 +1,6 @@
 """The three kinds of transform: of a batch, of an example, and of an example's data.
 
-MERGED: What the decoders of images, sound and video take.
+The decoders of images, sound and video are of the last kind, and take what `encoded_bytes` does.
 """
 
 import numbers
@@ -14,46 +14,6 @@ from feedline.batchify.containers import rebuild
 from feedline.errors import AmbiguityError, ArgumentError, DataError
 from feedline.transforms import companions
 from feedline.transforms.companions import Path
-
-
-def is_file_struct(value: Any) -> bool:
-    """Whether it is a file as Hugging Face's data sets store one."""
-    return (
-        isinstance(value, Mapping)
-        and "bytes" in value
-        and len(value) == 1 + ("path" in value)
-        # A listing of files has the same keys, with a size.
-        and isinstance(value["bytes"], bytes | bytearray | memoryview | np.ndarray | None)
-    )
-
-
-def is_file_list(value: Any) -> bool:
-    """Whether it is a row of a column with any number of such files, of which some may be null."""
-    return isinstance(value, list) and all(v is None or is_file_struct(v) for v in value)
-
-
-def encoded_bytes(data: Any, kind: str) -> bytes:
-    """A file's content. `kind` is how the message refers to the file, such as "a sound"."""
-    if type(data) is bytes:
-        return data
-    if is_file_struct(data):
-        if data["bytes"] is None and data.get("path"):
-            raise AmbiguityError(
-                f"it needs {kind} file's bytes, and the data holds only a path, which could name "
-                "any file or URL. If you trust the data, read it first: .map(lambda file: "
-                'file["bytes"] or Path(file["path"]).read_bytes(), input_col=...).'
-            )
-        data = data["bytes"]
-    if data is None:
-        raise DataError(f"it needs {kind} file's bytes, and the value is None. Filter it out.")
-    is_byte_array = isinstance(data, np.ndarray) and data.ndim == data.itemsize == 1
-    if not is_byte_array and not isinstance(data, bytes | bytearray | memoryview):
-        raise TypeError(
-            f"it needs {kind} file's bytes, not a {type(data).__name__}. Read the file first, or "
-            "name the field with input_col."
-        )
-    return bytes(data)
-
 
 # Some of a sample's fields, by name or position.
 Fields = dict[Any, Any]
@@ -124,7 +84,10 @@ class TensorTransform(Transform):
             return companions.replaced(example, (key,), files)
         if not companions.has_only_labels(example):
             if self._takes_views and (views := self._views(example, key)):
-                return self._with_views_changed(example, views)
+                for path in views:
+                    view = companions.field_at(example, path)
+                    example = companions.replaced(example, path, self(view))
+                return example
             self._check_others(example, [(key,)])
         fields = dict(enumerate(example) if key == 0 else example)
         fields[key] = change(example[key], *rest)
@@ -139,11 +102,6 @@ class TensorTransform(Transform):
         else:
             return []
         return [] if views == [(key,)] else views
-
-    def _with_views_changed(self, example: Any, views: list[Path]) -> Any:
-        for path in views:
-            example = companions.replaced(example, path, self(companions.field_at(example, path)))
-        return example
 
     def _check_others(self, sample: Any, changed: Sequence[Path]) -> None:
         """Refuse a sample with another field that may have to change with these."""
@@ -174,9 +132,7 @@ class TensorTransform(Transform):
         """Where the example holds its data; None if it is the data."""
         if isinstance(example, (tuple, list)) and example:  # a union would be built each time
             return 0
-        if hasattr(type(example), "__array__"):
-            return None
-        if isinstance(example, numbers.Number | bytes):
+        if hasattr(type(example), "__array__") or isinstance(example, numbers.Number | bytes):
             return None
         if isinstance(example, Mapping):
             if is_file_struct(example):
@@ -236,3 +192,42 @@ def with_one_draw(fields: Fields, rng: np.random.Generator | None) -> Iterator[t
 
 def globally_seeded() -> np.random.Generator:
     return np.random.default_rng(np.random.randint(1 << 62))
+
+
+def is_file_struct(value: Any) -> bool:
+    """Whether it is a file as Hugging Face's data sets store one."""
+    return (
+        isinstance(value, Mapping)
+        and "bytes" in value
+        and len(value) == 1 + ("path" in value)
+        # A listing of files has the same keys, with a size.
+        and isinstance(value["bytes"], bytes | bytearray | memoryview | np.ndarray | None)
+    )
+
+
+def is_file_list(value: Any) -> bool:
+    """Whether it is a row of a column with any number of such files, of which some may be null."""
+    return isinstance(value, list) and all(v is None or is_file_struct(v) for v in value)
+
+
+def encoded_bytes(data: Any, kind: str) -> bytes:
+    """A file's content. `kind` is how the message refers to the file, such as "a sound"."""
+    if type(data) is bytes:
+        return data
+    if is_file_struct(data):
+        if data["bytes"] is None and data.get("path"):
+            raise AmbiguityError(
+                f"it needs {kind} file's bytes, and the data holds only a path, which could name "
+                "any file or URL. If you trust the data, read it first: .map(lambda file: "
+                'file["bytes"] or Path(file["path"]).read_bytes(), input_col=...).'
+            )
+        data = data["bytes"]
+    if data is None:
+        raise DataError(f"it needs {kind} file's bytes, and the value is None. Filter it out.")
+    is_byte_array = isinstance(data, np.ndarray) and data.ndim == data.itemsize == 1
+    if not is_byte_array and not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(
+            f"it needs {kind} file's bytes, not a {type(data).__name__}. Read the file first, or "
+            "name the field with input_col."
+        )
+    return bytes(data)

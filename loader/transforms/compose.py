@@ -1,6 +1,6 @@
 """Several transforms in a row, and plain functions and the default collate as transforms.
 
-MERGED: Recognizing torchvision's v2 transforms, most of which pass NumPy images through unchanged.
+Most of torchvision's v2 transforms pass NumPy images through unchanged, so they are recognized.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,8 @@ from feedline.transforms.companions import fields_in, is_pillow
 
 V2 = "torchvision.transforms.v2"
 _TAKE_ARRAYS = "ToImage", "ToPILImage", "ToTensor", "Lambda", "Identity"
+_stack = batchify.Stack()
+Step = Callable[[Any], Any]
 
 
 def _is_v2(function: Any) -> bool:
@@ -36,6 +38,8 @@ def has_only_array_images(inputs: tuple[Any, ...]) -> bool:
 
 
 class _FromFunction(BatchTransform):
+    builtin = False
+
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         self.fn = arguments.function(f"{type(self).__name__}: fn", fn)
 
@@ -47,10 +51,6 @@ class _FromFunction(BatchTransform):
                 "Wrap it: vision.Torchvision(transform)."
             )
         return self.fn(value)
-
-    @property
-    def builtin(self) -> bool:
-        return False
 
     def __repr__(self) -> str:
         # A function's own repr holds its address, which differs from run to run.
@@ -81,17 +81,11 @@ class TensorLambda(_FromFunction, TensorTransform):
         return self._call(tensor)
 
 
-_stack = batchify.Stack()
-
-
 class Stack(BatchTransform):
     """Stacks each field of a batch's examples on a new first axis, as `batchify.Stack` does."""
 
     def apply_batch(self, batch: Any) -> Any:
         return _stack(batch)
-
-
-Step = Callable[[Any], Any]
 
 
 class Compose(Transform):
@@ -105,9 +99,7 @@ class Compose(Transform):
         given: Sequence[Any] = transforms
         if len(transforms) == 1 and isinstance(transforms[0], list | tuple):
             given = transforms[0]
-        self.steps: tuple[BatchTransform, ...] = tuple(
-            step for transform in given for step in _steps_of(transform)
-        )
+        self.steps = tuple(step for transform in given for step in _steps_of(transform))
 
     @property
     def builtin(self) -> bool:

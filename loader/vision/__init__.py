@@ -1,6 +1,6 @@
 """Image transforms, on OpenCV and libjpeg-turbo. An image is an HWC uint8 RGB array."""
 
-from feedline.vision.adapters import Albumentations
+from feedline.vision.adapters import Albumentations, Torchvision
 from feedline.vision.color import ColorJitter
 from feedline.vision.decode import Decode
 from feedline.vision.geometry import (
@@ -12,7 +12,6 @@ from feedline.vision.geometry import (
 )
 from feedline.vision.mixing import CutMix, MixUp
 from feedline.vision.tensor import NormalizeOnDevice, ToTensor
-from feedline.vision.torchvision import Torchvision
 
 __all__ = [
     "Albumentations",

@@ -1,6 +1,6 @@
 """Encoded bytes to pixels.
 
-MERGED: Ordinary JPEGs through OpenCV, which can stop decoding after the rows that a crop needs.
+Ordinary JPEGs go through OpenCV, which can stop decoding after the rows that a crop needs.
 """
 
 import struct
@@ -16,9 +16,11 @@ from feedline.vision.images import EXTENSIONS, Image, opencv
 
 _BASELINE, _FRAMES = 0xC0, {0xC0, 0xC1, 0xC2}
 _SCAN, _RESTARTS, _EXIF = 0xDA, 0xDD, 0xE1
+_SEGMENT = struct.Struct(">xBHBHHB")
 _END = b"\xff\xd9"
 # A row's colours are interpolated from the next row of colour samples, which stands for two.
 _MARGIN_ROWS = 2
+_MODES = "RGB", "L", "RGBA", "unchanged"
 
 
 class Header(NamedTuple):
@@ -32,14 +34,12 @@ class Header(NamedTuple):
     is_top_down: bool
 
 
-def read_header(data: bytes) -> Header | None:
+def _read_header(data: bytes) -> Header | None:
     """None for anything unusual. Pillow would take twenty times as long to tell."""
     offset = 2 if data.startswith(b"\xff\xd8") else len(data)
     frame, markers = None, set()
-    while offset + 10 <= len(data) and data[offset] == 0xFF:
-        marker, length, first, height, width, channels = struct.unpack_from(
-            ">xBHBHHB", data, offset
-        )
+    while offset + _SEGMENT.size <= len(data) and data[offset] == 0xFF:
+        marker, length, first, height, width, channels = _SEGMENT.unpack_from(data, offset)
         if marker == _SCAN and frame:
             is_plain = _BASELINE in markers and markers.isdisjoint((_RESTARTS, _EXIF))
             return Header(*frame, offset + 2 + length, is_plain and first == frame[2])
@@ -50,9 +50,14 @@ def read_header(data: bytes) -> Header | None:
     return None
 
 
-def is_whole(data: bytes, header: Header) -> bool:
-    """Whether the file isn't truncated. An end marker before the pixels is only a thumbnail's."""
-    return data.rfind(_END) >= header.scan_at
+def opencv_header(data: bytes) -> Header | None:
+    """None for what Pillow does better: other formats, CMYK, and saying what is wrong."""
+    if (header := _read_header(data)) is None:
+        return None
+    check_size(header.height, header.width)
+    is_ordinary = header.channels != 4 and header.height and header.width
+    # An end marker before the pixels is only a thumbnail's, and the file is truncated.
+    return header if is_ordinary and data.rfind(_END) >= header.scan_at else None
 
 
 def decoded(data: bytes | bytearray, flags: int) -> Image | None:
@@ -71,9 +76,6 @@ def top_rows(data: bytes, header: Header, rows: int) -> Image | None:
     shorter += bytes(64)
     struct.pack_into(">H", shorter, header.height_at, rows)
     return decoded(shorter, opencv().IMREAD_COLOR_RGB)
-
-
-_MODES = "RGB", "L", "RGBA", "unchanged"
 
 
 class Decode(TensorTransform):
@@ -136,12 +138,3 @@ class Decode(TensorTransform):
         # Each mode gives the size that OpenCV gives for RGB, and CMYK never goes that way.
         if self._min_size and self._mode != "RGB" and image.mode != "CMYK":
             image.draft(None, (self._min_size, self._min_size))
-
-
-def opencv_header(data: bytes) -> Header | None:
-    """None for what Pillow does better: other formats, CMYK, and saying what is wrong."""
-    if (header := read_header(data)) is None:
-        return None
-    check_size(header.height, header.width)
-    is_ordinary = header.channels != 4 and header.height and header.width
-    return header if is_ordinary and is_whole(data, header) else None

@@ -1,7 +1,4 @@
-"""Resizing, cropping and flipping, with torchvision's arguments. A clip's frames share one draw.
-
-MERGED: Resizing that follows Pillow's filters closely, at OpenCV's speed.
-"""
+"""Resizing, cropping and flipping, with torchvision's arguments. A clip's frames share one draw."""
 
 import copy
 import math
@@ -14,16 +11,7 @@ from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.transforms.base import Fields, RandomTransform, TensorTransform, with_one_draw
 from feedline.vision import images, together
-from feedline.vision.images import (
-    Image,
-    Size,
-    as_image_or_clip,
-    each_frame,
-    frame_size,
-    opencv,
-    shaped_like,
-    window,
-)
+from feedline.vision.images import Image, Size, as_image_or_clip, each_frame, frame_size, window
 
 _FILTERS = {
     "nearest": "INTER_NEAREST_EXACT",
@@ -33,9 +21,12 @@ _FILTERS = {
 }
 _STRONG_SHRINK = 3
 _LONGEST_WARP = 8192
+_CROP_TRIES = 10
 
 
 class Resampler:
+    """Resizing that follows Pillow's filters closely, at OpenCV's speed."""
+
     def __init__(self, owner: str, interpolation: Any, antialias: bool | None) -> None:
         name = getattr(interpolation, "value", interpolation)  # torchvision's enum
         self._filter = _FILTERS[arguments.choice(f"{owner}: interpolation", name, list(_FILTERS))]
@@ -43,7 +34,7 @@ class Resampler:
         self.blends = "nearest" not in name
 
     def __call__(self, image: Image, height: int, width: int, out: Image | None = None) -> Image:
-        cv2, source = opencv(), image
+        cv2, source = images.opencv(), image
         if image.dtype == np.int32 and "NEAREST" not in self._filter:
             if image.shape[:2] == (height, width):
                 return image.copy()
@@ -61,12 +52,12 @@ class Resampler:
         else:
             method = getattr(cv2, self._filter)
             resized = cv2.resize(source, (width, height), out, interpolation=method)
-        return shaped_like(resized, image)
+        return images.shaped_like(resized, image)
 
 
 def _smoothed(image: Image, height: int, width: int, is_cubic: bool) -> Image:
     """The image, blurred to remove the detail that would alias at the new size."""
-    cv2, (rows, columns) = opencv(), image.shape[:2]
+    cv2, (rows, columns) = images.opencv(), image.shape[:2]
     # Halving averages neighbours, several times faster than the area filter.
     while rows > height * _STRONG_SHRINK or columns > width * _STRONG_SHRINK:
         rows = (rows + 1) // 2 if rows > height * _STRONG_SHRINK else rows
@@ -87,9 +78,6 @@ def _taps(ratio: float, is_cubic: bool) -> int:
     return 1 if variance < 0.18 else 3 if variance < 0.72 else 5
 
 
-_CROP_TRIES = 10
-
-
 class _Geometric(TensorTransform):
     """Moves pixels. Masks move with their image, and keep their classes."""
 
@@ -108,10 +96,9 @@ class _Geometric(TensorTransform):
         exact._resample, exact._border = Resampler("mask", "nearest", False), (mode, 0)
         is_random = isinstance(self, RandomTransform)
         pairs = with_one_draw(fields, rng) if is_random else ((v, None) for v in fields.values())
+        mask_fill = 0 if np.ndim(fill) else fill
         return [
-            together.moved_mask(
-                partial(exact._moved, same), value, image, 0 if np.ndim(fill) else fill
-            )
+            together.moved_mask(partial(exact._moved, same), value, image, mask_fill)
             if name in masks
             else self._moved(same, value)
             for name, (value, same) in zip(fields, pairs, strict=True)

@@ -80,9 +80,8 @@ def as_image(value: Any) -> Image:
         if isinstance(value, bytes | bytearray | memoryview) or is_file_struct(value):
             raise TypeError("it needs an image, not encoded bytes. Put vision.Decode() before it.")
         first: Any = value[0] if isinstance(value, tuple) and value else None
-        if isinstance(value, dict) or (
-            hasattr(first, "__array_interface__") and np.ndim(first) > 1
-        ):
+        begins_with_image = hasattr(first, "__array_interface__") and np.ndim(first) > 1
+        if isinstance(value, dict) or begins_with_image:
             raise TypeError("it needs an image. For a whole sample, call transform.apply(sample).")
         if getattr(value, "mode", None) in ("P", "CMYK", "1"):
             value = value.convert("RGB")

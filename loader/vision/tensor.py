@@ -88,7 +88,7 @@ class NormalizeOnDevice:
                 f"not {dtype!r}."
             )
         # By device, since a copy from the host for each batch would wait for the GPU.
-        self._operands: dict[Any, tuple[Any, Any]] = {}
+        self._operands: dict[Any, list[Any]] = {}
 
     def __call__(self, batch: Any, generator: Any = None) -> Any:
         kind = containers.kind_of(batch.__class__)
@@ -120,11 +120,10 @@ class NormalizeOnDevice:
         torch = lazy.require("torch", "torch")
         self._check(images, torch)
         if images.device not in self._operands:
-            shift, scale = -self.mean / self.stddev, 1 / (255 * self.stddev)
-            self._operands[images.device] = (
-                torch.tensor(shift, dtype=torch.float32, device=images.device),
-                torch.tensor(scale, dtype=torch.float32, device=images.device),
-            )
+            self._operands[images.device] = [
+                torch.tensor(operand, dtype=torch.float32, device=images.device)
+                for operand in (-self.mean / self.stddev, 1 / (255 * self.stddev))
+            ]
         shift, scale = self._operands[images.device]
         result = torch.empty(images.shape, dtype=self.dtype, device=images.device)
         return torch.addcmul(shift, images, scale, out=result).permute(0, 3, 1, 2)

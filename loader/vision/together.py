@@ -29,7 +29,8 @@ def image_and_masks(owner: Any, fields: Fields, blends: bool) -> tuple[Any, list
         if companions.is_mask_name(name):
             masks.append(name)
         elif not companions.is_like(value, image):
-            masks += [name] * (_likeness_to_image(value) < (True, True))
+            if not all(_likeness_to_image(value)):
+                masks.append(name)
         elif blends and companions.channels_of(image) == 1 and not isinstance(name, str):
             raise AmbiguityError(
                 f"{type(owner).__name__} can't tell whether field {name} is a second grey image or "
@@ -62,11 +63,8 @@ def moved_mask(move: Callable[[Image], Image], value: Any, image: Any, fill: Any
         raise TypeError(f"it needs a mask with rows and columns, not the shape {mask.shape}.")
     axis = companions.covered_axis(mask, image)
     axis = companions.row_axis(mask.shape) if axis is None else axis
-    before, (rows, columns), after = (
-        mask.shape[:axis],
-        mask.shape[axis:][:2],
-        mask.shape[axis + 2 :],
-    )
+    before, after = mask.shape[:axis], mask.shape[axis + 2 :]
+    rows, columns = mask.shape[axis : axis + 2]
     numbers = move(np.arange(1, rows * columns + 1, dtype=np.int32).reshape(rows, columns))
     moved: Image = mask.reshape(*before, rows * columns, *after).take(numbers - 1, axis)
     if not numbers.all():  # 0 is padding

@@ -15,7 +15,7 @@ from video_files import COUNT, KINDS, OTHER_KINDS, all_frames, encoded, file_of,
 import feedline as fl
 from feedline import datasets, transforms, video, vision
 from feedline.video import clip as clip_module
-from feedline.video import frames
+from feedline.video.clip import from_key_frame
 
 QUICK = "B-frames", "variable rate", "count too high", "VP9"
 UNPREDICTABLE = "no display times", "no first key frame", "equal times", "intra refresh"
@@ -94,7 +94,7 @@ def test_the_header_of_a_miscounted_file_is_wrong(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in UNPREDICTABLE])
 def test_decoding_begins_at_the_key_frame_before_the_clip(kind, monkeypatch):
-    decoded, counts = frames._decoded, []
+    decoded, counts = clip_module._decoded, []
 
     def counting(codec, packets):
         counts.append(0)
@@ -102,7 +102,7 @@ def test_decoding_begins_at_the_key_frame_before_the_clip(kind, monkeypatch):
             counts[-1] += 1
             yield frame
 
-    monkeypatch.setattr(frames, "_decoded", counting)
+    monkeypatch.setattr(clip_module, "_decoded", counting)
     results(video.Clip(2), file_of(kind), 30)
     assert 2 <= max(counts) <= 18
 
@@ -146,7 +146,7 @@ def test_no_thread_is_started(monkeypatch):
     data, process, counts = encoded(size=(256, 256), times=range(4)), psutil.Process(), []
 
     def watching(*arguments):
-        for frame in frames.from_key_frame(*arguments):
+        for frame in from_key_frame(*arguments):
             counts.append(process.num_threads())
             yield frame
 
@@ -220,7 +220,7 @@ def test_any_damage_gives_a_clip_or_a_data_error(kind):
 
 
 def test_limits_are_checked_before_decoding(monkeypatch):
-    monkeypatch.setattr(frames, "_decoded", None)
+    monkeypatch.setattr(clip_module, "_decoded", None)
     with pytest.raises(fl.DataError, match=r"300000 frames of 48 x 32 pixels .* limit is 1 GiB"):
         video.Clip(300_000)(file_of())
     huge = bytearray(file_of("VP8, live"))
@@ -232,7 +232,7 @@ def test_limits_are_checked_before_decoding(monkeypatch):
 
     with pytest.raises(fl.DataError, match="over the limit of 67,108,864 pixels"):
         video.Clip(1)(remuxed(bytes(huge), "webm", prepare=enlarge))
-    monkeypatch.setattr(frames, "MOST_FRAMES", COUNT - 1)
+    monkeypatch.setattr(clip_module, "MOST_FRAMES", COUNT - 1)
     with pytest.raises(fl.DataError, match="over 39 frames, the limit"):
         video.Clip(1)(file_of())
 
