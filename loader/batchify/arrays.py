@@ -1,6 +1,6 @@
 """Turning a field's values into arrays, and choosing a dtype that holds them all.
 
-MERGED: Subclasses of arrays and tensors that mean more than their numbers.
+Subclasses of arrays and tensors that mean more than their numbers are called special.
 """
 
 import contextlib
@@ -20,64 +20,10 @@ from feedline.errors import BatchError
 from feedline.protocol.slots import SMALL_BYTES
 from feedline.protocol.tensors import array_of_kind
 
+Array = NDArray[Any]
+
 # Their subclasses, such as memmap, tell only where the numbers came from or how to index them.
 _PLAIN_LIBRARIES = "numpy", "imageio"
-
-
-def is_special(value: Any) -> bool:
-    """Whether its batch must be of its type. Torch stacks a Parameter or a tv_tensor as plain."""
-    kind = type(value)
-    if isinstance(value, np.ndarray):
-        is_foreign = kind.__module__.partition(".")[0] not in _PLAIN_LIBRARIES
-        return kind is not np.ndarray and (is_foreign or isinstance(value, np.ma.MaskedArray))
-    torch = loaded_torch()
-    is_subclass = is_tensor(value) and kind is not torch.Tensor
-    return is_subclass and type(torch.stack([value])) is not torch.Tensor
-
-
-def would_lose(value: Any) -> bool:
-    """Whether a plain array of its numbers would say less."""
-    if not getattr(value, "__dict__", None) or not is_special(value):
-        return False
-    return bool(np.ma.is_masked(value)) or not isinstance(value, np.ma.MaskedArray)
-
-
-def plain(value: Any) -> Any:
-    if not is_special(value):
-        return value
-    return to_array(value) if is_tensor(value) else np.asarray(value)
-
-
-def stacked_subclass(values: Sequence[Any], field: str, stack: Callable[[list[Any]], NDArray[Any]]) -> Any:
-    """Values of one shape, of which some are special. `stack` is for plain ones."""
-    if all(map(is_tensor, values)):
-        return loaded_torch().stack([v.detach() if v.requires_grad else v for v in values])
-    special = list(filter(is_special, values))
-    first, kind = special[0], type(special[0])
-    if any(map(is_tensor, special)):  # among arrays
-        return stack(list(values))
-    if all(isinstance(value, np.ma.MaskedArray) for value in special):
-        # `np.ma.masked` is a float, which must not decide the dtype.
-        like = next((value for value in values if value is not np.ma.masked), first)
-        data = stack([plain(like if value is np.ma.masked else value) for value in values])
-        mask = np.stack(list(map(np.ma.getmaskarray, values)))
-        is_alike = like is first is not np.ma.masked and first.dtype == data.dtype
-        return np.ma.MaskedArray(data, mask, fill_value=first.fill_value if is_alike else None)
-    if kind.__array_function__ is not np.ndarray.__array_function__:
-        return np.stack(values)  # it has its own rules, as for converting units
-    attributes = [getattr(value, "__dict__", {}) for value in values]
-    if len(set(pickles := list(map(cloudpickle.dumps, attributes)))) > 1:
-        raise mismatch(
-            field,
-            pickles,
-            [f"has the attributes {each!r:.200}" for each in attributes],
-            f"Map each {kind.__name__} to a plain array, with its attributes as other fields, or "
-            "keep the field as a list with batchify.AsList.",
-        )
-    return array_of_kind(stack(list(map(plain, values))), kind, attributes[0])
-
-
-Array = NDArray[Any]
 
 dtype_of = attrgetter("dtype")
 ndim_of = attrgetter("ndim")
@@ -104,7 +50,7 @@ def common_dtype(arrays: Sequence[Array], field: str) -> np.dtype[Any]:
     if len(dtypes) == 1:
         return np.result_type(*dtypes)
     # NumPy would turn numbers into text to match a string.
-    families = [_family(array.dtype) for array in arrays]
+    families = ["number" if a.dtype.kind in NUMBER_KINDS else a.dtype.kind for a in arrays]
     if len(set(families) - {"O"}) <= 1:
         try:
             promoted = np.result_type(*dtypes)
@@ -112,12 +58,8 @@ def common_dtype(arrays: Sequence[Array], field: str) -> np.dtype[Any]:
             families = [str(array.dtype) for array in arrays]
         else:
             return _keeping_integers(promoted, arrays) if promoted.kind in "fc" else promoted
-    raise mismatch(
-        field,
-        families,
-        [f"has dtype {array.dtype}" for array in arrays],
-        "Convert the field with a map, or keep it as a list with batchify.AsList.",
-    )
+    remedy = "Convert the field with a map, or keep it as a list with batchify.AsList."
+    raise mismatch(field, families, [f"has dtype {array.dtype}" for array in arrays], remedy)
 
 
 def holds(dtype: np.dtype[Any], value: float) -> bool:
@@ -135,7 +77,7 @@ def holds(dtype: np.dtype[Any], value: float) -> bool:
 
 
 def _as_array(value: Any, field: str, row: int) -> Array:
-    if would_lose(value):
+    if _would_lose(value):
         raise BatchError(
             f"{field} is a {type(value).__name__} in row {row} of the batch, whose mask or "
             "attributes would be lost here. Map it to plain arrays, or keep it with "
@@ -157,10 +99,6 @@ def _as_array(value: Any, field: str, row: int) -> Array:
     )
 
 
-def _family(dtype: np.dtype[Any]) -> str:
-    return "number" if dtype.kind in NUMBER_KINDS else dtype.kind
-
-
 def _keeping_integers(promoted: np.dtype[Any], arrays: Sequence[Array]) -> np.dtype[Any]:
     """NumPy promotes int64 with a float, or with uint64, to float64, which rounds large values."""
     integers = [array for array in arrays if array.dtype.kind in "biu" and array.size]
@@ -173,3 +111,56 @@ def _keeping_integers(promoted: np.dtype[Any], arrays: Sequence[Array]) -> np.dt
     elif max(-low, high) <= LARGEST_EXACT_IN_FLOAT64:
         return promoted
     return np.dtype(object)
+
+
+def is_special(value: Any) -> bool:
+    """Whether its batch must be of its type. Torch stacks a Parameter or a tv_tensor as plain."""
+    kind = type(value)
+    if isinstance(value, np.ndarray):
+        is_foreign = kind.__module__.partition(".")[0] not in _PLAIN_LIBRARIES
+        return kind is not np.ndarray and (is_foreign or isinstance(value, np.ma.MaskedArray))
+    torch = loaded_torch()
+    is_subclass = is_tensor(value) and kind is not torch.Tensor
+    return is_subclass and type(torch.stack([value])) is not torch.Tensor
+
+
+def _would_lose(value: Any) -> bool:
+    """Whether a plain array of its numbers would say less."""
+    if not getattr(value, "__dict__", None) or not is_special(value):
+        return False
+    return bool(np.ma.is_masked(value)) or not isinstance(value, np.ma.MaskedArray)
+
+
+def plain(value: Any) -> Any:
+    if not is_special(value):
+        return value
+    return to_array(value) if is_tensor(value) else np.asarray(value)
+
+
+def stacked_subclass(values: Sequence[Any], field: str, stack: Callable[[list[Any]], Array]) -> Any:
+    """Values of one shape, of which some are special. `stack` is for plain ones."""
+    if all(map(is_tensor, values)):
+        return loaded_torch().stack([v.detach() if v.requires_grad else v for v in values])
+    special = list(filter(is_special, values))
+    first, kind = special[0], type(special[0])
+    if any(map(is_tensor, special)):  # among arrays
+        return stack(list(values))
+    if all(isinstance(value, np.ma.MaskedArray) for value in special):
+        # `np.ma.masked` is a float, which must not decide the dtype.
+        like = next((value for value in values if value is not np.ma.masked), first)
+        data = stack([plain(like if value is np.ma.masked else value) for value in values])
+        mask = np.stack(list(map(np.ma.getmaskarray, values)))
+        is_alike = like is first is not np.ma.masked and first.dtype == data.dtype
+        return np.ma.MaskedArray(data, mask, fill_value=first.fill_value if is_alike else None)
+    if kind.__array_function__ is not np.ndarray.__array_function__:
+        return np.stack(values)  # it has its own rules, as for converting units
+    attributes = [getattr(value, "__dict__", {}) for value in values]
+    if len(set(pickles := list(map(cloudpickle.dumps, attributes)))) > 1:
+        raise mismatch(
+            field,
+            pickles,
+            [f"has the attributes {each!r:.200}" for each in attributes],
+            f"Map each {kind.__name__} to a plain array, with its attributes as other fields, or "
+            "keep the field as a list with batchify.AsList.",
+        )
+    return array_of_kind(stack(list(map(plain, values))), kind, attributes[0])

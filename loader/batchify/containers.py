@@ -5,15 +5,15 @@ import copy
 import dataclasses
 import enum
 import functools
-import sys
 from collections import UserDict
-from collections.abc import Mapping, Sequence
-from operator import attrgetter, itemgetter
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
 import numpy as np
 
 from feedline.batchify.base import mismatch
+from feedline.columns.values import loaded_torch
 from feedline.errors import BatchError
 
 _MAKE_ALIKE = (
@@ -47,7 +47,7 @@ def kind_of(cls: type) -> Kind:
         return Kind.MAPPING
     if dataclasses.is_dataclass(cls):
         return Kind.DATACLASS
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     return Kind.NUMERIC if torch and issubclass(cls, torch.Tensor) else Kind.OPAQUE
 
 
@@ -70,13 +70,32 @@ def split(samples: Sequence[Any], types: set[type], kind: Kind, field: str) -> C
     return _split_dataclasses(samples, types, field)
 
 
+def by_leaf(samples: list[Any], column_of: Callable[[list[Any]], Any], depth: int) -> Any:
+    """The plain tuples and dicts of one sample, with `column_of(all samples' values)` as each leaf.
+
+    None if the samples differ in types or fields, are nested deeper, or `column_of` gives None.
+    """
+    first, kind = samples[0], type(samples[0])
+    if countOf(map(type, samples), kind) < len(samples):
+        return None
+    if kind not in (tuple, dict):
+        return column_of(samples)
+    if not first or not depth or len(set(map(len if kind is tuple else tuple, samples))) > 1:
+        return None
+    fields = {}
+    for key in first if kind is dict else range(len(first)):
+        fields[key] = by_leaf(list(map(itemgetter(key), samples)), column_of, depth - 1)
+        if fields[key] is None:
+            return None
+    return fields if kind is dict else tuple(fields.values())
+
+
 def subfield(field: str, container: Any, key: Any) -> str:
     """How a user would write the container's field `key`."""
     if isinstance(container, tuple) and hasattr(container, "_fields"):
         return f"{field}.{container._fields[key]}"
-    return (
-        f"{field}.{key}" if kind_of(container.__class__) is Kind.DATACLASS else f"{field}[{key!r}]"
-    )
+    is_dataclass = kind_of(container.__class__) is Kind.DATACLASS
+    return f"{field}.{key}" if is_dataclass else f"{field}[{key!r}]"
 
 
 def rebuild(like: Any, fields: dict[Any, Any]) -> Any:

@@ -14,6 +14,22 @@ from feedline.batchify.base import FieldBatchify, mismatch
 from feedline.errors import BatchError
 from feedline.protocol import slots
 
+# The label that torch's cross entropy leaves out.
+IGNORED = -100
+TOKEN_FIELDS = "input_ids", "tokens"
+LABEL_FIELDS = "labels", "shift_labels"
+# Each is 0 on the tokens that aren't learned.
+MASK_FIELDS = (
+    *("attention_mask", "loss_mask", "loss_masks", "label_mask", "labels_mask"),
+    *("completion_mask", "response_mask", "assistant_mask", "assistant_masks"),
+)
+# What `pack` adds to each row.
+PACKED_FIELDS = frozenset({"segment_ids", "positions"})
+# With any attention mask, transformers lets the documents of a row attend to each other.
+_REPLACED = {*TOKEN_FIELDS, *PACKED_FIELDS, "position_ids", "attention_mask"}
+# From this average size on, filling piece by piece is quicker than computing with `repeat`.
+LONG_PIECE = 100
+
 # The batch's length, its count of filler, and those samples if the function may move them.
 _current: ContextVar[tuple[int, int, list[Any]]] = ContextVar("filler", default=(0, 0, []))
 
@@ -29,26 +45,11 @@ def call_with_filler(
         _current.reset(token)
 
 
-def filler_in(samples: Sequence[Any]) -> int:
+def _filler_in(samples: Sequence[Any]) -> int:
     """How many of the last samples are filler. None are, in a list that the user has rearranged."""
     length, count, filler = _current.get()
     is_same = len(samples) == length and all(map(operator.is_, samples[-count:], filler))
     return count if is_same else 0
-
-
-# The label that torch's cross entropy leaves out.
-IGNORED = -100
-TOKEN_FIELDS = "input_ids", "tokens"
-LABEL_FIELDS = "labels", "shift_labels"
-# Each is 0 on the tokens that aren't learned.
-MASK_FIELDS = (
-    *("attention_mask", "loss_mask", "loss_masks", "label_mask", "labels_mask"),
-    *("completion_mask", "response_mask", "assistant_mask", "assistant_masks"),
-)
-# With any attention mask, transformers lets the documents of a row attend to each other.
-_REPLACED = {"tokens", "input_ids", "segment_ids", "positions", "position_ids", "attention_mask"}
-# From this average size on, copying each piece's positions is quicker than computing them.
-_LONG_PIECE = 100
 
 
 @lru_cache(maxsize=16)
@@ -58,7 +59,7 @@ def _numbers(count: int, dtype: np.dtype[Any]) -> Array:
 
 def fill_positions(out: Array, sizes: list[int]) -> None:
     """Write each token's position within its piece, for consecutive pieces of these sizes."""
-    if sizes and len(out) >= _LONG_PIECE * len(sizes):
+    if sizes and len(out) >= LONG_PIECE * len(sizes):
         # A memoryview is sliced in half the time of an array.
         numbers, memory, start = _numbers(1 << max(sizes).bit_length(), out.dtype).data, out.data, 0
         for size in sizes:
@@ -106,7 +107,7 @@ class Packed(FieldBatchify):
             segments = np.concatenate(fields["segment_ids"])
             is_start[1:-1] |= segments[1:] != segments[:-1]
             is_padding = segments == 0
-        if filler := filler_in(values):
+        if filler := _filler_in(values):
             is_padding[sum(lengths[:-filler]) :] = True
         boundaries = is_start.nonzero()[0]
         sizes = (boundaries[1:] - boundaries[:-1]).tolist()
@@ -180,9 +181,6 @@ def _joined(arrays: Sequence[Array], shape: tuple[int, int], is_ids: bool, field
     batch = slots.empty(shape, np.int64 if is_ids else dtype)
     np.concatenate(arrays, out=batch.reshape(-1), casting="unsafe")
     return batch
-
-
-PACKED_FIELDS = frozenset({"segment_ids", "positions"})
 
 
 class PackedOrOther:

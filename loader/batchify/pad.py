@@ -103,28 +103,14 @@ class Pad(FieldBatchify):
         if type(column) is not Ragged or column.values.ndim > 1 or self.axes or self.return_mask:
             return super().combine_column(column, field)
         lengths, dtype = column.lengths, self._result_dtype([column.values], field)
-        batch = slots.empty((len(column), self._rounded(int(lengths.max()))), dtype)
-        batch.fill(self.val)
-        width = batch.shape[1]
-        filled = (
-            _MASKS[lengths, :width] if width <= _SHORT_ROW else np.arange(width) < lengths[:, None]
-        )
-        batch[filled] = column.values.astype(dtype, copy=False)
+        batch = self._pad_vectors(column, lengths, dtype)
         return (batch, lengths) if self.return_lengths else batch
 
     def __repr__(self) -> str:
-        options = [f"val={self.val}"]
-        if self.dtype is not None:
-            options.append(f"dtype='{self.dtype}'")
-        if self.round_to is not None:
-            options.append(f"round_to={self.round_to}")
-        if self.return_lengths:
-            options.append("return_lengths=True")
-        if self.axes is not None:
-            options.append(f"axes={self.axes}")
-        if self.return_mask:
-            options.append("return_mask=True")
-        return f"{type(self).__name__}({', '.join(options)})"
+        names = "round_to", "return_lengths", "axes", "return_mask"
+        given = "" if self.dtype is None else f", dtype='{self.dtype}'"
+        given += "".join(f", {name}={getattr(self, name)}" for name in names if getattr(self, name))
+        return f"{type(self).__name__}(val={self.val}{given})"
 
     def _check_rounding(self, shape: tuple[int, ...], field: str) -> None:
         is_unsaid = self.axes is None and not self._may_round_every_axis
@@ -197,16 +183,20 @@ class Pad(FieldBatchify):
     def _rounded(self, size: int) -> int:
         return size if self.round_to is None else -(-size // self.round_to) * self.round_to
 
-    def _pad_vectors(self, arrays: Sequence[Array], lengths: Array, dtype: np.dtype[Any]) -> Array:
-        batch = slots.empty((len(arrays), self._rounded(int(lengths.max()))), dtype)
+    def _pad_vectors(
+        self, rows: Sequence[Array] | Ragged, lengths: Array, dtype: np.dtype[Any]
+    ) -> Array:
+        batch = slots.empty((len(rows), self._rounded(int(lengths.max()))), dtype)
         # For short rows one fill of everything is cheaper than a second assignment a row.
         batch.fill(self.val)
-        if batch.shape[1] <= _SHORT_ROW:
-            filled = _MASKS[lengths, : batch.shape[1]]
-            batch[filled] = np.concatenate(arrays, dtype=dtype, casting="unsafe")
-            return batch
-        for row, array in enumerate(arrays):
-            batch[row, : len(array)] = array
+        if batch.shape[1] > _SHORT_ROW:
+            for row, array in enumerate(rows):
+                batch[row, : len(array)] = array
+        elif isinstance(rows, Ragged):
+            batch[_MASKS[lengths, : batch.shape[1]]] = rows.values.astype(dtype, copy=False)
+        else:
+            joined = np.concatenate(rows, dtype=dtype, casting="unsafe")
+            batch[_MASKS[lengths, : batch.shape[1]]] = joined
         return batch
 
     def _pad_axes(
@@ -246,15 +236,12 @@ def _mark(mask: Array, value: Any, axes: Sequence[int]) -> None:
 
 
 def _numeric_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    try:
-        result = np.dtype(dtype)
-    except (TypeError, ValueError):
-        result = None
-    if result is None or result.kind not in NUMBER_KINDS:
-        raise ArgumentError(
-            f"Pad: dtype must be a numeric NumPy dtype, such as 'int64', not {reprlib.repr(dtype)}."
-        )
-    return result
+    with contextlib.suppress(TypeError, ValueError):
+        if np.dtype(dtype).kind in NUMBER_KINDS:
+            return np.dtype(dtype)
+    raise ArgumentError(
+        f"Pad: dtype must be a numeric NumPy dtype, such as 'int64', not {reprlib.repr(dtype)}."
+    )
 
 
 def _of_one_rank(arrays: Sequence[Array], field: str) -> Sequence[Array]:

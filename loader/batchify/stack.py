@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from operator import attrgetter, countOf, itemgetter
+from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from feedline.protocol import slots
 
 _form_of = attrgetter("shape", "dtype")
 _INT64 = np.iinfo(np.int64)
+_DEEPEST_FIELD = 32
 
 # Scalar types that decide their dtype alone, unlike np.datetime64 with its units.
 _SCALAR_DTYPES: dict[type, np.dtype[Any]] = {
@@ -100,23 +101,19 @@ def alike_fields(samples: list[Any]) -> Any:
     None unless the leaves are numeric, and any choice of the samples stacks to the same dtypes and
     shapes. Then they can be stacked before it is known which of them share a batch.
     """
-    first, kind = samples[0], type(samples[0])
-    if countOf(map(type, samples), kind) < len(samples):
-        return None
+    return containers.by_leaf(samples, _if_alike, _DEEPEST_FIELD)
+
+
+def _if_alike(values: list[Any]) -> list[Any] | None:
+    first, kind = values[0], type(values[0])
     if kind is np.ndarray:
         is_numeric = first.ndim and first.dtype.kind in NUMBER_KINDS
-        is_alike = is_numeric and countOf(map(_form_of, samples), _form_of(first)) == len(samples)
-        return samples if is_alike else None
-    if kind in _SCALAR_DTYPES:
-        fits = kind is not int or (min(samples) >= _INT64.min and max(samples) <= _INT64.max)
-        return samples if fits else None
-    if kind not in (tuple, dict) or len(set(map(len if kind is tuple else tuple, samples))) > 1:
-        return None
-    keys = range(len(first)) if kind is tuple else first
-    fields = {key: alike_fields(list(map(itemgetter(key), samples))) for key in keys}
-    if not fields or None in fields.values():
-        return None
-    return tuple(fields.values()) if kind is tuple else fields
+        is_alike = is_numeric and countOf(map(_form_of, values), _form_of(first)) == len(values)
+    elif kind is int:
+        is_alike = min(values) >= _INT64.min and max(values) <= _INT64.max
+    else:
+        is_alike = kind in _SCALAR_DTYPES
+    return values if is_alike else None
 
 
 def _sort_of(item: Any) -> Any:
@@ -135,14 +132,17 @@ def _stack_lists(values: list[Any], field: str) -> Any:
     if leaves and type(leaves[0]) not in _SCALAR_DTYPES:
         return _stack_numeric(leaves, set(map(type, leaves)), field).reshape(shape)
     if leaves:
-        (flat,) = _as_rows([leaves], field)
+        (flat,) = as_arrays([leaves], field)
+        # As with single numbers, integers that a float would round are kept as objects.
+        may_round = flat.dtype.kind == "f" and (np.abs(flat) >= LARGEST_EXACT_IN_FLOAT64).any()
+        if may_round and int in map(type, leaves):
+            flat = np.array(leaves, object)
         batch = slots.empty(shape, flat.dtype)
         batch[...] = flat.reshape(shape)
         return batch
     if not shape and all(_rectangle(row)[0] for row in rows):
-        rectangles = list(map(_rectangle, rows))
-        if any(leaves for _, leaves in rectangles):
-            shapes = [shape for shape, _ in rectangles]
+        shapes, numbers = zip(*map(_rectangle, rows), strict=True)
+        if any(numbers):
             raise mismatch(field, shapes, [f"has shape {shape}" for shape in shapes])
     return values
 
@@ -172,25 +172,13 @@ def _is_array_of_numbers(value: Any) -> bool:
     return value.dtype.kind in NUMBER_KINDS if is_array else is_tensor(value)
 
 
-def _as_rows(lists: Sequence[Any], field: str) -> list[Array]:
-    """As with single numbers, integers that a float would round are kept as objects."""
-    rows = list(as_arrays(lists, field))
-    for number, row in enumerate(rows):
-        may_round = row.dtype.kind == "f" and (np.abs(row) >= LARGEST_EXACT_IN_FLOAT64).any()
-        if may_round and int in map(type, (exact := np.array(lists[number], object)).flat):
-            rows[number] = exact
-    return rows
-
-
 def _stack_numeric(values: Sequence[Any], types: set[type], field: str) -> Any:
     if types == {np.ndarray}:
         return _stack_arrays(values, field)
     stacked = None
     if len(types) == 1 and type(values[0]) in _SCALAR_DTYPES:
         stacked = _stack_scalars(values, _SCALAR_DTYPES[type(values[0])])
-    elif any(
-        map(is_special, dict(zip(map(type, values), values, strict=True)).values())
-    ):
+    elif any(map(is_special, {type(value): value for value in values}.values())):
         _require_one_shape(values, field)
         return stacked_subclass(values, field, partial(_stack_plain, field=field))
     elif must_stay_tensors(values):

@@ -4,12 +4,13 @@ import math
 import numbers
 import reprlib
 from collections.abc import Callable, Mapping
-from operator import countOf, itemgetter
+from operator import countOf
 from typing import Any
 
 import numpy as np
 
 from feedline.batchify.arrays import dtype_of, ndim_of
+from feedline.batchify.containers import by_leaf
 from feedline.columns.kinds import Ragged, Scalars, offsets_of
 from feedline.errors import AmbiguityError
 from feedline.graph.contexts import EpochContext
@@ -79,35 +80,24 @@ def small_columns(rows: Rows) -> Any:
     return as_columns(rows.values) if is_small else None
 
 
-def as_columns(values: list[Any], depth: int = 3) -> Any:
+def as_columns(values: list[Any]) -> Any:
     """Vectors of one dtype as a `Ragged`, and alike tuples or dicts of those and ints as columns.
 
     None for any other values. The columns give the same values again, with the same types.
     """
-    first, kind = values[0], type(values[0])
-    if countOf(map(type, values), kind) < len(values):
-        return None
-    if kind is np.ndarray:
-        dtype = first.dtype
-        if dtype.kind not in "biuf" or countOf(map(ndim_of, values), 1) < len(values):
-            return None
-        if countOf(map(dtype_of, values), dtype) < len(values):
-            return None
-        offsets = offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
-        joined = np.concatenate(values, out=slots.empty((int(offsets[-1]),), dtype))
-        return Ragged._of(joined, offsets)
-    if kind is int:
+    return by_leaf(values, _as_column, depth=3)
+
+
+def _as_column(values: list[Any]) -> Scalars | Ragged | None:
+    first, count = values[0], len(values)
+    if type(first) is int:
         return Scalars(array) if (array := np.array(values)).dtype == np.int64 else None
-    if kind not in (tuple, dict) or not first or not depth:
+    if type(first) is not np.ndarray or (dtype := first.dtype).kind not in "biuf":
         return None
-    if len(set(map(len if kind is tuple else tuple, values))) > 1:
+    if countOf(map(ndim_of, values), 1) < count or countOf(map(dtype_of, values), dtype) < count:
         return None
-    fields = {}
-    for key in first if kind is dict else range(len(first)):
-        fields[key] = as_columns(list(map(itemgetter(key), values)), depth - 1)
-        if fields[key] is None:
-            return None
-    return fields if kind is dict else tuple(fields.values())
+    offsets = offsets_of(np.fromiter(map(len, values), np.int64, count))
+    return Ragged._of(np.concatenate(values, out=slots.empty((int(offsets[-1]),), dtype)), offsets)
 
 
 def _is_array(field: Any) -> bool:

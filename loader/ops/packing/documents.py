@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline import arguments
 from feedline.batchify.arrays import NUMBER_KINDS, Array, dtype_of, holds, ndim_of
-from feedline.batchify.packed import IGNORED, LABEL_FIELDS, MASK_FIELDS, TOKEN_FIELDS
+from feedline.batchify.packed import IGNORED, LABEL_FIELDS, MASK_FIELDS, PACKED_FIELDS, TOKEN_FIELDS
 from feedline.columns.kinds import Ragged, offsets_of
 from feedline.errors import AmbiguityError, ArgumentError
 from feedline.graph.calls import call_whole
@@ -25,7 +25,6 @@ ByField = int | Mapping[str, float]
 
 # The name of a bare array in a row.
 TOKENS = "tokens"
-ADDED_FIELDS = "segment_ids", "positions"
 # The fields for which a single token, as `eos` and as `pad`, has only one meaning.
 _ENDED_BY_TOKEN = {*TOKEN_FIELDS, "labels", "attention_mask"}
 _PADDED_BY_TOKEN = {*TOKEN_FIELDS, *LABEL_FIELDS, *MASK_FIELDS}
@@ -159,7 +158,7 @@ def _ambiguous(argument: str, token: int, fields: dict[str, Array], known: set[s
 
 
 def _as_field(name: str, value: Any) -> Array:
-    if name in ADDED_FIELDS:
+    if name in PACKED_FIELDS:
         raise ValueError(f"it adds the field {name!r} itself. Rename or drop yours with map.")
     array = np.asarray(value)
     if array.ndim != 1 or array.dtype.kind not in NUMBER_KINDS:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.arrays import Array, dtype_of
-from feedline.batchify.packed import fill_positions
+from feedline.batchify.packed import LONG_PIECE, fill_positions
 from feedline.columns.deferred import DeferredRows
 from feedline.columns.kinds import Ragged, offsets_of
 from feedline.errors import FeedlineError
@@ -30,22 +30,16 @@ from feedline.ops.packing.documents import (
 from feedline.ops.sizes import as_columns
 
 _INT32 = np.dtype(np.int32)
-# From this average size on, filling piece by piece is quicker than `repeat`.
-_LONG_PIECE = 100
-
-
-def _segment_ids(rows: list[list[int]]) -> Array:
-    """Each row has the sizes of its pieces, and last that of its padding."""
-    numbers, sizes = list[int](), list[int]()
-    for row in rows:
-        numbers += *range(1, len(row)), 0
-        sizes += row
-    return np.array(numbers, _INT32).repeat(np.array(sizes))
 
 
 def _fill_segment_ids(out: Array, rows: list[list[int]]) -> None:
-    if len(out) < _LONG_PIECE * sum(map(len, rows)):
-        out[:] = _segment_ids(rows)
+    """Each row has the sizes of its pieces, and last that of its padding."""
+    if len(out) < LONG_PIECE * sum(map(len, rows)):
+        numbers, sizes = list[int](), list[int]()
+        for row in rows:
+            numbers += *range(1, len(row)), 0
+            sizes += row
+        out[:] = np.array(numbers, _INT32).repeat(np.array(sizes))
         return
     start = 0
     for row in rows:
@@ -59,6 +53,9 @@ def _fill_positions(out: Array, rows: list[list[int]]) -> None:
     for number, row in enumerate(rows, 1):
         if row[-1]:
             out[number * sum(row) - row[-1] : number * sum(row)] = 0
+
+
+_ADDED_FIELDS = {"segment_ids": _fill_segment_ids, "positions": _fill_positions}
 
 
 class Pack(SequenceOp):
@@ -170,8 +167,8 @@ class Pack(SequenceOp):
         """The next outputs, from what `_end_to_end` gives."""
         columns: dict[str, Any] = {name: a.reshape(-1, self._length) for name, a in fields.items()}
         # Made now, these would triple the memory of a step that waits for other ranks.
-        columns["segment_ids"] = DeferredRows(_fill_segment_ids, sizes, self._length, _INT32)
-        columns["positions"] = DeferredRows(_fill_positions, sizes, self._length, _INT32)
+        for name, fill in _ADDED_FIELDS.items():
+            columns[name] = DeferredRows(fill, sizes, self._length, _INT32)
         return Rows(state.next_keys(len(sizes)), as_origins(origins), columns=columns)
 
     def pieces(self, arrays: list[Array], used: int) -> list[Array]:
@@ -182,8 +179,9 @@ class Pack(SequenceOp):
 
     def assemble(self, members: Sequence[Item], used: int) -> tuple[Any, OriginCode]:
         row, sizes = self._end_to_end([(members, used)])
-        row["segment_ids"], row["positions"] = _segment_ids(sizes), np.empty(self._length, _INT32)
-        _fill_positions(row["positions"], sizes)
+        for name, fill in _ADDED_FIELDS.items():
+            row[name] = np.empty(self._length, _INT32)
+            fill(row[name], sizes)
         return row, [member.origin for member in members]
 
     def _end_to_end(
