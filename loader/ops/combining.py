@@ -1,7 +1,4 @@
-"""The operations with several inputs: what they have in common, concat and mux.
-
-MERGED: `interleave`: taking in turn from several open results of a function.
-"""
+"""Taking from several streams: what such operations have in common, concat, mux and interleave."""
 
 from abc import abstractmethod
 from collections import deque
@@ -48,9 +45,8 @@ class Combine(IndexOp):
         self.operations = 1 + checked_operations(self.name, inputs)
 
     def size(self, epoch: EpochContext) -> int | None:
-        sizes = [epoch.size(node) for node in self.inputs]
-        known = [size for size in sizes if size is not None]
-        if len(known) < len(sizes):
+        known = [size for size in map(epoch.size, self.inputs) if size is not None]
+        if len(known) < len(self.inputs):
             return ENDLESS if self.endless else None
         return min(self.size_given(epoch, known), ENDLESS)
 
@@ -66,7 +62,7 @@ class Merge(Combine):
     """An operation that takes each element from one of its inputs."""
 
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
-        inputs, inner = context.epoch.table(self._routing_in)(index)
+        inputs, inner = context.epoch.table(self.routing)(index)
 
         def read_input(number: int, rows: Indices) -> Rows:
             return self._read_input(context, number, inner[rows], pass_key)
@@ -76,11 +72,8 @@ class Merge(Combine):
     def _read_input(self, context: TaskContext, number: int, index: Indices, pass_key: int) -> Rows:
         return self.inputs[number].read(context, index, pass_key)
 
-    def _routing_in(self, epoch: EpochContext) -> Routing:
-        return self.routing_given(epoch, [epoch.length(node) for node in self.inputs])
-
     @abstractmethod
-    def routing_given(self, epoch: EpochContext, sizes: list[int]) -> Routing: ...
+    def routing(self, epoch: EpochContext) -> Routing: ...
 
 
 class Concat(Merge):
@@ -100,8 +93,8 @@ class Concat(Merge):
     def size_given(self, epoch: EpochContext, sizes: list[int]) -> int:
         return sum(sizes)
 
-    def routing_given(self, epoch: EpochContext, sizes: list[int]) -> Routing:
-        starts = np.cumsum([0, *sizes[:-1]])
+    def routing(self, epoch: EpochContext) -> Routing:
+        starts = np.cumsum([0, *map(epoch.length, self.inputs[:-1])])
 
         def route(index: Indices) -> tuple[Indices, Indices]:
             inputs = np.searchsorted(starts, index, "right") - 1
@@ -111,10 +104,8 @@ class Concat(Merge):
 
     def input_counts(self, epoch: EpochContext, count: int) -> list[int]:
         sizes = [epoch.length(node) for node in self.inputs]
-        return [
-            min(size, max(count + size - end, 0))
-            for size, end in zip(sizes, accumulate(sizes), strict=True)
-        ]
+        starts = accumulate(sizes, initial=0)
+        return [min(size, max(count - next(starts), 0)) for size in sizes]
 
     def first_pass_keys(self, pass_key: int) -> dict[int, int]:
         return {0: pass_key}
@@ -142,10 +133,10 @@ class Mux(Merge):
     def size_given(self, epoch: EpochContext, sizes: list[int]) -> int:
         return sum(sizes) if self._longest else min(sizes) * len(sizes)
 
-    def routing_given(self, epoch: EpochContext, sizes: list[int]) -> Routing:
+    def routing(self, epoch: EpochContext) -> Routing:
         # In each phase, from one input's end to the next, the same inputs take part in every round.
-        lengths, first_rounds = np.array(sizes), [0, *sorted(set(sizes))]
-        starts = [0]
+        lengths = np.array([epoch.length(node) for node in self.inputs])
+        first_rounds, starts = [0, *sorted(set(lengths.tolist()))], [0]
         for first, last in pairwise(first_rounds):
             elements = (last - first) * int(np.count_nonzero(lengths >= last))
             starts.append(min(starts[-1] + elements, ENDLESS))
@@ -165,7 +156,7 @@ class Mux(Merge):
     def input_counts(self, epoch: EpochContext, count: int) -> list[int]:
         if not count:
             return [0] * len(self.inputs)
-        (last,), (rounds,) = epoch.table(self._routing_in)(np.array([count - 1]))
+        (last,), (rounds,) = epoch.table(self.routing)(np.array([count - 1]))
         return [
             min(int(rounds + (number <= last)), epoch.length(node))
             for number, node in enumerate(self.inputs)

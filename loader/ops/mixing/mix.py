@@ -1,212 +1,34 @@
-"""`mix`: weights by count or size, schedules, and weights that change on a resume.
-
-MERGED: A fixed order of turns in proportion to weights, with random access in both directions.
-"""
+"""`mix`: weights by count or size, schedules, and weights that change on a resume."""
 
 import math
-import sys
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from numbers import Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
-from feedline.errors import ArgumentError
+from feedline.errors import DataError
 from feedline.graph.contexts import ALL_SHARDS, EpochContext, Remix, TaskContext
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node, OpKind
 from feedline.graph.origins import OriginCode
-from feedline.graph.progress import InputTotals, MixPosition
+from feedline.graph.progress import InputTotals, MixPosition, Progress, latest_totals
 from feedline.graph.random_keys import Indices, derive, name_key
-from feedline.graph.reader import Item
+from feedline.graph.reader import Item, Reader, Run
 from feedline.graph.rows import Rows
-from feedline.graph.sequence import SequenceState, Stream
+from feedline.graph.sequence import Asking, Planned, SequenceState, Stream
 from feedline.ops.combining import Merge, Routing, checked_operations
 from feedline.ops.maps import Annotate
-from feedline.ops.mixing.mix_pass import MixPass, gave_nothing
+from feedline.ops.mixing.schedules import PhasedSchedule, SizeSchedule, Weights, named_weights
 from feedline.ops.sampling import checked_weights
 from feedline.ops.sizes import size_of
 from feedline.ops.slicing import read_passes
-
-# Small enough for products of two to fit in int64, and divisible by 2, 3, ..., 12.
-_RESOLUTION = 27720 * 32768
-
-
-class Schedule:
-    """Says which input of a mix gives each element, in proportion to the weights.
-
-    The turns are split between two halves of the inputs as evenly as the weights allow, and each
-    half's turns are split again in the same way. The halves form a binary tree, laid out as a heap:
-    entry n has the halves 2n and 2n + 1. So that all leaves lie at one depth, an input that stands
-    alone higher up is continued by entries whose first half gets every turn.
-    """
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        total = sum(weights)
-        self.proportions = [round(weight / total, 9) for weight in weights]
-        self._depth = (len(weights) - 1).bit_length()
-        # By entry: its first half's turns out of `_RESOLUTION`; and for a leaf, its input.
-        self._shares = np.full(1 << self._depth, _RESOLUTION)
-        self._inputs = np.zeros(2 << self._depth, np.int64)
-        self._leaves: list[int] = []
-        self._divide(weights, 1)
-
-    def _divide(self, weights: Sequence[float], entry: int) -> None:
-        if middle := len(weights) // 2:
-            share = round(sum(weights[:middle]) / sum(weights) * _RESOLUTION)
-            self._shares[entry] = min(max(share, 1), _RESOLUTION - 1)
-            self._divide(weights[:middle], 2 * entry)
-            self._divide(weights[middle:], 2 * entry + 1)
-        else:
-            leaf = entry << (self._depth + 1 - entry.bit_length())
-            self._inputs[leaf] = len(self._leaves)
-            self._leaves.append(leaf)
-
-    def route(self, turns: Indices) -> tuple[Indices, Indices]:
-        """For each turn, whose it is and how many that input has had before."""
-        entries = np.ones_like(turns)
-        for _ in range(self._depth):
-            shares = self._shares[entries]
-            periods, rest = np.divmod(turns, _RESOLUTION)
-            in_period, remainder = np.divmod(rest * shares + _RESOLUTION // 2, _RESOLUTION)
-            first_half_turns = periods * shares + in_period
-            is_second = remainder + shares < _RESOLUTION
-            turns = np.where(is_second, turns - first_half_turns, first_half_turns)
-            entries = 2 * entries + is_second
-        return self._inputs[entries], turns
-
-    def counts(self, turns: int) -> list[int]:
-        """How many of the first so many turns each input gets."""
-        by_entry = [0, turns]
-        for entry, share in enumerate(self._shares[1:].tolist(), 1):
-            first_half = (by_entry[entry] * share + _RESOLUTION // 2) // _RESOLUTION
-            by_entry += first_half, by_entry[entry] - first_half
-        return [by_entry[leaf] for leaf in self._leaves]
-
-    def position(self, number: int, earlier: int) -> int:
-        """The turn that input `number` gets after it has had `earlier` turns."""
-        entry, turn, half = self._leaves[number], earlier, _RESOLUTION // 2
-        while entry > 1 and earlier < ENDLESS:
-            entry, is_second = divmod(entry, 2)
-            share = int(self._shares[entry])
-            if is_second:
-                turn = (turn * _RESOLUTION + half) // (_RESOLUTION - share)
-            else:
-                turn = ((turn + 1) * _RESOLUTION - half - 1) // share
-        return turn
-
-
-class _Phase(NamedTuple):
-    """`schedule` shares the turns from `start` among `inputs`. All had `earlier` turns before."""
-
-    start: int
-    inputs: Indices
-    schedule: Schedule
-    earlier: Indices
-
-
-class PhasedSchedule:
-    """A `Schedule` whose weights change at given turns, and may be 0."""
-
-    def __init__(self, phases: Sequence[tuple[int, Sequence[float]]]) -> None:
-        self._phases: list[_Phase] = []
-        self._starts: list[int] = []
-        for start, weights in phases:
-            earlier = np.array(self.counts(start) if start else [0] * len(weights))
-            schedule = Schedule([weight for weight in weights if weight])
-            self._phases.append(_Phase(start, np.flatnonzero(weights), schedule, earlier))
-            self._starts.append(start)
-
-    def route(self, turns: Indices) -> tuple[Indices, Indices]:
-        inputs, earlier = np.empty_like(turns), np.empty_like(turns)
-        numbers = np.searchsorted(self._starts, turns, "right") - 1
-        for number in range(numbers.min(), numbers.max() + 1):
-            phase, here = self._phases[number], numbers == number
-            whose, in_phase = phase.schedule.route(turns[here] - phase.start)
-            inputs[here] = whose = phase.inputs[whose]
-            earlier[here] = phase.earlier[whose] + in_phase
-        return inputs, earlier
-
-    def counts(self, turns: int) -> list[int]:
-        phase = self._phases[bisect_right(self._starts, turns) - 1]
-        counts = phase.earlier.copy()
-        counts[phase.inputs] += phase.schedule.counts(turns - phase.start)
-        return list(counts.tolist())
-
-    def position(self, number: int, earlier: int) -> int:
-        """As `Schedule.position`, or `ENDLESS` if that turn never comes."""
-        phase = next(p for p in reversed(self._phases) if p.earlier[number] <= earlier)
-        if earlier >= ENDLESS or number not in phase.inputs:
-            return ENDLESS
-        inner = int(np.searchsorted(phase.inputs, number))
-        return phase.start + phase.schedule.position(inner, earlier - int(phase.earlier[number]))
-
-
-# For each phase, the amount at which it begins, and by name the shares that aren't 0. It is made of
-# lists, so that it equals what comes back from JSON.
-Weights = list[list[Any]]
-
-_LARGEST = sys.float_info.max
-_EXAMPLE = '[(0, {"web": 1}), (2e9, {"web": 3, "code": 1})]'
-
-
-def named_weights(weights: Any, names: Sequence[str]) -> Weights:
-    """What the user gave, checked: a dict by name, or a schedule of such."""
-    phases = [(0, weights)] if isinstance(weights, Mapping) else weights
-    if not isinstance(phases, list | tuple) or not phases or not all(map(_is_phase, phases)):
-        raise ArgumentError(
-            f"mix: named inputs need a dict of weights by name, or a schedule such as {_EXAMPLE}."
-        )
-    starts = [float(start) if abs(start) <= _LARGEST else math.inf for start, _ in phases]
-    if starts[0] or not all(earlier < later < math.inf for earlier, later in pairwise(starts)):
-        raise ArgumentError(
-            f"mix: a schedule's amounts must begin at 0 and rise, as in {_EXAMPLE}, not {starts}."
-        )
-    named = {name for _, by_name in phases for name in by_name}
-    if unknown := sorted(named.difference(names), key=repr):
-        raise ArgumentError(
-            f"mix: there is a weight for {unknown[0]!r}, but no input of that name. Add it, or "
-            "correct the name."
-        )
-    if missing := set(names).difference(named):
-        raise ArgumentError(f"mix: input {min(missing)!r} has no weight. Give it one, or 0.")
-    return [[start, _shares(phase[1])] for start, phase in zip(starts, phases, strict=True)]
-
-
-def listed_weights(weights: Any, count: int) -> Weights:
-    """Those of a list of inputs, each of which has its place for a name."""
-    shares = checked_weights("mix", weights, count).tolist()
-    return [[0.0, {str(place): share for place, share in enumerate(shares) if share}]]
-
-
-def _is_phase(phase: Any) -> bool:
-    is_pair = isinstance(phase, list | tuple) and len(phase) == 2
-    return is_pair and isinstance(phase[0], Real) and isinstance(phase[1], Mapping)
-
-
-def _shares(by_name: Mapping[str, Any]) -> dict[str, float]:
-    names = sorted(by_name)
-    weights = checked_weights("mix", [by_name[name] for name in names], len(names)).tolist()
-    total = math.fsum(weights)
-    # Rounded, so that 3:1 and 0.6:0.2 are the same weights.
-    return {name: float(f"{w / total:.12g}") for name, w in zip(names, weights, strict=True) if w}
-
-
-def phases_of(
-    weights: Weights, names: Sequence[str], ways: int
-) -> Iterator[tuple[float, float, list[float]]]:
-    """Each phase's start and end, and every input's share, for one of so many shards of a mix."""
-    bounds = pairwise([*(start / ways for start, _ in weights), math.inf])
-    for (start, end), (_, shares) in zip(bounds, weights, strict=True):
-        yield start, end, [shares.get(name, 0.0) for name in names]
-
 
 Stop = Literal["first", "all", "never"]
 
 # Beside a larger one, the other elements would vanish from the totals.
 _LARGEST_SIZE = 2**53
+_TURNS_AHEAD = 1024
 
 
 class _Size(Annotate):
@@ -247,7 +69,8 @@ class Mix(Merge):
             checked_operations(self.name, inputs.values())  # before they are copied
             nodes = [Graph(inputs[name]).copied() for name in self.labels]
         else:
-            self.weights = listed_weights(weights, len(inputs))
+            shares = checked_weights(self.name, weights, len(inputs)).tolist()
+            self.weights = [[0.0, {str(place): each for place, each in enumerate(shares) if each}]]
             self.labels = tuple(self.weights[0][1])
             self.name_keys = list(range(len(self.labels)))
             nodes = [inputs[int(label)] for label in self.labels]
@@ -259,16 +82,14 @@ class Mix(Merge):
             self.random_access = self.keeps_random_access = False
             self.kind = OpKind.SEQUENCE
         self._numbers = {key: number for number, key in enumerate(self.name_keys)}
-        last = self.weights[-1][1]
-        to_the_end = [
-            n.endless for label, n in zip(self.labels, nodes, strict=True) if label in last
-        ]
+        by_label = dict(zip(self.labels, nodes, strict=True))
+        to_the_end = [by_label[label].endless for label in self.weights[-1][1]]
         self.endless = stop == "never" or (all if stop == "first" else any)(to_the_end)
 
     def order_arguments(self) -> dict[str, Any]:
         if not self.input_names:
-            proportions = Schedule(list(self.weights[0][1].values())).proportions
-            return {"weights": proportions, "stop": self.stop}
+            total = sum(shares := self.weights[0][1].values())
+            return {"weights": [round(share / total, 9) for share in shares], "stop": self.stop}
         # States hold the names and weights apart from these, since a remix may change them.
         return {"named": True, "stop": self.stop, "by_size": self.by_size}
 
@@ -296,9 +117,12 @@ class Mix(Merge):
     def phases(
         self, epoch: EpochContext, weights: Weights
     ) -> Iterator[tuple[float, float, list[float]]]:
+        """Each phase's start and end, and every input's share."""
         # A schedule's amounts are those of all shards together.
         ways = epoch.settings.world_size if self.sharded else 1
-        return phases_of(weights, self.labels, ways)
+        bounds = pairwise([*(start / ways for start, _ in weights), math.inf])
+        for (start, end), (_, shares) in zip(bounds, weights, strict=True):
+            yield start, end, [shares.get(name, 0.0) for name in self.labels]
 
     def schedule(self, epoch: EpochContext) -> PhasedSchedule:
         """The turns, if weights count elements."""
@@ -328,7 +152,7 @@ class Mix(Merge):
         ends = [schedule.position(number, size) for number, size in enumerate(sizes)]
         for name, size, end in zip(self.labels, sizes, ends, strict=True):
             if not size and end < ENDLESS:
-                raise gave_nothing(name)
+                raise _gave_nothing(name)
         if self.stop == "first":
             return min(ends)
         if self.stop == "never":
@@ -348,7 +172,7 @@ class Mix(Merge):
             if given
         ]
 
-    def routing_given(self, epoch: EpochContext, sizes: list[int]) -> Routing:
+    def routing(self, epoch: EpochContext) -> Routing:
         return epoch.table(self.schedule).route
 
     def _read_input(self, context: TaskContext, number: int, index: Indices, pass_key: int) -> Rows:
@@ -369,7 +193,161 @@ class Mix(Merge):
         return derive(derive(pass_key, name_key) if self.input_names else pass_key, number)
 
     def stream(self, state: SequenceState) -> Stream:
-        return MixPass(self, state).stream()
+        return _MixPass(self, state).stream()
 
     def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, OriginCode]:
         return members[0].value[1], members[0].origin
+
+
+def _gave_nothing(name: str) -> DataError:
+    return DataError(
+        f"mix: a whole pass over input {name!r} gave nothing, or only elements of size 0, so it "
+        "can't have its share. Check its files and filters, or give it the weight 0."
+    )
+
+
+class _MixPass:
+    """Takes from the inputs in turn, and counts what each has given.
+
+    Its counters are `amount` and `largest`, of the sizes so far; for each input `totals NAME`, and
+    `before NAME`, the size that its finished passes gave; and by size after a remix, `remixes` and
+    `switch`, the amount then, with `remixed NAME` for each input's size then.
+    """
+
+    def __init__(self, mix: Mix, state: SequenceState) -> None:
+        self._mix = mix
+        self._state = state
+        self._epoch = state.readers.epoch
+        self._counters: dict[str, Any] = state.counters
+        if state.count and "amount" not in self._counters:
+            self._count_from_passes()
+        self._keys = [f"totals {name}" for name in mix.labels]
+        saved = (self._counters.get(key, (0, 0, 0)) for key in self._keys)
+        self._totals = [InputTotals(n, *each) for n, each in zip(mix.labels, saved, strict=True)]
+        self._readers: dict[int, Reader] = {}
+        self._is_counted = bool(mix.input_names) and mix in self._epoch.graph.counted
+        self._log = [each for each in self._totals if each.elements]
+        # If weights count elements: whose turn it is at each output from `_first_turn` on.
+        self._first_turn, self._turns = 0, np.empty(0, np.int64)
+
+    def _count_from_passes(self) -> None:
+        """In state formats 1 and 2, a list's counters have only the inputs' finished passes."""
+        counts = self._mix.input_counts(self._epoch, self._state.count)
+        finished = [self._counters.pop(str(number), 0) for number in range(len(counts))]
+        self._counters.update(amount=self._state.count, largest=1)
+        for name, given, passes in zip(self._mix.labels, counts, finished, strict=True):
+            self._counters[f"totals {name}"] = given, given, passes + 1
+            self._counters.update({f"before {name}": 0} if passes else {})
+
+    def stream(self) -> Stream:
+        mix, state, counters, readers = self._mix, self._state, self._counters, self._readers
+        counters.setdefault("amount", 0)
+        counters.setdefault("largest", 0)
+        end = self._end()
+        for number in self._turns_by_size() if mix.by_size else self._turns_by_count():
+            if counters["amount"] >= end:
+                return
+            name, elements, given, passes = self._totals[number]
+            if number not in readers:
+                readers[number] = self._reader(number, passes := passes or 1)
+            while not (
+                found := (yield Asking(readers[number].peek) if state.in_bulk else readers[number])
+            ):
+                if mix.stop == "first" and elements:
+                    return
+                if given == counters.get(f"before {name}", 0):
+                    raise _gave_nothing(name)
+                counters[f"before {name}"] = given
+                if counters["amount"] >= (end := self._end()):
+                    return
+                passes += 1
+                readers[number] = self._reader(number, passes)
+            if state.in_bulk:
+                self._totals[number] = InputTotals(name, elements, given, passes)
+                yield self._planned(math.ceil(min(end - counters["amount"], _TURNS_AHEAD)))
+                continue
+            size = found.value[0] if mix.by_size else 1
+            self._note(number, 1, size, passes, state.count + 1)
+            yield state.assembled((found,)) if mix.by_size else state.forwarded(found)
+
+    def _planned(self, most: int) -> Planned:
+        """The next turns, up to the first whose input has no element ready."""
+        state, readers = self._state, self._readers
+        turns = self._turns[state.count - self._first_turn :][:most]
+        for number in range(len(self._totals)):
+            ready = readers[number].ready if number in readers else 0
+            if len(places := (turns == number).nonzero()[0]) > ready:
+                turns = turns[: places[ready]]
+        runs: list[Any] = [
+            readers[number].peek().cut(0, count)  # type: ignore[union-attr]
+            for number, count in enumerate(np.bincount(turns).tolist())
+            if count
+        ]
+        run = Run.joined(runs).select(turns.argsort(kind="stable").argsort())
+        listed = turns.tolist()
+
+        def settle(before: int, after: int) -> None:
+            some = listed[before:after]
+            for number in set(some):
+                readers[number].advance(count := some.count(number))
+                self._note(number, count, 1, self._totals[number].passes, state.count)
+
+        return Planned(state.forwarded_run(run), settle)
+
+    def _note(self, number: int, count: int, size: float, passes: int, outputs: int) -> None:
+        """An input has given `count` more elements of this size, of the mix's `outputs` in all."""
+        counters, (name, elements, given, _) = self._counters, self._totals[number]
+        now = elements + count, given + count * size, passes
+        counters[self._keys[number]] = now
+        counters["amount"] += count * size
+        if size > counters["largest"]:
+            counters["largest"] = size
+        self._totals[number] = totals = InputTotals(name, *now)
+        if self._is_counted:
+            if len(self._log) > 2 * len(self._totals) + 32:
+                self._log = latest_totals(self._log)
+            self._log.append(totals)
+            self._state.own_progress = (Progress(self._mix, outputs, self._log, len(self._log)),)
+
+    def _reader(self, number: int, passes: int) -> Reader:
+        state, key = self._state, self._mix.name_keys[number]
+        return state.input(key, self._mix.input_pass_key(state.pass_key, key, passes - 1))
+
+    def _end(self) -> float:
+        """With `stop="all"`, the amount at which no input is left that has yet to run out."""
+        if self._mix.stop != "all":
+            return math.inf
+        ends = zip(self._mix.labels, self._mix.retirements(self._epoch), strict=True)
+        return max((end for name, end in ends if f"before {name}" not in self._counters), default=0)
+
+    def _turns_by_count(self) -> Iterator[int]:
+        route = self._epoch.table(self._mix.schedule).route
+        while True:
+            start = self._first_turn = self._state.count
+            self._turns = route(np.arange(start, start + _TURNS_AHEAD))[0]
+            listed = self._turns.tolist()
+            while self._state.count < start + _TURNS_AHEAD:
+                yield listed[self._state.count - start]
+
+    def _turns_by_size(self) -> Iterator[int]:
+        counters, state, totals = self._counters, self._state, self._totals
+        remixes = self._mix.remixes(self._epoch)
+        for done, (weights, until) in enumerate(remixes):
+            if done < counters.get("remixes", 0):
+                continue
+            if done > counters.get("remixes", 0):
+                # The new shares count from here: no input makes up for what came before.
+                counters.update({"remixes": done, "switch": counters["amount"]})
+                counters.update({f"remixed {each.name}": each.size for each in totals})
+            begin = counters.get("switch", 0)
+            due = [counters.get(f"remixed {name}", 0) for name in self._mix.labels]
+            for start, end, shares in self._mix.phases(self._epoch, weights):
+                start = max(start, begin)
+                schedule = SizeSchedule(shares, start, due, [each.size for each in totals])
+                while counters["amount"] < end and state.count < until:
+                    yield (number := schedule.pop(counters["amount"], counters["largest"]))
+                    schedule.add(number, totals[number].size)
+                if state.count >= until:
+                    break
+                length = max(end - start, 0)
+                due = [size + share * length for size, share in zip(due, shares, strict=True)]
