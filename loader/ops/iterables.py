@@ -1,6 +1,6 @@
-"""Sources without random access: users' iterables, and functions that return one.
+"""Users' code with an `__iter__`: a source without random access, or an operation over its input.
 
-MERGED: Users' own operations, written as classes with `__iter__` over their input.
+Such a source is an iterable, such as a Hugging Face stream, or a function that returns one.
 """
 
 import copy
@@ -59,11 +59,13 @@ def steps_of(step: Any) -> Iterator[Any]:
         yield from steps_of(each)
 
 
-def may_reshuffle(dataset: Any) -> bool:
-    """Whether it is shuffled, and another epoch would change the order and not the rows.
+def _follows_epoch(data: Any) -> bool:
+    """Whether it has a `set_epoch`, or is a stream in which that would change only the order.
 
-    A `take` or `skip` after the shuffle is how such data sets are split, so that order must stay.
+    A `take` or `skip` after the shuffle is how streams are split, so that order must stay.
     """
+    if (dataset := stream_of(data)) is None:
+        return callable(getattr(type(data), "set_epoch", None))
 
     def is_random(step: Any) -> bool:
         return any(type(each).__name__ in _RANDOM_STEPS for each in steps_of(step))
@@ -72,13 +74,17 @@ def may_reshuffle(dataset: Any) -> bool:
     return is_random(dataset._ex_iterable) and not any(map(is_random, slices))
 
 
-def at_epoch(data: Any, epoch: int) -> Any:
-    """A copy of the data set or column with that epoch."""
+def _at_epoch(data: Any, epoch: int) -> Any:
+    """A copy with that epoch, since several passes may be open at once."""
+    if stream_of(data) is None:
+        other = copy.copy(data)
+        other.set_epoch(epoch)
+        return other
     # `copy.copy` would share the attributes, and `set_epoch` writes to shared memory.
     other = object.__new__(type(data))
     vars(other).update(vars(data))
     if is_a(data, "IterableColumn"):
-        other.source = at_epoch(data.source, epoch)
+        other.source = _at_epoch(data.source, epoch)
     else:
         other._epoch = epoch
     return other
@@ -124,31 +130,13 @@ class IterableSource(Expansion):
         stream = stream_of(opened)
         if stream is not None and epoch.settings.world_size > 1:
             refuse_split_by_node("source", stream)
-        if not _follows_epoch(opened):
-            return opened
         number = derive(value, epoch.number) % _PASS_NUMBERS if value else epoch.number
-        return _at_epoch(opened, number)
+        return _at_epoch(opened, number) if _follows_epoch(opened) else opened
 
     def origins_of(
         self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Indices
     ) -> Origins:
         return codes.of_source(self, np.array(ordinals, np.int64))
-
-
-def _follows_epoch(data: Any) -> bool:
-    if (stream := stream_of(data)) is not None:
-        return may_reshuffle(stream)
-    return callable(getattr(type(data), "set_epoch", None))
-
-
-def _at_epoch(data: Any, number: int) -> Iterable[Any]:
-    """A copy, since several passes may be open at once."""
-    if stream_of(data) is not None:
-        other: Any = at_epoch(data, number)
-    else:
-        other = copy.copy(data)
-        other.set_epoch(number)
-    return other  # type: ignore[no-any-return]
 
 
 _KINDS = [kind.value for kind in (OpKind.ONE_TO_ONE, OpKind.ELEMENT, OpKind.SEQUENCE)]
@@ -207,12 +195,8 @@ class _Operation:
         self._cls = cls
         self._positional = positional
         self._named = named
+        self.inputs = [each for each in (*positional, *named.values()) if isinstance(each, Node)]
         self._lengths = [_fixed_length(node) for node in self.inputs]
-
-    @property
-    def inputs(self) -> list[Node]:
-        given = [*self._positional, *self._named.values()]
-        return [argument for argument in given if isinstance(argument, Node)]
 
     def built(self, read: Values) -> Iterable[Any]:
         lengths = iter(self._lengths)

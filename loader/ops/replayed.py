@@ -157,23 +157,20 @@ class _ReplayReader(Reader):
 
     def _read(self, node: Node) -> Iterator[Any]:
         try:
-            yield from self._values_of(node)
+            reader = self._readers.open(node, self._pass_key)
+            self._inputs.add(reader)
+            while result := reader.poll():
+                if isinstance(result, Item):
+                    self._origin, self._is_traced = result.origin, True
+                    yield result.value
+                elif self._deadline is not None and time.monotonic() > self._deadline:
+                    raise _GaveUp
+                else:
+                    result.wait(self._deadline)
+            self._inputs.discard(reader)
         except Exception as error:
             self._input_error = error
             raise
-
-    def _values_of(self, node: Node) -> Iterator[Any]:
-        reader = self._readers.open(node, self._pass_key)
-        self._inputs.add(reader)
-        while result := reader.poll():
-            if isinstance(result, Item):
-                self._origin, self._is_traced = result.origin, True
-                yield result.value
-            elif self._deadline is not None and time.monotonic() > self._deadline:
-                raise _GaveUp
-            else:
-                result.wait(self._deadline)
-        self._inputs.discard(reader)
 
     def snapshot(self) -> Snapshot:
         # One further, so that a resume passes over the bad samples after the last output too.

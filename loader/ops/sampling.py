@@ -156,9 +156,8 @@ class Shuffle(Reorder):
             # The key ignores the loader's seed too. Otherwise two loaders with different seeds
             # could read overlapping halves of one random split.
             return name_key(self._seed or 0)
-        return derive(
-            epoch.key(self) if self._seed is None else name_key(self._seed, epoch.number), pass_key
-        )
+        of_epoch = epoch.key(self) if self._seed is None else name_key(self._seed, epoch.number)
+        return derive(of_epoch, pass_key)
 
     def chosen(self, epoch: EpochContext, index: Indices, pass_key: int) -> Indices:
         return permute(index, epoch.length(self.input), self._key(epoch, pass_key))
@@ -247,10 +246,6 @@ def _require_unsharded(operation: str, source: Node) -> None:
         )
 
 
-def _digest(array: NDArray[Any]) -> str:
-    return hashlib.blake2b(array.tobytes(), digest_size=8).hexdigest()
-
-
 class Select(Reorder):
     """The elements at the given indices, in that order."""
 
@@ -271,7 +266,8 @@ class Select(Reorder):
         self._indices: Indices = chosen.astype(np.int64)
 
     def order_arguments(self) -> dict[str, Any]:
-        return {"indices": f"{len(self._indices)} with hash {_digest(self._indices)}"}
+        digest = hashlib.blake2b(self._indices.tobytes(), digest_size=8).hexdigest()
+        return {"indices": f"{len(self._indices)} with hash {digest}"}
 
     def size(self, epoch: EpochContext) -> int:
         return len(self._indices)

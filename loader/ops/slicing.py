@@ -40,18 +40,23 @@ class Counting(IndexOp):
     def size_given(self, size: int | None) -> int | None: ...
 
 
-class Take(Counting):
+class _Slice(Counting):
+    def __init__(self, source: Node, count: int) -> None:
+        super().__init__(source)
+        self.count = count
+
+    def order_arguments(self) -> dict[str, Any]:
+        return {"n": self.count}
+
+
+class Take(_Slice):
     """`take`: the first `count` elements."""
 
     name = "take"
 
     def __init__(self, source: Node, count: int) -> None:
-        super().__init__(source)
-        self.count = count
+        super().__init__(source, count)
         self.endless = False
-
-    def order_arguments(self) -> dict[str, Any]:
-        return {"n": self.count}
 
     def size_given(self, size: int | None) -> int | None:
         return None if size is None else min(size, self.count)
@@ -63,17 +68,10 @@ class Take(Counting):
         yield from state.relay(state.input(), self.count)
 
 
-class Skip(Counting):
+class Skip(_Slice):
     """`skip`: all but the first `count` elements."""
 
     name = "skip"
-
-    def __init__(self, source: Node, count: int) -> None:
-        super().__init__(source)
-        self.count = count
-
-    def order_arguments(self) -> dict[str, Any]:
-        return {"n": self.count}
 
     def size_given(self, size: int | None) -> int | None:
         return size if size is None or size == ENDLESS else max(size - self.count, 0)

@@ -116,11 +116,9 @@ class Zip(Combine):
         if all(part.columns is not None for part in parts):
             return zipped.with_columns(tuple(part.columns for part in parts))
         values: list[Any] = list(zip(*(part.values for part in parts), strict=True))
-        failures: dict[int, Failure] = {}
         for part in reversed(parts):
-            failures |= part.failures()
-        for row, failure in failures.items():
-            values[row] = failure
+            for row, failure in part.failures().items():
+                values[row] = failure
         return zipped.with_values(values)
 
     def stream(self, state: SequenceState) -> Stream:
