@@ -17,7 +17,7 @@ from feedline.graph.origins import BatchOrigin, as_origins
 from feedline.graph.random_keys import Indices, derive
 from feedline.graph.reader import Item, Run
 from feedline.graph.rows import Rows, join
-from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceState, Stream
+from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceOp, SequenceState, Stream
 from feedline.ops.held_rows import as_batches
 from feedline.ops.maps import Call
 from feedline.ops.slicing import size_or_endless
@@ -133,9 +133,8 @@ class Batch(IndexOp):
         rank, world_size = ranks or (0, 1)
         length = context.epoch.length(self.input)
         first -= self._carried(context.epoch, world_size)
-        start, count, padding = self.share(
-            context.epoch, max(min(most, length - first), 0), rank, world_size
-        )
+        samples = max(min(most, length - first), 0)
+        start, count, padding = self.share(context.epoch, samples, rank, world_size)
         index = np.arange(first + start, first + start + count)
         if padding:
             index = np.concatenate([index, np.arange(padding) % length])
@@ -188,9 +187,8 @@ class Batch(IndexOp):
 
     def assemble(self, members: Sequence[Item], padding: int) -> tuple[Any, BatchOrigin]:
         fillers = list(islice(cycle(members), padding))
-        values = [member.value for member in members] + [
-            safe_copy(filler.value) for filler in fillers
-        ]
+        values = [member.value for member in members]
+        values += [safe_copy(filler.value) for filler in fillers]
         origins = as_origins([member.origin for member in (*members, *fillers)])
         return values, BatchOrigin(origins, padding)
 
@@ -202,14 +200,23 @@ class Batch(IndexOp):
             return self.input.read(context, index, pass_key)
         # Negative positions were rolled over from the end of earlier epochs.
         back, index = np.divmod(index, context.epoch.length(self.input))
-        return join(
-            [
-                self.input.read(
-                    context.at_epoch(context.epoch.number + epochs), index[back == epochs], pass_key
-                )
-                for epochs in np.unique(back).tolist()
-            ]
-        )
+        by_epoch = []
+        for epochs in np.unique(back).tolist():
+            then = context.at_epoch(context.epoch.number + epochs)
+            by_epoch.append(self.input.read(then, index[back == epochs], pass_key))
+        return join(by_epoch)
+
+
+class Grouping(SequenceOp):
+    """Puts out lists of elements that belong together. Its input is an `Annotate`."""
+
+    def __init__(self, pairs: Node) -> None:
+        super().__init__(pairs)
+        self.batched = True
+
+    def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, BatchOrigin]:
+        origin = BatchOrigin(as_origins([member.origin for member in members]))
+        return [member.value[1] for member in members], origin
 
 
 def as_filler(rows: Rows) -> Rows:

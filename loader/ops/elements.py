@@ -17,8 +17,7 @@ from feedline.graph.node import Expansion, Node, Selection, function_name, share
 from feedline.graph.origins import BatchOrigin, OriginCodes, Origins, as_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
-from feedline.ops.batch import Batch
-from feedline.ops.grouping import Grouping
+from feedline.ops.batch import Batch, Grouping
 from feedline.ops.maps import Columns
 
 
@@ -38,7 +37,7 @@ class Filter(Selection):
         is_stacked = is_stacked and are_arrays(rows.columns)
         columns = map_columns(evaluated, rows.columns) if is_stacked else None
         values = rows.values if columns is None else unstack(columns)
-        verdicts = call_each(context, self, self._keeps, rows, values)
+        verdicts = call_each(context, self, self.keeps, rows, values)
         kept = [row for row, verdict in enumerate(verdicts) if verdict]
         if Failure in map(type, verdicts):
             pairs = zip(verdicts, values, strict=True)
@@ -47,7 +46,7 @@ class Filter(Selection):
             return rows.with_columns(map_columns(deferred, columns)).select(kept)
         return rows.with_values(values).select(kept)
 
-    def _keeps(self, value: Any) -> bool:
+    def keeps(self, value: Any) -> bool:
         function = self.user_code[0]
         verdict = function(*self._columns.pick(value)) if self._columns else function(value)
         if type(verdict) is bool or type(verdict) is np.bool_:

@@ -1,8 +1,12 @@
-"""The operations that gather elements by key. Their input is pairs of a key and an element."""
+"""The operations that gather elements by key: groupby, group_by_window and group_by_reducer."""
 
 import reprlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,33 +14,34 @@ import numpy as np
 from feedline import arguments
 from feedline.columns.values import weigh
 from feedline.errors import ArgumentError, FeedlineError
-from feedline.graph.node import Node, function_name
-from feedline.graph.origins import BatchOrigin, as_origins
+from feedline.graph.contexts import TaskContext
+from feedline.graph.node import ENDLESS, Node, function_name
+from feedline.graph.origins import BatchOrigin
 from feedline.graph.reader import Item, copied
-from feedline.graph.sequence import SequenceOp, SequenceState, Stream
+from feedline.graph.rows import Rows
+from feedline.graph.sequence import SequenceState, Stream
+from feedline.ops.batch import Batch, Grouping
+from feedline.ops.elements import FlatMap
+from feedline.ops.maps import Annotate, Columns, Map
 from feedline.ops.replayed import Replayed, Values
 
-Groups = dict[Any, list[Item]]
-
 _BYTES_BETWEEN_COPIES, _ITEM_BYTES = 4 << 20, 500
+# Workers reduce ranges of this length, so the result can't depend on how tasks were cut.
+_REDUCED_RANGE = 1024
 
 
-class KeyFunction:
-    """The user's key function, with its answers made fit for a dict in another process."""
+class Keyed(Annotate):
+    """Pairs each element with its key, made fit for a dict in another process."""
 
-    def __init__(self, name: str, function: Any) -> None:
-        self.__name__ = function_name(function)
-        self._function = arguments.function(name, function)
-
-    def __call__(self, value: Any) -> Hashable:
-        key: Any = self._function(value)
+    def annotated(self, value: Any) -> tuple[Hashable, Any]:
+        key = self.function(value)
         key = key.item() if getattr(key, "ndim", None) == 0 else key
         if not _can_be_key(key):
             raise TypeError(
                 f"{reprlib.repr(key)} can't be a key. Return a number other than NaN, a string or "
                 "a tuple of them."
             )
-        return key  # type: ignore[no-any-return]
+        return key, value
 
 
 def _can_be_key(key: Any) -> bool:
@@ -57,43 +62,6 @@ def _ascending(operation: str, keys: Any) -> list[Any]:
         ) from None
 
 
-class Grouping(SequenceOp):
-    """Holds elements by key, and puts out each key's as one list."""
-
-    def __init__(self, source: Node, keep_key: bool) -> None:
-        super().__init__(source)
-        self._keep_key = keep_key
-        self.batched = not keep_key
-
-    def groups(self, state: SequenceState, held: list[Item]) -> Groups:
-        """The open groups, oldest first."""
-        groups: Groups = {}
-        for item in held:
-            groups.setdefault(item.value[0], []).append(item)
-        state.holds(lambda: chain.from_iterable(groups.values()))
-        return groups
-
-    @staticmethod
-    def copy_held(groups: Groups, latest: Item) -> int:
-        """Returns after how many more inputs to call it again.
-
-        An element keeps its whole part in memory until it is copied. Most leave again too soon for
-        that to matter, so only those that are held at these moments are.
-        """
-        for group in groups.values():
-            group[:] = map(copied, group)
-        few_parts = _BYTES_BETWEEN_COPIES // (weigh(latest.value) + _ITEM_BYTES)
-        return max(few_parts, sum(map(len, groups.values())), 1)
-
-    def key_of(self, annotation: Any) -> Any:
-        return annotation
-
-    def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, BatchOrigin]:
-        group = [member.value[1] for member in members]
-        origin = BatchOrigin(as_origins([member.origin for member in members]))
-        return (self.key_of(members[0].value[0]), group) if self._keep_key else group, origin
-
-
 class GroupBy(Grouping):
     """Gathers the elements that have equal keys into lists, within a buffer of bounded size."""
 
@@ -101,14 +69,15 @@ class GroupBy(Grouping):
 
     def __init__(
         self,
-        source: Node,
+        pairs: Keyed,
         keep_key: bool,
         buffer_size: int,
         group_size: int | None,
         guaranteed: int | None,
         drop_remaining: bool,
     ) -> None:
-        super().__init__(source, keep_key)
+        super().__init__(pairs)
+        self.batched = not keep_key
         if (guaranteed or 0) > (group_size or 0) or (group_size or 0) > buffer_size:
             raise ArgumentError(
                 "groupby needs guaranteed_group_size <= group_size <= buffer_size, not "
@@ -127,19 +96,35 @@ class GroupBy(Grouping):
             "drop_remaining": self._drop_remaining,
         }
 
+    def _full_size(self, key: Any) -> int | None:
+        return self._group_size
+
+    def _last_keys(self, keys: Iterable[Any]) -> list[Any]:
+        """The order in which the groups leave that are open at the end."""
+        return list(keys)
+
     def stream(self, state: SequenceState) -> Stream:
-        groups, source = self.groups(state, (yield state.restore())), state.input()
-        held, until_copy = sum(map(len, groups.values())), 1
+        groups: defaultdict[Any, list[Item]] = defaultdict(list)  # oldest first
+        for item in (yield state.restore()):
+            groups[item.value[0]].append(item)
+        state.holds(lambda: chain.from_iterable(groups.values()))
+        source, held, until_copy = state.input(), sum(map(len, groups.values())), 1
         while item := (yield source):
+            # An element keeps its whole part in memory until it is copied. Most leave again too
+            # soon for that to matter, so only those that are held at these moments are.
             if not (until_copy := until_copy - 1):
-                until_copy = self.copy_held(groups, item)
+                for group in groups.values():
+                    group[:] = map(copied, group)
+                few_parts = _BYTES_BETWEEN_COPIES // (weigh(item.value) + _ITEM_BYTES)
+                until_copy = max(few_parts, held, 1)
             key = item.value[0]
-            groups.setdefault(key, []).append(item)
+            group = groups[key]
+            group.append(item)
             held += 1
-            if len(groups[key]) != self._group_size:
+            if len(group) != self._full_size(key):
                 if held < self._buffer_size:
                     continue
-                key = max(zip(map(len, groups.values()), groups, strict=True), key=_first)[1]
+                _, key = max(zip(map(len, groups.values()), groups, strict=True), key=itemgetter(0))
             group = groups.pop(key)
             held -= len(group)
             if len(group) >= self._guaranteed:
@@ -151,43 +136,68 @@ class GroupBy(Grouping):
                     "it must. Raise buffer_size, lower guaranteed_group_size, or pass "
                     "drop_remaining=True."
                 )
-        for key in list(groups):
+        for key in self._last_keys(groups):
             yield state.assembled(groups.pop(key))
 
+    def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, BatchOrigin]:
+        group, origin = super().assemble(members, detail)
+        return group if self.batched else (members[0].value[0], group), origin
 
-def _first(pair: tuple[int, Any]) -> int:
-    return pair[0]
+
+class _WindowKeyed(Keyed):
+    """Its keys are pairs of the user's key and the size of that key's window."""
+
+    def __init__(self, source: Node, function: Any, size: int | None, size_function: Any) -> None:
+        super().__init__(source, "group_by_window", function, "key_func")
+        self.size_of_all, self._size_function = size, size_function
+        if size is None:
+            self.user_code += (arguments.function(f"{self.name}: window_size_func", size_function),)
+
+    def annotated(self, value: Any) -> tuple[Hashable, Any]:
+        key, _ = super().annotated(value)
+        size = self.size_of_all or self._size_function(key)
+        return (key, arguments.integer(f"the window size of key {key!r}", size, 1)), value
 
 
-class Windows(Grouping):
-    """Puts out each key's elements whenever they fill its window.
-
-    Each element's annotation is a pair of its key and the size of that key's window.
-    """
+class _Windows(GroupBy):
+    """Puts out each key with its elements whenever they fill its window."""
 
     name = "group_by_window"
 
-    def __init__(self, source: Node, keep_key: bool, arguments: dict[str, Any]) -> None:
-        super().__init__(source, keep_key)
-        self._arguments = arguments
+    def __init__(self, pairs: _WindowKeyed) -> None:
+        super().__init__(pairs, True, ENDLESS, None, None, False)
+        self._window_size = pairs.size_of_all
 
     def order_arguments(self) -> dict[str, Any]:
-        return self._arguments
+        return {"window_size": self._window_size}
 
-    def key_of(self, annotation: Any) -> Any:
-        return annotation[0]
+    def _full_size(self, key: tuple[Any, int]) -> int:
+        return key[1]
 
-    def stream(self, state: SequenceState) -> Stream:
-        groups, source, until_copy = self.groups(state, (yield state.restore())), state.input(), 1
-        while item := (yield source):
-            if not (until_copy := until_copy - 1):
-                until_copy = self.copy_held(groups, item)
-            _, size = annotation = item.value[0]
-            (group := groups.setdefault(annotation, [])).append(item)
-            if len(group) == size:
-                yield state.assembled(groups.pop(annotation))
-        for annotation in _ascending(self.name, groups):
-            yield state.assembled(groups.pop(annotation))
+    def _last_keys(self, keys: Iterable[Any]) -> list[Any]:
+        return _ascending(self.name, keys)
+
+    def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, BatchOrigin]:
+        ((key, _), window), origin = super().assemble(members, detail)
+        return (key, window), origin
+
+
+class _ReduceWindows(FlatMap):
+    @property
+    def label(self) -> str:
+        return f"group_by_window({function_name(self.user_code[0])})"
+
+
+def group_by_window(
+    source: Node, key_function: Any, reduce: Any, size: int | None, size_function: Any
+) -> Node:
+    name = "group_by_window"
+    if (size is None) == (size_function is None):
+        raise ArgumentError(f"{name}: give either window_size or window_size_func.")
+    size = arguments.optional_integer(f"{name}: window_size", size, 1)
+    windows = _Windows(_WindowKeyed(source, key_function, size, size_function))
+    arguments.function(f"{name}: reduce_func", reduce)
+    return _ReduceWindows(windows, reduce, Columns(name, input_col=[0, 1]))
 
 
 class Reducer(NamedTuple):
@@ -203,7 +213,7 @@ class Reducer(NamedTuple):
     merge_func: Callable[[Any, Any], Any] | None = None
 
 
-def reduced(reducer: Reducer, pairs: Any) -> dict[Any, Any]:
+def _reduced(reducer: Reducer, pairs: Any) -> dict[Any, Any]:
     """The state of each key after these pairs of a key and an element."""
     states: dict[Any, Any] = {}
     for key, value in pairs:
@@ -212,7 +222,25 @@ def reduced(reducer: Reducer, pairs: Any) -> dict[Any, Any]:
     return states
 
 
-class Reduce(Replayed):
+class _ReduceRanges(Map):
+    """Reduces a range of elements to a state for each key, in a worker. `_Reduce` merges those."""
+
+    def __init__(self, source: Node, reducer: Reducer) -> None:
+        super().__init__(source, partial(_reduced, reducer))
+
+    @property
+    def label(self) -> str:
+        return "group_by_reducer(ranges)"
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        rows = super().apply(context, rows)
+        # To skip a failure here would drop its whole range.
+        for row, failure in rows.failures().items():
+            rows.values[row] = replace(failure, can_skip=False)
+        return rows
+
+
+class _Reduce(Replayed):
     """Its input is pairs, or with `merge_func` the states that workers made of ranges."""
 
     name = "group_by_reducer"
@@ -231,7 +259,7 @@ class Reduce(Replayed):
     def values(self, read: Values) -> Iterator[Any]:
         reducer: Reducer = self.user_code[0]
         if reducer.merge_func is None:
-            states = reduced(reducer, read(self.input))
+            states = _reduced(reducer, read(self.input))
         else:
             states = {}
             for part in read(self.input):
@@ -239,3 +267,15 @@ class Reduce(Replayed):
                     states[key] = reducer.merge_func(states[key], state) if key in states else state
         for key in _ascending(self.name, states):
             yield reducer.finalize_func(states.pop(key))
+
+
+def group_by_reducer(source: Node, key_function: Any, reducer: Reducer) -> Node:
+    if not isinstance(reducer, Reducer):
+        raise ArgumentError("group_by_reducer: pass a feedline.Reducer of three functions.")
+    for name, function in reducer._asdict().items():
+        if name != "merge_func" or function is not None:
+            arguments.function(f"Reducer: {name}", function)
+    pairs: Node = Keyed(source, "group_by_reducer", key_function, "key_func")
+    if reducer.merge_func:
+        pairs = _ReduceRanges(Batch(pairs, _REDUCED_RANGE, "keep"), reducer)
+    return _Reduce(pairs, reducer)

@@ -15,8 +15,7 @@ from feedline.graph.node import Node, function_name
 from feedline.graph.origins import BatchOrigin, as_origins
 from feedline.graph.random_keys import derive_each, keyed_generators
 from feedline.graph.rows import Rows, join
-from feedline.ops.batch import Batch
-from feedline.ops.grouping import Grouping
+from feedline.ops.batch import Batch, Grouping
 from feedline.ops.maps import Call, Map
 from feedline.ops.slicing import Counting
 from feedline.ops.transforming import map_node, taking_arrays

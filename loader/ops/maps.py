@@ -20,11 +20,6 @@ from feedline.graph.random_keys import Indices, keyed_generators
 from feedline.graph.rows import Rows
 
 
-def _is_builtin(function: Any) -> bool:
-    known = transforms.BatchTransform | batchify.BatchifyFunction
-    return isinstance(function, known) and function.builtin
-
-
 class Columns:
     """Which fields of a sample a function is given, and where its result goes."""
 
@@ -104,7 +99,8 @@ class Call(OneToOne):
     def __init__(self, source: Node, function: Any) -> None:
         super().__init__(source)
         self.function = arguments.function(f"{self.name}: fn", function)
-        self.user_code = () if _is_builtin(function) else (function,)
+        is_known = isinstance(function, transforms.BatchTransform | batchify.BatchifyFunction)
+        self.user_code = () if is_known and function.builtin else (function,)
 
     @property
     def label(self) -> str:
@@ -173,9 +169,10 @@ class Annotate(Call):
 
     is_auxiliary = True
 
-    def __init__(self, source: Node, name: str, function: Any) -> None:
+    def __init__(self, source: Node, name: str, function: Any, argument: str = "fn") -> None:
+        """`argument` is what the user's call names the function."""
         self.name = name
-        super().__init__(source, function)
+        super().__init__(source, arguments.function(f"{name}: {argument}", function))
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         return rows.with_values(call_each(context, self, self.annotated, rows))

@@ -16,14 +16,13 @@ from feedline.ops.batch import Batch
 from feedline.ops.cache import Cache
 from feedline.ops.combining import Combine, Concat, Interleave, Merge
 from feedline.ops.elements import Unbatch
-from feedline.ops.grouping import Windows
 from feedline.ops.iterables import IterableSource
 from feedline.ops.map_each import MapEach
 from feedline.ops.maps import Fork
 from feedline.ops.packing.pack import Pack
 from feedline.ops.sampling import Sample, Shuffle
 from feedline.ops.sharding import BlockReader, ShardingFilter, dealt_within_mixtures
-from feedline.ops.size_batches import SizeBatches
+from feedline.ops.size_batches import Buckets, SizeBatches
 from feedline.ops.slicing import Counting, Repeat
 from feedline.ops.zipping import Zip
 
@@ -31,10 +30,20 @@ from feedline.ops.zipping import Zip
 _WINDOW_BEFORE_BUFFER = 64
 
 
-def with_shuffles_at_sources(graph: Graph) -> Node:
-    paired, is_reshuffled = _paired(graph), reshuffling()
+def _with_shuffles_at_sources(graph: Graph) -> Node:
+    paired = _paired(graph)
     # Their branches must see the same elements and draws, which a copy wouldn't give.
     forks: set[Node] = set()
+
+    @cache
+    def is_reshuffled(node: Node) -> bool:
+        """Whether the node has all its elements in a new order in each epoch."""
+        if isinstance(node, BlockReader):
+            return bool(node.shuffling and node.shuffling.reshuffle)
+        if isinstance(node, Shuffle | Sample) and node.random_access and node.varies:
+            return True
+        inputs = node.inputs if isinstance(node, Merge) else node.inputs[:1]
+        return bool(inputs) and not isinstance(node, Concat) and all(map(is_reshuffled, inputs))
 
     def placed(node: Node, written: Node) -> Node:
         if isinstance(node, Fork) and len(graph.consumers[written]) > 1:
@@ -45,21 +54,6 @@ def with_shuffles_at_sources(graph: Graph) -> Node:
         return node if is_whole else _Placement(node, forks, is_reshuffled).result()
 
     return graph.rebuilt(placed)
-
-
-def reshuffling() -> Callable[[Node], bool]:
-    """A function that says whether a node has all its elements in a new order in each epoch."""
-
-    @cache
-    def is_reshuffled(node: Node) -> bool:
-        if isinstance(node, BlockReader):
-            return bool(node.shuffling and node.shuffling.reshuffle)
-        if isinstance(node, Shuffle | Sample) and node.random_access and node.varies:
-            return True
-        inputs = node.inputs if isinstance(node, Merge) else node.inputs[:1]
-        return bool(inputs) and not isinstance(node, Concat) and all(map(is_reshuffled, inputs))
-
-    return is_reshuffled
 
 
 def _paired(graph: Graph) -> set[Node]:
@@ -111,9 +105,8 @@ class _Placement:
                 moved = on_inputs(node, self._shuffled(node.input, is_regrouped, is_unbatched))
             elif _regroups(node, is_unbatched):
                 is_unbatched |= isinstance(node, Unbatch)
-                moved = on_inputs(
-                    node, *(self._shuffled(n, True, is_unbatched) for n in node.inputs)
-                )
+                inputs = (self._shuffled(each, True, is_unbatched) for each in node.inputs)
+                moved = on_inputs(node, *inputs)
             else:
                 moved = node
             if moved is not node or not can_permute:
@@ -138,9 +131,9 @@ def _regroups(node: Node, is_unbatched: bool) -> bool:
     Not so `take`, `skip`, `zip` or the groupings by key, where the order decides which elements
     come or meet, nor `batch`, unless its lists are opened again.
     """
-    if isinstance(node, Batch | Windows):
-        return node.name == "bucket_by_length" or (is_unbatched and isinstance(node, Batch))
-    return isinstance(node, Expansion | Interleave | Merge | Pack | Shuffle | SizeBatches)
+    if isinstance(node, Batch):
+        return is_unbatched
+    return isinstance(node, Buckets | Expansion | Interleave | Merge | Pack | Shuffle | SizeBatches)
 
 
 # None stands for the node itself, which as a value would keep its own entry alive.
@@ -150,7 +143,7 @@ _known: WeakKeyDictionary[Node, Node | None] = WeakKeyDictionary()
 def rewritten(output: Node) -> Node:
     if output not in _known:
         node = Graph(output).rebuilt(lambda node, _: dealt_within_mixtures(_by_shard(node)))
-        node = _with_lists_mapped_last(with_shuffles_at_sources(Graph(node)))
+        node = _with_lists_mapped_last(_with_shuffles_at_sources(Graph(node)))
         groups: dict[Node, int] = {}
         node = Graph(node).rebuilt(lambda node, _: _with_own_draws(node, groups))
         _known[output] = None if node is output else node
@@ -166,9 +159,8 @@ def _with_lists_mapped_last(output: Node) -> Node:
     """Puts `map_each` behind a last take, skip, repeat or shuffle, so that the ranks divide it."""
     tail, node = list[Node](), output
     while not node.random_access and not node.sharded:
-        if not (
-            isinstance(node, Counting | Shuffle) or (isinstance(node, OneToOne) and node.can_move)
-        ):
+        is_movable_map = isinstance(node, OneToOne) and node.can_move
+        if not is_movable_map and not isinstance(node, Counting | Shuffle):
             break
         tail.append(node)
         node = node.input

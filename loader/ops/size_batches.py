@@ -1,25 +1,34 @@
-"""`batch_by_size`: lists of elements of similar size, within a budget."""
+"""Lists of elements of similar size: `batch_by_size` and `bucket_by_length`."""
 
 import functools
 import math
 import operator
 import reprlib
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline import arguments
+from feedline.columns.kinds import Scalars, offsets_of
 from feedline.errors import ArgumentError
-from feedline.graph.node import Node, function_name
+from feedline.graph.calls import timed
+from feedline.graph.contexts import TaskContext
+from feedline.graph.node import ENDLESS, Node
 from feedline.graph.random_keys import Indices, derive
-from feedline.graph.reader import copied
-from feedline.graph.sequence import SequenceState, Stream
-from feedline.ops.grouping import Grouping
+from feedline.graph.reader import Run, copied
+from feedline.graph.rows import Rows
+from feedline.graph.sequence import Asking, Planned, SequenceState, Stream
+from feedline.graph.snapshot import Addresses
+from feedline.ops.batch import Grouping
+from feedline.ops.held_rows import HeldRows, as_batches
 from feedline.ops.maps import Annotate
 from feedline.ops.sampling import permute
-from feedline.ops.sizes import is_size, size_of
+from feedline.ops.sizes import is_size, lengths_of, measured, size_of, small_columns
+from feedline.protocol import slots
 
 # The share of a full buffer that leaves in one round. The rest waits for better neighbours, which
 # saves a third of the padding that cutting up the whole buffer would give.
@@ -33,15 +42,9 @@ _BUDGETS = 24
 FEWEST_HELD, _MOST_HELD = 1000, 1_000_000
 
 
-class _Size:
-    """The user's size function, with its answers checked."""
-
-    def __init__(self, function: Any) -> None:
-        self.__name__ = function_name(function)
-        self._function = arguments.function("batch_by_size: size_fn", function)
-
-    def __call__(self, value: Any) -> float:
-        return float(size_of(self._function, value))
+class _Sized(Annotate):
+    def annotated(self, value: Any) -> tuple[float, Any]:
+        return float(size_of(self.function, value)), value
 
 
 class _Runs:
@@ -103,7 +106,7 @@ class SizeBatches(Grouping):
     def __init__(
         self, source: Node, size: Any, max_size: float, buffer_size: int | None, padded: bool
     ) -> None:
-        super().__init__(Annotate(source, self.name, _Size(size)), keep_key=False)
+        super().__init__(_Sized(source, self.name, size, "size_fn"))
         if not is_size(max_size) or not max_size:
             raise ArgumentError(
                 "batch_by_size: max_size must be a finite number above 0, not "
@@ -114,11 +117,7 @@ class SizeBatches(Grouping):
         self._padded = padded
 
     def order_arguments(self) -> dict[str, Any]:
-        return {
-            "max_size": self._max_size,
-            "buffer_size": self.buffer_size,
-            "padded": self._padded,
-        }
+        return {"max_size": self._max_size, "buffer_size": self.buffer_size, "padded": self._padded}
 
     def stream(self, state: SequenceState) -> Stream:
         held, source, counters = (yield state.restore()), state.input(), state.counters
@@ -158,6 +157,114 @@ class SizeBatches(Grouping):
         sizes = np.array(held_sizes)
         places = np.argsort(-sizes, kind="stable")
         runs = _Runs(sizes[places], self._max_size, self._padded)
-        return [
-            places[run] for run in (runs.covering() if is_last else runs.fullest(places < overdue))
-        ]
+        leaving = runs.covering() if is_last else runs.fullest(places < overdue)
+        return [places[run] for run in leaving]
+
+
+class _Bucket(Annotate):
+    """For `bucket_by_length`: pairs each element with the number of its bucket."""
+
+    def __init__(self, source: Node, name: str, length: Any, boundaries: list[int]) -> None:
+        super().__init__(source, name, length, "element_length_func")
+        self._boundaries = boundaries
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        if self.function is not len or not len(rows) or context.last_failure:
+            return super().apply(context, rows)
+        with timed(context, self), slots.writing_to(context.writer_for(self)):
+            columns = rows.columns if rows.listed is None else small_columns(rows)
+            if (lengths := lengths_of(columns, context.epoch)) is not None:
+                buckets = np.searchsorted(self._boundaries, lengths, "right")
+                return rows.with_columns((Scalars(buckets), columns))
+        return super().apply(context, rows)
+
+    def annotated(self, value: Any) -> tuple[int, Any]:
+        return bisect(self._boundaries, measured(self.function, value)), value
+
+
+class Buckets(Grouping):
+    """`bucket_by_length`: puts out each bucket's elements whenever they make a batch."""
+
+    name = "bucket_by_length"
+    in_bulk = True
+
+    def __init__(
+        self, source: Node, length: Any, boundaries: Any, sizes: Sequence[int], drop_rest: bool
+    ) -> None:
+        name = self.name
+        if np.ndim(boundaries) != 1 or np.ndim(sizes) != 1 or len(sizes) != len(boundaries) + 1:
+            raise ArgumentError(
+                f"{name}: give a list of boundaries, and a list of one batch size more: there is a "
+                "bucket below the first boundary, and one from each boundary on."
+            )
+        boundaries = [arguments.integer(f"{name}: each boundary", each) for each in boundaries]
+        self._sizes = [arguments.integer(f"{name}: each batch size", size, 1) for size in sizes]
+        if any(low >= high for low, high in pairwise(boundaries)):
+            raise ArgumentError(f"{name}: the boundaries must ascend, unlike {boundaries}.")
+        super().__init__(_Bucket(source, name, length, boundaries))
+        self._boundaries, self._drop_rest = boundaries, drop_rest
+
+    def order_arguments(self) -> dict[str, Any]:
+        buckets = {"boundaries": self._boundaries, "batch_sizes": self._sizes}
+        return {**buckets, "drop_remainder": self._drop_rest}
+
+    def stream(self, state: SequenceState) -> Stream:
+        kept, source = HeldRows(), state.input()
+        sizes = np.array([min(size, ENDLESS) for size in self._sizes])
+        # The elements in the order of their arrival: their numbers in `kept`, and their buckets.
+        numbers = buckets = np.empty(0, np.int64)
+        # How many of them have been taken from the source, and the places of those put out.
+        arrived, gone = 0, numbers
+
+        def add(run: Run) -> None:
+            nonlocal numbers, buckets
+            found, members = _split_pairs(run.rows)
+            numbers = np.concatenate([numbers, kept.add(Run(members, run.addresses))])
+            buckets = np.concatenate([buckets, found])
+
+        def held() -> Addresses:
+            """Bucket by bucket, beginning with the one that has waited longest."""
+            places = np.delete(np.arange(arrived), gone)
+            _, firsts, which = np.unique(buckets[places], return_index=True, return_inverse=True)
+            return kept.addresses(numbers[places[firsts[which].argsort(kind="stable")]])
+
+        def planned(batches: list[Indices]) -> Planned:
+            places, bounds = np.concatenate(batches), offsets_of(list(map(len, batches)))
+
+            def settle(before: int, after: int) -> None:
+                nonlocal arrived, gone
+                gone = places[: bounds[after]]
+                source.advance(count := max(int(gone[-1]) + 1 - arrived, 0))
+                arrived += count
+
+            return Planned(as_batches(state, kept.take(numbers[places]), bounds), settle)
+
+        if restored := (yield state.restore()):
+            add(Run.of(restored))
+        del restored
+        arrived = len(numbers)
+        state.holds(held)
+        while run := (yield Asking(source.peek)):
+            add(run)
+            del run
+            full = (np.bincount(buckets, minlength=len(sizes)) >= sizes).nonzero()[0]
+            batches: list[Indices] = []
+            for bucket, size in zip(full.tolist(), sizes[full].tolist(), strict=True):
+                places = (buckets == bucket).nonzero()[0]
+                batches += list(places[: len(places) // size * size].reshape(-1, size))
+            if batches:
+                yield planned(sorted(batches, key=operator.itemgetter(-1)))
+            source.advance(len(numbers) - arrived)
+            stays = np.ones(len(numbers), bool)
+            stays[gone] = False
+            numbers, buckets = kept.compacted(numbers[stays]), buckets[stays]
+            arrived, gone = len(numbers), gone[:0]
+        if len(numbers) and not self._drop_rest:
+            yield planned([(buckets == bucket).nonzero()[0] for bucket in np.unique(buckets)])
+
+
+def _split_pairs(rows: Rows) -> tuple[Indices, Rows]:
+    if type(rows.columns) is tuple and type(rows.columns[0]) is Scalars:
+        return rows.columns[0].array, rows.with_columns(rows.columns[1])
+    buckets, values = zip(*rows.values, strict=True)
+    return np.array(buckets, np.int64), rows.with_values(list(values))

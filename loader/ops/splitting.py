@@ -16,14 +16,13 @@ from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, Settings, TaskContext
 from feedline.graph.graph import Graph, on_inputs
-from feedline.graph.node import Expansion, Node, OneToOne, Selection, function_name
+from feedline.graph.node import Expansion, Node, OneToOne, Selection
 from feedline.graph.random_keys import Indices, derive_each, name_key, uniform
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import IndexOp
-from feedline.ops.batch import Batch
+from feedline.ops.batch import Batch, Grouping
 from feedline.ops.combining import Merge
 from feedline.ops.elements import Filter, Unbatch
-from feedline.ops.grouping import Grouping
 from feedline.ops.iterables import IterableSource
 from feedline.ops.sampling import Reorder, Select, Shuffle, checked_weights, permute
 from feedline.ops.sharding import BlockReader, ShardingFilter
@@ -51,7 +50,7 @@ def split_by_length(graph: Graph) -> set[Node]:
     )
     found = set(filter(_has_one_order, _sliced(slices)))
     for node in reversed(graph.nodes):
-        if node in found or (isinstance(node, _Part | _ByOrigin) and node.depends_on_length):
+        if node in found or (isinstance(node, _Split) and node.depends_on_length):
             found.update(node.inputs)
     return found
 
@@ -96,22 +95,27 @@ class _Share(NamedTuple):
     def key(self) -> int:
         return name_key(_NAME, self.seed, self.depth)
 
-    def order_arguments(self) -> dict[str, Any]:
-        return {"from": round(self.low, 12), "to": round(self.high, 12), "seed": self.seed}
 
-
-class _Part(Reorder):
-    """With random access: a stretch of one fixed permutation."""
+class _Split(Node):
+    """One part of a `random_split`."""
 
     name = _NAME
+    share: _Share
+    depends_on_length = False
+
+    def order_arguments(self) -> dict[str, Any]:
+        low, high, seed, _ = self.share
+        return {"from": round(low, 12), "to": round(high, 12), "seed": seed}
+
+
+class _Part(_Split, Reorder):
+    """With random access: a stretch of one fixed permutation."""
+
     depends_on_length = True
 
     def __init__(self, source: Node, share: _Share) -> None:
         super().__init__(source)
         self.share = share
-
-    def order_arguments(self) -> dict[str, Any]:
-        return self.share.order_arguments()
 
     def size(self, epoch: EpochContext) -> int:
         length = epoch.length(self.input)
@@ -122,10 +126,8 @@ class _Part(Reorder):
         return permute(index + round(self.share.low * length), length, self.share.key)
 
 
-class _ByOrigin(Selection):
+class _ByOrigin(_Split, Selection):
     """Of a stream: the elements whose places in the data hash into the share."""
-
-    name = _NAME
 
     def __init__(self, source: Node, share: _Share, expansion: Expansion | None) -> None:
         super().__init__(source)
@@ -138,9 +140,6 @@ class _ByOrigin(Selection):
         self._blocks = max(source.count, 1) if isinstance(source, BlockReader) else 1
         # After a merge, it can't tell whose blocks a place counts.
         self.depends_on_length = isinstance(source, Merge)
-
-    def order_arguments(self) -> dict[str, Any]:
-        return self.share.order_arguments()
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         # Row and block apart, so that a place stays the same when blocks are added.
@@ -155,18 +154,22 @@ class _ByOrigin(Selection):
         return rows.select(np.flatnonzero(is_kept))
 
 
-class _KeyIsInShare:
-    def __init__(self, key: Any, share: _Share) -> None:
-        self.__name__ = function_name(key)
-        self._key, self._share = key, share
+class _ByKey(_Split, Filter):
+    """The elements whose keys hash into the share."""
+
+    def __init__(self, source: Node, share: _Share, key: Any) -> None:
+        super().__init__(source, key, None)
+        self.share = share
         self._salt = share.key.to_bytes(8, "little")
 
-    def __call__(self, element: Any) -> bool:
-        text = json.dumps(_plain(self._key(element)))
+    def order_arguments(self) -> dict[str, Any]:
+        return {**super().order_arguments(), "by_key": True}
+
+    def keeps(self, value: Any) -> bool:
+        text = json.dumps(_plain(self.user_code[0](value)))
         digest = hashlib.blake2b(text.encode(), digest_size=8, key=self._salt).digest()
-        return (
-            self._share.low <= (int.from_bytes(digest, "little") >> 11) / 2**53 < self._share.high
-        )
+        draw = (int.from_bytes(digest, "little") >> 11) / 2**53
+        return self.share.low <= draw < self.share.high
 
 
 def _plain(key: Any) -> Any:
@@ -185,24 +188,14 @@ def _plain(key: Any) -> Any:
     )
 
 
-class _ByKey(Filter):
-    name = _NAME
-
-    def __init__(self, source: Node, share: _Share, key: Any) -> None:
-        super().__init__(source, _KeyIsInShare(key, share), None)
-        self.share = share
-
-    def order_arguments(self) -> dict[str, Any]:
-        return {**self.share.order_arguments(), "by_key": True}
-
-
 def random_split(source: Node, fractions: Any, seed: int, key: Any) -> list[Node]:
     graph = Graph(source)
-    earlier = [n.share.depth for n in graph.nodes if isinstance(n, _Part | _ByOrigin | _ByKey)]
-    bounds, depth = _bounds(graph, fractions), max(earlier, default=-1) + 1
-    if key is not None:  # only splits by key share its draws
-        key = arguments.function(f"{_NAME}: key", key)
-        depth = max((n.share.depth for n in graph.nodes if isinstance(n, _ByKey)), default=-1) + 1
+    bounds = _bounds(graph, fractions)
+    if key is not None:
+        arguments.function(f"{_NAME}: key", key)
+    # Only splits by key share the draws of another by key.
+    rivals = _Split if key is None else _ByKey
+    depth = 1 + max((n.share.depth for n in graph.nodes if isinstance(n, rivals)), default=-1)
     shares = [_Share(low, high, seed, depth) for low, high in pairwise(bounds)]
     return [_part(source, s) if key is None else _ByKey(source, s, key) for s in shares]
 
