@@ -189,14 +189,17 @@ class Pad(FieldBatchify):
         batch = slots.empty((len(rows), self._rounded(int(lengths.max()))), dtype)
         # For short rows one fill of everything is cheaper than a second assignment a row.
         batch.fill(self.val)
-        if batch.shape[1] > _SHORT_ROW:
+        width = batch.shape[1]
+        is_short = width <= _SHORT_ROW
+        if isinstance(rows, Ragged):
+            joined = rows.values.astype(dtype, copy=False)
+        elif is_short:
+            joined = np.concatenate(rows, dtype=dtype, casting="unsafe")
+        else:
             for row, array in enumerate(rows):
                 batch[row, : len(array)] = array
-        elif isinstance(rows, Ragged):
-            batch[_MASKS[lengths, : batch.shape[1]]] = rows.values.astype(dtype, copy=False)
-        else:
-            joined = np.concatenate(rows, dtype=dtype, casting="unsafe")
-            batch[_MASKS[lengths, : batch.shape[1]]] = joined
+            return batch
+        batch[_MASKS[lengths, :width] if is_short else np.arange(width) < lengths[:, None]] = joined
         return batch
 
     def _pad_axes(
