@@ -215,9 +215,8 @@ class Pipe:
         the end. One that a full buffer pushes out below `guaranteed_group_size` is an error, or is
         dropped with `drop_remaining`.
         """
-        key = grouping.KeyFunction("groupby: group_key_fn", group_key_fn)
         node = grouping.GroupBy(
-            maps.Annotate(self._node, "groupby", key),
+            grouping.Keyed(self._node, "groupby", group_key_fn, "group_key_fn"),
             bool(keep_key),
             arguments.integer("groupby: buffer_size", buffer_size, 1),
             arguments.optional_integer("groupby: group_size", group_size, 1),
@@ -228,7 +227,7 @@ class Pipe:
 
     def group_by_reducer(self, key_func: Callable[[Any], Any], reducer: grouping.Reducer) -> "Pipe":
         """One result for each key, in ascending order of keys, after all input has been read."""
-        return Pipe(windowing.group_by_reducer(self._node, key_func, reducer))
+        return Pipe(grouping.group_by_reducer(self._node, key_func, reducer))
 
     def group_by_window(
         self,
@@ -239,7 +238,7 @@ class Pipe:
     ) -> "Pipe":
         """The elements of `reduce_func(key, window)` for each full window, then for the rest."""
         sizes = window_size, window_size_func
-        return Pipe(windowing.group_by_window(self._node, key_func, reduce_func, *sizes))
+        return Pipe(grouping.group_by_window(self._node, key_func, reduce_func, *sizes))
 
     def bucket_by_length(
         self,
@@ -254,7 +253,7 @@ class Pipe:
         A length that equals a boundary belongs to the bucket above it.
         """
         buckets = bucket_boundaries, bucket_batch_sizes, bool(drop_remainder)
-        return Pipe(windowing.bucket_by_length(self._node, element_length_func, *buckets))
+        return Pipe(size_batches.Buckets(self._node, element_length_func, *buckets))
 
     def batch_by_size(
         self,

@@ -19,8 +19,7 @@ from feedline.graph.node import Expansion, Node, OneToOne, Selection
 from feedline.graph.origins import BatchOrigin, as_origins, codes_in
 from feedline.graph.random_keys import Indices, derive_each
 from feedline.graph.rows import Rows, join
-from feedline.ops.batch import Batch
-from feedline.ops.grouping import Grouping
+from feedline.ops.batch import Batch, Grouping
 from feedline.ops.map_each import MapEach
 
 _WHOLE_BATCH = (

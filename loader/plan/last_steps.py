@@ -12,10 +12,9 @@ from feedline.graph.rows import Rows, join
 from feedline.ops.batch import share_of
 from feedline.ops.combining import Merge
 from feedline.ops.elements import Filter
-from feedline.ops.grouping import Windows
 from feedline.ops.map_each import MapEach
 from feedline.ops.sampling import Shuffle
-from feedline.ops.size_batches import SizeBatches
+from feedline.ops.size_batches import Buckets, SizeBatches
 from feedline.ops.slicing import Counting
 
 
@@ -74,7 +73,7 @@ def has_divisible_lists(node: Node) -> bool:
 
     A group of `groupby` is not: its members belong together.
     """
-    if isinstance(node, Windows):
+    if isinstance(node, Buckets):
         return node.order_arguments().get("drop_remainder") is False
     if isinstance(node, Counting | Shuffle | Merge | Filter | MapEach):
         return all(map(has_divisible_lists, node.inputs))
