@@ -2,8 +2,7 @@
 
 A function may fill the same buffer each time, or change its own data in place. Most do neither, so
 a few results of each batch are examined, and only a function that is found out pays for copies.
-
-MERGED: Results that their function still holds on to, such as a buffer or a row of its data.
+It is found out by results that it still holds on to, such as a buffer or a row of its data.
 """
 
 import copy
@@ -11,8 +10,9 @@ import sys
 import time
 import types
 from collections import Counter, UserDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,19 @@ from feedline.workers.reach import SCALARS, Reach, attributes_of, is_array, is_c
 _MOST_ITEMS = 32
 _MOST_PARTS = 512
 _FLAT = set, bytearray, deque
+# So many of a function's first results are examined.
+_FIRST_RESULTS = 32
+# After that, examining takes up to this part of the time.
+_PART_OF_TIME = 0.005
+_MOST_BUFFERS = 64
+_BACKUP_BYTES = 256 << 20
+# Up to the first, data is always put back whole after a call that may have written to it. Up to the
+# second, it is if the result doesn't show where that was.
+_SMALL_BYTES, _LARGE_BYTES = 256 << 10, 16 << 20
+# Writes that a repeated batch leaves as they are, so many times, are those of a buffer or a cache.
+_HARMLESS_REPEATS = 3
+
+Call = Callable[[Any], Any]
 
 
 def _is_record(kind: type) -> bool:
@@ -63,7 +76,7 @@ def _inner(value: Any) -> list[Any]:
     if kind is memoryview:
         return [value.obj]
     if issubclass(kind, dict):
-        return [item for item, _ in zip(value.values(), range(_MOST_ITEMS), strict=False)]
+        return list(islice(value.values(), _MOST_ITEMS))
     if issubclass(kind, list | tuple):
         return list(value[:_MOST_ITEMS])
     return list(attributes_of(value).values()) if _is_record(kind) else []
@@ -136,8 +149,9 @@ def own_copy(value: Any, depth: int = 16) -> Any:
         return value
     other = copy.copy(value)
     if issubclass(kind, dict):
-        for key, item in () if SCALARS.issuperset(map(type, value.values())) else value.items():
-            other[key] = own_copy(item, depth - 1)
+        if not SCALARS.issuperset(map(type, value.values())):
+            for key, item in value.items():
+                other[key] = own_copy(item, depth - 1)
     elif not issubclass(kind, list):
         for name, item in attributes_of(other).items():
             object.__setattr__(other, name, own_copy(item, depth - 1))
@@ -146,17 +160,6 @@ def own_copy(value: Any, depth: int = 16) -> Any:
     return other
 
 
-# So many of a function's first results are examined.
-_FIRST_RESULTS = 32
-# After that, examining takes up to this part of the time.
-_PART_OF_TIME = 0.005
-_MOST_BUFFERS = 64
-_BACKUP_BYTES = 256 << 20
-# Up to the first, data is always put back whole after a call that may have written to it. Up to the
-# second, it is if the result doesn't show where that was.
-_SMALL_BYTES, _LARGE_BYTES = 256 << 10, 16 << 20
-# Writes that a repeated batch leaves as they are, so many times, are those of a buffer or a cache.
-_HARMLESS_REPEATS = 3
 
 
 class CallGuards:
@@ -276,8 +279,8 @@ class CallGuard:
             self.readings = Readings([stored for stored in undone if stored.has_backup])
         return taken
 
-    def begin(self, function: Callable[[Any], Any], count: int, epoch: int) -> Callable[[Any], Any]:
-        """What to call in the function's place."""
+    def begin(self, function: Call, count: int, epoch: int) -> Iterator[Call]:
+        """What to call in the function's place, for each call in turn."""
         self._is_alone, self._is_late, self._kept = count == 1, False, None
         # Without workers, the trainer may have written to them since.
         is_new_epoch, self._epoch = epoch != self._epoch, epoch
@@ -285,12 +288,18 @@ class CallGuard:
             if (is_new_epoch or stored.cost <= _SMALL_BYTES) and stored.contents.has_changed():
                 stored.remember(with_backup=True)
         if self._copies or (self._is_alone and self._copies_single_results):
-            return partial(self._call_and_copy, function)
+            return repeat(partial(self._call_and_copy, function))
         if self._buffers:
             self._references = self._count_references()
         if self._unexamined <= 0 and time.perf_counter() >= self._examine_at:
             self._unexamined = 1
-        return partial(self._call_and_examine, function) if self._unexamined > 0 else function
+        return chain.from_iterable(self._runs_of_calls(function))
+
+    def _runs_of_calls(self, function: Call) -> Iterator[Iterable[Call]]:
+        """Once enough results are examined, the batch's other calls cost nothing extra."""
+        while self._unexamined > 0:
+            yield [partial(self._call_and_examine, function)]
+        yield repeat(partial(self._call_and_copy, function) if self._copies else function)
 
     def _count_references(self) -> int:
         """A view refers to its array, so this grows with each result that shows a buffer."""
@@ -299,13 +308,13 @@ class CallGuard:
 
     def call_whole(self, function: Callable[[], Any], epoch: int) -> Any:
         """For a call that makes a whole batch. Its samples may all be one buffer."""
-        results = self.begin(lambda _: function(), 0, epoch)(None)
+        results = next(self.begin(lambda _: function(), 0, epoch))(None)
         if self._kept and type(results) is list and share_memory(*results[:2]):
             self._copies = True
         self._is_late = self._copies
         return results
 
-    def _call_and_copy(self, function: Callable[[Any], Any], argument: Any) -> Any:
+    def _call_and_copy(self, function: Call, argument: Any) -> Any:
         result = None
         try:
             result = function(argument)
@@ -317,9 +326,7 @@ class CallGuard:
                 for part in parts_within(result, with_bases=False)[0]:
                     stored.restore_part(part)
 
-    def _call_and_examine(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        if self._unexamined <= 0:
-            return own_copy(function(argument)) if self._copies else function(argument)
+    def _call_and_examine(self, function: Call, argument: Any) -> Any:
         began = time.perf_counter()
         # Taken first, since the function may move things out of its argument.
         given = parts_within(argument)[0]

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice, repeat
 from typing import Any, TypeVar
 
 from feedline.columns.deferred import running
@@ -64,25 +65,22 @@ def call_each(
     if context.last_failure:
         return [context.last_failure] * len(rows)
     fatal = fatal_calls(context, node)
-    call_marker, is_watched = (
-        context.resources.call_marker,
-        bool(fatal or context.epoch.settings.timeout),
-    )
-
+    call_marker = context.resources.call_marker
+    is_watched = bool(fatal or context.epoch.settings.timeout)
     guard = context.runtime.guards.of(node)
 
     def loop(seed_each: bool) -> list[Any]:
         results: list[Any] = []
-        call = guard.begin(function, len(rows), context.epoch.number) if guard else function
+        count = len(rows)
+        calls = guard.begin(function, count, context.epoch.number) if guard else repeat(function)
         if guard and guard.wants_other_draws:
             context.runtime.rngs.seed(derive(context.epoch.key(node), guard.attempts))
             seed_each = False
-        count = len(rows)
-        values = rows.values if arguments is None else arguments
+        keys, values = rows.keys.tolist(), rows.values if arguments is None else arguments
         until_weighing = 1 if context.byte_limit < math.inf else -1
         most = 0 if context.on_error == "raise" else context.epoch.settings.max_errors
         outages_left = most if isinstance(most, int) else math.inf
-        for key, argument in zip(rows.keys.tolist(), values, strict=True):
+        for key, argument, call in zip(keys, values, islice(calls, count), strict=True):
             if type(argument) is Failure:
                 results.append(argument)
                 continue
