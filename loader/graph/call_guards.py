@@ -160,8 +160,6 @@ def own_copy(value: Any, depth: int = 16) -> Any:
     return other
 
 
-
-
 class CallGuards:
     """The guard of each of a graph's nodes that calls the user's code."""
 

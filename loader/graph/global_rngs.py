@@ -26,31 +26,26 @@ class _Controls(NamedTuple):
     set_state: Callable[[Any], object]
 
 
-def _python_controls(generator: Any) -> _Controls:
-    return _Controls(generator.seed, generator.random, generator.getstate, generator.setstate)
-
-
-def _legacy_numpy_controls(generator: Any) -> _Controls:
-    return _Controls(
-        lambda key: generator.seed(key >> 32),
-        generator.random_sample,
-        lambda: generator.get_state(legacy=False),
-        generator.set_state,
-    )
-
-
-def _numpy_controls(generator: np.random.Generator) -> _Controls:
-    bits = generator.bit_generator
-    set_state = functools.partial(setattr, bits, "state")
-    return _Controls(
-        lambda key: set_state(type(bits)(key).state),
-        generator.random,
-        lambda: bits.state,
-        set_state,
-    )
-
-
-def _torch_controls(generator: Any) -> _Controls:
+def _controls(generator: Any) -> _Controls:
+    """The modules `random` and `numpy.random` stand for their global generators."""
+    if generator is random or isinstance(generator, random.Random):
+        return _Controls(generator.seed, generator.random, generator.getstate, generator.setstate)
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return _Controls(
+            lambda key: generator.seed(key >> 32),
+            generator.random_sample,
+            lambda: generator.get_state(legacy=False),
+            generator.set_state,
+        )
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        set_state = functools.partial(setattr, bits, "state")
+        return _Controls(
+            lambda key: set_state(type(bits)(key).state),
+            generator.random,
+            lambda: bits.state,
+            set_state,
+        )
     rand = functools.partial(sys.modules["torch"].rand, (), device=generator.device)
     # `initial_seed()` must fit in a tensor. On the CPU, draws depend only on the low 32 bits.
     mask = _LARGEST_INT64 if generator.device.type == "cpu" else -1
@@ -62,22 +57,12 @@ def _torch_controls(generator: Any) -> _Controls:
     )
 
 
-def _controls(generator: Any) -> _Controls:
-    if isinstance(generator, random.Random):
-        return _python_controls(generator)
-    if isinstance(generator, np.random.RandomState):
-        return _legacy_numpy_controls(generator)
-    if isinstance(generator, np.random.Generator):
-        return _numpy_controls(generator)
-    return _torch_controls(generator)
-
-
 def _numbered(reach: Reach) -> dict[int, _Controls]:
     """The generators other than torch's own, by the number from which each one's seeds follow.
 
     Far ones go by their names, since processes may have imported different modules.
     """
-    found = {0: _python_controls(random), 1: _legacy_numpy_controls(np.random)}
+    found = {0: _controls(random), 1: _controls(np.random)}
     namesakes = Counter[str]()
     for place in (place for place in reach.places if is_generator(place.value)):
         if place.holder and _only_copies_it(place.holder.value):
@@ -119,7 +104,7 @@ class GlobalRngs:
             return False
         self._module_count, before = len(sys.modules), len(self._all())
         if self._torch is None and "torch" in sys.modules:
-            self._torch = _torch_controls(sys.modules["torch"].default_generator)
+            self._torch = _controls(sys.modules["torch"].default_generator)
         if any(name in sys.modules for name in self._missing_modules):
             self._search()
         if has_more := len(self._all()) != before:

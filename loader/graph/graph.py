@@ -89,10 +89,8 @@ class Graph:
 
     def copied(self) -> Node:
         """The output of a graph like this one that shares no node with it."""
-        copies: dict[Node, Node] = {}
-        for node in self.nodes:
-            copies[node] = node.with_inputs(*map(copies.__getitem__, node.inputs))
-        return copies[self.output]
+        # Once the sources are new, so is all that follows them.
+        return self.rebuilt(lambda node, _: node if node.inputs else node.with_inputs())
 
     def rebuilt(self, rule: Callable[[Node, Node], Node]) -> Node:
         """The output once each node is replaced by `rule(node on its new inputs, node)`.

@@ -1,7 +1,4 @@
-"""Origins as users see them, and the integers that stand for them on the way.
-
-MERGED: Origins as they travel with elements: integers, and the batches and lists that hold them.
-"""
+"""Origins as users see them, and as they travel: integers, and batches and lists of those."""
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence
@@ -19,6 +16,7 @@ if TYPE_CHECKING:
 # An `OriginCode` for each element. If all are equally long lists of integers, it may be 2-D.
 Origins = NDArray[Any]
 _INTEGERS = int, np.integer
+_INT64_END = 1 << 63
 
 
 class BatchOrigin(NamedTuple):
@@ -28,7 +26,7 @@ class BatchOrigin(NamedTuple):
     padding: int = 0
 
 
-# A sample's code (`graph/origins.py`), a batch's, or a list for one row that joins several, such
+# A sample's code (see `OriginCodes`), a batch's, or a list for one row that joins several, such
 # as a packed row or a zipped pair.
 OriginCode = int | BatchOrigin | list[Any]
 
@@ -76,9 +74,6 @@ def packed_origins(origins: Origins) -> Origins | bytes:
 
 def unpacked_origins(packed: Origins | bytes) -> Origins:
     return as_origins(pickle.loads(packed)) if isinstance(packed, bytes) else packed
-
-
-_INT64_END = 1 << 63
 
 
 class Origin(NamedTuple):

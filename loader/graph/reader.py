@@ -12,6 +12,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -100,14 +101,12 @@ class Item(NamedTuple):
     address: Address
 
 
+@dataclass(slots=True, eq=False)
 class Run:
     """Consecutive elements of a reader, in bulk. No bad sample was left out between them."""
 
-    __slots__ = ("addresses", "rows")
-
-    def __init__(self, rows: Rows, addresses: Addresses) -> None:
-        self.rows = rows
-        self.addresses = addresses
+    rows: Rows
+    addresses: Addresses
 
     @classmethod
     def of(cls, items: Sequence[Item]) -> "Run":

@@ -193,9 +193,6 @@ def snapshot_size(snapshot: Snapshot | None) -> int:
 # binary columns, so that a shuffle buffer of 100,000 is quick to write.
 
 
-_node_of = itemgetter(0)
-
-
 class StoredSavePoint:
     """A save point as an object, as text, or both. The missing form is made when first needed.
 
@@ -250,16 +247,6 @@ def without_marks(text: str) -> str:
     return _dumps(document)
 
 
-def _decode(text: str) -> SavePoint:
-    document = json.loads(text)
-    parser = _Parser()
-    for table in document["tables"]:
-        parser.add_table(table)
-    for reader in document["readers"]:
-        parser.add_reader(reader)
-    return parser.save_point(document["top"])
-
-
 def _column(numbers: Sequence[int]) -> list[Any]:
     if numbers and numbers.count(numbers[0]) == len(numbers):
         return [len(numbers), numbers[0]]
@@ -307,7 +294,7 @@ class _Writer:
         return len(self.readers) - 1
 
     def _references(self, addresses: Sequence[Address]) -> dict[str, Any]:
-        nodes = list(map(_node_of, addresses))
+        nodes = list(map(itemgetter(0), addresses))
         tables = map(self._rows.__getitem__, nodes)
         rows = [table.setdefault(a, len(table)) for table, a in zip(tables, addresses, strict=True)]
         return {"node": _column(nodes), "row": _column(rows)}
@@ -343,57 +330,53 @@ class _Writer:
         return table | {name: _column(numbers) for name, numbers in column.items()}
 
 
-class _Parser:
-    def __init__(self) -> None:
-        self._tables: dict[int, Sequence[Address]] = {}
-        self._readers: dict[int | None, Snapshot | None] = {None: None}
+def _decode(text: str) -> SavePoint:
+    """Tables and readers refer only to earlier ones."""
+    document = json.loads(text)
+    tables: dict[int, Sequence[Address]] = {}
+    for table in document["tables"]:
+        tables[table["node"]] = _parsed_table(table, tables)
+    readers: dict[int | None, Snapshot | None] = {None: None}
 
-    def add_table(self, table: dict[str, Any]) -> None:
-        def numbers(name: str) -> list[int]:
-            return _numbers(table[name])
+    def save_point(entry: dict[str, Any]) -> SavePoint:
+        return SavePoint(entry["elements"], readers[entry["reader"]])
 
-        kind: Any
-        columns: tuple[Sequence[Any], ...]
-        match table["kind"]:
-            case "stage":
-                inputs = (
-                    self._addresses(table["input"]) if "input" in table else numbers("position")
-                )
-                kind, columns = StageAddress, (numbers("pass_key"), inputs, numbers("ordinal"))
-            case "forwarded":
-                kind, columns = ForwardedAddress, (numbers("key"), self._addresses(table["member"]))
-            case "assembled":
-                flat = self._addresses(table["members"])
-                members = [
-                    (*flat[a:b],) for a, b in pairwise(accumulate(numbers("size"), initial=0))
-                ]
-                kind, columns = AssembledAddress, (numbers("key"), numbers("detail"), members)
-            case _:
-                kind, columns = ReplayAddress, (numbers("pass_key"), numbers("ordinal"))
-        node = table["node"]
-        self._tables[node] = named(kind, repeat(node), *columns)
-
-    def add_reader(self, entry: dict[str, Any]) -> None:
-        snapshot: Snapshot
+    for number, entry in enumerate(document["readers"]):
         match entry["kind"]:
             case "stage":
-                source = entry["source"] and self.save_point(entry["source"])
-                snapshot = StageSnapshot(
-                    entry["position"], entry["skip"], source, entry.get("mark")
-                )
+                source, mark = entry["source"] and save_point(entry["source"]), entry.get("mark")
+                readers[number] = StageSnapshot(entry["position"], entry["skip"], source, mark)
             case "sequence":
-                inputs = [InputSnapshot(n, key, self._readers[r]) for n, key, r in entry["inputs"]]
-                held = self._addresses(entry["held"])
-                snapshot = SequenceSnapshot(entry["outputs"], entry["counters"], inputs, held)
+                inputs = [InputSnapshot(n, key, readers[r]) for n, key, r in entry["inputs"]]
+                counters, held = entry["counters"], _referred_to(entry["held"], tables)
+                readers[number] = SequenceSnapshot(entry["outputs"], counters, inputs, held)
             case "replay":
-                snapshot = ReplaySnapshot(entry["outputs"])
+                readers[number] = ReplaySnapshot(entry["outputs"])
             case _:
-                snapshot = EndSnapshot()
-        self._readers[len(self._readers) - 1] = snapshot
+                readers[number] = EndSnapshot()
+    return save_point(document["top"])
 
-    def save_point(self, entry: dict[str, Any]) -> SavePoint:
-        return SavePoint(entry["elements"], self._readers[entry["reader"]])
 
-    def _addresses(self, references: dict[str, Any]) -> list[Address]:
-        nodes, rows = _numbers(references["node"]), _numbers(references["row"])
-        return [self._tables[node][row] for node, row in zip(nodes, rows, strict=True)]
+def _parsed_table(table: dict[str, Any], earlier: dict[int, Sequence[Address]]) -> list[Address]:
+    def numbers(name: str) -> list[int]:
+        return _numbers(table[name])
+
+    node = repeat(table["node"])
+    match table["kind"]:
+        case "stage":
+            given = table.get("input")
+            inputs = _referred_to(given, earlier) if given else numbers("position")
+            return named(StageAddress, node, numbers("pass_key"), inputs, numbers("ordinal"))
+        case "forwarded":
+            forwarded = _referred_to(table["member"], earlier)
+            return named(ForwardedAddress, node, numbers("key"), forwarded)
+        case "assembled":
+            flat = _referred_to(table["members"], earlier)
+            members = [(*flat[a:b],) for a, b in pairwise(accumulate(numbers("size"), initial=0))]
+            return named(AssembledAddress, node, numbers("key"), numbers("detail"), members)
+    return named(ReplayAddress, node, numbers("pass_key"), numbers("ordinal"))
+
+
+def _referred_to(references: dict[str, Any], tables: dict[int, Sequence[Address]]) -> list[Address]:
+    nodes, rows = _numbers(references["node"]), _numbers(references["row"])
+    return [tables[node][row] for node, row in zip(nodes, rows, strict=True)]
