@@ -4,7 +4,7 @@ The batch is read again, and each sample goes through the functions as a batch o
 ones go through them together, as if the bad ones had never been there.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,13 +15,14 @@ from feedline.columns.values import safe_copy
 from feedline.graph.calls import call_each
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.failure import Failure
-from feedline.graph.node import Expansion, Node, OneToOne, Selection
+from feedline.graph.node import Expansion, Node, OneToOne
 from feedline.graph.origins import BatchOrigin, as_origins, codes_in
 from feedline.graph.random_keys import Indices, derive_each
 from feedline.graph.rows import Rows, join
 from feedline.ops.batch import Batch
 from feedline.ops.grouping import Grouping
 from feedline.ops.map_each import MapEach
+from feedline.plan.stages import Chain, applied, chain_to
 
 _WHOLE_BATCH = (
     "No single sample was found to be at fault, and leaving out the batch would lose good ones. "
@@ -29,8 +30,6 @@ _WHOLE_BATCH = (
 )
 # A sample's outputs may never end.
 _OUTPUTS_TRIED = 1 << 16
-
-Chain = Sequence[OneToOne | Selection]
 
 
 class Sifted(NamedTuple):
@@ -103,7 +102,7 @@ class BatchRetry:
             keys = derive_each(int(batch.keys[0]), np.arange(len(values) + 1))
             places = [[place] for place in range(len(values))]
             counts: list[int] = []
-            singles = self._through_chain(_batches(values, origin, places, keys[:-1]))
+            singles = applied(context, self._chain, _batches(values, origin, places, keys[:-1]))
             if expansion:
                 trial = partial(_count_outputs, expansion, counts)
                 singles = singles.with_values(call_each(context, expansion, trial, singles))
@@ -118,17 +117,12 @@ class BatchRetry:
             context.tolerated = []
             result = None
             if good:
-                result = self._through_chain(_batches(values, origin, [good], keys[-1:]))
+                result = applied(context, self._chain, _batches(values, origin, [good], keys[-1:]))
             return Sifted(singles.select(real), result, counts[0] if counts else 0)
         finally:
             context.last_failure = context.last_failure or last
             within, context.tolerated = context.tolerated, tolerated
             self._tolerate(within)
-
-    def _through_chain(self, rows: Rows) -> Rows:
-        for node in self._chain:
-            rows = node.apply(self._context, rows)
-        return rows
 
     def _tolerate(self, failures: Iterable[Failure]) -> None:
         """Those that an earlier function of the chain failed on are there already."""
@@ -165,22 +159,13 @@ def _count_outputs(node: Expansion, counts_of_bad: list[int], batch: Any) -> Non
         raise
 
 
-def maps_up_to(node: Node) -> tuple[Node, list[OneToOne]]:
-    """The maps with random access that end in `node`, in order, after their input."""
-    maps = []
-    while isinstance(node, OneToOne) and node.random_access:
-        maps.append(node)
-        node = node.input
-    return node, maps[::-1]
-
-
 def mended_read(
     context: TaskContext, node: OneToOne, rows: Rows, index: Indices, pass_key: int
 ) -> Rows:
     """What a map has read by index, after `BatchRetry.mended`."""
     if not rows.origins.dtype.hasobject or not rows.failures():
         return rows
-    source, maps = maps_up_to(node)
+    maps, source = chain_to(node, lambda each: each.random_access)
     retry = BatchRetry(context, maps, lambda at: source.read(context, np.array([at]), pass_key))
     return retry.mended(rows, index)
 

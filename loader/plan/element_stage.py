@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,54 +12,50 @@ from feedline.columns.kinds import map_columns
 from feedline.graph import calls
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
-from feedline.graph.node import Node, OneToOne
+from feedline.graph.node import Node
 from feedline.graph.random_keys import position_keys
 from feedline.graph.rows import Rows, join
 from feedline.ops.sizes import small_columns
-from feedline.plan.batch_retry import BatchRetry, maps_up_to, may_lose_rows, mended_read
+from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
 from feedline.plan.expansion import BatchFailed, Mending, OpenGenerator, PartBuilder
-from feedline.plan.stages import Stage
+from feedline.plan.stages import Stage, applied, chain_to
 from feedline.plan.tasks import ChunkSize, Outcome, StageInputs, TaskSpec
 from feedline.protocol import slots
 from feedline.protocol.messages import Task
 
 
+@dataclass(eq=False)
 class ElementTask:
     """One task of a stage before the split: it reads a range of inputs and runs the operations.
 
     Its outputs are packed rows, and by position the bad samples that were left out of batches.
     """
 
-    def __init__(
-        self,
-        stage: Stage,
-        context: TaskContext,
-        task: Task,
-        spec: TaskSpec,
-        inputs: StageInputs | None,
-    ) -> None:
-        self._stage = stage
-        self._context = context
-        self._task = task
-        self._spec = spec
-        self._inputs = inputs
+    stage: Stage
+    context: TaskContext
+    task: Task
+    spec: TaskSpec
+    inputs: StageInputs | None
+
+    def __post_init__(self) -> None:
+        context, inputs = self.context, self.inputs
         if context.on_error != "raise":
             context.on_error = "skip"
         context.mend = mended_read
         # A call that stalls or kills will end the stream. That mustn't wait for later positions,
         # which may do the same, so they are read one at a time.
-        self._nears_end = bool(task.fatal) and context.on_error == "raise"
+        self._nears_end = bool(self.task.fatal) and context.on_error == "raise"
         self._within: dict[int, list[Failure]] = {}
         # By position, the ordinals of the outputs that are wanted. None for all.
-        self._wanted = dict(enumerate(inputs.ordinals or (), spec.base)) if inputs else None
+        self._wanted = dict(enumerate(inputs.ordinals or (), self.spec.base)) if inputs else None
 
     def perform(
         self, chunk: ChunkSize, generators: dict[int, OpenGenerator], may_stack: bool
     ) -> Outcome:
         """`generators` has the lane's unfinished expansions by position, from task to task."""
-        context = self._context
+        context = self.context
         rows, position, skip = self._run(chunk, generators)
-        if context.on_error == "skip" and context.epoch.is_read_by_all_ranks(self._stage.output):
+        if context.on_error == "skip" and context.epoch.is_read_by_all_ranks(self.stage.output):
             rows = self._confirm_failures(rows, chunk)
         with slots.writing_to(context.resources.writer):
             if may_stack and context.resources.writer:
@@ -70,8 +66,8 @@ class ElementTask:
 
     def _run(self, chunk: ChunkSize, generators: dict[int, OpenGenerator]) -> tuple[Rows, int, int]:
         """The outputs, and the position and ordinal at which they end."""
-        context, task = self._context, self._task
-        if self._stage.expansion:
+        context, task = self.context, self.task
+        if self.stage.expansion:
             self._foresee()
             count = 1 if task.skip else task.stop - task.start
             work = partial(self._expand_and_mend, generators)
@@ -84,10 +80,10 @@ class ElementTask:
         return rows, position, skip
 
     def _foresee(self) -> None:
-        node, source, spec = self._stage.expansion, self._stage.input, self._spec
-        if node and node.inputs_ahead and source and not self._task.skip and not self._inputs:
-            start = self._task.start - spec.base
-            end = self._context.epoch.length(source) - spec.first
+        node, source, spec = self.stage.expansion, self.stage.input, self.spec
+        if node and node.inputs_ahead and source and not self.task.skip and not self.inputs:
+            start = self.task.start - spec.base
+            end = self.context.epoch.length(source) - spec.first
             value, *later = self._read(start, min(start + 1 + node.inputs_ahead, end)).values
             node.foresee(value, later)
 
@@ -114,12 +110,12 @@ class ElementTask:
         return rows
 
     def _failures_at(self, position: int, ordinals: list[int], chunk: ChunkSize) -> list[Failure]:
-        context, failures = self._context, list[Failure]()
-        task = self._task._replace(start=position, stop=position + 1, skip=0)
+        context, failures = self.context, list[Failure]()
+        task = self.task._replace(start=position, stop=position + 1, skip=0)
         generators: dict[int, OpenGenerator] = {}
         while task.start == position:
             fresh = TaskContext(context.epoch, context.runtime, context.resources)
-            other = ElementTask(self._stage, fresh, task, self._spec, self._inputs)
+            other = ElementTask(self.stage, fresh, task, self.spec, self.inputs)
             other._wanted = {position: ordinals}
             rows, start, skip = other._run(chunk, generators)
             failures += [*rows.failures().values(), *other._within.get(position, ())]
@@ -127,7 +123,7 @@ class ElementTask:
         return failures
 
     def _map_and_filter(self, chunk: ChunkSize) -> tuple[Rows, int]:
-        context, task = self._context, self._task
+        context, task = self.context, self.task
         parts, position, size = list[Rows](), task.start, 0
         while position < task.stop and size < task.part_bytes and not context.last_failure:
             work = partial(self._before_expansion, position)
@@ -145,14 +141,14 @@ class ElementTask:
             try:
                 return self._expand(generators, count, mendings)
             except BatchFailed as failed:
-                position, count = failed.position, failed.position + 1 - self._task.start
-                sifted = self._retry.sifted(position, self._stage.expansion)
+                position, count = failed.position, failed.position + 1 - self.task.start
+                sifted = self._retry.sifted(position, self.stage.expansion)
                 mendings[position] = failed.mending(sifted, self._within.get(position, []))
 
     def _expand(
         self, generators: dict[int, OpenGenerator], count: int, mendings: dict[int, Mending]
     ) -> tuple[Rows, int, int]:
-        stage, context, task = self._stage, self._context, self._task
+        stage, context, task = self.stage, self.context, self.task
         assert stage.expansion
         rows = self._before_expansion(task.start, count)
         context.byte_limit = math.inf  # from here on, the part limits itself
@@ -167,15 +163,14 @@ class ElementTask:
         position, left = calls.seeded(context, stage.expansion, rows.keys, fill)
         with slots.writing_to(None if stage.after else context.resources.writer):
             rows = part.rows()
-        for node in stage.after:
-            rows = node.apply(context, rows)
+        rows = applied(context, stage.after, rows)
         if left:
             generators[position] = left
         return rows, position, left.made if left else 0
 
     def _before_expansion(self, start: int, count: int) -> Rows:
-        context = self._context
-        context.last_failure, node = None, self._stage.expansion or self._stage.output
+        context = self.context
+        context.last_failure, node = None, self.stage.expansion or self.stage.output
         if not self._nears_end and not may_lose_rows(context, node):
             return self._through_chain(start, count)
         parts = []
@@ -188,42 +183,41 @@ class ElementTask:
         return join(parts)
 
     def _through_chain(self, start: int, count: int) -> Rows:
-        offset = start - self._spec.base
+        offset = start - self.spec.base
         rows = self._read(offset, offset + count)
         rows.positions = np.zeros((count, 2), np.int64)
         rows.positions[:, 0] = np.arange(start, start + count)
-        for node in self._stage.before:
-            rows = node.apply(self._context, rows)
+        rows = applied(self.context, self.stage.before, rows)
         assert rows.positions is not None
-        return self._retry.mended(rows, rows.positions[:, 0]) if self._stage.before else rows
+        return self._retry.mended(rows, rows.positions[:, 0]) if self.stage.before else rows
 
     @property
     def _retry(self) -> BatchRetry:
-        stage, base = self._stage, self._spec.base
-        source, maps = stage.input, list[OneToOne]()
+        stage, base = self.stage, self.spec.base
+        maps, source = (), stage.input
         if source and not stage.is_given_elements:
-            source, maps = maps_up_to(source)
+            maps, source = chain_to(source, lambda each: each.random_access)
 
         def read(position: int) -> Rows:
             return self._read(position - base, position - base + 1, source)
 
-        return BatchRetry(self._context, [*maps, *stage.before], read)
+        return BatchRetry(self.context, [*maps, *stage.before], read)
 
     @cached_property
     def _given(self) -> Rows:
-        assert self._inputs
-        return Rows.unpacked(self._inputs.source)
+        assert self.inputs
+        return Rows.unpacked(self.inputs.source)
 
     def _read(self, start: int, stop: int, source: Node | None = None) -> Rows:
         """From the stage's input, or from a `source` that has only maps between it and that."""
-        stage, spec, inputs = self._stage, self._spec, self._inputs
+        stage, spec, inputs = self.stage, self.spec, self.inputs
         if stage.is_given_elements:
             rows = self._given.cut(start, stop)
             return rows if stage.is_light else rows.copied()
         index = inputs.source[start:stop] if inputs else spec.first + np.arange(start, stop)
         if stage.input is None:
             return Rows(position_keys(index, spec.pass_key), index, [spec.pass_key] * len(index))
-        return (source or stage.input).read(self._context, index, spec.pass_key)
+        return (source or stage.input).read(self.context, index, spec.pass_key)
 
 
 def _stacked(rows: Rows) -> Rows:

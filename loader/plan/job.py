@@ -40,6 +40,8 @@ from feedline.workers.job import Answer, TaskResources
 # What a step's own objects take, beside its data.
 _STEP_BYTES = 1000
 
+StepInputs = list[StepInput] | None
+
 
 class KeptSteps:
     """The coordinator sends a step's later requests to the worker that had the first."""
@@ -81,7 +83,8 @@ class PipeJob:
         self.timeout = timeout
         self._graph = graph
         self.runtime = runtime
-        self._plans: dict[tuple[bytes, int | None], Plan] = {}
+        self.plan_for = cache(lambda settings: Plan.of(graph, decode_settings(settings)))
+        self._shard_plan_of = cache(Plan.for_shard)
         self._last_stage_of = cache(StepStage)
         self._epoch_of = lru_cache(maxsize=_MOST_EPOCHS)(Plan.epoch)
         self._kept = KeptSteps()
@@ -91,49 +94,34 @@ class PipeJob:
     def __reduce__(self) -> tuple[Any, ...]:
         return _with_new_runtime, (type(self), self._graph, self.timeout, self.runtime.disk)
 
-    def plan_for(self, settings: bytes, shard: int | None = None) -> Plan:
-        if (plan := self._plans.get((settings, shard))) is None:
-            if shard is None:
-                plan = Plan.of(self._graph, decode_settings(settings))
-            else:
-                plan = self.plan_for(settings).for_shard(shard)
-            self._plans[settings, shard] = plan
-        return plan
-
     def execute(self, task: Task, inputs: Any, resources: TaskResources) -> Outcome:
         spec = _spec_from(task.spec)
         token = job_epoch.set(JobEpoch(self.runtime.disk, self.runtime.began, spec.epoch))
         try:
-            return self._execute(task, spec, inputs, resources)
+            plan = self.plan_for(spec.settings)
+            if task.stage != plan.last_stage:
+                return self._elements(plan, task, spec, inputs and StageInputs(*inputs), resources)
+            make = self._kept_or_new_steps if task.is_wanted_again else self.steps
+            return make(plan, task, spec, inputs and list(map(StepInput._make, inputs)), resources)
         finally:
             job_epoch.reset(token)
 
-    def _execute(
-        self, task: Task, spec: TaskSpec, inputs: Any, resources: TaskResources
+    def _elements(
+        self, plan: Plan, task: Task, spec: TaskSpec, inputs: Any, resources: TaskResources
     ) -> Outcome:
-        plan = self.plan_for(spec.settings)
-        if task.stage == plan.last_stage:
-            make = self._kept_or_new_steps if task.is_wanted_again else self.steps
-            return make(plan, task, spec, inputs and list(map(StepInput._make, inputs)), resources)
+        """A task of a stage before the split."""
         context = TaskContext(self._epoch_of(plan, spec.epoch), self.runtime, resources)
-        stage, generators = (
-            plan.stages[plan.graph.nodes[task.stage]],
-            self._generators.pop(task.lane, {}),
-        )
-        work = ElementTask(stage, context, task, spec, inputs and StageInputs(*inputs))
-        may_stack = plan.stacks_stream and stage.output is plan.stream
+        stage = plan.stages[plan.graph.nodes[task.stage]]
+        generators = self._generators.pop(task.lane, {})
+        work = ElementTask(stage, context, task, spec, inputs)
+        may_stack = stage.output is plan.stream and "stack before sending" in plan.shortcuts.applied
         outcome = work.perform(self._chunks[task.stage], generators, may_stack)
         if generators:
             self._generators[task.lane] = generators
         return outcome
 
     def steps(
-        self,
-        plan: Plan,
-        task: Task,
-        spec: TaskSpec,
-        inputs: list[StepInput] | None,
-        resources: TaskResources,
+        self, plan: Plan, task: Task, spec: TaskSpec, inputs: StepInputs, resources: TaskResources
     ) -> Outcome:
         """A task of the last stage."""
 
@@ -147,7 +135,7 @@ class PipeJob:
 
         def step_of_shard(given: StepInput) -> Step:
             return one_step(
-                self.plan_for(spec.settings, given.shard),
+                plan if given.shard is None else self._shard_plan_of(plan, given.shard),
                 task._replace(start=0, stop=1),
                 TaskSpec(spec.epoch, given.pass_key, given.first),
                 None if given.rows is None else [given],
@@ -163,12 +151,7 @@ class PipeJob:
         return until_costly(task, (partial(step_of_shard, given) for given in wanted))
 
     def _kept_or_new_steps(
-        self,
-        plan: Plan,
-        task: Task,
-        spec: TaskSpec,
-        inputs: list[StepInput] | None,
-        resources: TaskResources,
+        self, plan: Plan, task: Task, spec: TaskSpec, inputs: StepInputs, resources: TaskResources
     ) -> Outcome:
         def key(number: int) -> tuple[Any, ...]:
             place = inputs[number][:3] if inputs else (spec.pass_key, spec.first + number * stride)

@@ -61,14 +61,6 @@ def lengthened_tail(samples: int, batch_size: int, added: int) -> Tail | None:
     return Tail(start, samples - start, batches + added - full, batch_size)
 
 
-class Round(NamedTuple):
-    """One step's pieces. With it, so many whole `lists` are done, and `members` of the next."""
-
-    pieces: Rows
-    lists: int
-    members: int
-
-
 def has_divisible_lists(node: Node) -> bool:
     """Whether its elements are batches that may have any size.
 
@@ -91,11 +83,14 @@ def divided(lists: Rows, count: int) -> Rows:
     return join([_piece(lists, row, start, stop) for row, start, stop in cuts])
 
 
-def first_of_two_rounds(lists: Rows, world_size: int) -> Round:
-    """The lists must have two members for each rank."""
+def first_of_two_rounds(lists: Rows, world_size: int) -> tuple[Rows, int, int]:
+    """One step's pieces, the whole lists that are then done, and the members done of the next.
+
+    The lists must have two members for each rank.
+    """
     cuts = _cuts(lists, 2 * world_size)
     pieces = join([_piece(lists, *cut) for cut in cuts[:world_size]])
-    return Round(pieces, *cuts[world_size][:2])
+    return pieces, *cuts[world_size][:2]
 
 
 def without_members(lists: Rows, count: int) -> Rows:

@@ -46,17 +46,14 @@ def is_switched_on() -> bool:
 def optimize(plan: "Plan") -> None:
     """Fill in `plan.shortcuts`. A later rule may replace what an earlier one chose for a node."""
     optimizer, rules = Optimizer(plan), RULES
-    if any(_package_of(node) == "vision" for node in optimizer.transforms):
+    packages = {type(node.function).__module__.split(".")[1] for node in optimizer.transforms}
+    if "vision" in packages:
         from feedline.plan import image_rules  # most pipes have no images
 
         rules = RULES | image_rules.RULES
     for name, rule in rules.items():
         if places := list(rule(optimizer)):
             plan.shortcuts.applied[name] = places
-
-
-def _package_of(node: TransformCall) -> str:
-    return type(node.function).__module__.split(".")[1]
 
 
 class Optimizer:

@@ -1,8 +1,9 @@
 """Where a graph is split among ranks, and what runs before and after that.
 
-MERGED: A plan in words.
+`explain` puts a plan in words.
 """
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,8 +22,8 @@ from feedline.ops.sharding import fixed_shards
 from feedline.ops.slicing import Counting, Repeat, Take, size_or_endless
 from feedline.plan.last_steps import Tail, has_divisible_lists, lengthened_tail, tail_of_two
 from feedline.plan.optimize import is_switched_on, optimize
-from feedline.plan.stages import Stage, stages_of
-from feedline.plan.tasks import TaskSpec, encode_settings
+from feedline.plan.stages import Stage, chain_to, stages_of
+from feedline.plan.tasks import TaskSpec
 
 # The epochs whose shards' lengths are remembered: this one, the next, and those of other clients.
 _EPOCHS_KEPT = 8
@@ -90,7 +91,7 @@ class Plan:
         else:
             samples, tail = of_rank[-1].input if of_rank else output, of_rank
         rank, world_size = (0, 1) if output.sharded else (settings.rank, settings.world_size)
-        stream, share_maps = (None, ()) if samples.random_access else _without_last_maps(samples)
+        share_maps, stream = ((), None) if samples.random_access else chain_to(samples, _can_move)
         # With one rank and no batch, the last maps gain nothing from running after the split, so
         # they join the filter's stage. Not after an expansion: there they would add a stage, which
         # appears in states, so a state saved with one rank wouldn't load with more.
@@ -186,16 +187,6 @@ class Plan:
         return self.stream is not None and is_light
 
     @cached_property
-    def stacks_stream(self) -> bool:
-        """Whether workers may stack the elements of `stream`."""
-        return "stack before sending" in self.shortcuts.applied
-
-    @cached_property
-    def stacks_steps(self) -> bool:
-        """Whether the last stage may read the samples of many steps as one set of columns."""
-        return "read many batches at once" in self.shortcuts.applied
-
-    @cached_property
     def deals_lists(self) -> bool:
         """Whether each step is one list, whose members the last stage maps one by one."""
         own = self.share_maps if self.stream else Graph(self.samples).nodes
@@ -249,7 +240,8 @@ class Plan:
     @cached_property
     def encoded_settings(self) -> bytes:
         """As workers get them: without `prefetch`, which changes nothing that they make."""
-        return encode_settings(self.settings._replace(prefetch=0))
+        # As JSON, since a seed may be too large for msgpack.
+        return json.dumps(self.settings._replace(prefetch=0)).encode()
 
     @cached_property
     def for_all_ranks(self) -> "Plan":
@@ -368,13 +360,9 @@ def _up_to_last_count(tail: list[OneToOne | Counting]) -> list[OneToOne | Counti
     return nodes
 
 
-def _without_last_maps(node: Node) -> tuple[Node, tuple[OneToOne, ...]]:
-    """The input of the maps that end in `node` and can run on each rank's share, and those maps."""
-    maps = []
-    while isinstance(node, OneToOne) and node.can_move:
-        maps.append(node)
-        node = node.input
-    return node, tuple(reversed(maps))
+def _can_move(node: Node) -> bool:
+    """Whether it is a map that can run on each rank's share."""
+    return isinstance(node, OneToOne) and node.can_move
 
 
 def explain(plan: Plan) -> str:
@@ -391,55 +379,40 @@ def explain(plan: Plan) -> str:
 
 def _stages(plan: Plan) -> str:
     """Where each stage runs, what it reads, and its operations."""
-    stages = _Lines(plan)
-    split = f"{plan.batch.label} (the split)" if plan.batch else "(dealt to the ranks in turn)"
-    counting = [node.label for node in reversed(plan.rank_counting + plan.counting)]
-    after = [node.label for node in plan.step_maps]
-    if plan.stream is None:
-        labels = [node.label for node in Graph(plan.samples).nodes]
-        stages.add("workers, by range of steps", [], [*labels, split, *counting, *after])
-        return stages.text()
-    shared = stages.of(plan.stream)
-    maps = [node.label for node in plan.share_maps] + after
-    if plan.only_collates:
-        stages.add(stages.in_order, [shared], [split, *counting, *maps])
-    else:
-        steps = stages.add(stages.in_order, [shared], [split, *counting])
-        stages.add("workers, on this rank's share", [steps], maps)
-    return stages.text()
+    in_order = f"{'sequencer' if plan.needs_sequencer(False) else 'client'}, in order"
+    lines: list[tuple[str, str]] = []
 
-
-class _Lines:
-    """Collects the numbered lines of `explain`."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self.in_order = f"{'sequencer' if plan.needs_sequencer(False) else 'client'}, in order"
-        self._lines: list[tuple[str, str]] = []
-
-    def add(self, where: str, inputs: list[int], labels: list[str]) -> int:
+    def add(where: str, inputs: list[int], labels: list[str]) -> int:
         reads = [" and ".join(f"stage {number}" for number in inputs)] if inputs else []
-        self._lines.append((where, " > ".join(reads + labels)))
-        return len(self._lines)
+        lines.append((where, " > ".join(reads + labels)))
+        return len(lines)
 
-    def of(self, node: Node) -> int:
+    def add_makers(node: Node) -> int:
         """Add the stages that make this node's elements, and return the number of the last."""
         if node.runs_in_order:
-            inputs = [self.of(source) for source in node.inputs]
-            return self.add(self.in_order, inputs, [node.label])
-        stage = self._plan.stages[node]
+            return add(in_order, list(map(add_makers, node.inputs)), [node.label])
+        stage = plan.stages[node]
         labels = [operation.label for operation in stage.operations]
         if stage.input is None:
-            return self.add("one worker, as a long task", [], labels)
+            return add("one worker, as a long task", [], labels)
         if stage.is_given_elements:
-            where = self.in_order if stage.is_light else "workers, on elements"
-            return self.add(where, [self.of(stage.input)], labels)
-        if summary := next((each.summary for each in stage.operations[:1]), ""):
-            return self.add("workers, by block", [], [summary, *labels[1:]])
+            where = in_order if stage.is_light else "workers, on elements"
+            return add(where, [add_makers(stage.input)], labels)
+        if stage.operations and (summary := stage.operations[0].summary):
+            return add("workers, by block", [], [summary, *labels[1:]])
         read = [source.label for source in Graph(stage.input).nodes]
-        return self.add("workers, by index range", [], read + labels)
+        return add("workers, by index range", [], read + labels)
 
-    def text(self) -> str:
-        width = max(len(where) for where, _ in self._lines)
-        numbered = enumerate(self._lines, 1)
-        return "\n".join(f"{n}. {where:{width}}  {what}" for n, (where, what) in numbered)
+    split = [f"{plan.batch.label} (the split)" if plan.batch else "(dealt to the ranks in turn)"]
+    split += [node.label for node in reversed(plan.rank_counting + plan.counting)]
+    maps = [node.label for node in plan.share_maps + plan.step_maps]
+    if plan.stream is None:
+        samples = [node.label for node in Graph(plan.samples).nodes]
+        add("workers, by range of steps", [], samples + split + maps)
+    elif plan.only_collates:
+        add(in_order, [add_makers(plan.stream)], split + maps)
+    else:
+        steps = add(in_order, [add_makers(plan.stream)], split)
+        add("workers, on this rank's share", [steps], maps)
+    width = max(len(where) for where, _ in lines)
+    return "\n".join(f"{n}. {where:{width}}  {what}" for n, (where, what) in enumerate(lines, 1))

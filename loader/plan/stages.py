@@ -1,15 +1,17 @@
 """The stages before the split: the runs of operations that a worker does in one task."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import MappingProxyType
+from typing import Any
 
+from feedline.graph.contexts import TaskContext
 from feedline.graph.graph import Graph
 from feedline.graph.node import Expansion, Node, OneToOne, Selection
+from feedline.graph.rows import Rows
 from feedline.ops.batched import runs_with_reader
 
-Chain = tuple[OneToOne | Selection, ...]
+Chain = Sequence[OneToOne | Selection]
 
 
 @dataclass(frozen=True)
@@ -63,17 +65,17 @@ def stages_of(graph: Graph, stream: Node) -> Mapping[Node, Stage]:
             distance += 1
         for source in inputs:
             distances[source] = max(distances.get(source, 0), distance)
-    return MappingProxyType(stages)
+    return stages
 
 
 def _stage_ending_in(output: Node, distance: int) -> Stage:
-    after, node = _chain(output, _may_follow_expansion)
+    after, node = chain_to(output, _may_follow_expansion)
     if not isinstance(node, Expansion):
-        before, source = _chain(output, _is_streamed)
+        before, source = chain_to(output, _is_streamed)
         return Stage(output, source, before, None, (), distance)
     if not node.inputs:
         return Stage(output, None, (), node, after, distance)
-    before, source = ((), node.input) if node.runs_alone else _chain(node.input, _is_streamed)
+    before, source = ((), node.input) if node.runs_alone else chain_to(node.input, _is_streamed)
     return Stage(output, source, before, node, after, distance)
 
 
@@ -89,10 +91,16 @@ def _is_bound_to_expansion(node: Node) -> bool:
     return (isinstance(node, Selection) and node.reads_ordinals) or runs_with_reader(node)
 
 
-def _chain(node: Node, goes_on: Callable[[Node], bool]) -> tuple[Chain, Node]:
+def chain_to(node: Node, goes_on: Callable[[Node], bool]) -> tuple[tuple[Any, ...], Node]:
     """The maps and filters that lead up to `node`, in order, and their input."""
     chain = []
     while isinstance(node, OneToOne | Selection) and goes_on(node):
         chain.append(node)
         node = node.input
     return tuple(reversed(chain)), node
+
+
+def applied(context: TaskContext, chain: Chain, rows: Rows) -> Rows:
+    for node in chain:
+        rows = node.apply(context, rows)
+    return rows

@@ -113,10 +113,8 @@ def step_ranges(
         return one_pass(pass_key, position)
     node, *earlier = counting
     counter, *others = position.counters or (0,)
-    inner, position = (
-        partial(step_ranges, earlier, one_pass),
-        position._replace(counters=(*others,)),
-    )
+    inner = partial(step_ranges, earlier, one_pass)
+    position = position._replace(counters=(*others,))
     if isinstance(node, Take):
         return _take(inner(pass_key, position), counter, node.count)
     if isinstance(node, Skip):

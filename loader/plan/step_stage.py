@@ -26,6 +26,7 @@ from feedline.ops.batch import as_filler
 from feedline.ops.maps import Collate
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
 from feedline.plan.plan import Plan
+from feedline.plan.stages import applied
 from feedline.plan.tasks import (
     LEFT_OUT,
     ChunkSize,
@@ -84,7 +85,7 @@ class _ByIndex:
         parts += [self._filler(plan.samples, 0) for _ in index[is_filler]]
 
         def substitute(key: int) -> Rows:
-            return _applied(context, plan.step_maps, self._filler(plan.samples, key % length))
+            return applied(context, plan.step_maps, self._filler(plan.samples, key % length))
 
         return _Fetched([join(parts)], is_filler.tolist(), substitute)
 
@@ -157,7 +158,7 @@ class _Given:
 
     def _mapped(self, given: Rows) -> Rows:
         plan, context = self._plan, self._context
-        rows = _applied(context, plan.share_maps, given if plan.only_collates else given.copied())
+        rows = applied(context, plan.share_maps, given if plan.only_collates else given.copied())
         retry = BatchRetry(context, plan.share_maps, lambda row: given.cut(row, row + 1))
         return retry.mended(rows, range(len(rows)))
 
@@ -165,7 +166,7 @@ class _Given:
         """One list of a share after all maps. Only the first is this rank's own."""
         rows = given.cut(row, row + 1)
         rows = self._mapped(as_filler(rows) if row else rows)
-        return _applied(self._context, self._plan.step_maps, rows)
+        return applied(self._context, self._plan.step_maps, rows)
 
 
 class StepStage:
@@ -180,7 +181,8 @@ class StepStage:
         last = plan.step_maps[-1] if plan.step_maps else plan.graph.output
         self._collate = last if isinstance(last, Collate) else None
         is_only_collated = plan.only_collates and not plan.share_maps
-        self._joins_batches = is_only_collated if plan.stream else plan.stacks_steps
+        reads_many = "read many batches at once" in plan.shortcuts.applied
+        self._joins_batches = is_only_collated if plan.stream else reads_many
 
     def perform(
         self, context: TaskContext, task: Task, spec: TaskSpec, shares: Sequence[StepInput] | None
@@ -220,10 +222,10 @@ class StepStage:
             return step._replace(value=LEFT_OUT) if is_left_out else step
         batch = samples.batch(number)
         if context.tolerated and error_policy.leaves_out_step(context, batch, bool(plan.stream)):
-            return self._step(LEFT_OUT, batch.origins[0], (*context.tolerated,))
+            return self._step(LEFT_OUT, batch.origins[0], context.tolerated)
         with context.seeding(derive(0, int(batch.keys[0]))):
-            batch = _applied(context, plan.step_maps, batch)
-        return self._step(batch.values[0], batch.origins[0], (*context.tolerated,))
+            batch = applied(context, plan.step_maps, batch)
+        return self._step(batch.values[0], batch.origins[0], context.tolerated)
 
     def _many_steps(
         self, context: TaskContext, samples: _ByIndex | _Given, first: int, count: int
@@ -243,7 +245,7 @@ class StepStage:
             if self._collate and self._collate.only_stacks and _are_stackable(rows.columns):
                 return self._stacked(context, self._collate, rows)
             parts = [rows.cut(start, start + size) for start in range(0, len(rows), size)]
-        batches = _applied(context, plan.step_maps, join(list(map(as_batch, parts, paddings))))
+        batches = applied(context, plan.step_maps, join(list(map(as_batch, parts, paddings))))
         return list(map(self._step, batches.values, batches.origins, repeat(())))
 
     def _stacked(self, context: TaskContext, collate: Collate, rows: Rows) -> StackedSteps:
@@ -263,7 +265,7 @@ class StepStage:
     def _dealt(self, context: TaskContext, fetched: _Fetched) -> list[Step]:
         """One step for each element."""
         (rows,), paddings, substitute = fetched
-        rows = _applied(context, self._plan.step_maps, rows)
+        rows = applied(context, self._plan.step_maps, rows)
         # Bad samples within an element are met only when steps are made one at a time.
         within = (*context.tolerated,)
         rows, failures, are_left_out = error_policy.dealt(context, rows, substitute)
@@ -279,23 +281,13 @@ class StepStage:
         return steps
 
     def _step(
-        self,
-        value: Any,
-        origin: OriginCode,
-        tolerated: tuple[Failure, ...],
-        is_filler: bool = False,
+        self, value: Any, origin: OriginCode, tolerated: Sequence[Failure], is_filler: bool = False
     ) -> Step:
         origins = row_origins(origin)
         indices = self._plan.graph.codes.indices(origins)
         padding = origin.padding if isinstance(origin, BatchOrigin) else 0
         packed = None if indices is origins else packed_origins(origins)
-        return Step(value, indices, len(indices) if is_filler else padding, tolerated, packed)
-
-
-def _applied(context: TaskContext, maps: Sequence[OneToOne], rows: Rows) -> Rows:
-    for node in maps:
-        rows = node.apply(context, rows)
-    return rows
+        return Step(value, indices, len(indices) if is_filler else padding, (*tolerated,), packed)
 
 
 def _are_stackable(columns: Any) -> bool:

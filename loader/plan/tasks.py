@@ -47,12 +47,8 @@ class TaskSpec(NamedTuple):
         return cls(*msgpack.unpackb(data))
 
 
-def encode_settings(settings: Settings) -> bytes:
-    # As JSON, since a seed may be too large for msgpack.
-    return json.dumps(settings).encode()
-
-
 def decode_settings(data: bytes) -> Settings:
+    """From `Plan.encoded_settings`."""
     settings = Settings(*json.loads(data))
     return settings._replace(remixes=tuple(map(Remix._make, settings.remixes)))
 
