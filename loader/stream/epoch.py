@@ -30,57 +30,120 @@ from feedline.plan.step_ranges import (
 from feedline.plan.tasks import LEFT_OUT, StackedSteps, Step, StepInput
 from feedline.stream.lane import Executor, Lane, LaneOptions, ReadAhead
 from feedline.stream.local import LocalExecutor
-from feedline.stream.rank_steps import OwnSteps, RankStep, RankSteps, SequencedSteps, stream_number
-from feedline.stream.split import Ending, WholeSteps
+from feedline.stream.rank_steps import RankStep, SequencedSteps, stream_number
+from feedline.stream.split import Ending, WholeStep, WholeSteps
 
 # While the trainer waits for one slow batch, other workers may finish this many rounds of tasks.
 _LAST_ROUNDS = 4
 
 
-class _StepSource(ABC):
-    """Asks the finisher for steps, and keeps the position after each until it is handed out."""
+class Epoch(ABC):
+    """Gives one epoch's steps in order, each with the position that a checkpoint would save."""
 
-    # What follows the last step. It is known once nothing is left to ask for.
-    ending = Ending()
+    def __init__(self, number: int, position: EpochPosition, finisher: Lane) -> None:
+        self.number = number
+        self.has_failed = False
+        self._may_skip = False
+        self._position = position
+        self._finisher = finisher
+        self._ready: deque[Step] = deque()
+        # What follows the last step. It is known once nothing is left to ask for.
+        self._ending = Ending()
+        # What `peek` met, for `next` to raise.
+        self._error: Exception | None = None
+        self._has_listed_last_failures = False
 
     @property
     @abstractmethod
-    def is_nearly_done(self) -> bool: ...
+    def is_nearly_done(self) -> bool:
+        """Whether the workers are about to run out of work."""
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether `skip_step` would pass over the step that `next` would give."""
+        return self._may_skip and not self.has_failed
 
     @abstractmethod
-    def ask(self, ready: deque[Step]) -> Pending | None:
-        """Keep the finisher supplied, or add a step that is finished already to `ready`.
+    def _ask(self) -> Pending | None:
+        """Keep the finisher supplied, or add a step that is finished already to those ready.
 
         Returns what the next step waits for, if it must wait.
         """
 
     @abstractmethod
-    def hand_out(self, step: Step) -> tuple[Step, EpochPosition]:
+    def _hand_out(self, step: Step) -> tuple[Step, EpochPosition]:
         """The earliest step that was asked for, and the position after it."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def next(self) -> tuple[Step, EpochPosition] | None:
+        """The next step and the position after it."""
+        if self._error:
+            raise self._error
+        ready, lane = self._ready, self._finisher
+        while not ready:
+            pending = self._ask()
+            if pending and not lane.has_part:
+                # On any news the lane is topped up again, so that no worker stands idle meanwhile.
+                (lane.wait if lane.outstanding else pending.wait)(None)
+            elif lane.outstanding:
+                self._receive()
+            elif not ready:
+                return self._after_last_step()
+        step, self._position = self._hand_out(ready.popleft())
+        return step, self._position
+
+    def peek(self) -> Step | None:
+        """The next step if it has arrived. It stays the next, and `next` raises any error."""
+        try:
+            if not self._ready:
+                self._ask()
+                if self._finisher.poll():
+                    self._receive()
+        except Exception as error:
+            self._error, self.has_failed = error, True
+        return self._ready[0] if self._ready else None
+
+    def skip_step(self) -> RankStep | Ending:
+        """Pass over a step without the last stage. An ending is left for `next` to find too."""
+        raise NotImplementedError("with random access, steps are skipped by arithmetic")
+
+    def close(self) -> None:
+        self._finisher.close()
+        self._ready.clear()
+
+    def _receive(self) -> None:
+        steps = self._finisher.receive()
+        self._ready += steps.unstacked() if isinstance(steps, StackedSteps) else steps
+
+    def _after_last_step(self) -> tuple[Step, EpochPosition] | None:
+        (left_out, error), no_rows = self._ending, np.empty(0, np.int64)
+        if left_out and not self._has_listed_last_failures:
+            self._has_listed_last_failures = True
+            return Step(LEFT_OUT, no_rows, 0, left_out), self._position
+        if isinstance(error, Failure):
+            return Step(error, no_rows, 0, ()), self._position
+        if error:
+            raise error
+        return None
 
 
-class _Arithmetic(_StepSource):
+class _IndexedEpoch(Epoch):
     """With random access, a request names a range of steps, and workers read their samples."""
 
     def __init__(self, plan: Plan, number: int, position: EpochPosition, finisher: Lane) -> None:
+        super().__init__(number, position, finisher)
         require_equal_steps(plan, number)
         self._plan = plan
-        self._number = number
-        self._finisher = finisher
         self._unasked: Ranges | None = indexed_ranges(plan, number, position)
         self._asked: deque[StepRange] = deque()
         self._done_in_range = 0
-        self.ask(deque())
+        self._ask()
 
     @property
     def is_nearly_done(self) -> bool:
         lane = self._finisher
         return self._unasked is None and lane.outstanding <= _LAST_ROUNDS * lane.lead
 
-    def ask(self, ready: deque[Step]) -> None:
+    def _ask(self) -> None:
         # One range more than is wanted, so that the end is known before the workers get there.
         while self._unasked and (self._finisher.wants_more or len(self._asked) < 2):
             if isinstance(found := next(self._unasked, None), StepRange):
@@ -88,12 +151,12 @@ class _Arithmetic(_StepSource):
                 plan, start = self._plan, found.samples or found
                 if found.samples and found.samples.shard is not None:
                     plan = plan.for_shard(found.samples.shard)
-                spec = plan.task_spec(self._number, start.pass_key, start.first)
+                spec = plan.task_spec(self.number, start.pass_key, start.first)
                 self._finisher.ask(spec, found.steps)
             else:
                 self._unasked = None
 
-    def hand_out(self, step: Step) -> tuple[Step, EpochPosition]:
+    def _hand_out(self, step: Step) -> tuple[Step, EpochPosition]:
         self._done_in_range += 1
         position = self._asked[0].position_after(self._done_in_range)
         if self._done_in_range == self._asked[0].steps:
@@ -101,63 +164,77 @@ class _Arithmetic(_StepSource):
             self._done_in_range = 0
         return step, position
 
-    def close(self) -> None:
-        pass
 
-
-class _Streamed(_StepSource):
+class _StreamedEpoch(Epoch):
     """A request brings what each of its steps is made of, such as this rank's share."""
 
     def __init__(
-        self, plan: Plan, number: int, steps: RankSteps, executor: Executor, finisher: Lane
+        self,
+        plan: Plan,
+        number: int,
+        position: EpochPosition,
+        finisher: Lane,
+        steps: WholeSteps | SequencedSteps,
+        executor: Executor,
     ) -> None:
+        super().__init__(number, position, finisher)
+        self._plan, self._context = plan, plan.epoch(number)
         self._spec = plan.task_spec(number, 0)
         self._steps = steps
         self._executor = executor
-        self._finisher = finisher
         self._come_finished = executor.has_sequencer and plan.only_collates
         self._asked: deque[RankStep] = deque()
-        self._read_ahead = ReadAhead(finisher, self._next_input, _weigh_input, self._send)
-        # True until the finisher is first supplied, which takes steps from the stream ahead.
-        self.can_skip = True
+        self._read_ahead = ReadAhead(
+            finisher, self._next_input, lambda given: weigh(given.rows), self._send
+        )
+        # Until the finisher is first supplied, which takes steps from the stream ahead.
+        self._may_skip = True
 
     @property
     def is_nearly_done(self) -> bool:
         return self._steps.is_nearly_done
 
-    def ask(self, ready: deque[Step]) -> Pending | None:
-        if not self._come_finished:
-            self.can_skip = False
-            self._executor.collect()
-            pending = self._read_ahead.top_up()
-            if self._read_ahead.error:
-                self.ending = Ending(error=self._read_ahead.error)
-            return pending
-        if not isinstance(found := self._poll(), RankStep):
-            return found
-        assert found.finished
-        ready.append(found.finished)
-        return None
-
-    def hand_out(self, step: Step) -> tuple[Step, EpochPosition]:
-        position, left_out, _, _ = self._asked.popleft()
-        return step._replace(tolerated=left_out + step.tolerated) if left_out else step, position
-
     def skip_step(self) -> RankStep | Ending:
-        if self._asked:  # the driver has peeked at it
+        self._ready.clear()
+        if self._asked:  # it has been peeked at
             return self._asked.popleft()
-        while isinstance(found := self._steps.poll(), Pending):
+        while isinstance(found := self._poll_stream(), Pending):
             found.wait(None)
         return found
 
     def close(self) -> None:
+        super().close()
         self._steps.close()
         self._read_ahead.close()
         self._asked.clear()
 
+    def _ask(self) -> Pending | None:
+        if not self._come_finished:
+            self._may_skip = False
+            self._executor.collect()
+            pending = self._read_ahead.top_up()
+            if self._read_ahead.error:
+                self._ending = Ending(error=self._read_ahead.error)
+            return pending
+        if not isinstance(found := self._poll(), RankStep):
+            return found
+        assert found.finished
+        self._ready.append(found.finished)
+        return None
+
+    def _hand_out(self, step: Step) -> tuple[Step, EpochPosition]:
+        position, left_out, _, _ = self._asked.popleft()
+        return step._replace(tolerated=left_out + step.tolerated) if left_out else step, position
+
+    def _poll_stream(self) -> RankStep | Pending | Ending:
+        """Without a sequencer, this rank's share is still to be cut from the step."""
+        if isinstance(step := self._steps.poll(), WholeStep):
+            return RankStep(step.position, step.left_out, step.input_for(self._plan, self._context))
+        return step
+
     def _poll(self) -> RankStep | Pending | None:
-        if isinstance(found := self._steps.poll(), Ending):
-            self.ending = found
+        if isinstance(found := self._poll_stream(), Ending):
+            self._ending = found
             return None
         if isinstance(found, RankStep):
             # Without its input, which may be large.
@@ -169,92 +246,6 @@ class _Streamed(_StepSource):
 
     def _send(self, inputs: list[StepInput], is_heavy: bool) -> None:
         self._finisher.ask(self._spec, len(inputs), list(map(tuple, inputs)), is_heavy)
-
-
-def _weigh_input(given: StepInput) -> int:
-    return weigh(given.rows)
-
-
-class Epoch:
-    """Gives one epoch's steps in order, each with the position that a checkpoint would save."""
-
-    def __init__(
-        self, number: int, position: EpochPosition, source: _StepSource, finisher: Lane
-    ) -> None:
-        self.number = number
-        self.has_failed = False
-        self._position = position
-        self._source = source
-        self._finisher = finisher
-        self._ready: deque[Step] = deque()
-        # What `peek` met, for `next` to raise.
-        self._error: Exception | None = None
-        self._has_listed_last_failures = False
-
-    @property
-    def is_nearly_done(self) -> bool:
-        """Whether the workers are about to run out of work."""
-        return self._source.is_nearly_done
-
-    @property
-    def can_skip(self) -> bool:
-        """Whether `skip_step` would pass over the step that `next` would give."""
-        return isinstance(self._source, _Streamed) and self._source.can_skip and not self.has_failed
-
-    def next(self) -> tuple[Step, EpochPosition] | None:
-        """The next step and the position after it."""
-        if self._error:
-            raise self._error
-        ready, lane = self._ready, self._finisher
-        while not ready:
-            pending = self._source.ask(ready)
-            if pending and not lane.has_part:
-                # On any news the lane is topped up again, so that no worker stands idle meanwhile.
-                (lane.wait if lane.outstanding else pending.wait)(None)
-            elif lane.outstanding:
-                self._receive()
-            elif not ready:
-                return self._after_last_step()
-        step_and_position = self._source.hand_out(ready.popleft())
-        self._position = step_and_position[1]
-        return step_and_position
-
-    def peek(self) -> Step | None:
-        """The next step if it has arrived. It stays the next, and `next` raises any error."""
-        try:
-            if not self._ready:
-                self._source.ask(self._ready)
-                if self._finisher.poll():
-                    self._receive()
-        except Exception as error:
-            self._error, self.has_failed = error, True
-        return self._ready[0] if self._ready else None
-
-    def skip_step(self) -> RankStep | Ending:
-        """Pass over a step without the last stage. An ending is left for `next` to find too."""
-        assert isinstance(self._source, _Streamed)
-        self._ready.clear()
-        return self._source.skip_step()
-
-    def close(self) -> None:
-        self._finisher.close()
-        self._ready.clear()
-        self._source.close()
-
-    def _receive(self) -> None:
-        steps = self._finisher.receive()
-        self._ready += steps.unstacked() if isinstance(steps, StackedSteps) else steps
-
-    def _after_last_step(self) -> tuple[Step, EpochPosition] | None:
-        (left_out, error), no_rows = self._source.ending, np.empty(0, np.int64)
-        if left_out and not self._has_listed_last_failures:
-            self._has_listed_last_failures = True
-            return Step(LEFT_OUT, no_rows, 0, left_out), self._position
-        if isinstance(error, Failure):
-            return Step(error, no_rows, 0, ()), self._position
-        if error:
-            raise error
-        return None
 
 
 def open_epoch(
@@ -278,11 +269,11 @@ def open_epoch(
     last_stage = LocalExecutor(plan, runtime, executor.meter) if plan.only_collates else executor
     finisher = last_stage.open_lane(plan.last_stage, options)
     if plan.stream is None and not plan.shards:
-        return Epoch(number, position, _Arithmetic(plan, number, position, finisher), finisher)
-    steps: RankSteps
+        return _IndexedEpoch(plan, number, position, finisher)
+    steps: WholeSteps | SequencedSteps
     if executor.has_sequencer:
         steps = SequencedSteps(plan, executor, number, position)
     else:
         lanes = LaneOptions(options.priority + 1)
-        steps = OwnSteps(plan, number, WholeSteps(plan, runtime, executor, number, position, lanes))
-    return Epoch(number, position, _Streamed(plan, number, steps, executor, finisher), finisher)
+        steps = WholeSteps(plan, runtime, executor, number, position, lanes)
+    return _StreamedEpoch(plan, number, position, finisher, steps, executor)

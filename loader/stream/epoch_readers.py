@@ -1,8 +1,9 @@
 """The readers of one epoch. Sequence operations run in this process, and stages in workers."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from weakref import WeakKeyDictionary, WeakSet
 
 from feedline.graph import error_policy
@@ -25,54 +26,50 @@ from feedline.stream.snapshot_log import SnapshotLog
 from feedline.stream.stage_reader import ElementReader, RangeReader, StagePass
 
 
+@dataclass(eq=False)
 class EpochReaders:
     """Opens a reader on any node of a plan, and gathers the bad samples that readers leave out."""
 
-    passes_failures = False
+    plan: Plan
+    epoch: EpochContext
+    runtime: Runtime
+    executor: Executor
+    # The group and the first priority of its lanes.
+    lanes: LaneOptions
 
-    def __init__(
-        self,
-        plan: Plan,
-        epoch: EpochContext,
-        runtime: Runtime,
-        executor: Executor,
-        lanes: LaneOptions,
-    ) -> None:
-        """`lanes` gives the group and the first priority of its lanes."""
-        self.epoch = epoch
-        self.runtime = runtime
-        self._plan = plan
-        self._executor = executor
-        self._options = lanes
+    def __post_init__(self) -> None:
+        # Whether it opens the inputs of a `zip`, or of an operation on the way to one. Bad samples
+        # then keep their places wherever a node can pass them on.
+        self._for_zip = self.passes_failures = False
+        # With a meter of its own, since its time is counted with that of the sequence operations.
+        self._in_this_process = LocalExecutor(self.plan, self.runtime, Meter())
         # Unlike sets, these are closed in the same order every time, so a simulation repeats.
-        self._lanes: WeakKeyDictionary[Lane, None] = WeakKeyDictionary()
+        self._opened_lanes: WeakKeyDictionary[Lane, None] = WeakKeyDictionary()
         self._readers: WeakKeyDictionary[Reader, None] = WeakKeyDictionary()
         self._ranges: WeakSet[RangeReader] = WeakSet()
-        self.left_out = LeftOut(partial(limit_in_one_step, plan, epoch.number))
+        self.left_out = LeftOut(partial(limit_in_one_step, self.plan, self.epoch.number))
 
     @property
     def is_nearly_done(self) -> bool:
         return all(reader.is_nearly_done for reader in self._ranges)
 
-    def open(
-        self, node: Node, pass_key: int, snapshot: Snapshot | None = None, for_zip: bool = False
-    ) -> Reader:
-        """With `for_zip`, bad samples keep their places wherever the node can pass them on."""
+    def open(self, node: Node, pass_key: int, snapshot: Snapshot | None = None) -> Reader:
         if node.runs_in_order:
             assert isinstance(node, SequenceOp)
-            reader = node.open(self._for_inputs_of(node, for_zip), pass_key, snapshot)
+            reader = node.open(self._for_inputs_of(node), pass_key, snapshot)
         else:
             assert isinstance(snapshot, StageSnapshot | None)
-            reader = self._open_stage(self._plan.stages[node], pass_key, snapshot, for_zip)
+            reader = self._open_stage(self.plan.stages[node], pass_key, snapshot)
         self._readers[reader] = None
         return reader
 
     def expand(self, node: Node, pass_key: int, item: Item, skip: int) -> Reader:
-        stage_pass = self._stage_pass(self._plan.stages[node], pass_key, 0, skip, False)
+        stage_pass = self._stage_pass(self.plan.stages[node], pass_key, 0, skip, False)
         return ElementReader(stage_pass, item)
 
-    def recompute(self, addresses: Sequence[Address], for_zip: bool = False) -> Remaking:
-        return Recomputation(self._plan, self, self._open_lane, for_zip).items(addresses)
+    def recompute(self, addresses: Sequence[Address]) -> Remaking:
+        again = Recomputation(self.plan, self._view(), self._open_lane, may_fail=self._for_zip)
+        return again.items(addresses)
 
     def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
         return error_policy.admitted(self.epoch, node, failure, element)
@@ -82,36 +79,37 @@ class EpochReaders:
         if not (failures := self.left_out.take()):
             return ()
         # Before a sharding_filter every shard meets the same bad samples. The first lists them.
-        if self._plan.shards and self.epoch.settings.rank:
+        if self.plan.shards and self.epoch.settings.rank:
             failures = [bad for bad in failures if not (bad.place and bad.place.is_on_all_ranks)]
         return tuple(failures)
 
     def close(self) -> None:
         for reader in list(self._readers):
             reader.close()
-        for lane in list(self._lanes):
+        for lane in list(self._opened_lanes):
             lane.close()
 
-    @cached_property
-    def _in_this_process(self) -> LocalExecutor:
-        # With a meter of its own, since its time is counted with that of the sequence operations.
-        return LocalExecutor(self._plan, self.runtime, Meter())
+    def _view(self, for_zip: bool = False, passes_failures: bool = False) -> ReaderFactory:
+        """The same readers, lanes and bad samples, for another place relative to a `zip`."""
+        if (for_zip, passes_failures) == (self._for_zip, self.passes_failures):
+            return self
+        view = copy.copy(self)
+        view._for_zip, view.passes_failures = for_zip, passes_failures
+        return view
 
-    def _for_inputs_of(self, node: Node, for_zip: bool) -> ReaderFactory:
+    def _for_inputs_of(self, node: Node) -> ReaderFactory:
         if isinstance(node, Zip):
             is_before_zip = node.keeps_pairs(self.epoch)
         else:  # an `IndexOp` never looks at its elements
-            is_before_zip = for_zip and isinstance(node, IndexOp)
+            is_before_zip = self._for_zip and isinstance(node, IndexOp)
             is_before_zip &= not isinstance(node, Batch) and not node.input_names
-        return _BeforeZip(self, for_zip) if is_before_zip else self
+        return self._view(is_before_zip, is_before_zip and self._for_zip)
 
-    def _open_stage(
-        self, stage: Stage, pass_key: int, snapshot: StageSnapshot | None, for_zip: bool
-    ) -> Reader:
+    def _open_stage(self, stage: Stage, pass_key: int, snapshot: StageSnapshot | None) -> Reader:
         position, skip, save_point, mark = snapshot or StageSnapshot(0, 0)
-        stage_pass = self._stage_pass(stage, pass_key, position, skip, for_zip)
+        stage_pass = self._stage_pass(stage, pass_key, position, skip, self._for_zip)
         if stage.input and stage.is_given_elements:
-            readers = _BeforeZip(self, True) if for_zip and not stage.expansion else self
+            readers = self._view() if stage.expansion else self
             source = SnapshotLog(readers, stage.input, pass_key, save_point, position, mark)
             return ElementReader(stage_pass, source)
         size = epoch_of_pass(self.epoch, pass_key).length(stage.input) if stage.input else 1
@@ -125,27 +123,25 @@ class EpochReaders:
     ) -> StagePass:
         return StagePass(
             lane=self._open_lane(stage),
-            spec=self._plan.for_pass(pass_key).task_spec(self.epoch.number, pass_key, position),
+            spec=self.plan.for_pass(pass_key).task_spec(self.epoch.number, pass_key, position),
             skip=skip,
-            node=self._plan.graph.saved_numbers[stage.output],
+            node=self.plan.graph.saved_numbers[stage.output],
             expands=stage.expansion is not None,
-            counted=stage.input if stage.input in self._plan.graph.counted else None,
+            counted=stage.input if stage.input in self.plan.graph.counted else None,
             left_out=self.left_out,
             admitted=partial(self._admitted_from, stage, pass_key),
             passes_failures=for_zip,
         )
 
     def _open_lane(self, stage: Stage) -> Lane:
-        number = self._plan.graph.numbers[stage.output]
+        number = self.plan.graph.numbers[stage.output]
         ahead = stage.expansion.parts_ahead if stage.expansion else 0
         # Later stages first, since their results are the nearest to being wanted.
-        priority = self._options.priority + stage.distance
-        options = self._options._replace(priority=priority, prefetch=ahead, has_elements=True)
-        if stage.is_light:
-            lane = self._in_this_process.open_light_lane(number)
-        else:
-            lane = self._executor.open_lane(number, options)
-        self._lanes[lane] = None
+        priority = self.lanes.priority + stage.distance
+        options = self.lanes._replace(priority=priority, prefetch=ahead, has_elements=True)
+        executor = self._in_this_process if stage.is_light else self.executor
+        lane = executor.open_lane(number, options)
+        self._opened_lanes[lane] = None
         return lane
 
     def _admitted_from(
@@ -158,29 +154,8 @@ class EpochReaders:
             # Of an expansion's other inputs it is only known that this one has had so many outputs.
             among = inputs * max(ordinal + 1, samples_each(source) if source else 1)
             is_among_all = inputs == size and not ordinal and not node.gives_origins
-            reading = self._plan.graph.numbers[node], pass_key, self.epoch.settings.rank
+            reading = self.plan.graph.numbers[node], pass_key, self.epoch.settings.rank
             element = pass_key, position, ordinal, key
             place = Place(element, reading, among, is_among_all, not node.sharded)
             failure = replace(failure, place=place)
         return self.admitted(node, failure, ())
-
-
-class _BeforeZip:
-    """Opens the inputs of a `zip`, or of an operation on the way to one."""
-
-    def __init__(self, readers: EpochReaders, passes_failures: bool) -> None:
-        self.epoch, self.runtime, self.left_out = readers.epoch, readers.runtime, readers.left_out
-        self.passes_failures = passes_failures
-        self._readers = readers
-
-    def open(self, node: Node, pass_key: int, snapshot: Snapshot | None = None) -> Reader:
-        return self._readers.open(node, pass_key, snapshot, for_zip=True)
-
-    def expand(self, node: Node, pass_key: int, item: Item, skip: int) -> Reader:
-        return self._readers.expand(node, pass_key, item, skip)
-
-    def recompute(self, addresses: Sequence[Address]) -> Remaking:
-        return self._readers.recompute(addresses, for_zip=True)
-
-    def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
-        return self._readers.admitted(node, failure, element)

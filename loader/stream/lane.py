@@ -1,12 +1,13 @@
 """The client's end of a lane: it asks for positions, and takes their outputs in order.
 
-MERGED: Adding up where a loader's time goes.
+An executor opens lanes, and its `Meter` adds up where a loader's time goes.
 """
 
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from feedline.graph.reader import Pending
@@ -151,6 +152,7 @@ _REQUESTS_AT_ONCE = 2
 _WEIGHED_EVERY = 8
 
 
+@dataclass(eq=False)
 class ReadAhead(Generic[T]):
     """Gathers inputs from `poll`, and has `send(inputs, is_heavy)` make a request of them.
 
@@ -158,43 +160,36 @@ class ReadAhead(Generic[T]):
     of one of them.
     """
 
-    def __init__(
-        self,
-        lane: Lane,
-        poll: Callable[[], T | Pending | None],
-        weigh: Callable[[T], int],
-        send: Callable[[list[T], bool], None],
-        count: Callable[[T], int] = lambda _: 1,
-    ) -> None:
+    lane: Lane
+    poll: Callable[[], T | Pending | None]
+    weigh: Callable[[T], int]
+    send: Callable[[list[T], bool], None]
+    count: Callable[[T], int] = lambda _: 1
+
+    def __post_init__(self) -> None:
         self.is_exhausted = False
-        # An error from reading the inputs. It is raised only after the outputs of the earlier
-        # inputs.
+        # An error from reading the inputs. It is raised only after the earlier inputs' outputs.
         self.error: Exception | None = None
-        self._lane = lane
-        self._poll = poll
-        self._weigh = weigh
-        self._send = send
-        self._count = count
         self._gathered: list[T] = []
         # How many inputs are gathered, and the bytes of the last that was weighed.
-        self._inputs, self._weight = 0, lane.request_bytes
+        self._inputs, self._weight = 0, self.lane.request_bytes
 
     @property
     def room(self) -> int:
         """How many more inputs the next request should get."""
-        fitting = self._lane.request_bytes // max(self._weight, 1) + 1
-        return max(min(self._lane.task_size, fitting) - self._inputs, 1)
+        fitting = self.lane.request_bytes // max(self._weight, 1) + 1
+        return max(min(self.lane.task_size, fitting) - self._inputs, 1)
 
     def top_up(self) -> Pending | None:
         """Send what is ready and wanted. Returns what the next input waits for, if it must."""
         for _ in range(_REQUESTS_AT_ONCE):
-            if self.is_exhausted or not self._lane.wants_more:
+            if self.is_exhausted or not self.lane.wants_more:
                 break
             is_heavy, pending = self._gather()
             # A short request is made only for an empty lane, whose reader may need it now.
-            if self._gathered and not (pending and self._lane.outstanding):
+            if self._gathered and not (pending and self.lane.outstanding):
                 inputs, self._gathered, self._inputs = self._gathered, [], 0
-                self._send(inputs, is_heavy)
+                self.send(inputs, is_heavy)
             if pending:
                 return pending
         return None
@@ -204,19 +199,18 @@ class ReadAhead(Generic[T]):
 
     def _gather(self) -> tuple[bool, Pending | None]:
         try:
-            while self._inputs < self._lane.task_size:
-                if (found := self._poll()) is None:
+            while self._inputs < self.lane.task_size:
+                if (found := self.poll()) is None:
                     self.is_exhausted = True
                     break
                 if isinstance(found, Pending):
                     return False, found
                 self._gathered.append(found)
-                self._inputs += self._count(found)
-                if (
-                    answers := len(self._gathered)
-                ) < _WEIGHED_EVERY or not answers % _WEIGHED_EVERY:
-                    self._weight = self._weigh(found)
-                    if self._weight * self._inputs >= self._lane.request_bytes:
+                self._inputs += self.count(found)
+                answers = len(self._gathered)
+                if answers < _WEIGHED_EVERY or not answers % _WEIGHED_EVERY:
+                    self._weight = self.weigh(found)
+                    if self._weight * self._inputs >= self.lane.request_bytes:
                         return True, None
         except Exception as error:
             self.error, self.is_exhausted = error, True

@@ -26,22 +26,12 @@ class LocalExecutor:
 
     def __init__(self, plan: Plan, runtime: Runtime, meter: Meter) -> None:
         self.meter = meter
-        self._plan = plan
-        self._runtime = runtime
-        self._job = PipeJob(plan.graph, plan.settings.timeout, runtime)
-        self._numbers = count()
+        self.plan = plan
+        self.job = PipeJob(plan.graph, plan.settings.timeout, runtime)
+        self.lane_numbers = count()
 
     def open_lane(self, stage: int, options: LaneOptions) -> Lane:
-        plan, has_elements = self._plan, options.has_elements
-        largest_task = _LARGEST_TASK if has_elements or not plan.batch else 1
-        may_draw = plan.has_user_code and (has_elements or not plan.only_collates)
-        guard = self._runtime.rngs.preserved if may_draw else nullcontext
-        return _LocalLane(self._job, self.meter, next(self._numbers), stage, largest_task, guard)
-
-    def open_light_lane(self, stage: int) -> Lane:
-        """For a stage that `is_light`. A task is done as soon as its outputs are wanted."""
-        number = next(self._numbers)
-        return _EagerLane(self._job, self.meter, number, stage, _LARGEST_LIGHT_TASK, nullcontext)
+        return _LocalLane(self, stage, options.has_elements)
 
     def collect(self) -> None:
         pass
@@ -53,16 +43,19 @@ class LocalExecutor:
 class _LocalLane(Lane):
     """A lane whose tasks are done in this process, at the moment that they are waited for."""
 
-    def __init__(
-        self, job: PipeJob, meter: Meter, number: int, stage: int, largest_task: int, guard: Any
-    ) -> None:
+    def __init__(self, executor: LocalExecutor, stage: int, has_elements: bool) -> None:
         super().__init__()
-        self._meter = meter
-        self._job = job
-        self._number = number
+        plan, self._job, self._meter = executor.plan, executor.job, executor.meter
+        self._number = next(executor.lane_numbers)
         self._stage = stage
-        self._largest_task = largest_task
-        self._guard = guard
+        # A light stage is never waited for: a task is done as soon as its outputs are wanted.
+        before_split = plan.stages.get(plan.graph.nodes[stage]) if has_elements else None
+        self._is_light = bool(before_split and before_split.is_light)
+        self._largest_task = _LARGEST_TASK if has_elements or not plan.batch else 1
+        may_draw = plan.has_user_code and (has_elements or not plan.only_collates)
+        if self._is_light:
+            self._largest_task, may_draw = _LARGEST_LIGHT_TASK, False
+        self._guard = self._job.runtime.rngs.preserved if may_draw else nullcontext
         self._requests: deque[tuple[int, bytes, Any]] = deque()
         self._outcome: Outcome | None = None
 
@@ -71,25 +64,15 @@ class _LocalLane(Lane):
 
     @property
     def has_part(self) -> bool:
-        return self._outcome is not None
+        return bool(self.outstanding) if self._is_light else self._outcome is not None
 
     def wait(self, deadline: float | None = None) -> None:
         if self._outcome:
             return
         end, spec, inputs = self._requests[0]
         stop = min(self.position + self.task_size, end)
-        task = Task(
-            self._number,
-            self._stage,
-            self.position,
-            stop,
-            self.skip,
-            spec,
-            "",
-            NO_SLOT,
-            (),
-            part_bytes=ELEMENT_PART_BYTES,
-        )
+        place = self._number, self._stage, self.position, stop, self.skip
+        task = Task(*place, spec, arena="", slot=NO_SLOT, fatal=(), part_bytes=ELEMENT_PART_BYTES)
         resources, began = TaskResources(), time.perf_counter()
         with self._guard():
             self._outcome = self._job.execute(task, inputs, resources)
@@ -108,11 +91,3 @@ class _LocalLane(Lane):
 
     def close(self) -> None:
         self._job.forget(self._number)
-
-
-class _EagerLane(_LocalLane):
-    """A lane that is never waited for."""
-
-    @property
-    def has_part(self) -> bool:
-        return bool(self.outstanding)

@@ -1,10 +1,10 @@
-"""One rank's steps without random access: made in the trainer, or fetched from a sequencer."""
+"""One rank's steps as a sequencer sends them, and the trainer's end of that lane."""
 
 import pickle
 import zlib
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from feedline.graph.failure import Failure
 from feedline.graph.node import ENDLESS
@@ -17,7 +17,7 @@ from feedline.plan.tasks import Step, StepInput
 from feedline.protocol.messages import SEQUENCER_PARTS
 from feedline.protocol.timing import Timing
 from feedline.stream.lane import Executor, LaneOptions
-from feedline.stream.split import Ending, WholeStep, WholeSteps
+from feedline.stream.split import Ending
 
 
 class Opening(NamedTuple):
@@ -100,40 +100,9 @@ class RankStep(NamedTuple):
     finished: Step | None = None
 
 
-class RankSteps(Protocol):
-    @property
-    def is_nearly_done(self) -> bool:
-        """Whether the workers are about to run out of work."""
-
-    def poll(self) -> RankStep | Pending | Ending: ...
-
-    def close(self) -> None: ...
-
-
 def stream_number(plan: Plan) -> int:
     """The same for plans that give the same steps. A collision costs only time."""
     return 1 + zlib.crc32(plan.encoded_settings)
-
-
-class OwnSteps:
-    """The trainer follows the stream itself."""
-
-    def __init__(self, plan: Plan, number: int, steps: WholeSteps) -> None:
-        self._plan = plan
-        self._epoch = plan.epoch(number)
-        self._steps = steps
-
-    @property
-    def is_nearly_done(self) -> bool:
-        return self._steps.is_nearly_done
-
-    def poll(self) -> RankStep | Pending | Ending:
-        if isinstance(step := self._steps.poll(), WholeStep):
-            return RankStep(step.position, step.left_out, step.input_for(self._plan, self._epoch))
-        return step
-
-    def close(self) -> None:
-        self._steps.close()
 
 
 class SequencedSteps:

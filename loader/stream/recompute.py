@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,30 +33,24 @@ _INPUTS_A_REQUEST = 128
 Making = Iterator[Item | Pending]
 
 
+@dataclass
 class Recomputation:
     """Each element is made once however many others need it, and is dropped when they are made.
 
     So a buffer of short rows that were cut from long documents never holds all of the documents.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        readers: ReaderFactory,
-        open_lane: Callable[[Stage], Lane],
-        may_fail: bool,
-        may_be_gone: bool = False,
-    ) -> None:
-        """With `may_fail`, bad samples are among the elements, on their way to a `zip`.
+    plan: Plan
+    readers: ReaderFactory
+    open_lane: Callable[[Stage], Lane]
+    # Whether bad samples are among the elements, on their way to a `zip`.
+    may_fail: bool
+    # Whether an element that its stage no longer gives is left out.
+    may_be_gone: bool = False
 
-        With `may_be_gone`, an element that its stage no longer gives is left out.
-        """
-        self._may_fail = may_fail
-        self._may_be_gone = may_be_gone
-        self._plan = plan
-        self._readers = readers
-        self._open_lane = open_lane
-        self._stages = {plan.graph.saved_numbers[node]: s for node, s in plan.stages.items()}
+    def __post_init__(self) -> None:
+        numbers = self.plan.graph.saved_numbers
+        self._stages = {numbers[node]: stage for node, stage in self.plan.stages.items()}
 
     def items(self, addresses: Sequence[Address]) -> Remaking:
         made = {}
@@ -73,7 +68,7 @@ class Recomputation:
 
     def make(self, addresses: Iterable[Address]) -> Making:
         """The element at each distinct address, in any order."""
-        forwarded = []
+        forwarded: defaultdict[Address, list[ForwardedAddress]] = defaultdict(list)
         assembled: defaultdict[int, list[AssembledAddress]] = defaultdict(list)
         staged: defaultdict[tuple[int, int], list[StageAddress]] = defaultdict(list)
         replayed: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
@@ -82,7 +77,7 @@ class Recomputation:
                 case StageAddress():
                     staged[address.node, address.pass_key].append(address)
                 case ForwardedAddress():
-                    forwarded.append(address)
+                    forwarded[address.member].append(address)
                 case AssembledAddress():
                     assembled[address.node].append(address)
                 case ReplayAddress():
@@ -96,10 +91,7 @@ class Recomputation:
         for (node, pass_key), ordinals in replayed.items():
             yield from self._replay(node, pass_key, ordinals)
 
-    def _forward(self, addresses: list[ForwardedAddress]) -> Making:
-        by_member: defaultdict[Address, list[ForwardedAddress]] = defaultdict(list)
-        for address in addresses:
-            by_member[address.member].append(address)
+    def _forward(self, by_member: dict[Address, list[ForwardedAddress]]) -> Making:
         for member in self.make(by_member):
             if isinstance(member, Pending):
                 yield member
@@ -108,7 +100,7 @@ class Recomputation:
                 yield Item(member.value, address.key, member.origin, address)
 
     def _assemble(self, number: int, addresses: list[AssembledAddress]) -> Making:
-        node = self._plan.graph.saved_nodes[number]
+        node = self.plan.graph.saved_nodes[number]
         assert isinstance(node, SequenceOp)
         # In the order of the stream, where neighbours are those that share members.
         addresses.sort(key=lambda address: address.key)
@@ -131,7 +123,7 @@ class Recomputation:
                     continue
                 address = addresses[index]
                 members = [made[member] for member in address.members]
-                if self._may_fail and (bad := [m for m in members if type(m.value) is Failure]):
+                if self.may_fail and (bad := [m for m in members if type(m.value) is Failure]):
                     value, origin = bad[0].value, bad[0].origin
                 else:
                     value, origin = node.assemble(members, address.detail)
@@ -142,8 +134,8 @@ class Recomputation:
                         del made[member]
 
     def _replay(self, number: int, pass_key: int, ordinals: set[int]) -> Making:
-        node = self._plan.graph.saved_nodes[number]
-        with contextlib.closing(self._readers.open(node, pass_key)) as reader:
+        node = self.plan.graph.saved_nodes[number]
+        with contextlib.closing(self.readers.open(node, pass_key)) as reader:
             for ordinal in range(max(ordinals) + 1):
                 while isinstance(found := reader.poll(), Pending):
                     yield found
@@ -154,13 +146,13 @@ class Recomputation:
 
     def _run_stage(self, number: int, pass_key: int, addresses: list[StageAddress]) -> Making:
         stage = self._stages[number]
-        spec = self._plan.for_pass(pass_key).task_spec(self._readers.epoch.number, pass_key)
+        spec = self.plan.for_pass(pass_key).task_spec(self.readers.epoch.number, pass_key)
         wanted: defaultdict[Any, dict[int, StageAddress]] = defaultdict(dict)
         for address in addresses:
             wanted[address.input][address.ordinal] = address
         # For each of the lane's positions, the outputs that are still to come, by ordinal.
         expected: list[dict[int, StageAddress]] = []
-        with contextlib.closing(self._open_lane(stage)) as lane:
+        with contextlib.closing(self.open_lane(stage)) as lane:
             for request in self._requests(stage, list(wanted), lane):
                 if isinstance(request, Pending):
                     yield request
@@ -170,10 +162,10 @@ class Recomputation:
                 ordinals = [list(wanted[each]) for each in inputs]
                 lane.ask(spec, len(inputs), tuple(StageInputs(source, ordinals)))
                 while lane.outstanding > len(inputs) * lane.tasks:
-                    yield from _received(lane, expected, self._may_fail)
+                    yield from _received(lane, expected, self.may_fail)
             while lane.outstanding:
-                yield from _received(lane, expected, self._may_fail)
-        if any(expected) and not self._may_be_gone:
+                yield from _received(lane, expected, self.may_fail)
+        if any(expected) and not self.may_be_gone:
             raise _changed(stage.output.label)
 
     def _requests(

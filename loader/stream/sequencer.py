@@ -67,11 +67,6 @@ class _WindowReader:
     point: _Point
     producer: _Producer | None = None
 
-    @classmethod
-    def at(cls, plan: Plan, epoch: int, position: EpochPosition) -> "_WindowReader":
-        start = _Point(plan.for_all_ranks.encoded_settings, epoch, position)
-        return cls(plan.for_all_ranks, start, start)
-
 
 class _Entry(NamedTuple):
     step: WholeStep | Ending
@@ -114,19 +109,17 @@ class _StepWindow:
     def has_step(self, reader: _WindowReader) -> bool:
         return reader.point in self._entries
 
-    def pending(self) -> list[Pending]:
-        return [producer.pending for producer in self._producers if producer.pending]
-
     def note_news(self) -> None:
         for producer in self._producers:
             producer.pending = None
 
-    def keep_only(self, readers: Iterable[_WindowReader]) -> None:
-        """Close the producers that none of these readers follows."""
+    def keep_only(self, readers: Iterable[_WindowReader]) -> list[Pending]:
+        """Close the producers that none of these readers follows. Returns what the rest await."""
         followed = {reader.producer for reader in readers}
         for producer in list(self._producers):
             if producer not in followed:
                 self._close(producer)
+        return [producer.pending for producer in self._producers if producer.pending]
 
     def _producer_for(self, reader: _WindowReader) -> _Producer:
         point, own = reader.point, reader.producer
@@ -234,7 +227,8 @@ class Sequencer:
         if window_bytes := self._window.most_bytes:
             self._window.most_bytes = max(window_bytes, 2 * SEQUENCER_PARTS * part_bytes)
         start = changed(EpochPosition(), opening.position)
-        reader = _WindowReader.at(plan, spec.epoch, start)
+        point = _Point(plan.for_all_ranks.encoded_settings, spec.epoch, start)
+        reader = _WindowReader(plan.for_all_ranks, point, point)
         self.lanes[number] = ServedLane(plan, spec, opening, reader, start, part_bytes)
 
     def add_task(self, task: Task, now: float) -> None:
@@ -285,8 +279,7 @@ class Sequencer:
 
     def end_round(self) -> list[Pending]:
         """Returns what the lanes' next steps wait for."""
-        self._window.keep_only(lane.reader for lane in self.lanes.values())
-        return self._window.pending()
+        return self._window.keep_only(lane.reader for lane in self.lanes.values())
 
     def _reply(self, lane: ServedLane, ending: Ending | None) -> Reply:
         task, steps, producer, positions = lane.task, lane.steps, lane.reader.producer, []

@@ -1,6 +1,6 @@
 """The split of a streamed pipe: cutting its samples into steps, and a rank's share from each.
 
-MERGED: An epoch's steps before any rank's share is cut from them. A trainer or a sequencer runs this.
+A trainer or a sequencer runs it. `WholeSteps` gives the steps before any share is cut from them.
 """
 
 import contextlib
@@ -21,7 +21,6 @@ from feedline.graph.rows import Rows, join
 from feedline.graph.snapshot import StoredSavePoint
 from feedline.ops.batch import as_filler
 from feedline.plan import last_steps
-from feedline.plan.last_steps import tail_of_two
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import (
     EpochPosition,
@@ -155,16 +154,15 @@ class Split:
 
         if len(following):
             if plan.batch:
-                tail = tail_of_two(first, end, plan.stride, plan.world_size)
+                tail = last_steps.tail_of_two(first, end, plan.stride, plan.world_size)
                 assert tail
                 samples = rows.cut(0, done := tail.size_at(first))
             else:
                 samples, done, members_done = last_steps.first_of_two_rounds(rows, plan.stride)
             met, later = self._left_out + self.readers.take_tolerated(), 0
             if met:
-                later = yield from self._left_out_after(
-                    pass_key, start._replace(samples=first + done)
-                )
+                between = start._replace(samples=first + done)
+                later = yield from self._left_out_after(pass_key, between)
             self._left_out = met[: (earlier := max(len(met) - later, 0))]
             yield step(samples, first + done, ((members_done, 0),) if members_done else ())
             self._left_out += met[earlier:]
