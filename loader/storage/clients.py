@@ -1,13 +1,7 @@
-"""Where the defaults of fsspec's clients don't suit a loader, and what is set instead.
+"""The stores' clients: fsspec's, set up to suit a loader, and Feedline's own for the Hub.
 
 Their own retries are turned off. They would multiply Feedline's, and those of botocore and gcsfs
 draw from the global `random`, which would change a map's draws.
-
-MERGED: A repository on the Hugging Face Hub, which allows only some hundred API calls in five minutes.
-
-`HfFileSystem` checks the repository and lists a folder to open a file, hides which version it has
-read, and waits for ever for a listing. So only its settings and its session are used. Downloads
-don't count as API calls, and each names its file's hash.
 """
 
 import contextvars
@@ -15,7 +9,6 @@ import inspect
 import os
 import re
 import types
-import urllib.parse
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -23,7 +16,6 @@ from urllib.parse import quote, unquote
 
 from feedline import lazy
 from feedline.storage import failures
-from feedline.storage.failures import StatusError
 from feedline.storage.options import unlabelled
 
 # A request fails once the server has been silent for so long, however long it takes in all.
@@ -32,6 +24,10 @@ HTTP, S3, GCS, AZURE = ("http", "https"), ("s3", "s3a"), ("gs", "gcs"), ("abfs",
 # Enough for a batch's threads and the chunks that are read ahead. botocore has 10.
 _S3_CONNECTIONS = 64
 _PROXIES = "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"
+_REPOSITORY = re.compile(
+    r"hf://(?!buckets/|kernels/)(?P<root>(?:(?P<type>dataset|model|space)s/)?+(?P<id>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?)(?:/(?P<path>(?:(?!::).)*))?"
+)
 
 # Collects aiohttp's responses, of which fsspec returns only the bytes.
 responses = contextvars.ContextVar[list[Any]]("responses")
@@ -97,7 +93,7 @@ async def _check(response: Any) -> None:
             body = b""
             while len(body) < 4096 and (more := await response.content.read(4096)):
                 body += more
-        raise StatusError(response.status, response.headers, body.decode(errors="replace"))
+        raise failures.StatusError(response.status, response.headers, body.decode(errors="replace"))
     responses.get([]).append(response)
 
 
@@ -105,27 +101,27 @@ def _request(method: str, url: Any, **arguments: Any) -> Any:
     """Quotes only what can't be sent as it is, since a signature may cover the exact URL."""
     origin, rest = re.split(r"(?<=[^:/])(?=[/?#]|$)", str(url), maxsplit=1)
     rest = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", rest)
-    rest = urllib.parse.quote(rest, safe="!#$%&'()*+,/:;=?@[]", errors="surrogateescape")
+    rest = quote(rest, safe="!#$%&'()*+,/:;=?@[]", errors="surrogateescape")
     is_final = origin.isascii() and "/../" not in url.raw_path
     url = type(url)(origin + rest, encoded=is_final)
     return lazy.require("aiohttp", "remote").ClientRequest(method, url, **arguments)
 
 
-_URL = re.compile(
-    r"hf://(?!buckets/|kernels/)(?P<root>(?:(?P<type>dataset|model|space)s/)?+(?P<id>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?)(?:/(?P<path>(?:(?!::).)*))?"
-)
-
-
 def is_repository(url: str) -> bool:
-    return _URL.fullmatch(unlabelled(url)[0]) is not None
+    return _REPOSITORY.fullmatch(unlabelled(url)[0]) is not None
 
 
 class Repository:
-    """It answers as a file system of fsspec's does, but only about its own URL."""
+    """Answers as a file system of fsspec's does, but only about one URL on the Hugging Face Hub.
+
+    The Hub allows only some hundred API calls in five minutes. `HfFileSystem` checks the repository
+    and lists a folder to open a file, hides which version it has read, and waits for ever for a
+    listing. So only its settings and its session are used. Downloads don't count as API calls, and
+    each names its file's hash.
+    """
 
     def __init__(self, url: str, system: Any, retried: Callable[[Callable[[], Any]], Any]) -> None:
-        parts = _URL.fullmatch(url)
+        parts = _REPOSITORY.fullmatch(url)
         assert parts
         self._endpoint, self._token = system.endpoint.rstrip("/"), system.token
         self._root, self._id, self._type = parts["root"], parts["id"], parts["type"] or "model"

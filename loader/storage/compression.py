@@ -5,7 +5,7 @@ import io
 import re
 import sys
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,7 +19,7 @@ _PIECE_BYTES = 1 << 16
 _WINDOW_BITS = 31
 _ENDS_EARLY = "it ends before its end mark"
 
-Pieces = Generator[bytes, None, None]
+Pieces = Iterator[bytes]
 
 
 class DamagedStream(DataError):
@@ -38,7 +38,12 @@ class Compression(NamedTuple):
 
     def opened(self, file: BinaryIO) -> BinaryIO:
         """The unpacked bytes, as a stream that can't seek. Closing it leaves `file` open."""
-        return io.BufferedReader(_Stream(self.name, self.pieces(file)), _PIECE_BYTES)
+        return stream_of(self.pieces(file), self.name)
+
+
+def stream_of(pieces: Pieces, name: str = "") -> BinaryIO:
+    """The pieces as a file. `name` is that of the compression, for messages."""
+    return io.BufferedReader(_Stream(name, pieces), _PIECE_BYTES)
 
 
 class _Damage(Exception):

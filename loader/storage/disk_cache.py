@@ -40,7 +40,8 @@ _TOUCH_SECONDS, _SILENCE_SECONDS = 0.5, 5
 # Each eviction frees this much more of the limit than it must, to make listings rare.
 _SLACK = 0.05
 _CHECKSUM_BYTES = 4
-_SCANS_BYTES = 256 << 20
+# The limit of the cache of scans, and what its least entry counts for, which bounds their number.
+_SCANS_BYTES, _LEAST_SCAN_BYTES = 256 << 20, 16 << 10
 
 
 def current() -> "DiskCache | None":
@@ -62,22 +63,21 @@ def _users_own() -> "DiskCache | None":
             return None
         base = os.path.join(home, ".cache")
     # A folder of its own, since its small limit would evict the downloads of a cache_dir.
-    return _scans_in(os.path.join(base, "feedline", "scans"), _SCANS_BYTES)
+    return opened(os.path.join(base, "feedline", "scans"), _SCANS_BYTES, is_asked_for=False)
 
 
 class DiskCache:
     """Without `most_bytes` it may take half of the space that is free or its own.
 
     Room is made by evicting the least recently used entries, but none used after `spared_since`.
+    A cache that nobody asked for never warns, and writes no more once that has failed.
     """
 
-    # What the smallest entry counts for.
-    _least_bytes = 0
-
-    def __init__(self, parent: str, most_bytes: int | None) -> None:
+    def __init__(self, parent: str, most_bytes: int | None, is_asked_for: bool = True) -> None:
         # Nothing can be opened below the null device, which stands in until there is a folder.
         self._parent, self._folder = parent, os.devnull
-        self._has_failed = False
+        self._is_asked_for, self._has_failed = is_asked_for, False
+        self._least_bytes = 0 if is_asked_for else _LEAST_SCAN_BYTES
         # For each lock whose holder fell silent, when that last touched it.
         self._silent: dict[str, int] = {}
         self.most_bytes = most_bytes or 0
@@ -138,9 +138,8 @@ class DiskCache:
             if (data := self.get(key, length)) is None:
                 data = make()
                 if partial is not None:
-                    stored = data + _checksum(data) if length is None else data
                     with self._tolerating():
-                        self._store(path, partial, stored, spared_since, length is not None)
+                        self._store(path, partial, data, spared_since, length is not None)
             return data
 
     def has_room(self, size: int, spared_since: float) -> bool:
@@ -159,22 +158,21 @@ class DiskCache:
         except TimeoutError:
             pass
         except OSError as error:
-            if not self._has_failed:
-                self._has_failed = True
-                self._on_failure(error)
-
-    def _on_failure(self, error: OSError) -> None:
-        warnings.warn(
-            f"The disk cache in {self._parent} can't be written ({error.strerror}), so what it "
-            "lacks is downloaded each time. Make room there, lower cache_bytes, or choose another "
-            "cache_dir.",
-            FeedlineWarning,
-            stacklevel=1,
-        )
+            had_failed, self._has_failed = self._has_failed, True
+            if self._is_asked_for and not had_failed:
+                warnings.warn(
+                    f"The disk cache in {self._parent} can't be written ({error.strerror}), so "
+                    "what it lacks is downloaded each time. Make room there, lower cache_bytes, or "
+                    "choose another cache_dir.",
+                    FeedlineWarning,
+                    stacklevel=1,
+                )
 
     @contextlib.contextmanager
     def _claimed(self, path: str, patience: float) -> Iterator[int]:
         """A partial entry, locked. It is removed at the end, unless it has been renamed."""
+        if self._has_failed and not self._is_asked_for:
+            raise TimeoutError
         with self._locked(path, patience) as descriptor:
             try:
                 yield descriptor
@@ -217,6 +215,7 @@ class DiskCache:
     def _store(
         self, path: str, partial: int, data: bytes, spared_since: float, syncs: bool
     ) -> None:
+        data = data if syncs else data + _checksum(data)
         size = max(len(data), self._least_bytes)
         with self._ledger() as ledger:
             if not self._make_room(ledger, size, spared_since):
@@ -270,24 +269,7 @@ class DiskCache:
         return total, oldest
 
 
-class _Scans(DiskCache):
-    """Nobody asked for this cache. So it never warns, and writes no more once that has failed."""
-
-    _least_bytes = 16 << 10  # which bounds the number of files
-
-    def _on_failure(self, error: OSError) -> None:
-        pass
-
-    @contextlib.contextmanager
-    def _claimed(self, path: str, patience: float) -> Iterator[int]:
-        if self._has_failed:
-            raise TimeoutError
-        with super()._claimed(path, patience) as descriptor:
-            yield descriptor
-
-
 opened = functools.lru_cache(maxsize=16)(DiskCache)
-_scans_in = functools.lru_cache(maxsize=1)(_Scans)
 
 
 def _open_own(path: str, flags: int) -> int:

@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import DataError, UnreachableError
-from feedline.storage import patterns, remote, threads, versions
+from feedline.storage import remote, threads, versions
 from feedline.storage.options import StorageOptions as StorageOptions
 from feedline.storage.options import labelled as labelled
 from feedline.storage.patterns import Path as Path
 from feedline.storage.patterns import Paths as Paths
+from feedline.storage.patterns import exists as exists
 from feedline.storage.patterns import expand as expand
 from feedline.storage.patterns import located as located
 from feedline.storage.patterns import matched as matched
@@ -30,6 +31,9 @@ from feedline.storage.urls import shown as shown
 from feedline.storage.urls import split_query as split_query
 
 T = TypeVar("T")
+# A file, and the offsets of a first byte and of the one after the last.
+Range = tuple[str, int, int]
+_Target = tuple[int, NDArray[Any]]
 
 
 def _with_descriptor(path: str, action: Callable[[int], T]) -> T:
@@ -87,19 +91,16 @@ class _SteadyFile(io.FileIO):
             raise versions.changed(self._path)
 
 
-def exists(path: str) -> bool:
-    if not is_url(path):
-        return os.path.isfile(path)
-    return (stat := patterns.stat_if_there(path)) is not None and not stat.is_folder
+def local_status(path: str) -> os.stat_result:
+    return retried(path, lambda: os.stat(path))
 
 
-def pinned(path: str) -> str:
+def pinned(path: str) -> versions.PinnedPath:
     """The path of the file as it is now. Reading another version there raises `FileChanged`."""
     if type(path) is versions.PinnedPath:
         return path
-    if is_url(path):
-        return versions.PinnedPath(path, versions.recent(path))
-    return versions.PinnedPath(path, versions.local_stat(retried(path, lambda: os.stat(path))))
+    stat = versions.recent(path) if is_url(path) else versions.local_stat(local_status(path))
+    return versions.PinnedPath(path, stat)
 
 
 def all_pinned(paths: Sequence[str]) -> list[str]:
@@ -108,22 +109,18 @@ def all_pinned(paths: Sequence[str]) -> list[str]:
 
 def check_mapped(path: str) -> None:
     """For a pinned local file that is read through a memory map, which shows every change."""
-    versions.check_local(path, retried(path, lambda: os.stat(path)))
+    versions.check_local(path, local_status(path))
 
 
 def size_of(path: str) -> int:
-    if type(path) is versions.PinnedPath and is_url(path):
-        return remote.size_in(path, path.stat)
-    if not is_url(path):
-        return retried(path, lambda: os.path.getsize(path))
-    return remote.size_in(path, versions.recent(path))
+    return remote.size_in(path, pinned(path).stat) if is_url(path) else local_status(path).st_size
 
 
 def version(path: str) -> str:
     """A text that changes when the file does. If the server gives no sign, it always does."""
     if is_url(path):
         return versions.recent(path).version or secrets.token_hex(8)
-    stat = retried(path, lambda: os.stat(path))
+    stat = local_status(path)
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
@@ -164,11 +161,6 @@ def reading(path: str) -> Iterator[BinaryIO]:
     except OSError as error:
         problem = f"can't be read ({error}). Check its disk."
         raise UnreachableError(f"{shown(path)} {problem}") from error
-
-
-# A file, and the offsets of a first byte and of the one after the last.
-Range = tuple[str, int, int]
-_Target = tuple[int, NDArray[Any]]
 
 
 def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
@@ -219,13 +211,10 @@ def read_into(targets: Sequence[tuple[str, int, NDArray[Any]]]) -> None:
     def unfilled(own: list[_Target], descriptor: int) -> list[_Target]:
         return [(at, a) for at, a in own if os.preadv(descriptor, [a.data], at) < a.nbytes]
 
-    rest = [
-        (path, start, array)
-        for path, own in by_file.items()
-        for start, array in (
-            own if is_url(path) else _with_descriptor(path, partial(unfilled, own))
-        )
-    ]
-    ranges = [(path, start, start + array.nbytes) for path, start, array in rest]
-    for (_, _, array), data in zip(rest, read_exactly(ranges) if rest else (), strict=True):
+    ranges, arrays = [], []
+    for path, own in by_file.items():
+        for start, array in own if is_url(path) else _with_descriptor(path, partial(unfilled, own)):
+            ranges.append((path, start, start + array.nbytes))
+            arrays.append(array)
+    for array, data in zip(arrays, read_exactly(ranges), strict=True):
         array[:] = np.frombuffer(data, array.dtype)

@@ -1,10 +1,11 @@
-"""A source's `storage_options`, which go to fsspec with each request for its files.
+"""A user's options for storage, and their way to the code that reads files.
 
-A source marks its URLs with a label for the options, as in `options1f2e3d4c5b6a+s3://bucket/a`.
-The paths that it derives from them, such as an index's or a listing's, then have the label too,
-and two sources may read one bucket name at two endpoints. No path holds the options themselves.
+A source's `storage_options` go to fsspec with each request for its files. The source marks its URLs
+with a label for them, as in `options1f2e3d4c5b6a+s3://bucket/a`. The paths that it derives from
+those, such as an index's or a listing's, then have the label too, and two sources may read one
+bucket name at two endpoints. No path holds the options themselves.
 
-MERGED: A loader's arguments for the disk cache, and their way to the code that reads files.
+A loader's arguments for the disk cache reach its tasks in `job_epoch`.
 """
 
 import hashlib
@@ -60,14 +61,13 @@ def _keep_secrets(options: Mapping[str, Any]) -> None:
     """A server may quote them. An endpoint's or a region's name must stay in messages."""
     for name, value in options.items():
         # aiohttp's BasicAuth and Google's key files also name a user or a project, as paths do.
-        is_record = hasattr(value, "_asdict") or (
-            isinstance(value, Mapping) and "client_id" in value
-        )
+        fields = value._asdict() if hasattr(value, "_asdict") else value
+        is_record = fields is not value or (isinstance(value, Mapping) and "client_id" in value)
         if _SECRET_NAME.search(str(name)) and not is_record:
             # A server may quote a header's token without the "Bearer" before it.
             keep_secret([value, value.removeprefix("Bearer ")] if isinstance(value, str) else value)
-        elif is_record or isinstance(value, Mapping):
-            _keep_secrets(value if isinstance(value, Mapping) else value._asdict())
+        elif isinstance(fields, Mapping):
+            _keep_secrets(fields)
 
 
 def labelled(owner: str, paths: P, options: StorageOptions) -> P:

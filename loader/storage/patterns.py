@@ -10,6 +10,7 @@ from itertools import islice
 
 from feedline.errors import ArgumentError, DataError, UnreachableError
 from feedline.storage import threads, urls, versions
+from feedline.storage.options import StorageOptions, labelled
 from feedline.storage.urls import Stat, is_http, is_url, shown
 
 Path = str | os.PathLike[str]
@@ -20,18 +21,18 @@ _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
-def located(owner: str, path: Path) -> str:
+def located(owner: str, path: Path, options: StorageOptions = None) -> str:
     """A URL, or an absolute path, so that it means the same in every process.
 
     Every source begins with this or `matched`, and so sees remote files as they are now.
     """
     versions.forget()
-    return _absolute(_as_text(owner, path))
+    return _absolute(_as_text(owner, labelled(owner, path, options)))
 
 
-def expand(owner: str, paths: Paths) -> list[str]:
+def expand(owner: str, paths: Paths, options: StorageOptions = None) -> list[str]:
     """The files that these name, with `{000..127}`, `{a,b}` and globs written out."""
-    return [path for path, _ in matched(owner, paths)]
+    return [path for path, _ in matched(owner, labelled(owner, paths, options))]
 
 
 def matched(owner: str, paths: Paths) -> list[tuple[str, str]]:
@@ -75,12 +76,8 @@ def _absolute(text: str) -> str:
     return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
 
 
-def _without_query(path: str) -> str:
-    return path.partition("?")[0] if is_http(path) and is_url(path) else path
-
-
 def _folder_of(path: str) -> str:
-    return _without_query(path).rpartition("/")[0]
+    return (urls.split_query(path)[0] if is_http(path) else path).rpartition("/")[0]
 
 
 def _without_braces(pattern: str) -> Iterator[str]:
@@ -132,28 +129,30 @@ def _matches(owner: str, text: str) -> tuple[str, list[str]]:
 
 def _names_one_file(pattern: str) -> bool:
     """A URL without wildcards is taken on trust, so that naming many costs no request."""
-    if not is_url(pattern):
-        return os.path.isfile(pattern)
     if is_http(pattern):
-        return "*" not in _without_query(pattern)
-    if not _WILDCARD.search(shown(pattern)):
+        return "*" not in urls.split_query(pattern)[0]
+    if is_url(pattern) and not _WILDCARD.search(shown(pattern)):
         return not pattern.endswith("/")
-    return (stat := stat_if_there(pattern)) is not None and not stat.is_folder
+    return exists(pattern)
 
 
-def stat_if_there(url: str) -> Stat | None:
-    try:
-        return versions.recent(url)
-    except UnreachableError as error:
-        if urls.is_absent(error):
-            return None
-        raise
+def exists(path: str) -> bool:
+    """Whether it is a file."""
+    return _kind(path) == "file" if is_url(path) else os.path.isfile(path)
 
 
 def _is_folder(path: str) -> bool:
-    if not is_url(path):
-        return os.path.isdir(path)
-    return (stat := stat_if_there(path)) is not None and stat.is_folder
+    return _kind(path) == "folder" if is_url(path) else os.path.isdir(path)
+
+
+def _kind(url: str) -> str | None:
+    try:
+        return "folder" if versions.recent(url).is_folder else "file"
+    except UnreachableError as error:
+        # S3 refuses to tell of a missing file to those who may not list the bucket.
+        if vars(error).get("kind") in ("missing", "refused"):
+            return None
+        raise
 
 
 def _split(text: str, pattern: str) -> tuple[str, list[str]]:

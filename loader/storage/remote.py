@@ -45,6 +45,24 @@ _CHUNKS_AHEAD = 4
 _BEGINNING_CHUNKS, _BEGINNINGS_A_CACHE = 8, 64
 _IMPORTED_AT = time.time()
 
+# The least that a read asks the server for.
+_BUFFER_BYTES = 64 << 10
+# A reader that skips no more than this, as from one record's header to the next, goes straight on.
+_LARGEST_SKIP = 1 << 20
+# Chunks ahead in one file. It doubles whenever the reader has had to wait.
+_FIRST_AHEAD, _MOST_AHEAD = 2, 8
+# While the process holds so many chunks, each file gets only its current chunk and the next.
+_MOST_HELD = 16
+_CLOSING_SECONDS = 1
+# A file is opened with a version that is at most this old, so that `expect` can ask for it.
+_FRESH_SECONDS = 5
+
+# A request's latency costs more than this many bytes do, so short reads may be rounded out to it.
+PIECE_BYTES = 1 << 20
+PIECES_KEPT = 32
+# How much of its ranges a `RangesFile` holds at a time, over all of them.
+HELD_BYTES = 16 << 20
+
 _chunks_under_way, _files_under_way = threads.Prefetches(8), threads.Prefetches(12)
 
 
@@ -86,7 +104,7 @@ def read(url: str, offset: int, size: int | None) -> bytes:
         return version.read(offset, version.size if size is None else size)
     if disk_cache.current() and (stat := versions.recent(url)).size is not None:
         with contextlib.suppress(FileChanged):  # one request can't mix two versions
-            if (version := RemoteVersion(url, stat)).is_cached:
+            if (version := RemoteVersion(url, stat)).cache:
                 return version.read(offset, stat.size + 1 if size is None else size)
     return urls.fetch(url, offset, size).data
 
@@ -108,33 +126,26 @@ class RemoteVersion:
                 FeedlineWarning,
                 stacklevel=1,
             )
-        self._cache = cache if cache and stat.version and self.size <= cache.most_bytes else None
+        self.cache = cache if cache and stat.version and self.size <= cache.most_bytes else None
         self._job_began = job.began if job else _IMPORTED_AT
 
-    @property
-    def is_cached(self) -> bool:
-        return self._cache is not None
-
     def read(self, offset: int, size: int) -> bytes:
-        stop, end = offset + size, min(offset + size, self.size)
-        if end <= offset:
+        if (stop := min(offset + size, self.size)) <= offset:
             return b""
-        if not self._cache:
-            return self._fetch(offset, end - offset)
-        numbers = range(offset // CHUNK_BYTES, (end - 1) // CHUNK_BYTES + 1)
-        pieces = [self._cached_piece(number, offset, stop) for number in numbers]
+        if not self.cache:
+            return self._fetch(offset, stop - offset)
+        numbers = range(offset // CHUNK_BYTES, (stop - 1) // CHUNK_BYTES + 1)
+        parts = {number: self._overlap(number, offset, stop) for number in numbers}
+        pieces = [self.cache.get(self._key(n), self._length(n), *parts[n]) for n in numbers]
         missing = [number for number, piece in zip(numbers, pieces, strict=True) if not piece]
         # Looking once a chunk is enough to stay ahead of a reader that goes straight on.
         if (missing or offset <= numbers[-1] * CHUNK_BYTES) and not threads.is_making_source():
             self._fill_ahead(numbers.stop)
-        fetched = iter(threads.side_by_side(lambda n: self._new_piece(n, offset, stop), missing))
+        fetched = iter(threads.side_by_side(lambda n: self._new_piece(n, *parts[n]), missing))
         return b"".join([piece or next(fetched) for piece in pieces])
 
     def chunk(
-        self,
-        number: int,
-        on_arrival: Callable[[bytes], object] = id,
-        spared_since: float = math.inf,
+        self, number: int, spared_since: float = math.inf, on_arrival: Callable[[bytes], Any] = id
     ) -> bytes:
         """`on_arrival` gets a download before it is written to the cache."""
 
@@ -142,20 +153,20 @@ class RemoteVersion:
             on_arrival(data := self._fetch(number * CHUNK_BYTES, self._length(number)))
             return data
 
-        if not self._cache:
+        if not self.cache:
             return download()
         key, length = self._key(number), self._length(number)
-        return self._cache.get_or_make(key, download, length, spared_since)
+        return self.cache.get_or_make(key, download, length, spared_since)
 
     def has_cached(self, number: int) -> bool:
-        return bool(self._cache and self._cache.has(self._key(number)))
+        return bool(self.cache and self.cache.has(self._key(number)))
 
     def open_cached(self, number: int) -> io.FileIO | None:
-        return self._cache.open(self._key(number), self._length(number)) if self._cache else None
+        return self.cache.open(self._key(number), self._length(number)) if self.cache else None
 
     def keep_beginning(self) -> None:
-        if self._cache:
-            most = self._cache.most_bytes // (_BEGINNINGS_A_CACHE * CHUNK_BYTES)
+        if self.cache:
+            most = self.cache.most_bytes // (_BEGINNINGS_A_CACHE * CHUNK_BYTES)
             for number in range(min(self.chunks, _BEGINNING_CHUNKS, most)):
                 if not self.has_cached(number):
                     self.chunk(number)
@@ -171,30 +182,24 @@ class RemoteVersion:
         start = max(offset - number * CHUNK_BYTES, 0)
         return start, min(stop - number * CHUNK_BYTES, self._length(number)) - start
 
-    def _cached_piece(self, number: int, offset: int, stop: int) -> bytes | None:
-        assert self._cache
-        start, size = self._overlap(number, offset, stop)
-        return self._cache.get(self._key(number), self._length(number), start, size)
-
-    def _new_piece(self, number: int, offset: int, stop: int) -> bytes:
-        assert self._cache
-        (start, size), length = self._overlap(number, offset, stop), self._length(number)
+    def _new_piece(self, number: int, start: int, size: int) -> bytes:
+        assert self.cache
+        length = self._length(number)
         if 2 * size >= length:
             return self.chunk(number)[start : start + size]
         # A small read evicts nothing that its job uses. With more data than room, each of a
         # shuffle's records would otherwise cost a whole chunk.
-        if not threads.is_making_source() and self._cache.has_room(length, self._job_began):
-            return self.chunk(number, spared_since=self._job_began)[start : start + size]
+        if not threads.is_making_source() and self.cache.has_room(length, self._job_began):
+            return self.chunk(number, self._job_began)[start : start + size]
         return self._fetch(number * CHUNK_BYTES + start, size)
 
     def _fill_ahead(self, first: int) -> None:
-        assert self._cache
+        assert self.cache
         for number in range(first, min(first + _CHUNKS_AHEAD, self.chunks)):
-            if _chunks_under_way.admits(key := self._key(number)) and not self._cache.has(key):
-                if not self._cache.has_room(self._length(number), self._job_began):
+            if _chunks_under_way.admits(key := self._key(number)) and not self.cache.has(key):
+                if not self.cache.has_room(self._length(number), self._job_began):
                     return
-                fetch = partial(self.chunk, number, spared_since=self._job_began)
-                _chunks_under_way.start(key, fetch)
+                _chunks_under_way.start(key, self.chunk, number, self._job_began)
 
     def _fetch(self, offset: int, size: int) -> bytes:
         """The store is asked for the version only where a reply doesn't show it."""
@@ -208,32 +213,15 @@ class RemoteVersion:
         return data
 
 
-# The least that a read asks the server for.
-_BUFFER_BYTES = 64 << 10
-# A reader that skips no more than this, as from one record's header to the next, goes straight on.
-_LARGEST_SKIP = 1 << 20
-# Chunks ahead in one file. It doubles whenever the reader has had to wait.
-_FIRST_AHEAD, _MOST_AHEAD = 2, 8
-# While the process holds so many chunks, each file gets only its current chunk and the next.
-_MOST_HELD = 16
-_CLOSING_SECONDS = 1
-# A file is opened with a version that is at most this old, so that `expect` can ask for it.
-_FRESH_SECONDS = 5
-
-
 def opened(url: str) -> BinaryIO:
     return io.BufferedReader(_Stream(_fresh(url)), _BUFFER_BYTES)
 
 
 def expect(here: list[str], anywhere: list[str]) -> None:
     """Prepare in the background for files that this process, or any, will soon open."""
-
-    def prepare(url: str) -> None:
-        _fresh(url).keep_beginning()
-
     for url in here + anywhere if disk_cache.current() else here:
         if _files_under_way.admits(url):
-            _files_under_way.start(url, partial(prepare, url))
+            _files_under_way.start(url, lambda url: _fresh(url).keep_beginning(), url)
 
 
 def _fresh(url: str) -> RemoteVersion:
@@ -243,7 +231,7 @@ def _fresh(url: str) -> RemoteVersion:
 class _Download:
     def __init__(self, version: RemoteVersion, number: int) -> None:
         self._arrived = Future[bytes]()
-        self.stored = threads.started(version.chunk, number, self._arrived.set_result)
+        self.stored = threads.started(version.chunk, number, math.inf, self._arrived.set_result)
         _held.add(self)
 
     def soonest(self) -> bytes:
@@ -344,13 +332,6 @@ class _Stream(_Seekable):
         data = download.soonest() if self._last_stop < 0 else download.stored.result()
         self._downloads[number] = download
         return data
-
-
-# A request's latency costs more than this many bytes do, so short reads may be rounded out to it.
-PIECE_BYTES = 1 << 20
-PIECES_KEPT = 32
-# How much of its ranges a `RangesFile` holds at a time, over all of them.
-HELD_BYTES = 16 << 20
 
 
 def all_fit(sizes: Iterable[int]) -> bool:

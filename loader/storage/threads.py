@@ -70,9 +70,9 @@ class Prefetches(set[str]):
     def admits(self, key: str) -> bool:
         return key not in self and len(self) < self._most
 
-    def start(self, key: str, fetch: Callable[[], object]) -> None:
+    def start(self, key: str, fetch: Callable[..., object], *arguments: Any) -> None:
         self.add(key)
-        started(fetch).add_done_callback(lambda _: self.discard(key))
+        started(fetch, *arguments).add_done_callback(lambda _: self.discard(key))
 
 
 def side_by_side(function: Callable[[S], T], items: Sequence[S]) -> list[T]:

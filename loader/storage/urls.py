@@ -1,6 +1,5 @@
 """The requests that are made of a remote store, through fsspec. All are retried alike."""
 
-import itertools
 import os
 import random
 import re
@@ -15,69 +14,6 @@ from feedline.errors import DataError, FeedlineError, OutageError, UnreachableEr
 from feedline.protocol.errors import public_url
 from feedline.storage import clients, failures
 from feedline.storage.options import unlabelled
-
-
-class Reply(NamedTuple):
-    data: bytes
-    # The ETag or time of the file that the bytes are from, if the store's client tells it.
-    mark: str = ""
-    # False if only the closing of the connection ended it, as a cut would.
-    is_delimited: bool = True
-    # Whether the server has sent the file from its beginning, whatever range it was asked for.
-    is_whole: bool = False
-
-
-def _reply(system: Any, url: str, inner: str, offset: int, size: int | None) -> Reply:
-    """`system` and `inner` are fsspec's file system for the URL, and the path within it."""
-    try:
-        return _request(system, clients.scheme_of(url), inner, offset, size and offset + size)
-    except Exception as error:
-        if failures.of(error).status == failures.PAST_THE_END:
-            return Reply(b"")
-        raise
-
-
-def _request(system: Any, scheme: str, inner: str, offset: int, stop: int | None) -> Reply:
-    if scheme in clients.S3:
-        sync = lazy.require("fsspec.asyn", "remote").sync
-        reply: Reply = sync(system.loop, _from_s3, system, inner, offset, stop)
-        return reply
-    if isinstance(system, clients.Repository):
-        response, mark = system.download(offset, stop)
-        return _of_http(response.content, mark, response.status_code, response.headers)
-    # Plain HTTP may not know ranges.
-    start = offset if offset or not scheme.endswith(clients.HTTP) else None
-    # The Hub's buckets are read through a file object, which would fetch 5 MiB more.
-    options = {"cache_type": "none"} if scheme == "hf" else {}
-    seen: list[Any] = []
-    token = clients.responses.set(seen)
-    try:
-        data = bytes(system.cat_file(inner, start=start, end=stop, **options))
-    finally:
-        clients.responses.reset(token)
-    if not seen or scheme not in clients.HTTP + clients.GCS:
-        return Reply(data)
-    headers = seen[-1].headers
-    mark = headers.get("ETag") or headers.get("Last-Modified", "")
-    return _of_http(data, mark, seen[-1].status, headers)
-
-
-def _of_http(data: bytes, mark: str, status: int, headers: Any) -> Reply:
-    is_delimited = "Content-Length" in headers or "Transfer-Encoding" in headers
-    return Reply(data, mark, is_delimited, status == 200 and "Content-Range" not in headers)
-
-
-async def _from_s3(system: Any, inner: str, offset: int, stop: int | None) -> Reply:
-    """As s3fs's `cat_file`, which keeps the ETag to itself."""
-    bucket, key, version = system.split_path(inner)
-    options = system.req_kw | {"Range": f"bytes={offset}-{stop - 1 if stop else ''}"}
-    options |= {"VersionId": version} if version else {}
-    response = await system._call_s3("get_object", Bucket=bucket, Key=key, **options)
-    try:
-        return Reply(await response["Body"].read(), response.get("ETag", ""))
-    finally:
-        response["Body"].close()
-
 
 T = TypeVar("T")
 
@@ -111,12 +47,22 @@ class Stat(NamedTuple):
         return self.version == " ".join([str(self.size), mark.strip('"')])
 
 
+class Reply(NamedTuple):
+    data: bytes
+    # The ETag or time of the file that the bytes are from, if the store's client tells it.
+    mark: str = ""
+    # False if only the closing of the connection ended it, as a cut would.
+    is_delimited: bool = True
+    # Whether the server has sent the file from its beginning, whatever range it was asked for.
+    is_whole: bool = False
+
+
 def is_url(path: str) -> bool:
     return "://" in path
 
 
 def is_http(path: str) -> bool:
-    return path.partition("://")[0].lower().endswith(("http", "https"))
+    return is_url(path) and path.partition("://")[0].lower().endswith(clients.HTTP)
 
 
 def split_query(path: str) -> tuple[str, str]:
@@ -174,8 +120,9 @@ os.register_at_fork(after_in_child=_forget_fsspec_loop)
 
 def retried(path: str, action: Callable[[], T]) -> T:
     """Do `action`, again if a URL's server fails. Raises DataError if the file can't be had."""
-    outages, throttled, began = 0, 0.0, time.monotonic()
-    for tries in itertools.count(1):
+    tries, outages, throttled, began = 0, 0, 0.0, time.monotonic()
+    while True:
+        tries += 1
         try:
             return action()
         except (FeedlineError, MemoryError):
@@ -183,9 +130,8 @@ def retried(path: str, action: Callable[[], T]) -> T:
         except Exception as error:  # each client library has its own types
             if not is_url(path):
                 reason = getattr(error, "strerror", None) or type(error).__name__
-                raise UnreachableError(
-                    f"{path} can't be read ({reason}). Check the path."
-                ) from error
+                problem = f"{path} can't be read ({reason}). Check the path."
+                raise UnreachableError(problem) from error
             # The client's error isn't kept as a cause: it may hold passwords and signed URLs.
             failure = failures.of(error)
         problem = f"{shown(path)} can't be read ({failure.reason})"
@@ -206,12 +152,6 @@ def retried(path: str, action: Callable[[], T]) -> T:
             raise OutageError(f"{problem}{effort if tries > 1 else ''}{asked}. {failure.remedy}")
         # Otherwise all workers would come back at the same moment.
         time.sleep(pause + _jitter.uniform(0, min(pause, _LONGEST_PAUSE) / 4))
-    raise AssertionError
-
-
-def is_absent(error: UnreachableError) -> bool:
-    """S3 refuses to tell of a missing file to those who may not list the bucket."""
-    return vars(error).get("kind") in ("missing", "refused")
 
 
 def stat(url: str) -> Stat:
@@ -281,3 +221,55 @@ def fetch(url: str, offset: int, size: int | None) -> Reply:
     if (offset and reply.is_whole) or (size is not None and len(reply.data) > size):
         raise DataError(f"The server can't send parts of {shown(url)}. Download it first.")
     return reply
+
+
+def _reply(system: Any, url: str, inner: str, offset: int, size: int | None) -> Reply:
+    """`system` and `inner` are fsspec's file system for the URL, and the path within it."""
+    try:
+        return _request(system, clients.scheme_of(url), inner, offset, size and offset + size)
+    except Exception as error:
+        if failures.of(error).status == failures.PAST_THE_END:
+            return Reply(b"")
+        raise
+
+
+def _request(system: Any, scheme: str, inner: str, offset: int, stop: int | None) -> Reply:
+    if scheme in clients.S3:
+        sync = lazy.require("fsspec.asyn", "remote").sync
+        reply: Reply = sync(system.loop, _from_s3, system, inner, offset, stop)
+        return reply
+    if isinstance(system, clients.Repository):
+        response, mark = system.download(offset, stop)
+        return _of_http(response.content, mark, response.status_code, response.headers)
+    # Plain HTTP may not know ranges.
+    start = offset if offset or not scheme.endswith(clients.HTTP) else None
+    # The Hub's buckets are read through a file object, which would fetch 5 MiB more.
+    options = {"cache_type": "none"} if scheme == "hf" else {}
+    seen: list[Any] = []
+    token = clients.responses.set(seen)
+    try:
+        data = bytes(system.cat_file(inner, start=start, end=stop, **options))
+    finally:
+        clients.responses.reset(token)
+    if not seen or scheme not in clients.HTTP + clients.GCS:
+        return Reply(data)
+    headers = seen[-1].headers
+    mark = headers.get("ETag") or headers.get("Last-Modified", "")
+    return _of_http(data, mark, seen[-1].status, headers)
+
+
+def _of_http(data: bytes, mark: str, status: int, headers: Any) -> Reply:
+    is_delimited = "Content-Length" in headers or "Transfer-Encoding" in headers
+    return Reply(data, mark, is_delimited, status == 200 and "Content-Range" not in headers)
+
+
+async def _from_s3(system: Any, inner: str, offset: int, stop: int | None) -> Reply:
+    """As s3fs's `cat_file`, which keeps the ETag to itself."""
+    bucket, key, version = system.split_path(inner)
+    options = system.req_kw | {"Range": f"bytes={offset}-{stop - 1 if stop else ''}"}
+    options |= {"VersionId": version} if version else {}
+    response = await system._call_s3("get_object", Bucket=bucket, Key=key, **options)
+    try:
+        return Reply(await response["Body"].read(), response.get("ETag", ""))
+    finally:
+        response["Body"].close()

@@ -21,6 +21,8 @@ _MOST_ASKED = 100_000
 
 _known: dict[str, tuple[Stat, JobEpoch | None, float]] = {}
 _listed: dict[str, Future[None]] = {}
+# For a service's worker, the version of its own copy of each pinned file.
+_own_copies: dict[tuple[str, Stat], Stat] = {}
 
 
 def forget() -> None:
@@ -48,13 +50,9 @@ def current(url: str) -> Stat:
 
 
 def recent(url: str, seconds: float = _TRUSTED_SECONDS) -> Stat:
+    is_new = threads.is_making_source() and url not in _known
     # A pattern is asked for as a file before it is listed.
-    if (
-        threads.is_making_source()
-        and url not in _known
-        and clients.is_repository(url)
-        and "*" not in url
-    ):
+    if is_new and clients.is_repository(url) and "*" not in url:
         _note_neighbours(url)
     if known := _known.get(url):
         stat, learnt_for, learnt_at = known
@@ -74,10 +72,6 @@ def _note_neighbours(url: str) -> None:
         finally:
             own.set_result(None)
     listed.result()
-
-
-# For a service's worker, the version of its own copy of each pinned file.
-_own_copies: dict[tuple[str, Stat], Stat] = {}
 
 
 class FileChanged(UnreachableError):
