@@ -1,6 +1,6 @@
-"""What file sources share: the list of their files, an index of their rows, and `columns=`.
+"""What file sources share: the list of their files, `columns=`, and random access to their rows.
 
-MERGED: Random access to files whose records are ranges of bytes, which a scan finds.
+Where records are ranges of bytes, `scanned` finds them and `ScannedIndex` reads them.
 """
 
 import os
@@ -18,15 +18,17 @@ from feedline.datasets.lines import scans
 from feedline.errors import ArgumentError, DataError
 from feedline.ops.sources import FileList, FromFiles
 from feedline.storage import files, options, versions
-from feedline.storage.files import read_exactly
+
+T = TypeVar("T")
+# So many names of columns are shown in a message.
+_LISTED = 200
 
 
 def file_list(paths: Iterable[str]) -> FileList:
     """It asks no server, so a remote file has a size only if making the source has learnt it."""
-    listed = list(paths)
-    return FileList(
-        list(map(files.shown, listed)), list(map(_size, listed)), options.carriers(listed)
-    )
+    paths = list(paths)
+    shown = list(map(files.shown, paths))
+    return FileList(shown, list(map(_size, paths)), options.carriers(paths))
 
 
 def files_of_blocks(blocks: Sequence[Any], read: Any) -> FileList | None:
@@ -45,6 +47,40 @@ def _size(path: str) -> int | None:
         return os.path.getsize(path)
     except OSError:  # reading it will say so
         return None
+
+
+def checked_columns(owner: str, columns: Sequence[str] | None) -> list[str] | None:
+    if columns is None:
+        return None
+    if isinstance(columns, str) or not len(columns):
+        raise ArgumentError(
+            f"{owner}: columns must be a list of one or more names, not {columns!r}."
+        )
+    return list(columns)
+
+
+def listed(names: Sequence[str]) -> str:
+    others = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return f"{list(names[:_LISTED])}{others}"
+
+
+def chosen(path: str, names: Sequence[str], columns: list[str] | None) -> list[str]:
+    """The `columns`, which must be among this file's `names`, or without them all of those."""
+    known = set(names)
+    if missing := [name for name in columns or () if name not in known]:
+        raise DataError(f"{files.shown(path)} has {listed(names)}, not {missing}. Check columns=.")
+    return list(columns or names)
+
+
+class Recent(Generic[T]):
+    """`get` is `function` with its `most` latest results kept. Pickling leaves those behind."""
+
+    def __init__(self, function: Callable[..., T], most: int) -> None:
+        self._arguments = function, most
+        self.get: Callable[..., T] = lru_cache(most)(function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, self._arguments
 
 
 class IndexedFiles(FromFiles):
@@ -84,46 +120,6 @@ class IndexedFiles(FromFiles):
         return files.shown(self._paths[number]), row
 
 
-_LISTED = 200
-
-
-def checked_columns(owner: str, columns: Sequence[str] | None) -> list[str] | None:
-    if columns is None:
-        return None
-    if isinstance(columns, str) or not len(columns):
-        raise ArgumentError(
-            f"{owner}: columns must be a list of one or more names, not {columns!r}."
-        )
-    return list(columns)
-
-
-def listed(names: Sequence[str]) -> str:
-    others = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return f"{list(names[:_LISTED])}{others}"
-
-
-def chosen(path: str, names: Sequence[str], columns: list[str] | None) -> list[str]:
-    """The `columns`, which must be among this file's `names`, or without them all of those."""
-    known = set(names)
-    if missing := [name for name in columns or () if name not in known]:
-        raise DataError(f"{files.shown(path)} has {listed(names)}, not {missing}. Check columns=.")
-    return list(columns or names)
-
-
-T = TypeVar("T")
-
-
-class Recent(Generic[T]):
-    """`get` is `function` with its `most` latest results kept. Pickling leaves those behind."""
-
-    def __init__(self, function: Callable[..., T], most: int) -> None:
-        self._arguments = function, most
-        self.get: Callable[..., T] = lru_cache(most)(function)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, self._arguments
-
-
 class Scan(NamedTuple):
     """Where a file's records begin and end, as pairs of int64, and what stopped the search."""
 
@@ -153,9 +149,9 @@ def scanned(
         progress.files += 1
         return Scan(extents.tobytes(), damage)
 
-    options = {"unicode_errors": "surrogateescape"}
-    packed = scans.kept(owner, paths, lambda: msgpack.packb(list(map(scan, paths)), **options))
-    return [Scan(*fields) for fields in msgpack.unpackb(packed, **options)]
+    escaping = {"unicode_errors": "surrogateescape"}
+    packed = scans.kept(owner, paths, lambda: msgpack.packb(list(map(scan, paths)), **escaping))
+    return [Scan(*fields) for fields in msgpack.unpackb(packed, **escaping)]
 
 
 class ScannedIndex(IndexedFiles):
@@ -180,7 +176,7 @@ class ScannedIndex(IndexedFiles):
             if not stop:
                 raise DataError(self._damage[number])
             ranges.append((self._paths[number], start, stop))
-        found = zip(ranges, read_exactly(ranges), strict=True)
+        found = zip(ranges, files.read_exactly(ranges), strict=True)
         return [self._parse(path, start, data) for (path, start, _), data in found]
 
     def _locate(self, index: int) -> str:

@@ -71,8 +71,7 @@ class ImageFolder(_ImageFiles):
     """
 
     def __init__(self, root: files.Path, *, storage_options: files.StorageOptions = None) -> None:
-        root = files.labelled("ImageFolder", root, storage_options)
-        root = files.located("ImageFolder", root).rstrip("/")
+        root = files.located("ImageFolder", root, storage_options).rstrip("/")
         folders, paths = _remote_tree(root) if files.is_url(root) else _local_tree(root)
         self.classes = sorted(folders)
         images = _images(root, paths)
@@ -94,9 +93,8 @@ class ImageFolder(_ImageFiles):
         super().__init__(root, [path for _, path in labelled], labels, {})
 
     def _may_have_had(self, length: int) -> bool:
-        return length == sum(
-            bool(_FIRST_EXTENSIONS.search(path)) for path in map(self._path, range(len(self)))
-        )
+        paths = map(self._path, range(len(self)))
+        return length == sum(1 for path in paths if _FIRST_EXTENSIONS.search(path))
 
 
 def _images(root: str, paths: list[str]) -> list[str]:
@@ -110,9 +108,8 @@ def _images(root: str, paths: list[str]) -> list[str]:
     readable = tuple(f".{name}" for name in readable_extensions()) if others else ()
     rarer = [path for path in others if path.lower().endswith(readable)]
     stems = {path.rpartition(".")[0] for path in rarer}
-    if unread := [
-        p for p in others if _OTHER_IMAGES.search(p) and p.rpartition(".")[0] not in stems
-    ]:
+    unread = [p for p in others if _OTHER_IMAGES.search(p) and p.rpartition(".")[0] not in stems]
+    if unread:
         raise DataError(
             f"{files.shown(root)}/{min(unread)} is an image in a format that vision.Decode can't "
             f"read, and there are {len(unread):,} such. Convert them or move them away, or list "
@@ -172,9 +169,7 @@ class ImageList(_ImageFiles):
         if isinstance(paths, str | os.PathLike):
             if labels is not None:
                 raise ArgumentError("ImageList: a .lst file has its own labels. Leave labels out.")
-            listing = files.located(
-                "ImageList", files.labelled("ImageList", paths, storage_options)
-            )
+            listing = files.located("ImageList", paths, storage_options)
             names, given, faults = _read_listing(listing, text.codec("ImageList", encoding))
             root = posixpath.dirname(listing) if root is None else root
         else:

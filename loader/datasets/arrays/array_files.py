@@ -24,22 +24,9 @@ from feedline.pipes.pipe import Pipe
 from feedline.storage import files
 
 # NumPy parses a header as Python, and lets these through if it is damaged.
-HEADER_ERRORS = ValueError, TypeError, SyntaxError, TokenError, OverflowError, RecursionError
+NPY_HEADER_ERRORS = ValueError, TypeError, SyntaxError, TokenError, OverflowError, RecursionError
 # More than the longest header that NumPy takes.
-_HEAD_BYTES = 1 << 16
-
-
-def read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """The shape, whether the order is Fortran's, and the dtype. The data follows in `file`."""
-    formats = np.lib.format
-    is_first = formats.read_magic(file) == (1, 0)
-    return (formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0)(file)
-
-
-def mapped(path: str) -> Any:
-    with open(path, "rb") as file:  # NumPy would allocate whatever length the header claims
-        read_header(io.BytesIO(file.read(_HEAD_BYTES)))
-    return np.lib.format.open_memmap(path, "r")
+_NPY_HEAD_BYTES = 1 << 16
 
 
 _DTYPES: dict[int, np.dtype[Any]] = {
@@ -98,7 +85,7 @@ def write_idx(path: str | os.PathLike[str], array: ArrayLike) -> None:
 
 
 def _read_array(stream: io.BufferedIOBase, path: str, most_bytes: int) -> NDArray[Any]:
-    dtype, shape = _read_header(stream, path)
+    dtype, shape = _read_idx_header(stream, path)
     size = math.prod(shape) * dtype.itemsize
     promise = f"its header promises {size:,} bytes of {dtype.name} in the shape {shape}"
     if size > most_bytes:
@@ -123,7 +110,7 @@ def _read_array(stream: io.BufferedIOBase, path: str, most_bytes: int) -> NDArra
     return array.astype(dtype.newbyteorder("="), copy=False)
 
 
-def _read_header(stream: io.BufferedIOBase, path: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _read_idx_header(stream: io.BufferedIOBase, path: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
     def read(size: int) -> bytes:
         content = stream.read(size)
         if len(content) < size:
@@ -144,7 +131,7 @@ class IDX(Pipe):
     """The rows of an IDX file, plain or gzipped. It is read into memory, which workers share."""
 
     def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
-        path = files.located("IDX", files.labelled("IDX", path, storage_options))
+        path = files.located("IDX", path, storage_options)
         super().__init__(_rows(path, read_idx(path)))
 
 
@@ -152,10 +139,10 @@ class Npy(Pipe):
     """The rows of a .npy file. A local one is mapped into memory, and a remote one downloaded."""
 
     def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
-        path = files.located("Npy", files.labelled("Npy", path, storage_options))
+        path = files.located("Npy", path, storage_options)
         try:
-            array = _downloaded(path) if files.is_url(path) else mapped(path)
-        except (OSError, *HEADER_ERRORS) as error:
+            array = _downloaded(path) if files.is_url(path) else _mapped(path)
+        except (OSError, *NPY_HEADER_ERRORS) as error:
             raise DataError(
                 f"{files.shown(path)} can't be read as one array: {error}. It must be a whole file "
                 "from numpy.save, with no Python objects in it."
@@ -163,9 +150,22 @@ class Npy(Pipe):
         super().__init__(_rows(path, array))
 
 
+def read_npy_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the dtype. The data follows in `file`."""
+    formats = np.lib.format
+    is_first = formats.read_magic(file) == (1, 0)
+    return (formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0)(file)
+
+
+def _mapped(path: str) -> Any:
+    with open(path, "rb") as file:  # NumPy would allocate whatever length the header claims
+        read_npy_header(io.BytesIO(file.read(_NPY_HEAD_BYTES)))
+    return np.lib.format.open_memmap(path, "r")
+
+
 def _downloaded(url: str) -> Any:
     file = io.BytesIO(content := files.read(url))
-    shape, is_fortran, dtype = read_header(file)
+    shape, is_fortran, dtype = read_npy_header(file)
     # Unlike `numpy.load`, this doesn't allocate whatever size a damaged header claims.
     flat = np.frombuffer(content, dtype, math.prod(shape), file.tell())
     return flat.reshape(shape, order="F" if is_fortran else "C")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from feedline.datasets.arrays import array_files
+from feedline.datasets.arrays.array_files import NPY_HEADER_ERRORS, read_npy_header
 from feedline.errors import ArgumentError, DataError
 from feedline.storage import compression, files
 from feedline.storage.files import Range, read_exactly
@@ -25,6 +25,13 @@ _LLMC_HEADER = 1024
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 # Its other files, which hold models or evaluation records, also begin with a date.
 _LLMC_MAGICS = range(20240101, 20300101)
+
+LARGEST_DOCUMENT = 1 << 30
+_INDEX_MAGIC = b"MMIDIDX\0\0"
+# The magic, the version, the type's code, and the counts of sequences and of boundaries.
+_HEADER = struct.Struct("<9sQBQQ")
+_INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_REMEDY = "Copy both files again, from the same run of preprocessing."
 
 
 class TokenFile(NamedTuple):
@@ -41,7 +48,7 @@ class TokenFile(NamedTuple):
 def token_file(path: str, dtype: np.dtype[Any] | None) -> TokenFile:
     """It goes by the content, since some files named .npy are flat. `dtype` is for flat files."""
     shown, size = files.shown(path), files.size_of(path := files.pinned(path))
-    if compression.by_suffix(shown):
+    if compression.is_compressed(path):
         raise DataError(f"{shown} is compressed, so it has no random access. Unpack it.")
     head = files.read(path, 0, min(size, _HEAD_BYTES))
     found = _npy(path, head) or _llmc(path, head)
@@ -71,8 +78,8 @@ def _npy(path: str, head: bytes) -> TokenFile | None:
     if not head.startswith(np.lib.format.MAGIC_PREFIX):
         return None
     try:
-        shape, _, dtype = array_files.read_header(file)
-    except array_files.HEADER_ERRORS as error:
+        shape, _, dtype = read_npy_header(file)
+    except NPY_HEADER_ERRORS as error:
         raise DataError(f"{shown} has a damaged header ({error}). Copy it again.") from error
     if len(shape) != 1 or dtype.kind not in "iu":
         raise DataError(
@@ -95,14 +102,6 @@ def _llmc(path: str, head: bytes) -> TokenFile | None:
             "are not those of a token file. Leave it out, or copy it again."
         )
     return None
-
-
-LARGEST_DOCUMENT = 1 << 30
-_MAGIC = b"MMIDIDX\0\0"
-# The magic, the version, the type's code, and the counts of sequences and of boundaries.
-_HEADER = struct.Struct("<9sQBQQ")
-_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_REMEDY = "Copy both files again, from the same run of preprocessing."
 
 
 class Index(NamedTuple):
@@ -133,16 +132,16 @@ def read_index(path: str, data_path: str) -> Index:
     path, data_path = files.pinned(path), files.pinned(data_path)
     shown, size = files.shown(path), files.size_of(path)
     head = files.read(path, 0, min(size, _HEADER.size))
-    if len(head) < _HEADER.size or not head.startswith(_MAGIC):
+    if len(head) < _HEADER.size or not head.startswith(_INDEX_MAGIC):
         raise DataError(
             f"{shown} is no Megatron index, which begins with MMIDIDX. Copy it again; or, for "
             "windows, move it away and pass dtype=."
         )
     _, version, code, sequences, boundaries = _HEADER.unpack(head)
-    if version != 1 or code not in _TYPES:
+    if version != 1 or code not in _INDEX_TYPES:
         raise DataError(
             f"{shown} has version {version} and type code {code}, but only version 1 and the "
-            f"integer types {list(_TYPES)} are known. Write it with megatron-core; or, for "
+            f"integer types {list(_INDEX_TYPES)} are known. Write it with megatron-core; or, for "
             "windows, move it away and pass dtype=."
         )
     needed = _HEADER.size + 12 * sequences + 8 * boundaries
@@ -152,7 +151,7 @@ def read_index(path: str, data_path: str) -> Index:
             f"{shown} has {size:,} bytes, which doesn't fit the {sequences:,} sequences and "
             f"{boundaries:,} boundaries in its header. {_REMEDY}"
         )
-    dtype, data_size = np.dtype(_TYPES[code]), files.size_of(data_path)
+    dtype, data_size = np.dtype(_INDEX_TYPES[code]), files.size_of(data_path)
     data = TokenFile(data_path, dtype, 0, data_size // dtype.itemsize)
     index = Index(path, data, sequences, boundaries - 1)
     last = max(sequences - 1, 0)
@@ -213,7 +212,7 @@ def write_megatron(
 ) -> None:
     """Write PREFIX.bin and PREFIX.idx, with each document as one sequence."""
     stored = np.dtype(dtype).newbyteorder("<")
-    codes = {np.dtype(name): code for code, name in _TYPES.items()}
+    codes = {np.dtype(name): code for code, name in _INDEX_TYPES.items()}
     if stored not in codes:
         raise ValueError(f"Megatron's files can't hold {stored}. Use uint16 or int32.")
 
@@ -230,7 +229,7 @@ def write_megatron(
     with open(f"{os.fspath(prefix)}.bin", "wb") as file:
         sizes = np.array([file.write(packed(*pair)) for pair in enumerate(documents)], np.int64)
     with open(f"{os.fspath(prefix)}.idx", "wb") as file:
-        file.write(_HEADER.pack(_MAGIC, 1, codes[stored], len(sizes), len(sizes) + 1))
+        file.write(_HEADER.pack(_INDEX_MAGIC, 1, codes[stored], len(sizes), len(sizes) + 1))
         file.write((sizes // stored.itemsize).astype("<i4").tobytes())
         file.write((sizes.cumsum() - sizes).astype("<i8").tobytes())
         file.write(np.arange(len(sizes) + 1, dtype="<i8").tobytes())

@@ -7,6 +7,7 @@ process, each file would hold a descriptor, and one that shrinks would kill the 
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,6 @@ from feedline.ops.sources import Source, Stacked
 from feedline.pipes.pipe import Pipe
 from feedline.protocol import slots
 from feedline.storage import files
-from feedline.storage.files import read_into
 
 
 class Tokens(Pipe):
@@ -48,22 +48,19 @@ class Tokens(Pipe):
         overlap = arguments.integer("Tokens: overlap", overlap)
         if overlap and (length is None or overlap >= length):
             raise ArgumentError(f"Tokens: overlap={overlap} needs a length that is greater.")
-        found = files.each(partial(_opened, _integer_type(dtype)), _data_paths(paths))
+        flat_type = None if dtype is None else _integer_type(dtype)
+        found = files.each(partial(_opened, flat_type), _data_paths(paths))
         if length is None:
-            samples: _TokenIndex = TokenDocuments(list(map(_with_documents, found)))
+            samples: _TokenIndex = TokenDocuments([_with_documents(*pair) for pair in found])
         else:
-            data = [each.data if isinstance(each, Index) else each for each in found]
-            _check_lengths(data, length)
-            samples = TokenWindows(data, length, length - overlap)
+            samples = TokenWindows([data for data, _ in found], length, length - overlap)
         super().__init__(Source(samples, "Tokens"))
 
 
-def _integer_type(dtype: Any) -> np.dtype[Any] | None:
-    try:
-        if dtype is None or np.dtype(dtype).kind in "iu":
-            return None if dtype is None else np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
-        pass
+def _integer_type(dtype: Any) -> Any:
+    with suppress(TypeError, ValueError, SyntaxError):
+        if np.dtype(dtype).kind in "iu":
+            return np.dtype(dtype)
     raise ArgumentError(f'Tokens: dtype must be an integer type such as "uint16", not {dtype!r}.')
 
 
@@ -88,43 +85,30 @@ def _data_paths(paths: files.Paths) -> list[str]:
     return [data or path for path, data in zip(named, data_paths, strict=True) if data not in known]
 
 
-def _opened(dtype: np.dtype[Any] | None, path: str) -> Index | TokenFile:
+def _opened(dtype: np.dtype[Any] | None, path: str) -> tuple[TokenFile, Index | None]:
     beside = _with_suffix(path, ".bin", ".idx")
-    found = (
-        token_files.read_index(beside, path)
-        if beside and files.exists(beside)
-        else token_file(path, dtype)
-    )
-    own = (found.data if isinstance(found, Index) else found).dtype
-    if dtype is not None and own != dtype and own.name != dtype.name:
+    index = token_files.read_index(beside, path) if beside and files.exists(beside) else None
+    data = index.data if index else token_file(path, dtype)
+    if dtype is not None and data.dtype.name != dtype.name:
         raise DataError(
-            f"{files.shown(path)} says that it holds {own.name}, not {dtype.name}. Leave dtype= "
-            "out: it is for flat files, and converts nothing."
+            f"{files.shown(path)} says that it holds {data.dtype.name}, not {dtype.name}. Leave "
+            "dtype= out: it is for flat files, and converts nothing."
         )
-    return found
+    return data, index
 
 
-def _with_documents(found: Index | TokenFile) -> Index:
-    if not isinstance(found, Index):
+def _with_documents(data: TokenFile, index: Index | None) -> Index:
+    if index is None:
         raise DataError(
-            f"{files.shown(found.path)} has no Megatron index, so its documents aren't known. Pass "
+            f"{files.shown(data.path)} has no Megatron index, so its documents aren't known. Pass "
             "length= to read windows."
         )
-    if found.unclosed:
+    if index.unclosed:
         raise DataError(
-            f"{files.shown(found.path)} has {found.unclosed:,} sequences after its last document. "
+            f"{files.shown(index.path)} has {index.unclosed:,} sequences after its last document. "
             "Write it again with end_document(), or pass length= to read windows."
         )
-    return found
-
-
-def _check_lengths(data: list[TokenFile], length: int) -> None:
-    if (total := sum(file.tokens for file in data)) < length:
-        subject = "and the other files have" if len(data) > 1 else "has"
-        raise DataError(
-            f"Tokens: {files.shown(data[0].path)} {subject} only {total:,} tokens, so there is no "
-            f"window of {length:,}. Pass a smaller length."
-        )
+    return index
 
 
 class _TokenIndex(IndexedFiles):
@@ -144,7 +128,13 @@ class TokenWindows(Stacked, _TokenIndex):
     def __init__(self, data: list[TokenFile], length: int, stride: int) -> None:
         self._length, self._stride = length, stride
         self._first_tokens = np.cumsum([0, *(file.tokens for file in data)])
-        starts = self._first_tokens.clip(max=self._first_tokens[-1] - length + 1)
+        if (total := int(self._first_tokens[-1])) < length:
+            subject = "and the other files have" if len(data) > 1 else "has"
+            raise DataError(
+                f"Tokens: {files.shown(data[0].path)} {subject} only {total:,} tokens, so there is "
+                f"no window of {length:,}. Pass a smaller length."
+            )
+        starts = self._first_tokens.clip(max=total - length + 1)
         super().__init__(data, np.diff(-(-starts // stride)).tolist())
 
     __len__ = IndexedFiles.__len__
@@ -175,7 +165,7 @@ class TokenWindows(Stacked, _TokenIndex):
                 if here:
                     targets.append((path, start + first * dtype.itemsize, stored))
                 number, first = number + 1, 0
-        read_into(targets)
+        files.read_into(targets)
         for part, stored in converted:
             part[:] = stored
         return windows
@@ -195,5 +185,5 @@ class TokenDocuments(_TokenIndex):
             (path, start, np.empty((stop - start) // index.data.dtype.itemsize, index.data.dtype))
             for (index, _), (path, start, stop) in zip(places, ranges, strict=True)
         ]
-        read_into(targets)
+        files.read_into(targets)
         return [tokens.astype(self._dtype, copy=False) for _, _, tokens in targets]

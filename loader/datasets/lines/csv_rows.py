@@ -89,7 +89,8 @@ class Layout:
 
     def _is_confirmed(self, path: str, head: list[Record], delimiter: str) -> bool:
         """Whether it cuts most rows into the columns, of which there are several."""
-        quote = self.quote if self.quote != AUTO else None if delimiter == "\t" else '"'
+        usual_quote = None if delimiter == "\t" else '"'
+        quote = usual_quote if self.quote == AUTO else self.quote
         found = rows(path, iter(head), (delimiter, quote))
         width = len(self.names or _names(next(found, (None, []))[1]))
         are_bad = [bool(_of_width(width, *row).problem) for row in found]

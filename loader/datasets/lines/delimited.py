@@ -54,7 +54,6 @@ class CSV(BlockRows):
         scan: bool = True,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        paths = files.labelled("CSV", paths, storage_options)
         quote_mark = '"' if quote == AUTO else quote
         for name, mark in {"delimiter": delimiter, "quote": quote_mark}.items():
             if mark is not None and (not isinstance(mark, str) or len(mark) != 1 or mark in "\r\n"):
@@ -71,7 +70,7 @@ class CSV(BlockRows):
         layout = Layout(delimiter, quote, text.codec("CSV", encoding), skip, list(names or ()))
         columns = checked_columns("CSV", columns)
         reader = _Reader(layout, columns, dict(types or {}), sorted(w.strip() for w in missing))
-        found = files.expand("CSV", paths)
+        found = files.expand("CSV", paths, storage_options)
         blocks = reader.scan(files.all_pinned(found)) if scan else reader.glance(found)
         super().__init__(blocks, reader)
 

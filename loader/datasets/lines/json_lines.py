@@ -49,10 +49,9 @@ class JSONLines(LineRows):
         scan: bool = True,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        paths = files.labelled("JSONLines", paths, storage_options)
         arguments.choice("JSONLines: scan", scan, (True, False))
         names = checked_columns("JSONLines", columns)
-        found = files.expand("JSONLines", paths)
+        found = files.expand("JSONLines", paths, storage_options)
         reader = _Format(encoding, names) if scan else _Unscanned(encoding, names, len(found))
         super().__init__(found, reader, scan)
 

@@ -29,13 +29,11 @@ class LibSVM(LineRows):
         encoding: str = "utf-8",
         storage_options: files.StorageOptions = None,
     ) -> None:
-        paths = files.labelled("LibSVM", paths, storage_options)
         width = arguments.integer("LibSVM: num_features", num_features, 1)
         arguments.choice("LibSVM: zero_based", zero_based, (True, False))
         parse = partial(_parse, width, 0 if zero_based else 1)
-        super().__init__(
-            files.expand("LibSVM", paths), LineFormat("LibSVM", encoding, parse, _content)
-        )
+        found = files.expand("LibSVM", paths, storage_options)
+        super().__init__(found, LineFormat("LibSVM", encoding, parse, _content))
 
 
 def _content(line: str) -> str:

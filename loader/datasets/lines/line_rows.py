@@ -19,14 +19,64 @@ from feedline.ops.sources import Source
 from feedline.ops.zipping import code_to_line_up
 from feedline.storage import files
 
-
-def is_zipped(reader: object) -> bool:
-    """Whether the running task's pipe pairs the rows of this streamed reader with others."""
-    zipped = epoch.table(code_to_line_up) if (epoch := current_epoch()) else ()
-    return any(reader is code or reader is getattr(code, "read", None) for code in zipped)
+SPAN_BYTES = 4 << 20
 
 
-def checked(lines: Iterable[Record], block: Block | Span, last_path: str) -> Iterator[Record]:
+class LineFormat:
+    """One sample a line. `parse` raises ValueError for a bad line; `keeps` says which count."""
+
+    # Whether `note` needs a survey of streamed files too.
+    has_types = False
+    # Its last file, if the lines that it drops could be samples, which a `zip` would miss.
+    drops_lines_until: str | None = None
+
+    def __init__(
+        self, name: str, encoding: str, parse: Callable[[str], Any], keeps: Callable[[str], Any]
+    ) -> None:
+        self.__name__, self.encoding = name, text.codec(name, encoding)
+        self._parse, self.keeps = parse, keeps
+        self.options: list[Any] = [self.encoding, keeps.__name__]
+
+    def __call__(self, block: Block | Span) -> Iterator[Any]:
+        lines = text.lines(block, self.encoding)
+        if self.drops_lines_until and self._is_zipped():
+            lines = _refusing_blanks(lines, block, self.drops_lines_until)
+        for record in lines:
+            if self.keeps(record.text):
+                try:
+                    if record.problem:
+                        raise ValueError(record.problem)
+                    yield self._parse(record.text.rstrip("\r\n"))
+                except ValueError as error:
+                    yield BadRow(text.fault(block.path, record, error))
+
+    def _is_zipped(self) -> bool:
+        """Whether the running task's pipe pairs this reader's rows with others."""
+        zipped = epoch.table(code_to_line_up) if (epoch := current_epoch()) else ()
+        return any(self is code or self is getattr(code, "read", None) for code in zipped)
+
+    def start_of(self, block: Block | Span) -> tuple[str, int | None]:
+        if isinstance(block, Block):
+            return block.path, block.row
+        return block.path, None if block.start else 0
+
+    def rows_in(self, block: Span) -> int:
+        return sum(1 for line in text.lines(block, self.encoding) if self.keeps(line.text))
+
+    def scanned(self, paths: list[str], **kind: bool) -> dict[str, Places]:
+        return scans.scanned(self.__name__, paths, self.survey, self.note, self.options, **kind)
+
+    def survey(self, path: str, facts: Facts) -> Iterator[Record]:
+        return (line for line in text.lines(Block(path), self.encoding) if self.keeps(line.text))
+
+    def note(self, path: str, facts: Facts) -> None:
+        """Take in what `survey` has learned of a file."""
+
+    def settle(self, first: str) -> None:
+        """Called when all files, of which this is the first, have been noted."""
+
+
+def _refusing_blanks(lines: Iterable[Record], block: Block | Span, last: str) -> Iterator[Record]:
     """Streamed files aren't read ahead, so they are checked as their lines go by."""
     blank: Record | Block | None = None
     if isinstance(block, Block) and block.line != block.row + 1:
@@ -38,7 +88,7 @@ def checked(lines: Iterable[Record], block: Block | Span, last_path: str) -> Ite
             raise _refusal(block.path, blank)
         yield line
     goes_on = blank and isinstance(block, Span) and block.stop < files.size_of(block.path)
-    if blank and (goes_on or block.path != last_path):
+    if blank and (goes_on or block.path != last):
         raise _refusal(block.path, blank)
 
 
@@ -47,56 +97,6 @@ def _refusal(path: str, blank: Record | Block) -> ArgumentError:
         f"zip: TextLines drops a blank line ({text.place(path, blank)}), so later lines would be "
         "paired with the wrong ones. Pass keep_blank=True, and filter after zip if need be."
     )
-
-
-SPAN_BYTES = 4 << 20
-
-
-class LineFormat:
-    """One sample a line. `parse` raises ValueError for a bad line; `keeps` says which count."""
-
-    # Whether `note` needs a survey of streamed files too.
-    has_types = False
-    # Its last file, if the lines that it drops could be samples, which a `zip` would miss.
-    drops_lines_until: str | None = None
-    keeps_blank_lines = False
-
-    def __init__(
-        self, name: str, encoding: str, parse: Callable[[str], Any], keeps: Callable[[str], Any]
-    ) -> None:
-        self.__name__, self.encoding = name, text.codec(name, encoding)
-        self._parse, self._keeps = parse, keeps
-        self.options: list[Any] = [self.encoding, keeps.__name__]
-
-    def __call__(self, block: Block | Span) -> Iterator[Any]:
-        lines = text.lines(block, self.encoding)
-        if self.drops_lines_until and is_zipped(self):
-            lines = checked(lines, block, self.drops_lines_until)
-        for record in lines:
-            if self._keeps(record.text):
-                try:
-                    if record.problem:
-                        raise ValueError(record.problem)
-                    yield self._parse(record.text.rstrip("\r\n"))
-                except ValueError as error:
-                    yield BadRow(text.fault(block.path, record, error))
-
-    def start_of(self, block: Block | Span) -> tuple[str, int | None]:
-        if isinstance(block, Block):
-            return block.path, block.row
-        return block.path, None if block.start else 0
-
-    def rows_in(self, block: Span) -> int:
-        return sum(1 for line in text.lines(block, self.encoding) if self._keeps(line.text))
-
-    def survey(self, path: str, facts: Facts) -> Iterator[Record]:
-        return (line for line in text.lines(Block(path), self.encoding) if self._keeps(line.text))
-
-    def note(self, path: str, facts: Facts) -> None:
-        """Take in what `survey` has learned of a file."""
-
-    def settle(self, first: str) -> None:
-        """Called when all files, of which this is the first, have been noted."""
 
 
 class _LineIndex(IndexedFiles):
@@ -132,11 +132,10 @@ class _LineIndex(IndexedFiles):
         return Block(self._paths[number], offset, last + size - offset, line)
 
     def _without_blank_lines(self) -> "_LineIndex | None":
-        if not self._reader.keeps_blank_lines:
+        if self._reader.keeps is not bool:  # as TextLines has with `keep_blank`
             return None
-        reader = _text_format(self._reader.encoding, keep_blank=False)
-        found = _scanned(self._paths, reader, is_indexed=True, is_optional=True)
-        return _LineIndex(self._paths, found, reader)
+        reader = LineFormat("TextLines", self._reader.encoding, str, str.strip)
+        return _LineIndex(self._paths, reader.scanned(self._paths, is_indexed=True), reader)
 
     def _check_for_zip(self) -> None:
         if not self._reader.drops_lines_until:
@@ -173,22 +172,12 @@ class LineRows(BlockRows):
             super().__init__([s for path in paths for s in _spans(path, sizes.get(path))], reader)
             return
         is_indexed = len(plain) == len(paths) and not any(map(files.is_url, paths))
-        found = _scanned(surveyed, reader, is_indexed=is_indexed, is_optional=scan is not None)
+        found = reader.scanned(surveyed, is_indexed=is_indexed, is_optional=scan is not None)
         reader.settle(paths[0])
         if is_indexed:
             super().__init__([], reader, Source(_LineIndex(paths, found, reader), reader.__name__))
         else:
             super().__init__(list(scans.blocks_of(paths, found, reader.encoding)), reader)
-
-
-def _scanned(paths: list[str], reader: LineFormat, **kind: bool) -> dict[str, Places]:
-    return scans.scanned(reader.__name__, paths, reader.survey, reader.note, reader.options, **kind)
-
-
-def _text_format(encoding: str, keep_blank: bool) -> LineFormat:
-    reader = LineFormat("TextLines", encoding, str, bool if keep_blank else str.strip)
-    reader.keeps_blank_lines = keep_blank
-    return reader
 
 
 def _spans(path: str, size: int | None) -> list[Block | Span]:
@@ -212,9 +201,8 @@ class TextLines(LineRows):
         scan: bool = True,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        paths = files.labelled("TextLines", paths, storage_options)
         arguments.choice("TextLines: scan", scan, (True, False))
-        reader = _text_format(encoding, keep_blank)
-        found = files.expand("TextLines", paths)
+        reader = LineFormat("TextLines", encoding, str, bool if keep_blank else str.strip)
+        found = files.expand("TextLines", paths, storage_options)
         reader.drops_lines_until = None if keep_blank else found[-1]
         super().__init__(found, reader, scan)

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import logging
-import os
 import sys
 import time
 from array import array
@@ -110,7 +109,7 @@ def _would_show_change(path: str) -> bool:
     """Whether a write from now on would give the file other times. It waits a tick for that."""
     if files.is_url(path):
         return True
-    changed = files.retried(path, lambda: os.stat(path)).st_ctime_ns
+    changed = files.local_status(path).st_ctime_ns
     age = abs(time.time() - changed / 1e9)
     if changed % 10**9 and age < _TICK_SECONDS:
         time.sleep(_TICK_SECONDS - age)

@@ -11,13 +11,11 @@ import numpy as np
 from feedline import lazy
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import IndexedFiles, checked_columns
-from feedline.datasets.records import mds_index
 from feedline.datasets.records.mds_index import UNPACKED_WHOLE, Shard, read_index
 from feedline.errors import DataError
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
 from feedline.storage import compression, files
-from feedline.storage.files import read_ranges
 
 # For the compressions whose shards are unpacked in one piece.
 LARGEST_WHOLE_SHARD = 1 << 30
@@ -40,8 +38,8 @@ class MDS(BlockRows):
         *,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        path = files.labelled("MDS", path, storage_options)
-        shards = read_index(files.located("MDS", path), checked_columns("MDS", columns))
+        folder = files.located("MDS", path, storage_options)
+        shards = read_index(folder, checked_columns("MDS", columns))
         if any(shard.compression in UNPACKED_WHOLE for shard in shards):
             lazy.require("pyarrow", "tables")  # now, or each shard would be a bad sample
         is_plain = not any(shard.compression for shard in shards)
@@ -78,10 +76,8 @@ class MDSSamples(IndexedFiles):
             start, stop = bounds
             shard.check_bounds(row, start, stop)
             ranges.append((shard.path, start, stop))
-        samples = []
-        for (number, row), (_, start, stop), data in zip(
-            places, ranges, read_ranges(ranges), strict=True
-        ):
+        samples, found = [], files.read_ranges(ranges)
+        for (number, row), (_, start, stop), data in zip(places, ranges, found, strict=True):
             if len(data) < stop - start:
                 raise self._shards[number].damaged(row, "the shard ends too soon")
             samples.append(self._shards[number].sample(row, data))
@@ -95,7 +91,7 @@ class MDSSamples(IndexedFiles):
         for number, page in missing:
             shard, start = self._checked[number], 4 * page * _PAGE_SAMPLES
             ranges.append((shard.path, start, min(start + 4 * (_PAGE_SAMPLES + 2), shard.head)))
-        for key, data in zip(missing, read_ranges(ranges), strict=True):
+        for key, data in zip(missing, files.read_ranges(ranges), strict=True):
             if key[1] == 0:
                 self._shards[key[0]].check_count(rows[key], data[:4])
             if self._kept_bytes + len(data) > _KEPT_BYTES:
@@ -110,8 +106,7 @@ def _pinned(shard: Shard) -> Shard:
 
 
 def _checked(shard: Shard) -> Shard:
-    if not files.is_url(shard.path):
-        mds_index.check_local(shard.path, shard.hashes)
+    shard.check_local()
     return _pinned(shard)
 
 
@@ -137,13 +132,10 @@ class _Reader:
             unpacked = shard.path.removesuffix(f".{shard.compression}")
             if os.path.exists(unpacked):
                 shard = shard._replace(path=unpacked, compression="", hashes=shard.unpacked_hashes)
-        is_remote = files.is_url(shard.path)
-        if not is_remote:
-            mds_index.check_local(shard.path, shard.hashes)
+        shard.check_local()
         with files.reading(shard.path) as raw:
             try:
-                stream = mds_index.checking(shard.path, shard.hashes, raw) if is_remote else raw
-                file = _unpacked(shard, stream)
+                file = _unpacked(shard, shard.checking(raw))
                 shard.check_count(0, file.read(4))
                 offsets = _words(_read_all(shard, 0, file, shard.head - 4))
                 shard.check_bounds(0, shard.head, offsets[0])
@@ -190,6 +182,6 @@ def _unpacked(shard: Shard, file: BinaryIO) -> BinaryIO:
 
 
 def _varint(number: int) -> bytes:
-    return (
-        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-    )
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

@@ -1,26 +1,23 @@
-"""The shards of an MDS folder, as its index.json lists them, and the check of their hashes.
+"""What an MDS folder's index.json says of each shard: its place, its columns and its hashes.
 
 A shard is its count of samples, their offsets and that of its end, all of 32 bits, a copy of its
-settings, and the samples.
-
-MERGED: The samples of Mosaic's MDS format, and the encodings of their columns.
-
-A sample is a 32-bit size for each column whose size varies, and then the value of each column.
+settings, and the samples. A sample is a 32-bit size for each column whose size varies, and then the
+value of each column.
 """
 
 import contextlib
 import hashlib
-import io
 import json
 import math
 import os
 import posixpath
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from functools import cache, partial
+from importlib import import_module
 from itertools import accumulate, pairwise
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,26 +40,35 @@ _DTYPES_BY_NAME = {dtype.name: dtype for dtype in _DTYPES.values()}
 MOST_ITEMS, MOST_PIXELS = 1 << 20, 1 << 28
 # What decoding damaged bytes may raise.
 _ERRORS = (ValueError, LookupError, ArithmeticError, struct.error, RecursionError)
+LARGEST_SAMPLE = 1 << 30
+# The compressions whose shards are unpacked in one piece.
+UNPACKED_WHOLE = ("br", "snappy")
+_LARGEST_SHARD = (1 << 32) - 1
+_PIECE_BYTES = 1 << 20
+# Room for the digests of about 100,000 shards.
+_KEPT_BYTES = 4 << 20
 
 
 class Layout:
     """Decodes the samples of shards with these columns. Raises ValueError for a damaged one."""
 
-    def __init__(
-        self, sizes: Sequence[int | None], columns: Sequence[tuple[str, int, Decode]]
-    ) -> None:
-        """`columns` has the name, number and decoding of each one that is wanted."""
-        self._sizes, self._columns = list(sizes), list(columns)
+    def __init__(self, sizes: list[Any], columns: list[tuple[str, int, Decode]]) -> None:
+        """A size that varies is None. `columns` has each wanted one's name, number and decoding."""
+        self._sizes, self._columns = sizes, columns
         self._varying = [number for number, size in enumerate(sizes) if size is None]
         self._head = f"<{len(self._varying)}I"
+        self._fixed_bounds = None if self._varying else self._bounds(b"")
 
-    def __call__(self, data: bytes) -> dict[str, Any]:
-        sizes: list[Any] = self._sizes.copy()
+    def _bounds(self, data: bytes) -> list[int]:
+        sizes = self._sizes.copy()
         if len(data) < (head := 4 * len(self._varying)):
             raise ValueError("it is too short for its columns")
         for number, size in zip(self._varying, struct.unpack_from(self._head, data), strict=True):
             sizes[number] = size
-        bounds = list(accumulate(sizes, initial=head))
+        return list(accumulate(sizes, initial=head))
+
+    def __call__(self, data: bytes) -> dict[str, Any]:
+        bounds = self._fixed_bounds or self._bounds(data)
         if bounds[-1] != len(data):
             raise ValueError(f"its columns claim {bounds[-1]:,} bytes of {len(data):,}")
         sample = {}
@@ -76,7 +82,160 @@ class Layout:
         return sample
 
 
-def decoding(encoding: str) -> Decode | None:
+class Shard(NamedTuple):
+    path: str
+    compression: str
+    samples: int
+    size: int  # unpacked
+    layout: Layout
+    hashes: dict[str, Any]
+    unpacked_hashes: dict[str, Any]
+
+    @property
+    def head(self) -> int:
+        """The size of the count and the offsets."""
+        return 4 * (self.samples + 2)
+
+    def fault(self, row: int, problem: object) -> DataError:
+        return DataError(f"{files.shown(self.path)}, sample {row:,}: {problem}")
+
+    def damaged(self, row: int, reason: object) -> DataError:
+        return self.fault(row, f"{reason}. Copy the shard again, with its own index.json.")
+
+    def check_count(self, row: int, count: bytes) -> None:
+        if count != self.samples.to_bytes(4, "little"):
+            raise self.damaged(row, f"the shard doesn't begin with its count of {self.samples:,}")
+
+    def check_bounds(self, row: int, start: int, stop: int) -> None:
+        if not self.head <= start <= stop <= self.size:
+            raise self.damaged(row, f"its offsets, {start:,} and {stop:,}, don't fit the shard")
+        if stop - start > LARGEST_SAMPLE:
+            raise self.fault(row, f"{stop - start:,} bytes are over the limit of 1 GiB. Split it.")
+
+    def sample(self, row: int, data: bytes) -> dict[str, Any]:
+        try:
+            return self.layout(data)
+        except DataError as error:  # a limit
+            raise self.fault(row, error) from None
+        except ValueError as error:
+            raise self.damaged(row, f"it is damaged ({error})") from None
+
+    def check_local(self) -> None:
+        """A local shard's hash is checked by one process of the host. Others take its digest."""
+        if files.is_url(self.path) or not (known := _first_known(self.hashes)):
+            return
+        name, state = known
+
+        def computed() -> bytes:
+            with files.reading(self.path) as file:
+                while piece := file.read(_PIECE_BYTES):
+                    state.update(piece)
+            return str(state.hexdigest()).encode()
+
+        key = f"{name} of {files.version(self.path)} of {self.path}"
+        try:
+            cache = disk_cache.opened(os.fspath(private_folder() / "hashes"), _KEPT_BYTES)
+        except OSError:  # no temporary folder can be written
+            digest = computed()
+        else:
+            digest = cache.get_or_make(key, computed)
+        self._check_digest(name, digest.decode())
+
+    def checking(self, file: Any) -> Any:
+        """The open shard. A remote one raises before its last piece if its hash is another."""
+
+        def pieces(name: str, state: Any) -> Iterator[bytes]:
+            while piece := file.read(_PIECE_BYTES):
+                state.update(piece)
+                if not file.peek(1):
+                    break
+                yield piece
+            self._check_digest(name, state.hexdigest())
+            yield piece
+
+        known = files.is_url(self.path) and _first_known(self.hashes)
+        return compression.stream_of(pieces(*known)) if known else file
+
+    def _check_digest(self, name: str, digest: str) -> None:
+        if digest != str(self.hashes[name]):
+            raise DataError(
+                f"{files.shown(self.path)} doesn't have the {name} hash that index.json lists. "
+                "Copy the shard again, with its own index.json."
+            )
+
+
+def _first_known(names: Iterable[str]) -> tuple[str, Any] | None:
+    """The fastest of these hashes that can be computed here, and a new state of it."""
+    for name in sorted(names, key=lambda name: not name.startswith("xxh")):
+        if name in hashlib.algorithms_guaranteed and not name.startswith("shake"):
+            return name, hashlib.new(name, usedforsecurity=False)
+        if name in ("xxh32", "xxh64", "xxh128", "xxh3_64", "xxh3_128"):
+            with contextlib.suppress(ImportError, AttributeError):
+                return name, getattr(import_module("xxhash"), name)()
+    return None
+
+
+def read_index(path: str, columns: list[str] | None) -> list[Shard]:
+    name, query = files.split_query(path)
+    folder = name.removesuffix("/index.json").rstrip("/")
+    shown = files.shown(index_path := f"{folder}/index.json{query}")
+    text = files.read(index_path)
+
+    @cache
+    def layout(names: Sequence[str], encodings: Sequence[str], sizes: Sequence[Any]) -> Layout:
+        if not len(names) == len(encodings) == len(sizes):
+            raise ValueError("a shard's lists of columns differ in length")
+        wanted = []
+        for name in chosen(index_path, names, columns):
+            encoding = encodings[number := names.index(name)]
+            if (decode := _decoding(encoding)) is None and not columns:
+                kind = "a pickle, which can run code" if encoding == "pkl" else "not known"
+                raise DataError(
+                    f"{shown}: the encoding of {name!r}, {encoding}, is {kind}. Leave the column "
+                    "out with columns=, or name it there to get its bytes."
+                )
+            wanted.append((name, number, decode or bytes))
+        return Layout([None if size is None else _count(size) for size in sizes], wanted)
+
+    def shard(entry: dict[str, Any]) -> Shard:
+        if entry["format"] != "mds":
+            raise DataError(f"{shown} lists {entry['format']} shards. Write them with MDSWriter.")
+        packing = (entry.get("compression") or "").partition(":")[0]
+        is_known = packing in UNPACKED_WHOLE or compression.by_suffix(f".{packing}")
+        if packing and not is_known:
+            raise DataError(f"{shown}: the compression {packing!r} is not known. Use zstd.")
+        stored = entry["zip_data" if packing else "raw_data"]
+        basename = posixpath.normpath(stored["basename"])
+        if basename.split("/")[0] in ("", "..") or "://" in basename or "::" in basename:
+            raise DataError(f"{shown}: {basename} lies outside its folder. Move the shard into it.")
+        samples, size = _count(entry["samples"]), _count(entry["raw_data"]["bytes"])
+        own = layout(*(tuple(entry[f"column_{key}"]) for key in ("names", "encodings", "sizes")))
+        hashes = [{**(file.get("hashes") or {})} for file in (stored, entry["raw_data"])]
+        found = Shard(f"{folder}/{basename}{query}", packing, samples, size, own, *hashes)
+        if found.head > size:
+            raise ValueError(f"{samples:,} samples don't fit in {size:,} bytes")
+        return found
+
+    try:
+        index = json.loads(text)
+        if index["version"] != 2:
+            raise ValueError(f"its version is {index['version']!r}, not 2")
+        return list(map(shard, index["shards"]))
+    except DataError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(
+            f"{shown} is no index of MDS shards ({type(error).__name__}: {error}). Copy it again."
+        ) from error
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value <= _LARGEST_SHARD:
+        raise ValueError(f"{value!r} is no count from 0 to the limit of {_LARGEST_SHARD:,}")
+    return value
+
+
+def _decoding(encoding: str) -> Decode | None:
     """None for pickles, and for encodings that aren't known."""
     kind, *options = encoding.split(":")
     if kind in _DTYPES_BY_NAME:
@@ -154,196 +313,3 @@ _DECODINGS: dict[str, Decode] = {
     "str_float": float,
     "str_decimal": _decimal,
 }
-
-
-_PIECE_BYTES = 1 << 20
-# Room for the digests of about 100,000 shards.
-_KEPT_BYTES = 4 << 20
-
-
-class Hash(NamedTuple):
-    name: str
-    digest: str
-
-    def mismatch(self, path: str) -> DataError:
-        return DataError(
-            f"{files.shown(path)} doesn't have the {self.name} hash that index.json lists. Copy "
-            "the shard again, with its own index.json."
-        )
-
-
-def _maker(name: str) -> Callable[[], Any] | None:
-    if name in hashlib.algorithms_guaranteed and not name.startswith("shake"):
-        return partial(hashlib.new, name, usedforsecurity=False)
-    if name in ("xxh32", "xxh64", "xxh128", "xxh3_64", "xxh3_128"):
-        with contextlib.suppress(ImportError):
-            import xxhash
-
-            return getattr(xxhash, name, None)
-    return None
-
-
-def listed(entry: Mapping[str, Any]) -> tuple[Hash, ...]:
-    """The hashes of a file in the index, the fastest first."""
-    hashes = [Hash(str(name), str(digest)) for name, digest in (entry.get("hashes") or {}).items()]
-    return tuple(sorted(hashes, key=lambda each: not each.name.startswith("xxh")))
-
-
-def _first_known(hashes: tuple[Hash, ...]) -> tuple[Hash, Any] | None:
-    """One that can be computed here, and a new state of its algorithm."""
-    return next(((each, make()) for each in hashes if (make := _maker(each.name))), None)
-
-
-def checking(path: str, hashes: tuple[Hash, ...], file: BinaryIO) -> BinaryIO:
-    """The file as a stream, which raises at its end if the hash is another."""
-    known = _first_known(hashes)
-    return io.BufferedReader(_Checking(path, file, *known), _PIECE_BYTES) if known else file
-
-
-def check_local(path: str, hashes: tuple[Hash, ...]) -> None:
-    """One process of the host reads the file, and the others take its digest."""
-    if not (known := _first_known(hashes)):
-        return
-    expected, state = known
-
-    def computed() -> bytes:
-        with files.reading(path) as file:
-            while piece := file.read(_PIECE_BYTES):
-                state.update(piece)
-        return str(state.hexdigest()).encode()
-
-    key = f"{expected.name} of {files.version(path)} of {path}"
-    try:
-        cache = disk_cache.opened(os.fspath(private_folder() / "hashes"), _KEPT_BYTES)
-    except OSError:  # no temporary folder can be written
-        digest = computed()
-    else:
-        digest = cache.get_or_make(key, computed)
-    if digest.decode() != expected.digest:
-        raise expected.mismatch(path)
-
-
-class _Checking(io.RawIOBase):
-    def __init__(self, path: str, file: BinaryIO, expected: Hash, state: Any) -> None:
-        self._file, self._state, self._expected, self._path = file, state, expected, path
-        self._ahead = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        # It reads a byte ahead, to raise before it gives the last piece instead of after.
-        data = self._ahead + self._file.read(len(buffer) + 1 - len(self._ahead))
-        data, self._ahead = data[: len(buffer)], data[len(buffer) :]
-        self._state.update(data)
-        if not self._ahead and self._state.hexdigest() != self._expected.digest:
-            raise self._expected.mismatch(self._path)
-        buffer[: len(data)] = data
-        return len(data)
-
-
-LARGEST_SAMPLE = 1 << 30
-# The compressions whose shards are unpacked in one piece.
-UNPACKED_WHOLE = ("br", "snappy")
-_LARGEST_SHARD = (1 << 32) - 1
-
-
-class Shard(NamedTuple):
-    path: str
-    compression: str
-    samples: int
-    size: int  # unpacked
-    layout: Layout
-    hashes: tuple[Hash, ...]
-    unpacked_hashes: tuple[Hash, ...]
-
-    @property
-    def head(self) -> int:
-        """The size of the count and the offsets."""
-        return 4 * (self.samples + 2)
-
-    def fault(self, row: int, problem: object) -> DataError:
-        return DataError(f"{files.shown(self.path)}, sample {row:,}: {problem}")
-
-    def damaged(self, row: int, reason: object) -> DataError:
-        return self.fault(row, f"{reason}. Copy the shard again, with its own index.json.")
-
-    def check_count(self, row: int, count: bytes) -> None:
-        if count != self.samples.to_bytes(4, "little"):
-            raise self.damaged(row, f"the shard doesn't begin with its count of {self.samples:,}")
-
-    def check_bounds(self, row: int, start: int, stop: int) -> None:
-        if not self.head <= start <= stop <= self.size:
-            raise self.damaged(row, f"its offsets, {start:,} and {stop:,}, don't fit the shard")
-        if stop - start > LARGEST_SAMPLE:
-            raise self.fault(row, f"{stop - start:,} bytes are over the limit of 1 GiB. Split it.")
-
-    def sample(self, row: int, data: bytes) -> dict[str, Any]:
-        try:
-            return self.layout(data)
-        except DataError as error:  # a limit
-            raise self.fault(row, error) from None
-        except ValueError as error:
-            raise self.damaged(row, f"it is damaged ({error})") from None
-
-
-def read_index(path: str, columns: list[str] | None) -> list[Shard]:
-    name, query = files.split_query(path)
-    folder = name.removesuffix("/index.json").rstrip("/")
-    shown = files.shown(index_path := f"{folder}/index.json{query}")
-    text = files.read(index_path)
-
-    @cache
-    def layout(
-        names: tuple[str, ...], encodings: tuple[str, ...], sizes: tuple[Any, ...]
-    ) -> Layout:
-        if not len(names) == len(encodings) == len(sizes):
-            raise ValueError("a shard's lists of columns differ in length")
-        wanted = []
-        for name in chosen(index_path, names, columns):
-            encoding = encodings[number := names.index(name)]
-            if (decode := decoding(encoding)) is None and not columns:
-                kind = "a pickle, which can run code" if encoding == "pkl" else "not known"
-                raise DataError(
-                    f"{shown}: the encoding of {name!r}, {encoding}, is {kind}. Leave the column "
-                    "out with columns=, or name it there to get its bytes."
-                )
-            wanted.append((name, number, decode or bytes))
-        return Layout([None if size is None else _count(size) for size in sizes], wanted)
-
-    def shard(entry: dict[str, Any]) -> Shard:
-        if entry["format"] != "mds":
-            raise DataError(f"{shown} lists {entry['format']} shards. Write them with MDSWriter.")
-        packing = (entry.get("compression") or "").partition(":")[0]
-        is_known = packing in UNPACKED_WHOLE or compression.by_suffix(f".{packing}")
-        if packing and not is_known:
-            raise DataError(f"{shown}: the compression {packing!r} is not known. Use zstd.")
-        stored = entry["zip_data" if packing else "raw_data"]
-        basename = posixpath.normpath(stored["basename"])
-        if basename.split("/")[0] in ("", "..") or "://" in basename or "::" in basename:
-            raise DataError(f"{shown}: {basename} lies outside its folder. Move the shard into it.")
-        samples, size = _count(entry["samples"]), _count(entry["raw_data"]["bytes"])
-        own = layout(*(tuple(entry[f"column_{key}"]) for key in ("names", "encodings", "sizes")))
-        hashes = listed(stored), listed(entry["raw_data"])
-        found = Shard(f"{folder}/{basename}{query}", packing, samples, size, own, *hashes)
-        if found.head > size:
-            raise ValueError(f"{samples:,} samples don't fit in {size:,} bytes")
-        return found
-
-    try:
-        index = json.loads(text)
-        if index["version"] != 2:
-            raise ValueError(f"its version is {index['version']!r}, not 2")
-        return list(map(shard, index["shards"]))
-    except DataError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise DataError(
-            f"{shown} is no index of MDS shards ({type(error).__name__}: {error}). Copy it again."
-        ) from error
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value <= _LARGEST_SHARD:
-        raise ValueError(f"{value!r} is no count from 0 to the limit of {_LARGEST_SHARD:,}")
-    return value

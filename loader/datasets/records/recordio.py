@@ -10,7 +10,7 @@ import os
 import posixpath
 import struct
 from array import array
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -107,7 +107,7 @@ def unpack_image(payload: bytes) -> tuple[bytes, Any]:
     return payload[start:], labels.copy() if count > 1 else labels[0]
 
 
-class RecordIOWriter:
+class RecordIOWriter(contextlib.AbstractContextManager["RecordIOWriter"]):
     """Writes records to `path`, and their offsets to the .idx file beside it."""
 
     def __init__(self, path: files.Path) -> None:
@@ -144,9 +144,6 @@ class RecordIOWriter:
     def close(self) -> None:
         self._files.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -165,14 +162,12 @@ class RecordIO(IndexedFiles, Dataset):
         storage_options: files.StorageOptions = None,
     ) -> None:
         owner = type(self).__name__
-        paths = files.labelled(owner, paths, storage_options)
-        index = files.labelled(owner, index, storage_options)
-        found = files.all_pinned(files.expand(owner, paths))
+        found = files.all_pinned(files.expand(owner, paths, storage_options))
         if index is not None and len(found) > 1:
             raise ArgumentError(
                 f"{owner}: index goes with one file. Put each .idx beside its .rec."
             )
-        index = None if index is None else files.located(owner, index)
+        index = None if index is None else files.located(owner, index, storage_options)
         self._bounds = files.each(lambda path: _bounds(path, index), found)
         super().__init__(found, [len(bounds) - 1 for bounds in self._bounds])
 

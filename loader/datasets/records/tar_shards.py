@@ -1,8 +1,7 @@
 """Tar files in WebDataset's convention: adjacent members with one key are one sample.
 
-MERGED: The headers of tar files: ustar, pax and GNU.
-
-`tarfile` spends ten times as long on a header, and takes a damaged one for the archive's end.
+Their headers (ustar, pax and GNU) are read here. `tarfile` spends ten times as long on one, and
+takes a damaged one for the archive's end.
 """
 
 import contextlib
@@ -12,7 +11,8 @@ import re
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, BinaryIO
 
 from feedline.datasets.blocks import BlockRows
@@ -25,6 +25,7 @@ from feedline.storage import compression, files
 BLOCK = 512
 LARGEST_MEMBER = 2 << 30
 LARGEST_HEADER = 16 << 20
+LARGEST_SAMPLE, MOST_MEMBERS, LONGEST_PADDING = 2 << 30, 100_000, 64 << 20
 
 _END = bytes(BLOCK)
 _REGULAR = b"0\x007"
@@ -37,6 +38,13 @@ _PAX, _EXTENDING = b"xX", b"xXgLK"
 _PAX_KEYS_IN_USE = re.compile(rb" (?:path=|size=|GNU\.sparse\.)")
 _PAX_RECORD = re.compile(rb"(\d{1,10}) ([^=]+)=")
 _ADLER_MODULUS = 65521
+_PLAIN_MAGIC, _MAGIC_OFFSET = b"ustar", 257
+_PIECE_BYTES = 1 << 20
+_NO_SAMPLES = "none of its members is a sample. Name them KEY.EXTENSION, or leave the shard out."
+_METADATA = re.compile(r"(?:\./)?__[^/]*__(?:$|/)")
+
+# Whether the member of this name belongs to a sample.
+Rule = Callable[[str], bool]
 
 
 class Damage(DataError):
@@ -47,117 +55,12 @@ class Unsupported(DataError):
     """The tar file is whole, but no set of samples."""
 
 
-def is_header(block: bytes) -> bool:
-    if len(block) < BLOCK:
-        return False
-    field = block[148:156]
-    try:
-        # The sum counts its own field as spaces.
-        stated = _number(field) - 8 * ord(" ")
-    except Damage:
-        return False
-    # Adler-32's lower half is one more than the sum of the bytes, and far quicker than `sum`.
-    total = (zlib.adler32(block) & 0xFFFF) - 1 - sum(field)
-    is_unsigned = (total - stated) % _ADLER_MODULUS == 0
-    return is_unsigned or stated == sum(struct.unpack("148b8x356b", block))
+class _Joined(Unsupported):
+    """Something follows the archive's end."""
 
 
-def _number(field: bytes) -> int:
-    if field[0] == 0x80:  # GNU's form for large numbers
-        return int.from_bytes(field[1:], "big")
-    try:
-        if (number := int(field.partition(b"\0")[0].strip() or b"0", 8)) >= 0:
-            return number
-    except ValueError:
-        pass
-    raise Damage("a header's size is no number")
-
-
-def members(
-    file: BinaryIO, skip: Callable[[int], object], is_wanted: Callable[[str], object]
-) -> Iterator[tuple[str, int, int, int]]:
-    """Each wanted file's name, and the offsets of its first header, its content and its end.
-
-    The caller reads or skips each content. All else is passed over with `skip`.
-    """
-    at = start = last_wanted = 0
-    extended: dict[bytes, bytes] = {}
-    while True:
-        padding = -at % BLOCK
-        header = file.read(padding + BLOCK)[padding:]
-        at += padding + BLOCK
-        if header == _END and start + BLOCK == at:
-            return
-        if not is_header(header):
-            if len(header) < BLOCK:
-                raise Damage("it ends too soon")
-            raise Damage(f"the header at byte {at - BLOCK:,} is damaged")
-        kind, size = header[156], _number(header[124:136])
-        if kind in _EXTENDING:
-            if at + size - start > LARGEST_HEADER:
-                raise Damage(f"the headers at byte {start:,} are over the limit of 16 MiB")
-            extended = _extension(file, kind, size) | extended
-            at += size
-            continue
-        raw_name = header[:100].partition(b"\0")[0]
-        if header[345] and header[257:263] != b"ustar ":  # GNU's headers have times there
-            raw_name = header[345:500].partition(b"\0")[0] + b"/" + raw_name
-        if extended:
-            raw_name = extended.get(b"GNU.sparse.name") or extended.get(b"path", raw_name)
-            size = int(extended.get(b"size", size))
-            kind = _SPARSE if b"GNU.sparse" in extended else kind
-            extended = {}
-        name = raw_name.decode("utf-8", "surrogateescape")
-        size = 0 if kind in _WITHOUT_CONTENT else size
-        if size > LARGEST_MEMBER:
-            raise Unsupported(f"{name} is over the limit of 2 GiB. Split it.")
-        if kind != _SPARSE and (kind in _NO_FILES or not is_wanted(name)):
-            if start + size - last_wanted > LARGEST_MEMBER:
-                raise Unsupported(
-                    f"the members up to {name} that are no samples are over the limit of 2 GiB in "
-                    "a row. Pack the shard without them."
-                )
-            skip(size)
-        elif kind in _REGULAR:
-            yield name, start, at, (last_wanted := at + size)
-        else:
-            raise Unsupported(
-                f"{name} is a link or a special file. Pack the shard with "
-                "`tar --dereference --hard-dereference`, and without `--sparse`."
-            )
-        at += size
-        start = at + -at % BLOCK
-
-
-def _extension(file: BinaryIO, kind: int, size: int) -> dict[bytes, bytes]:
-    """What a header says about the member after it, by pax's keys."""
-    data = file.read(size)
-    if kind == _LONG_NAME:
-        return {b"path": data.partition(b"\0")[0]}
-    fields: dict[bytes, bytes] = {}
-    if kind in _PAX and _PAX_KEYS_IN_USE.search(data):  # most hold only times
-        at = 0
-        while at < len(data) and data[at]:
-            record = _PAX_RECORD.match(data, at)
-            if not record or not record.end() < (at := at + int(record[1])) <= len(data):
-                raise Damage("a pax header is cut short or damaged")
-            if record[2] in (b"path", b"size", b"GNU.sparse.name"):
-                fields[record[2]] = data[record.end() : at - 1]
-            if record[2].startswith(b"GNU.sparse."):
-                fields[b"GNU.sparse"] = b""
-        if not re.fullmatch(rb"\d{1,20}", fields.get(b"size", b"0")):
-            raise Damage("a pax header's size is no number")
-    return fields
-
-
-LARGEST_SAMPLE, MOST_MEMBERS, LONGEST_PADDING = 2 << 30, 100_000, 64 << 20
-_PLAIN_MAGIC, _MAGIC_OFFSET = b"ustar", 257
-_PIECE_BYTES = 1 << 20
-_NO_SAMPLES = "none of its members is a sample. Name them KEY.EXTENSION, or leave the shard out."
-_METADATA = re.compile(r"(?:\./)?__[^/]*__(?:$|/)")
-
-# Whether the member of this name belongs to a sample.
-Rule = Callable[[str], bool]
+class _NoSamples(Unsupported):
+    """One bad sample even with random access, so that the other shards can be read."""
 
 
 class TarShards(BlockRows):
@@ -168,8 +71,7 @@ class TarShards(BlockRows):
     """
 
     def __init__(self, paths: files.Paths, *, storage_options: files.StorageOptions = None) -> None:
-        paths = files.labelled("TarShards", paths, storage_options)
-        shards = files.expand("TarShards", paths)
+        shards = files.expand("TarShards", paths, storage_options)
         is_plain = not any(map(files.is_url, shards)) and all(
             files.read(shard, _MAGIC_OFFSET, 5) == _PLAIN_MAGIC for shard in shards
         )
@@ -179,8 +81,7 @@ class TarShards(BlockRows):
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.__name__ = "TarShards"  # as `explain`, warnings and errors show it
+    __name__ = "TarShards"  # as `explain`, warnings and errors show it
 
     def __call__(self, shard: str) -> Iterator[dict[str, Any]]:
         is_earlier = (epoch := current_epoch()) and epoch.settings.as_written
@@ -237,16 +138,15 @@ def _samples(
 ) -> Iterator[tuple[dict[str, Any], int, int]]:
     """Each sample, with the offsets of its first header and of its end."""
     keys, has_members = _Keys(rule), False
-
-    def skip(size: int) -> None:
-        nonlocal has_members
-        has_members = True
-        (_drop if with_content else _seek_past)(file, size)
-
     take = compression.read_up_to if with_content else _seek_past
+    skip = _drop if with_content else _seek_past
     sample: dict[str, Any] = {}
     current, first, last, limit = None, 0, 0, 0
-    for name, start, offset, stop in members(file, skip, rule):
+    for name, start, offset, stop in _members(file, rule):
+        if name is None:
+            has_members = True
+            skip(file, stop - offset)
+            continue
         key, extension = _split(name)
         if key != current:
             if sample:
@@ -271,14 +171,6 @@ def _samples(
         yield keys.checked(sample), first, last
     elif has_members and rule is _is_field:
         raise _NoSamples(_NO_SAMPLES)
-
-
-class _NoSamples(Unsupported):
-    """One bad sample even with random access, so that the other shards can be read."""
-
-
-class _Joined(Unsupported):
-    """Something follows the archive's end."""
 
 
 def _seek_past(file: BinaryIO, size: int) -> None:
@@ -308,7 +200,7 @@ def read_shard(shard: str, rule: Rule = _is_field) -> Iterator[dict[str, Any]]:
         beginning = file.read(BLOCK)
         file.seek(0)
         # By content, since names such as .tgz are many, and often wrong.
-        packed = None if is_header(beginning) else compression.by_content(beginning)
+        packed = None if _is_header(beginning) else compression.by_content(beginning)
         try:
             for sample, _, _ in _samples(packed.opened(file) if packed else file, rule, True):
                 yield sample
@@ -342,23 +234,125 @@ class _Index(ScannedIndex):
     def _as_it_was(self) -> "_Index":
         return _Index(self._paths, _was_field)
 
-    def _members(self, file: BinaryIO) -> Iterator[tuple[str, int, int, int]]:
-        return members(file, partial(_seek_past, file), self._rule)
-
     def _parse(self, shard: str, start: int, data: bytes) -> dict[str, Any]:
         file = io.BytesIO(data)
         sample: dict[str, Any] = {}
         with contextlib.suppress(Damage, Unsupported):
-            for name, _, offset, stop in self._members(file):
-                sample["__key__"], extension = _split(name)
-                sample[extension] = file.read(stop - offset)
-                if stop == len(data):
-                    return sample
+            for name, _, offset, stop in _members(file, self._rule):
+                content = file.read(stop - offset)
+                if name is not None:
+                    sample["__key__"], extension = _split(name)
+                    sample[extension] = content
+                    if stop == len(data):
+                        return sample
         raise DataError(f"{shard} has changed since it was indexed. Make the data set again.")
 
     def _describe(self, shard: str, start: int) -> str:
         with contextlib.suppress(DataError, OSError), files.opened(shard) as file:
             file.seek(start)
-            for name, *_ in self._members(file):
-                return f"key {_split(name)[0]}"
+            for name, *_ in islice(_members(file, self._rule), 1):
+                if name is not None:
+                    return f"key {_split(name)[0]}"
         return super()._describe(shard, start)
+
+
+def _is_header(block: bytes) -> bool:
+    if len(block) < BLOCK:
+        return False
+    field = block[148:156]
+    try:
+        # The sum counts its own field as spaces.
+        stated = _number(field) - 8 * ord(" ")
+    except Damage:
+        return False
+    # Adler-32's lower half is one more than the sum of the bytes, and far quicker than `sum`.
+    total = (zlib.adler32(block) & 0xFFFF) - 1 - sum(field)
+    is_unsigned = (total - stated) % _ADLER_MODULUS == 0
+    return is_unsigned or stated == sum(struct.unpack("148b8x356b", block))
+
+
+@lru_cache(4096)  # few sizes and checksums occur, and each header has one of both
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:  # GNU's form for large numbers
+        return int.from_bytes(field[1:])
+    try:
+        if (number := int(field.partition(b"\0")[0].strip() or b"0", 8)) >= 0:
+            return number
+    except ValueError:
+        pass
+    raise Damage("a header's size is no number")
+
+
+def _members(file: BinaryIO, is_wanted: Rule) -> Iterator[tuple[str | None, int, int, int]]:
+    """Each member's name, and the offsets of its first header, its content and its end.
+
+    The name is None unless it is a wanted file. The caller reads or skips each content.
+    """
+    at = start = last_wanted = 0
+    extended: dict[bytes, bytes] = {}
+    while True:
+        padding = -at % BLOCK
+        header = file.read(padding + BLOCK)[padding:]
+        at += padding + BLOCK
+        if header == _END and start + BLOCK == at:
+            return
+        if not _is_header(header):
+            if len(header) < BLOCK:
+                raise Damage("it ends too soon")
+            raise Damage(f"the header at byte {at - BLOCK:,} is damaged")
+        kind, size = header[156], _number(header[124:136])
+        if kind in _EXTENDING:
+            if at + size - start > LARGEST_HEADER:
+                raise Damage(f"the headers at byte {start:,} are over the limit of 16 MiB")
+            extended = _extension(file, kind, size) | extended
+            at += size
+            continue
+        raw_name = header[:100].partition(b"\0")[0]
+        if header[345] and header[257:263] != b"ustar ":  # GNU's headers have times there
+            raw_name = header[345:500].partition(b"\0")[0] + b"/" + raw_name
+        if extended:
+            raw_name = extended.get(b"GNU.sparse.name") or extended.get(b"path", raw_name)
+            size = int(extended.get(b"size", size))
+            kind = _SPARSE if b"GNU.sparse" in extended else kind
+            extended = {}
+        name = raw_name.decode("utf-8", "surrogateescape")
+        size = 0 if kind in _WITHOUT_CONTENT else size
+        if size > LARGEST_MEMBER:
+            raise Unsupported(f"{name} is over the limit of 2 GiB. Split it.")
+        if kind != _SPARSE and (kind in _NO_FILES or not is_wanted(name)):
+            if start + size - last_wanted > LARGEST_MEMBER:
+                raise Unsupported(
+                    f"the members up to {name} that are no samples are over the limit of 2 GiB in "
+                    "a row. Pack the shard without them."
+                )
+            yield None, start, at, at + size
+        elif kind in _REGULAR:
+            yield name, start, at, (last_wanted := at + size)
+        else:
+            raise Unsupported(
+                f"{name} is a link or a special file. Pack the shard with "
+                "`tar --dereference --hard-dereference`, and without `--sparse`."
+            )
+        at += size
+        start = at + -at % BLOCK
+
+
+def _extension(file: BinaryIO, kind: int, size: int) -> dict[bytes, bytes]:
+    """What a header says about the member after it, by pax's keys."""
+    data = file.read(size)
+    if kind == _LONG_NAME:
+        return {b"path": data.partition(b"\0")[0]}
+    fields: dict[bytes, bytes] = {}
+    if kind in _PAX and _PAX_KEYS_IN_USE.search(data):  # most hold only times
+        at = 0
+        while at < len(data) and data[at]:
+            record = _PAX_RECORD.match(data, at)
+            if not record or not record.end() < (at := at + int(record[1])) <= len(data):
+                raise Damage("a pax header is cut short or damaged")
+            if record[2] in (b"path", b"size", b"GNU.sparse.name"):
+                fields[record[2]] = data[record.end() : at - 1]
+            if record[2].startswith(b"GNU.sparse."):
+                fields[b"GNU.sparse"] = b""
+        if not re.fullmatch(rb"\d{1,20}", fields.get(b"size", b"0")):
+            raise Damage("a pax header's size is no number")
+    return fields
