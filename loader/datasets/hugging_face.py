@@ -104,14 +104,14 @@ def _refusal(step: Any) -> tuple[str, str] | None:
 
 
 class _Shards:
+    # Finding the file of each shard takes too long to do for all of them.
+    lists_files = False
+
     def __init__(self, dataset: Any) -> None:
         self.__name__ = "HuggingFace"
         # A copy that has read nothing, and in which a concatenation is cut up once, not each time.
         self._dataset, self._count = dataset.shard(1, 0), dataset.num_shards
         self._dataset._epoch = 0  # a tensor in shared memory, which can't go to a service
-
-    # Finding the file of each shard takes too long to do for all of them.
-    lists_files = False
 
     def start_of(self, number: int) -> tuple[str, int]:
         return _file_of(self._dataset.shard(self._count, number)) or f"shard {number}", 0

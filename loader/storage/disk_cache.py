@@ -213,9 +213,9 @@ class DiskCache:
             time.sleep(pause := min(pause * 1.2, 0.05))
 
     def _store(
-        self, path: str, partial: int, data: bytes, spared_since: float, syncs: bool
+        self, path: str, partial: int, data: bytes, spared_since: float, has_length: bool
     ) -> None:
-        data = data if syncs else data + _checksum(data)
+        data = data if has_length else data + _checksum(data)
         size = max(len(data), self._least_bytes)
         with self._ledger() as ledger:
             if not self._make_room(ledger, size, spared_since):
@@ -225,7 +225,7 @@ class DiskCache:
             os.ftruncate(partial, len(data))  # so that a listing counts it in full
         with open(partial, "wb", closefd=False) as file:
             file.write(data)
-        if syncs:
+        if has_length:
             os.fsync(partial)
         with self._ledger():  # a listing could miss it under both names
             if _is_at(partial, f"{path}.partial"):

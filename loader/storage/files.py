@@ -126,10 +126,10 @@ def version(path: str) -> str:
 
 def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
     """`size` bytes, or all, from `offset`. Fewer only at the file's end."""
-    if is_url(path):
-        return remote.read(path, offset, size)
     if size == 0:
         return b""
+    if is_url(path):
+        return remote.read(path, offset, size)
     if size is not None:
         return _with_descriptor(path, lambda descriptor: _read_at(descriptor, offset, size))
 

@@ -96,8 +96,6 @@ def runs_of(extents: Sequence[Extent], gap: int = 0, longest: int = 0) -> list[R
 
 
 def read(url: str, offset: int, size: int | None) -> bytes:
-    if size == 0:
-        return b""
     if type(url) is PinnedPath:
         # Each reply shows its version, but a read from the cache has none.
         version = RemoteVersion(url, versions.recent(url) if disk_cache.current() else url.stat)
@@ -358,7 +356,7 @@ class Pieces:
         # In a shuffle of much data, a piece would be gone before more of it was wanted.
         is_reused = self._keeps_all or goes_on or size <= short
         if not is_reused or (stop - start > short and size > PIECE_BYTES):
-            return read(url, start, max(stop - start, 0))
+            return read(url, start, stop - start) if stop > start else b""
         pieces = []
         for first in range(start - start % PIECE_BYTES, stop, PIECE_BYTES):
             piece = self._piece(url, first, min(PIECE_BYTES, size - first))

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from feedline import lazy
 from feedline.errors import DataError, FeedlineError, OutageError, UnreachableError
@@ -236,8 +236,7 @@ def _reply(system: Any, url: str, inner: str, offset: int, size: int | None) -> 
 def _request(system: Any, scheme: str, inner: str, offset: int, stop: int | None) -> Reply:
     if scheme in clients.S3:
         sync = lazy.require("fsspec.asyn", "remote").sync
-        reply: Reply = sync(system.loop, _from_s3, system, inner, offset, stop)
-        return reply
+        return cast(Reply, sync(system.loop, _from_s3, system, inner, offset, stop))
     if isinstance(system, clients.Repository):
         response, mark = system.download(offset, stop)
         return _of_http(response.content, mark, response.status_code, response.headers)

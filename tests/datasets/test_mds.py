@@ -233,9 +233,8 @@ def test_damaged_samples_raise_only_value_errors():
         if at < 200 or at > len(sample) - 450 or rng.random() < 0.1:
             refused += 1
             with contextlib.suppress(ValueError):
-                shard.layout(
-                    sample[:at] + rng.choice([b"\xff", rng.randbytes(1)]) + sample[at + 1 :]
-                )
+                byte = rng.choice([b"\xff", rng.randbytes(1)])
+                shard.sample(0, sample[:at] + byte + sample[at + 1 :])
                 refused -= 1
     assert refused > 100
 

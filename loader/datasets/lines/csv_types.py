@@ -52,7 +52,9 @@ def _kind(cell: str) -> str:
         return "huge"
     if abs(number) <= LARGEST_EXACT_IN_FLOAT64:
         return kind
-    return "unsigned" if number >= 1 << 63 else "long" if number > 0 else "long negative"
+    if number < 0:
+        return "long negative"
+    return "unsigned" if number >= 1 << 63 else "long"
 
 
 def _boolean(word: str) -> bool | None:

@@ -67,13 +67,14 @@ class MDSSamples(IndexedFiles):
             shards = [self._shards[number] for number in new]
             checked = files.gathered(_checked, shards, files.is_url(shards[0].path))
             self._checked.update(zip(new, checked, strict=True))
-        pages = self._pages_of(places)
-        ranges = []
+        pages, ranges = self._pages_of(places), []
         for number, row in places:
             shard, (page, at) = self._checked[number], divmod(row, _PAGE_SAMPLES)
-            if len(bounds := pages[number, page][at + 1 : at + 3]) < 2:
-                raise shard.damaged(row, "the shard ends within its offsets")
-            start, stop = bounds
+            words = pages[number, page]
+            try:
+                start, stop = words[at + 1], words[at + 2]
+            except IndexError:
+                raise shard.damaged(row, "the shard ends within its offsets") from None
             shard.check_bounds(row, start, stop)
             ranges.append((shard.path, start, stop))
         samples, found = [], files.read_ranges(ranges)

@@ -15,7 +15,6 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from functools import cache, partial
-from importlib import import_module
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -40,6 +39,7 @@ _DTYPES_BY_NAME = {dtype.name: dtype for dtype in _DTYPES.values()}
 MOST_ITEMS, MOST_PIXELS = 1 << 20, 1 << 28
 # What decoding damaged bytes may raise.
 _ERRORS = (ValueError, LookupError, ArithmeticError, struct.error, RecursionError)
+
 LARGEST_SAMPLE = 1 << 30
 # The compressions whose shards are unpacked in one piece.
 UNPACKED_WHOLE = ("br", "snappy")
@@ -50,36 +50,23 @@ _KEPT_BYTES = 4 << 20
 
 
 class Layout:
-    """Decodes the samples of shards with these columns. Raises ValueError for a damaged one."""
+    """The columns of a shard's samples."""
 
     def __init__(self, sizes: list[Any], columns: list[tuple[str, int, Decode]]) -> None:
         """A size that varies is None. `columns` has each wanted one's name, number and decoding."""
-        self._sizes, self._columns = sizes, columns
+        self._sizes, self.columns = sizes, columns
         self._varying = [number for number, size in enumerate(sizes) if size is None]
         self._head = f"<{len(self._varying)}I"
-        self._fixed_bounds = None if self._varying else self._bounds(b"")
+        self.fixed_bounds = None if self._varying else self.bounds(b"")
 
-    def _bounds(self, data: bytes) -> list[int]:
+    def bounds(self, data: bytes) -> list[int] | None:
+        """Where each column begins and the last one ends. None if a sample can't hold its sizes."""
         sizes = self._sizes.copy()
         if len(data) < (head := 4 * len(self._varying)):
-            raise ValueError("it is too short for its columns")
+            return None
         for number, size in zip(self._varying, struct.unpack_from(self._head, data), strict=True):
             sizes[number] = size
         return list(accumulate(sizes, initial=head))
-
-    def __call__(self, data: bytes) -> dict[str, Any]:
-        bounds = self._fixed_bounds or self._bounds(data)
-        if bounds[-1] != len(data):
-            raise ValueError(f"its columns claim {bounds[-1]:,} bytes of {len(data):,}")
-        sample = {}
-        for name, number, decode in self._columns:
-            try:
-                sample[name] = decode(data[bounds[number] : bounds[number + 1]])
-            except DataError as error:
-                raise DataError(f"in column {name!r}, {error}. Split the value.") from None
-            except _ERRORS as error:
-                raise ValueError(f"in column {name!r}, {type(error).__name__}: {error}") from None
-        return sample
 
 
 class Shard(NamedTuple):
@@ -113,12 +100,21 @@ class Shard(NamedTuple):
             raise self.fault(row, f"{stop - start:,} bytes are over the limit of 1 GiB. Split it.")
 
     def sample(self, row: int, data: bytes) -> dict[str, Any]:
-        try:
-            return self.layout(data)
-        except DataError as error:  # a limit
-            raise self.fault(row, error) from None
-        except ValueError as error:
-            raise self.damaged(row, f"it is damaged ({error})") from None
+        if (bounds := self.layout.fixed_bounds or self.layout.bounds(data)) is None:
+            raise self.damaged(row, "it is damaged (it is too short for its columns)")
+        if bounds[-1] != len(data):
+            claim = f"its columns claim {bounds[-1]:,} bytes of {len(data):,}"
+            raise self.damaged(row, f"it is damaged ({claim})")
+        sample = {}
+        for name, number, decode in self.layout.columns:
+            try:
+                sample[name] = decode(data[bounds[number] : bounds[number + 1]])
+            except DataError as error:  # a limit
+                raise self.fault(row, f"in column {name!r}, {error}. Split the value.") from None
+            except _ERRORS as error:
+                reason = f"in column {name!r}, {type(error).__name__}: {error}"
+                raise self.damaged(row, f"it is damaged ({reason})") from None
+        return sample
 
     def check_local(self) -> None:
         """A local shard's hash is checked by one process of the host. Others take its digest."""
@@ -171,7 +167,9 @@ def _first_known(names: Iterable[str]) -> tuple[str, Any] | None:
             return name, hashlib.new(name, usedforsecurity=False)
         if name in ("xxh32", "xxh64", "xxh128", "xxh3_64", "xxh3_128"):
             with contextlib.suppress(ImportError, AttributeError):
-                return name, getattr(import_module("xxhash"), name)()
+                import xxhash
+
+                return name, getattr(xxhash, name)()
     return None
 
 

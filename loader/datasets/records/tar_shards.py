@@ -237,7 +237,7 @@ class _Index(ScannedIndex):
     def _parse(self, shard: str, start: int, data: bytes) -> dict[str, Any]:
         file = io.BytesIO(data)
         sample: dict[str, Any] = {}
-        with contextlib.suppress(Damage, Unsupported):
+        try:
             for name, _, offset, stop in _members(file, self._rule):
                 content = file.read(stop - offset)
                 if name is not None:
@@ -245,6 +245,8 @@ class _Index(ScannedIndex):
                     sample[extension] = content
                     if stop == len(data):
                         return sample
+        except (Damage, Unsupported):
+            pass
         raise DataError(f"{shard} has changed since it was indexed. Make the data set again.")
 
     def _describe(self, shard: str, start: int) -> str:
@@ -271,7 +273,7 @@ def _is_header(block: bytes) -> bool:
     return is_unsigned or stated == sum(struct.unpack("148b8x356b", block))
 
 
-@lru_cache(4096)  # few sizes and checksums occur, and each header has one of both
+@lru_cache(4096)  # few sizes and checksums occur, and parsing them is slow
 def _number(field: bytes) -> int:
     if field[0] == 0x80:  # GNU's form for large numbers
         return int.from_bytes(field[1:])
@@ -304,7 +306,7 @@ def _members(file: BinaryIO, is_wanted: Rule) -> Iterator[tuple[str | None, int,
         if kind in _EXTENDING:
             if at + size - start > LARGEST_HEADER:
                 raise Damage(f"the headers at byte {start:,} are over the limit of 16 MiB")
-            extended = _extension(file, kind, size) | extended
+            extended = _extension(file.read(size), kind) | extended
             at += size
             continue
         raw_name = header[:100].partition(b"\0")[0]
@@ -337,9 +339,8 @@ def _members(file: BinaryIO, is_wanted: Rule) -> Iterator[tuple[str | None, int,
         start = at + -at % BLOCK
 
 
-def _extension(file: BinaryIO, kind: int, size: int) -> dict[bytes, bytes]:
+def _extension(data: bytes, kind: int) -> dict[bytes, bytes]:
     """What a header says about the member after it, by pax's keys."""
-    data = file.read(size)
     if kind == _LONG_NAME:
         return {b"path": data.partition(b"\0")[0]}
     fields: dict[bytes, bytes] = {}
