@@ -165,14 +165,12 @@ class RecordIO(IndexedFiles, Dataset):
         storage_options: files.StorageOptions = None,
     ) -> None:
         owner = type(self).__name__
-        paths = files.labelled(owner, paths, storage_options)
-        index = files.labelled(owner, index, storage_options)
-        found = files.all_pinned(files.expand(owner, paths))
+        found = files.all_pinned(files.expand(owner, paths, storage_options))
         if index is not None and len(found) > 1:
             raise ArgumentError(
                 f"{owner}: index goes with one file. Put each .idx beside its .rec."
             )
-        index = None if index is None else files.located(owner, index)
+        index = None if index is None else files.located(owner, index, storage_options)
         self._bounds = files.each(lambda path: _bounds(path, index), found)
         super().__init__(found, [len(bounds) - 1 for bounds in self._bounds])
 
