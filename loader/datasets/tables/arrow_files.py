@@ -1,4 +1,4 @@
-"""`Arrow`."""
+"""`Arrow`, and its reader for files that can't be mapped into memory."""
 
 import io
 import json
@@ -14,22 +14,8 @@ from feedline.datasets.file_sources import Recent, checked_columns
 from feedline.datasets.tables import arrow_ipc as ipc
 from feedline.datasets.tables.arrow_index import ArrowIndex
 from feedline.datasets.tables.arrow_ipc import Batch, Layout, Part, Span, next_header, survey
-from feedline.datasets.tables.arrow_rows import (
-    good_rows,
-    has_only_numbers,
-    naming_damage,
-    report_damage,
-    rows_at_once,
-    table_of,
-)
-from feedline.datasets.tables.arrow_schemas import (
-    Partition,
-    Schemas,
-    common_schema,
-    conformed,
-    distinct,
-    partitions_of,
-)
+from feedline.datasets.tables.arrow_rows import naming_damage, rows_at_once
+from feedline.datasets.tables.arrow_schemas import CommonSchema
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
@@ -56,26 +42,27 @@ class Arrow(BlockRows):
         paths = files.labelled("Arrow", paths, storage_options)
         columns = checked_columns("Arrow", columns)
         matches = _matched(paths)
-        layouts = files.each(partial(survey, Schemas()), [path for path, _ in matches])
-        readable = distinct((x.part.path, x.schema) for x in layouts if x.schema is not None)
+        layouts = files.each(partial(survey, {}), [path for path, _ in matches])
+        schemas = [layout.schema for layout in layouts]
         damage = [batch.damage for x in layouts for batch in x.batches or () if batch.damage]
-        report_damage("Arrow", damage, bool(readable))
-        folders = partitions_of(matches)
-        names, common = common_schema(readable, folders, columns)
-        wanted = set(names)
-        by_schema = {
-            id(schema): [n for n, name in enumerate(schema.names) if name in wanted]
-            for _, schema in readable
-        }
-        fields = [by_schema.get(id(layout.schema), []) for layout in layouts]
-        reader = _Blocks([layout.part for layout in layouts], fields, folders, common)
+        common = CommonSchema("Arrow", matches, schemas, damage, columns)
+        fields = _wanted_fields(schemas, set(common.names))
+        reader = _Blocks([layout.part for layout in layouts], fields, common)
         if all(layout.is_mappable for layout in layouts):
-            super().__init__(
-                [], reader, Source(ArrowIndex(layouts, fields, folders, common), "Arrow")
-            )
+            super().__init__([], reader, Source(ArrowIndex(layouts, fields, common), "Arrow"))
         else:
             blocks = [block for pair in enumerate(layouts) for block in _blocks(*pair)]
             super().__init__(blocks, reader)
+
+
+def _wanted_fields(schemas: list[Any], names: set[str]) -> list[list[int]]:
+    """For each file, the places of these columns. Files with one schema share the list."""
+    distinct = {id(schema): schema for schema in schemas if schema is not None}
+    places = {
+        key: [n for n, name in enumerate(schema.names) if name in names]
+        for key, schema in distinct.items()
+    }
+    return [places.get(id(schema), []) for schema in schemas]
 
 
 def _matched(paths: files.Paths) -> list[tuple[str, str]]:
@@ -129,9 +116,8 @@ def _blocks(number: int, layout: Layout) -> Iterator[_Block]:
     run: list[Batch] = []
     row: int | None = 0
     for batch in layout.batches:
-        if run and not sum(run[-1].span) <= batch.span.offset <= sum(batch.span) <= (
-            run[0].span.offset + BLOCK_BYTES
-        ):
+        start, end = batch.span.offset, sum(batch.span)
+        if run and not sum(run[-1].span) <= start <= end <= run[0].span.offset + BLOCK_BYTES:
             yield _Block(number, tuple(run), row)
             is_remote = files.is_url(layout.part.path)
             row = None if row is None or is_remote else row + sum(each.rows for each in run)
@@ -160,12 +146,9 @@ def _row_count(message: ipc.Bytes) -> int:
 class _Blocks:
     """Reads the rows of a block, and holds one record batch at a time or `BLOCK_BYTES`."""
 
-    def __init__(
-        self, parts: list[Part], fields: list[list[int]], folders: list[Partition], common: bytes
-    ) -> None:
-        self.__name__ = "Arrow"
-        self._parts, self._fields, self._folders, self._common = parts, fields, folders, common
-        self.has_only_numbers = has_only_numbers(common)
+    def __init__(self, parts: list[Part], fields: list[list[int]], common: CommonSchema) -> None:
+        self.__name__, self.has_only_numbers = "Arrow", common.has_only_numbers
+        self._parts, self._fields, self._common = parts, fields, common
         # Schemas and dictionaries, which many blocks of a file need.
         self._shared = Recent(_read_span, _SPANS_KEPT)
 
@@ -222,9 +205,5 @@ class _Blocks:
             yield BadRow(error, _row_count(messages[-1]))
             return
         step = rows_at_once(len(batch), batch.get_total_buffer_size(), batch.num_columns)
-        convert = partial(self._converted, self._folders[number])
         for first in range(0, len(batch), step):
-            yield from good_rows(batch.slice(first, step), convert, place, first, "Arrow")
-
-    def _converted(self, folder: Partition, batch: Any) -> Table:
-        return table_of(conformed(batch, self._common, folder))
+            yield from self._common.rows(number, batch.slice(first, step), place, first)

@@ -1,8 +1,7 @@
 """Random access to Arrow's record batches, in files that are mapped into memory or in a table."""
 
 import threading
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -19,11 +18,11 @@ from feedline.datasets.tables.arrow_rows import (
     changed,
     check_row_size,
     column_of,
+    columns_of,
     is_list,
     naming_damage,
-    table_of,
 )
-from feedline.datasets.tables.arrow_schemas import Partition, conformed
+from feedline.datasets.tables.arrow_schemas import CommonSchema
 from feedline.errors import ArgumentError, DataError
 from feedline.graph.random_keys import Indices
 from feedline.ops.sources import FromFiles, InMemory, Stacked
@@ -44,14 +43,9 @@ class ArrowIndex(Stacked, FromFiles):
     """The rows of all files. `fields` are the places of the wanted columns in each file."""
 
     def __init__(
-        self,
-        layouts: Sequence[Layout],
-        fields: list[list[int]],
-        folders: list[Partition],
-        common: bytes,
+        self, layouts: list[Layout], fields: list[list[int]], common: CommonSchema
     ) -> None:
         self._parts, self._fields, self._common = [each.part for each in layouts], fields, common
-        self._folders = folders
         self._file_list = file_list(part.path for part in self._parts)
         owned = [(n, batch) for n, each in enumerate(layouts) for batch in each.batches or ()]
         self._files = np.array([n for n, _ in owned], np.int64)
@@ -61,10 +55,9 @@ class ArrowIndex(Stacked, FromFiles):
         self._damage = {n: batch.damage for n, (_, batch) in enumerate(owned) if batch.damage}
         # The record batches of one schema and partition are a group, and are read together.
         numbers: dict[tuple[Any, ...], int] = {}
-        pairs = [
-            (id(x.schema), *folder.items()) for x, folder in zip(layouts, folders, strict=True)
-        ]
-        groups = [numbers.setdefault(pair, len(numbers)) for pair in pairs]
+        pairs = zip(layouts, common.folders, strict=True)
+        keys = [(id(layout.schema), *folder.items()) for layout, folder in pairs]
+        groups = [numbers.setdefault(key, len(numbers)) for key in keys]
         self._groups = np.array(groups, np.int32)[self._files]
         self._opened = Recent(_Opened, 1)
 
@@ -96,8 +89,7 @@ class ArrowIndex(Stacked, FromFiles):
         members, reader = opened.groups[group]
         is_whole = len(members) == len(self._groups)
         batch = reader.take(batches if is_whole else members.searchsorted(batches), rows)
-        folder = self._folders[self._files[batches[0]]]
-        return table_of(conformed(batch, self._common, folder)).columns
+        return self._common.columns(self._files[batches[0]], batch)
 
     def _open(
         self, mapped: "dict[int, _MappedFile]", members: Indices, member: int
@@ -116,9 +108,6 @@ class ArrowIndex(Stacked, FromFiles):
         file = int(self._files[self._firsts.searchsorted(index, "right") - 1])
         first = self._firsts[self._files.searchsorted(file)]
         return files.shown(self._parts[file].path), int(index - first)
-
-    def _locate(self, index: int) -> str:
-        return "{}, row {:,}".format(*self._file_and_row(index))
 
 
 class _Opened:
@@ -186,8 +175,7 @@ class TableRows(Stacked, InMemory):
         self._table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
         batches = self._table.to_batches()
         self._firsts = offsets_of([len(batch) for batch in batches])
-        firsts = self._firsts.tolist()
-        self._columns = tuple(_Cells(batches, firsts, place) for place in range(len(names)))
+        self._columns = tuple(map(_Cells, self._table.columns, self._table.schema))
         everywhere = range(_BASE, _ALL_MEMORY)  # the table keeps all of its memory
         self._reader = _RecordBatches(lambda n: (batches[n], everywhere), len(batches))
 
@@ -196,7 +184,7 @@ class TableRows(Stacked, InMemory):
 
     def _read_stacked(self, index: Indices) -> Any:
         batches = self._firsts.searchsorted(index, "right") - 1
-        return table_of(self._reader.take(batches, index - self._firsts[batches])).columns
+        return columns_of(self._reader.take(batches, index - self._firsts[batches]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Workers share an array's memory. Pickling the table would send a slice's whole buffers.
@@ -212,18 +200,15 @@ class _Cells:
 
     is_in_memory = True
 
-    def __init__(self, batches: list[Any], firsts: list[int], place: int) -> None:
-        self._batches, self._firsts, self._place = batches, firsts, place
+    def __init__(self, column: Any, field: Any) -> None:
+        self._column, self._field = column, field
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return len(self._column)
 
     def __getitem__(self, index: int) -> Any:
-        number = bisect_right(self._firsts, index) - 1
-        batch, row = self._batches[number], index - self._firsts[number]
-        cell = batch.column(self._place).slice(row, 1)
         try:
-            (value,) = column_of(cell, batch.field(self._place))
+            (value,) = column_of(self._column.slice(index, 1).chunk(0), self._field)
         except (ArithmeticError, ValueError):  # a bad sample
             return None
         return str(value) if isinstance(value, date | time | timedelta | Decimal) else value
@@ -291,8 +276,7 @@ class _RecordBatches:
                 self._flat = {n: _FlatColumn(kind, count) for n, kind in kinds if _is_flat(kind)}
                 self._schema = batch.schema
             for place, column in self._flat.items():
-                if not column.note(number, batch.column(place), lasting):
-                    column.has_gaps = True
+                column.has_gaps |= not column.note(number, batch.column(place), lasting)
             self._is_noted[number] = True
 
 

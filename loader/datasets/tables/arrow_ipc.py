@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from feedline.datasets.tables.arrow_rows import arrow, naming_damage, unreadable
-from feedline.datasets.tables.arrow_schemas import Schemas
+from feedline.datasets.tables.arrow_schemas import interned
 from feedline.errors import DataError, UnreachableError
 from feedline.storage import files
 
@@ -36,6 +36,10 @@ _EARLY_COMPRESSION = b"ARROW:experimental_compression"
 class Span(NamedTuple):
     offset: int
     size: int
+
+
+# Where a file's dictionaries lie, and its record batches.
+Footer = tuple[tuple[Span, ...], list[Span]]
 
 
 class Header(NamedTuple):
@@ -69,21 +73,19 @@ class _Table:
             raise ValueError("a header is damaged")
         return int(struct.unpack_from(layout, self._data, offset)[0])
 
-    def _place(self, field: int) -> int:
+    def place_of(self, field: int) -> int:
+        """0 if the field is left out."""
         offset = self._at("<H", self._fields + 4 + 2 * field) if field < self._count else 0
         return offset and self.start + offset
 
-    def has(self, field: int) -> bool:
-        return bool(self._place(field))
-
     def number(self, field: int, layout: str) -> int:
-        return self._at(layout, place) if (place := self._place(field)) else 0
+        return self._at(layout, place) if (place := self.place_of(field)) else 0
 
     def table(self, field: int) -> "_Table":
-        return _Table(self._data, self._place(field) or -1)
+        return _Table(self._data, self.place_of(field) or -1)
 
     def structs(self, field: int, layout: str) -> Iterable[tuple[Any, ...]]:
-        if not (place := self._place(field)):
+        if not (place := self.place_of(field)):
             return ()
         start = place + self._at("<I", place) + 4
         stop = start + self._at("<I", start - 4) * struct.calcsize(layout)
@@ -129,13 +131,12 @@ def read_header(read: Callable[[int], Bytes]) -> Header | None:
         raise ValueError(f"a record batch claims {rows:,} rows, and the limit is {MOST_ROWS:,}")
     if next(iter(batch.structs(1, "<qq")), (None,))[0] != rows:
         raise ValueError("a record batch and its first column differ in length")
-    is_compressed = batch.has(3) or _EARLY_COMPRESSION in data
+    is_compressed = batch.place_of(3) or _EARLY_COMPRESSION in data
     buffers = list(map(Span._make, batch.structs(2, "<qq"))) if is_compressed else None
     return Header(prefix + data, kind, body_size, rows, buffers, dictionary, is_delta)
 
 
-def read_footer(footer: bytes) -> tuple[tuple[Span, ...], list[Span]]:
-    """Where the dictionaries lie, and the record batches."""
+def _read_footer(footer: bytes) -> Footer:
     table = _Table(footer)
     dictionaries, batches = (
         [Span(offset, header + body) for offset, header, body in table.structs(field, "<qi4xq")]
@@ -144,7 +145,7 @@ def read_footer(footer: bytes) -> tuple[tuple[Span, ...], list[Span]]:
     return tuple(dictionaries), batches
 
 
-def schema_message(footer: bytes) -> bytes:
+def _footer_as_message(footer: bytes) -> bytes:
     """The footer's schema as the first message of a stream, so that both formats decode alike.
 
     It is a table of 32 bytes that points into the footer, as FlatBuffers allow. The schema at the
@@ -203,7 +204,7 @@ def _checked(messages: Iterable[Bytes]) -> Iterator[Bytes]:
         yield memoryview(message)[: header.size]
 
 
-def is_little_endian(schema: bytes) -> bool:
+def _is_little_endian(schema: bytes) -> bool:
     start = 8 if schema.startswith(_CONTINUATION) else 4
     return not _Table(schema[start:]).table(2).number(0, "<h")
 
@@ -235,14 +236,14 @@ class Part(NamedTuple):
 
     def schema_message(self, data: Bytes) -> bytes:
         """From the bytes at `schema`."""
-        return schema_message(bytes(data)) if self.has_footer else bytes(data)
+        return _footer_as_message(bytes(data)) if self.has_footer else bytes(data)
 
 
 class Batch(NamedTuple):
     """A record batch. With `damage`, one bad sample that stands for rows that can't be counted."""
 
-    span: Span
-    rows: int
+    span: Span = Span(0, 0)
+    rows: int = 1
     dictionaries: tuple[Span, ...] = ()
     damage: str = ""
 
@@ -256,30 +257,27 @@ class Layout(NamedTuple):
     is_mappable: bool
 
 
-def survey(schemas: Schemas, path: str) -> Layout:
+def survey(schemas: dict[bytes, Any], path: str) -> Layout:
     """A file that doesn't begin as Arrow has no schema, and one damaged batch."""
     path = files.pinned(path)
     part = Part(path, files.size_of(path))
     try:
         with naming_damage(files.shown(path), "Arrow"):
             part, data = _with_schema(part)
-            schema = schemas.interned(decode_schema(message := part.schema_message(data)))
-            is_native = is_little_endian(message)
-            footer = read_footer(data) if part.has_footer else None
+            message = part.schema_message(data)
+            schema = interned(schemas, decode_schema(message))
+            is_native = _is_little_endian(message)
+            footer = _read_footer(data) if part.has_footer else None
     except UnreachableError:
         raise
     except DataError as error:
-        return Layout(part, None, [Batch(Span(0, 0), 1, damage=str(error))], True)
+        return Layout(part, None, [Batch(damage=str(error))], True)
     if files.is_url(path):
         batches = footer and [Batch(span, 0, footer[0]) for span in footer[1]]
         return Layout(part, schema, batches, False)
     with files.opened(path) as file:
-        walk = _Walk(part, file)
-        if footer:
-            walk.by_footer(*footer)
-        else:
-            walk.by_headers()
-    return Layout(part, schema, walk.batches, is_native and not walk.is_compressed)
+        batches, is_compressed = _walk(part, file, footer)
+    return Layout(part, schema, batches, is_native and not is_compressed)
 
 
 def _with_schema(part: Part) -> tuple[Part, bytes]:
@@ -338,39 +336,33 @@ def next_header(part: Part, file: BinaryIO) -> Header | None:
     return header
 
 
-class _Walk:
-    """Reads the headers of a local file, and none of the bodies."""
+def _walk(part: Part, file: BinaryIO, footer: Footer | None) -> tuple[list[Batch], bool]:
+    """A local file's record batches, and whether it is compressed. Only headers are read."""
+    batches, is_compressed = list[Batch](), False
 
-    def __init__(self, part: Part, file: BinaryIO) -> None:
-        self._part, self._file = part, file
-        self.batches: list[Batch] = []
-        self.is_compressed = False
-
-    def by_footer(self, dictionaries: tuple[Span, ...], batches: list[Span]) -> None:
-        for span in batches:
-            if header := self._header(span.offset, is_expected=True):
-                whole = Span(span.offset, header.size)
-                self.batches.append(Batch(whole, header.rows, dictionaries))
-
-    def by_headers(self) -> None:
-        offset, dictionaries = sum(self._part.schema), Dictionaries[Span]()
-        while header := self._header(offset, is_expected=False):
-            span = Span(offset, header.size)
-            if header.kind == DICTIONARY:
-                dictionaries.add(header, span)
-            else:
-                self.batches.append(Batch(span, header.rows, dictionaries.current))
-            offset += header.size
-
-    def _header(self, offset: int, is_expected: bool) -> Header | None:
+    def header_at(offset: int) -> Header | None:
+        nonlocal is_compressed
         try:
-            self._file.seek(min(max(offset, 0), self._part.length))
-            header = next_header(self._part, self._file)
-            if is_expected and (header is None or header.kind != RECORD_BATCH):
+            file.seek(min(max(offset, 0), part.length))
+            header = next_header(part, file)
+            if footer and (header is None or header.kind != RECORD_BATCH):
                 raise ValueError("there is no record batch where the footer has one")
         except ValueError as error:
-            damage = str(unreadable(self._part.place(offset), "Arrow", error))
-            self.batches.append(Batch(Span(0, 0), 1, damage=damage))
+            batches.append(Batch(damage=str(unreadable(part.place(offset), "Arrow", error))))
             return None
-        self.is_compressed |= header is not None and header.buffers is not None
+        is_compressed |= header is not None and header.buffers is not None
         return header
+
+    if footer:
+        for offset, _ in footer[1]:
+            if header := header_at(offset):
+                batches.append(Batch(Span(offset, header.size), header.rows, footer[0]))
+    else:
+        offset, dictionaries = sum(part.schema), Dictionaries[Span]()
+        while header := header_at(offset):
+            if header.kind == DICTIONARY:
+                dictionaries.add(header, Span(offset, header.size))
+            else:
+                batches.append(Batch(Span(offset, header.size), header.rows, dictionaries.current))
+            offset += header.size
+    return batches, is_compressed

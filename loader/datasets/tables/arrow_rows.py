@@ -5,8 +5,7 @@ A value depends on its own row alone, whichever rows are converted with it.
 
 import json
 import re
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
@@ -15,18 +14,8 @@ from typing import Any
 import numpy as np
 
 from feedline import lazy
-from feedline.columns.kinds import (
-    Array,
-    Objects,
-    Ragged,
-    Scalars,
-    Table,
-    as_array,
-    offsets_of,
-    unstack,
-)
-from feedline.errors import DataError, FeedlineError, FeedlineWarning
-from feedline.graph.failure import BadRow
+from feedline.columns.kinds import Array, Objects, Ragged, Scalars, as_array, offsets_of, unstack
+from feedline.errors import DataError, FeedlineError
 from feedline.storage import files
 
 LARGEST_ROW = 1 << 30
@@ -71,19 +60,6 @@ def changed(path: str) -> DataError:
     return DataError(f"{files.shown(path)} has changed. Make the data set again.")
 
 
-def report_damage(owner: str, damage: list[str], has_schema: bool) -> None:
-    """Tells of it as the source is made, since the loader may not meet it for hours."""
-    if not has_schema:
-        raise DataError(damage[0])
-    if damage:
-        others = f" There are {len(damage):,} such samples." if len(damage) > 1 else ""
-        warnings.warn(
-            f"{owner}: {damage[0]} Until then it is a bad sample.{others}",
-            FeedlineWarning,
-            stacklevel=3,
-        )
-
-
 def rows_at_once(rows: int, size: int, columns: int) -> int:
     """Of so many rows, which take `size` bytes."""
     most_bytes = max(_MOST_BYTES, min(columns, 128) * _BYTES_A_COLUMN)
@@ -98,30 +74,11 @@ def check_row_size(size: int) -> None:
         )
 
 
-def table_of(batch: Any) -> Table:
+def columns_of(batch: Any) -> dict[str, Any]:
     """Rows that are too large together raise too, and the caller then takes fewer at a time."""
     columns, schema = batch.columns, batch.schema
     check_row_size(sum(map(size_of, columns)))
-    return Table(dict(zip(schema.names, map(column_of, columns, schema), strict=True)), len(batch))
-
-
-def good_rows(
-    batch: Any, convert: Callable[[Any], Table], place: str, first: int, format_name: str
-) -> Iterator[Table | BadRow]:
-    """The rows, numbered from `first`. A value that Python can't hold spoils only its own row."""
-    try:
-        with naming_damage(f"{place}, row {first:,}", format_name):
-            table = convert(batch)
-    except DataError as error:
-        if len(batch) == 1:
-            yield BadRow(error)
-            return
-    else:
-        yield table
-        return
-    half = len(batch) // 2
-    yield from good_rows(batch.slice(0, half), convert, place, first, format_name)
-    yield from good_rows(batch.slice(half), convert, place, first + half, format_name)
+    return dict(zip(schema.names, map(column_of, columns, schema), strict=True))
 
 
 def column_of(column: Any, field: Any) -> Any:
@@ -161,14 +118,10 @@ def column_of(column: Any, field: Any) -> Any:
     return Objects(values)
 
 
-def has_only_numbers(schema: bytes) -> bool:
-    """Whether each column has numbers, or lists or tensors of them."""
-
-    def is_numeric(kind: Any) -> bool:
-        kind = kind.storage_type if isinstance(kind, arrow().FixedShapeTensorType) else kind
-        return is_numeric(kind.value_type) if is_list(kind) else kind.id in _dtypes()
-
-    return all(map(is_numeric, arrow("ipc").read_schema(arrow().py_buffer(schema)).types))
+def is_numeric(kind: Any) -> bool:
+    """Whether the type is that of numbers, or of lists or tensors of them."""
+    kind = kind.storage_type if isinstance(kind, arrow().FixedShapeTensorType) else kind
+    return is_numeric(kind.value_type) if is_list(kind) else kind.id in _dtypes()
 
 
 def size_of(column: Any) -> int:

@@ -2,14 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
+from feedline.columns.kinds import Table
 from feedline.datasets.file_sources import chosen
-from feedline.datasets.tables.arrow_rows import arrow, is_list
-from feedline.errors import DataError
+from feedline.datasets.tables.arrow_rows import (
+    arrow,
+    columns_of,
+    is_list,
+    is_numeric,
+    naming_damage,
+)
+from feedline.errors import DataError, FeedlineWarning
+from feedline.graph.failure import BadRow
 from feedline.storage import files
 
 Partition = dict[str, str | None]
@@ -18,7 +27,84 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"-?[0-9]{1,10}")
 
 
-def partitions_of(matches: Sequence[tuple[str, str]]) -> list[Partition]:
+def interned(known: dict[bytes, Any], schema: Any) -> Any:
+    """One object for all schemas that differ only in their metadata. Most files have the same."""
+    schema = schema.remove_metadata()
+    schema.names  # noqa: B018  # raises now if one is no UTF-8
+    return known.setdefault(schema.serialize().to_pybytes(), schema)
+
+
+class CommonSchema:
+    """The chosen columns, with types that hold their values in all of a source's files and folders.
+
+    `schemas` has the `interned` one of each of the `matches`, or None if it can't be read.
+    """
+
+    def __init__(
+        self,
+        format_name: str,
+        matches: Sequence[tuple[str, str]],
+        schemas: Sequence[Any],
+        damage: list[str],
+        columns: list[str] | None,
+    ) -> None:
+        first_with: dict[int, tuple[str, Any]] = {}
+        for (path, _), schema in zip(matches, schemas, strict=True):
+            if schema is not None:
+                first_with.setdefault(id(schema), (path, schema))
+        if not (parts := list(first_with.values())):
+            raise DataError(damage[0])
+        if damage:  # told now, since the loader may not meet it for hours
+            others = f" There are {len(damage):,} such samples." if len(damage) > 1 else ""
+            message = f"{format_name}: {damage[0]} Until then it is a bad sample.{others}"
+            warnings.warn(message, FeedlineWarning, stacklevel=3)
+
+        self._format_name, self.folders = format_name, _partitions_of(matches)
+        stored = dict.fromkeys(name for _, schema in parts for name in schema.names)
+        offered = stored | dict.fromkeys(key for folder in self.folders for key in folder)
+        self.names = list(dict.fromkeys(chosen(parts[0][0], list(offered), columns)))
+        fields = [
+            _common_field(name, parts) if name in stored else _folder_field(name, self.folders)
+            for name in self.names
+        ]
+        # Some extension types can't be pickled, and others would bring their whole library into
+        # each worker.
+        self._serialized = bytes(arrow().schema(fields).serialize())
+        self.has_only_numbers = all(is_numeric(kind) for _, kind in _parsed(self._serialized)[1])
+
+    def columns(self, file: int, batch: Any) -> dict[str, Any]:
+        """Of a record batch of this file. One that it lacks holds its folder's value, or nulls."""
+        schema, types = _parsed(self._serialized)
+        if batch.schema.remove_metadata().equals(schema, check_metadata=True):
+            return columns_of(batch)
+        pa, own, columns = arrow(), dict(zip(batch.schema.names, batch.columns, strict=True)), []
+        for name, kind in types:
+            if name in own:
+                columns.append(own[name] if own[name].type == kind else own[name].cast(kind))
+            elif (text := self.folders[file].get(name)) is not None:
+                columns.append(pa.repeat(text, len(batch)).cast(kind))
+            else:
+                columns.append(pa.nulls(len(batch), kind))
+        return columns_of(pa.RecordBatch.from_arrays(columns, schema=schema))
+
+    def rows(self, file: int, batch: Any, place: str, first: int) -> Iterator[Table | BadRow]:
+        """They are numbered from `first`. A value that Python can't hold spoils only its row."""
+        try:
+            with naming_damage(f"{place}, row {first:,}", self._format_name):
+                columns = self.columns(file, batch)
+        except DataError as error:
+            if len(batch) == 1:
+                yield BadRow(error)
+                return
+        else:
+            yield Table(columns, len(batch))
+            return
+        half = len(batch) // 2
+        yield from self.rows(file, batch.slice(0, half), place, first)
+        yield from self.rows(file, batch.slice(half), place, first + half)
+
+
+def _partitions_of(matches: Sequence[tuple[str, str]]) -> list[Partition]:
     """For each file, the folders' values below the fixed part that all the patterns share."""
     fixed = [files.shown(folder).rstrip("/").split("/") for folder in {f for _, f in matches}]
     start = len("/".join(os.path.commonprefix(fixed))) + 1  # noqa: RUF071  # of names, not letters
@@ -36,56 +122,14 @@ def _partition(folder: str) -> Partition:
     }
 
 
-def partition_types(partitions: Sequence[Partition], stored: Sequence[str]) -> dict[str, Any]:
-    """Of the folders' columns that no file has `stored` itself."""
-    keys = dict.fromkeys(key for partition in partitions for key in partition)
-    return {key: _partition_type(key, partitions) for key in keys if key not in stored}
-
-
-def _partition_type(name: str, partitions: Sequence[Partition]) -> Any:
+def _folder_field(name: str, partitions: Sequence[Partition]) -> Any:
     """As in pyarrow: int32 if that holds every value, and else text."""
     texts = {partition.get(name) for partition in partitions}
     are_integers = all(
         text is None or (_INTEGER.fullmatch(text) and -(1 << 31) <= int(text) < 1 << 31)
         for text in texts
     )
-    return arrow().int32() if are_integers else arrow().string()
-
-
-class Schemas:
-    """The distinct schemas of many files, which mostly have the same."""
-
-    def __init__(self) -> None:
-        self._by_bytes: dict[bytes, Any] = {}
-
-    def interned(self, schema: Any) -> Any:
-        """One object for all schemas that differ only in their metadata."""
-        schema = schema.remove_metadata()
-        schema.names  # noqa: B018  # raises now if one is no UTF-8
-        return self._by_bytes.setdefault(schema.serialize().to_pybytes(), schema)
-
-
-def distinct(parts: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Of paths with interned schemas, the first with each."""
-    firsts: dict[int, tuple[str, Any]] = {}
-    for path, schema in parts:
-        firsts.setdefault(id(schema), (path, schema))
-    return list(firsts.values())
-
-
-def common_schema(
-    parts: Sequence[tuple[str, Any]], partitions: Sequence[Partition], columns: list[str] | None
-) -> tuple[list[str], bytes]:
-    """The chosen columns, and a schema that holds their values in all the parts and folders.
-
-    It is serialized, since some extension types can't be pickled and others would bring their
-    whole library into each worker.
-    """
-    stored = list(dict.fromkeys(name for _, schema in parts for name in schema.names))
-    others = partition_types(partitions, stored)
-    names = list(dict.fromkeys(chosen(parts[0][0], [*stored, *others], columns)))
-    fields = [(n, others[n]) if n in others else _common_field(n, parts) for n in names]
-    return names, bytes(arrow().schema(fields).serialize())
+    return arrow().field(name, "int32" if are_integers else "string")
 
 
 def _common_field(name: str, parts: Sequence[tuple[str, Any]]) -> Any:
@@ -100,9 +144,10 @@ def _common_field(name: str, parts: Sequence[tuple[str, Any]]) -> Any:
             )
         if not places:
             continue
-        own = schema.field(places[0]).type
+        field = schema.field(places[0])
+        own = field.type
         if not arrow().types.is_null(own):
-            metadata.append(_extension_metadata(schema.field(places[0])))
+            metadata.append(_extension_metadata(field))
         common = own if common is None else _merged(common, own)
         if common is None:
             other_path, other = next((p for p in seen if _merged(p[1], own) is None), seen[0])
@@ -149,19 +194,3 @@ def _decoded(kind: Any) -> Any:
 def _parsed(schema: bytes) -> tuple[Any, list[tuple[str, Any]]]:
     parsed = arrow("ipc").read_schema(arrow().py_buffer(schema))
     return parsed, list(zip(parsed.names, parsed.types, strict=True))
-
-
-def conformed(batch: Any, schema: bytes, constants: Partition) -> Any:
-    """The batch with this schema. A column that it lacks holds its constant, or else nulls."""
-    parsed, types = _parsed(schema)
-    if batch.schema.remove_metadata().equals(parsed, check_metadata=True):
-        return batch
-    pa, own, columns = arrow(), dict(zip(batch.schema.names, batch.columns, strict=True)), []
-    for name, kind in types:
-        if name in own:
-            columns.append(own[name] if own[name].type == kind else own[name].cast(kind))
-        elif (text := constants.get(name)) is not None:
-            columns.append(pa.repeat(text, len(batch)).cast(kind))
-        else:
-            columns.append(pa.nulls(len(batch), kind))
-    return pa.RecordBatch.from_arrays(columns, schema=parsed)

@@ -14,22 +14,11 @@ from feedline.datasets.tables.arrow_rows import (
     arrow,
     changed,
     check_row_size,
-    good_rows,
-    has_only_numbers,
     naming_damage,
-    report_damage,
     rows_at_once,
     size_of,
-    table_of,
 )
-from feedline.datasets.tables.arrow_schemas import (
-    Partition,
-    Schemas,
-    common_schema,
-    conformed,
-    distinct,
-    partitions_of,
-)
+from feedline.datasets.tables.arrow_schemas import CommonSchema, interned
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
 from feedline.storage import files
@@ -62,15 +51,12 @@ class Parquet(BlockRows):
         paths = files.labelled("Parquet", paths, storage_options)
         columns = checked_columns("Parquet", columns)
         matches = _matched(paths)
-        found = [path for path, _ in matches]
-        parts, sizes, schemas = zip(*files.each(partial(_survey, Schemas()), found), strict=True)
-        layouts = distinct(pair for pair in zip(found, schemas, strict=True) if pair[1] is not None)
-        report_damage("Parquet", [part.damage for part in parts if part.damage], bool(layouts))
-        folders = partitions_of(matches)
-        names, schema = common_schema(layouts, folders, columns)
+        surveys = files.each(partial(_survey, {}), [path for path, _ in matches])
+        parts, sizes, schemas = zip(*surveys, strict=True)
+        damage = [part.damage for part in parts if part.damage]
+        common = CommonSchema("Parquet", matches, schemas, damage, columns)
         groups = [(n, group) for n, rows in enumerate(sizes) for group in range(len(rows))]
-        firsts = [list(accumulate(rows, initial=0)) for rows in sizes]
-        super().__init__(groups, _RowGroups(parts, firsts, folders, names, schema))
+        super().__init__(groups, _RowGroups(parts, sizes, common))
 
 
 def _matched(paths: files.Paths) -> list[tuple[str, str]]:
@@ -98,7 +84,7 @@ class _Part(NamedTuple):
     damage: str = ""
 
 
-def _survey(schemas: Schemas, path: str) -> tuple[_Part, list[int], Any]:
+def _survey(schemas: dict[bytes, Any], path: str) -> tuple[_Part, list[int], Any]:
     """The file, the rows of each block, and its schema. Without a footer it is one bad sample."""
     length = files.size_of(path := files.pinned(path))
     start = max(length - _USUAL_FOOTER_BYTES, 0)
@@ -108,7 +94,7 @@ def _survey(schemas: Schemas, path: str) -> tuple[_Part, list[int], Any]:
             file = _parsed(footer := _footer(path, length, tail))
             part = _Part(path, length, len(footer), zlib.crc32(footer))
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            return part, [group.num_rows for group in groups], schemas.interned(file.schema_arrow)
+            return part, [group.num_rows for group in groups], interned(schemas, file.schema_arrow)
     except UnreachableError:
         raise
     except DataError as error:
@@ -200,17 +186,12 @@ class _RowGroups:
     """Workers read the footers for themselves, since those of all files may take gigabytes."""
 
     def __init__(
-        self,
-        parts: Sequence[_Part],
-        firsts: list[list[int]],
-        partitions: list[Partition],
-        names: list[str],
-        schema: bytes,
+        self, parts: Sequence[_Part], sizes: Sequence[list[int]], common: CommonSchema
     ) -> None:
-        self.__name__ = "Parquet"
-        self._parts, self._partitions, self._names, self._schema = parts, partitions, names, schema
-        self.has_only_numbers = has_only_numbers(schema)
-        self._firsts, self.rows = firsts, sum(each[-1] for each in firsts)
+        self.__name__, self.has_only_numbers = "Parquet", common.has_only_numbers
+        self._parts, self._common = parts, common
+        self._firsts = [list(accumulate(rows, initial=0)) for rows in sizes]
+        self.rows = sum(map(sum, sizes))
         self._pieces = Pieces(all_fit(part.length for part in parts))
         kept = _FOOTER_BYTES_KEPT * len(parts) // sum(part.footer_length for part in parts)
         self._footers = Recent(partial(_metadata, self._pieces), min(max(kept, 4), 1024))
@@ -226,17 +207,13 @@ class _RowGroups:
         if part.damage:
             yield BadRow(DataError(part.damage))
             return
-
-        def convert(batch: Any) -> Table:
-            return table_of(conformed(batch, self._schema, self._partitions[number]))
-
         for batch in self._batches(part, group, place):
-            yield from good_rows(batch, convert, place, first, "Parquet")
+            yield from self._common.rows(number, batch, place, first)
             first += len(batch)
 
     def _batches(self, part: _Part, number: int, place: str) -> Iterator[Any]:
         with naming_damage(place, "Parquet"):
-            footer, names = self._footers.get(part), self._names
+            footer, names = self._footers.get(part), self._common.names
             chunks = cache(partial(_column_chunks, footer, number, names))
             rows, count = footer.row_group(number).num_rows, 0
             with (
