@@ -37,13 +37,28 @@ Operation = tuple[np.ufunc, Any]
 class Unfinished:
     """An array that one built-in operation has left for the next to compute. Users never see it."""
 
-    __slots__ = ()
+    __slots__ = ("dtype", "shape")
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._written_to(np.empty(self.shape, self.dtype)))
+
+    def evaluate(self) -> NDArray[Any]:
+        return self._written_to(slots.empty(self.shape, self.dtype))
+
+    def _written_to(self, result: NDArray[Any]) -> NDArray[Any]:
+        raise NotImplementedError
 
 
 class Deferred(Unfinished):
     """`source[index]` as `dtype`, after each `ufunc(array, operand)` in turn."""
 
-    __slots__ = ("_index", "_operations", "_owners", "_source", "dtype")
+    __slots__ = ("_index", "_operations", "_owners", "_source")
 
     def __init__(
         self,
@@ -53,25 +68,13 @@ class Deferred(Unfinished):
         operations: tuple[Operation, ...] = (),
         owners: tuple[Account, ...] = (),
     ) -> None:
-        self.dtype = dtype
-        self._source = source
-        self._index = index
-        self._operations = operations
-        self._owners = with_running(owners, operations)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self._index), *self._source.shape[1:])
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        self.shape, self.dtype = (len(index), *source.shape[1:]), dtype
+        self._source, self._index, self._operations = source, index, operations
+        # Who asked for the copy, and for each operation. The new ones are the running operation's.
+        self._owners = owners + (running.get(),) * (1 + len(operations) - len(owners))
 
     def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Deferred":
         return Deferred(self._source, self._index[rows], self.dtype, self._operations, self._owners)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._written_to(np.empty(self.shape, self.dtype)))
 
     def then(self, dtype: np.dtype[Any], *operations: Operation) -> "Deferred":
         """This converted to `dtype`, and then put through more operations."""
@@ -81,9 +84,6 @@ class Deferred(Unfinished):
         return Deferred(
             self._source, self._index, dtype, self._operations + operations, self._owners
         )
-
-    def evaluate(self) -> NDArray[Any]:
-        return self._written_to(slots.empty(self.shape, self.dtype))
 
     def _written_to(self, result: NDArray[Any]) -> NDArray[Any]:
         source, rows = self._source, _BLOCK_BYTES * len(result) // max(result.nbytes, 1) + 1
@@ -109,7 +109,7 @@ class Deferred(Unfinished):
 class DeferredRows(Unfinished):
     """Rows of one length, which `fill(out, rows)` writes end to end from a description of each."""
 
-    __slots__ = ("_fill", "_rows", "dtype", "shape")
+    __slots__ = ("_fill", "_rows")
 
     def __init__(
         self,
@@ -118,36 +118,17 @@ class DeferredRows(Unfinished):
         length: int,
         dtype: np.dtype[Any],
     ) -> None:
-        self.shape = len(rows), length
-        self.dtype = dtype
-        self._fill = fill
-        self._rows = rows
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        self.shape, self.dtype = (len(rows), length), dtype
+        self._fill, self._rows = fill, rows
 
     def __getitem__(self, rows: slice | NDArray[np.int64]) -> "DeferredRows":
         chosen = self._rows[rows] if isinstance(rows, slice) else [self._rows[n] for n in rows]
         return DeferredRows(self._fill, chosen, self.shape[1], self.dtype)
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._written_to(np.empty(self.shape, self.dtype)))
-
-    def evaluate(self) -> NDArray[Any]:
-        return self._written_to(slots.empty(self.shape, self.dtype))
-
     def _written_to(self, result: NDArray[Any]) -> NDArray[Any]:
         if self._rows:
             self._fill(result.ravel(), self._rows)
         return result
-
-
-def with_running(
-    owners: tuple[Account, ...], operations: tuple[Operation, ...]
-) -> tuple[Account, ...]:
-    """Who asked for the copy, and for each operation. The new ones are the running operation's."""
-    return owners + (running.get(),) * (1 + len(operations) - len(owners))
 
 
 def deferred(column: Deferred | DeferredRows | NDArray[Any]) -> Deferred:
@@ -157,4 +138,4 @@ def deferred(column: Deferred | DeferredRows | NDArray[Any]) -> Deferred:
 
 
 def evaluated(column: Any) -> Any:
-    return column.evaluate() if type(column) in (Deferred, DeferredRows) else column
+    return column.evaluate() if isinstance(column, Unfinished) else column

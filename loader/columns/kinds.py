@@ -52,11 +52,11 @@ class Column:
 
     @property
     def nbytes(self) -> int:
-        raise NotImplementedError
+        return sum(map(weigh, self._parts()))
 
     def copy(self) -> Self:
         """One whose values can be changed without any effect on these."""
-        raise NotImplementedError
+        return self._of(*map(safe_copy, self._parts()))
 
     def _parts(self) -> tuple[Any, ...]:
         """Arrays and lists from which `_of` makes it again."""
@@ -85,13 +85,6 @@ class Scalars(Column):
     def __getitem__(self, rows: Choice) -> "Scalars":
         return Scalars(self.array[rows] if type(rows) is slice else self.array.take(rows))
 
-    @property
-    def nbytes(self) -> int:
-        return self.array.nbytes
-
-    def copy(self) -> "Scalars":
-        return Scalars(self.array.copy())
-
     def _parts(self) -> tuple[Any, ...]:
         return (self.array,)
 
@@ -111,13 +104,6 @@ class Objects(Column):
     def __getitem__(self, rows: Choice) -> "Objects":
         items = self.items
         return Objects(items[rows] if type(rows) is slice else [items[n] for n in rows.tolist()])
-
-    @property
-    def nbytes(self) -> int:
-        return weigh(self.items)
-
-    def copy(self) -> "Objects":
-        return Objects(safe_copy(self.items))
 
     def _parts(self) -> tuple[Any, ...]:
         return (self.items,)
@@ -190,20 +176,16 @@ class Ragged(Column):
             row = range(len(self))[operator.index(rows)]
             return self.values[self.offsets[row] : self.offsets[row + 1]]
         starts, stops = self.offsets[:-1][rows], self.offsets[1:][rows]
-        offsets = offsets_of(lengths := stops - starts)
+        offsets = offsets_of(stops - starts)
         if offsets[-1] > _LONG_ROW * len(starts):
             pieces = map(self.values.__getitem__, map(slice, starts.tolist(), stops.tolist()))
             return self._of(np.concatenate(list(pieces)), offsets)
-        index = (starts - offsets[:-1]).repeat(lengths)
-        index += np.arange(len(index))
-        return self._of(rows_of(self.values, index), offsets)
-
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes + self.offsets.nbytes
-
-    def copy(self) -> "Ragged":
-        return self._of(safe_copy(self.values), safe_copy(self.offsets))
+        # The index goes up by one within a row, and jumps between rows. Summing those steps is
+        # several times quicker than `repeat`. The jumps around an empty row fall on one place.
+        steps = np.ones(offsets[-1] + 1, np.int64)
+        steps[0] = starts[:1].sum()
+        np.add.at(steps, offsets[1:-1], starts[1:] - stops[:-1])
+        return self._of(rows_of(self.values, steps.cumsum(out=steps)[:-1]), offsets)
 
     def __repr__(self) -> str:
         return f"<Ragged of {len(self):,} rows and {len(self.values):,} {self.values.dtype} values>"

@@ -1,6 +1,6 @@
-"""Operations on samples as trees of containers.
+"""Copying, weighing and converting samples, which are trees of containers, arrays and tensors.
 
-MERGED: Torch tensors, handled without importing torch: a process that holds one already has.
+It never imports torch: a process that holds a tensor already has.
 """
 
 import contextlib
@@ -13,6 +13,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_NUMPY_SCALARS = np.number, np.bool_
+_SMALL_OBJECT_BYTES = 8
 
 
 def loaded_torch() -> Any:
@@ -71,11 +75,6 @@ def to_array(tensor: Any) -> NDArray[Any]:
         tensor = tensor.cfloat() if tensor.is_complex() else tensor.float()
     array: NDArray[Any] = tensor.numpy(force=True)
     return array
-
-
-_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-_NUMPY_SCALARS = np.number, np.bool_
-_SMALL_OBJECT_BYTES = 8
 
 
 def like(container: Any, fields: Iterable[Any]) -> Any:

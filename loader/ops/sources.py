@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.columns.deferred import Deferred
-from feedline.columns.kinds import Ragged, map_columns, unstack
+from feedline.columns.kinds import Ragged, leaves, map_columns, unstack
 from feedline.columns.values import is_tensor, safe_copy, weigh
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
@@ -112,8 +112,8 @@ class InMemory:
     _columns: Any
 
 
-class _Arrays(Stacked, InMemory):
-    """Numeric arrays of one length, in memory, `Ragged` or stored, alone or in tuples and dicts."""
+class _UserColumns(InMemory):
+    """The user's columns of one length, alone or in tuples and dicts."""
 
     def __init__(self, columns: Any, length: int) -> None:
         self._columns = columns
@@ -121,6 +121,10 @@ class _Arrays(Stacked, InMemory):
 
     def __len__(self) -> int:
         return self._length
+
+
+class _Arrays(_UserColumns, Stacked):
+    """Numeric arrays: in memory, `Ragged` or stored."""
 
     def _read_stacked(self, index: Indices) -> Any:
         def read(column: Any) -> Any:
@@ -147,15 +151,8 @@ def _stored_rows(array: Any, index: Indices) -> Any:
     return Deferred(rows, places, np.result_type(rows.dtype))
 
 
-class Sequences(InMemory):
-    """Sequences of one length, alone or in tuples and dicts, whose items are copied out."""
-
-    def __init__(self, columns: Any, length: int) -> None:
-        self._columns = columns
-        self._length = length
-
-    def __len__(self) -> int:
-        return self._length
+class Sequences(_UserColumns):
+    """Sequences whose items are copied out."""
 
     def __getitem__(self, index: int) -> Any:
         return map_columns(lambda column: safe_copy(column[index]), self._columns)
@@ -188,13 +185,11 @@ class Source(Node):
     @property
     def columns(self) -> list[Any]:
         """The arrays and lists in memory that it reads, if it does."""
-        data = self._data
-        return _leaves(data._columns) if isinstance(data, InMemory) else []
+        return leaves(self._data._columns) if isinstance(self._data, InMemory) else []
 
     @property
     def label(self) -> str:
-        is_wrapper = isinstance(self._data, _Arrays | Sequences)
-        return "source" if is_wrapper else f"source({self._shown_as})"
+        return "source" if isinstance(self._data, _UserColumns) else f"source({self._shown_as})"
 
     def order_arguments(self) -> dict[str, Any]:
         return {"length": self._length}
@@ -281,19 +276,13 @@ def _is_numeric(data: Any) -> bool:
     return False
 
 
-def _is_column(data: Any) -> bool:
-    return (
-        isinstance(data, list | range | Ragged)
-        or bool(getattr(data, "ndim", 0))
-        or (_has_rows(data))
-    )
-
-
-def _leaves(columns: Any) -> list[Any]:
-    if isinstance(columns, dict | tuple):
-        fields = columns.values() if isinstance(columns, dict) else columns
-        return [leaf for field in fields for leaf in _leaves(field)] or [None]
-    return [columns]
+def _are_columns(data: Any) -> bool:
+    """Whether it is a column, or a tuple or dict of one or more."""
+    if isinstance(data, dict | tuple):
+        fields = data.values() if isinstance(data, dict) else data
+        return bool(fields) and all(map(_are_columns, fields))
+    has_axes = bool(getattr(data, "ndim", 0)) or _has_rows(data)
+    return has_axes or isinstance(data, list | range | Ragged)
 
 
 def source_node(data: Any) -> Source:
@@ -305,29 +294,25 @@ def source_node(data: Any) -> Source:
         )
     if hasattr(data, "iloc") and data.ndim == 2:  # a data frame's [] selects columns
         data = {name: data[name] for name in data.columns}
-    if isinstance(data, tuple) and not all(map(_is_column, _leaves(data))):
+    if isinstance(data, tuple) and not _are_columns(data):
         data = list(data)
-    if isinstance(data, Mapping) and not all(map(_is_column, _leaves(data))):
+    if isinstance(data, Mapping) and not _are_columns(data):
         raise ArgumentError(
             "source: a dict is read row by row, so its values must be arrays or lists. "
             "To iterate over its values, pass list(d.values())."
         )
-    is_columns = type(data) is list or isinstance(data, tuple | dict) or _is_in_memory(data)
-    if not is_columns and not _is_numeric(data):
+    is_plain = type(data) is list or isinstance(data, tuple | dict | range | np.ndarray)
+    if not (is_plain or is_tensor(data) or hasattr(data, "iloc") or _is_numeric(data)):
         return Source(data)
 
     data = map_columns(
         lambda column: column.to_numpy() if hasattr(column, "iloc") else column, data
     )
-    leaves = _leaves(data)
-    lengths = list(map(_length, leaves))
+    columns = leaves(data)
+    lengths = list(map(_length, columns))
     if len(set(lengths)) > 1:
         raise ArgumentError(
             f"source: the arrays are read row by row, but their lengths differ: {lengths}. "
             "Cut them to one length, or pass a list if each of them is a sample."
         )
-    return Source((_Arrays if all(map(_is_numeric, leaves)) else Sequences)(data, lengths[0]))
-
-
-def _is_in_memory(data: Any) -> bool:
-    return isinstance(data, np.ndarray | range) or is_tensor(data) or hasattr(data, "iloc")
+    return Source((_Arrays if all(map(_is_numeric, columns)) else Sequences)(data, lengths[0]))
