@@ -31,144 +31,8 @@ from feedline.pipes.pipe import Pipe
 from feedline.storage import files
 
 Read = Callable[[Any], Iterable[Any]]
-
-
-class OpenBlock:
-    """A block's rows, whose numbers go up by `step` for each row of the file."""
-
-    def __init__(self, read: Read, block: Any, first: int = 0, step: int = 1) -> None:
-        self._outputs = chain.from_iterable(map(read, [block]))  # opened at the first row
-        self._number, self._step = first, step
-        self._rest: Table | None = None
-        self.error: OutputError | None = None
-        self.has_ended = False
-
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        try:
-            for output in self._outputs:
-                yield output, self._numbered(output)
-        except Exception as error:
-            raise OutputError(self._number) from error
-
-    def take(self, count: int) -> list[tuple[Table, Indices]]:
-        """Up to `count` rows, with their numbers. A failure ends the block, and is its `error`."""
-        taken: list[tuple[Any, Any]] = []
-        try:
-            while count and (output := self._rest or next(self._outputs, _END)) is not _END:
-                self._rest = None
-                if type(output) is Table and output.length > count:
-                    self._rest = output.select(slice(count, None))
-                    output = output.select(slice(count))
-                count -= output.length if type(output) is Table else 1
-                taken.append((output, self._numbered(output)))
-        except Exception as error:
-            self.error = OutputError(self._number)
-            self.error.__cause__ = error
-        self.has_ended = bool(count)
-        tables: list[tuple[Table, Indices]] = []
-        for are_tables, run in groupby(taken, lambda pair: type(pair[0]) is Table):
-            if are_tables:
-                tables += run
-            else:
-                rows, numbers = zip(*run, strict=True)
-                tables.append((Table(Objects(list(rows)), len(rows)), np.array(numbers)))
-        return tables
-
-    def _numbered(self, output: Any) -> Any:
-        first, step = self._number, self._step
-        if type(output) is Table:
-            self._number += step * output.length
-            return np.arange(first, self._number, step)
-        self._number += step * output.rows if type(output) is BadRow else step
-        return first
-
-
-class BlockPlaces:
-    """Where each block of a source begins."""
-
-    def __init__(self, blocks: list[Any], read: Any) -> None:
-        self.blocks, self._read = blocks, read
-        self.rows: int | None = getattr(read, "rows", None)
-        self.has_only_numbers: bool = getattr(read, "has_only_numbers", False)
-        self._starts: dict[int, tuple[str | None, int | None]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BlockPlaces, (self.blocks, self._read)
-
-    def start(self, number: int) -> tuple[str | None, int | None]:
-        """The block's file and its first row, as far as they are known without reading."""
-        block, start_of = self.blocks[number], getattr(self._read, "start_of", None)
-        path, row = start_of(block) if start_of else (block if type(block) is str else None, 0)
-        return path and files.shown(path), row
-
-    def counted_start(self, number: int) -> tuple[str | None, int]:
-        """If need be, it counts the rows of the file's earlier blocks, once."""
-        known = number
-        while (start := self._remembered(known))[1] is None:
-            known -= 1
-        path, row = start[0], start[1]
-        for earlier in range(known, number):
-            row += self._read.rows_in(self.blocks[earlier])
-            self._starts[earlier + 1] = path, row
-        return path, row
-
-    def _remembered(self, number: int) -> tuple[str | None, int | None]:
-        if number not in self._starts:
-            self._starts[number] = self.start(number)
-        return self._starts[number]
-
-
-class NumberedRows(BlockReader):
-    """A row's index is that of its input's first block. Its detail is `block + count * row`.
-
-    An input is `together` blocks, and an output's number is `place + together * row`, where `place`
-    is its block's among them.
-    """
-
-    gives_origins = origins_are_details = numbers_outputs = True
-    together = 1
-
-    def __init__(self, blocks: Node, read: Any, places: BlockPlaces) -> None:
-        super().__init__(blocks, read, len(places.blocks))
-        self._places = places
-        self.has_only_numbers = places.has_only_numbers
-
-    def size(self, epoch: EpochContext) -> int | None:
-        # A shard's rows depend on which blocks it is dealt.
-        return self._places.rows if epoch.settings.counts_stored_rows and not self.sharded else None
-
-    def expand(self, value: Any) -> Iterator[Any]:
-        return iter(OpenBlock(self.user_code[0], value))
-
-    def origins_of(
-        self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Indices
-    ) -> Origins:
-        blocks = np.zeros((len(inputs), self.together), np.int64)
-        for line, origin in zip(blocks, inputs.tolist(), strict=True):
-            group = codes.indices(row_origins(origin))
-            line[: len(group)] = group
-        numbers, firsts = np.maximum(ordinals, 0), rows * self.together
-        in_block = numbers // self.together
-        details = blocks.take(firsts + numbers - in_block * self.together) + self.count * in_block
-        origins = codes.of_details(self, blocks.take(firsts), details)
-        for row in np.flatnonzero(ordinals == UNKNOWN):
-            origins[row] = codes.untraced(origins[row])
-        return origins
-
-    def origin_at(self, index: int, detail: int) -> tuple[str | None, int]:
-        row, block = divmod(detail, self.count)
-        path, first = self._places.counted_start(block)
-        return path, first + row
-
-    def describe(self, index: int, detail: int) -> tuple[str, str]:
-        row, block = divmod(detail, self.count)
-        path, first = self._places.start(block)
-        if path is None:
-            return f"row {row:,} of block {block:,}", ""
-        if first is None:  # counting may take minutes, so it waits until someone asks
-            return f"a row of {path} (error.origins has its number)", path
-        return f"row {first + row:,} of {path}", f"{path}, row {first + row:,}"
-
+# Rows as columns, with the number of each.
+Numbered = tuple[Table, Indices]
 
 _OPEN_BLOCKS = 4
 _ROWS_A_TURN = 16
@@ -176,8 +40,9 @@ _URLS_AHEAD = 8
 # Without `buffer_size`, a window has rows of the first size. If they are large, it still has the
 # usual number of them, up to the second size. Saved states depend on these.
 _WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 32 << 20, 1 << 30
-# A shuffled window leaves in tables of about this size.
-_TABLE_BYTES = 8 << 20
+# A shuffled window leaves in tables of at most about this size, so a usual one leaves whole. Few
+# batches then span two parts, and a worker whose blocks come later has credit for more rows.
+_TABLE_BYTES = _WINDOW_BYTES
 _END = object()
 _SEEDS = range(1 << 40)
 
@@ -189,16 +54,10 @@ class BlockRows(Pipe):
     instead.
     """
 
-    def __init__(
-        self,
-        blocks: Sequence[Any],
-        read: Callable[[Any], Iterable[Any]],
-        indexed: Node | None = None,
-    ) -> None:
-        places = BlockPlaces(listed := list(blocks), read)
-        listing = source_node(listed)
+    def __init__(self, blocks: Sequence[Any], read: Read, indexed: Node | None = None) -> None:
+        listing = source_node(listed := list(blocks))
         listing.files = None if indexed else files_of_blocks(listed, read)
-        super().__init__(indexed or _Rows(listing, read, places))
+        super().__init__(indexed or _Rows(listing, _Blocks(listed, read)))
 
     def shuffle(
         self,
@@ -219,31 +78,6 @@ class BlockRows(Pipe):
         return shuffled
 
 
-class _Rows(NumberedRows):
-    """Reads one block after another."""
-
-    def __init__(self, blocks: Node, read: Any, places: BlockPlaces) -> None:
-        super().__init__(blocks, read, places)
-        self._read = read
-        # The downloads of whole remote files can begin before their turn.
-        if all(isinstance(block, str) and files.is_url(block) for block in places.blocks):
-            self.inputs_ahead = _URLS_AHEAD
-
-    def foresee(self, value: Any, later: list[Any]) -> None:
-        files.expect([], later)
-
-    def shuffled(self, options: ShuffleOptions) -> Node:
-        listed, *others = Graph(self).nodes
-        together = options.open_blocks or _OPEN_BLOCKS
-        groups = Pipe(Shuffle(listed, options)).batch(together)
-        seeded = with_seeds(groups, options.seed, options.reshuffle)
-        rows = _ShuffledRows(seeded._node, self._read, options, self._places)
-        for node in others:
-            if isinstance(node, ShardingFilter):
-                return rows.dealt(node.with_inputs)
-        return rows
-
-
 def with_seeds(groups: Pipe, seed: int | None = None, reshuffle: bool = True) -> Pipe:
     """Pairs each group of blocks with a seed for shuffling its rows.
 
@@ -255,48 +89,169 @@ def with_seeds(groups: Pipe, seed: int | None = None, reshuffle: bool = True) ->
     return Pipe(Zip(groups._node, shuffled._node, traced=1))
 
 
-class _Shuffler:
-    """Takes rows from each block in turn, and permutes each window of `size` of them."""
+class _OpenBlock:
+    """A block's rows, whose numbers go up by `step` for each row of the file."""
 
-    def __init__(self, read: Read, size: int | None, together: int) -> None:
-        self.__name__ = function_name(read)
-        self.read, self.size, self.together = read, size, together
+    def __init__(self, read: Read, block: Any, first: int = 0, step: int = 1) -> None:
+        self._outputs = chain.from_iterable(map(read, [block]))  # opened at the first row
+        self._number, self._step = first, step
+        self._rest: Table | None = None
+        self.error: OutputError | None = None
+        self.has_ended = False
 
-    def __call__(
-        self, group: tuple[list[Any], int], step: int, skips_unreachable: bool
-    ) -> Iterator[tuple[Any, Any]]:
-        blocks, seed = group
-        rng, damage = np.random.default_rng(seed), list[OutputError]()
-        opened = [OpenBlock(self.read, block, place, step) for place, block in enumerate(blocks)]
-        size, held = self.size, _Held()
-        while True:
-            while opened and len(held.order) < (size or 1):
-                turns = -((len(held.order) - (size or 1)) // (_ROWS_A_TURN * len(opened)))
-                held.take_turns(opened, turns)
-                for error in filter(None, (block.error for block in opened)):
-                    if not _can_wait(error.__cause__, skips_unreachable):
-                        raise error
-                    damage.append(error)
-                opened = [block for block in opened if not block.has_ended]
-                size = size or _rows_in_window(held.tables)
-            if not len(held.order):
-                break
-            yield from _one_by_one(*held.give(rng.permutation(min(size or 1, len(held.order)))))
-        if damage:  # raised last, so that the other blocks' rows aren't lost
-            errors = [each.__cause__ for each in damage if each.__cause__]
-            cause = DataError(" ".join(map(str, errors)))
-            cause.__cause__ = max(errors, key=may_differ_by_host)  # it decides if ranks may skip it
-            raise OutputError(damage[0].number) from cause
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        try:
+            for output in self._outputs:
+                yield output, self._numbered(output)
+        except Exception as error:
+            raise OutputError(self._number) from error
+
+    def take(self, count: int) -> list[Numbered]:
+        """Up to `count` rows, with their numbers. A failure ends the block, and is its `error`."""
+        taken: list[tuple[Any, Any]] = []
+        try:
+            while count and (output := self._rest or next(self._outputs, _END)) is not _END:
+                self._rest = None
+                if type(output) is Table and output.length > count:
+                    self._rest = output.select(slice(count, None))
+                    output = output.select(slice(count))
+                count -= output.length if type(output) is Table else 1
+                taken.append((output, self._numbered(output)))
+        except Exception as error:
+            self.error = OutputError(self._number)
+            self.error.__cause__ = error
+        self.has_ended = bool(count)
+        tables: list[Numbered] = []
+        for are_tables, run in groupby(taken, lambda pair: type(pair[0]) is Table):
+            if are_tables:
+                tables += run
+            else:
+                rows, numbers = zip(*run, strict=True)
+                tables.append((Table(Objects(list(rows)), len(rows)), np.array(numbers)))
+        return tables
+
+    def _numbered(self, output: Any) -> Any:
+        first, step = self._number, self._step
+        if type(output) is Table:
+            self._number += step * output.length
+            return np.arange(first, self._number, step)
+        self._number += step * output.rows if type(output) is BadRow else step
+        return first
+
+
+class _Blocks:
+    """A source's blocks, their reader, and where each of them begins."""
+
+    def __init__(self, listed: list[Any], read: Any) -> None:
+        self.listed, self.read = listed, read
+        self._starts: dict[int, tuple[str | None, int | None]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Blocks, (self.listed, self.read)
+
+    def start(self, number: int) -> tuple[str | None, int | None]:
+        """The block's file and its first row, as far as they are known without reading."""
+        block, start_of = self.listed[number], getattr(self.read, "start_of", None)
+        path, row = start_of(block) if start_of else (block if type(block) is str else None, 0)
+        return path and files.shown(path), row
+
+    def counted_start(self, number: int) -> tuple[str | None, int]:
+        """If need be, it counts the rows of the file's earlier blocks, once."""
+        known = number
+        while (start := self._remembered(known))[1] is None:
+            known -= 1
+        path, row = start[0], start[1]
+        for earlier in range(known, number):
+            row += self.read.rows_in(self.listed[earlier])
+            self._starts[earlier + 1] = path, row
+        return path, row
+
+    def _remembered(self, number: int) -> tuple[str | None, int | None]:
+        if number not in self._starts:
+            self._starts[number] = self.start(number)
+        return self._starts[number]
+
+
+class _Rows(BlockReader):
+    """Reads one block after another.
+
+    A row's index is that of its input's first block. Its detail is `block + count * row`.
+
+    An input is `together` blocks, and an output's number is `place + together * row`, where `place`
+    is its block's among them.
+    """
+
+    gives_origins = origins_are_details = numbers_outputs = True
+    together = 1
+
+    def __init__(self, inputs: Node, blocks: _Blocks) -> None:
+        super().__init__(inputs, blocks.read, len(blocks.listed))
+        self._blocks = blocks
+        self.has_only_numbers = getattr(blocks.read, "has_only_numbers", False)
+        # The downloads of whole remote files can begin before their turn.
+        if all(isinstance(block, str) and files.is_url(block) for block in blocks.listed):
+            self.inputs_ahead = _URLS_AHEAD
+
+    def size(self, epoch: EpochContext) -> int | None:
+        # A shard's rows depend on which blocks it is dealt.
+        is_known = epoch.settings.counts_stored_rows and not self.sharded
+        return getattr(self._blocks.read, "rows", None) if is_known else None
+
+    def expand(self, value: Any) -> Iterator[Any]:
+        return iter(_OpenBlock(self.user_code[0], value))
+
+    def origins_of(
+        self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Indices
+    ) -> Origins:
+        blocks = np.zeros((len(inputs), self.together), np.int64)
+        for line, origin in zip(blocks, inputs.tolist(), strict=True):
+            group = codes.indices(row_origins(origin))
+            line[: len(group)] = group
+        numbers, firsts = np.maximum(ordinals, 0), rows * self.together
+        in_block = numbers // self.together
+        details = blocks.take(firsts + numbers - in_block * self.together) + self.count * in_block
+        origins = codes.of_details(self, blocks.take(firsts), details)
+        for row in np.flatnonzero(ordinals == UNKNOWN):
+            origins[row] = codes.untraced(origins[row])
+        return origins
+
+    def origin_at(self, index: int, detail: int) -> tuple[str | None, int]:
+        row, block = divmod(detail, self.count)
+        path, first = self._blocks.counted_start(block)
+        return path, first + row
+
+    def describe(self, index: int, detail: int) -> tuple[str, str]:
+        row, block = divmod(detail, self.count)
+        path, first = self._blocks.start(block)
+        if path is None:
+            return f"row {row:,} of block {block:,}", ""
+        if first is None:  # counting may take minutes, so it waits until someone asks
+            return f"a row of {path} (error.origins has its number)", path
+        return f"row {first + row:,} of {path}", f"{path}, row {first + row:,}"
+
+    def foresee(self, value: Any, later: list[Any]) -> None:
+        files.expect([], later)
+
+    def shuffled(self, options: ShuffleOptions) -> Node:
+        listed, *others = Graph(self).nodes
+        together = options.open_blocks or _OPEN_BLOCKS
+        groups = Pipe(Shuffle(listed, options)).batch(together)
+        seeded = with_seeds(groups, options.seed, options.reshuffle)
+        rows = _ShuffledRows(seeded._node, self._blocks, options)
+        for node in others:
+            if isinstance(node, ShardingFilter):
+                return rows.dealt(node.with_inputs)
+        return rows
 
 
 class _Held:
     """Rows that were taken from blocks. `order` has their places among `tables`, turn by turn."""
 
     def __init__(self) -> None:
-        self.tables: list[tuple[Table, Indices]] = []
+        self.tables: list[Numbered] = []
         self.order = np.empty(0, np.int64)
 
-    def take_turns(self, blocks: list[OpenBlock], turns: int) -> None:
+    def take_turns(self, blocks: list[_OpenBlock], turns: int) -> None:
         places = np.full((len(blocks), turns * _ROWS_A_TURN), -1)
         first = sum(table.length for table, _ in self.tables)
         for own, block in zip(places, blocks, strict=True):
@@ -306,7 +261,7 @@ class _Held:
         by_turn = places.reshape(len(blocks), turns, -1).transpose(1, 0, 2).ravel()
         self.order = np.concatenate([self.order, by_turn[by_turn >= 0]])
 
-    def give(self, permutation: Indices) -> tuple[Table, Indices]:
+    def give(self, permutation: Indices) -> Numbered:
         """The first rows, in this order."""
         count = len(permutation)
         order = np.concatenate([self.order.take(permutation), self.order[count:]])
@@ -319,8 +274,8 @@ class _Held:
         return table.select(slice(count)), numbers[:count]
 
 
-def _one_by_one(window: Table, numbers: Indices) -> Iterator[tuple[Any, Any]]:
-    """Columns leave in small tables, and other rows singly, so that each is freed as it goes."""
+def _in_pieces(window: Table, numbers: Indices) -> Iterator[tuple[Any, Any]]:
+    """Columns leave in tables, and other rows singly, so that each is freed as it goes."""
     if type(window.columns) is Objects:
         (rows := window.columns.items).reverse()
         return ((rows.pop(), number) for number in numbers.tolist())
@@ -329,7 +284,7 @@ def _one_by_one(window: Table, numbers: Indices) -> Iterator[tuple[Any, Any]]:
     return ((window.select(cut), numbers[cut]) for cut in cuts)
 
 
-def _rows_in_window(first_turn: list[tuple[Table, Indices]]) -> int:
+def _rows_in_window(first_turn: list[Numbered]) -> int:
     rows = [row for table, _ in first_turn for row in unstack(table.columns)]
     size = 64 + _stable_size(rows) // max(len(rows), 1)
     return max(_WINDOW_BYTES // size, min(USUAL_BUFFER, _LARGEST_WINDOW_BYTES // size), 1)
@@ -357,16 +312,13 @@ class _ShuffledRows(_Rows):
 
     name = "read_blocks"
 
-    def __init__(
-        self, groups: Node, read: Any, options: ShuffleOptions, places: BlockPlaces
-    ) -> None:
-        together = options.open_blocks or _OPEN_BLOCKS
-        super().__init__(groups, _Shuffler(read, options.buffer_size, together), places)
-        self._read, self._options = read, options
+    def __init__(self, groups: Node, blocks: _Blocks, options: ShuffleOptions) -> None:
+        super().__init__(groups, blocks)
+        self._options, together = options, options.open_blocks or _OPEN_BLOCKS
         count, self.together = self.count, min(together, self.count)
         self.inputs_ahead = self.inputs_ahead and max(self.inputs_ahead // together, 1)
         self.summary = (
-            f"{function_name(read)}({count:,} block{'s' * (count != 1)}, shuffled "
+            f"{function_name(blocks.read)}({count:,} block{'s' * (count != 1)}, shuffled "
             f"{together:,} at a time)"
         )
 
@@ -376,16 +328,37 @@ class _ShuffledRows(_Rows):
 
     def with_window(self, rows: int) -> Node:
         options = self._options._replace(buffer_size=rows)
-        return _ShuffledRows(self.input, self._read, options, self._places)
+        return _ShuffledRows(self.input, self._blocks, options)
 
     def order_arguments(self) -> dict[str, Any]:
-        shuffler = self.user_code[0]
-        chosen = {} if shuffler.together == _OPEN_BLOCKS else {"open_blocks": shuffler.together}
-        return {"buffer_size": shuffler.size, **chosen}
+        size, together = self._options.buffer_size, self._options.open_blocks or _OPEN_BLOCKS
+        chosen = {} if together == _OPEN_BLOCKS else {"open_blocks": together}
+        return {"buffer_size": size, **chosen}
 
-    def expand(self, value: tuple[list[Any], int]) -> Iterator[Any]:
-        rows: Iterator[Any] = self.user_code[0](value, self.together, skips_any_failure(self))
-        return rows
+    def expand(self, value: tuple[list[Any], int]) -> Iterator[tuple[Any, Any]]:
+        """Takes rows from each block in turn, and permutes each window of them."""
+        (blocks, seed), read, skips_unreachable = value, self.user_code[0], skips_any_failure(self)
+        rng, damage = np.random.default_rng(seed), list[OutputError]()
+        opened = [_OpenBlock(read, block, n, self.together) for n, block in enumerate(blocks)]
+        size, held = self._options.buffer_size, _Held()
+        while True:
+            while opened and len(held.order) < (size or 1):
+                turns = -((len(held.order) - (size or 1)) // (_ROWS_A_TURN * len(opened)))
+                held.take_turns(opened, turns)
+                for error in filter(None, (block.error for block in opened)):
+                    if not _can_wait(error.__cause__, skips_unreachable):
+                        raise error
+                    damage.append(error)
+                opened = [block for block in opened if not block.has_ended]
+                size = size or _rows_in_window(held.tables)
+            if not len(held.order):
+                break
+            yield from _in_pieces(*held.give(rng.permutation(min(size or 1, len(held.order)))))
+        if damage:  # raised last, so that the other blocks' rows aren't lost
+            errors = [each.__cause__ for each in damage if each.__cause__]
+            cause = DataError(" ".join(map(str, errors)))
+            cause.__cause__ = max(errors, key=may_differ_by_host)  # it decides if ranks may skip it
+            raise OutputError(damage[0].number) from cause
 
     def foresee(self, value: tuple[list[str], int], later: list[tuple[list[str], int]]) -> None:
         files.expect(value[0][1:], [url for urls, _ in later for url in urls])

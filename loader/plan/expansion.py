@@ -86,13 +86,6 @@ class BatchFailed(Exception):
         return Mending(self._made, failures, rest, max(self._made - sifted.outputs_of_bad, 0))
 
 
-class Wanted(NamedTuple):
-    """The outputs of one element that a task is to send: from `skip` on, perhaps `only` some."""
-
-    skip: int
-    only: set[int] | None
-
-
 class PartBuilder:
     """The outputs of an expansion, up to a limit in count, bytes and time."""
 
@@ -132,27 +125,28 @@ class PartBuilder:
         self._values, self._labels = [], []
 
     def _labelled(self, rows: Indices, ordinals: Indices, numbers: Indices) -> Rows:
-        """Outputs of these inputs, still without their values."""
+        """Outputs of these inputs, or all of one input, still without their values."""
         inputs = self._inputs
         assert inputs.positions is not None
-        positions = np.stack([inputs.positions[:, 0].take(rows), ordinals], 1)
-        keys = derive_each(0, derive_each(0, inputs.keys).take(rows) + ordinals.astype(np.uint64))
+        positions = np.empty((len(ordinals), 2), np.int64)
+        positions[:, 0], positions[:, 1] = inputs.positions[:, 0].take(rows), ordinals
+        keys = derive_each(0, derive_each(0, inputs.keys).take(rows) + ordinals.view(np.uint64))
         return Rows(keys, self._origins(rows, numbers), positions=positions)
 
     def _add_table(
-        self, row: int, first: int, table: Table, numbers: Indices, wanted: Wanted
+        self, row: int, first: int, table: Table, numbers: Indices, skip: int, only: set[int] | None
     ) -> None:
-        """Its rows have the ordinals from `first` on."""
+        """Its rows have the ordinals from `first` on. Those before `skip` are left out."""
         ordinals = np.arange(first, first + table.length)
-        if wanted.only is not None or wanted.skip > first:
-            chosen = np.flatnonzero(ordinals >= wanted.skip)
-            if wanted.only is not None:
-                chosen = chosen[np.isin(ordinals[chosen], list(wanted.only))]
+        if only is not None or skip > first:
+            chosen = np.flatnonzero(ordinals >= skip)
+            if only is not None:
+                chosen = chosen[np.isin(ordinals[chosen], list(only))]
             table, ordinals, numbers = table.select(chosen), ordinals[chosen], numbers[chosen]
         if table.length:
             if self._values:
                 self._close_singles()
-            rows = self._labelled(np.full(table.length, row), ordinals, numbers)
+            rows = self._labelled(np.array([row]), ordinals, numbers)
             self._done.append(rows.with_columns(table.columns))
             self._bytes += weigh(table.columns)
 
@@ -195,11 +189,8 @@ class PartBuilder:
 
     def _expand(self, row: int, position: int, skip: int, element: OpenGenerator) -> bool:
         """Add outputs of one element. True if those were its last."""
-        node, value, key = (
-            self._node,
-            self._inputs.values[row],
-            derive(0, int(self._inputs.keys[row])),
-        )
+        node, value = self._node, self._inputs.values[row]
+        key = derive(0, int(self._inputs.keys[row]))
         guard = self._context.runtime.guards.of(node)
         if readings := guard.readings if guard else None:
             readings.before_part(element)
@@ -231,7 +222,7 @@ class PartBuilder:
                     output, number = output
                 if is_numbered and type(output) is Table:
                     element.made += output.length
-                    self._add_table(row, ordinal, output, number, Wanted(skip, only))
+                    self._add_table(row, ordinal, output, number, skip, only)
                 else:
                     element.made += 1
                     if ordinal >= skip and (only is None or ordinal in only):
