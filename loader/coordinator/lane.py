@@ -194,9 +194,8 @@ class LaneState:
 
     def task_size(self, workers: int) -> int:
         bytes_each = max(self.cost.bytes_each, 1)
-        room = (self._prefetch or int(BUDGET_BYTES / bytes_each)) // (
-            FEWEST_PARTS_A_WORKER * workers
-        )
+        ahead = self._prefetch or int(BUDGET_BYTES / bytes_each)
+        room = ahead // (FEWEST_PARTS_A_WORKER * workers)
         return max(min(self.cost.task_size, room, int(self.part_bytes(workers) / bytes_each)), 1)
 
     def requests_ahead(self, workers: int) -> int:
@@ -217,11 +216,8 @@ class LaneState:
 
     def has_credit(self, work: WorkRange, workers: int) -> bool:
         earlier = bisect.bisect(self._parts, _order(work))
-        if (
-            self._shared.applies
-            and earlier
-            and len(self._parts) >= self._shared.parts_for(self.number)
-        ):
+        shared = self._shared
+        if shared.applies and earlier and len(self._parts) >= shared.parts_for(self.number):
             return False
         if self._prefetch:
             ahead = self._positions_ahead + self._positions_in_client
@@ -247,12 +243,12 @@ class LaneState:
             work.stop = stop
         else:
             del self.pending[index]
-        bisect.insort(self._parts, _order(work))
+        part, positions = _order(work), work.stop - work.start
+        bisect.insort(self._parts, part)
         self._shared.parts += 1
-        self._positions[_order(work)] = work.stop - work.start
-        self._positions_ahead += work.stop - work.start
-        estimate = int(self.cost.bytes_each * (work.stop - work.start))
-        self._charge(_order(work), min(estimate, self.part_bytes(workers)))
+        self._positions[part] = positions
+        self._positions_ahead += positions
+        self._charge(part, min(int(self.cost.bytes_each * positions), self.part_bytes(workers)))
         return work
 
     def answered(self, work: WorkRange, position: int, skip: int, size: int, worker: bytes) -> None:

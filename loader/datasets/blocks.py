@@ -7,7 +7,8 @@ them sets `has_only_numbers`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, groupby
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,6 @@ _WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 32 << 20, 1 << 30
 # A shuffled window leaves in tables of at most about this size, so a usual one leaves whole. Few
 # batches then span two parts, and a worker whose blocks come later has credit for more rows.
 _TABLE_BYTES = _WINDOW_BYTES
-_END = object()
 _SEEDS = range(1 << 40)
 
 
@@ -57,7 +57,7 @@ class BlockRows(Pipe):
     def __init__(self, blocks: Sequence[Any], read: Read, indexed: Node | None = None) -> None:
         listing = source_node(listed := list(blocks))
         listing.files = None if indexed else files_of_blocks(listed, read)
-        super().__init__(indexed or _Rows(listing, _Blocks(listed, read)))
+        super().__init__(indexed or _Rows(listing, read, _Blocks(listed, read)))
 
     def shuffle(
         self,
@@ -89,37 +89,43 @@ def with_seeds(groups: Pipe, seed: int | None = None, reshuffle: bool = True) ->
     return Pipe(Zip(groups._node, shuffled._node, traced=1))
 
 
+def _numbered(read: Read, block: Any, number: int = 0, step: int = 1) -> Iterator[tuple[Any, Any]]:
+    """A block's outputs with their numbers, which go up by `step` for each row of the file."""
+    try:
+        for output in read(block):
+            first = number
+            if type(output) is Table:
+                number += step * output.length
+                yield output, np.arange(first, number, step)
+            else:
+                number += step * output.rows if type(output) is BadRow else step
+                yield output, first
+    except Exception as error:
+        raise OutputError(number) from error
+
+
+@dataclass
 class _OpenBlock:
-    """A block's rows, whose numbers go up by `step` for each row of the file."""
+    """A block's `_numbered` outputs, and the `rest` of a table that was taken in part."""
 
-    def __init__(self, read: Read, block: Any, first: int = 0, step: int = 1) -> None:
-        self._outputs = chain.from_iterable(map(read, [block]))  # opened at the first row
-        self._number, self._step = first, step
-        self._rest: Table | None = None
-        self.error: OutputError | None = None
-        self.has_ended = False
-
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        try:
-            for output in self._outputs:
-                yield output, self._numbered(output)
-        except Exception as error:
-            raise OutputError(self._number) from error
+    outputs: Iterator[tuple[Any, Any]]
+    rest: Numbered | None = None
+    error: OutputError | None = None
+    has_ended: bool = False
 
     def take(self, count: int) -> list[Numbered]:
-        """Up to `count` rows, with their numbers. A failure ends the block, and is its `error`."""
+        """Up to `count` rows. A failure ends the block, and is its `error`."""
         taken: list[tuple[Any, Any]] = []
         try:
-            while count and (output := self._rest or next(self._outputs, _END)) is not _END:
-                self._rest = None
+            while count and (pair := self.rest or next(self.outputs, None)):
+                (output, numbers), self.rest = pair, None
                 if type(output) is Table and output.length > count:
-                    self._rest = output.select(slice(count, None))
-                    output = output.select(slice(count))
+                    self.rest = output.select(slice(count, None)), numbers[count:]
+                    output, numbers = output.select(slice(count)), numbers[:count]
                 count -= output.length if type(output) is Table else 1
-                taken.append((output, self._numbered(output)))
-        except Exception as error:
-            self.error = OutputError(self._number)
-            self.error.__cause__ = error
+                taken.append((output, numbers))
+        except OutputError as error:
+            self.error = error
         self.has_ended = bool(count)
         tables: list[Numbered] = []
         for are_tables, run in groupby(taken, lambda pair: type(pair[0]) is Table):
@@ -130,46 +136,33 @@ class _OpenBlock:
                 tables.append((Table(Objects(list(rows)), len(rows)), np.array(numbers)))
         return tables
 
-    def _numbered(self, output: Any) -> Any:
-        first, step = self._number, self._step
-        if type(output) is Table:
-            self._number += step * output.length
-            return np.arange(first, self._number, step)
-        self._number += step * output.rows if type(output) is BadRow else step
-        return first
-
 
 class _Blocks:
-    """A source's blocks, their reader, and where each of them begins."""
+    """A source's blocks, and where each of them begins."""
 
     def __init__(self, listed: list[Any], read: Any) -> None:
-        self.listed, self.read = listed, read
-        self._starts: dict[int, tuple[str | None, int | None]] = {}
+        self.listed, self._read = listed, read
+        self._counted: dict[int, tuple[str | None, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Blocks, (self.listed, self.read)
+        return _Blocks, (self.listed, self._read)
 
     def start(self, number: int) -> tuple[str | None, int | None]:
         """The block's file and its first row, as far as they are known without reading."""
-        block, start_of = self.listed[number], getattr(self.read, "start_of", None)
+        block, start_of = self.listed[number], getattr(self._read, "start_of", None)
         path, row = start_of(block) if start_of else (block if type(block) is str else None, 0)
         return path and files.shown(path), row
 
     def counted_start(self, number: int) -> tuple[str | None, int]:
         """If need be, it counts the rows of the file's earlier blocks, once."""
         known = number
-        while (start := self._remembered(known))[1] is None:
+        while (start := self._counted.get(known) or self.start(known))[1] is None:
             known -= 1
-        path, row = start[0], start[1]
+        path, row = self._counted[known] = start[0], start[1]
         for earlier in range(known, number):
-            row += self.read.rows_in(self.listed[earlier])
-            self._starts[earlier + 1] = path, row
+            row += self._read.rows_in(self.listed[earlier])
+            self._counted[earlier + 1] = path, row
         return path, row
-
-    def _remembered(self, number: int) -> tuple[str | None, int | None]:
-        if number not in self._starts:
-            self._starts[number] = self.start(number)
-        return self._starts[number]
 
 
 class _Rows(BlockReader):
@@ -184,10 +177,10 @@ class _Rows(BlockReader):
     gives_origins = origins_are_details = numbers_outputs = True
     together = 1
 
-    def __init__(self, inputs: Node, blocks: _Blocks) -> None:
-        super().__init__(inputs, blocks.read, len(blocks.listed))
-        self._blocks = blocks
-        self.has_only_numbers = getattr(blocks.read, "has_only_numbers", False)
+    def __init__(self, inputs: Node, read: Read, blocks: _Blocks) -> None:
+        super().__init__(inputs, read, len(blocks.listed))
+        self._read, self._blocks = read, blocks
+        self.has_only_numbers = getattr(read, "has_only_numbers", False)
         # The downloads of whole remote files can begin before their turn.
         if all(isinstance(block, str) and files.is_url(block) for block in blocks.listed):
             self.inputs_ahead = _URLS_AHEAD
@@ -195,10 +188,10 @@ class _Rows(BlockReader):
     def size(self, epoch: EpochContext) -> int | None:
         # A shard's rows depend on which blocks it is dealt.
         is_known = epoch.settings.counts_stored_rows and not self.sharded
-        return getattr(self._blocks.read, "rows", None) if is_known else None
+        return getattr(self._read, "rows", None) if is_known else None
 
     def expand(self, value: Any) -> Iterator[Any]:
-        return iter(_OpenBlock(self.user_code[0], value))
+        return _numbered(self.user_code[0], value)
 
     def origins_of(
         self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Indices
@@ -237,7 +230,7 @@ class _Rows(BlockReader):
         together = options.open_blocks or _OPEN_BLOCKS
         groups = Pipe(Shuffle(listed, options)).batch(together)
         seeded = with_seeds(groups, options.seed, options.reshuffle)
-        rows = _ShuffledRows(seeded._node, self._blocks, options)
+        rows = _ShuffledRows(seeded._node, self._read, self._blocks, options)
         for node in others:
             if isinstance(node, ShardingFilter):
                 return rows.dealt(node.with_inputs)
@@ -312,13 +305,13 @@ class _ShuffledRows(_Rows):
 
     name = "read_blocks"
 
-    def __init__(self, groups: Node, blocks: _Blocks, options: ShuffleOptions) -> None:
-        super().__init__(groups, blocks)
+    def __init__(self, groups: Node, read: Read, blocks: _Blocks, options: ShuffleOptions) -> None:
+        super().__init__(groups, read, blocks)
         self._options, together = options, options.open_blocks or _OPEN_BLOCKS
         count, self.together = self.count, min(together, self.count)
         self.inputs_ahead = self.inputs_ahead and max(self.inputs_ahead // together, 1)
         self.summary = (
-            f"{function_name(blocks.read)}({count:,} block{'s' * (count != 1)}, shuffled "
+            f"{function_name(read)}({count:,} block{'s' * (count != 1)}, shuffled "
             f"{together:,} at a time)"
         )
 
@@ -328,7 +321,7 @@ class _ShuffledRows(_Rows):
 
     def with_window(self, rows: int) -> Node:
         options = self._options._replace(buffer_size=rows)
-        return _ShuffledRows(self.input, self._blocks, options)
+        return _ShuffledRows(self.input, self._read, self._blocks, options)
 
     def order_arguments(self) -> dict[str, Any]:
         size, together = self._options.buffer_size, self._options.open_blocks or _OPEN_BLOCKS
@@ -339,7 +332,9 @@ class _ShuffledRows(_Rows):
         """Takes rows from each block in turn, and permutes each window of them."""
         (blocks, seed), read, skips_unreachable = value, self.user_code[0], skips_any_failure(self)
         rng, damage = np.random.default_rng(seed), list[OutputError]()
-        opened = [_OpenBlock(read, block, n, self.together) for n, block in enumerate(blocks)]
+        opened = [
+            _OpenBlock(_numbered(read, each, n, self.together)) for n, each in enumerate(blocks)
+        ]
         size, held = self._options.buffer_size, _Held()
         while True:
             while opened and len(held.order) < (size or 1):

@@ -75,11 +75,9 @@ class _Batched(Node):
     def _used(self, rows: Rows, results: Any) -> Rows:
         raise NotImplementedError
 
-    def _used_singly(self, value: Any, result: Any) -> Any:
-        raise NotImplementedError
-
     def _after_single_calls(self, rows: Rows, outputs: list[Any]) -> Rows:
-        raise NotImplementedError
+        """`outputs` has what `_single` gave for each row, or its failure."""
+        return rows.with_values(outputs)
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         try:
@@ -111,8 +109,7 @@ class _Batched(Node):
         guard = context.runtime.guards.of(self)
         is_careful = fatal_calls(context, self, whole=True) or fatal_calls(context, self)
         if len(rows) == 1 or is_careful or (guard and guard.needs_single_calls):
-            outputs = call_each(context, self, self._single, rows)
-            yield self._after_single_calls(rows, outputs)
+            yield self._after_single_calls(rows, call_each(context, self, self._single, rows))
             return
         if len(bounds) == 2:
             if (done := self._whole(context, rows)) is not None:
@@ -140,7 +137,7 @@ class _Batched(Node):
             return None
 
     def _single(self, value: Any) -> Any:
-        return self._used_singly(value, *unstack(self._results(Objects([value]), 1, False)))
+        return unstack(self._results(Objects([value]), 1, False))[0]
 
     def _results(self, elements: Any, count: int, is_checked: bool) -> Any:
         if self._columns and isinstance(elements, dict | tuple):
@@ -221,11 +218,9 @@ class BatchedMap(_Batched, Call):
         is_list = type(results) is Objects
         return rows.with_values(results.items) if is_list else rows.with_columns(results)
 
-    def _used_singly(self, value: Any, result: Any) -> Any:
+    def _single(self, value: Any) -> Any:
+        result = super()._single(value)
         return self._columns.put(value, result) if self._columns else result
-
-    def _after_single_calls(self, rows: Rows, outputs: list[Any]) -> Rows:
-        return rows.with_values(outputs)
 
 
 class BatchedFilter(_Batched, Selection):
@@ -249,9 +244,6 @@ class BatchedFilter(_Batched, Selection):
 
     def _used(self, rows: Rows, results: Any) -> Rows:
         return rows if results.all() else rows.select(np.flatnonzero(results))
-
-    def _used_singly(self, value: Any, result: Any) -> Any:
-        return result
 
     def _after_single_calls(self, rows: Rows, outputs: list[Any]) -> Rows:
         pairs = zip(outputs, rows.values, strict=True)
@@ -277,25 +269,25 @@ def _alike(column: Any, count: int, opens: bool) -> list[Alike]:
 
     With `opens`, dicts and tuples are taken apart into fields. Within a field they are objects.
     """
-    everything = np.arange(count)
-    if isinstance(column, dict | tuple) and opens:
-        is_dict = isinstance(column, dict)
-        own = column.values() if isinstance(column, dict) else column
-        fields = [_alike(field, count, False) for field in own]
-        if mixed := next((groups for groups in fields if len(groups) > 1), None):
-            return [
-                (rows[inner], columns)
-                for rows, _ in mixed
-                for inner, columns in _alike(kinds.select(column, rows), len(rows), True)
-            ]
-        columns = [groups[0][1] for groups in fields]
-        whole = dict(zip(column, columns, strict=True)) if is_dict else like(column, columns)
-        return [(everything, whole)]
-    if isinstance(column, dict | tuple):
-        return [(everything, Objects(unstack(column)))]
     if type(column) is Objects:
         return _alike_objects(column.items, opens)
-    return [(everything, _as_given(column.array if type(column) is Scalars else column))]
+    everything = np.arange(count)
+    if not isinstance(column, dict | tuple):
+        return [(everything, _as_given(column.array if type(column) is Scalars else column))]
+    if not opens:
+        return [(everything, Objects(unstack(column)))]
+    own = column.values() if isinstance(column, dict) else column
+    fields = [_alike(field, count, False) for field in own]
+    if mixed := next((groups for groups in fields if len(groups) > 1), None):
+        return [
+            (rows[inner], columns)
+            for rows, _ in mixed
+            for inner, columns in _alike(kinds.select(column, rows), len(rows), True)
+        ]
+    columns = [groups[0][1] for groups in fields]
+    if isinstance(column, dict):
+        return [(everything, dict(zip(column, columns, strict=True)))]
+    return [(everything, like(column, columns))]
 
 
 def _as_given(column: Any) -> Any:
@@ -365,9 +357,7 @@ def _as_numbers(value: Any) -> Any:
 
 
 def _as_argument(column: Any) -> Any:
-    if type(column) is Objects:
-        return safe_copy(column.items)
-    return column.copy()
+    return safe_copy(column.items) if type(column) is Objects else column.copy()
 
 
 def _arrays_of(column: Any) -> tuple[Any, ...]:

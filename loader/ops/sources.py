@@ -143,11 +143,10 @@ def _stored_rows(array: Any, index: Indices) -> Any:
     wanted, places = np.unique(index, return_inverse=True)
     first, stop = int(wanted[0]), int(wanted[-1]) + 1
     # A slice is far quicker than a list of rows, so it may bring as many unwanted ones.
-    rows, places = (
-        (array[first:stop], index - first)
-        if stop - first <= 2 * len(wanted)
-        else (array[wanted], places)
-    )
+    if stop - first <= 2 * len(wanted):
+        rows, places = array[first:stop], index - first
+    else:
+        rows = array[wanted]
     return Deferred(rows, places, np.result_type(rows.dtype))
 
 

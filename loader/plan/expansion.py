@@ -21,6 +21,8 @@ from feedline.plan.batch_retry import Sifted, of_whole_batch
 from feedline.workers.job import KEY
 
 _PART_SECONDS = 0.02
+# A long element's parts begin small, so that a reader who wants few outputs gets them at once.
+_FIRST_PART = 256
 
 
 class PartLimit:
@@ -37,10 +39,6 @@ class PartLimit:
             or size > self._most_bytes
             or time.perf_counter() > self._deadline
         )
-
-
-# A long element's parts begin small, so that a reader who wants few outputs gets them at once.
-_FIRST_PART = 256
 
 
 @dataclass(eq=False)
@@ -86,33 +84,27 @@ class BatchFailed(Exception):
         return Mending(self._made, failures, rest, max(self._made - sifted.outputs_of_bad, 0))
 
 
+@dataclass(eq=False)
 class PartBuilder:
     """The outputs of an expansion, up to a limit in count, bytes and time."""
 
-    def __init__(
-        self,
-        context: TaskContext,
-        node: Expansion,
-        inputs: Rows,
-        wanted: dict[int, list[int]] | None,
-        most_bytes: int,
-        mendings: dict[int, Mending],
-    ) -> None:
-        self._context = context
-        self._node = node
-        self._inputs = inputs
-        self._traced = node.traced(context.epoch.graph.codes, inputs)
-        self._wanted = wanted
-        self._mendings = mendings
-        self._fatal = calls.fatal_calls(context, node)
+    _context: TaskContext
+    _node: Expansion
+    _inputs: Rows
+    _wanted: dict[int, list[int]] | None
+    _most_bytes: int
+    _mendings: dict[int, Mending]
+
+    def __post_init__(self) -> None:
+        self._traced = self._node.traced(self._context.epoch.graph.codes, self._inputs)
+        self._fatal = calls.fatal_calls(self._context, self._node)
         self._done: list[Rows] = []
         # The single outputs that follow those, each with its input's row, ordinal and number.
         self._values: list[Any] = []
         self._labels: list[tuple[int, int, int]] = []
-        self._singles = 0
-        self._bytes = 0
+        self._singles = self._bytes = 0
         self._ends_stream = False
-        self._limit = PartLimit(node.part_size, most_bytes)
+        self._limit = PartLimit(self._node.part_size, self._most_bytes)
 
     def rows(self) -> Rows:
         if self._values or not self._done:

@@ -57,6 +57,14 @@ def test_a_ragged_array_is_indexed_as_a_list_of_its_rows():
         ragged[4]
 
 
+@pytest.mark.parametrize("chosen", [[], [1], [1, 1, 3, 0], [4, 1, 1, 2, 2, 1], [-1, 0, 3]])
+def test_ragged_rows_are_gathered_around_empty_ones(chosen):
+    rows = [[0, 1], [], [2, 3, 4], [], [5]]
+    gathered = Ragged(np.arange(6), [0, 2, 2, 5, 5, 6])[np.array(chosen, np.int64)]
+    assert [row.tolist() for row in gathered] == [rows[n] for n in chosen]
+    assert len(gathered.values) == gathered.offsets[-1]
+
+
 @pytest.mark.parametrize("offsets", [[2, 1], [0, 2], [1, 3], [0, 2, 1, 3], [], [0.0, 3.0]])
 def test_offsets_that_would_lose_or_repeat_values_are_refused(offsets):
     with pytest.raises(fl.ArgumentError, match="ascend from 0 to the number of values, 3"):

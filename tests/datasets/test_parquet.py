@@ -185,7 +185,7 @@ def test_rows_are_made_by_the_size_of_the_chosen_columns_once_decoded(write):
     path = write("t", {"n": range(100), "ones": ones, "x": noise(100, 30_000)})
 
     def sizes(column):
-        reader = Parquet(path, [column])._node.user_code[0]
+        reader = Parquet(path, [column])._node._read
         return [len(batch) for batch in reader._batches(reader._parts[0], 0, "")]
 
     assert sizes("n") == [1, 99]
@@ -227,7 +227,7 @@ def test_small_row_groups_of_much_data_share_requests_only_in_order(write, tmp_p
 def test_a_server_that_fails_within_a_row_group_is_not_taken_for_damage(write, tmp_path):
     write("t", {"x": noise(2, 700_000)}, row_group_size=1, write_statistics=False)
     with serving_folder(tmp_path) as server:
-        read = Parquet(f"{server.url}/t")._node.user_code[0]
+        read = Parquet(f"{server.url}/t")._node._read
         list(read((0, 0)))
         server.before = lambda method, path: 403
         with pytest.raises(UnreachableError, match="403"):
@@ -250,9 +250,9 @@ def test_a_large_remote_row_group_comes_in_parts_and_once(write, tmp_path, monke
 def test_the_job_carries_no_footers(write):
     wide = {f"column {n}": range(50) for n in range(20)}
     source = Parquet([write(f"{n}", wide, row_group_size=1) for n in range(3)])
-    fresh = pickle.dumps(source._node.user_code[0])
+    fresh = pickle.dumps(source._node._read)
     assert len(list(source)) == 150
-    assert len(pickle.dumps(source._node.user_code[0])) == len(fresh) < 3000
+    assert len(pickle.dumps(source._node._read)) == len(fresh) < 3000
 
 
 def test_a_rewritten_file_is_not_read_by_its_old_footer(write):

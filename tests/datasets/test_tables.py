@@ -84,14 +84,14 @@ def test_workers_read_each_row_group_once_in_a_shuffled_epoch(tmp_path):
     path, log = tmp_path / "rows.parquet", tmp_path / "log"
     pq.write_table(pa.table({"n": range(6000), "other": range(6000)}), path, row_group_size=500)
     rows = Parquet(path, columns=["n"])
-    read = rows._node.user_code[0]
+    read = rows._node._read
 
     def logged(block):
         with log.open("a") as file:
             print(block, file=file)
         return read(block)
 
-    rows._node.user_code[0] = logged
+    rows._node._read = logged
     with fl.Loader(rows.shuffle().batch(100).collate(), workers=3) as loader:
         batches = list(loader)
     assert {tuple(batch) for batch in batches} == {("n",)}

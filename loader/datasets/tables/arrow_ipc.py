@@ -145,18 +145,6 @@ def _read_footer(footer: bytes) -> Footer:
     return tuple(dictionaries), batches
 
 
-def _footer_as_message(footer: bytes) -> bytes:
-    """The footer's schema as the first message of a stream, so that both formats decode alike.
-
-    It is a table of 32 bytes that points into the footer, as FlatBuffers allow. The schema at the
-    file's start wouldn't do, since Polars writes it without a message's prefix.
-    """
-    fields = struct.pack("<5H2x", 10, 12, 8, 10, 4)
-    table = struct.pack("<iIhB5x", 12, 12 + _Table(footer).table(1).start, _VERSION_5, SCHEMA)
-    data = struct.pack("<I", 16) + fields + table + footer + bytes(-len(footer) % 8)
-    return _CONTINUATION + struct.pack("<I", len(data)) + data
-
-
 class Dictionaries(Generic[T]):
     """The dictionary messages that a stream's next record batch needs, as `current`."""
 
@@ -235,8 +223,17 @@ class Part(NamedTuple):
         return f"{files.shown(self.path)}, byte {offset:,}"
 
     def schema_message(self, data: Bytes) -> bytes:
-        """From the bytes at `schema`."""
-        return _footer_as_message(bytes(data)) if self.has_footer else bytes(data)
+        """The first message of a stream, from the bytes at `schema`, so both formats decode alike.
+
+        For a footer it is a table of 32 bytes that points into it, as FlatBuffers allow. The schema
+        at the file's start wouldn't do, since Polars writes it without a message's prefix.
+        """
+        if not self.has_footer:
+            return bytes(data)
+        footer, fields = bytes(data), struct.pack("<5H2x", 10, 12, 8, 10, 4)
+        table = struct.pack("<iIhB5x", 12, 12 + _Table(footer).table(1).start, _VERSION_5, SCHEMA)
+        message = struct.pack("<I", 16) + fields + table + footer + bytes(-len(footer) % 8)
+        return _CONTINUATION + struct.pack("<I", len(message)) + message
 
 
 class Batch(NamedTuple):
@@ -286,9 +283,8 @@ def _with_schema(part: Part) -> tuple[Part, bytes]:
 
     def read(offset: int, size: int) -> bytes:
         size = max(min(size, length - offset), 0)
-        return (
-            head[offset:][:size] if offset + size <= len(head) else files.read(path, offset, size)
-        )
+        is_in_head = offset + size <= len(head)
+        return head[offset:][:size] if is_in_head else files.read(path, offset, size)
 
     start = STREAM_START if head.startswith(MAGIC) else 0
     if start and length > start + END_BYTES:

@@ -147,7 +147,8 @@ def _common_field(name: str, parts: Sequence[tuple[str, Any]]) -> Any:
         field = schema.field(places[0])
         own = field.type
         if not arrow().types.is_null(own):
-            metadata.append(_extension_metadata(field))
+            entries = (field.metadata or {}).items()
+            metadata.append({k: v for k, v in entries if k.startswith(b"ARROW:extension:")})
         common = own if common is None else _merged(common, own)
         if common is None:
             other_path, other = next((p for p in seen if _merged(p[1], own) is None), seen[0])
@@ -158,10 +159,6 @@ def _common_field(name: str, parts: Sequence[tuple[str, Any]]) -> Any:
         seen.append((path, own))
     agree = metadata and all(each == metadata[0] for each in metadata)
     return arrow().field(name, common, metadata=metadata[0] if agree else None)
-
-
-def _extension_metadata(field: Any) -> dict[bytes, bytes]:
-    return {k: v for k, v in (field.metadata or {}).items() if k.startswith(b"ARROW:extension:")}
 
 
 def _merged(one: Any, other: Any) -> Any:

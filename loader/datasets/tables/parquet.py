@@ -68,10 +68,9 @@ def _matched(paths: files.Paths) -> list[tuple[str, str]]:
         return files.matched("Parquet", paths)
     patterns = [f"{x.rstrip('/')}/**/[!_]*" if x.rstrip("/") in folders else x for x in texts]
     matches = files.matched("Parquet", patterns)
+    visible = [(p, at) for p, at in matches if at not in folders or "/_" not in p[len(at) :]]
     # Where every file is in a folder such as `_year=2024`, those are the data.
-    return [
-        (p, at) for p, at in matches if at not in folders or "/_" not in p[len(at) :]
-    ] or matches
+    return visible or matches
 
 
 class _Part(NamedTuple):
@@ -140,15 +139,14 @@ def _extents(chunks: list[Any]) -> list[tuple[int, int]]:
     return [(at, at + x.total_compressed_size) for at, x in zip(starts, chunks, strict=True)]
 
 
-def _decoded_size(chunks: list[Any]) -> int:
+def _decoded_size(chunks: list[Any], value_bytes: int) -> int:
     # Repeated values take next to no room in the file.
-    return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+    return sum(max(x.total_uncompressed_size, value_bytes * x.num_values) for x in chunks)
 
 
 def _check_sizes(path: str, chunks: list[Any], rows: int) -> None:
     # pyarrow holds two levels of two bytes beside each value of four or more.
-    sizes = [max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks]
-    check_row_size(sum(sizes) // max(rows, 1))
+    check_row_size(_decoded_size(chunks, 8) // max(rows, 1))
     if sum(chunk.total_uncompressed_size for chunk in chunks) > LARGEST_PAGES:
         starts = {at for x in chunks for at in (x.dictionary_page_offset, x.data_page_offset) if at}
         if (size := sum(_page_size(path, start) for start in starts)) > LARGEST_PAGES:
@@ -232,7 +230,7 @@ class _RowGroups:
                     if not count:
                         # The footer counts a repeated value once, so the first row has a say too.
                         alike = rows * sum(map(size_of, batch.columns)) // 16
-                        size = max(_decoded_size(chunks()), alike)
+                        size = max(_decoded_size(chunks(), 4), alike)
                         reader.reader.set_batch_size(rows_at_once(rows, size, len(names)))
                     count += len(batch)
                     yield batch
