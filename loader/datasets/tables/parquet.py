@@ -14,22 +14,11 @@ from feedline.datasets.tables.arrow_rows import (
     arrow,
     changed,
     check_row_size,
-    good_rows,
-    has_only_numbers,
     naming_damage,
-    report_damage,
     rows_at_once,
     size_of,
-    table_of,
 )
-from feedline.datasets.tables.arrow_schemas import (
-    Partition,
-    Schemas,
-    common_schema,
-    conformed,
-    distinct,
-    partitions_of,
-)
+from feedline.datasets.tables.arrow_schemas import CommonSchema, interned
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
 from feedline.storage import files
@@ -62,15 +51,12 @@ class Parquet(BlockRows):
         paths = files.labelled("Parquet", paths, storage_options)
         columns = checked_columns("Parquet", columns)
         matches = _matched(paths)
-        found = [path for path, _ in matches]
-        parts, sizes, schemas = zip(*files.each(partial(_survey, Schemas()), found), strict=True)
-        layouts = distinct(pair for pair in zip(found, schemas, strict=True) if pair[1] is not None)
-        report_damage("Parquet", [part.damage for part in parts if part.damage], bool(layouts))
-        folders = partitions_of(matches)
-        names, schema = common_schema(layouts, folders, columns)
+        surveys = files.each(partial(_survey, {}), [path for path, _ in matches])
+        parts, sizes, schemas = zip(*surveys, strict=True)
+        damage = [part.damage for part in parts if part.damage]
+        common = CommonSchema("Parquet", matches, schemas, damage, columns)
         groups = [(n, group) for n, rows in enumerate(sizes) for group in range(len(rows))]
-        firsts = [list(accumulate(rows, initial=0)) for rows in sizes]
-        super().__init__(groups, _RowGroups(parts, firsts, folders, names, schema))
+        super().__init__(groups, _RowGroups(parts, sizes, common))
 
 
 def _matched(paths: files.Paths) -> list[tuple[str, str]]:
@@ -82,10 +68,9 @@ def _matched(paths: files.Paths) -> list[tuple[str, str]]:
         return files.matched("Parquet", paths)
     patterns = [f"{x.rstrip('/')}/**/[!_]*" if x.rstrip("/") in folders else x for x in texts]
     matches = files.matched("Parquet", patterns)
+    visible = [(p, at) for p, at in matches if at not in folders or "/_" not in p[len(at) :]]
     # Where every file is in a folder such as `_year=2024`, those are the data.
-    return [
-        (p, at) for p, at in matches if at not in folders or "/_" not in p[len(at) :]
-    ] or matches
+    return visible or matches
 
 
 class _Part(NamedTuple):
@@ -98,7 +83,7 @@ class _Part(NamedTuple):
     damage: str = ""
 
 
-def _survey(schemas: Schemas, path: str) -> tuple[_Part, list[int], Any]:
+def _survey(schemas: dict[bytes, Any], path: str) -> tuple[_Part, list[int], Any]:
     """The file, the rows of each block, and its schema. Without a footer it is one bad sample."""
     length = files.size_of(path := files.pinned(path))
     start = max(length - _USUAL_FOOTER_BYTES, 0)
@@ -108,7 +93,7 @@ def _survey(schemas: Schemas, path: str) -> tuple[_Part, list[int], Any]:
             file = _parsed(footer := _footer(path, length, tail))
             part = _Part(path, length, len(footer), zlib.crc32(footer))
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            return part, [group.num_rows for group in groups], schemas.interned(file.schema_arrow)
+            return part, [group.num_rows for group in groups], interned(schemas, file.schema_arrow)
     except UnreachableError:
         raise
     except DataError as error:
@@ -154,15 +139,14 @@ def _extents(chunks: list[Any]) -> list[tuple[int, int]]:
     return [(at, at + x.total_compressed_size) for at, x in zip(starts, chunks, strict=True)]
 
 
-def _decoded_size(chunks: list[Any]) -> int:
+def _decoded_size(chunks: list[Any], value_bytes: int) -> int:
     # Repeated values take next to no room in the file.
-    return sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+    return sum(max(x.total_uncompressed_size, value_bytes * x.num_values) for x in chunks)
 
 
 def _check_sizes(path: str, chunks: list[Any], rows: int) -> None:
     # pyarrow holds two levels of two bytes beside each value of four or more.
-    sizes = [max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks]
-    check_row_size(sum(sizes) // max(rows, 1))
+    check_row_size(_decoded_size(chunks, 8) // max(rows, 1))
     if sum(chunk.total_uncompressed_size for chunk in chunks) > LARGEST_PAGES:
         starts = {at for x in chunks for at in (x.dictionary_page_offset, x.data_page_offset) if at}
         if (size := sum(_page_size(path, start) for start in starts)) > LARGEST_PAGES:
@@ -200,17 +184,12 @@ class _RowGroups:
     """Workers read the footers for themselves, since those of all files may take gigabytes."""
 
     def __init__(
-        self,
-        parts: Sequence[_Part],
-        firsts: list[list[int]],
-        partitions: list[Partition],
-        names: list[str],
-        schema: bytes,
+        self, parts: Sequence[_Part], sizes: Sequence[list[int]], common: CommonSchema
     ) -> None:
-        self.__name__ = "Parquet"
-        self._parts, self._partitions, self._names, self._schema = parts, partitions, names, schema
-        self.has_only_numbers = has_only_numbers(schema)
-        self._firsts, self.rows = firsts, sum(each[-1] for each in firsts)
+        self.__name__, self.has_only_numbers = "Parquet", common.has_only_numbers
+        self._parts, self._common = parts, common
+        self._firsts = [list(accumulate(rows, initial=0)) for rows in sizes]
+        self.rows = sum(map(sum, sizes))
         self._pieces = Pieces(all_fit(part.length for part in parts))
         kept = _FOOTER_BYTES_KEPT * len(parts) // sum(part.footer_length for part in parts)
         self._footers = Recent(partial(_metadata, self._pieces), min(max(kept, 4), 1024))
@@ -226,17 +205,13 @@ class _RowGroups:
         if part.damage:
             yield BadRow(DataError(part.damage))
             return
-
-        def convert(batch: Any) -> Table:
-            return table_of(conformed(batch, self._schema, self._partitions[number]))
-
         for batch in self._batches(part, group, place):
-            yield from good_rows(batch, convert, place, first, "Parquet")
+            yield from self._common.rows(number, batch, place, first)
             first += len(batch)
 
     def _batches(self, part: _Part, number: int, place: str) -> Iterator[Any]:
         with naming_damage(place, "Parquet"):
-            footer, names = self._footers.get(part), self._names
+            footer, names = self._footers.get(part), self._common.names
             chunks = cache(partial(_column_chunks, footer, number, names))
             rows, count = footer.row_group(number).num_rows, 0
             with (
@@ -255,7 +230,7 @@ class _RowGroups:
                     if not count:
                         # The footer counts a repeated value once, so the first row has a say too.
                         alike = rows * sum(map(size_of, batch.columns)) // 16
-                        size = max(_decoded_size(chunks()), alike)
+                        size = max(_decoded_size(chunks(), 4), alike)
                         reader.reader.set_batch_size(rows_at_once(rows, size, len(names)))
                     count += len(batch)
                     yield batch
