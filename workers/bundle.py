@@ -1,6 +1,6 @@
 """A job with its code and data, as the frames from which another process rebuilds it.
 
-MERGED: Handing a bundle's frames to a job process: in a file in memory, or else through a socket.
+A job process is handed the frames in a file in memory, or else through a socket.
 """
 
 import fcntl
@@ -24,15 +24,15 @@ from feedline.protocol import system
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
-from feedline.workers import import_path, inheritance, module_state
+from feedline.workers import import_path, inheritance
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.job import Job
-from feedline.workers.module_state import Receiver, Sender
+from feedline.workers.module_state import Receiver, Sender, apply_settings, current_settings
 from feedline.workers.pickling import Pickler
 from feedline.workers.reach import Reach
 
 
-class ImportHook:
+class _ImportHook:
     """Calls `after` with the name of each of the `modules` that is imported from now on."""
 
     def __init__(self, modules: Collection[str], after: Callable[[str], None]) -> None:
@@ -57,7 +57,7 @@ class ImportHook:
 class _Loader:
     """Stands in for a module's own loader until that has run."""
 
-    def __init__(self, spec: ModuleSpec, hook: ImportHook) -> None:
+    def __init__(self, spec: ModuleSpec, hook: _ImportHook) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
         self._hook = hook
@@ -105,7 +105,7 @@ def pack(
         classes = list(dict.fromkeys(classes + sender.copied_classes))
         pickler.dump((classes, dict(pickler.script_globals)))
     paths = import_path.folders(), import_path.modules_elsewhere(), os.getcwd()
-    values = module_state.current(shared.for_own_workers)
+    values = current_settings(shared.for_own_workers)
     process = pickle.dumps((*paths, values, shared.process_state(), sender.state))
     header = msgpack.packb((_PYTHON, process, modules, len(sender.buffers)))
     buffers = (buffer.raw() for buffer in sender.buffers + pickler.buffers)
@@ -114,38 +114,36 @@ def pack(
 
 def load(frames: Sequence[Frame]) -> tuple[Job, Codec]:
     """Take on the client's import path, folder and settings, and rebuild its job in place."""
-    python, process, modules, *rest = msgpack.unpackb(frames[0])
+    python, process, modules, buffers_of_state = msgpack.unpackb(frames[0])
     if python != _PYTHON:
         raise ServiceError(
             f"The client runs Python {python} and the workers {_PYTHON}. Use one version for both."
         )
     paths, elsewhere, folder, values, inherited, state = pickle.loads(process)
-    first_of_job = 2 + rest[0]
+    first_of_job = 2 + buffers_of_state
     sent = import_path.names_in(modules)
     import_path.adopt(paths, {name: at for name, at in elsewhere.items() if name not in sent})
     import_path.install(modules)
     if os.path.isdir(folder):
         os.chdir(folder)
     inheritance.adopt(inherited)
-    module_state.apply(values)
+    apply_settings(values, sys.modules)
     receiver = Receiver(state, frames[2:first_of_job])
-    hook = ImportHook(
-        {*values, *receiver.modules}, lambda name: module_state.apply_to(name, values)
-    )
+    hook = _ImportHook({*values, *receiver.modules}, lambda name: apply_settings(values, [name]))
     sys.meta_path.insert(0, hook)
     receiver.import_modules()
     unpickler = pickle.Unpickler(io.BytesIO(frames[1]), buffers=frames[first_of_job:])
     job, (classes, script_globals) = unpickler.load(), unpickler.load()
     # The trainer may have overruled what the job's modules set as they were imported.
-    module_state.apply(values)
+    apply_settings(values, sys.modules)
     # Plain pickle, as in a queue, looks for the script's classes and functions there.
     vars(sys.modules["__main__"]).update(script_globals)
-    receiver.catch_up()
+    receiver.assign_in(receiver.modules)
 
     def after_import(name: str) -> None:
-        module_state.apply_to(name, values)
+        apply_settings(values, [name])
         if not hook.loading:  # a value may be of a class that a half-loaded module still lacks
-            receiver.catch_up()
+            receiver.assign_in(receiver.modules)
 
     hook.after = after_import
     return job, Codec(classes)

@@ -25,8 +25,15 @@ from feedline.workers.reach import (
     is_written_by_user,
     parts_of,
 )
+from feedline.workers.variables import ABSENT
 
 _DEEPEST = 8
+_FIRST_LOOK_SECONDS = 2
+# Data that takes longer than this to compare in full is paid for out of an allowance, which
+# is so many seconds at first, and grows by this part of the time that passes.
+_FREE_SECONDS, _ALLOWANCE_SECONDS, _PART_OF_TIME = 0.005, 0.5, 0.02
+# The private attributes in which Feedline's objects hold the user's data as it was given.
+_GIVEN = "_data", "_columns"
 
 
 class Fields:
@@ -105,8 +112,8 @@ class Fields:
             return _look_up(place)
         if is_options(kind) and not (callable(holder) or hasattr(kind, "__getitem__")):
             return None
-        is_own = own_code.is_own(holder if kind is types.ModuleType else kind)
-        return _look_up(place) if is_own and not issubclass(kind, dict | type) else None
+        is_users = is_own(holder if kind is types.ModuleType else kind)
+        return _look_up(place) if is_users and not issubclass(kind, dict | type) else None
 
 
 def _look_up(place: Place) -> str:
@@ -121,15 +128,6 @@ def _is_record(kind: type) -> bool:
 def _is_code(kind: Any, name: str) -> bool:
     """A method or a property reads other fields."""
     return kind is not dict and hasattr(type(getattr(kind, name, None)), "__get__")
-
-
-_FIRST_LOOK_SECONDS = 2
-# Data that takes longer than this to compare in full is paid for out of an allowance, which
-# is so many seconds at first, and grows by this part of the time that passes.
-_FREE_SECONDS, _ALLOWANCE_SECONDS, _PART_OF_TIME = 0.005, 0.5, 0.02
-# The private attributes in which Feedline's objects hold the user's data as it was given.
-_GIVEN = "_data", "_columns"
-_ABSENT = object()
 
 
 class Watch:
@@ -165,7 +163,7 @@ class Watch:
     def _process_state(self) -> dict[str, object]:
         state: dict[str, object] = {
             f"{module}'s setting {name}": value
-            for module, values in module_state.current().items()
+            for module, values in module_state.current_settings().items()
             for name, value in values.items()
             if module not in ("decimal", "sys")  # ordinary work changes these
         }
@@ -204,10 +202,10 @@ class Watch:
         for place, before in self._parts:
             now, is_ours = self._read_parts(place.value), _is_feedlines_object(place.value)
             for key in before if is_ours else {**before, **now}:
-                old, new = before.get(key, _ABSENT), now.get(key, _ABSENT)
+                old, new = before.get(key, ABSENT), now.get(key, ABSENT)
                 is_same = old is new or (is_ours and _is_private(key))
                 if not is_same and not self._is_copy(old, new):
-                    yield Place(new, key, place), old is None or old is _ABSENT
+                    yield Place(new, key, place), old is None or old is ABSENT
             if issubclass(type(place.value), dict) and list(before) != list(now)[: len(before)]:
                 yield place, False
 

@@ -197,17 +197,14 @@ class Contents:
     def __init__(self, value: Any, seconds: float) -> None:
         self._value = value
         self._version = version(value)
-        self._spots = self._checksum_of_spots()
+        self._spots = checksum(value, 1, only_spots=True)
         began = time.thread_time()
         self._whole = checksum(value, seconds)
         self.seconds = time.thread_time() - began
-
-    def _checksum_of_spots(self) -> int | None:
-        return checksum(self._value, 1, only_spots=True)
 
     def has_changed(self, in_full: bool = True) -> bool:
         """Without `in_full`, evenly spaced items stand for the whole."""
         was_written = version(self._value) != self._version
         if self._whole is not None and (in_full or was_written):
             return checksum(self._value) != self._whole
-        return was_written or self._checksum_of_spots() != self._spots
+        return was_written or checksum(self._value, 1, only_spots=True) != self._spots

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from inspect import getattr_static
@@ -27,24 +27,17 @@ def folders() -> list[str]:
 
 def modules_elsewhere() -> dict[str, Location]:
     """The top-level modules that were imported from places to which the path no longer leads."""
-    searched = set(map(os.path.abspath, folders()))
-    return {
-        name: location
-        for name, location, homes in _imported()
-        if not searched.issuperset(os.path.dirname(os.path.abspath(home)) for home in homes)
-    }
-
-
-def _imported() -> Iterator[tuple[str, Location, Sequence[str]]]:
+    searched, found = set(map(os.path.abspath, folders())), dict[str, Location]()
     for name, module in sys.modules.copy().items():
         # An ordinary look-up would make a lazy module load.
         spec = None if "." in name else getattr_static(module, "__spec__", None)
         if isinstance(spec, ModuleSpec) and spec.name == name != "__main__":
-            inner = list(spec.submodule_search_locations or ())
-            if spec.has_location and spec.origin:
-                yield name, spec.origin, [os.path.dirname(spec.origin) if inner else spec.origin]
-            elif inner:
-                yield name, inner, inner
+            homes = inner = list(spec.submodule_search_locations or ())
+            if file := spec.has_location and spec.origin:
+                homes = [os.path.dirname(file) if inner else file]
+            if not searched.issuperset(os.path.dirname(os.path.abspath(home)) for home in homes):
+                found[name] = file or inner
+    return found
 
 
 def adopt(paths: Sequence[str], elsewhere: Mapping[str, Location]) -> None:

@@ -70,6 +70,10 @@ class _Mapping(NamedTuple):
     inode: int
     path: str
 
+    @property
+    def is_anonymous(self) -> bool:
+        return self.path.startswith("/dev/zero")
+
 
 class Inheritance:
     """Collects, while a job is pickled, the descriptors that its process must inherit."""
@@ -138,17 +142,17 @@ class Inheritance:
 
     def reduce_array(self, array: Any) -> Any:
         """How to pickle an array or memoryview if it lies in shared memory, or else None."""
+        if not self.for_own_workers:
+            return None
         if isinstance(array, memoryview):
             reduced = self.reduce_array(np.asarray(array)) if self._mappings else None
             return reduced and (memoryview, (np.asarray(array),))
         if array.flags.owndata or not array.size or not self._mappings:
             return None
         mapping = self._mapping_at(array.ctypes.data)
-        if not mapping or (_is_anonymous(mapping) and not _is_over_mmap(array)):
+        if not mapping or (mapping.is_anonymous and not _is_over_mmap(array)):
             return None
-        if not self.for_own_workers:
-            return None
-        place = self._place(array, mapping, array.ctypes.data, "an array", ".copy()")
+        place = self._place(array, array.ctypes.data, "an array", ".copy()")
         if type(array) is not np.ndarray:
             raise TypeError(f"a {type(array).__name__} in shared memory would arrive as a copy")
         return _array, (*place, array.shape, array.dtype, array.strides, array.flags.writeable)
@@ -156,7 +160,12 @@ class Inheritance:
     def is_shared(self, storage: Any) -> bool:
         """Whether a tensor's untyped storage lies in memory that the workers are to share."""
         # No refusal for a service: torch.multiprocessing.spawn moves all its arguments there.
-        return self.for_own_workers and self._is_in_shared_memory(storage)
+        if not self.for_own_workers or not storage.nbytes():
+            return False
+        if not self._mappings and sys.platform != "linux":
+            return bool(storage.is_shared())
+        mapping = self._mapping_at(storage.data_ptr())
+        return bool(mapping and not mapping.is_anonymous)  # as that of pinned memory is
 
     def holds_shared_memory(self, value: Any) -> bool:
         """Whether other processes may write to this array, tensor or other object."""
@@ -165,23 +174,13 @@ class Inheritance:
         is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
         return bool(value.is_shared()) if is_tensor else _is_from_multiprocessing(type(value))
 
-    def _is_in_shared_memory(self, storage: Any) -> bool:
-        mapping = self._mapping_at(storage.data_ptr())
-        if not self._mappings and storage.nbytes() and sys.platform != "linux":
-            return bool(storage.is_shared())
-        # Pinned memory is an anonymous mapping too.
-        return bool(mapping and storage.nbytes() and not _is_anonymous(mapping))
-
     def reduce_storage(self, storage: Any, dtype: Any) -> Any:
-        address = storage.data_ptr()
-        place = self._place(storage, self._mapping_at(address), address, "a tensor", ".clone()")
+        place = self._place(storage, storage.data_ptr(), "a tensor", ".clone()")
         return _storage, (*place, storage.nbytes(), dtype)
 
-    def _place(
-        self, owner: object, mapping: _Mapping | None, address: int, what: str, copy: str
-    ) -> tuple[_File, int]:
+    def _place(self, owner: object, address: int, what: str, copy: str) -> tuple[_File, int]:
         remedy = f" (give them its {copy} if it needn't be shared)"
-        if mapping:
+        if mapping := self._mapping_at(address):
             file = _File(self._open_files.get(mapping.path, mapping.path), mapping.inode)
             if file.is_there:
                 self._files.add(file)
@@ -229,10 +228,6 @@ def _is_shared_memory(path: str) -> bool:
     """Unlike a mapped data file, or the slots that hold another loader's batches."""
     in_memory = path.startswith(("/dev/shm/", "/dev/zero", "/memfd:")) or "/pym-" in path
     return in_memory and not path.startswith("/memfd:feedline-")
-
-
-def _is_anonymous(mapping: _Mapping) -> bool:
-    return mapping.path.startswith("/dev/zero")
 
 
 def _is_over_mmap(array: Any) -> bool:

@@ -17,6 +17,10 @@ from feedline.workers.pool_size import CLOSE, PoolSize
 from feedline.workers.processes import Child, ForkedChild, Process
 from feedline.workers.supervisor import run_workers, supervise
 
+# What torch allows a worker for its exit.
+_EXIT_SECONDS = 5
+_SEND_SECONDS = 60
+
 
 class UsageMeter:
     """Measures a job process with its workers, for `feedline status` and `feedline top`."""
@@ -39,11 +43,6 @@ class UsageMeter:
         used = sum(max(now - self._seconds.get(member, 0), 0) for member, now in seconds.items())
         then, self._read_at, self._seconds = self._read_at, time.monotonic(), seconds
         return used / (self._read_at - then), memory
-
-
-# What torch allows a worker for its exit.
-_EXIT_SECONDS = 5
-_SEND_SECONDS = 60
 
 
 class JobProcess(Child):

@@ -1,18 +1,16 @@
-"""Giving a fresh interpreter the trainer's values of module variables, and its patches.
+"""Giving a fresh interpreter the trainer's module variables, patches and process-wide settings.
 
-MERGED: The process-wide settings that change results, carried from the trainer to a fresh interpreter.
-
-No library is imported for their sake: each gets its settings when something else imports it.
+The settings are those that change results. No library is imported for their sake: each gets its
+settings when something else imports it.
 """
 
-import contextlib
 import importlib
 import pickle
 import sys
 import types
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -31,10 +29,10 @@ class Assignment(NamedTuple):
     """A variable's value in the trainer."""
 
     variable: Variable
-    # None if it can't be pickled. Its arrays are these of the state's buffers.
-    pickled: bytes | None
-    buffers: range
     kind: str
+    # None if it can't be pickled. Its arrays are these of the state's buffers.
+    pickled: bytes | None = None
+    buffers: range = range(0)
     problem: str = ""
 
 
@@ -62,14 +60,11 @@ def _pickled(value: Any, inheritance: Inheritance, known: dict[int, Variable]) -
 
 
 def _note(known: dict[int, Variable], variable: Variable, value: Any, imports: Any) -> None:
-    if variable.module in imports and type(value) not in SCALARS and not _has_own_name(value):
-        known.setdefault(id(value), variable)
-
-
-def _has_own_name(value: Any) -> bool:
-    return issubclass(type(value), types.ModuleType) or (
-        callable(value) and bool(variables.home_of(value))
-    )
+    """Let later pickles refer to the value by its variable, unless it has a name of its own."""
+    if variable.module in imports and type(value) not in SCALARS:
+        is_module = issubclass(type(value), types.ModuleType)
+        if not is_module and not (callable(value) and variables.home_of(value)):
+            known.setdefault(id(value), variable)
 
 
 class Sender:
@@ -85,22 +80,16 @@ class Sender:
             modules = variables.imported_modules(reach)
             imports = sorted(name for name in modules if not pickler.travels_by_value(name))
             late = {place.key for place in reach.places if place.holder is None}
-            found = dict(variables.read_by(reach, modules | late))
-            found = {
-                v: value for v, value in found.items() if not pickler.travels_by_value(v.module)
-            }
+            read = variables.read_by(reach, modules | late)
+            found = {v: value for v, value in read if not pickler.travels_by_value(v.module)}
         self.state = ModuleState([], imports)
 
         def order(variable: Variable) -> tuple[bool, ...]:
             """What others may hold comes first, so that they refer to it and not to a copy."""
             value = found[variable]
             is_leaf = is_generator(value) or type(value) is object or type(value) in SCALARS
-            return (
-                variable.module not in imports,
-                not is_leaf,
-                callable(value),
-                len(variable.steps) > 1,
-            )
+            is_late, is_inner = variable.module not in imports, len(variable.steps) > 1
+            return is_late, not is_leaf, callable(value), is_inner
 
         for variable in sorted(found, key=order):
             self._add(variable, found[variable])
@@ -116,16 +105,14 @@ class Sender:
         self.buffers += pickler.buffers
         self.copied_classes += pickler.copied_classes
         pickled, buffers = pickler.file.getvalue(), range(first, len(self.buffers))
-        self.state.assignments.append(Assignment(variable, pickled, buffers, _kind_of(value)))
+        self.state.assignments.append(Assignment(variable, _kind_of(value), pickled, buffers))
         return _note(self.known, variable, value, self.state.imports)
 
     def _add_in_parts(self, variable: Variable, value: Any, problem: str) -> None:
         """A worker's own import may well make its like, as it does of a lock or a logger."""
         if self._reach.state_names.intersection(s for s in variable.steps if isinstance(s, str)):
             return  # the pipe's code fills it, as with a file that is opened at first use
-        self.state.assignments.append(
-            Assignment(variable, None, range(0), _kind_of(value), problem)
-        )
+        self.state.assignments.append(Assignment(variable, _kind_of(value), problem=problem))
         if len(variable.steps) < _MOST_STEPS:
             for step, part in self._parts(value):
                 self._add(variable.then(step), part)
@@ -170,13 +157,10 @@ class Receiver:
         for name in self._imports:
             with suppress(ImportError):  # if the job needs it, loading that will say so
                 importlib.import_module(name)
-        self._assign_in(set(self._imports))
+        self.assign_in(self._imports)
 
-    def catch_up(self) -> None:
-        """Assign in all modules that have been imported."""
-        self._assign_in(self.modules)
-
-    def _assign_in(self, modules: set[str]) -> None:
+    def assign_in(self, modules: Collection[str]) -> None:
+        """In those of the modules that have been imported."""
         # Unpickling a value may import further modules.
         while due := [
             each
@@ -188,7 +172,7 @@ class Receiver:
                 self._assign(assignment)
 
     def _assign(self, assignment: Assignment) -> None:
-        variable, pickled, numbers, kind, problem = assignment
+        variable, kind, pickled, numbers, problem = assignment
         if any(map(variable.is_within, self._unsent)):
             return
         value = own = variable.get()
@@ -229,89 +213,75 @@ Values = Mapping[str, Mapping[str, bytes]]
 class _Setting(NamedTuple):
     """How to read one of a library's process-wide settings, and how to set it."""
 
-    get: Callable[[Any], Any]
-    set: Callable[[Any, Any], object]
+    # Both are given the module and the setting's name. By default it is the module's attribute.
+    get: Callable[[Any, str], Any] = getattr
+    set: Callable[[Any, str, Any], object] = setattr
 
 
-def _attributes(*names: str) -> dict[str, _Setting]:
-    def attribute(name: str) -> _Setting:
-        return _Setting(lambda m: getattr(m, name), lambda m, value: setattr(m, name, value))
-
-    return {name: attribute(name) for name in names}
+def _setter_for(getter: str) -> _Setting:
+    """For a setting that goes by the name of the function that sets it."""
+    return _Setting(lambda m, _: getattr(m, getter)(), lambda m, name, v: getattr(m, name)(v))
 
 
-def _functions(getter: str, setter: str) -> dict[str, _Setting]:
-    return {setter: _Setting(lambda m: getattr(m, getter)(), lambda m, v: getattr(m, setter)(v))}
+def _pandas_option(pandas: Any, name: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # of its deprecation
+        return pandas.get_option(name)
 
 
-def _pandas_options(*names: str) -> dict[str, _Setting]:
-    def option(name: str) -> _Setting:
-        def get(pandas: Any) -> Any:
-            with warnings.catch_warnings(action="ignore"):  # of its deprecation
-                return pandas.get_option(name)
-
-        return _Setting(get, lambda m, value: m.set_option(name, value))
-
-    return {name: option(name) for name in names}
+def _numpy_errors(numpy: Any, _: str) -> dict[str, str]:
+    # The other two modes need a callback, which stays in the trainer.
+    return {kind: way for kind, way in numpy.geterr().items() if way not in ("call", "log")}
 
 
-def _set_locale(locale: Any, names: str) -> None:
-    with contextlib.suppress(locale.Error):  # another machine may lack it
+def _set_locale(locale: Any, _: str, names: str) -> None:
+    with suppress(locale.Error):  # another machine may lack it
         locale.setlocale(locale.LC_ALL, names)
 
 
+_ATTRIBUTE = _Setting()
+_PANDAS_OPTION = _Setting(_pandas_option, lambda m, name, value: m.set_option(name, value))
+_JAX_OPTION = _Setting(lambda m, n: getattr(m.config, n), lambda m, n, on: m.config.update(n, on))
 _SETTINGS: dict[str, dict[str, _Setting]] = {
-    "sys": _attributes("argv")
-    | _functions("getrecursionlimit", "setrecursionlimit")
-    | _functions("get_int_max_str_digits", "set_int_max_str_digits"),
-    "csv": _functions("field_size_limit", "field_size_limit"),
-    "decimal": _functions("getcontext", "setcontext"),
-    "locale": {"setlocale": _Setting(lambda m: m.setlocale(m.LC_ALL), _set_locale)},
-    "numpy": {
-        "seterr": _Setting(
-            # The other two modes need a callback, which stays in the trainer.
-            lambda m: {kind: way for kind, way in m.geterr().items() if way not in ("call", "log")},
-            lambda m, ways: m.seterr(**ways),
-        )
+    "sys": {
+        "argv": _ATTRIBUTE,
+        "setrecursionlimit": _setter_for("getrecursionlimit"),
+        "set_int_max_str_digits": _setter_for("get_int_max_str_digits"),
     },
-    "PIL.Image": _attributes("MAX_IMAGE_PIXELS"),
-    "PIL.ImageFile": _attributes("LOAD_TRUNCATED_IMAGES"),
-    "PIL.PngImagePlugin": _attributes("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"),
-    "PIL.GifImagePlugin": _attributes("LOADING_STRATEGY"),
-    "fsspec.config": {"conf": _Setting(lambda m: m.conf, lambda m, conf: m.conf.update(conf))},
-    "cv2": _functions("useOptimized", "setUseOptimized"),
-    "pandas": _pandas_options("future.infer_string", "mode.string_storage"),
-    "jax": {
-        "x64": _Setting(
-            lambda m: m.config.jax_enable_x64, lambda m, on: m.config.update("jax_enable_x64", on)
-        )
+    "csv": {"field_size_limit": _setter_for("field_size_limit")},
+    "decimal": {"setcontext": _setter_for("getcontext")},
+    "locale": {"setlocale": _Setting(lambda m, _: m.setlocale(m.LC_ALL), _set_locale)},
+    "numpy": {"seterr": _Setting(_numpy_errors, lambda m, _, ways: m.seterr(**ways))},
+    "PIL.Image": {"MAX_IMAGE_PIXELS": _ATTRIBUTE},
+    "PIL.ImageFile": {"LOAD_TRUNCATED_IMAGES": _ATTRIBUTE},
+    "PIL.PngImagePlugin": {"MAX_TEXT_CHUNK": _ATTRIBUTE, "MAX_TEXT_MEMORY": _ATTRIBUTE},
+    "PIL.GifImagePlugin": {"LOADING_STRATEGY": _ATTRIBUTE},
+    "fsspec.config": {"conf": _Setting(getattr, lambda m, _, conf: m.conf.update(conf))},
+    "cv2": {"setUseOptimized": _setter_for("useOptimized")},
+    "pandas": {"future.infer_string": _PANDAS_OPTION, "mode.string_storage": _PANDAS_OPTION},
+    "jax": {"jax_enable_x64": _JAX_OPTION},
+    "torch": {
+        "set_default_dtype": _setter_for("get_default_dtype"),
+        "set_float32_matmul_precision": _setter_for("get_float32_matmul_precision"),
     },
-    "torch": _functions("get_default_dtype", "set_default_dtype")
-    | _functions("get_float32_matmul_precision", "set_float32_matmul_precision"),
-    "torchvision": _functions("get_image_backend", "set_image_backend"),
+    "torchvision": {"set_image_backend": _setter_for("get_image_backend")},
 }
 
 
-def current(for_own_workers: bool = True) -> Values:
+def current_settings(for_own_workers: bool = True) -> Values:
     values: dict[str, dict[str, bytes]] = {}
     # It may hold credentials for any store, and the hosts of a service have their own.
     withheld = set() if for_own_workers else {"fsspec.config"}
     for module in (_SETTINGS.keys() & sys.modules.keys()) - withheld:
         for name, setting in _SETTINGS[module].items():
-            with contextlib.suppress(Exception):  # this version of the library lacks it
-                value = pickle.dumps(setting.get(sys.modules[module]))
+            with suppress(Exception):  # this version of the library lacks it
+                value = pickle.dumps(setting.get(sys.modules[module], name))
                 values.setdefault(module, {})[name] = value
     return values
 
 
-def apply(values: Values) -> None:
-    """To the libraries that have been imported."""
-    for module in values.keys() & sys.modules.keys():
-        apply_to(module, values)
-
-
-def apply_to(module: str, values: Values) -> None:
-    for name, pickled in values.get(module, {}).items():
-        setting, value = _SETTINGS[module][name], pickle.loads(pickled)
-        if setting.get(sys.modules[module]) != value:
-            setting.set(sys.modules[module], value)
+def apply_settings(values: Values, modules: Collection[str]) -> None:
+    for module in values.keys() & modules:
+        for name, pickled in values[module].items():
+            setting, value = _SETTINGS[module][name], pickle.loads(pickled)
+            if setting.get(sys.modules[module], name) != value:
+                setting.set(sys.modules[module], name, value)

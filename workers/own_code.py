@@ -11,8 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, pairwise, takewhile
 from typing import Any, NamedTuple
 
-from feedline.workers.by_value import nested_code
-
 # The second is the script's name in a process that multiprocessing has spawned.
 MAIN = ("__main__", "__mp_main__")
 # Methods that set an object up, which says nothing of what happens for each sample.
@@ -56,14 +54,6 @@ def _location(names: Mapping[str, Any]) -> str | None:
     return file if isinstance(file, str) else None
 
 
-def is_own_namespace(names: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of the script, or of a module that isn't installed."""
-    name = names.get("__name__")
-    if name in MAIN or is_feedlines(name):
-        return name in MAIN
-    return (file := _location(names)) is not None and not _is_installed(file)
-
-
 def is_library(module: str | None) -> bool:
     """Whether it is installed, so that its name and version say what its code is.
 
@@ -89,18 +79,34 @@ def globals_of(module: Any) -> dict[str, Any]:
 
 
 def is_own(definition: Any) -> bool:
-    """For a module, a function or a class."""
+    """Whether a module, function or class is of the script, or of a module not installed."""
     kind = type(definition)
-    if kind is types.FunctionType:  # its `__module__` may be that of a function that it wraps
-        return is_own_namespace(definition.__globals__)
-    if issubclass(kind, types.ModuleType):
-        return is_own_namespace(globals_of(definition))
+    if kind is types.FunctionType or issubclass(kind, types.ModuleType):
+        # A function's `__module__` may be that of a function that it wraps.
+        names = definition.__globals__ if kind is types.FunctionType else globals_of(definition)
+        if (name := names.get("__name__")) in MAIN or is_feedlines(name):
+            return name in MAIN
+        return (file := _location(names)) is not None and not _is_installed(file)
     name = definition.__module__
     if not isinstance(name, str):
         return False
     if (module := sys.modules.get(name)) is None:  # a class that came by value
         return any(type(m) is types.FunctionType and is_own(m) for m in vars(definition).values())
     return issubclass(type(module), types.ModuleType) and is_own(module)
+
+
+def look_up(module: Any, qualified_name: str) -> Any:
+    """What pickle would find under that name in an imported module, or else None."""
+    found = sys.modules.get(module)
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def captured_by(function: types.FunctionType) -> dict[str, Any]:
+    """The variables of enclosing functions that it uses, but for those not yet assigned."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
 
 
 class Import(NamedTuple):
@@ -126,6 +132,14 @@ class Reads(NamedTuple):
     uses: frozenset[tuple[str, str | None]]
     imports: tuple[Import, ...]
     is_reflective: bool
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """The code, and that of all the functions and classes defined within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
 
 
 def _instructions(code: types.CodeType) -> Iterator[list[dis.Instruction]]:
@@ -236,7 +250,8 @@ def may_write(code: types.CodeType) -> bool:
 def _stores_into_others(code: types.CodeType) -> bool:
     """Filling a dict that it has just made, as in `sample["label"] = label`, doesn't count."""
     steps = next(_instructions(code))
-    made, others = set[object](), set[object](code.co_varnames[: _argument_count(code)])
+    named, starred, keywords = inspect.getargs(code)
+    made, others = set[object](), {*named, starred, keywords}
     for before, step in pairwise(steps):
         if "STORE_FAST" in step.opname:
             is_made = before.opname in _BUILDS_DICT and not step.is_jump_target
@@ -251,8 +266,3 @@ def _stores_into_others(code: types.CodeType) -> bool:
             if not (step.opname == "STORE_SUBSCR" and is_own_dict and key.opname == "LOAD_CONST"):
                 return True
     return False
-
-
-def _argument_count(code: types.CodeType) -> int:
-    starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-    return code.co_argcount + code.co_kwonlyargcount + starred.bit_count()

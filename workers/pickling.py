@@ -1,14 +1,23 @@
-"""Pickling a job for a fresh interpreter, which has nothing of the trainer's main script."""
+"""Pickling a job for a fresh interpreter, which has nothing of the trainer's main script.
+
+It copies what scripts commonly define, where cloudpickle fails or loses a part of it.
+"""
 
 import contextlib
+import dataclasses
+import enum
+import functools
 import importlib
 import io
 import mmap
 import os
 import pickle
+import struct
 import sys
 import types
-from collections.abc import Iterator, Mapping
+import typing
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -16,13 +25,15 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from feedline.workers import by_value, variables
-from feedline.workers.by_value import nested_code
+from feedline.workers import variables
 from feedline.workers.inheritance import Inheritance
-from feedline.workers.own_code import MAIN, is_own
-from feedline.workers.reach import global_generators, is_patch
+from feedline.workers.own_code import MAIN, captured_by, is_own, look_up, nested_code
+from feedline.workers.reach import attributes_of, global_generators, is_patch
 from feedline.workers.variables import Variable
 
+_LRU_CACHE = type(functools.cache(int))
+_SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
+_MOST_STEPS = 8
 _FUNCTION_TYPES = frozenset(
     {"function", "builtin_function_or_method", "_ArrayFunctionDispatcher", "_lru_cache_wrapper"}
 )
@@ -67,10 +78,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return variables.original, (home,)
         if issubclass(kind, type | types.FunctionType):
             return self._reduce_definition(value)
-        if kind is types.CodeType:
-            return by_value.complete_code(value, self.dispatch_table[kind](value))
-        if issubclass(kind, np.memmap) and (place := _place_in_file(value)):
-            return _map_array, place
+        if kind is types.CodeType:  # cloudpickle 3.1.3 drops its file's name, which tracebacks need
+            return _code, (*self.dispatch_table[kind](value), value.co_filename)
+        if issubclass(kind, np.memmap) and (place := mapped_file(value)):
+            return _map_array, (*place, value.shape, value.dtype, value.strides)
         if issubclass(kind, np.ndarray | memoryview):
             return self._inheritance.reduce_array(value) or _reduce_view(value) or NotImplemented
         if kind is getattr(sys.modules.get("h5py"), "Dataset", None) and _can_reopen(value):
@@ -81,7 +92,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (
             self._reduce_torch(value)
             or self._inheritance.reduce_object(value)
-            or by_value.reduce_unpicklable(value)
+            or reduce_unpicklable(value)
             or self._reduce_instance(value)
         )
 
@@ -96,7 +107,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(value, type):
             return reduced
         self.copied_classes.append(value)
-        return by_value.complete_class(value, reduced) if len(reduced) > 2 else reduced
+        return _complete_class(value, reduced) if len(reduced) > 2 else reduced
 
     def _reduce_torch(self, value: Any) -> Any:
         torch, inheritance = sys.modules.get("torch"), self._inheritance
@@ -124,10 +135,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         module = getattr(value, "__module__", None)
         is_copied = self.travels_by_value(module)
-        if not is_copied and _look_up(module, reduced) is value:
+        if not is_copied and look_up(module, reduced) is value:
             return reduced
         self._note_global(value, reduced)
-        if (copy := by_value.reduce_named(value)) or not is_copied:
+        if (copy := _reduce_named(value)) or not is_copied:
             return copy or reduced
         raise TypeError(
             f"{reduced}, a {type(value).__name__}, is pickled by its name, so it must be defined "
@@ -135,7 +146,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         )
 
     def _note_global(self, value: Any, name: str) -> None:
-        if getattr(value, "__module__", None) in MAIN and _look_up("__main__", name) is value:
+        if getattr(value, "__module__", None) in MAIN and look_up("__main__", name) is value:
             self.script_globals[name] = value
 
     def travels_by_value(self, name: Any) -> bool:
@@ -144,9 +155,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if module and name not in self._is_copied:
             package = module.__name__.partition(".")[0]
             is_found = any(finder.find_spec(package, None) for finder in sys.meta_path)
-            if not is_found and str(getattr(module, "__file__", "")).endswith(".py"):
-                self._stack.enter_context(_pickled_by_value(module))
+            is_source = str(getattr(module, "__file__", "")).endswith(".py")
             registered = cloudpickle.list_registry_pickle_by_value()
+            if not is_found and is_source and module.__name__ not in registered:
+                cloudpickle.register_pickle_by_value(module)
+                self._stack.callback(cloudpickle.unregister_pickle_by_value, module)
+                registered.add(module.__name__)
             self._is_copied[name] = any(f"{name}.".startswith(f"{outer}.") for outer in registered)
         return self._is_copied.get(name, False)
 
@@ -175,23 +189,85 @@ def _is_disguised(value: Any) -> bool:
     return value.__globals__.get("__name__") in MAIN or not (module and is_own(module))
 
 
-def _look_up(module: Any, name: str) -> Any:
-    found = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found
+def reduce_unpicklable(value: Any) -> Any:
+    """How to pickle one of the standard library's objects that need help, or else None."""
+    kind = type(value)
+    if issubclass(kind, functools.cached_property):
+        state = {name: item for name, item in vars(value).items() if name != "lock"}
+        return _cached_property, (kind, value.func), state
+    if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):  # as in singledispatch
+        return kind, (), None, None, iter(list(value.items()))
+    if kind is functools.partialmethod:  # since Python 3.14
+        return kind, (value.func,), vars(value)
+    if kind is struct.Struct:
+        return kind, (value.format,)
+    if kind is contextlib._GeneratorContextManager and hasattr(value, "func"):  # not yet entered
+        return kind, (value.func, value.args, value.kwds)
+    if id(value) in _SENTINELS:
+        return getattr, (dataclasses, _SENTINELS[id(value)])
+    return None
 
 
-@contextlib.contextmanager
-def _pickled_by_value(module: types.ModuleType) -> Iterator[None]:
-    if module.__name__ in cloudpickle.list_registry_pickle_by_value():
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
+def _reduce_named(value: Any) -> Any:
+    """How to copy an object that pickle would look up by its name, or None if there is no way."""
+    kind: Any = type(value)
+    if kind is _LRU_CACHE:
+        made_anew = ("cache_parameters", "__annotate__")
+        state = {name: item for name, item in vars(value).items() if name not in made_anew}
+        return _lru_cache, (value.__wrapped__, value.cache_parameters()), state
+    if kind is typing.NewType:
+        return kind, (value.__name__, value.__supertype__), vars(value)
+    if kind.__name__ in ("ParamSpec", "TypeVarTuple"):
+        return kind, (value.__name__,)
+    if kind.__name__ == "TypeAliasType":
+        alias = functools.partial(kind, type_params=value.__type_params__)
+        return alias, (value.__name__, value.__value__)
+    return None
+
+
+def _complete_class(kind: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Add to cloudpickle's copy of a class what that leaves out."""
+    make, arguments, state, _, _, set_state = reduced
+    if issubclass(kind, enum.Enum):
+        # Unlike iteration, this includes aliases and named combinations of flags.
+        for name, member in kind.__members__.items():
+            arguments[3][name] = member.value
+            state[0].pop(name, None)
+        # Such as the attributes that its `__init__` gave them.
+        members = [(member, vars(member)) for member in kind.__members__.values()]
+        return make, arguments, (set_state, state, members), None, None, _set_enum_state
+    # Its instances would get a `__dict__`, and with one they can't return to the trainer.
+    if "__slots__" in vars(kind) and not issubclass(kind, tuple):
+        arguments[3]["__slots__"] = vars(kind)["__slots__"]
+    return reduced
+
+
+def _code(make: Callable[..., types.CodeType], arguments: Any, filename: str) -> types.CodeType:
+    return make(*arguments).replace(co_filename=filename)
+
+
+def _lru_cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_property(kind: Any, function: Callable[[Any], Any]) -> Any:
+    made = kind.__new__(kind)
+    functools.cached_property.__init__(made, function)
+    return made
+
+
+def _set_enum_state(kind: type, whole: tuple[Any, ...]) -> None:
+    set_state, state, members = whole
+    set_state(kind, state)
+    for member, attributes in members:
+        vars(member).update(attributes)
+
+
+def spanned_bytes(array: Any) -> Any:
+    """The memory from a strided view's lowest byte to its highest."""
+    first, stop = byte_bounds(array)
+    lowest = array[tuple(slice(-1, None) if step < 0 else slice(1) for step in array.strides)]
+    return as_strided(lowest.reshape(1).view(np.uint8), (stop - first,), (1,))
 
 
 def _reduce_view(array: Any) -> Any:
@@ -201,12 +277,11 @@ def _reduce_view(array: Any) -> Any:
     """
     if type(array) is not np.ndarray or array.flags.forc or array.dtype.hasobject:
         return None
-    first, stop = byte_bounds(array)
-    if stop - first > 2 * array.nbytes:  # one column mustn't bring its whole table
+    span = spanned_bytes(array)
+    if span.nbytes > 2 * array.nbytes:  # one column mustn't bring its whole table
         return np.asarray, (array.copy("K"),)
-    lowest = array[tuple(slice(-1, None) if step < 0 else slice(1) for step in array.strides)]
-    span = as_strided(lowest.reshape(1).view(np.uint8), (stop - first,), (1,))
-    return np.ndarray, (array.shape, array.dtype, span, array.ctypes.data - first, array.strides)
+    offset = array.ctypes.data - span.ctypes.data
+    return np.ndarray, (array.shape, array.dtype, span, offset, array.strides)
 
 
 def _can_reopen(dataset: Any) -> bool:
@@ -219,22 +294,20 @@ def _open_hdf5(path: str, name: str) -> Any:
     return importlib.import_module("h5py").File(path)[name]
 
 
-def _place_in_file(array: "np.memmap[Any, Any]") -> tuple[Any, ...] | None:
-    whole: Any = array
-    while isinstance(whole.base, np.ndarray):
+def mapped_file(array: Any) -> tuple[str, int] | None:
+    """The file that holds the array's bytes, and its offset there."""
+    whole = array
+    while hasattr(whole.base, "base"):  # an array, or what `as_strided` puts between two
         whole = whole.base
-    is_file = isinstance(whole.base, mmap.mmap) and os.path.isfile(whole.filename or "")
-    if not is_file or whole.mode == "c" or not array.size:
+    if not isinstance(whole, np.memmap) or not isinstance(whole.base, mmap.mmap):
         return None
-    offset = whole.offset + array.ctypes.data - whole.ctypes.data
-    return os.fspath(whole.filename), array.shape, array.dtype, offset, array.strides
+    if whole.mode == "c" or not array.size or not os.path.isfile(path := whole.filename or ""):
+        return None
+    return os.fspath(path), whole.offset + array.ctypes.data - whole.ctypes.data
 
 
-def _map_array(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+def _map_array(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
     return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
-
-
-_MOST_STEPS = 8
 
 
 class _RecordingPickler(Pickler):
@@ -265,7 +338,7 @@ def find(value: object, for_own_workers: bool) -> str | None:
 def _path_to_last(seen: list[Any]) -> str:
     held, names, outermost = seen.pop() if seen else None, list[str](), ""
     for holder in reversed(seen):
-        name = next((name for name, item in _contents(holder) if _holds(item, held)), None)
+        name = next((key for key, item in _contents(holder).items() if _holds(item, held)), None)
         if name is None:
             continue
         kind = holder if isinstance(holder, type | types.FunctionType) else type(holder)
@@ -280,19 +353,11 @@ def _path_to_last(seen: list[Any]) -> str:
     return ".".join([outermost, *names])
 
 
-def _contents(holder: Any) -> Iterator[tuple[str, Any]]:
+def _contents(holder: Any) -> dict[str, Any]:
     if isinstance(holder, types.FunctionType):
-        code = holder.__code__
-        names = (name for each in nested_code(code) for name in each.co_names)
-        yield from ((name, holder.__globals__.get(name)) for name in names)
-        for name, cell in zip(code.co_freevars, holder.__closure__ or (), strict=True):
-            if cell != types.CellType():
-                yield name, cell.cell_contents
-    elif not isinstance(holder, types.ModuleType):
-        try:
-            yield from object.__getattribute__(holder, "__dict__").items()
-        except AttributeError:
-            return
+        names = (name for code in nested_code(holder.__code__) for name in code.co_names)
+        return {name: holder.__globals__.get(name) for name in names} | captured_by(holder)
+    return {} if isinstance(holder, types.ModuleType) else attributes_of(holder)
 
 
 def _holds(item: Any, held: Any) -> bool:

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import psutil
 
@@ -34,15 +34,27 @@ _BOOT = (
 )
 
 
-class Process(Protocol):
-    """What `Child` needs of a process: the part of `subprocess.Popen` that a fork can offer too."""
+class _Fork:
+    """A forked process with what `Child` needs of `subprocess.Popen`."""
 
-    pid: int
-    returncode: Any
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
 
-    def poll(self) -> int | None: ...
+    def poll(self, options: int = os.WNOHANG) -> int | None:
+        if self.returncode is None:
+            try:
+                ended, status = os.waitpid(self.pid, options)
+            except ChildProcessError:  # the user's program reaps all children itself
+                ended, status = self.pid, 0
+            self.returncode = os.waitstatus_to_exitcode(status) if ended else None
+        return self.returncode
 
-    def wait(self) -> int | None: ...
+    def wait(self) -> int | None:
+        return self.poll(0)
+
+
+Process = subprocess.Popen[bytes] | _Fork
 
 
 class Child:
@@ -158,23 +170,3 @@ class ForkedChild(Child):
             signal.signal(number, lambda *_: None)
         run_tied(parent, partial(self._function, *self._arguments))
         return 1
-
-
-class _Fork:
-    """A forked process with the methods of `Process`."""
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self.returncode: int | None = None
-
-    def poll(self, options: int = os.WNOHANG) -> int | None:
-        if self.returncode is None:
-            try:
-                ended, status = os.waitpid(self.pid, options)
-            except ChildProcessError:  # the user's program reaps all children itself
-                ended, status = self.pid, 0
-            self.returncode = os.waitstatus_to_exitcode(status) if ended else None
-        return self.returncode
-
-    def wait(self) -> int | None:
-        return self.poll(0)

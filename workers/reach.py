@@ -37,14 +37,10 @@ _MACHINERY = frozenset(
     | {"threading", "tqdm", "weakref", "_weakrefset", "pyarrow", "fsspec", "botocore", "urllib3"}
 )
 _METHODS = types.FunctionType, property, staticmethod, classmethod, functools.cached_property
-WRAPPERS = (
-    staticmethod,
-    classmethod,
-    types.MethodType,
-    functools.partial,
-    functools.partialmethod,
-    property,
-)
+# What wraps a function, with the attribute that holds it.
+WRAPPERS: dict[type, str] = {property: "fget"}
+WRAPPERS |= dict.fromkeys((staticmethod, classmethod, types.MethodType), "__func__")
+WRAPPERS |= dict.fromkeys((functools.partial, functools.partialmethod), "func")
 # The key of an object's class among its parts.
 CLASS = "__class__"
 
@@ -107,10 +103,8 @@ class Place(NamedTuple):
 def is_generator(value: Any) -> bool:
     """Whether it is a random generator that can be seeded."""
     kind, torch = type(value), sys.modules.get("torch")
-    if issubclass(kind, random.Random):
+    if issubclass(kind, random.Random | np.random.RandomState | np.random.Generator):
         return not issubclass(kind, random.SystemRandom)
-    if issubclass(kind, np.random.RandomState | np.random.Generator):
-        return True
     return kind is getattr(torch, "Generator", None)
 
 
@@ -245,6 +239,11 @@ def is_written_by_user(function: types.FunctionType) -> bool:
     return is_own(function) or "__file__" not in function.__globals__
 
 
+def _runs_for_samples(function: types.FunctionType) -> bool:
+    is_ours = is_feedlines(function.__globals__.get("__name__"))
+    return function.__code__.co_name not in SET_UP and not is_ours
+
+
 def _is_setting(name: str, value: Any, is_of_module: bool) -> bool:
     """Whether a library's attribute looks like one that is there for users to set."""
     return type(value) in SCALARS and name[0] != "_" and (name.isupper() or not is_of_module)
@@ -289,7 +288,7 @@ class Reach:
         """The variables and attributes in which the functions keep something, such as a cache."""
         return {
             name
-            for function in self._run_for_samples(self.functions)
+            for function in filter(_runs_for_samples, self.functions)
             for name in own_code.state_kept_by(function.__code__)
             if type(function.__globals__.get(name)) is not types.ModuleType  # as in `np.append`
         }
@@ -299,15 +298,8 @@ class Reach:
         callables = (place.value for place in self.places if callable(place.value))
         if any(parts_of(each).get("inplace") is True for each in callables):
             return True
-        functions = [f for f in self.functions if in_libraries or is_written_by_user(f)]
-        return any(own_code.may_write(f.__code__) for f in self._run_for_samples(functions))
-
-    @staticmethod
-    def _run_for_samples(functions: Iterable[types.FunctionType]) -> Iterator[types.FunctionType]:
-        for function in functions:
-            is_ours = is_feedlines(function.__globals__.get("__name__"))
-            if function.__code__.co_name not in SET_UP and not is_ours:
-                yield function
+        functions = (f for f in self.functions if in_libraries or is_written_by_user(f))
+        return any(own_code.may_write(f.__code__) for f in filter(_runs_for_samples, functions))
 
     def is_read(self, holder: Any, key: Any, value: Any) -> bool:
         """Whether this part of `holder` counts, given the functions that have been found."""
@@ -342,7 +334,7 @@ class Reach:
     def _open(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
         if kind is types.FunctionType:
-            self._learn_from(place)
+            self._learn_from(value)
         parts = parts_of(value)
         if is_many := is_long(value):
             some = list(parts.values())
@@ -354,16 +346,17 @@ class Reach:
             if type(part) in SCALARS:
                 continue
             is_far = place.is_far or is_many or len(self._seen) > _NEAR_OBJECTS
-            found = Place(part, key, place, is_far or _leads_far(value, number, key, part))
-            if self.is_read(value, key, part):
-                self._add(found)
-            elif type(key) is str:
-                self._unnamed[key].append(found)
+            is_far = is_far or _leads_far(value, number, key, part)
+            self._add(Place(part, key, place, is_far), value)
         if place.key != CLASS and issubclass(kind, type):
             self._note_call_of(place)
 
-    def _add(self, place: Place) -> None:
-        holder: Any = place.holder and place.holder.value
+    def _add(self, place: Place, holder: Any) -> None:
+        """A part that doesn't count yet is put aside until some function names it."""
+        if not self.is_read(holder, place.key, place.value):
+            if type(place.key) is str:
+                self._unnamed[place.key].append(place)
+            return
         is_global = type(holder) is types.FunctionType and place.key in holder.__globals__
         if place.is_far and is_global and not (is_written_by_user(holder) or is_patch(place.value)):
             return  # or else the search would go through whole libraries
@@ -377,8 +370,7 @@ class Reach:
             for name in sorted(SET_UP & vars(kind).keys()):
                 self._far.append(Place(vars(kind)[name], name, place, True))
 
-    def _learn_from(self, place: Place) -> None:
-        function = place.value
+    def _learn_from(self, function: types.FunctionType) -> None:
         self.functions.append(function)
         if is_feedlines(function.__globals__.get("__name__")):
             return
@@ -395,10 +387,7 @@ class Reach:
         for name in names:
             for found in self._unnamed.pop(name, ()):
                 assert found.holder
-                if self.is_read(found.holder.value, name, found.value):
-                    self._add(found._replace(is_far=True))
-                else:
-                    self._unnamed[name].append(found)
+                self._add(found._replace(is_far=True), found.holder.value)
 
     def _note_import(self, name: str, package: str | None) -> None:
         with contextlib.suppress(ImportError):  # a relative import outside any package
@@ -414,11 +403,9 @@ def is_patch(value: Any) -> bool:
     kind = type(value)
     if kind is types.FunctionType or issubclass(kind, type):
         return is_own(value)
-    if kind in (staticmethod, classmethod, types.MethodType):
-        return is_patch(value.__func__)
-    if kind in (functools.partial, functools.partialmethod):
-        return is_patch(value.func)
-    return is_patch(value.fget) if kind is property else callable(value) and is_own(kind)
+    if kind in WRAPPERS:
+        return is_patch(getattr(value, WRAPPERS[kind]))
+    return callable(value) and is_own(kind)
 
 
 def _is_beside(function: types.FunctionType, value: Any) -> bool:

@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 import traceback
+from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.popen_fork import Popen
 from typing import NoReturn, Protocol, runtime_checkable
@@ -23,14 +24,7 @@ from feedline.protocol.messages import NOWHERE, SEQUENCER
 from feedline.protocol.sockets import Link
 from feedline.workers import bundle, lifetime
 from feedline.workers.job import CALLS, KEY, LANE, LEAVE, SITE, Job, new_call_marker
-from feedline.workers.lifetime import (
-    ONE_THREAD,
-    STOPPED_SECONDS,
-    WAKE,
-    exit_reason,
-    heed_signals,
-    seldom_collecting,
-)
+from feedline.workers.lifetime import STOPPED_SECONDS, WAKE
 from feedline.workers.pool_size import CLOSE, DRAIN, PoolSize
 from feedline.workers.worker import Worker
 
@@ -40,6 +34,11 @@ _DRAIN_SECONDS = 25
 _DUMP_AND_DIE = signal.SIGVTALRM
 _DUMP_SECONDS = 1
 _LONGEST_STACK = 8000
+_TICK_SECONDS = 0.25
+_REPEAT_SECONDS = 0.2
+# Keeps workers that die as they start from filling a core with forks.
+_FORK_PAUSE_SECONDS = 0.01
+_CLOSING_TICK_SECONDS = 0.01
 
 
 class WatchedWorker:
@@ -115,17 +114,10 @@ class WatchedWorker:
 
 
 def _described(status: int, peak_bytes: int) -> str:
-    code = os.waitstatus_to_exitcode(status)
+    reason = lifetime.exit_reason(code := os.waitstatus_to_exitcode(status))
     if code == -signal.SIGKILL:
-        return f"{exit_reason(code)} (out of memory? It had grown to {peak_bytes / 1e6:,.0f} MB)"
-    return exit_reason(code)
-
-
-_TICK_SECONDS = 0.25
-_REPEAT_SECONDS = 0.2
-# Keeps workers that die as they start from filling a core with forks.
-_FORK_PAUSE_SECONDS = 0.01
-_CLOSING_TICK_SECONDS = 0.01
+        return f"{reason} (out of memory? It had grown to {peak_bytes / 1e6:,.0f} MB)"
+    return reason
 
 
 @runtime_checkable
@@ -141,7 +133,7 @@ def supervise(endpoint: Endpoint, name: str, descriptor: int, pool_size: int) ->
     try:
         if (frames := bundle.read(descriptor)) is None:
             return  # the parent died while it wrote, which is no fault of the job's
-        with seldom_collecting():
+        with lifetime.seldom_collecting():
             job, codec = bundle.load(frames)
     except Exception:
         _report_failure(endpoint, name, traceback.format_exc())
@@ -152,7 +144,7 @@ def run_workers(endpoint: Endpoint, name: str, job: Job, codec: Codec, pool_size
     # Workers may end by SIGKILL, which would lose what their users printed.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
-    os.environ.update(ONE_THREAD)
+    os.environ.update(lifetime.ONE_THREAD)
     threadpool_limits(1)
     # After a fork it would wait for ever for threads that stayed in the parent.
     if "torch" in sys.modules:
@@ -176,18 +168,16 @@ def _report_failure(endpoint: Endpoint, name: str, trace: str) -> NoReturn:
         time.sleep(_REPEAT_SECONDS)
 
 
+@dataclass
 class _Supervisor:
     """The loop of a job process. It keeps the wanted number of workers, and reports deaths."""
 
-    def __init__(
-        self, endpoint: Endpoint, name: str, job: Job, codec: Codec, pool_size: PoolSize
-    ) -> None:
-        self._endpoint = endpoint
-        self._name = name
-        self._job = job
-        self._codec = codec
-        self._pool_size = pool_size
-        self._workers: dict[int, WatchedWorker] = {}
+    endpoint: Endpoint
+    name: str
+    job: Job
+    codec: Codec
+    pool_size: PoolSize
+    workers: dict[int, WatchedWorker] = field(default_factory=dict)
 
     def run(self) -> None:
         signals, alarm = socket.socketpair()
@@ -196,31 +186,31 @@ class _Supervisor:
         for waking in (signal.SIGCHLD, WAKE):
             signal.signal(waking, lambda *_: None)
         if lifetime.may_have_cleanup():
-            self._pool_size.note_cleanup()
+            self.pool_size.note_cleanup()
         looked_at = time.monotonic()
-        while (count := self._pool_size.get()) not in (DRAIN, CLOSE) or self._workers:
-            for number, worker in self._workers.items():
+        while (count := self.pool_size.get()) not in (DRAIN, CLOSE) or self.workers:
+            for number, worker in self.workers.items():
                 worker.call_marker[LEAVE] |= number >= count
                 if number == SEQUENCER and count < 0:  # it has no work that is worth finishing
                     os.kill(worker.pid, signal.SIGKILL)
                 elif count == CLOSE:
                     os.kill(worker.pid, WAKE)
-            first = SEQUENCER if isinstance(self._job, SequencedJob) else 0
-            for number in set(range(first, count)) - self._workers.keys():
+            first = SEQUENCER if isinstance(self.job, SequencedJob) else 0
+            for number in set(range(first, count)) - self.workers.keys():
                 self._fork(number)
             signals.settimeout(_CLOSING_TICK_SECONDS if count == CLOSE else _TICK_SECONDS)
             with contextlib.suppress(TimeoutError):
                 signals.recv(4096)
             now = time.monotonic()
             seconds, looked_at = min(now - looked_at, _TICK_SECONDS), now
-            for worker in [w for w in self._workers.values() if w.has_ended(seconds)]:
+            for worker in [w for w in self.workers.values() if w.has_ended(seconds)]:
                 self._bury(worker)
 
     def _fork(self, number: int) -> None:
-        watched = WatchedWorker(number, self._job.timeout)
+        watched = WatchedWorker(number, self.job.timeout)
         process = lifetime.WorkerProcess(partial(self._work, watched))
         watched.fork = lifetime.fork(partial(self._become_worker, watched, process, os.getpid()))
-        self._workers[number], watched.pid = watched, watched.fork.pid
+        self.workers[number], watched.pid = watched, watched.fork.pid
 
     def _become_worker(
         self, watched: WatchedWorker, process: lifetime.WorkerProcess, parent: int, sentinel: int
@@ -228,39 +218,38 @@ class _Supervisor:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        os.register_at_fork(after_in_child=heed_signals)
+        os.register_at_fork(after_in_child=lifetime.heed_signals)
         system.die_with_parent()
         watched.write_stack_on_death()
-        for other in self._workers.values():
+        for other in self.workers.values():
             other.close()
         return process.enter(sentinel) if os.getppid() == parent else 1
 
     def _work(self, watched: WatchedWorker) -> None:
         ready = messages.WorkerReady(*self._identity(os.getpid(), watched.number))
         if watched.number == SEQUENCER:
-            assert isinstance(self._job, SequencedJob)
-            return self._job.run_sequencer(self._endpoint, ready, self._codec)
-        worker = Worker(ready, self._job, self._codec, self._pool_size, watched.call_marker)
-        return worker.serve(self._endpoint)
+            assert isinstance(self.job, SequencedJob)
+            return self.job.run_sequencer(self.endpoint, ready, self.codec)
+        worker = Worker(ready, self.job, self.codec, self.pool_size, watched.call_marker)
+        return worker.serve(self.endpoint)
 
     def _identity(self, pid: int, number: int) -> tuple[str, str, int, int, int, int]:
         """The fields with which `WorkerReady` and `WorkerExited` begin."""
-        host, pool = socket.gethostname(), self._pool_size.pool
-        return self._name, host, pid, pool, number, time.monotonic_ns()
+        host, pool = socket.gethostname(), self.pool_size.pool
+        return self.name, host, pid, pool, number, time.monotonic_ns()
 
     def _bury(self, worker: WatchedWorker) -> None:
-        del self._workers[worker.number]
+        del self.workers[worker.number]
         with contextlib.closing(worker):
             was_ended = worker.number == SEQUENCER and worker.call_marker[LEAVE]
-            if not worker.reason or was_ended or self._pool_size.get() == CLOSE:
+            if not worker.reason or was_ended or self.pool_size.get() == CLOSE:
                 return
             who = self._identity(worker.pid, worker.number)
             call = worker.call_marker[LANE], worker.call_marker[SITE], worker.call_marker[KEY]
-            news = messages.WorkerExited(
-                *who, worker.reason, *call, worker.is_stuck, worker.stack()
-            )
+            stack = worker.stack()
+        news = messages.WorkerExited(*who, worker.reason, *call, worker.is_stuck, stack)
         # A link for one message, so that this process has no threads when it forks.
-        link = Link(self._endpoint)
+        link = Link(self.endpoint)
         link.send(news)
         link.close(flush_seconds=1)
         time.sleep(_FORK_PAUSE_SECONDS)

@@ -112,10 +112,8 @@ def _is_as_defined(variable: Variable, value: Any) -> bool:
     if type(value) in (types.MemberDescriptorType, types.GetSetDescriptorType):
         return True
     layers = list(_layers(value))
-    inner = layers[-1] if layers else None
-    if any(map(_is_of_script, layers)) or not issubclass(type(inner), type | types.FunctionType):
-        return False
-    return home_of(inner) == variable
+    is_definition = bool(layers) and issubclass(type(layers[-1]), type | types.FunctionType)
+    return is_definition and not any(map(_is_of_script, layers)) and home_of(layers[-1]) == variable
 
 
 def named_home(definition: Any) -> Variable | None:
@@ -197,11 +195,8 @@ def patches() -> Iterator[tuple[Variable, Any]]:
         for name, module in modules
         if issubclass(type(module), types.ModuleType) and not is_own(module)
     }
-    theirs, may_be_patch, function = (
-        set(map(id, libraries.values())),
-        _MayBePatch(),
-        types.FunctionType,
-    )
+    theirs = set(map(id, libraries.values()))
+    may_be_patch, function = _MayBePatch(), types.FunctionType
 
     def candidates(names: Mapping[str, Any]) -> list[tuple[str, Any]]:
         """A process with torch has several hundred thousand values to go through."""
@@ -222,11 +217,10 @@ def patches() -> Iterator[tuple[Variable, Any]]:
             home = vars(value).get("__module__") if issubclass(type(value), type) else None
             if type(home) is str and home in libraries:
                 # Once for each class, though many modules import it.
-                members = (
-                    [] if id(value) in theirs or _is_left_alone(home) else candidates(vars(value))
-                )
+                if id(value) in theirs or _is_left_alone(home):
+                    continue
                 theirs.add(id(value))
-                for inner, member in members:
+                for inner, member in candidates(vars(value)):
                     if is_patch(member):
                         yield (named_home(value) or Variable(name, (key,))).then(inner), member
             elif is_patch(value) and not (name == "builtins" and key in _BUILT_INS_NOT_PATCHED):

@@ -7,6 +7,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -23,6 +24,10 @@ from feedline.workers import lifetime
 from feedline.workers.job import LANE, LEAVE, Job, TaskResources
 from feedline.workers.lifetime import WAKE
 from feedline.workers.pool_size import CLOSE, PoolSize
+
+_CHECK_SECONDS = 0.25
+# How long a task may go on after its loader was closed.
+_LAST_TASK_SECONDS = 1
 
 
 class RelayedWarnings:
@@ -44,32 +49,22 @@ class RelayedWarnings:
         return texts
 
 
-_CHECK_SECONDS = 0.25
-# How long a task may go on after its loader was closed.
-_LAST_TASK_SECONDS = 1
-
-
 class _Closed(BaseException):
     """Raised inside the user's code when the loader has closed, so that it releases its locks."""
 
 
+@dataclass
 class Worker:
     """Takes one job's tasks from the coordinator, does them in turn, and sends the results."""
 
-    def __init__(
-        self,
-        ready: messages.WorkerReady,
-        job: Job,
-        codec: Codec,
-        pool_size: PoolSize,
-        call_marker: "memoryview[int]",
-    ) -> None:
-        self._ready = ready
-        self._job = job
-        self._codec = codec
-        self._pool_size = pool_size
-        self._call_marker = call_marker
-        self._label = f"worker {ready.pid} on {ready.host}"
+    ready: messages.WorkerReady
+    job: Job
+    codec: Codec
+    pool_size: PoolSize
+    call_marker: "memoryview[int]"
+
+    def __post_init__(self) -> None:
+        self._label = f"worker {self.ready.pid} on {self.ready.host}"
         self._warnings = RelayedWarnings()
         self._arenas = ClientArenas()
         self._lanes: set[int] = set()
@@ -87,11 +82,11 @@ class Worker:
 
     def _forget_lanes(self) -> None:
         while self._lanes:
-            self._job.forget(self._lanes.pop())
+            self.job.forget(self._lanes.pop())
 
     def _heed_closing(self, *_: object) -> None:
         """The supervisor repeats its signal until this process has ended."""
-        if self._call_marker[LEAVE] and self._pool_size.get() == CLOSE:
+        if self.call_marker[LEAVE] and self.pool_size.get() == CLOSE:
             self._closed_at = self._closed_at or time.monotonic()
             if not self._is_busy or time.monotonic() - self._closed_at > _LAST_TASK_SECONDS:
                 self._close()
@@ -109,7 +104,7 @@ class Worker:
         raise _Closed
 
     def _connect_and_work(self, endpoint: Endpoint) -> None:
-        while not self._call_marker[LEAVE]:
+        while not self.call_marker[LEAVE]:
             with contextlib.closing(Link(endpoint)) as link:
                 try:
                     self._work(link)
@@ -121,10 +116,10 @@ class Worker:
         self._is_busy = True
         self._forget_lanes()
         self._is_busy, self._arenas = False, ClientArenas()
-        link.send(self._ready._replace(at=time.monotonic_ns()))
+        link.send(self.ready._replace(at=time.monotonic_ns()))
         is_leaving = False
         while True:
-            if self._call_marker[LEAVE] and not is_leaving:
+            if self.call_marker[LEAVE] and not is_leaving:
                 is_leaving = True
                 link.send(messages.Leaving())
             match link.receive(_CHECK_SECONDS):
@@ -136,12 +131,12 @@ class Worker:
                         self._close()
                     if not self._has_cleanup and lifetime.may_have_cleanup():
                         self._has_cleanup = True
-                        self._pool_size.note_cleanup()
+                        self.pool_size.note_cleanup()
                     link.send(*answer)
                 case messages.CloseLane(lane), _:
                     self._is_busy = True
                     self._lanes.discard(lane)
-                    self._job.forget(lane)
+                    self.job.forget(lane)
                     self._is_busy = False
                 case messages.ClientLeft(arena), _:
                     self._arenas.forget(arena)
@@ -152,19 +147,19 @@ class Worker:
         self, task: messages.Task, frames: Sequence[Frame]
     ) -> tuple[messages.Message, list[Frame]]:
         writer = self._arenas.writer(task.arena, task.slot)
-        number = self._ready.number
-        resources = TaskResources(self._call_marker, task.fatal, writer, self._codec, number)
+        number = self.ready.number
+        resources = TaskResources(self.call_marker, task.fatal, writer, self.codec, number)
         self._lanes.add(task.lane)
-        self._call_marker[LANE], began = task.lane, time.perf_counter()
+        self.call_marker[LANE], began = task.lane, time.perf_counter()
         try:
-            outputs, position, skip, *cache = self._job.perform(task, frames, resources)
+            outputs, position, skip, *cache = self.job.perform(task, frames, resources)
             check_sizes(outputs)
             outputs = detached(outputs, writer)
         except ProtocolError as error:
-            return messages.JobFailed(self._ready.job, str(error)), []
+            return messages.JobFailed(self.ready.job, str(error)), []
         except Exception:
-            reason = f"A worker on {self._ready.host} failed:\n{traceback.format_exc()}"
-            return messages.JobFailed(self._ready.job, reason), []
+            reason = f"A worker on {self.ready.host} failed:\n{traceback.format_exc()}"
+            return messages.JobFailed(self.ready.job, reason), []
         seconds = time.perf_counter() - began
         began, warned = time.time() - seconds, self._warnings.collect()
         timing = Timing(self._label, began, seconds, resources.seconds, warned)

@@ -36,12 +36,12 @@ from feedline.graph.node import Node
 from feedline.ops.sources import CompactList, FileList, Sequences, Source
 from feedline.storage.options import OPTIONS_LABEL
 from feedline.workers import own_code
-from feedline.workers.by_value import nested_code, reduce_unpicklable
 from feedline.workers.own_code import is_library
-from feedline.workers.reach import is_options
+from feedline.workers.pickling import mapped_file, reduce_unpicklable
+from feedline.workers.reach import is_generator, is_options
 
-_NUMBERS = frozenset({type(None), type(...), bool, int, float, complex, range})
 _MARSHALLED = frozenset({type(None), bool, int, float, complex})
+_NUMBERS = _MARSHALLED | {type(...), range}
 # The last version of marshal whose bytes don't depend on which objects are the same one.
 _MARSHAL_VERSION = 2
 # The items of a longer collection have no names, and are digested in columns, a chunk at a time.
@@ -53,8 +53,6 @@ _LONGEST_PATH = 1024
 _DERIVED = ("user_code", "depth")
 # Any other key of a dict might be a secret.
 _SHOWN_KEY = re.compile(r"[a-z_]{1,24}")
-# Draws don't depend on their states, since workers seed them anew.
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # With these, code can reach anything; and with the next, any attribute.
 _OPAQUE_CALLS = frozenset({"eval", "exec", "globals", "locals", "__import__", "import_module"})
@@ -177,7 +175,8 @@ class Describer:
             return self._module(value)
         if issubclass(kind, Node) and value in self._graph.numbers:
             return self._node(value)
-        if issubclass(kind, _GENERATORS + _LOCKS) or kinds.full_name(kind) == "torch._C.Generator":
+        # Draws don't depend on a generator's state, since workers seed it anew.
+        if is_generator(value) or issubclass(kind, (random.SystemRandom, *_LOCKS)):
             return f"a {kind.__name__}#{type(getattr(value, 'bit_generator', None)).__name__}"
         if any(value is stream for stream in (sys.stdout, sys.stderr, os.environ)):
             if value is os.environ:
@@ -232,7 +231,7 @@ class Describer:
         shown = f"a {array.dtype} array {array.shape}"
         if array.dtype.hasobject:
             return Parts({"kind": shown, "items": self.describe(array.ravel().tolist())})
-        if array.size and (mapped := kinds.mapped_file(array)):
+        if mapped := mapped_file(array):
             return f"{shown}#{digest(self._file(mapped[0]))} {mapped[1]} {array.strides}"
         return f"{shown}#{digest_of_array(array) if array.nbytes else ''}"
 
@@ -353,11 +352,7 @@ class Describer:
         if kinds.is_compiled(kind):
             return name + kinds.compiled_file(sys.modules.get(kind.__module__))
         with self._within("_is_in_bulk", False), self._within("_is_in_library", False):
-            parts = {
-                member_name: self.describe(member)
-                for member_name, member in vars(kind).items()
-                if kinds.is_described_member(member_name, member)
-            }
+            parts = self._parts(**kinds.members_of(kind))
             bases = self.describe((type(kind), *kind.__bases__))
         return Parts({**parts, "its name": name, "its bases": bases})
 
@@ -368,18 +363,12 @@ class Describer:
         is_installed = is_library(home)
         if is_installed and is_library(function.__module__) and kinds.is_importable(function):
             return name
-        captured: dict[str, Any] = {}
-        for variable, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            with contextlib.suppress(ValueError):  # an empty cell
-                captured[variable] = cell.cell_contents
         with self._within("_is_in_bulk", False), self._within("_is_in_library", False):
             parts = {"its name": name, "its code": self._code(function.__code__)}
             if is_installed:
-                parts |= self._parts(**captured)
+                parts |= self._parts(**own_code.captured_by(function))
             else:
-                parts |= self._reached_by(function, captured)
+                parts |= self._reached_by(function)
             parts["defaults"] = self.describe((function.__defaults__, function.__kwdefaults__))
             parts["its attributes"] = self.describe(vars(function))
         return Parts(parts)
@@ -387,7 +376,7 @@ class Describer:
     def _code(self, function_code: types.CodeType) -> Description:
         """Without its file's name and its lines' numbers, which change nothing that it does."""
         described = []
-        for code in nested_code(function_code):
+        for code in own_code.nested_code(function_code):
             constants = [None if type(c) is types.CodeType else c for c in code.co_consts]
             words = [each for each in constants if type(each) is str]
             self._words.update(words)
@@ -400,17 +389,16 @@ class Describer:
             described.append((values, places, names, counts, flow))
         return f"code#{digest(repr(described))}"
 
-    def _reached_by(
-        self, function: types.FunctionType, captured: dict[str, Any]
-    ) -> dict[str, Description]:
+    def _reached_by(self, function: types.FunctionType) -> dict[str, Description]:
         reads, namespace = own_code.reads(function.__code__), function.__globals__
         for name, taken in reads.uses:
             self._uses[name].add(taken[1:] if taken and taken[0] == "." else None)
         called = {name[1:] for name, _ in reads.uses if name == ".import_module"}
         for name in sorted(called.union(reads.globals) & _OPAQUE_CALLS):
             self._gap(f"a call of {name}() in {function.__name__}")
-        captured = {name: namespace[name] for name in reads.globals if name in namespace} | captured
-        parts = {name: self._holding(name, captured[name]) for name in sorted(captured)}
+        held = {name: namespace[name] for name in reads.globals if name in namespace}
+        held |= own_code.captured_by(function)
+        parts = {name: self._holding(name, held[name]) for name in sorted(held)}
         for module, names in reads.imports:
             module = importlib.util.resolve_name(module, namespace.get("__package__"))
             parts[" ".join(["import", module, *names])] = self._import(module, names)
@@ -430,11 +418,9 @@ class Describer:
     def _module(self, module: types.ModuleType) -> Description:
         if is_library(module.__name__):
             return self._library_name(module.__name__, "")
-        members = {
-            name: item for name, item in vars(module).items() if not kinds.is_special(name, item)
-        }
         with self._within("_is_in_bulk", False):
-            return Parts({**self._parts(**members), "its file": kinds.compiled_file(module)})
+            parts = self._parts(**kinds.members_of(module))
+        return Parts({**parts, "its file": kinds.compiled_file(module)})
 
     def _holding(self, name: str, value: Any) -> Description:
         """Options hold the rank and the learning rate too, and modules much else.

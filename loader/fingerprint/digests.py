@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline.protocol import system
 from feedline.workers.own_code import is_library, reads
+from feedline.workers.pickling import spanned_bytes
 
 # Past this many names, the largest branches are kept only as their digests.
 _MOST_NAMES = 400
@@ -51,10 +52,7 @@ def digest_of_array(array: Any) -> str:
     """Of all its bytes, without a copy of more than a piece at a time."""
     low, high = np.lib.array_utils.byte_bounds(array)
     if high - low < array.nbytes:  # windows or a broadcast, which may be far larger than memory
-        lowest = array[tuple(slice(-1, None) if step < 0 else slice(1) for step in array.strides)]
-        first = lowest.reshape(-1).view(np.uint8)
-        memory = np.lib.stride_tricks.as_strided(first, (high - low,), (1,))
-        return digest(f"{array.strides} {digest_of_array(memory)}")
+        return digest(f"{array.strides} {digest_of_array(spanned_bytes(array))}")
     if array.nbytes <= _PIECE_BYTES or array.size == 1:
         return digest(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
     with ThreadPoolExecutor(system.usable_cpus()) as threads:

@@ -3,17 +3,13 @@
 import functools
 import inspect
 import io
-import mmap
 import os
-import sys
 import types
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from feedline.fingerprint.digests import digest_of_file
-from feedline.workers.own_code import is_library
+from feedline.workers.own_code import is_library, look_up
 
 _IS_HEAP_TYPE = 1 << 9
 # Their objects hold the user's dicts, whose order counts.
@@ -34,18 +30,6 @@ def is_channel(value: Any) -> bool:
     if issubclass(kind := type(value), io.IOBase):
         return kind not in (io.BytesIO, io.StringIO)
     return any(base.__module__.partition(".")[0] in _CHANNEL_MODULES for base in kind.__mro__)
-
-
-def mapped_file(array: Any) -> tuple[str, int] | None:
-    """The file that holds the array's bytes, and its offset there."""
-    whole = array
-    while isinstance(base := getattr(whole, "base", None), np.ndarray) or hasattr(base, "base"):
-        whole = base
-    if not isinstance(whole, np.memmap) or not isinstance(whole.base, mmap.mmap):
-        return None
-    if whole.mode == "c" or not os.path.isfile(whole.filename or ""):
-        return None
-    return os.fspath(whole.filename or ""), whole.offset + array.ctypes.data - whole.ctypes.data
 
 
 def is_foreign(kind: type) -> bool:
@@ -96,21 +80,20 @@ def has_only_users_code(kind: type) -> bool:
 
 
 def is_importable(definition: Any) -> bool:
-    found: Any = sys.modules.get(definition.__module__)
-    for name in definition.__qualname__.split("."):
-        found = getattr(found, name, None)
+    found = look_up(definition.__module__, definition.__qualname__)
     return getattr(found, "__func__", found) is definition
 
 
-def is_special(name: str, member: Any) -> bool:
-    """Whether it is one of the notes that Python keeps on a class or module."""
+def members_of(namespace: Any) -> dict[str, Any]:
+    """Those of a class or module, without the notes that Python keeps on it."""
+    return {name: each for name, each in vars(namespace).items() if not _is_note(name, each)}
+
+
+def _is_note(name: str, member: Any) -> bool:
     is_code = callable(member) or isinstance(member, classmethod | property)
-    is_note = name.startswith("__") and name.endswith("__") and not is_code
-    return is_note or name in ("_abc_impl", "__annotate__", "__annotate_func__")
-
-
-def is_described_member(name: str, member: Any) -> bool:
-    return not is_special(name, member) and type(member) is not types.MemberDescriptorType
+    is_special = name.startswith("__") and name.endswith("__") and not is_code
+    is_slot = type(member) is types.MemberDescriptorType
+    return is_special or is_slot or name in ("_abc_impl", "__annotate__", "__annotate_func__")
 
 
 def may_be_patched(attribute: Any) -> bool:

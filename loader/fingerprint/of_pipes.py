@@ -3,7 +3,8 @@
 A hash of the pickled job wouldn't do. It differs between runs of one script, it leaves out what
 workers import, and it can't say what the difference is.
 
-MERGED: Descriptions that are the same on hosts which keep their copies of the data in other folders.
+Ranks are compared by `PortableDescriber`, whose descriptions are the same on hosts that keep their
+copies of the data in other folders.
 """
 
 import json

@@ -62,7 +62,6 @@ class Carrier:
     def __init__(self, earlier: EarlierPipe, old: LocalReading, new: LocalReading) -> None:
         self._earlier, self._old, self._new = earlier, old, new
         self._numbers = new.plan.graph.saved_numbers
-        self._olds = {node: old for old, node in earlier.twins.items()}
         self._old_stages = {old.plan.graph.saved_numbers[n]: s for n, s in old.plan.stages.items()}
         self._inputs_towards = cache(_inputs_towards)
 
@@ -104,10 +103,10 @@ class Carrier:
 
     def _still_skipped(self, node: Node, expansion: Node, key: int, place: Expanding) -> int:
         """Nothing is, if a new filter leaves out the element that the expansion was in."""
-        if not place.skip or not self._edits_before(expansion) & _SHIFTING:
+        if not place.skip or not self._earlier.edits_before(expansion) & _SHIFTING:
             return place.skip
-        stages = self._old.plan.stages
-        old = next(n for n, stage in stages.items() if stage.expansion is self._olds[expansion])
+        stages, old_expansion = self._old.plan.stages, self._earlier.olds[expansion]
+        old = next(n for n, stage in stages.items() if stage.expansion is old_expansion)
         first = self._old.first_output(old, key, place.snapshot)
         assert first
         address = self._address(node, first.address)
@@ -122,14 +121,10 @@ class Carrier:
             )
         return place.skip
 
-    def _edits_before(self, node: Node) -> set[str]:
-        return set().union(*map(self._earlier.edits_up_to, node.inputs))
-
     def _of_sequence(self, node: Any, key: int, place: Place) -> Snapshot:
-        edits = self._edits_before(node)
-        if edits & _SHIFTING and (
-            isinstance(place, ReplaySnapshot) or isinstance(node, ShardingFilter)
-        ):
+        edits = self._earlier.edits_before(node)
+        counts_input = isinstance(place, ReplaySnapshot) or isinstance(node, ShardingFilter)
+        if edits & _SHIFTING and counts_input:
             raise refusal(f"{node.label} counts its input from the start. Make the change after it")
         if isinstance(place, int):
             place = self._in_order(node, key, place)
@@ -146,10 +141,10 @@ class Carrier:
     def _refilled(self, node: Node, snapshot: SequenceSnapshot, edits: set[str]) -> Snapshot:
         """Without the held elements that a new filter leaves out."""
         held, counters = snapshot.held, dict(snapshot.counters)
-        given = self._new.still_given(held) if edits else None
-        kept = held if given is None else [address for address in held if address in given]
+        given = self._new.still_given(held) if edits else {}
+        kept = [address for address in held if address in given] if edits else held
         if isinstance(node, BestFit):
-            if self._is_resized(node) or edits - {"filter"} or len(kept) < len(held):
+            if node in self._earlier.resized_packs or edits - {"filter"} or len(kept) < len(held):
                 if counters.get("cut"):
                     raise refusal(
                         "pack(split=False) stands within a document that is longer than a row. "
@@ -157,9 +152,7 @@ class Carrier:
                     )
                 counters["kept"] = len(kept)  # so they are all arranged anew
         elif isinstance(node, Pack):
-            if given is not None and not (
-                kept and counters["used"] < length_of(given[kept[0]].value)
-            ):
+            if edits and not (kept and counters["used"] < length_of(given[kept[0]].value)):
                 kept, counters["used"] = [], 0
         elif len(kept) < len(held) and not (
             isinstance(node, Shuffle) and all(map(_is_one_sample, held))
@@ -182,11 +175,8 @@ class Carrier:
                 counters["input"], inputs = number, [InputSnapshot(number, *own)]
             elif node.input_names:
                 name = node.input_names[number]
-                counters |= {
-                    "amount": count,
-                    "largest": 1,
-                    f"totals {name}": (taken, taken, passes + 1),
-                }
+                counters |= {"amount": count, "largest": 1}
+                counters[f"totals {name}"] = taken, taken, passes + 1
                 counters |= {f"before {name}": before} if passes else {}
                 inputs.append(InputSnapshot(node.name_keys[number], *own))
             else:
@@ -201,7 +191,7 @@ class Carrier:
             raise refusal(
                 f"after the new filter, {node.label} has another order. Put the filter after it"
             )
-        return self._olds[node]
+        return self._earlier.olds[node]
 
     def _within(self, old: Any, number: int, key: int, position: int) -> tuple[int, _At]:
         """The pass and the element that a position among all passes over an input stands for."""
@@ -221,7 +211,8 @@ class Carrier:
             return self._member(node, address)
         if isinstance(address, _At):
             return self._member(node, self._taken_for(node, address))
-        if isinstance(node, Pack) and (self._is_resized(node) or self._edits_before(node)):
+        is_changed = node in self._earlier.resized_packs or self._earlier.edits_before(node)
+        if isinstance(node, Pack) and is_changed:
             raise refusal(
                 "an operation after pack holds rows that were packed before. Make the change after "
                 "that operation"
@@ -233,9 +224,6 @@ class Carrier:
             return address._replace(node=number, members=members)
         assert isinstance(address, ReplayAddress)
         return address._replace(node=number)
-
-    def _is_resized(self, node: Node) -> bool:
-        return "length" in self._earlier.edits.get(node, ())
 
     def _of_stage(self, node: Node, old: Node, address: Address | _At) -> Address:
         stage, number, ordinal = self._new.plan.stages[node], self._numbers[node], 0

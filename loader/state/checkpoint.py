@@ -1,7 +1,4 @@
-"""A loader's cursor as the JSON data in which users store it.
-
-MERGED: `merge_states`: one state from those of all ranks of a pipe with fixed shards.
-"""
+"""A loader's cursor as the JSON data in which users store it: saving, loading and merging it."""
 
 import contextlib
 import json
@@ -22,6 +19,224 @@ from feedline.state.exact_places import refusal
 from feedline.state.sealing import LOADER, sealed, states_of_ranks
 
 _MOST_LISTED = 8
+_REMIX = "To have every source go on where it stood, pass remix=True"
+_OR_AN_EPOCH = "To begin an epoch, call set_epoch in place of the load."
+
+
+def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
+    state = {
+        "loader": LOADER,
+        "seed": plan.settings.seed,
+        "pipe": identity.identity(plan),
+        "layout": identity.layout(plan),
+        "as_written": plan.settings.as_written,
+        "data": identity.data(plan),
+        "mixes": mixes.described(plan.graph),
+        "ended": cursor.ended and _cursor_data(plan, cursor.ended),
+        **_cursor_data(plan, cursor),
+    }
+    return sealed(state)
+
+
+def _cursor_data(plan: Plan, cursor: Cursor) -> dict[str, Any]:
+    step_samples = _samples_in_sharded_step(plan)
+    position = EpochPosition(cursor.steps * step_samples) if step_samples else cursor.position
+    data = {"epoch": cursor.epoch, "steps": cursor.steps, **_position_data(position)}
+    if cursor.bad_samples:
+        data["bad_samples"] = cursor.bad_samples
+    if cursor.remixes:
+        data["remixes"] = [remix._asdict() for remix in cursor.remixes]
+    if plan.shards:
+        data["shards"] = {
+            "count": plan.shards,
+            "rank": plan.settings.rank,
+            "world_size": plan.settings.world_size,
+            "positions": [
+                {"shard": shard, "steps": steps, "position": at and _position_data(at)}
+                for shard, steps, at in shard_positions(plan, position)
+            ],
+        }
+    return data
+
+
+def _position_data(position: EpochPosition) -> dict[str, Any]:
+    save_point = position.save_point and position.save_point.text
+    data = {"samples": position.samples, "counters": position.counters, "save_point": save_point}
+    mark = {} if position.mark is None else {"mark": position.mark}
+    return data | mark | ({"mixed": position.mixes} if position.mixes else {})
+
+
+def _position_from(data: Mapping[str, Any]) -> EpochPosition:
+    save_point = data.get("save_point") and StoredSavePoint(data["save_point"])
+    mixed = tuple(map(MixPosition.from_data, data.get("mixed", ())))
+    return EpochPosition(
+        data["samples"], tuple(data["counters"]), save_point, (), mixed, data.get("mark")
+    )
+
+
+def opened(saved: Any) -> dict[str, Any]:
+    """What a `feedline.Loader`'s state of any format says, in the terms of format 3."""
+    return _of_all_ranks(sealing.states_to_load(saved))
+
+
+def _of_all_ranks(states: list[dict[str, Any]]) -> dict[str, Any]:
+    return _merged(states) if len(states) > 1 else states[0]
+
+
+def _is_own(plan: Plan, state: dict[str, Any]) -> bool:
+    shards, settings = state["shards"], plan.settings
+    return (shards["rank"], shards["world_size"]) == (settings.rank, settings.world_size)
+
+
+def load(plan: Plan, saved: Any, strict: bool, remix: bool = False) -> Cursor:
+    states = sealing.states_to_load(saved, mixes.described(plan.graph))
+
+    def whole() -> dict[str, Any]:
+        return _with_raised_take(plan, _of_all_ranks(states))[0]
+
+    own = next((each for each in states if "shards" in each and _is_own(plan, each)), None)
+    state, old_count = _with_raised_take(plan, own or _of_all_ranks(states))
+    changes = mixes.MixChanges(plan.graph, state["mixes"])
+    if (in_mixes := changes.difference(remix)) and (strict or state["steps"]):
+        raise StateError(f"This state doesn't fit the loader: {in_mixes}.")
+    difference = in_mixes or _difference(plan, state, changes.added)
+    if not difference:
+        cursor = _fitted(plan, state, strict)
+    elif remix and not in_mixes and not identity.other_seed(plan, state):
+        remixing.require_same_parts(plan, state, changes.added)
+        if not state["steps"] and not (plan.batch and plan.batch.last == "rollover"):
+            return Cursor(state["epoch"])
+        cursor = remixing.remixed(plan, state, whole, changes.added, _fitted_or_refused)
+    elif strict:
+        raise StateError(f"This state doesn't fit the loader: {difference}. {_OR_AN_EPOCH}")
+    elif not in_mixes and not _difference(plan, state | {"data": []}, changes.added):
+        cursor = _fitted(plan, state, strict)
+    elif state["steps"] and (other := identity.other_kind_of_sample(plan, state)):
+        raise StateError(
+            f"Even with strict=False, this state's count of samples doesn't fit: {other}. "
+            f"{_REMIX}. {_OR_AN_EPOCH}"
+        )
+    else:
+        return _cursor_from(plan, state, difference)
+    is_at_raised_take = old_count is not None and cursor.is_at_final_take(plan, old_count)
+    return cursor._replace(is_at_raised_take=is_at_raised_take)
+
+
+def _with_raised_take(plan: Plan, state: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
+    """The state as if it had been saved with this pipe's higher final `take`, and the old count."""
+    if not (raised := identity.with_raised_take(plan, state["pipe"])):
+        return state, None
+    return state | {"pipe": raised[0], "ended": None, **(state["ended"] or {})}, raised[1]
+
+
+def _difference(plan: Plan, state: dict[str, Any], added: Collection[Node]) -> str | None:
+    """Why the state doesn't fit, and what to do."""
+    if other := identity.other_seed(plan, state):
+        return f"{other}. Use the same seed"
+    if other := identity.other_operation(plan, state, added):
+        return f"{other}. Build the same pipe. {_REMIX}"
+    if other := identity.other_layout(plan, state):
+        return f"{other}. Use the same" + ", or pass remix=True" * bool(plan.shards)
+    if other := identity.other_data(plan, state, added):
+        return f"{other}. Use the same" + ", or pass remix=True" * other.endswith("eos")
+    return None
+
+
+def _fitted_or_refused(plan: Plan, state: dict[str, Any]) -> Cursor:
+    added = mixes.MixChanges(plan.graph, state["mixes"]).added
+    if other := identity.other_operation(plan, state, added):
+        raise refusal(f"{other}. {remixing.WHAT_CAN}")
+    if other := identity.other_layout(plan, state) or identity.other_data(plan, state, added):
+        raise refusal(f"{other}. Use the same")
+    return _fitted(plan, state, True)
+
+
+def _fitted(plan: Plan, state: dict[str, Any], strict: bool) -> Cursor:
+    """The cursor of a state that differs from the pipe at most in its mixes and its data."""
+    changes = mixes.MixChanges(plan.graph, state["mixes"])
+    cursor = _cursor_from(plan, state, None)
+    if state["ended"]:
+        # The next epoch can begin even where that one couldn't go on, as on another rank.
+        with contextlib.suppress(StateError):
+            ended = _cursor_from(plan, state | state["ended"], None)
+            cursor = cursor._replace(ended=changes.applied(plan, ended))
+    cursor = changes.applied(plan, cursor)
+    return cursor if strict else cursor._replace(position=_unmarked(cursor.position))
+
+
+def _unmarked(position: EpochPosition) -> EpochPosition:
+    stored = position.save_point
+    save_point = stored and StoredSavePoint(without_marks(stored.text))
+    shards = (s._replace(position=s.position and _unmarked(s.position)) for s in position.shards)
+    return position._replace(save_point=save_point, shards=tuple(shards), mark=None)
+
+
+def _cursor_from(plan: Plan, state: dict[str, Any], difference: str | None) -> Cursor:
+    epoch, steps, position = state["epoch"], state["steps"], _position_from(state)
+    if difference:
+        position = _only_counts(position, plan.rank_counting if plan.shards else plan.counting)
+    elif state.get("bookmark"):
+        save_point = sealing.from_bookmark(state["bookmark"], plan.graph)
+        # One from after the end would hide the rest of a `take` that has been raised.
+        if not (plan.final_take and isinstance(save_point.snapshot, EndSnapshot)):
+            position = position._replace(save_point=StoredSavePoint(save_point))
+    if plan.shards or "shards" in state:
+        position = _among_shards(plan, state, position, difference)
+    # A merged state has those of all shards, and they go to the workers with every task.
+    own = {ALL_SHARDS, *(str(each.shard) for each in position.shards)}
+    remixes = [
+        Remix(each["node"], each["weights"], {k: n for k, n in each["ends"].items() if k in own})
+        for each in (() if difference else state.get("remixes", ()))
+    ]
+    if step_samples := _samples_in_sharded_step(plan):
+        steps, grown = position.samples // step_samples, (*remixes, *plan.settings.remixes)
+        position, _ = advanced(plan.with_remixes(grown), epoch, EpochPosition(), steps)
+    return Cursor(epoch, steps, position, tuple(remixes), bad_samples=state.get("bad_samples", 0))
+
+
+def _among_shards(
+    plan: Plan, state: dict[str, Any], position: EpochPosition, difference: str | None
+) -> EpochPosition:
+    """The position with this rank's shards, from its own state or from a merged one."""
+    if not state["steps"]:
+        return EpochPosition()
+    if not plan.shards or state.get("shards", {}).get("count") != plan.shards:
+        raise StateError(
+            "Within an epoch, a state fits only a pipe with the same sharding_filter(shards=n), "
+            "even with strict=False. Use the same, or choose an epoch with set_epoch."
+        )
+    saved, settings = state["shards"], plan.settings
+    known = {each["shard"]: each for each in saved["positions"]}
+    if not _is_own(plan, state) and len(known) < plan.shards:
+        raise StateError(
+            f"This is the state of rank {saved['rank']} of {saved['world_size']}, which knows only "
+            f"its own shards, and this loader is rank {settings.rank} of {settings.world_size}. "
+            "Load feedline.merge_states(states) of all ranks' states."
+        )
+    shards = []
+    for shard in plan.own_shards(position.samples):
+        at = known[shard]["position"] and _position_from(known[shard]["position"])
+        if at and difference:
+            at = _only_counts(at, plan.counting)
+        shards.append(ShardPosition(shard, known[shard]["steps"], at))
+    return position._replace(shards=tuple(shards))
+
+
+def _only_counts(position: EpochPosition, counting: Collection[Node]) -> EpochPosition:
+    """What is left of a position in a pipe that it doesn't fit."""
+    counters = position.counters if len(position.counters) == len(counting) else ()
+    return EpochPosition(position.samples, counters)
+
+
+def _samples_in_sharded_step(plan: Plan) -> int | None:
+    """The samples of one step, if the position must be counted in steps.
+
+    It must after `sharding_filter`: shards differ in length, so the ranks have only the number of
+    steps in common.
+    """
+    output, world_size = plan.graph.output, plan.settings.world_size
+    is_shared_out = output.sharded and output.random_access and world_size > 1 and not plan.shards
+    return plan.batch_size * world_size if is_shared_out else None
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -34,10 +249,10 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     listed = () if isinstance(states, Mapping) else states
     if not (saved := [state for each in listed for state in states_of_ranks(each)]):
         raise StateError("merge_states takes a list with the state_dict() of every rank.")
-    return sealed(merged(saved))
+    return sealed(_merged(saved))
 
 
-def merged(saved: list[dict[str, Any]]) -> dict[str, Any]:
+def _merged(saved: list[dict[str, Any]]) -> dict[str, Any]:
     for key in ("seed", "pipe", "mixes", "layout"):
         if any(state.get(key) != saved[0].get(key) for state in saved):
             raise StateError(
@@ -124,234 +339,3 @@ def _require_one_step(states: dict[int, dict[str, Any]], owner: str) -> None:
 def _listed(numbers: Iterable[int]) -> str:
     first = sorted(numbers)[: _MOST_LISTED + 1]
     return ", ".join(map(str, first[:_MOST_LISTED])) + " and more" * (len(first) > _MOST_LISTED)
-
-
-_REMIX = "To have every source go on where it stood, pass remix=True"
-_OR_AN_EPOCH = "To begin an epoch, call set_epoch in place of the load."
-
-
-def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
-    state = {
-        "loader": LOADER,
-        "seed": plan.settings.seed,
-        "pipe": identity.identity(plan),
-        "layout": identity.layout(plan),
-        "as_written": plan.settings.as_written,
-        "data": identity.data(plan),
-        "mixes": mixes.described(plan.graph),
-        "ended": cursor.ended and _cursor_data(plan, cursor.ended),
-        **_cursor_data(plan, cursor),
-    }
-    return sealed(state)
-
-
-def _cursor_data(plan: Plan, cursor: Cursor) -> dict[str, Any]:
-    step_samples = _samples_in_sharded_step(plan)
-    position = EpochPosition(cursor.steps * step_samples) if step_samples else cursor.position
-    data = {"epoch": cursor.epoch, "steps": cursor.steps, **_position_data(position)}
-    if cursor.bad_samples:
-        data["bad_samples"] = cursor.bad_samples
-    if cursor.remixes:
-        data["remixes"] = [remix._asdict() for remix in cursor.remixes]
-    if plan.shards:
-        data["shards"] = {
-            "count": plan.shards,
-            "rank": plan.settings.rank,
-            "world_size": plan.settings.world_size,
-            "positions": [
-                {"shard": shard, "steps": steps, "position": at and _position_data(at)}
-                for shard, steps, at in shard_positions(plan, position)
-            ],
-        }
-    return data
-
-
-def _position_data(position: EpochPosition) -> dict[str, Any]:
-    save_point = position.save_point and position.save_point.text
-    data = {"samples": position.samples, "counters": position.counters, "save_point": save_point}
-    mark = {} if position.mark is None else {"mark": position.mark}
-    return data | mark | ({"mixed": position.mixes} if position.mixes else {})
-
-
-def _position_from(data: Mapping[str, Any]) -> EpochPosition:
-    save_point = data.get("save_point") and StoredSavePoint(data["save_point"])
-    mixed = tuple(map(MixPosition.from_data, data.get("mixed", ())))
-    return EpochPosition(
-        data["samples"], tuple(data["counters"]), save_point, (), mixed, data.get("mark")
-    )
-
-
-def opened(saved: Any) -> dict[str, Any]:
-    """What a `feedline.Loader`'s state of any format says, in the terms of format 3."""
-    if sealing.has_lost_its_mixes(saved):
-        return sealing.from_format_2(saved)  # only `load` has the pipe to check it with
-    states = sealing.states_of_ranks(saved)
-    return merged(states) if len(states) > 1 else states[0]
-
-
-def _is_own(plan: Plan, state: dict[str, Any]) -> bool:
-    shards, settings = state["shards"], plan.settings
-    return (shards["rank"], shards["world_size"]) == (settings.rank, settings.world_size)
-
-
-def load(plan: Plan, saved: Any, strict: bool, remix: bool = False) -> Cursor:
-    if sealing.has_lost_its_mixes(saved):
-        states = sealing.with_mixes(saved, mixes.described(plan.graph))
-    else:
-        states = sealing.states_of_ranks(saved)
-
-    def of_all_ranks() -> dict[str, Any]:
-        return merged(states) if len(states) > 1 else states[0]
-
-    own = next((each for each in states if "shards" in each and _is_own(plan, each)), None)
-    state, old_count = _with_raised_take(plan, own or of_all_ranks())
-    changes = mixes.MixChanges(plan.graph, state["mixes"])
-    if (in_mixes := changes.difference(remix)) and (strict or state["steps"]):
-        raise StateError(f"This state doesn't fit the loader: {in_mixes}.")
-    difference = in_mixes or _difference(plan, state, changes.added)
-    if not difference:
-        cursor = _fitted(plan, state, strict)
-    elif remix and not in_mixes and not identity.other_seed(plan, state):
-        remixing.require_same_parts(plan, state, changes.added)
-        if not state["steps"] and not (plan.batch and plan.batch.last == "rollover"):
-            return Cursor(state["epoch"])
-        cursor = remixing.remixed(
-            plan,
-            state,
-            lambda: _with_raised_take(plan, of_all_ranks())[0],
-            changes.added,
-            _fitted_or_refused,
-        )
-    elif strict:
-        raise StateError(f"This state doesn't fit the loader: {difference}. {_OR_AN_EPOCH}")
-    elif not in_mixes and not _difference(plan, state | {"data": []}, changes.added):
-        cursor = _fitted(plan, state, strict)
-    elif state["steps"] and (other := identity.other_kind_of_sample(plan, state)):
-        raise StateError(
-            f"Even with strict=False, this state's count of samples doesn't fit: {other}. "
-            f"{_REMIX}. {_OR_AN_EPOCH}"
-        )
-    else:
-        return _cursor_from(plan, state, difference)
-    is_at_raised_take = old_count is not None and cursor.is_at_final_take(plan, old_count)
-    return cursor._replace(is_at_raised_take=is_at_raised_take)
-
-
-def _with_raised_take(plan: Plan, state: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
-    """The state as if it had been saved with this pipe's higher final `take`, and the old count."""
-    if not (raised := identity.with_raised_take(plan, state["pipe"])):
-        return state, None
-    return state | {"pipe": raised[0], "ended": None, **(state["ended"] or {})}, raised[1]
-
-
-def _difference(plan: Plan, state: dict[str, Any], added: Collection[Node]) -> str | None:
-    """Why the state doesn't fit, and what to do."""
-    if other := identity.other_seed(plan, state):
-        return f"{other}. Use the same seed"
-    if other := identity.other_operation(plan, state, added):
-        return f"{other}. Build the same pipe. {_REMIX}"
-    if other := identity.other_layout(plan, state):
-        return f"{other}. Use the same" + ", or pass remix=True" * bool(plan.shards)
-    if other := identity.other_data(plan, state, added):
-        return f"{other}. Use the same" + ", or pass remix=True" * other.endswith("eos")
-    return None
-
-
-def _fitted_or_refused(plan: Plan, state: dict[str, Any]) -> Cursor:
-    added = mixes.MixChanges(plan.graph, state["mixes"]).added
-    if other := identity.other_operation(plan, state, added):
-        raise refusal(f"{other}. {remixing.WHAT_CAN}")
-    if other := identity.other_layout(plan, state) or identity.other_data(plan, state, added):
-        raise refusal(f"{other}. Use the same")
-    return _fitted(plan, state, True)
-
-
-def _fitted(plan: Plan, state: dict[str, Any], strict: bool) -> Cursor:
-    """The cursor of a state that differs from the pipe at most in its mixes and its data."""
-    changes = mixes.MixChanges(plan.graph, state["mixes"])
-    cursor = _cursor_from(plan, state, None)
-    if state["ended"]:
-        # The next epoch can begin even where that one couldn't go on, as on another rank.
-        with contextlib.suppress(StateError):
-            ended = _cursor_from(plan, state | state["ended"], None)
-            cursor = cursor._replace(ended=changes.applied(plan, ended))
-    cursor = changes.applied(plan, cursor)
-    return cursor if strict else cursor._replace(position=_unmarked(cursor.position))
-
-
-def _unmarked(position: EpochPosition) -> EpochPosition:
-    stored = position.save_point
-    shards = [
-        each._replace(position=each.position and _unmarked(each.position))
-        for each in position.shards
-    ]
-    save_point = stored and StoredSavePoint(without_marks(stored.text))
-    return position._replace(save_point=save_point, shards=tuple(shards), mark=None)
-
-
-def _cursor_from(plan: Plan, state: dict[str, Any], difference: str | None) -> Cursor:
-    epoch, steps, position = state["epoch"], state["steps"], _position_from(state)
-    if difference:
-        counting = plan.rank_counting if plan.shards else plan.counting
-        counters = position.counters if len(position.counters) == len(counting) else ()
-        position = EpochPosition(position.samples, counters)
-    elif state.get("bookmark"):
-        save_point = sealing.decode(state["bookmark"], plan.graph)
-        # One from after the end would hide the rest of a `take` that has been raised.
-        if not (plan.final_take and isinstance(save_point.snapshot, EndSnapshot)):
-            position = position._replace(save_point=StoredSavePoint(save_point))
-    if plan.shards or "shards" in state:
-        position = _among_shards(plan, state, position, difference)
-    # A merged state has those of all shards, and they go to the workers with every task.
-    own = {ALL_SHARDS, *(str(each.shard) for each in position.shards)}
-    remixes = [
-        Remix(each["node"], each["weights"], {k: n for k, n in each["ends"].items() if k in own})
-        for each in (() if difference else state.get("remixes", ()))
-    ]
-    if step_samples := _samples_in_sharded_step(plan):
-        steps, grown = position.samples // step_samples, (*remixes, *plan.settings.remixes)
-        position, _ = advanced(plan.with_remixes(grown), epoch, EpochPosition(), steps)
-    return Cursor(epoch, steps, position, tuple(remixes), bad_samples=state.get("bad_samples", 0))
-
-
-def _among_shards(
-    plan: Plan, state: dict[str, Any], position: EpochPosition, difference: str | None
-) -> EpochPosition:
-    """The position with this rank's shards, from its own state or from a merged one."""
-    if not state["steps"]:
-        return EpochPosition()
-    if not plan.shards or state.get("shards", {}).get("count") != plan.shards:
-        raise StateError(
-            "Within an epoch, a state fits only a pipe with the same sharding_filter(shards=n), "
-            "even with strict=False. Use the same, or choose an epoch with set_epoch."
-        )
-    saved, settings = state["shards"], plan.settings
-    known = {each["shard"]: each for each in saved["positions"]}
-    own = plan.own_shards(position.samples)
-    if not _is_own(plan, state) and len(known) < plan.shards:
-        raise StateError(
-            f"This is the state of rank {saved['rank']} of {saved['world_size']}, which knows only "
-            f"its own shards, and this loader is rank {settings.rank} of {settings.world_size}. "
-            "Load feedline.merge_states(states) of all ranks' states."
-        )
-
-    def shard_position(shard: int) -> ShardPosition:
-        at = known[shard]["position"] and _position_from(known[shard]["position"])
-        if at and difference:
-            at = EpochPosition(
-                at.samples, at.counters if len(at.counters) == len(plan.counting) else ()
-            )
-        return ShardPosition(shard, known[shard]["steps"], at)
-
-    return position._replace(shards=tuple(map(shard_position, own)))
-
-
-def _samples_in_sharded_step(plan: Plan) -> int | None:
-    """The samples of one step, if the position must be counted in steps.
-
-    It must after `sharding_filter`: shards differ in length, so the ranks have only the number of
-    steps in common.
-    """
-    output, world_size = plan.graph.output, plan.settings.world_size
-    is_shared_out = output.sharded and output.random_access and world_size > 1 and not plan.shards
-    return plan.batch_size * world_size if is_shared_out else None

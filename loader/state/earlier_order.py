@@ -1,9 +1,8 @@
 """The graph in which a state of format 1 or 2 finishes its epoch: no rewrites, no upgrade steps.
 
-The state's lines say which of the steps were taken, and where.
-
 That is the pipe as it is written, with the defaults of those releases. If the user has followed an
-upgrade step of the changelog since the state was saved, the step is undone as well.
+upgrade step of the changelog since the state was saved, the step is undone as well. The state's
+lines say which of the steps were taken, and where.
 """
 
 import json
@@ -27,19 +26,74 @@ from feedline.ops.sources import Source
 from feedline.ops.zipping import Zip
 from feedline.plan.plan import Plan
 from feedline.state import checkpoint, sealing
-from feedline.state.earlier_pipes import STATELESS, name_in
+from feedline.state.earlier_pipes import STATELESS, count_in, name_in
 from feedline.state.identity import call_of, identity, source_name
-from feedline.state.sealing import sealed
 
 # Whether these may differ is decided when the state is loaded.
 _OPEN_ARGUMENTS = re.compile(r"^(take\(n|source\(length|pack\(length|batch\(batch_size)=\d+(, )?")
 
 
-def before_upgrade(output: Node, state: dict[str, Any]) -> Node | None:
-    """The pipe without the steps, if it then has the state's operations, or can be remixed."""
-    graph, lines = Graph(output), state["pipe"]
-    searches = (_Search(graph, state, is_remix) for is_remix in (False, True))
-    return next(filter(None, (each.fitted(output, len(lines) - 1) for each in searches)), None)
+def for_state(output: Node, saved: Any, plan_of: Callable[[Node], Plan]) -> tuple[Node | None, Any]:
+    """The graph that the state needs, or None for today's, and the state to load there.
+
+    Where none has the state's operations, it is the one from which they are said to differ.
+    """
+    if not (state := sealing.states_to_load(saved)[0])["as_written"]:
+        return None, saved
+    written = Graph(output).rebuilt(_with_old_default)
+    graph, lines = Graph(written), state["pipe"]
+    # Without the upgrade steps, the pipe may have the state's operations, or else allow a remix.
+    for is_remix in (False, True):
+        if node := _Search(graph, state, is_remix).fitted(written, len(lines) - 1):
+            return node, _with_regained_rows(plan_of(node), saved, lines)
+    return written, saved
+
+
+def _with_regained_rows(plan: Plan, saved: Any, lines: list[str]) -> Any:
+    """Those releases left rows of some files out, so their order of the rest can't be had."""
+    if list(map(name_in, lines)) != [node.name for node in plan.graph.saved_nodes]:
+        return saved
+    longer = {
+        number: node
+        for number, node in enumerate(plan.graph.saved_nodes)
+        if isinstance(node, Source)
+        and (length := count_in(lines[number], "source")) is not None
+        and length < node.index_limit
+        and node.may_have_had(length)
+    }
+    if not longer:
+        return saved
+    state, now = checkpoint.opened(saved), identity(plan)
+    if state["steps"]:
+        warnings.warn(
+            f"{source_name(next(iter(longer.values())))} now has rows that the release which saved "
+            "this state left out. The epoch goes on from the same count, in a new order.",
+            FeedlineWarning,
+            stacklevel=4,
+        )
+    lines = [now[number] if number in longer else line for number, line in enumerate(lines)]
+    return sealing.sealed(state | {"pipe": lines})
+
+
+def _with_old_default(node: Node, _: Node) -> Node:
+    if isinstance(node, Source):
+        return node.as_it_was()
+    if isinstance(node, Shuffle) and node.is_implied:
+        return node.input
+    if isinstance(node, IterableSource) and (stream := stream_of(node.user_code[0])) is not None:
+        # Those releases seeded the stream's own generators, as they do any that user code holds.
+        steps = steps_of(stream._ex_iterable)
+        node = node.with_inputs()
+        node.user_code += tuple(step.generator for step in steps if hasattr(step, "generator"))
+    if isinstance(node, BlockReader) and node.shuffling and not node.shuffling.buffer_size:
+        return node.with_window(USUAL_BUFFER)
+    if isinstance(node, SizeBatches) and not node.buffer_size:
+        node = node.with_inputs(node.input)
+        node.buffer_size = FEWEST_HELD
+    if isinstance(node, Pack) and node.last_is_default:
+        node = node.with_inputs(node.input)
+        node.pads_last = False
+    return node
 
 
 class _Search:
@@ -143,63 +197,3 @@ class _Search:
 
 def _outline(line: str) -> str:
     return _OPEN_ARGUMENTS.sub(f"{name_in(line)}(", line)
-
-
-def for_state(output: Node, saved: Any, plan_of: Callable[[Node], Plan]) -> tuple[Node | None, Any]:
-    """The graph that the state needs, or None for today's, and the state to load there.
-
-    Where none has the state's operations, it is the one from which they are said to differ.
-    """
-    if not (state := sealing.any_ranks_state(saved))["as_written"]:
-        return None, saved
-    written = Graph(output).rebuilt(_with_old_default)
-    if not (node := before_upgrade(written, state)):
-        return written, saved
-    return node, _with_regained_rows(plan_of(node), saved, state["pipe"])
-
-
-def _with_regained_rows(plan: Plan, saved: Any, lines: list[str]) -> Any:
-    """Those releases left rows of some files out, so their order of the rest can't be had."""
-    if list(map(name_in, lines)) != [node.name for node in plan.graph.saved_nodes]:
-        return saved
-    longer = {
-        number: node
-        for number, node in enumerate(plan.graph.saved_nodes)
-        if isinstance(node, Source)
-        and (found := re.fullmatch(r"source\(length=(\d+)\)", lines[number]))
-        and int(found[1]) < node.index_limit
-        and node.may_have_had(int(found[1]))
-    }
-    if not longer:
-        return saved
-    state, now = checkpoint.opened(saved), identity(plan)
-    if state["steps"]:
-        warnings.warn(
-            f"{source_name(next(iter(longer.values())))} now has rows that the release which saved "
-            "this state left out. The epoch goes on from the same count, in a new order.",
-            FeedlineWarning,
-            stacklevel=4,
-        )
-    lines = [now[number] if number in longer else line for number, line in enumerate(lines)]
-    return sealed(state | {"pipe": lines})
-
-
-def _with_old_default(node: Node, _: Node) -> Node:
-    if isinstance(node, Source):
-        return node.as_it_was()
-    if isinstance(node, Shuffle) and node.is_implied:
-        return node.input
-    if isinstance(node, IterableSource) and (stream := stream_of(node.user_code[0])) is not None:
-        # Those releases seeded the stream's own generators, as they do any that user code holds.
-        steps = steps_of(stream._ex_iterable)
-        node = node.with_inputs()
-        node.user_code += tuple(step.generator for step in steps if hasattr(step, "generator"))
-    if isinstance(node, BlockReader) and node.shuffling and not node.shuffling.buffer_size:
-        return node.with_window(USUAL_BUFFER)
-    if isinstance(node, SizeBatches) and not node.buffer_size:
-        node = node.with_inputs(node.input)
-        node.buffer_size = FEWEST_HELD
-    if isinstance(node, Pack) and node.last_is_default:
-        node = node.with_inputs(node.input)
-        node.pads_last = False
-    return node

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
-from functools import cached_property
 from itertools import islice
-from typing import Any
 
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node, OneToOne, Selection
@@ -25,59 +23,58 @@ def name_in(line: str) -> str:
     return line.partition("(")[0]
 
 
+def count_in(line: str, name: str) -> int | None:
+    """The length of a `source` or `pack`, or the count of a `take`, if the line is of that name."""
+    return int(found[1]) if (found := re.match(rf"{name}\((?:length|n)=(\d+)", line)) else None
+
+
 class EarlierPipe:
     """One reading of a state's lines. It may not fit them in their arguments."""
 
     def __init__(self, new: Graph, runs: dict[Node, _Run], lines: dict[Node, str]) -> None:
         """For each operation that is no map or filter: what followed it, and its line."""
-        self._new = new
-        # The new node of each old one, but for `stand_ins`, which take the place of what is gone.
+        # The old node of each new one that it has, and the other way round.
+        self.olds: dict[Node, Node] = {}
         self.twins: dict[Node, Node] = {}
+        # The old nodes that take the place of what is gone.
         self.stand_ins: set[Node] = set()
-        # The new pipe's nodes that are added, have other arguments, or lost a map or filter.
+        # The kinds of change that each new node's outputs have been through.
         self.edits: dict[Node, set[str]] = {}
-        olds: dict[Node, Node] = {}
+        self.resized_packs: set[Node] = set()
+        outputs: dict[Node, Node] = {}
         known = {each for run in runs.values() for each in run}
         gone = {before: names for node, run in runs.items() for before, names in _gone(node, run)}
         for node in new.nodes:
-            inputs = [olds[each] for each in node.inputs]
-            is_added = node.name in STATELESS and node not in known and self._follows(node, lines)
+            inputs = [outputs[each] for each in node.inputs]
+            self.edits[node] = edits = self.edits_before(node)
+            is_added = node.name in STATELESS and node not in known and _is_in_old_part(node, lines)
+            if is_added:
+                edits.add(node.name)
             if is_added or not node.is_in_state:
-                olds[node] = inputs[0]
-                self._note(node, is_added and node.name)
+                outputs[node] = inputs[0]
                 continue
-            olds[node] = old = node.with_inputs(*inputs)
+            outputs[node] = self.olds[node] = old = node.with_inputs(*inputs)
             self.twins[old] = node
-            if isinstance(old, Pack) and (length := _length_in(lines.get(node, ""))):
-                self._note(node, length != old._length and "length")
+            length = count_in(lines.get(node, ""), "pack")
+            if isinstance(old, Pack) and length and length != old._length:
                 old._length = length
+                edits.add("length")
+                self.resized_packs.add(node)
             for name in gone.get(node, ()):
-                olds[node] = _stand_in(name, olds[node])
-                self.stand_ins.add(olds[node])
-                self._note(node, f"no {name}")
-        self.graph = Graph(olds[new.output])
+                outputs[node] = _stand_in(name, outputs[node])
+                self.stand_ins.add(outputs[node])
+                edits.add(f"no {name}")
+        self.graph = Graph(outputs[new.output])
 
-    def edits_up_to(self, node: Node) -> set[str]:
-        """The kinds of change that the new node's outputs have been through."""
-        return self._edits_up_to[node]
+    def edits_before(self, node: Node) -> set[str]:
+        return set().union(*(self.edits[each] for each in node.inputs))
 
-    @cached_property
-    def _edits_up_to(self) -> dict[Node, set[str]]:
-        found: dict[Node, set[str]] = {}
-        for node in self._new.nodes:
-            found[node] = self.edits.get(node, set()).union(*map(found.__getitem__, node.inputs))
-        return found
 
-    def _note(self, node: Node, edit: Any) -> None:
-        if edit:
-            self.edits.setdefault(node, set()).add(edit)
-
-    @staticmethod
-    def _follows(node: Node, lines: dict[Node, str]) -> bool:
-        """Whether it is in the old part of the pipe, and not in a new input of a mix."""
-        while node.name in STATELESS or not node.is_in_state:
-            node = node.input
-        return node in lines
+def _is_in_old_part(node: Node, lines: dict[Node, str]) -> bool:
+    """Whether it is in the old part of the pipe, and not in a new input of a mix."""
+    while node.name in STATELESS or not node.is_in_state:
+        node = node.input
+    return node in lines
 
 
 def paired(graph: Graph, lines: list[str], without: Collection[Node]) -> dict[Node, int] | None:
@@ -99,15 +96,10 @@ def earlier_pipes(
         elif node not in without:
             run.append(node)
     ends = [*numbers.values(), len(lines)][1:]
-    readings = {
-        node: list(
-            islice(
-                _readings(list(map(name_in, lines[start + 1 : end])), following[node]),
-                _MOST_READINGS,
-            )
-        )
-        for (node, start), end in zip(numbers.items(), ends, strict=True)
-    }
+    readings = {}
+    for (node, start), end in zip(numbers.items(), ends, strict=True):
+        names = [name_in(line) for line in lines[start + 1 : end]]
+        readings[node] = list(islice(_readings(names, following[node]), _MOST_READINGS))
     # The inputs of a mix are mostly made by one function, so all runs are read alike.
     for number in range(max(map(len, readings.values()))):
         runs = {node: each[min(number, len(each) - 1)] for node, each in readings.items()}
@@ -146,10 +138,6 @@ def _gone(first: Node, run: _Run) -> Iterator[tuple[Node, list[str]]]:
             yield first, names
             first, names = each, []
     yield first, names
-
-
-def _length_in(line: str) -> int | None:
-    return int(found[1]) if (found := re.match(r"pack\(length=(\d+)", line)) else None
 
 
 def _stand_in(name: str, source: Node) -> OneToOne | Selection:

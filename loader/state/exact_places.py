@@ -35,6 +35,8 @@ class Expanding(NamedTuple):
 
 
 _REFUSED = "remix=True can't make this change within an epoch"
+# They choose the same positions whatever the elements are.
+_BLIND = "shuffle", "take", "skip", "repeat", "batch", "concat", "mux", "sharding_filter"
 
 
 def is_refusal(error: Exception) -> bool:
@@ -147,20 +149,10 @@ class LocalReading:
 
     def _require_functions(self, node: Node) -> None:
         """Catching up takes every function that decides which elements come."""
-        gone: dict[Node, Node | None] = {}
         for each in Graph(node).nodes:
-            gone[each] = (
-                each
-                if each in self._stand_ins
-                else next(filter(None, map(gone.get, each.inputs)), None)
-            )
             is_blind = isinstance(each, OneToOne) or each.name in _BLIND
-            if (missing := gone[each]) and not is_blind:
+            if not is_blind and (gone := [n for n in Graph(each).nodes if n in self._stand_ins]):
                 raise refusal(
-                    f"a {missing.name} is gone, without which it can't tell what was delivered. "
+                    f"a {gone[-1].name} is gone, without which it can't tell what was delivered. "
                     "Keep it"
                 )
-
-
-# They choose the same positions whatever the elements are.
-_BLIND = "shuffle", "take", "skip", "repeat", "batch", "concat", "mux", "sharding_filter"

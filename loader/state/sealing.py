@@ -4,7 +4,7 @@
 key, from any one of the ranks that have the key. It loads only the keys of a new loader's state,
 and fails if one is missing. So the keys never change, and all of them were in format 2.
 
-MERGED: Reading a `Loader`'s stored state of any format, as format 3.
+A `Loader`'s state of an older format is read as one of format 3.
 """
 
 import codecs
@@ -105,10 +105,10 @@ def _slot(number: int, shards: Mapping[str, Any], text: str) -> dict[str, Any]:
 
 
 def unsealed(saved: Any) -> dict[str, Any]:
-    return unsealed_of_ranks(saved)[0]
+    return _unsealed_of_ranks(saved)[0]
 
 
-def unsealed_of_ranks(saved: Any) -> list[dict[str, Any]]:
+def _unsealed_of_ranks(saved: Any) -> list[dict[str, Any]]:
     """The checked states in it: one, unless a checkpoint has joined those of several ranks."""
     if not isinstance(saved, Mapping) or "format" not in saved:
         raise StateError(
@@ -170,31 +170,28 @@ def _checked(state: dict[str, Any]) -> dict[str, Any]:
 
 def states_of_ranks(saved: Any) -> list[dict[str, Any]]:
     """One state, or with fixed shards perhaps that of each rank."""
-    states = unsealed_of_ranks(saved)
+    states = _unsealed_of_ranks(saved)
     if (owner := states[0].get("loader")) != LOADER:
         raise StateError(f"This state is from a {owner}. Load it into one of those.")
-    return [state if state["format"] == FORMAT else from_format_2(state) for state in states]
+    return [state if state["format"] == FORMAT else _from_format_2(state) for state in states]
 
 
-def any_ranks_state(saved: Any) -> dict[str, Any]:
-    """For what the states of all ranks have in common."""
-    return from_format_2(saved) if has_lost_its_mixes(saved) else states_of_ranks(saved)[0]
-
-
-def from_format_2(state: Mapping[str, Any]) -> dict[str, Any]:
+def _from_format_2(state: Mapping[str, Any]) -> dict[str, Any]:
     """Format 1 differs only in its `bookmark`, which stays until a graph is there to read it."""
     return {"ended": None, "mixes": [], **state, "format": FORMAT, "as_written": True, "data": []}
 
 
-def has_lost_its_mixes(saved: Any) -> bool:
-    """`torch.distributed.checkpoint` doesn't load them from format 2: format 3 has no such keys."""
-    if not isinstance(saved, Mapping) or saved.get("format") != 2 or "mixes" in saved:
-        return False
-    return "mix(named=True" in str(saved.get("pipe"))
+def states_to_load(saved: Any, mixes: list[dict[str, Any]] | None = None) -> list[dict[str, Any]]:
+    """As `states_of_ranks`, also for a state of format 2 that has lost its mixes.
 
-
-def with_mixes(saved: Mapping[str, Any], mixes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Its checksum tells whether these are the mixes that such a state had."""
+    `torch.distributed.checkpoint` doesn't load them, since format 3 has no such keys. The checksum
+    tells whether they were the pipe's `mixes`. Without those, such a state isn't checked.
+    """
+    may_have_lost = isinstance(saved, Mapping) and saved.get("format") == 2 and "mixes" not in saved
+    if not may_have_lost or "mix(named=True" not in str(saved.get("pipe")):
+        return states_of_ranks(saved)
+    if mixes is None:
+        return [_from_format_2(saved)]
     try:
         return states_of_ranks({**saved, "mixes": mixes})
     except StateError:
@@ -205,7 +202,8 @@ def with_mixes(saved: Mapping[str, Any], mixes: list[dict[str, Any]]) -> list[di
         ) from None
 
 
-def decode(bookmark: Any, graph: Graph) -> SavePoint:
+def from_bookmark(bookmark: Any, graph: Graph) -> SavePoint:
+    """The save point of a state of format 1."""
     elements, snapshot, _ = bookmark
     return SavePoint(elements, _snapshot(snapshot, graph))
 
@@ -219,7 +217,7 @@ def _snapshot(saved: Any, graph: Graph) -> Snapshot | None:
         case position, skip:
             return StageSnapshot(position, skip)
         case position, skip, bookmark:
-            return StageSnapshot(position, skip, decode(bookmark, graph))
+            return StageSnapshot(position, skip, from_bookmark(bookmark, graph))
         case outputs, counters, inputs, held:
             inputs = [InputSnapshot(n, key, _snapshot(inner, graph)) for n, key, inner in inputs]
             return SequenceSnapshot(outputs, counters, inputs, [_address(a, graph) for a in held])
