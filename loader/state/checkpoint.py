@@ -15,6 +15,7 @@ from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, ShardPosition, advanced, shard_positions
 from feedline.state import identity, mixes, remixing, sealing
 from feedline.state.cursor import Cursor
+from feedline.state.earlier_pipes import count_in, name_in
 from feedline.state.exact_places import refusal
 from feedline.state.sealing import LOADER, sealed, states_of_ranks
 
@@ -124,9 +125,13 @@ def load(plan: Plan, saved: Any, strict: bool, remix: bool = False) -> Cursor:
 
 def _with_raised_take(plan: Plan, state: dict[str, Any]) -> tuple[dict[str, Any], int | None]:
     """The state as if it had been saved with this pipe's higher final `take`, and the old count."""
-    if not (raised := identity.with_raised_take(plan, state["pipe"])):
+    take, lines = plan.final_take, list(state["pipe"])
+    places = [number for number, line in enumerate(lines) if name_in(line) == "take"]
+    count = count_in(lines[places[-1]], "take") if places else None
+    if not take or count is None or count >= take.count:
         return state, None
-    return state | {"pipe": raised[0], "ended": None, **(state["ended"] or {})}, raised[1]
+    lines[places[-1]] = lines[places[-1]].replace(f"n={count}", f"n={take.count}")
+    return state | {"pipe": lines, "ended": None, **(state["ended"] or {})}, count
 
 
 def _difference(plan: Plan, state: dict[str, Any], added: Collection[Node]) -> str | None:

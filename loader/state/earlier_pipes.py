@@ -4,18 +4,20 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 
+from feedline.columns.kinds import leaves
 from feedline.graph.graph import Graph
-from feedline.graph.node import Node, OneToOne, Selection
+from feedline.graph.node import Node
+from feedline.ops.batched import BatchedFilter, BatchedMap
 from feedline.ops.elements import Filter
 from feedline.ops.maps import Map
 from feedline.ops.packing.pack import Pack
 
-# The operations that a remix can add and remove. A state knows only their names.
+# The operations that a remix can add and remove. A state doesn't know their functions.
 MAPS = frozenset({"map", "random_map", "map_each", "decode", "collate"})
 STATELESS = MAPS | {"filter"}
 _MOST_READINGS = 8
 
-# How a run of maps and filters was: each is a node of the new pipe, or the name of a lost one.
+# How a run of maps and filters was: each is a node of the new pipe, or the line of a lost one.
 _Run = tuple[Node | str, ...]
 
 
@@ -43,7 +45,7 @@ class EarlierPipe:
         self.resized_packs: set[Node] = set()
         outputs: dict[Node, Node] = {}
         known = {each for run in runs.values() for each in run}
-        gone = {before: names for node, run in runs.items() for before, names in _gone(node, run)}
+        gone = {before: lost for node, run in runs.items() for before, lost in _gone(node, run)}
         for node in new.nodes:
             inputs = [outputs[each] for each in node.inputs]
             self.edits[node] = edits = self.edits_before(node)
@@ -60,10 +62,10 @@ class EarlierPipe:
                 old._length = length
                 edits.add("length")
                 self.resized_packs.add(node)
-            for name in gone.get(node, ()):
-                outputs[node] = _stand_in(name, outputs[node])
+            for line in gone.get(node, ()):
+                outputs[node] = _stand_in(line, outputs[node])
                 self.stand_ins.add(outputs[node])
-                edits.add(f"no {name}")
+                edits.add(f"no {name_in(line)}")
         self.graph = Graph(outputs[new.output])
 
     def edits_before(self, node: Node) -> set[str]:
@@ -96,51 +98,64 @@ def earlier_pipes(
         elif node not in without:
             run.append(node)
     ends = [*numbers.values(), len(lines)][1:]
-    readings = {}
-    for (node, start), end in zip(numbers.items(), ends, strict=True):
-        names = [name_in(line) for line in lines[start + 1 : end]]
-        readings[node] = list(islice(_readings(names, following[node]), _MOST_READINGS))
+    readings = {
+        node: list(islice(_readings(lines[start + 1 : end], following[node]), _MOST_READINGS))
+        for (node, start), end in zip(numbers.items(), ends, strict=True)
+    }
     # The inputs of a mix are mostly made by one function, so all runs are read alike.
     for number in range(max(map(len, readings.values()))):
         runs = {node: each[min(number, len(each) - 1)] for node, each in readings.items()}
         yield EarlierPipe(graph, runs, {node: lines[n] for node, n in numbers.items()})
 
 
-def _readings(names: list[str], nodes: list[Node]) -> Iterator[_Run]:
-    """The ways to find as many of the old names as possible among the nodes, in order."""
-    # How many can be found of the names from i on, among the nodes from j on.
-    most = [[0] * (len(nodes) + 1) for _ in range(len(names) + 1)]
-    for i in reversed(range(len(names))):
+def _readings(lines: list[str], nodes: list[Node]) -> Iterator[_Run]:
+    """The ways to find as many of the old lines as possible among the nodes, in order."""
+    # How many can be found of the lines from i on, among the nodes from j on.
+    most = [[0] * (len(nodes) + 1) for _ in range(len(lines) + 1)]
+    for i in reversed(range(len(lines))):
         for j in reversed(range(len(nodes))):
-            found = most[i + 1][j + 1] + (names[i] == nodes[j].name)
+            found = most[i + 1][j + 1] + _may_be(lines[i], nodes[j])
             most[i][j] = max(found, most[i + 1][j], most[i][j + 1])
 
     def readings(i: int, first: int) -> Iterator[_Run]:
-        if i == len(names):
+        if i == len(lines):
             yield ()
             return
         for j in range(first, len(nodes)):
-            if names[i] == nodes[j].name and most[i + 1][j + 1] + 1 == most[i][first]:
+            if _may_be(lines[i], nodes[j]) and most[i + 1][j + 1] + 1 == most[i][first]:
                 yield from ((nodes[j], *rest) for rest in readings(i + 1, j + 1))
         if most[i + 1][first] == most[i][first]:
-            yield from ((names[i], *rest) for rest in readings(i + 1, first))
+            yield from ((lines[i], *rest) for rest in readings(i + 1, first))
 
     return readings(0, 0)
 
 
-def _gone(first: Node, run: _Run) -> Iterator[tuple[Node, list[str]]]:
-    """Each node, with the names of the operations that followed it and are gone."""
-    names = list[str]()
+def _may_be(line: str, node: Node) -> bool:
+    is_batched = isinstance(node, BatchedMap | BatchedFilter)
+    return name_in(line) == node.name and (is_batched or "batched=True" not in line)
+
+
+def _gone(before: Node, run: _Run) -> Iterator[tuple[Node, list[str]]]:
+    """Each node, with the lines of the operations that followed it and are gone."""
+    lines = list[str]()
     for each in run:
         if isinstance(each, str):
-            names.append(each)
+            lines.append(each)
         else:
-            yield first, names
-            first, names = each, []
-    yield first, names
+            yield before, lines
+            before, lines = each, []
+    yield before, lines
 
 
-def _stand_in(name: str, source: Node) -> OneToOne | Selection:
-    node = Filter(source, lambda _: True, None) if name == "filter" else Map(source, lambda x: x)
-    node.name = name
+def _stand_in(line: str, source: Node) -> Node:
+    """It passes everything on. A batched one runs in its reader's stage, as the lost one did."""
+    is_filter = name_in(line) == "filter"
+    node: Node
+    if "batched=True" not in line:
+        node = Filter(source, lambda _: True, None) if is_filter else Map(source, lambda x: x)
+    elif is_filter:
+        node = BatchedFilter(source, lambda columns: [True] * len(leaves(columns)[0]), None)
+    else:
+        node = BatchedMap(source, lambda columns: columns, None)
+    node.name = name_in(line)
     return node

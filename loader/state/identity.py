@@ -12,12 +12,13 @@ import numpy as np
 
 from feedline.columns.kinds import Ragged
 from feedline.columns.values import is_tensor
+from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.ops.packing.pack import Pack
 from feedline.ops.sampling import Sample
 from feedline.ops.sources import FileList, Source
 from feedline.plan.plan import Plan
-from feedline.state.earlier_pipes import MAPS, count_in, name_in
+from feedline.state.earlier_pipes import MAPS, name_in
 from feedline.storage.options import OPTIONS_LABEL
 
 # They leave each sample one sample.
@@ -73,11 +74,27 @@ def other_seed(plan: Plan, state: dict[str, Any]) -> str | None:
 
 def other_operation(plan: Plan, state: dict[str, Any], added: Collection[Node]) -> str | None:
     """The `added` nodes are those of a mix's new inputs, which don't count."""
+    nodes = dict(enumerate(_nodes(plan, added)))
     operations = zip_longest(state["pipe"], identity(plan, added), fillvalue="nothing")
     for number, (then, now) in enumerate(operations):
         if then != now:
-            return f"its operation {number} was {then}, and is now {now}"
+            inner = _within_source(plan, nodes.get(number), then, now)
+            return inner or f"its operation {number} was {then}, and is now {now}"
     return None
+
+
+def _within_source(plan: Plan, node: Node | None, then: str, now: str) -> str | None:
+    """The difference in the user's terms, if the node is an inner part of a source of blocks."""
+    if node is None or not (reader := plan.graph.operations[node]).summary:
+        return None
+    first = Graph(reader).nodes[0]
+    source = source_name(first) if isinstance(first, Source) and first.files else reader.label
+    if name_in(then) == node.name == "source":
+        return f"{source} has another length"
+    if name_in(then) == node.name and node.name in ("shuffle", "read_blocks"):
+        old, new = (line.partition("(")[2].rpartition(")")[0] for line in (then, now))
+        return f"{source} was shuffled with {old}, and now is with {new}"
+    return f"{source} was another source, or was shuffled or sharded otherwise"
 
 
 def other_layout(plan: Plan, state: dict[str, Any]) -> str | None:
@@ -103,10 +120,13 @@ def other_data(plan: Plan, state: dict[str, Any], added: Collection[Node]) -> st
 
 def other_kind_of_sample(plan: Plan, state: dict[str, Any]) -> str | None:
     """Why the state's count of samples would be a count of something else in this pipe."""
-    lines = identity(plan)
-    for then, now in zip_longest(_shaping(state["pipe"]), _shaping(lines), fillvalue="nothing"):
+    nodes = dict(enumerate(n for n in plan.graph.saved_nodes if _is_shaping(line_of(plan, n))))
+    before = (line.partition(" of operations")[0] for line in state["pipe"] if _is_shaping(line))
+    lines = (line_of(plan, node) for node in nodes.values())
+    for number, (then, now) in enumerate(zip_longest(before, lines, fillvalue="nothing")):
         if then != now:
-            return f"it had {then} where this pipe has {now}"
+            inner = _within_source(plan, nodes.get(number), then, now)
+            return inner or f"it had {then} where this pipe has {now}"
     sources = (node for node in plan.graph.saved_nodes if node.name == "source")
     saved = (line for line in state["pipe"] if name_in(line) == "source")
     for node, then in zip(sources, saved, strict=False):
@@ -122,28 +142,13 @@ def source_name(source: Source) -> str:
     return f"the source that begins with {name}"
 
 
-def with_raised_take(plan: Plan, lines: list[str]) -> tuple[list[str], int] | None:
-    """If the pipe's final `take` has been raised: a state's lines with it, and the old count."""
-    take, places = plan.final_take, [n for n, line in enumerate(lines) if name_in(line) == "take"]
-    if not take or not places:
-        return None
-    count = count_in(lines[place := places[-1]], "take")
-    if count is None or count >= take.count or not lines[place].endswith(")"):
-        return None
-    return [*lines[:place], f"take(n={take.count})", *lines[place + 1 :]], count
-
-
 def _nodes(plan: Plan, without: Collection[Node]) -> list[Node]:
     return [node for node in plan.graph.saved_nodes if node not in without]
 
 
-def _shaping(lines: list[str]) -> list[str]:
+def _is_shaping(line: str) -> bool:
     # Only the split's line lacks the size of its batches.
-    return [
-        line.partition(" of operations")[0]
-        for line in lines
-        if name_in(line) not in _KEEPING_SAMPLES and not line.startswith("batch(last=")
-    ]
+    return name_in(line) not in _KEEPING_SAMPLES and not line.startswith("batch(last=")
 
 
 def digest_of(node: Node) -> str:

@@ -17,6 +17,7 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node, OneToOne, Selection
 from feedline.graph.random_keys import derive
 from feedline.graph.snapshot import SequenceSnapshot
+from feedline.ops.batched import BatchedMap
 from feedline.ops.cache import Cache
 from feedline.ops.combining import Concat
 from feedline.ops.growth import Growth, Passes
@@ -135,6 +136,9 @@ class _Remix:
             )
         if old.stream and not plan.stream and plan.graph.output.sharded and not plan.shards:
             raise refusal("without its filter, the ranks count their steps together. Keep it")
+        may_have_skipped = cursor.bad_samples or plan.settings.on_error != "raise"
+        if may_have_skipped and any(isinstance(n, BatchedMap) for n in earlier.stand_ins):
+            raise refusal("a batched map is gone, which may have left out bad samples. Keep it")
         history = cursor.remixes[: len(cursor.remixes) - len(self._lengths)]
         remixes = tuple(map(self._renumbered, (*history, *self._growths(whole))))
         position = cursor.position

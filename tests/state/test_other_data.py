@@ -174,3 +174,14 @@ def test_blocking_documents_behind_the_state_loses_no_unseen_one(make):
             assert "add another filter and pass remix=True" in str(error)
         else:
             assert everything <= {*seen, *rest}
+
+
+@pytest.mark.parametrize("options", [{}, {"strict": False}, {"remix": True}])
+def test_a_difference_within_a_source_of_blocks_names_that_source(tmp_path, options):
+    write_parquet(tmp_path / "words.parquet", list("abcdefgh"))
+    rows = datasets.Parquet(tmp_path / "words.parquet")
+    state = saved(rows.shuffle(4).batch(1))
+    with pytest.raises(fl.StateError, match=r"words\.parquet was shuffled with buffer_size=4, and"):
+        resumed(rows.shuffle(6).batch(1), state, **options)
+    with pytest.raises(fl.StateError, match=r"words\.parquet was another source, or was shuffled"):
+        resumed(rows.batch(1), state, **options)

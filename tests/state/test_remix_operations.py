@@ -312,3 +312,21 @@ def test_between_epochs_anything_may_change():
     list(first)
     second = loader_of(fl.source(range(9)).batch(3), first.state_dict(), True)
     assert (len(list(second)), second.info.epoch) == (3, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "is_replaced"), [(3, False), (11, False), (5, True)])
+def test_a_batched_map_after_a_table_of_numbers_can_be_removed(folder, steps, is_replaced):
+    rows = datasets.Parquet([folder / f"{part}.parquet" for part in range(4)]).shuffle(20)
+    before = rows.map(lambda columns: {"n": columns["n"] + 1000}, batched=True).batch(7)
+    done, rest = changed(before, (rows.map(dict) if is_replaced else rows).batch(7), steps)
+    found = [row["n"] - 1000 for row in flat(done)] + [row["n"] for row in flat(rest)]
+    assert sorted(found) == list(range(160))
+
+
+def test_a_batched_map_that_may_have_left_out_bad_samples_must_stay(folder):
+    rows = datasets.Parquet(folder / "0.parquet")
+    first = loader_of(rows.map(dict, batched=True).batch(7), on_error="skip")
+    next(iter(first))
+    with pytest.raises(fl.StateError, match="a batched map is gone, which may have left out"):
+        loader_of(rows.batch(7), first.state_dict(), True, on_error="skip")
