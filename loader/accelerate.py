@@ -8,14 +8,14 @@ from accelerate import data_loader, utils
 
 from feedline import arguments
 from feedline.client.control import Control, PipeControl, control_of
-from feedline.client.device import copier
+from feedline.client.device import arrays
 from feedline.client.loader import Loader
 from feedline.client.ranks import running_distributed
 from feedline.client.stats import BatchInfo
 from feedline.errors import ArgumentError
 from feedline.state.checkpoint import merge_states
 from feedline.torch import DataLoader
-from feedline.torch.state import own_state, set_own_state, set_sampler_epoch
+from feedline.torch.samplers import own_state, set_own_state, set_sampler_epoch
 
 __all__ = ["prepare"]
 
@@ -46,7 +46,6 @@ def prepare(accelerator: Any, loader: "Loader | DataLoader[Any]") -> "Prepared":
 def adapted(accelerator: Any, loader: Any) -> "Prepared":
     """`loader` may also be torch's, or one that Accelerate has prepared."""
     if isinstance(loader, Loader):
-        _tell_of_ranks(accelerator, loader)
         control_of(loader).set_short_step("fill" if accelerator.even_batches else "spread")
         return Prepared(accelerator, loader, _NO_REMAINDER)
     if isinstance(loader, data_loader.DataLoaderDispatcher):
@@ -65,9 +64,7 @@ def adapted(accelerator: Any, loader: Any) -> "Prepared":
         )
     loader.begin()  # which works out the remainder
     loader.end()
-    drop_in = _as_drop_in(loader, service)
-    _tell_of_ranks(accelerator, drop_in)
-    return Prepared(accelerator, drop_in, loader.remainder)
+    return Prepared(accelerator, _as_drop_in(loader, service), loader.remainder)
 
 
 def _sharded(accelerator: Any, loader: Any, **options: Any) -> Any:
@@ -90,14 +87,6 @@ def data_ranks(accelerator: Any) -> tuple[int, int]:
     # Accelerate has no function for this, so it is read off a loader that it has sharded.
     batches = _sharded(accelerator, torch.utils.data.DataLoader(range(1))).batch_sampler
     return getattr(batches, "process_index", 0), getattr(batches, "num_processes", 1)
-
-
-def _tell_of_ranks(accelerator: Any, loader: "Loader | DataLoader[Any]") -> None:
-    rank, world_size = data_ranks(accelerator)
-    has_no_group = world_size > 1 and not running_distributed()  # as on XLA
-    if world_size != accelerator.num_processes or has_no_group:
-        control: Control = control_of(loader)
-        control.set_data_ranks(rank, world_size)
 
 
 def _as_drop_in(shard: Any, service: dict[str, Any]) -> "DataLoader[Any]":
@@ -136,7 +125,12 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
         self.gradient_state = accelerator.gradient_state
         self._accelerator = accelerator
         self._remainder = remainder
-        self._data_ranks = data_ranks(accelerator)[1]
+        self._control: Control = control_of(loader)
+        self._pipe_control = self._control if isinstance(self._control, PipeControl) else None
+        rank, self._data_ranks = data_ranks(accelerator)
+        has_no_group = self._data_ranks > 1 and not running_distributed()  # as on XLA
+        if self._data_ranks != accelerator.num_processes or has_no_group:
+            self._control.set_data_ranks(rank, self._data_ranks)
         # The processes that get each batch.
         self.peers: int = accelerator.num_processes // self._data_ranks
         self._epoch = 0
@@ -150,15 +144,6 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
         if name == "loader" or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.loader, name)
-
-    @property
-    def _control(self) -> Control:
-        return control_of(self.loader)
-
-    @property
-    def _pipe_control(self) -> PipeControl | None:
-        loader: object = self.loader
-        return control_of(loader) if isinstance(loader, Loader) else None
 
     @property
     def multiprocessing_context(self) -> NoReturn:
@@ -276,7 +261,7 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
 
     def _on_device(self, batch: Any) -> Any:
         accelerator = self._accelerator
-        batch = copier.as_tensors(batch) if isinstance(self.loader, Loader) else batch
+        batch = arrays.as_tensors(batch) if isinstance(self.loader, Loader) else batch
         if not accelerator.device_placement:
             return batch
         return utils.send_to_device(batch, accelerator.device, accelerator.non_blocking)

@@ -1,26 +1,25 @@
-"""One epoch's batches: by index for a map-style data set, and by replica for an iterable one.
-
-MERGED: `pin_memory=True`: copying batches to pinned memory beside the training step.
-"""
+"""One epoch's batches in order, by index or by replica, and pinned if `pin_memory` asks for it."""
 
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.graph.random_keys import derive
 from feedline.plan.tasks import TaskSpec
-from feedline.service.session import Session
 from feedline.stream.lane import Lane, LaneOptions
-from feedline.torch.job import ITERABLE_STAGE, MAP_STAGE, TorchJob
-from feedline.torch.replicas import Replica
+from feedline.torch.job import ITERABLE_STAGE, MAP_STAGE, Replica
 from feedline.torch.state import Position
+from feedline.torch.workers import Workers
 from feedline.workers.job import TaskResources
+
+# What `next` gives after the last batch.
+END = object()
 
 
 def can_pin() -> bool:
@@ -28,13 +27,11 @@ def can_pin() -> bool:
     return bool(torch.accelerator.device_count()) and not torch.backends.mps.is_available()
 
 
-def pinned(batch: Any) -> Any:
-    """Slots aren't pinned instead: only torch's allocator knows when the trainer's copy is done."""
-    return pin_memory(batch)
-
-
 class PinningThread:
-    """Pins batches in the order in which they are started."""
+    """Copies batches to pinned memory beside the training step, in order.
+
+    Slots aren't pinned instead: only torch's allocator knows when the trainer's copy is done.
+    """
 
     def __init__(self) -> None:
         device = torch.accelerator.current_device_index()
@@ -42,9 +39,9 @@ class PinningThread:
 
     def start(self, batch: Any) -> Future[Any]:
         try:
-            return self._thread.submit(pinned, batch)
+            return self._thread.submit(pin_memory, batch)
         except RuntimeError:  # the main thread has ended, and another trains on
-            (done := Future[Any]()).set_result(pinned(batch))
+            (done := Future[Any]()).set_result(pin_memory(batch))
             return done
 
     def close(self) -> None:
@@ -59,89 +56,40 @@ def _prepare(device: int) -> None:
         torch.accelerator.set_device_index(device)
 
 
-END = object()
+class FromWorkers:
+    """Hands out one by one the batches that come through a lane, or with `pinning` their futures.
 
+    The next batch, if it has arrived, is then pinned while the trainer uses this one.
+    """
 
-class Batches(Protocol):
-    """The batches of one epoch, in order."""
-
-    @property
-    def done(self) -> int:
-        """How many have been handed out."""
-
-    def position(self) -> Position: ...
-
-    def go_to(self, position: Position) -> bool:
-        """Before `start`, move on to a saved position. False if the indices on the way differ."""
-
-    def start(self) -> None:
-        """Give the workers work, if there are any."""
-
-    def next(self, timeout: float | None) -> Any:
-        """The next batch, or `END`. With a `PinningThread`, a batch comes as a future."""
-
-    def close(self) -> None: ...
-
-
-class _FromWorkers:
-    """Hands out one by one the batches that come through a lane."""
-
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, pinning: PinningThread | None, timeout: float | None, lane: Lane) -> None:
         self.lane = lane
+        self._pinning = pinning
+        self._timeout = timeout
         self._ready: deque[Any] = deque()
+        self._error: Exception | None = None
 
-    def next(self, timeout: float | None) -> Any:
+    def __next__(self) -> Any:
+        error, self._error = self._error, None
+        if error:
+            raise error
         while not self._ready and self.lane.outstanding:
-            self._receive(timeout)
-        return self._ready.popleft() if self._ready else END
+            self._receive()
+        batch = self._ready.popleft() if self._ready else END
+        try:
+            if self._pinning and not self._ready and self.lane.poll():
+                self._receive()
+        except Exception as ahead:  # it belongs to the next batch
+            self._error = ahead
+        return batch
 
-    def _receive(self, timeout: float | None) -> None:
-        self._ready += self.lane.receive(timeout)
+    def _receive(self) -> None:
+        batches = self.lane.receive(self._timeout)
+        self._ready += map(self._pinning.start, batches) if self._pinning else batches
 
     def close(self) -> None:
         self._ready.clear()  # they keep shared memory, and its descriptors
         self.lane.close()
-
-
-class _PinnedFromWorkers(_FromWorkers):
-    """Has a thread pin the next batch, if it has arrived, while the trainer uses this one."""
-
-    def __init__(self, lane: Lane, pinning: PinningThread) -> None:
-        super().__init__(lane)
-        self._pinning = pinning
-        self._error: Exception | None = None
-
-    def next(self, timeout: float | None) -> Any:
-        error, self._error = self._error, None
-        if error:
-            raise error
-        future = super().next(timeout)
-        try:
-            if not self._ready and self.lane.poll():
-                self._receive(None)
-        except Exception as ahead:  # it belongs to the next batch
-            self._error = ahead
-        return future
-
-    def _receive(self, timeout: float | None) -> None:
-        self._ready += map(self._pinning.start, self.lane.receive(timeout))
-
-
-def _from_workers(lane: Lane, pinning: PinningThread | None) -> _FromWorkers:
-    return _PinnedFromWorkers(lane, pinning) if pinning else _FromWorkers(lane)
-
-
-class _InProcess:
-    """Makes a replica's batches when they are asked for, so errors reach the caller unwrapped."""
-
-    def __init__(self, batches: Iterator[Any]) -> None:
-        self._batches = batches
-
-    def next(self, timeout: float | None) -> Any:
-        return next(self._batches, END)
-
-    def close(self) -> None:
-        pass
 
 
 def _digested(digest: int, index: Any) -> int:
@@ -159,18 +107,15 @@ class IndexedBatches:
 
     def __init__(
         self,
-        job: TorchJob,
-        session: Session | None,
-        pinning: PinningThread | None,
+        workers: Workers,
+        reader_of: Callable[[Lane], FromWorkers],
         key: int,
         indices: Iterator[Any],
         ahead: int | None,
     ) -> None:
         self.done = self._digest = 0
-        self._job = job
-        self._reader = (
-            _from_workers(session.open_lane(MAP_STAGE, LaneOptions()), pinning) if session else None
-        )
+        self._job, session = workers.job, workers.session
+        self._reader = reader_of(session.open_lane(MAP_STAGE, LaneOptions())) if session else None
         self._key = key
         self._indices: Iterator[Any] | None = indices
         self._ahead = ahead
@@ -180,6 +125,7 @@ class IndexedBatches:
         return [self.done, self._digest]
 
     def go_to(self, position: Position) -> bool:
+        """Before `start`, move on to a saved position. False if the indices on the way differ."""
         for index in islice(self._indices or (), position[0]):
             self._count(index)
         if self._indices and not self.done:  # so that it draws its seed now
@@ -187,6 +133,7 @@ class IndexedBatches:
         return self.position() == position
 
     def start(self) -> None:
+        """Give the workers work, if there are any."""
         while self._reader and self._indices:
             lane = self._reader.lane
             count = lane.task_size if self._ahead is None else 1
@@ -201,13 +148,13 @@ class IndexedBatches:
             if len(indices) < count:
                 self._indices = None
 
-    def next(self, timeout: float | None) -> Any:
+    def next(self) -> Any:
         if self._reader is None:
             return self._fetch_here()
         self.start()
         if not self._asked:
             return END
-        batch = self._reader.next(timeout)
+        batch = next(self._reader)
         self._count(self._asked.popleft())
         self.start()
         return batch
@@ -225,22 +172,21 @@ class IndexedBatches:
         key = derive(self._key, self.done)
         self._count(index)
         with self._job.setup.generators.preserved():
-            return self._job.map_style.fetch(index, key, TaskResources())
+            return self._job.fetch(index, key, TaskResources())
 
 
 class ReplicaBatches:
     """The batches of an iterable data set: one from each replica in turn, until all have ended."""
 
     def __init__(
-        self, job: TorchJob, session: Session | None, pinning: PinningThread | None, first: Replica
+        self, workers: Workers, reader_of: Callable[[Lane], FromWorkers], first: Replica
     ) -> None:
-        self._pinning = pinning
-        self._job = job
-        self._session = session
+        self._job, self._session = workers.job, workers.session
+        self._reader_of = reader_of
         self._first = first
         self._counts = [0] * max(first.replicas, 1)
         self._turn = 0
-        self._open: dict[int, _FromWorkers | _InProcess] | None = None
+        self._open: dict[int, FromWorkers | Generator[Any, None, None]] | None = None
 
     @property
     def done(self) -> int:
@@ -257,11 +203,11 @@ class ReplicaBatches:
         if self._open is None:
             self._open = {n: self._open_replica(n, done) for n, done in enumerate(self._counts)}
 
-    def next(self, timeout: float | None) -> Any:
+    def next(self) -> Any:
         self.start()
         while self._open:
             number = self._turn
-            batch = self._open[number].next(timeout) if number in self._open else END
+            batch = next(self._open[number], END) if number in self._open else END
             self._turn = (number + 1) % len(self._counts)
             if batch is not END:
                 self._counts[number] += 1
@@ -271,19 +217,23 @@ class ReplicaBatches:
         return END
 
     def close(self) -> None:
-        for reader in (self._open or {}).values():
-            reader.close()
+        if self._open and self._session:  # a generator here may be running in another thread
+            for reader in self._open.values():
+                reader.close()
 
-    def _open_replica(self, number: int, done: int) -> _FromWorkers | _InProcess:
+    def _open_replica(self, number: int, done: int) -> FromWorkers | Generator[Any, None, None]:
         replica = self._first._replace(number=number)
-        if self._session is None:
+        if self._session is None:  # so errors reach the caller unwrapped
             batches = self._job.replicas.batches(replica)
             # At once, while the global generators are as they were when the epoch began.
             deque(islice(batches, done), maxlen=0)
-            return _InProcess(batches)
+            return batches
         options = LaneOptions(worker=number if replica.is_alone else -1)
         lane = self._session.open_lane(ITERABLE_STAGE, options)
         # The lane has one position, whose outputs are all of the replica's batches.
         lane.skip = done
         lane.ask(TaskSpec(epoch=0, pass_key=0, first=0), 1, tuple(replica))
-        return _from_workers(lane, self._pinning)
+        return self._reader_of(lane)
+
+
+Batches = IndexedBatches | ReplicaBatches

@@ -9,17 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from feedline.client.control import DropInControl
+from feedline.client.control import Control
 from feedline.client.lightning import hooks
 from feedline.torch.iterator import EpochIterator
 from feedline.torch.state import DrawKey, LoaderState
-from feedline.torch.workers import WorkerKeeper
+from feedline.torch.workers import Workers
 
 T = TypeVar("T", covariant=True)
-
-
-def _no_iterator() -> None:
-    return None
 
 
 class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
@@ -74,9 +70,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         self.address = address
         self.key = key
         self._loader_state = LoaderState()
-        self._worker_keeper = WorkerKeeper()
+        self._kept_workers: Workers | None = None
+        self._data_rank: int | None = None
         # Not `_iterator`, which is torch's, and which Lightning sets to None.
-        self._last_iterator: Callable[[], EpochIterator | None] = _no_iterator
+        self._last_iterator: weakref.ref[EpochIterator] | None = None
         hooks.attach()
 
     def __len__(self) -> int:
@@ -86,16 +83,13 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
     def __iter__(self) -> EpochIterator:
         if self.persistent_workers:
             self._end_iterator()
-        iterator = EpochIterator(self, self._loader_state, self._worker_keeper)
+        iterator = EpochIterator(self, self._loader_state, self._workers_for_epoch)
         self._last_iterator = weakref.ref(iterator)
         return iterator
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "_loader_state": replace(self._loader_state),
-            "_worker_keeper": WorkerKeeper(self._worker_keeper.data_rank),
-            "_last_iterator": _no_iterator,
-        }
+        unshared = {"_kept_workers": None, "_last_iterator": None}
+        return vars(self) | unshared | {"_loader_state": replace(self._loader_state)}
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as JSON data."""
@@ -106,47 +100,48 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         self._loader_state.load(self, state_dict)
         self._end_iterator()
 
-    def _control(self) -> DropInControl:
-        return _DataLoaderControl(self, self._loader_state)
+    def _control(self) -> "DropInControl":
+        return DropInControl(self)
+
+    def _workers_for_epoch(self, base_seed: int) -> Workers:
+        workers = self._kept_workers or Workers(self, base_seed, self._data_rank)
+        if self.persistent_workers:
+            self._kept_workers, self._loader_state.persistent_seed = workers, base_seed
+        return workers
 
     def _end_iterator(self) -> None:
-        if (iterator := self._last_iterator()) is not None:
+        if self._last_iterator and (iterator := self._last_iterator()) is not None:
             iterator.close()
-        else:
-            self._worker_keeper.cancel_work()
+        elif self._kept_workers:
+            self._kept_workers.cancel_work()
 
 
-class _DataLoaderControl(DropInControl):
-    """A drop-in as adapters see it."""
+class DropInControl(Control):
+    """What an adapter may ask of a `feedline.torch.DataLoader`."""
 
-    def __init__(self, loader: DataLoader[Any], state: LoaderState) -> None:
+    has_state_by_rank = True
+    has_fixed_shards = False
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
-        self._state = state
-
-    @property
-    def has_state_by_rank(self) -> bool:
-        return True
-
-    @property
-    def has_fixed_shards(self) -> bool:
-        return False
 
     def bookmark(self, before_fetch: bool) -> Callable[[], dict[str, Any]]:
-        state = copy.copy(self._state)
+        state = copy.copy(self._loader._loader_state)
         state.latest = copy.copy(state.latest)
         return lambda: state.save(self._loader, before_fetch)
 
     def set_data_ranks(self, rank: int, world_size: int) -> None:
-        self._loader._worker_keeper.data_rank = rank
+        self._loader._data_rank = rank
 
     def end_epoch(self) -> None:
-        self._state.loaded = None
+        self._loader._loader_state.loaded = None
 
     def go_to_epoch(self, epoch: int) -> None:
         self.end_epoch()
         # Where no sampler has an epoch, the draws are keyed by the number of epochs begun.
-        key = self._state.draw_key or DrawKey(torch.initial_seed())
-        self._state.draw_key = DrawKey(key.seed, sampler_epoch=0, repeats=epoch - 1)
+        key = self._loader._loader_state.draw_key or DrawKey(torch.initial_seed())
+        self._loader._loader_state.draw_key = DrawKey(key.seed, sampler_epoch=0, repeats=epoch - 1)
 
     def seed_draws(self, seed: int) -> None:
-        self._state.draw_key = DrawKey(seed)
+        """Key the data set's random draws by `seed`, instead of one from torch's generator."""
+        self._loader._loader_state.draw_key = DrawKey(seed)

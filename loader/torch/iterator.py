@@ -1,27 +1,31 @@
 """One epoch of the drop-in DataLoader. It draws from torch's generators just when torch would."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils import data
+from torch.utils.data._utils.pin_memory import pin_memory
 
+from feedline.client.generator_states import global_state, set_global_state
 from feedline.client.ranks import running_distributed
 from feedline.errors import FeedlineWarning, SampleError, StateError
 from feedline.graph.random_keys import name_key
 from feedline.protocol.errors import scrub
-from feedline.torch import state as sampling
+from feedline.torch import samplers
 from feedline.torch.batches import (
     END,
     Batches,
+    FromWorkers,
     IndexedBatches,
     PinningThread,
     ReplicaBatches,
     can_pin,
-    pinned,
 )
-from feedline.torch.replicas import Replica
+from feedline.torch.job import Crash, Replica
 from feedline.torch.state import (
     AtFirstBatch,
     AtIter,
@@ -29,10 +33,8 @@ from feedline.torch.state import (
     EpochRecord,
     GeneratorStates,
     LoaderState,
-    SavedEpoch,
 )
-from feedline.torch.worker_setup import Crash
-from feedline.torch.workers import WorkerKeeper, Workers
+from feedline.torch.workers import Workers
 
 # These take nothing from the global generators once they have begun.
 _SELF_CONTAINED = {
@@ -46,10 +48,15 @@ _SELF_CONTAINED = {
 class EpochIterator:
     """The batches of one epoch: a new one, or the rest of the one in a loaded state."""
 
-    def __init__(self, loader: data.DataLoader, state: LoaderState, keeper: WorkerKeeper) -> None:
+    def __init__(
+        self,
+        loader: data.DataLoader,
+        state: LoaderState,
+        workers_for_epoch: Callable[[int], Workers],
+    ) -> None:
         self._loader = loader
         self._state = state
-        self._keeper = keeper
+        self._workers_for_epoch = workers_for_epoch
         self._is_finished = False
         self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
         # Set by torch's `len(loader)`, for an iterable data set.
@@ -69,7 +76,7 @@ class EpochIterator:
         if state.loaded:
             return
         # Frameworks call `set_epoch` after `iter`, so such a sampler waits for the first batch.
-        if loader.num_workers and sampling.sampler_epoch(loader) is None:
+        if loader.num_workers and samplers.sampler_epoch(loader) is None:
             self._begin()
 
     def __iter__(self) -> Self:
@@ -99,7 +106,7 @@ class EpochIterator:
         batches = self._batches or self._begin()
         self._record.position_before = self._record.position
         try:
-            batch = batches.next(self._loader.timeout or None)
+            batch = batches.next()
         except TimeoutError:
             if not self._loader.timeout:
                 raise
@@ -126,7 +133,7 @@ class EpochIterator:
         if self._promised is not None and batches.done > self._promised:
             self._warn_of_length(batches.done)
         # Without workers a batch is made on demand, so there is nothing to overlap.
-        return pinned(batch) if self._pins and not self._pinning else batch
+        return pin_memory(batch) if self._pins and not self._pinning else batch
 
     def close(self) -> None:
         self._is_finished = True
@@ -170,7 +177,7 @@ class EpochIterator:
         """The draws of torch's iterator when it is made. Returns the workers' base seed."""
         self._shared_seed = self._draw_shared_seed()
         self._indices = iter(self._loader._index_sampler)
-        return sampling.drawn_seed(self._loader)
+        return self._draw_seed()
 
     def _draw_for_reset(self, starts_workers: bool) -> None:
         """The draws that torch's iterator adds for each epoch if it has workers."""
@@ -178,10 +185,15 @@ class EpochIterator:
         if not starts_workers:  # new workers have the earlier seed already
             self._shared_seed = seed
 
+    def _draw_seed(self) -> int:
+        """A draw like those that torch makes for each iterator, which later draws depend on."""
+        seed = torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
+        return int(seed.item())
+
     def _draw_shared_seed(self) -> int:
         if not isinstance(self._loader.dataset, data.IterDataPipe):
             return 0
-        seed = [sampling.drawn_seed(self._loader)]
+        seed = [self._draw_seed()]
         if running_distributed():
             torch.distributed.broadcast_object_list(seed)
         return seed[0]
@@ -191,9 +203,12 @@ class EpochIterator:
         if isinstance(origin, AtIter):
             batches = self._begin_new(origin)
         # 0 is also what a sampler has that was never told its epoch.
-        elif sampling.sampler_epoch(self._loader) in (None, 0, origin.at_first_batch.sampler_epoch):
-            with sampling.globals_kept():
+        elif samplers.sampler_epoch(self._loader) in (None, 0, origin.at_first_batch.sampler_epoch):
+            kept = global_state()
+            try:
                 batches = self._resume(origin)
+            finally:
+                set_global_state(kept)
         else:  # the caller has chosen another epoch than the loaded one
             batches = self._begin_new(self._record_iter())
         self._batches, self._state.latest = batches, self._record
@@ -202,25 +217,25 @@ class EpochIterator:
     def _begin_new(self, at_iter: AtIter) -> Batches:
         sampler_epoch = self._follow_sampler_epoch()
         generators = GeneratorStates.record(self._loader)
-        workers = self._take_workers(at_iter.base_seed)
         last_key = self._state.draw_key or DrawKey(at_iter.base_seed)
-        self._state.draw_key = draw_key = last_key.following(sampler_epoch or 0)
-        batches = self._open(workers, at_iter, draw_key)
+        draw_key = last_key.following(sampler_epoch or 0)
+        batches, rank = self._open(at_iter, draw_key)
+        self._state.draw_key = draw_key
         batches.start()
-        at_first_batch = AtFirstBatch(generators, sampler_epoch, draw_key, workers.rank)
+        at_first_batch = AtFirstBatch(generators, sampler_epoch, draw_key, rank)
         self._record = EpochRecord(at_iter, at_first_batch, batches.position())
         return batches
 
-    def _resume(self, saved: SavedEpoch) -> Batches:
-        at_iter, at_first_batch, position = saved
+    def _resume(self, saved: EpochRecord) -> Batches:
+        at_iter, at_first_batch, position = saved.at_iter, saved.at_first_batch, saved.position
+        assert position
         # Should the resume fail, a state that is saved afterwards still has the loaded position.
-        self._state.latest = EpochRecord(*saved)
-        sampling.set_sampler_epoch(self._loader, at_first_batch.sampler_epoch)
+        self._state.latest = saved
+        samplers.set_sampler_epoch(self._loader, at_first_batch.sampler_epoch)
         self._replay_iter(at_iter)
         sampler_epoch = self._follow_sampler_epoch()
         at_first_batch.generators.restore(self._loader)
-        workers = self._take_workers(at_iter.base_seed)
-        batches, rank = self._open(workers, at_iter, at_first_batch.draw_key), workers.rank
+        batches, rank = self._open(at_iter, at_first_batch.draw_key)
         # Frameworks load rank 0's state on all ranks, whose indices differ from its.
         if not batches.go_to(position) and at_first_batch.rank == rank:
             raise StateError(
@@ -235,22 +250,18 @@ class EpochIterator:
 
     def _follow_sampler_epoch(self) -> int | None:
         """A sampler that has an epoch is opened again, since it may have been set after `iter`."""
-        epoch = sampling.sampler_epoch(self._loader)
+        epoch = samplers.sampler_epoch(self._loader)
         if epoch is not None:
             self._indices = iter(self._loader._index_sampler)
         return epoch
 
-    def _take_workers(self, base_seed: int) -> Workers:
+    def _open(self, at_iter: AtIter, draw_key: DrawKey) -> tuple[Batches, int]:
+        """The epoch's batches, and the rank by which their draws are keyed."""
         self._state.loaded = None  # an epoch has begun, so a loaded state is used up
-        self._workers = self._keeper.workers_for_epoch(self._loader, base_seed)
-        if self._loader.persistent_workers:
-            self._state.persistent_seed = base_seed
-        return self._workers
-
-    def _open(self, workers: Workers, at_iter: AtIter, draw_key: DrawKey) -> Batches:
+        self._workers = workers = self._workers_for_epoch(at_iter.base_seed)
+        self._pinning = PinningThread() if self._pins and workers.session else None
         loader = self._loader
-        if self._pins and workers.session:
-            self._pinning = PinningThread()
+        reader_of = partial(FromWorkers, self._pinning, loader.timeout or None)
         if self._is_iterable:
             replicas = at_iter.workers
             if replicas and not workers.session:
@@ -259,18 +270,16 @@ class EpochIterator:
                 )
             is_alone = replicas == loader.num_workers and not loader.address
             first = Replica(0, replicas, at_iter.base_seed, self._shared_seed, is_alone)
-            return ReplicaBatches(workers.job, workers.session, self._pinning, first)
+            return ReplicaBatches(workers, reader_of, first), workers.rank
         # A sampler that shares a generator with other code must be read just as far ahead as torch
         # would read it, or both would get other numbers.
-        is_self_contained = _SELF_CONTAINED.issuperset(map(type, sampling.samplers_of(loader)))
+        is_self_contained = _SELF_CONTAINED.issuperset(map(type, samplers.samplers_of(loader)))
         may_read_far = (
-            is_self_contained and not sampling.own_state(loader) and loader.prefetch_factor == 2
+            is_self_contained and not samplers.own_state(loader) and loader.prefetch_factor == 2
         )
         ahead = None if may_read_far else (loader.prefetch_factor or 2) * max(loader.num_workers, 1)
         key = name_key(*draw_key, workers.rank)
-        return IndexedBatches(
-            workers.job, workers.session, self._pinning, key, self._indices, ahead
-        )
+        return IndexedBatches(workers, reader_of, key, self._indices, ahead), workers.rank
 
 
 class WorkerCrashError(SampleError, RuntimeError):

@@ -3,75 +3,21 @@
 torch draws from its generators at two moments: in `iter(loader)`, and when the sampler gives its
 first index. A state records the generators at both, so that a resume can make the same draws again.
 The keys and the order of the fields in the JSON data are stored, and must not change.
-
-MERGED: What a sampler's order depends on, as JSON data, so that an epoch can be drawn again.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-import torch
-
-from feedline.client.generator_states import as_text, global_state, set_global_state, torch_state
+from feedline.client.generator_states import global_state, set_global_state
 from feedline.errors import StateError
 from feedline.state.sealing import sealed, unsealed
-
-_DEEPEST_NESTING = 8
-
-
-def samplers_of(loader: Any) -> list[Any]:
-    """The loader's index sampler and those that it wraps."""
-    found = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-    for _ in range(_DEEPEST_NESTING):
-        inner = getattr(found[-1], "batch_sampler", getattr(found[-1], "sampler", None))
-        found += [] if inner is None else [inner]
-    return found
-
-
-def sampler_epoch(loader: Any) -> int | None:
-    """What `set_epoch` was last given, if a sampler has that method."""
-    epochs = (getattr(s, "epoch", None) for s in samplers_of(loader) if hasattr(s, "set_epoch"))
-    return next((int(epoch) for epoch in epochs if epoch is not None), None)
-
-
-def set_sampler_epoch(loader: Any, epoch: int | None) -> None:
-    for sampler in samplers_of(loader):
-        if epoch is not None and hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
-
-
-def _generators(loader: Any) -> list[Any]:
-    held = (getattr(holder, "generator", None) for holder in (loader, *samplers_of(loader)))
-    return list({id(g): g for g in held if isinstance(g, torch.Generator)}.values())
-
-
-def own_state(loader: Any) -> list[str]:
-    """That of the generators which the loader and its samplers hold."""
-    return [as_text(generator.get_state()) for generator in _generators(loader)]
-
-
-def set_own_state(loader: Any, state: list[str]) -> None:
-    for generator, text in zip(_generators(loader), state, strict=False):
-        generator.set_state(torch_state(text))
-
-
-@contextlib.contextmanager
-def globals_kept() -> Iterator[None]:
-    state = global_state()
-    try:
-        yield
-    finally:
-        set_global_state(state)
-
-
-def drawn_seed(loader: Any) -> int:
-    """A draw like those that torch makes for each iterator, which later draws depend on."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
-
+from feedline.torch.samplers import own_state, set_own_state
 
 _LOADER = "feedline.torch.DataLoader"
+# The keys of the fields of `AtIter` and of `AtFirstBatch`.
+_AT_ITER = "at iter", "starts workers", "workers", "base seed"
+_AT_FIRST_BATCH = "at first batch", "sampler epoch", "draws", "rank"
 
 # Of a map-style data set: the batches done, and a checksum of their indices. Of an iterable one:
 # the replica whose turn it is, then the batches done by each.
@@ -126,48 +72,9 @@ class AtFirstBatch(NamedTuple):
     rank: int
 
 
-class SavedEpoch(NamedTuple):
-    """An unfinished epoch: all that its remaining batches depend on, besides the data set."""
-
-    at_iter: AtIter
-    at_first_batch: AtFirstBatch
-    position: Position
-
-    def to_json(self) -> dict[str, Any]:
-        at_iter, at_first_batch, position = self
-        origin = {
-            "at iter": at_iter.generators,
-            "starts workers": at_iter.starts_workers,
-            "workers": at_iter.workers,
-            "base seed": at_iter.base_seed,
-            "at first batch": at_first_batch.generators,
-            "sampler epoch": at_first_batch.sampler_epoch,
-            "draws": at_first_batch.draw_key,
-            "rank": at_first_batch.rank,
-        }
-        return {"origin": origin, "position": position}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Self:
-        origin = data["origin"]
-        at_iter = AtIter(
-            GeneratorStates(*origin["at iter"]),
-            origin["starts workers"],
-            origin["workers"],
-            origin["base seed"],
-        )
-        at_first_batch = AtFirstBatch(
-            GeneratorStates(*origin["at first batch"]),
-            origin["sampler epoch"],
-            DrawKey(*origin["draws"]),
-            origin["rank"],
-        )
-        return cls(at_iter, at_first_batch, data["position"])
-
-
 @dataclass
 class EpochRecord:
-    """How an epoch began, and how far its iterator has come."""
+    """How an epoch began and how far it has come: all that its rest needs, but the data set."""
 
     at_iter: AtIter
     at_first_batch: AtFirstBatch
@@ -176,8 +83,18 @@ class EpochRecord:
     # The position before the latest `next`. None until there has been one.
     position_before: Position | None = None
 
-    def saved_at(self, position: Position | None) -> SavedEpoch | None:
-        return None if position is None else SavedEpoch(self.at_iter, self.at_first_batch, position)
+    def to_json(self, before_fetch: bool) -> dict[str, Any] | None:
+        position = self.position_before if before_fetch else self.position
+        fields = zip(_AT_ITER + _AT_FIRST_BATCH, self.at_iter + self.at_first_batch, strict=True)
+        return None if position is None else {"origin": dict(fields), "position": position}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        generators, *rest = (data["origin"][key] for key in _AT_ITER)
+        at_iter = AtIter(GeneratorStates(*generators), *rest)
+        generators, epoch, draw_key, rank = (data["origin"][key] for key in _AT_FIRST_BATCH)
+        at_first_batch = AtFirstBatch(GeneratorStates(*generators), epoch, DrawKey(*draw_key), rank)
+        return cls(at_iter, at_first_batch, data["position"])
 
 
 @dataclass
@@ -189,21 +106,19 @@ class LoaderState:
     # The base seed with which the persistent workers were started.
     persistent_seed: int | None = None
     # The epoch of a loaded state, until an iterator goes on with it.
-    loaded: SavedEpoch | None = None
+    loaded: EpochRecord | None = None
     # The latest epoch. It outlives its iterator, so that a state can be saved after a `break`.
     latest: EpochRecord | None = None
 
     def save(self, loader: Any, before_fetch: bool = False) -> dict[str, Any]:
-        epoch, latest = self.loaded, self.latest
-        if latest and not epoch:
-            epoch = latest.saved_at(latest.position_before if before_fetch else latest.position)
+        epoch = self.loaded or self.latest
         return sealed(
             {
                 "loader": _LOADER,
                 "draws": self.draw_key,
                 "persistent seed": self.persistent_seed,
                 "generators": own_state(loader),
-                "epoch": epoch and epoch.to_json(),
+                "epoch": epoch and epoch.to_json(before_fetch and not self.loaded),
             }
         )
 
@@ -213,6 +128,6 @@ class LoaderState:
             raise StateError("This state is from a feedline.Loader. Load it into one of those.")
         self.draw_key = state["draws"] and DrawKey(*state["draws"])
         self.persistent_seed = state["persistent seed"] if loader.persistent_workers else None
-        self.loaded = state["epoch"] and SavedEpoch.from_json(state["epoch"])
+        self.loaded = state["epoch"] and EpochRecord.from_json(state["epoch"])
         self.latest = None
         set_own_state(loader, state["generators"])

@@ -7,8 +7,7 @@ from typing import Any
 from feedline.client.ranks import running_distributed
 from feedline.service.launch import Placement, start
 from feedline.service.session import Session
-from feedline.torch.job import TorchJob
-from feedline.torch.worker_setup import WorkerSetup
+from feedline.torch.job import TorchJob, WorkerSetup
 
 
 class Workers:
@@ -49,24 +48,10 @@ class Workers:
         if self.session:
             self._close()
 
-
-class WorkerKeeper:
-    """Starts workers for each epoch of a loader, or keeps them if they are persistent."""
-
-    def __init__(self, data_rank: int | None = None) -> None:
-        self.data_rank = data_rank
-        self._persistent: Workers | None = None
-
-    def workers_for_epoch(self, loader: Any, base_seed: int) -> Workers:
-        workers = self._persistent or Workers(loader, base_seed, self.data_rank)
-        if loader.persistent_workers:
-            self._persistent = workers
-        return workers
-
     def cancel_work(self) -> None:
         """Stop what persistent workers still do for an iterator that was dropped."""
-        if self._persistent and self._persistent.session:
-            for lane in list(self._persistent.session.lanes.values()):
+        if self.session:
+            for lane in list(self.session.lanes.values()):
                 lane.close()
 
 

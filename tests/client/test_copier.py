@@ -396,7 +396,7 @@ def test_the_drop_in_pins_ahead_in_another_thread(dataset, monkeypatch):
             raise MemoryError
         return -number
 
-    monkeypatch.setattr(pinning, "can_pin", lambda: True)
+    monkeypatch.setattr("feedline.torch.iterator.can_pin", lambda: True)
     monkeypatch.setattr(pinning, "pin_memory", pin_memory)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
