@@ -1,7 +1,4 @@
-"""`from feedline.transformers import Trainer`: the Transformers Trainer, on Feedline's workers.
-
-MERGED: Gathering an evaluation's results from all ranks, with each row once and no filler.
-"""
+"""`from feedline.transformers import Trainer`: the Transformers Trainer, on Feedline's workers."""
 
 import inspect
 from collections.abc import Callable
@@ -21,11 +18,14 @@ from feedline.client.loader import Loader
 from feedline.errors import ArgumentError, StateError
 from feedline.pipes.pipe import Pipe
 
+__all__ = ["Trainer"]
+
 
 class RealRows:
-    """In place of `gather_for_metrics`, which needs filler rows, so that a batch's loss has them.
+    """Gathers an evaluation's results from all ranks, with each row once and no filler.
 
-    Here the last batches are short instead. A rank gets a filler only if it would get nothing.
+    `gather_for_metrics` needs filler rows, so a batch's loss has them. Here the last batches are
+    short instead. A rank gets a filler only if it would get nothing.
     """
 
     def __init__(self, accelerator: Any, prepared: Prepared, gathers_objects: bool) -> None:
@@ -34,9 +34,6 @@ class RealRows:
         # Then a loss is repeated for all ranks' rows.
         self._is_split = accelerator.split_batches
         self._count = 0
-        loader: object = prepared.loader
-        assert isinstance(loader, Loader)
-        control_of(loader).set_short_step("spread")
 
     @property
     def _own(self) -> int:
@@ -76,9 +73,6 @@ class RealRows:
         padded[: len(own)] = own
         parts = accelerator.gather(padded).chunk(len(counts))
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
-
-
-__all__ = ["Trainer"]
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -172,8 +166,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return PackedOrOther(collator, only_stacks)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(dataloader, Prepared) or not isinstance(dataloader.loader, Loader):
+        loader: object = dataloader.loader if isinstance(dataloader, Prepared) else None
+        if not isinstance(loader, Loader):
             return super().evaluation_loop(dataloader, *arguments, **options)
+        control_of(loader).set_short_step("spread")
         rows = RealRows(self.accelerator, dataloader, self.args.eval_use_gather_object)
         theirs = self.gather_function
         self._real_rows, self.gather_function = rows, rows.gather

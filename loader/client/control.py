@@ -3,10 +3,8 @@
 Frameworks need more of a loader than a training loop does: they read a batch ahead, and count the
 epochs themselves. The adapters (Accelerate, Lightning, Transformers and the MXNet iterators) use a
 loader's public methods and `control_of(loader)`, and nothing else. `Control` is what
-`feedline.Loader` and `feedline.torch.DataLoader` both offer; `PipeControl` and `DropInControl` add
-what only one of them has. None of this is public, so any release may change it.
-
-MERGED: What adapters may do to a `Loader`, beyond its public methods.
+`feedline.Loader` and `feedline.torch.DataLoader` both offer; `PipeControl` and the drop-in's
+`DropInControl` add what only one of them has. None of this is public, so any release may change it.
 """
 
 from collections.abc import Callable
@@ -15,9 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import ShortStep
-from feedline.plan.plan import Plan
 from feedline.state import checkpoint
-from feedline.state.cursor import Cursor
 
 if TYPE_CHECKING:
     from feedline.client.loader import Loader
@@ -56,47 +52,6 @@ class Control(Protocol):
         """
 
 
-class PipeControl(Control, Protocol):
-    """What an adapter may ask of a `feedline.Loader`."""
-
-    @property
-    def batch_size(self) -> int:
-        """The samples in one rank's full batch."""
-
-    @property
-    def world_size(self) -> int:
-        """The number of ranks that share each step."""
-
-    @property
-    def with_info(self) -> bool:
-        """Whether the loader yields `(batch, info)`."""
-
-    @property
-    def open_epoch(self) -> int | None:
-        """The epoch that an iterator has begun and not finished."""
-
-    @property
-    def is_at_raised_take(self) -> bool:
-        """Whether a state was just loaded whose epoch a lower final `take` had ended."""
-
-    @property
-    def steps_behind(self) -> int:
-        """The epoch's steps that aren't left. A state may have counted steps of another size."""
-
-    def keep_steps(self) -> None:
-        """Have a skipped batch's step taken by filler, so that the epoch keeps its length."""
-
-    def set_short_step(self, policy: ShortStep) -> None:
-        """Choose how ranks share a short last step. Refused once the loader has started."""
-
-
-class DropInControl(Control, Protocol):
-    """What an adapter may ask of a `feedline.torch.DataLoader`."""
-
-    def seed_draws(self, seed: int) -> None:
-        """Key the data set's random draws by `seed`, instead of one from torch's generator."""
-
-
 C = TypeVar("C", bound=Control, covariant=True)
 
 
@@ -115,6 +70,11 @@ def is_controllable(loader: Any) -> bool:
     return callable(getattr(type(loader), "_control", None))
 
 
+def has_pipe(loader: Any) -> bool:
+    """Whether it is a `feedline.Loader`, for modules that can't import that class."""
+    return is_controllable(loader) and isinstance(control_of(loader), PipeControl)
+
+
 def has_length(loader: Any) -> bool:
     try:
         len(loader)
@@ -123,24 +83,13 @@ def has_length(loader: Any) -> bool:
     return True
 
 
-def steps_behind(plan: Plan, cursor: Cursor) -> int:
-    """The epoch's length less the steps that are left, or a lower number where that is unknown."""
-    if plan.rank_counting or (plan.counting and not plan.shards):
-        return cursor.steps  # a `take` after the split counts steps of any size
-    done = cursor.position.samples
-    if plan.shards:
-        return done // plan.settings.world_size
-    samples = plan.samples_in_pass(plan.epoch(cursor.epoch))
-    if samples is None:
-        return cursor.steps
-    return (plan.steps_for(samples) or 0) - (plan.steps_for(max(samples - done, 0)) or 0)
-
-
-class LoaderControl(PipeControl):
-    """A `Loader` as adapters see it."""
+class PipeControl(Control):
+    """What an adapter may ask of a `feedline.Loader`."""
 
     def __init__(self, loader: "Loader") -> None:
         self._loader = loader
+        # Whether the loader yields `(batch, info)`.
+        self.with_info = loader._with_info
 
     @property
     def has_state_by_rank(self) -> bool:
@@ -152,7 +101,20 @@ class LoaderControl(PipeControl):
 
     @property
     def steps_behind(self) -> int:
-        return steps_behind(self._loader._plan, self._loader._cursor)
+        """The epoch's length less the steps that are left, or a lower number where that is unknown.
+
+        A state may have counted steps of another size.
+        """
+        plan, cursor = self._loader._plan, self._loader._cursor
+        if plan.rank_counting or (plan.counting and not plan.shards):
+            return cursor.steps  # a `take` after the split counts steps of any size
+        done = cursor.position.samples
+        if plan.shards:
+            return done // plan.settings.world_size
+        samples = plan.samples_in_pass(plan.epoch(cursor.epoch))
+        if samples is None:
+            return cursor.steps
+        return (plan.steps_for(samples) or 0) - (plan.steps_for(max(samples - done, 0)) or 0)
 
     def bookmark(self, before_fetch: bool) -> Callable[[], dict[str, Any]]:
         loader = self._loader
@@ -179,26 +141,26 @@ class LoaderControl(PipeControl):
 
     @property
     def batch_size(self) -> int:
+        """The samples in one rank's full batch."""
         return self._loader._plan.batch_size
 
     @property
     def world_size(self) -> int:
+        """The number of ranks that share each step."""
         return self._loader._plan.settings.world_size
 
     @property
-    def with_info(self) -> bool:
-        return self._loader._with_info
-
-    @property
-    def open_epoch(self) -> int | None:
-        current = self._loader._epochs.current
-        return current.number if current else None
+    def has_open_epoch(self) -> bool:
+        """Whether an iterator has begun an epoch and not finished it."""
+        return self._loader._epochs.current is not None
 
     @property
     def is_at_raised_take(self) -> bool:
+        """Whether a state was just loaded whose epoch a lower final `take` had ended."""
         return self._loader._cursor.is_at_raised_take
 
     def keep_steps(self) -> None:
+        """Have a skipped batch's step taken by filler, so that the epoch keeps its length."""
         loader = self._loader
         if loader._on_error == "skip" and not loader._keeps_steps and has_length(loader):
             if loader._epochs.current:
@@ -208,6 +170,7 @@ class LoaderControl(PipeControl):
             loader._keeps_steps = True
 
     def set_short_step(self, policy: ShortStep) -> None:
+        """Choose how ranks share a short last step. Refused once the loader has started."""
         if policy != self._loader._short_step:
             self._plan_anew()
             self._loader._short_step = policy

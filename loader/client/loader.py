@@ -13,12 +13,13 @@ from typing import Any, Self, get_args
 
 from feedline import arguments
 from feedline.client import ranks
-from feedline.client.control import LoaderControl, PipeControl
-from feedline.client.device import copier
+from feedline.client.control import PipeControl
+from feedline.client.device import arrays
 from feedline.client.device.hand_over import HandOver, OnDevice
 from feedline.client.lightning import hooks
-from feedline.client.lightning.sampler import WithSampler
-from feedline.client.open_epochs import OpenEpochs, PipeChanges, require_same_lengths
+from feedline.client.lightning.sampler import LightningSampler
+from feedline.client.open_epochs import OpenEpochs
+from feedline.client.pipe_changes import PipeChanges, require_same_lengths
 from feedline.client.rank_check.check import RankCheck
 from feedline.client.stats import (
     BadSample,
@@ -53,7 +54,7 @@ from feedline.stream.split import Ending
 _REPORT_SECONDS = 1
 
 
-class Loader(WithSampler):
+class Loader:
     """Iterates over a pipe, one epoch each time, with the work done in other processes.
 
     The batches depend only on the pipe, `seed`, the epoch, `rank` and `world_size`.
@@ -93,7 +94,7 @@ class Loader(WithSampler):
         on_error: OnError = "raise",
         max_errors: int | float | None = 100,
         timeout: float | None = None,
-        output: copier.Output = "numpy",
+        output: arrays.Output = "numpy",
         device: Any = None,
         on_device: OnDevice | None = None,
         with_info: bool = False,
@@ -102,7 +103,6 @@ class Loader(WithSampler):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        super().__init__()
         (self._node,) = nodes_of("Loader", [pipe])
         self._placement = Placement.checked(
             workers, address, start_method, key, modules, cluster, share
@@ -127,6 +127,8 @@ class Loader(WithSampler):
         self._with_info = arguments.choice("Loader: with_info", with_info, (False, True))
 
         self.info: BatchInfo | None = None
+        # The two attributes of torch's DataLoader that frameworks look for.
+        self.sampler = self.batch_sampler = LightningSampler(self)
         self._short_step: ShortStep = "spread"
         self._keeps_steps = False
         self._bad = BadSamples(BadSample.of)
@@ -135,7 +137,6 @@ class Loader(WithSampler):
         self._epochs = OpenEpochs()
         # The graph in which a state of an earlier format finishes its epoch.
         self._earlier_order: Node | None = None
-        self._changes = PipeChanges()
         # What `set_epoch` was given while an epoch was being read.
         self._chosen: int | None = None
         self._urgencies = count()
@@ -176,7 +177,7 @@ class Loader(WithSampler):
     def _executor(self) -> Executor:
         began = time.perf_counter()
         self._meter.started_at = self._meter.started_at or began
-        self._changes.note_start(self._plan.graph, self._placement)
+        self._changes = PipeChanges(self._plan.graph, self._placement)
         placement = self._placement
         if self._plan.settings.as_written and isinstance(placement.share, str):
             # The clients of a named job may change to today's order at different times.
@@ -290,7 +291,7 @@ class Loader(WithSampler):
             self._end_epoch()
         if self._cursor.epoch >= self._epoch_count:
             return 0
-        if not self._epochs.has_begun:
+        if not (self._epochs.current or self._epochs.skip):
             self._prepare_epoch()
         epoch, start = self._epochs.begin_skip(), self._cursor
         if self._plan.stream or self._plan.shards:
@@ -378,21 +379,17 @@ class Loader(WithSampler):
         raise TypeError("A Loader can't be pickled. Save loader.state_dict() instead.")
 
     def _control(self) -> PipeControl:
-        return LoaderControl(self)
+        return PipeControl(self)
 
     def _require_open(self) -> None:
         if self._is_closed:
             raise FeedlineError(CLOSED) from None
 
-    @property
-    def _may_prefetch(self) -> bool:
-        return self._cursor.epoch + 1 < self._epoch_count and not self._plan.settings.as_written
-
     def _begin(self) -> Epoch:
         self._require_open()
         ranks.require_known(self._rank, self._world_size)
         self._find_ranks_again()
-        is_new = not self._epochs.is_after_skip
+        is_new = not self._epochs.skip
         if self._epochs.current:
             self._end_epoch()
         if self._cursor.epoch >= self._epoch_count:
@@ -406,6 +403,10 @@ class Loader(WithSampler):
         epoch, steps, position, remixes, *_ = cursor
         plan, urgency = self._plan.with_remixes(remixes), next(self._urgencies)
         return open_epoch(plan, self._runtime, self._executor, epoch, position, urgency, steps)
+
+    def _prefetch_epoch(self, number: int) -> None:
+        if number < self._epoch_count and not self._plan.settings.as_written:
+            self._epochs.prefetched = self._open(Cursor(number))
 
     def _end_epoch(self) -> None:
         cursor = self._cursor
@@ -450,8 +451,8 @@ class Loader(WithSampler):
             if type(value) is Failure:
                 raise sample_error(value, self._plan.graph.codes, self._plan.settings)
             if value is not LEFT_OUT:
-                if not self._epochs.prefetched and epoch.is_nearly_done and self._may_prefetch:
-                    self._epochs.prefetched = self._open(Cursor(epoch.number + 1))
+                if not self._epochs.prefetched and epoch.is_nearly_done:
+                    self._prefetch_epoch(epoch.number + 1)
                 steps = self._cursor.steps
                 value = self._hand_over.take(value, self._plan.settings, epoch.number, steps)
                 if self._hand_over.looks_ahead and (following := epoch.peek()):
@@ -498,13 +499,14 @@ class _Batches:
     def __next__(self) -> Any:
         if self._is_finished:
             raise StopIteration
-        began, meter = time.perf_counter(), self._loader._meter
+        loader = self._loader
+        began, meter = time.perf_counter(), loader._meter
         # The elapsed time must hold all of the time waited, the first call's preparations too.
         meter.started_at = meter.started_at or began
-        if self._loader._epochs.was_skipped_in(self._epoch) and not self._has_failed:
+        if loader._epochs.was_skipped_in(self._epoch) and not self._has_failed:
             self._epoch = None
-        self._epoch = self._epoch or self._loader._begin()
-        if self._has_failed or self._epoch is not self._loader._epochs.current:
+        self._epoch = self._epoch or loader._begin()
+        if self._has_failed or self._epoch is not loader._epochs.current:
             cause = (
                 "an error" if self._has_failed else "a later iterator, a loaded state or close()"
             )
@@ -513,10 +515,10 @@ class _Batches:
                 "on in this one, load a state_dict() from it first."
             )
         try:
-            batch = self._loader._next(self._epoch)
-            if (now := time.perf_counter()) >= self._loader._report_at:
+            batch = loader._next(self._epoch)
+            if (now := time.perf_counter()) >= loader._report_at:
                 meter.in_next, began = meter.in_next + now - began, now
-                self._loader._report(now)
+                loader._report(now)
             return batch
         except StopIteration:
             self._is_finished = True
@@ -524,7 +526,7 @@ class _Batches:
         except BaseException as error:
             self._has_failed = self._epoch.has_failed = True
             if isinstance(error, Exception):  # whatever `close` in another thread has caused
-                self._loader._require_open()
+                loader._require_open()
             raise
         finally:
             meter.in_next += time.perf_counter() - began

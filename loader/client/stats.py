@@ -1,7 +1,4 @@
-"""What `Loader.stats` returns, and the warning that it shows much repeated work.
-
-MERGED: What a loader tells of its batches. They are no tuples, so that fields can be added.
-"""
+"""What a loader tells of its batches and its time, in classes to which fields can be added."""
 
 import time
 import warnings
@@ -112,11 +109,8 @@ class Stats:
     inputs: dict[str, InputStats] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        rows = [
-            *self.operations.items(),
-            (f"transfer of {self.bytes / 1e6:,.1f} MB", self.transfer),
-        ]
-        rows.append(("other", self.other))
+        transfer = f"transfer of {self.bytes / 1e6:,.1f} MB"
+        rows = [*self.operations.items(), (transfer, self.transfer), ("other", self.other)]
         width, total = max(len(name) for name, _ in rows), sum(each for _, each in rows) or 1
         lines = [f"{'Work':{width}}   Seconds  ms/batch  Share"]
         for name, seconds in rows:

@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from feedline import lazy
-from feedline.client.device import copier
-from feedline.client.device.copier import Copier
-from feedline.client.device.cuda import Cuda
+from feedline.client.device import arrays
+from feedline.client.device.cuda import Copier, Cuda
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.contexts import Settings
 from feedline.graph.failure import Failure
@@ -21,10 +20,10 @@ OnDevice = Callable[[Any, Any], Any]
 class HandOver:
     """Converts batches, copies them to their device one step ahead, and calls `on_device`."""
 
-    def __init__(self, output: copier.Output, device: Any, on_device: OnDevice | None) -> None:
-        self._convert = copier.converter(output, device)
+    def __init__(self, output: arrays.Output, device: Any, on_device: OnDevice | None) -> None:
+        self._convert = arrays.converter(output, device)
         self._output = output
-        self._device = copier.torch_device(device) if output == "torch" else device
+        self._device = arrays.torch_device(device) if output == "torch" else device
         if on_device is not None and not callable(on_device):
             raise ArgumentError(
                 f"Loader: on_device must be a function of a batch and a generator, not "
@@ -41,7 +40,7 @@ class HandOver:
     def looks_ahead(self) -> bool:
         """Whether there is a copy to overlap with the training step."""
         if self._output == "jax":
-            return copier.jax_platform(self._device) != "cpu"
+            return arrays.jax_platform(self._device) != "cpu"
         return self._output == "torch" and self._device.type == "cuda"
 
     def feeds_gpu(self, is_before_fork: bool) -> bool:

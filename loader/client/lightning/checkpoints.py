@@ -61,18 +61,19 @@ def stateful_loaders(loop: Any) -> list[Any]:
 
 
 def own_loaders(loop: Any) -> list[Any]:
-    loaders = () if loop._combined_loader is None else loop._combined_loader.flattened
-    return [loader for loader in loaders if is_controllable(loader)]
+    return list(filter(is_controllable, stateful_loaders(loop)))
 
 
-def note_step_start(loop: Any) -> None:
-    """A checkpoint from an exception or a signal must give the untrained batch again."""
-    if own_loaders(loop):
-        trained = loop.epoch_loop.batch_progress.total.processed
-        _step_starts[loop] = _StepStart(trained, _bookmarks(loop))
-
-
-def note_step_end(loop: Any) -> None:
+def advance(theirs: Callable[[], None], epoch_loop: Any) -> None:
+    """One step. A checkpoint from an exception or a signal must give its untrained batch again."""
+    loop = epoch_loop.trainer.fit_loop
+    if bookmarks := _bookmarks(loop):
+        _step_starts[loop] = _StepStart(epoch_loop.batch_progress.total.processed, bookmarks)
+    try:
+        theirs()
+    except StopIteration:
+        _step_starts.pop(loop, None)
+        raise
     _step_starts.pop(loop, None)
 
 
@@ -96,7 +97,7 @@ def _own_part(loop: Any) -> _OwnPart:
     return _OwnPart(
         [bookmarks.get(place, loader.state_dict)() for place, loader in enumerate(loaders)],
         [place for place in bookmarks if control_of(loaders[place]).has_state_by_rank],
-        any(map(has_shards, loaders)),
+        any(control_of(loaders[place]).has_fixed_shards for place in bookmarks),
         is_last and not start,
         [place for place, has_ended in enumerate(cycled(loop)) if has_ended],
     )
@@ -104,26 +105,27 @@ def _own_part(loop: Any) -> _OwnPart:
 
 def cycled(loop: Any) -> list[bool]:
     """Lightning's own list of which loaders have ended. An epoch is over when all have."""
-    combined = loop._combined_loader
-    return getattr(combined._iterator, "_consumed", [])
+    return getattr(loop._combined_loader._iterator, "_consumed", [])
 
 
 def note_fit_start(loop: Any) -> None:
     _after_fit.pop(loop, None)
 
 
-def note_fit_end(loop: Any) -> None:
+def teardown(theirs: Callable[[], None], loop: Any) -> None:
     """Lightning drops the batch that it holds, and later its loaders, but may still save."""
     if own_loaders(loop) and loop._data_fetcher is not None:
         _after_fit[loop] = _own_part(loop)
-    note_step_end(loop)
+    _step_starts.pop(loop, None)
+    theirs()
 
 
-def save(loop: Any) -> list[State] | None:
-    """What replaces Lightning's list, if the loop has had a loader of ours. All ranks call it."""
+def on_save_checkpoint(theirs: Callable[[], State], loop: Any) -> State:
+    """Replaces Lightning's list, if the loop has had a loader of ours. All ranks call it."""
+    saved = theirs()
     part = _after_fit.get(loop) or (_own_part(loop) if own_loaders(loop) else None)
     if not part:
-        return None
+        return saved
     ranks = [(global_state(), [part.states[place] for place in part.differing])]
     # One rank alone may save after an exception, and mustn't wait for the others.
     must_gather = part.has_shards or not loop.trainer.interrupted
@@ -138,11 +140,7 @@ def save(loop: Any) -> list[State] | None:
         "length": loop.max_batches,
         "loaded_in": loop._last_train_dl_reload_epoch,
     }
-    return [*part.states, {_KEY: entry}]
-
-
-def has_shards(loader: Any) -> bool:
-    return is_controllable(loader) and control_of(loader).has_fixed_shards
+    return saved | {"combined_loader": [*part.states, {_KEY: entry}]}
 
 
 def take_loaded(loop: Any) -> Positions | None:

@@ -10,9 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from feedline.client.control import PipeControl, control_of, is_controllable
+from feedline.client.control import control_of, has_pipe, is_controllable
 from feedline.client.lightning import checkpoints, resume
-from feedline.client.lightning.sampler import WithSampler
 from feedline.client.ranks import running_distributed
 
 Method = Callable[..., Any]
@@ -25,7 +24,8 @@ def attach() -> None:
     """Wrap the methods of each Lightning that has been imported, once. It imports none."""
     for package in [name for name in _unattached if f"{name}.trainer.trainer" in sys.modules]:
         _unattached.remove(package)
-        for module, owner, name, wrapper in _WRAPPERS:
+        for path, wrapper in _WRAPPERS.items():
+            module, owner, name = path.rsplit(".", 2)
             cls = getattr(sys.modules.get(f"{package}.{module}"), owner, None)
             if method := getattr(cls, name, None):
                 setattr(cls, name, _wrapped(method, wrapper))
@@ -46,9 +46,8 @@ def _prepare_dataloader(theirs: "functools.partial[Any]", connector: Any) -> Any
         if world_size != trainer.world_size or not running_distributed():
             control_of(loader).set_data_ranks(rank, world_size)
     # Lightning doesn't validate after an epoch that ends short of its length.
-    if theirs.keywords.get("mode") == "train" and isinstance(loader, WithSampler):
-        control: PipeControl = control_of(loader)  # type: ignore[arg-type]
-        control.keep_steps()
+    if theirs.keywords.get("mode") == "train" and has_pipe(loader):
+        control_of(loader).keep_steps()
     return loader
 
 
@@ -67,52 +66,19 @@ def _run(theirs: Method, loop: Any) -> None:
     theirs()
 
 
-def _reset(theirs: Method, loop: Any) -> None:
-    resume.settle_epoch_end(loop)
-    theirs()
-
-
 def _on_run_start(theirs: Method, loop: Any) -> None:
     checkpoints.note_fit_start(loop)
     theirs()
     resume.finish(loop)
 
 
-def _on_save_checkpoint(theirs: Method, loop: Any) -> dict[str, Any]:
-    saved: dict[str, Any] = theirs()
-    if states := checkpoints.save(loop):
-        saved["combined_loader"] = states
-    return saved
-
-
-def _advance(theirs: Method, epoch_loop: Any) -> None:
-    loop = epoch_loop.trainer.fit_loop
-    checkpoints.note_step_start(loop)
-    try:
-        theirs()
-    except StopIteration:
-        checkpoints.note_step_end(loop)
-        raise
-    checkpoints.note_step_end(loop)
-
-
-def _teardown(theirs: Method, loop: Any) -> None:
-    checkpoints.note_fit_end(loop)
-    theirs()
-
-
-_WRAPPERS: list[tuple[str, str, str, Method]] = [
-    (
-        "trainer.connectors.data_connector",
-        "_DataConnector",
-        "_prepare_dataloader",
-        _prepare_dataloader,
-    ),
-    ("loops.fit_loop", "_FitLoop", "_load_combined_loader_states", _load_loader_states),
-    ("loops.fit_loop", "_FitLoop", "run", _run),
-    ("loops.fit_loop", "_FitLoop", "reset", _reset),
-    ("loops.fit_loop", "_FitLoop", "on_run_start", _on_run_start),
-    ("loops.fit_loop", "_FitLoop", "on_save_checkpoint", _on_save_checkpoint),
-    ("loops.fit_loop", "_FitLoop", "teardown", _teardown),
-    ("loops.training_epoch_loop", "_TrainingEpochLoop", "advance", _advance),
-]
+_WRAPPERS: dict[str, Method] = {
+    "trainer.connectors.data_connector._DataConnector._prepare_dataloader": _prepare_dataloader,
+    "loops.fit_loop._FitLoop._load_combined_loader_states": _load_loader_states,
+    "loops.fit_loop._FitLoop.run": _run,
+    "loops.fit_loop._FitLoop.reset": resume.reset,
+    "loops.fit_loop._FitLoop.on_run_start": _on_run_start,
+    "loops.fit_loop._FitLoop.on_save_checkpoint": checkpoints.on_save_checkpoint,
+    "loops.fit_loop._FitLoop.teardown": checkpoints.teardown,
+    "loops.training_epoch_loop._TrainingEpochLoop.advance": checkpoints.advance,
+}

@@ -5,14 +5,14 @@ epoch's count of batches into the next. So its counters are set here to one of t
 it handles rightly: within an epoch, or before one.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from feedline.client.control import Control, PipeControl, control_of, is_controllable
+from feedline.client.control import control_of, has_pipe, is_controllable
 from feedline.client.generator_states import set_global_state
 from feedline.client.lightning import checkpoints
 from feedline.client.lightning.checkpoints import Positions, State, own_loaders, stateful_loaders
-from feedline.client.lightning.sampler import WithSampler
 from feedline.errors import StateError
 from feedline.state import checkpoint
 from feedline.state.checkpoint import merge_states
@@ -36,20 +36,18 @@ _resumes: "WeakKeyDictionary[Any, _Resume]" = WeakKeyDictionary()
 
 
 def _pipe_loaders(loop: Any) -> list[Any]:
-    return [loader for loader in own_loaders(loop) if isinstance(loader, WithSampler)]
+    return [loader for loader in own_loaders(loop) if has_pipe(loader)]
 
 
 def _is_within_epoch(loader: Any) -> bool:
     state = loader.state_dict()
-    is_pipe = isinstance(loader, WithSampler)
-    return bool(checkpoint.opened(state)["steps"] if is_pipe else state["epoch"])
+    return bool(checkpoint.opened(state)["steps"] if has_pipe(loader) else state["epoch"])
 
 
 def enter_current_epoch(loop: Any) -> None:
     """Lightning may take a batch before it names the epoch. A position of the user's is kept."""
     for loader in _pipe_loaders(loop):
-        is_open = control_of(loader).open_epoch is not None
-        if is_open or not _is_within_epoch(loader):
+        if control_of(loader).has_open_epoch or not _is_within_epoch(loader):
             loader.set_epoch(loop.epoch_progress.current.processed)
 
 
@@ -66,7 +64,7 @@ def begin(loop: Any) -> bool:
     # Lightning doesn't mark the last batch of a loader that ends before its length or limit.
     if has_ended and trained and not any(map(_is_within_epoch, own_loaders(loop))):
         positions = positions._replace(is_over=True)
-    controls: list[PipeControl] = list(map(control_of, _pipe_loaders(loop)))
+    controls = [control_of(loader) for loader in _pipe_loaders(loop)]
     goes_on = any(control.is_at_raised_take for control in controls)
     is_between_epochs = not goes_on and (positions.is_over or not trained)
     has_open_end = is_between_epochs and positions.is_over and not has_ended
@@ -93,7 +91,7 @@ def _load(loop: Any, positions: Positions, is_needed: bool) -> dict[int, State]:
             continue
         states = positions.states[place]
         try:
-            must_merge = len(states) > 1 and checkpoints.has_shards(loader)
+            must_merge = len(states) > 1 and control_of(loader).has_fixed_shards
             state = merge_states(states) if must_merge else _own(loop, states)
             loader.load_state_dict(state)
             loaded[place] = state
@@ -136,19 +134,15 @@ def _go_before_epoch(loop: Any, epoch: int) -> None:
     loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
 
 
-def _validates_now(loop: Any) -> bool:
-    return bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
-
-
-def settle_epoch_end(loop: Any) -> None:
-    """For a checkpoint from after an epoch's last batch, but before the epoch's end."""
-    if not (resume := _resumes.get(loop)) or not resume.has_open_end:
-        return
-    validates = _validates_now(loop)
-    # From within its validation or after it, Lightning finishes the epoch without another batch.
-    if resume.is_from_step or not validates:
-        _go_before_epoch(loop, loop.epoch_progress.current.processed + 1)
-    _resumes[loop] = resume._replace(has_open_end=validates and resume.is_from_step)
+def reset(theirs: Callable[[], None], loop: Any) -> None:
+    """Settles a checkpoint from after an epoch's last batch, but before the epoch's end."""
+    if (resume := _resumes.get(loop)) and resume.has_open_end:
+        validates = bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
+        # From within its validation or after it, Lightning ends the epoch without another batch.
+        if resume.is_from_step or not validates:
+            _go_before_epoch(loop, loop.epoch_progress.current.processed + 1)
+        _resumes[loop] = resume._replace(has_open_end=validates and resume.is_from_step)
+    theirs()
 
 
 def _rewind(loop: Any, resume: _Resume, next_epoch: int) -> None:
@@ -157,12 +151,11 @@ def _rewind(loop: Any, resume: _Resume, next_epoch: int) -> None:
     for place, state in resume.loaded.items():
         loader = stateful_loaders(loop)[place]
         loader.load_state_dict(state)
-        control: Control = control_of(loader)
-        if not isinstance(loader, WithSampler):
+        if not has_pipe(loader):
             if resume.positions.is_over:
-                control.end_epoch()
+                control_of(loader).end_epoch()
         elif checkpoint.opened(state)["epoch"] >= next_epoch:  # it was cycled beside a longer one
-            control.go_to_epoch(next_epoch)
+            control_of(loader).go_to_epoch(next_epoch)
 
 
 def finish(loop: Any) -> None:
@@ -176,7 +169,7 @@ def finish(loop: Any) -> None:
     elif resume and (next_epoch := epoch + loop.restarting):
         _rewind(loop, resume, next_epoch)
     for loader in _pipe_loaders(loop):
-        is_placed = bool(resume) or control_of(loader).open_epoch is not None
+        is_placed = bool(resume) or control_of(loader).has_open_epoch
         loader.sampler.ignores_next_epoch = keeps_iterators and is_placed
     if not resume:
         return

@@ -3,14 +3,7 @@
 import weakref
 from typing import Any
 
-from feedline.client.control import PipeControl, control_of
-
-
-class WithSampler:
-    """Gives `Loader` the two attributes of torch's DataLoader that frameworks look for."""
-
-    def __init__(self) -> None:
-        self.sampler = self.batch_sampler = LightningSampler(self)
+from feedline.client.control import control_of
 
 
 class LightningSampler:
@@ -24,8 +17,7 @@ class LightningSampler:
 
     @property
     def batch_size(self) -> int:
-        control: PipeControl = control_of(self._loader)
-        return control.batch_size
+        return int(control_of(self._loader).batch_size)
 
     def set_epoch(self, epoch: int) -> None:
         is_ignored, self.ignores_next_epoch = self.ignores_next_epoch, False

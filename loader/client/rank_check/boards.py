@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +44,12 @@ def board_for(rank: int, world_size: int, group: Any) -> Board | None:
     """That of whatever has numbered these ranks, if anything has."""
     if distributed := ranks.running_distributed():
         members = distributed.get_process_group_ranks(group or distributed.group.WORLD)
-        return _GroupStore(members, max(len(members) // world_size, 1))
+        return _TorchStore(_group_store, digest(repr(members)), max(len(members) // world_size, 1))
     if (jax := ranks.running_jax()) and jax.process_count() == world_size:
         return _JaxStore()
     numbered = str(rank), str(world_size)
     if (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == numbered:
-        return _AgentStore() if _agent_store(launcher_run()) else _HostFiles()
+        return _TorchStore(_agent_store) if _agent_store() else _HostFiles()
     tasks = ranks.launchers_tasks()
     if tasks and (os.environ[tasks.number], os.environ[tasks.total]) == numbered:
         return _HostFiles()
@@ -58,10 +59,14 @@ def board_for(rank: int, world_size: int, group: Any) -> Board | None:
 class _TorchStore(Board):
     """With tensor parallelism, `copies` processes have each of the loader's ranks."""
 
-    copies = 1
+    def __init__(self, find_store: Callable[[], Any], scope: str = "", copies: int = 1) -> None:
+        # The store isn't kept, so that it ends with the process group.
+        self._find_store, self.scope, self.copies = find_store, scope, copies
 
-    @abstractmethod
-    def _store(self) -> Any: ...
+    def _store(self) -> Any:
+        if not (store := self._find_store()):
+            raise ConnectionError
+        return store
 
     def _key(self, key: str, seat: int | str) -> str:
         # torchrun's store outlives the processes that it restarts.
@@ -77,28 +82,14 @@ class _TorchStore(Board):
         return list(map(store.get, keys)) if store.check(keys) else []
 
 
-class _GroupStore(_TorchStore):
-    def __init__(self, members: list[int], copies: int) -> None:
-        self.scope, self.copies = digest(repr(members)), copies
-
-    def _store(self) -> Any:
-        # It isn't kept, so that it ends with the process group.
-        if not (distributed := ranks.running_distributed()):
-            raise ConnectionError
-        return distributed.distributed_c10d._get_default_store()
+def _group_store() -> Any:
+    distributed = ranks.running_distributed()
+    return distributed and distributed.distributed_c10d._get_default_store()
 
 
-class _AgentStore(_TorchStore):
+def _agent_store() -> Any:
     """torchrun's own, which is there without a process group."""
-
-    def _store(self) -> Any:
-        if not (store := _agent_store(launcher_run())):
-            raise ConnectionError
-        return store
-
-
-def _agent_store(run: str) -> Any:
-    is_served = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    is_served, run = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True", launcher_run()
     return _connected(run, os.getpid()) if is_served and run else None
 
 

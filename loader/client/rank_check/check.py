@@ -5,10 +5,9 @@ At its first batch a rank leaves a claim on a board, and compares it with its tw
 There is no collective, since only some ranks may read a loader. For the same reason loaders are
 paired by the lines that made them, and not by their count.
 
-MERGED: What a rank says of the stream that it takes its share from, and whether two ranks agree.
-
-Feedline's own operations and data must have equal descriptions. The user's objects may hold a
-rank, a device or a time that changes no sample, so where they differ, their first elements decide.
+A claim describes the stream. Feedline's own operations and data must have equal descriptions. The
+user's objects may hold a rank, a device or a time that changes no sample, so where they differ,
+their first elements decide.
 """
 
 import contextlib
@@ -20,11 +19,11 @@ import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import zip_longest
+from itertools import product, zip_longest
 from types import FrameType
 from typing import Any, TypedDict
 
-from feedline.client.rank_check.boards import Board, board_for
+from feedline.client.rank_check.boards import board_for
 from feedline.client.rank_check.first_elements import RANK_VARIABLES, Reading, Readings, differ
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.fingerprint.digests import difference, digest
@@ -200,15 +199,17 @@ class RankCheck:
         self.plan = plan
         self._place = _calling_lines()
         self._comparison: _Comparison | None = None
+        self._ranks: tuple[int, int] | None = None
         _unread[self._place].add(self)
 
     def begin(self, group: Any) -> None:
         """Before an epoch. Raises if the stream is refused."""
         plan = self.plan()
-        if self._comparison and self._comparison.is_for(plan):
-            return self._comparison.go_on(0)
+        ranks = plan.settings.rank, plan.settings.world_size
+        if ranks == self._ranks:
+            return self.poll()
         self.close()
-        self._comparison = _Comparison(plan, group, self._place)
+        self._comparison, self._ranks = _Comparison(plan, group, self._place), ranks
         is_alone = plan.settings.world_size == 1
         return self._comparison.go_on(_PATIENCE_ALONE_SECONDS if is_alone else _PATIENCE_SECONDS)
 
@@ -229,12 +230,10 @@ class _Comparison:
         self._place, self._began = place, time.monotonic()
         self._refusal: str | None = None
         self._readings: Readings | None = None
-        self._stop_reading: Callable[[], object] = lambda: None
         self._nodes = deciding_nodes(plan)
         self._neighbours: set[int] = set()
-        self._board: Board | None = None
-        if self._world_size > 1:
-            self._board = board_for(self._rank, self._world_size, group)
+        has_others = self._world_size > 1
+        self._board = board_for(self._rank, self._world_size, group) if has_others else None
         if self._board and len(claims := _claims[self._key(self._rank)]) < _MOST_CLAIMS:
             self._claim, self._number = claim_of(plan), len(claims)
             claims.append(self._claim)
@@ -245,13 +244,10 @@ class _Comparison:
         self._read(
             number
             for number, node in enumerate(self._nodes)
-            if (isinstance(node, IterableSource) and (self._world_size > 1 or node not in _steady))
+            if (isinstance(node, IterableSource) and (has_others or node not in _steady))
             # Ranks that run one after another can't ask each other for elements.
             or (self._board and not self._board.is_live and node.user_code)
         )
-
-    def is_for(self, plan: Plan) -> bool:
-        return (self._rank, self._world_size) == (plan.settings.rank, plan.settings.world_size)
 
     def go_on(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -297,12 +293,12 @@ class _Comparison:
         except OSError:  # there is no memory or process to spare
             self._note(dict.fromkeys(nodes, Reading([])))
             return False
-        self._stop_reading = weakref.finalize(self, _close, self._readings, os.getpid())
         return True
 
     def drop_readings(self) -> None:
-        self._stop_reading()
-        self._readings = None
+        readings, self._readings = self._readings, None
+        if readings:
+            readings.close()
 
     def _note(self, readings: dict[int, Reading]) -> None:
         self.drop_readings()
@@ -361,16 +357,8 @@ class _Comparison:
         for check in waiting:
             with contextlib.suppress(FeedlineError, ReferenceError):
                 others.append(claim_of(check.plan()))
-        pairs = [
-            *((self._claim, each) for each in their_claims),
-            *((each, theirs) for each in others),
-        ]
+        pairs = [*product([self._claim], their_claims), *product(others, [theirs])]
         return any(not disagreement(here, there, 1, 0) for here, there in pairs)
-
-
-def _close(readings: Readings, owner: int) -> None:
-    if os.getpid() == owner:
-        readings.close()
 
 
 def _fault(node: Node, reading: Reading) -> str | None:

@@ -10,9 +10,10 @@ import os
 import sys
 import time
 import warnings
+import weakref
 from collections.abc import Generator, Iterator, Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from feedline.client.ranks import TASKS
 from feedline.fingerprint.digests import digest, leaf
@@ -56,6 +57,7 @@ class Readings:
         self._file = open(system.anonymous_file("feedline-readings"), "r+b", 0)  # noqa: SIM115
         with warnings.catch_warnings(action="ignore"):  # of a fork beside threads
             self._child = ForkedChild("reader", _write, self._file.fileno(), nodes, other_rank)
+        self.close = weakref.finalize(self, _close, self._child, self._file, os.getpid())
 
     def result(self, deadline: float) -> dict[int, Reading] | None:
         """None if they aren't all there by that time."""
@@ -69,9 +71,11 @@ class Readings:
         }
         return {number: found.get(number, Reading([])) for number in self._numbers}
 
-    def close(self) -> None:
-        self._child.stop()
-        self._file.close()
+
+def _close(child: ForkedChild, file: BinaryIO, owner: int) -> None:
+    if os.getpid() == owner:
+        child.stop()
+        file.close()
 
 
 def _write(descriptor: int, nodes: Mapping[int, Node], other_rank: int | None) -> None:
