@@ -14,7 +14,7 @@ from benchmarks.gpu.report import Table, medians, noting_failure, spread
 from benchmarks.gpu.workloads import WORKLOADS
 from benchmarks.timing import cpu_seconds, family
 from feedline.cli.status import fetch_report
-from feedline.client.device.copier import map_arrays
+from feedline.client.device.arrays import map_arrays
 
 # Of the time of a measurement.
 _WARM_UP_SHARE, _BARE_SHARE = 0.5, 0.3
