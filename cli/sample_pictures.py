@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline import lazy
 from feedline.cli.media_fields import Array, Marks
 from feedline.transforms import Normalize
+from feedline.vision.images import pillow
 
 CELL, MARKED_CELL = 192, 320
 _FRAME, _MOST_FRAMES, _FRAME_GAP = 128, 8, 2
@@ -20,10 +20,6 @@ _GAP, _MARGIN = 6, 4
 _FONT_SIZE, _LINE, _LETTER, _MOST_LINES = 13, 16, 7, 3
 # The class that segmentation sets give to pixels that don't count.
 _IGNORED = 255
-
-
-def pillow(module: str = "Image") -> Any:
-    return lazy.require(f"PIL.{module}", "vision")
 
 
 def as_bytes(pictures: Sequence[Array], normalize: Normalize | None) -> list[Array]:

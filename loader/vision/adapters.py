@@ -10,7 +10,7 @@ import numpy as np
 from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.transforms.base import Fields, RandomTransform, globally_seeded, with_one_draw
-from feedline.transforms.companions import Path, field_at, has_only_labels, replaced
+from feedline.transforms.companions import Path, field_at, has_only_labels, is_pillow, replaced
 from feedline.transforms.compose import V2
 from feedline.vision import together
 from feedline.vision.images import Image, as_image, opencv
@@ -233,7 +233,7 @@ def _image(value: Any) -> Wrapped:
     is_flat = image.ndim == 2
 
     def back(result: Any) -> Image:
-        if hasattr(result, "getbands"):
+        if is_pillow(result):
             return as_image(result)
         planes = _array(result)
         return planes[0] if is_flat and planes.shape[:-2] == (1,) else _channels_last(planes)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline import arguments, lazy
+from feedline import arguments
 from feedline.errors import ArgumentError, DataError
 from feedline.transforms.base import TensorTransform, encoded_bytes
 from feedline.vision.image_file import ImageFile, check_size
-from feedline.vision.images import EXTENSIONS, Image, opencv
+from feedline.vision.images import EXTENSIONS, Image, decoded, opencv, pillow
 
 _BASELINE, _FRAMES = 0xC0, {0xC0, 0xC1, 0xC2}
 _SCAN, _RESTARTS, _EXIF = 0xDA, 0xDD, 0xE1
@@ -58,11 +58,6 @@ def opencv_header(data: bytes) -> Header | None:
     is_ordinary = header.channels != 4 and header.height and header.width
     # An end marker before the pixels is only a thumbnail's, and the file is truncated.
     return header if is_ordinary and data.rfind(_END) >= header.scan_at else None
-
-
-def decoded(data: bytes | bytearray, flags: int) -> Image | None:
-    image: Image | None = opencv().imdecode(np.frombuffer(data, np.uint8), flags)
-    return image
 
 
 def top_rows(data: bytes, header: Header, rows: int) -> Image | None:
@@ -117,12 +112,12 @@ class Decode(TensorTransform):
         return decoded(data, flags)
 
     def _with_pillow(self, data: bytes) -> Image:
-        pillow = lazy.require("PIL.Image", "vision")
+        unidentified = pillow().UnidentifiedImageError
         try:
             file = ImageFile(data, self._before_load)
         except (DataError, MemoryError):
             raise
-        except pillow.UnidentifiedImageError:
+        except unidentified:
             raise DataError(
                 f"the file begins with {data[:12]!r} and is no whole image in a format that Pillow "
                 "reads without another program. Replace or remove it."

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline import lazy
 from feedline.errors import DataError
-from feedline.vision.images import Image, opencv, readable_formats
+from feedline.vision.images import Image, decoded, opencv, opened, pillow
 
 # Above a 150-megapixel photograph, and below what Pillow takes for a decompression bomb.
 MOST_PIXELS = 175_000_000
@@ -64,13 +63,13 @@ class ImageFile:
         except DataError:
             raise
         except Exception as error:
-            is_unknown = isinstance(error, _pillow().UnidentifiedImageError)
+            is_unknown = isinstance(error, pillow().UnidentifiedImageError)
             if not self._load_without_metadata() and not (is_unknown and _is_deep_tiff(data)):
                 raise
         self.orientation = 1 if self._image is None else _orientation(self._image)
 
     def _load(self, data: bytes) -> None:
-        image = _pillow().open(io.BytesIO(data), formats=readable_formats())
+        image = opened(data)
         if self._before_load:
             self._before_load(image)
         if image.format == "PPM" and image.mode != "1" and image.tile[0][0].startswith("ppm"):
@@ -105,7 +104,7 @@ class ImageFile:
                 'imagehandler("unchanged"), and scale it with a map.'
             )
         if image.mode.startswith("I"):  # Pillow would clip 16 bits instead of scaling them
-            image = _pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image = pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode == "P":
             image = image.convert("RGBA")
         return _upright(image.convert(mode), self.orientation if turns else 1)
@@ -162,10 +161,10 @@ class ImageFile:
         return _is_deep_tiff(self._data) or (self._white or 0) > 255
 
     def _with_opencv(self) -> Image:
-        cv2, pixels = opencv(), None
+        pixels = None
         if _suits_opencv(self._data):
             data = _stripped(self._data, keeps_orientation=True)
-            pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+            pixels = decoded(data, opencv().IMREAD_UNCHANGED)
         if pixels is None or pixels.itemsize == 1:
             raise DataError(
                 "the image's samples of over 8 bits can't be decoded. If the file is whole, save "
@@ -177,8 +176,7 @@ class ImageFile:
             if self._data.startswith(PNG):
                 channels = _PNG_CHANNELS[self._data[25]]
             pixels = pixels[..., [0, 3] if channels == 2 else [2, 1, 0, 3][:channels]]
-        image: Image = pixels
-        return image
+        return pixels
 
 
 def _fits_16_bits(image: Any) -> bool:
@@ -186,16 +184,12 @@ def _fits_16_bits(image: Any) -> bool:
     return bool(least >= 0 and most <= 65535)
 
 
-def _pillow() -> Any:
-    return lazy.require("PIL.Image", "vision")
-
-
 def _tiff_tags(data: bytes) -> dict[int, Any]:
     """The tags that describe a TIFF's pixels. Empty for any other file."""
     if not data.startswith(TIFF):
         return {}
     try:
-        tags = lazy.require("PIL.TiffImagePlugin", "vision").ImageFileDirectory_v2(data[:8])
+        tags = pillow("TiffImagePlugin").ImageFileDirectory_v2(data[:8])
         file = io.BytesIO(_stripped(data, keeps_orientation=False))
         file.seek(tags.next)
         tags.load(file)
@@ -227,7 +221,7 @@ def _orientation(image: Any) -> int:
     try:
         if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
             # Like OpenCV, which decodes these as RGB, take no orientation from XMP.
-            exif = _pillow().Exif()
+            exif = pillow().Exif()
             exif.load(image.info.get("exif", b""))
         else:
             exif = image.getexif()
@@ -241,7 +235,7 @@ def _upright(image: Any, orientation: int) -> Any:
     """A Pillow image, turned. `exif_transpose` would also write the EXIF anew, which can fail."""
     if orientation == 1:
         return image
-    turned = image.transpose(_pillow().Transpose[_TURNS[orientation]])
+    turned = image.transpose(pillow().Transpose[_TURNS[orientation]])
     for name in ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"):
         turned.info.pop(name, None)  # or the next reader would turn it again
     return turned

@@ -33,45 +33,54 @@ def opencv() -> Any:
 
 
 @functools.cache
-def _pillow_with_plugins() -> Any:
-    """None if it isn't installed."""
+def pillow(module: str = "Image") -> Any:
+    return lazy.require(f"PIL.{module}", "vision")
+
+
+@functools.cache
+def _has_pillow() -> bool:
+    """The first call also loads its plugins."""
     try:
-        pillow = lazy.require("PIL.Image", "vision")
+        pillow().preinit()  # so that the usual formats are tried first
     except lazy.MissingExtraError:
-        return None
-    pillow.preinit()  # so that the usual formats are tried first
-    pillow.init()
-    return pillow
+        return False
+    pillow().init()
+    return True
 
 
 @functools.lru_cache(1)
 def _readable(extension_count: int) -> tuple[tuple[str, ...], frozenset[str]]:
     """The count is the cache's key, since a plugin such as pillow-heif may come at any time."""
-    pillow = _pillow_with_plugins()
-    formats = [name for name in pillow.ID if name not in _UNREAD_FORMATS]
-    formats.sort(key=lambda name: pillow.OPEN[name][1] is None)  # without a signature, it is slow
-    endings = frozenset(end[1:] for end, name in pillow.EXTENSION.items() if name in formats)
+    formats = [name for name in pillow().ID if name not in _UNREAD_FORMATS]
+    formats.sort(key=lambda name: pillow().OPEN[name][1] is None)  # without a signature, it is slow
+    endings = frozenset(end[1:] for end, name in pillow().EXTENSION.items() if name in formats)
     return tuple(formats), endings
 
 
-def readable_formats() -> tuple[str, ...]:
-    return _readable(len(pillow.EXTENSION))[0] if (pillow := _pillow_with_plugins()) else ()
-
-
 def readable_extensions() -> frozenset[str]:
-    pillow = _pillow_with_plugins()
-    return _readable(len(pillow.EXTENSION))[1] if pillow else frozenset()
+    return _readable(len(pillow().EXTENSION))[1] if _has_pillow() else frozenset()
+
+
+def opened(data: bytes) -> Any:
+    """A Pillow image of which only the header is read."""
+    formats = _readable(len(pillow().EXTENSION))[0] if _has_pillow() else ()
+    return pillow().open(io.BytesIO(data), formats=formats)
 
 
 def is_image_file(data: bytes) -> bool:
     """Whether it begins like one."""
-    if not (pillow := _pillow_with_plugins()):
+    if not _has_pillow():
         return False
     try:
-        pillow.open(io.BytesIO(data), formats=readable_formats())
+        opened(data)
     except Exception as error:  # any other than this one is from the reader of a damaged image
-        return not isinstance(error, pillow.UnidentifiedImageError)
+        return not isinstance(error, pillow().UnidentifiedImageError)
     return True
+
+
+def decoded(data: bytes | bytearray, flags: int) -> Image | None:
+    image: Image | None = opencv().imdecode(np.frombuffer(data, np.uint8), flags)
+    return image
 
 
 def as_image(value: Any) -> Image:
