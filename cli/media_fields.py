@@ -1,5 +1,6 @@
 """Telling by their shapes and names which of a sample's fields are media, or marks on an image."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import Ragged, vision
+from feedline.columns.values import is_tensor, to_array
 
 Sample = dict[str, Any]
 Array = NDArray[Any]
@@ -17,6 +19,7 @@ _MOST_CHANNELS = 8
 # Shorter vectors of floats are more likely to be embeddings.
 SHORTEST_SOUND, SHORTEST_NAMED_SOUND = 4097, 64
 MASK_WORDS = "mask|seg|label|target|annot"
+_PLANE_WORDS = "image|depth|spectro|mel(?![a-z])"
 _SIGNATURES = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8", re.DOTALL)
 
 
@@ -75,14 +78,11 @@ def is_named(name: str, words: str) -> bool:
 
 def as_array(value: Any) -> Array:
     """An empty one for what is no array."""
-    if hasattr(value, "bfloat16"):
-        value = value.detach().cpu()
-        value = value.float() if value.is_floating_point() else value
+    if is_tensor(value):
+        return to_array(value)
     if isinstance(value, list) or hasattr(value, "shape") or hasattr(value, "__array_interface__"):
-        try:
+        with contextlib.suppress(ValueError):  # a ragged list
             return np.asarray(value)
-        except ValueError:  # a ragged list
-            pass
     return np.empty(0, object)
 
 
@@ -91,9 +91,7 @@ def as_picture(name: str, value: Any) -> Array | None:
     if isinstance(value, bytes) and _SIGNATURES.match(value):
         return vision.Decode()(value)  # at its full size, which boxes refer to
     array = as_array(value)
-    is_plane = array.dtype in (np.uint8, np.uint16) or is_named(
-        name, "image|depth|spectro|mel(?![a-z])"
-    )
+    is_plane = array.dtype in (np.uint8, np.uint16) or is_named(name, _PLANE_WORDS)
     return _channels_last(array[..., None] if array.ndim == 2 and is_plane else array)
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import click
 from click.core import ParameterSource
-from rich.table import Table
+from rich.console import OverflowMethod
+from rich.table import Column, Table
 from rich.text import Text
 
 from feedline.client.loader import Loader
@@ -121,10 +122,13 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def table(rows: list[Row], if_empty: str = "") -> Table | str:
+def table(
+    rows: list[Row], if_empty: str = "", overflow: OverflowMethod = "ellipsis"
+) -> Table | str:
     if not rows:
         return if_empty
-    filled = Table(*rows[0], box=None, pad_edge=False)
+    columns = (Column(Text(plain(heading)), overflow=overflow) for heading in rows[0])
+    filled = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         filled.add_row(*(Text(plain(str(cell))) for cell in row.values()))
     return filled

@@ -11,12 +11,10 @@ from typing import Any, cast
 import click
 import numpy as np
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from feedline.cli import media_fields, sample_pictures
 from feedline.cli.media_fields import MASK_WORDS, Array, Sample, fields_of, is_named, rows_of
-from feedline.cli.options import PIPE_HELP, given, load_pipe, own_loader, plain
+from feedline.cli.options import PIPE_HELP, given, load_pipe, own_loader, table
 from feedline.client.loader import Loader
 from feedline.graph.graph import Graph
 from feedline.ops.maps import Call, Collate
@@ -189,9 +187,5 @@ def _described(value: Any) -> str:
 
 def _print_table(samples: list[Sample]) -> None:
     names = list(dict.fromkeys(name for sample in samples for name in sample))
-    table = Table(box=None, pad_edge=False)
-    for name in names:
-        table.add_column(Text(plain(name)), overflow="fold")
-    for sample in samples:
-        table.add_row(*(Text(_described(sample[name]) if name in sample else "") for name in names))
-    Console().print(table)
+    rows = [{n: _described(each[n]) if n in each else "" for n in names} for each in samples]
+    Console().print(table(rows, overflow="fold"))
