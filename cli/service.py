@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from feedline.cli import options
-from feedline.cli.status import Metrics, fetch_report
+from feedline.cli.status import Metrics
 from feedline.coordinator.server import Server
 from feedline.protocol import addresses, messages, sockets, system
 from feedline.protocol.addresses import Endpoint, write_key
@@ -106,7 +106,7 @@ def worker(endpoint: Endpoint, processes: int) -> None:
 @click.option("--pid", type=int, help="Which pool, if the host has several.")
 def scale(processes: int, endpoint: Endpoint, host: str, pid: int | None) -> None:
     """Give a pool PROCESSES workers for each job. Those that leave finish their tasks first."""
-    pools = [(pool["host"], pool["pid"]) for pool in fetch_report(endpoint)["pools"]]
+    pools = [(pool["host"], pool["pid"]) for pool in sockets.fetch_report(endpoint)["pools"]]
     chosen = [pool for pool in pools if pool[0] == host and pid in (None, pool[1])]
     if len(chosen) != 1:
         listed = ", ".join(f"--host {name} --pid {number}" for name, number in pools)

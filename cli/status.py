@@ -15,19 +15,14 @@ from rich.text import Text
 
 from feedline import lazy
 from feedline.cli.options import Row, connect, table
-from feedline.protocol import addresses, messages, sockets
+from feedline.protocol import addresses
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
+from feedline.protocol.sockets import fetch_report
 
 Report = dict[str, Any]
 # What gives the cells of a job's or a pool's row that only one of the commands shows.
 Figures = Callable[[Report], Row]
-
-
-def fetch_report(endpoint: Endpoint) -> Report:
-    answer = sockets.ask(endpoint, messages.AskStatus())
-    assert isinstance(answer, messages.Status)
-    return answer.report
 
 
 def fetch_all(endpoint: Endpoint) -> Report:

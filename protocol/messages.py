@@ -42,8 +42,8 @@ class OpenJob(NamedTuple):
     """
 
     job: str
-    graph: tuple[str, ...]
-    arena: str
+    graph: tuple[str, ...] = ()
+    arena: str = ""
     # A random number, by which a client that connects anew replaces its old connection.
     client: int = 0
     # For a shared job: the user's name for it, and the description of its pipe.

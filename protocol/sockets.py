@@ -150,6 +150,12 @@ def ask(endpoint: Endpoint, question: Message) -> Message:
     raise refusal(endpoint)
 
 
+def fetch_report(endpoint: Endpoint) -> dict[str, Any]:
+    answer = ask(endpoint, messages.AskStatus())
+    assert isinstance(answer, messages.Status)
+    return answer.report
+
+
 def refusal(endpoint: Endpoint) -> ServiceError:
     return ServiceError(
         f"The service at {endpoint} ends the connection at once, so the key {endpoint.key} is "

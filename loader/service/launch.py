@@ -22,7 +22,7 @@ from feedline.fingerprint import of_pipes
 from feedline.graph.contexts import Runtime
 from feedline.plan.job import PipeJob
 from feedline.plan.plan import Plan
-from feedline.protocol import addresses, messages, sockets, system
+from feedline.protocol import addresses, sockets, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
@@ -141,7 +141,7 @@ class RunningService(Service):
     ) -> None:
         """`require_open` raises if another thread has closed the loader."""
         _wait_for_service(endpoint, require_open)
-        sockets.ask(endpoint, messages.AskStatus())
+        sockets.fetch_report(endpoint)
         super().__init__(endpoint)
         self.bundle = bundle
         self._absent_seconds = 0.0
@@ -249,7 +249,7 @@ def launch(
 
 
 def _new_job() -> OpenJob:
-    return OpenJob(secrets.token_hex(6), (), "")
+    return OpenJob(secrets.token_hex(6))
 
 
 def _shared_job(plan: Plan, share: str | bool) -> OpenJob:
@@ -258,7 +258,7 @@ def _shared_job(plan: Plan, share: str | bool) -> OpenJob:
     owner = (share if isinstance(share, str) else launcher_run()).encode(errors="surrogatepass")
     name = hashlib.blake2b(owner + b"\0" + fingerprint, digest_size=8).hexdigest()
     shown = share if isinstance(share, str) else f"run-{name}"
-    return OpenJob(name, (), "", share=shown, fingerprint=fingerprint)
+    return OpenJob(name, share=shown, fingerprint=fingerprint)
 
 
 def start(

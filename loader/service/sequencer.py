@@ -66,7 +66,7 @@ class _SequencerSession(Session):
         # Set by every message, and by a new connection.
         self.has_news = False
         self._ready = ready
-        super().__init__(messages.OpenJob(ready.job, (), ""), codec, Service(endpoint))
+        super().__init__(messages.OpenJob(ready.job), codec, Service(endpoint))
 
     def wait(self, awaited: messages.Request, deadline: float | None = None) -> None:
         """It only tells the coordinator which lane is needed first."""

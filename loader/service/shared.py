@@ -71,7 +71,10 @@ class SharedService(Service):
 
     def scale(self, workers: int) -> None:
         self._workers = workers
-        while not (pools := self._pools()):
+        while True:
+            is_listening = addresses.is_listening(self.endpoint)
+            if is_listening and (pools := sockets.fetch_report(self.endpoint)["pools"]):
+                break
             time.sleep(_RETRY_SECONDS)
             self.after_silence(_RETRY_SECONDS, False)
         sockets.ask(self.endpoint, messages.Scale(workers, socket.gethostname(), pools[0]["pid"]))
@@ -84,12 +87,6 @@ class SharedService(Service):
         # Leaving this removes the files of a service that was killed.
         with contextlib.suppress(OSError), _holding(self._lock):
             pass
-
-    def _pools(self) -> Sequence[dict[str, int]]:
-        if not addresses.is_listening(self.endpoint):
-            return ()
-        answer = sockets.ask(self.endpoint, messages.AskStatus())
-        return answer.report["pools"] if isinstance(answer, messages.Status) else ()
 
     def _start(self) -> None:
         """Several loaders may do this at once. All their services but one then exit."""
