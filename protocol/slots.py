@@ -268,9 +268,10 @@ class Store:
         self._max_bytes = max_bytes
         self._descriptor = system.anonymous_file("feedline-cache")
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        wanted = system.free_memory() // 2 // system.count() if max_bytes is None else max_bytes
+        if max_bytes is None:
+            max_bytes = system.free_memory() // 2 // system.local_ranks()
         most = system.mappable_bytes()
-        self._room = min(wanted, most - most // 8)
+        self._room = min(max_bytes, most - most // 8)
         table_bytes = min(most - self._room, _LARGEST_TABLE_BYTES)
         self._start = max(table_bytes - table_bytes % ALIGNMENT, ALIGNMENT)
         self._most_records = self._start // _WORD.size - _FIRST_OFFSET

@@ -23,10 +23,10 @@ _MFD_CLOEXEC = 1
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 # The ranks on this host. Set for Feedline's own processes, which have no process group to ask.
-VARIABLE = "FEEDLINE_LOCAL_RANKS"
+LOCAL_RANKS_VARIABLE = "FEEDLINE_LOCAL_RANKS"
 # The innermost launcher comes first, since `srun` or `mpirun` may have started torchrun.
-_COUNTS = (
-    VARIABLE,
+_LOCAL_RANK_COUNTS = (
+    LOCAL_RANKS_VARIABLE,
     "LOCAL_WORLD_SIZE",  # torchrun, Accelerate, Ray Train
     "LOCAL_SIZE",  # DeepSpeed
     "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -177,14 +177,15 @@ def is_slurm_task() -> bool:
     return is_in_step and "SLURM_PTY_PORT" not in os.environ
 
 
-def count() -> int:
+def local_ranks() -> int:
     """The ranks on this host, by their launcher's word or else by their world."""
-    return next(filter(None, map(_number, _COUNTS)), 0) or _slurm_tasks() or _part_of_world()
+    stated = next(filter(None, map(_number, _LOCAL_RANK_COUNTS)), 0)
+    return stated or _slurm_tasks() or _part_of_world()
 
 
 def sharing_cpus() -> int:
     """How many ranks, with this one, may run on its CPUs. One that can't be seen may."""
-    ranks, own = count(), affinity()
+    ranks, own = local_ranks(), affinity()
     if ranks == 1 or len(own) == os.cpu_count():
         return ranks
     apart = sum(map(own.isdisjoint, _affinities_of_kin(ranks)))

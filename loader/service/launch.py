@@ -300,7 +300,7 @@ def start(
 
 def default_workers(is_shared: bool = False) -> int:
     """This rank's part of the CPUs, or all ranks'; of many, each training loop is left one."""
-    ranks = system.count()
+    ranks = system.local_ranks()
     of_all = min(len(system.affinity()) * ranks // system.sharing_cpus(), system.cpu_quota())
     cpus = of_all // ranks
     each = min(max(cpus - (cpus > 4), 1), _MOST_DEFAULT_WORKERS)

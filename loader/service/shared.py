@@ -161,7 +161,7 @@ class _Binding:
 def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
     """Run a coordinator and a pool until `WAKE`, unless another process does so already."""
     signal.signal(WAKE, lambda *_: sys.exit())
-    os.environ[system.VARIABLE] = "1"  # its caches serve all ranks, and so take all their room
+    os.environ[system.LOCAL_RANKS_VARIABLE] = "1"  # its caches serve all ranks, so take their room
     binding = _Binding()
     with contextlib.ExitStack() as stack:
         try:
