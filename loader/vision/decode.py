@@ -34,30 +34,27 @@ class Header(NamedTuple):
     is_top_down: bool
 
 
-def _read_header(data: bytes) -> Header | None:
-    """None for anything unusual. Pillow would take twenty times as long to tell."""
+def opencv_header(data: bytes) -> Header | None:
+    """None for what Pillow does better: other formats, CMYK, and saying what is wrong.
+
+    Pillow would take twenty times as long to tell.
+    """
     offset = 2 if data.startswith(b"\xff\xd8") else len(data)
     frame, markers = None, set()
     while offset + _SEGMENT.size <= len(data) and data[offset] == 0xFF:
         marker, length, first, height, width, channels = _SEGMENT.unpack_from(data, offset)
         if marker == _SCAN and frame:
             is_plain = _BASELINE in markers and markers.isdisjoint((_RESTARTS, _EXIF))
-            return Header(*frame, offset + 2 + length, is_plain and first == frame[2])
+            header = Header(*frame, offset + 2 + length, is_plain and first == frame[2])
+            check_size(header.height, header.width)
+            is_ordinary = header.channels != 4 and header.height and header.width
+            # An end marker before the pixels is only a thumbnail's, and the file is truncated.
+            return header if is_ordinary and data.rfind(_END) >= header.scan_at else None
         if marker in _FRAMES:
             frame = height, width, channels, offset + 5
         markers.add(marker)
         offset += 2 + length
     return None
-
-
-def opencv_header(data: bytes) -> Header | None:
-    """None for what Pillow does better: other formats, CMYK, and saying what is wrong."""
-    if (header := _read_header(data)) is None:
-        return None
-    check_size(header.height, header.width)
-    is_ordinary = header.channels != 4 and header.height and header.width
-    # An end marker before the pixels is only a thumbnail's, and the file is truncated.
-    return header if is_ordinary and data.rfind(_END) >= header.scan_at else None
 
 
 def top_rows(data: bytes, header: Header, rows: int) -> Image | None:
