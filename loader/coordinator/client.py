@@ -133,7 +133,7 @@ class LaneGroup:
         lane.close()
         self.runnable.pop(number, None)
         self.stream_lanes.pop(number, None)
-        del self._by_stage[lane.stage][number]
+        del self._by_stage[lane.request.stage][number]
         return lane
 
     def work_with_credit(self, workers: int) -> Iterator[tuple[LaneState, int]]:

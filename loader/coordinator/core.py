@@ -171,7 +171,8 @@ class Coordinator:
             case messages.Taken():
                 job.taken(client, message)
             case messages.Request():
-                job.request(client, message, frames)
+                server = job.sequencers if message.to_sequencer else job.dispatcher
+                server.request(client, message, frames)
             case messages.Result() if not client.opening:
                 job.result(client.peer, message, frames)
             case messages.Waiting(lane):

@@ -345,7 +345,7 @@ class Dispatcher:
         self.workers.refile(worker)
         task = messages.Task(
             lane=lane.number,
-            stage=lane.stage,
+            stage=lane.request.stage,
             start=work.start,
             stop=work.stop,
             skip=work.skip,

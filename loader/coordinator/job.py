@@ -8,7 +8,7 @@ from feedline.coordinator.client import ClientState
 from feedline.coordinator.dispatcher import Dispatcher, WorkerRecord
 from feedline.coordinator.sequencers import Sequencers
 from feedline.protocol import messages
-from feedline.protocol.messages import NOWHERE, SEQUENCER, Frame, Message, Request, Sender
+from feedline.protocol.messages import NOWHERE, SEQUENCER, Frame, Message, Sender
 
 _MOST_DEATHS_A_WORKER = 8
 PATIENCE_SECONDS = 60
@@ -83,10 +83,6 @@ class JobState:
         for client in self.clients.values():
             self._close_lanes_of(client)
         self._tell_loaders(messages.JobFailed(self.name, reason))
-
-    def request(self, client: ClientState, request: Request, frames: Sequence[Frame]) -> None:
-        server = self.sequencers if request.to_sequencer else self.dispatcher
-        server.request(client, request, frames)
 
     def taken(self, client: ClientState, message: messages.Taken) -> None:
         for slot in message.slots:

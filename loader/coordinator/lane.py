@@ -155,7 +155,6 @@ class LaneState:
         """`number` is the job's for the lane. `request` is its first, and has the client's."""
         self.number = number
         self.request = request
-        self.stage = request.stage
         self.priority = request.priority
         self.cost = cost
         self.pending: list[WorkRange] = []
@@ -164,7 +163,6 @@ class LaneState:
         self.charged_bytes = 0
         # The same stage's lane of the epoch before, whose parts count against this one's budget.
         self.follows: LaneState | None = None
-        self._prefetch = request.prefetch
         # Only the lanes before the split share a budget. Any other gets an unshared one, which has
         # no effect, since a budget applies only among many lanes.
         self._shared = shared if request.has_elements else SharedBudget()
@@ -194,7 +192,7 @@ class LaneState:
 
     def task_size(self, workers: int) -> int:
         bytes_each = max(self.cost.bytes_each, 1)
-        ahead = self._prefetch or int(BUDGET_BYTES / bytes_each)
+        ahead = self.request.prefetch or int(BUDGET_BYTES / bytes_each)
         room = ahead // (FEWEST_PARTS_A_WORKER * workers)
         return max(min(self.cost.task_size, room, int(self.part_bytes(workers) / bytes_each)), 1)
 
@@ -219,9 +217,9 @@ class LaneState:
         shared = self._shared
         if shared.applies and earlier and len(self._parts) >= shared.parts_for(self.number):
             return False
-        if self._prefetch:
+        if prefetch := self.request.prefetch:
             ahead = self._positions_ahead + self._positions_in_client
-            return not earlier or ahead + self.task_size(workers) <= self._prefetch
+            return not earlier or ahead + self.task_size(workers) <= prefetch
         parts, size, reserved = len(self._parts), self.charged_bytes, RESERVED_PARTS
         if self.follows and not self.follows.is_closed:
             parts, size = parts + len(self.follows._parts), size + self.follows.charged_bytes

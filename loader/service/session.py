@@ -118,7 +118,6 @@ class Session:
         )
         self.service = service
         self._numbers = count()
-        self._owner = os.getpid()
         self._failure: FeedlineError | None = None
         self._warned: set[str] = set()
         # `close` may come from another thread, and a ZeroMQ socket bears only one at a time.
@@ -180,7 +179,7 @@ class Session:
             ) from error
 
     def _require_owner(self) -> None:
-        if os.getpid() != self._owner:
+        if os.getpid() != self._opening.pid:
             raise ServiceError(
                 "This loader was started before this process was forked, and works only in the "
                 "parent. Make a new Loader here."
@@ -272,7 +271,7 @@ class Session:
                 self.send(messages.Probe())
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # a fork, which must leave its parent's job alone
+        if os.getpid() != self._opening.pid:  # a fork, which must leave its parent's job alone
             self.lanes.clear()
             return
         self._is_closed = True
