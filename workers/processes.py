@@ -65,7 +65,7 @@ class Child:
         return subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT, self._name, call],
             stdin=subprocess.DEVNULL,
-            env=os.environ | ONE_THREAD | {system.VARIABLE: str(system.count())},
+            env=os.environ | ONE_THREAD | {system.LOCAL_RANKS_VARIABLE: str(system.local_ranks())},
             pass_fds=descriptors,
             start_new_session=True,
         )
