@@ -1,7 +1,6 @@
 """The commands that run a service: `keygen`, `serve`, `worker` and `scale`."""
 
 import contextlib
-import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -17,8 +16,6 @@ from feedline.protocol.addresses import Endpoint, write_key
 from feedline.protocol.errors import ServiceError
 from feedline.workers.pool import Pool, run_pool
 from feedline.workers.processes import Child
-
-_log = logging.getLogger("feedline")
 
 
 @click.command()
@@ -73,8 +70,8 @@ def serve(bind: tuple[str, ...], key: str | None, workers: int, metrics: str | N
         def look_after() -> None:
             if exporter:
                 exporter.refresh()
-            if pool and (news := pool.revive()):
-                _log.warning("%s", news)
+            if pool:
+                pool.revive()
 
         server.run(look_after)
 

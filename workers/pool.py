@@ -74,8 +74,7 @@ class Pool:
                 link.send(messages.Probe())
             for name, job in [] if self._is_draining else list(self._jobs.items()):
                 try:
-                    if news := job.revive():
-                        _log.warning("%s", news)
+                    job.revive()
                 except ServiceError as error:
                     link.send(messages.JobFailed(name, f"On {socket.gethostname()}: {error}"))
                     self._jobs.pop(name).stop()

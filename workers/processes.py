@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from feedline.protocol.errors import ServiceError
 from feedline.workers import import_path, lifetime
 from feedline.workers.lifetime import ONE_THREAD, STOPPED_SECONDS, WAKE, exit_reason, run_tied
 
+_log = logging.getLogger("feedline")
 _EXIT_CHECK_SECONDS = 0.001
 _MOST_RESTARTS = 3
 # Deaths further apart than this are not "in a row".
@@ -78,15 +80,15 @@ class Child:
     def is_running(self) -> bool:
         return self._process.poll() is None
 
-    def revive(self) -> str | None:
-        """Start it again if it has ended, and say so. Gives up if it keeps ending."""
+    def revive(self) -> None:
+        """Start it again if it has ended, and log that. Gives up if it keeps ending."""
         is_news = self._process.returncode is None
         if (code := self._process.poll()) is not None:
             ended = f"Feedline's {self._name} {exit_reason(code)}"
         elif self._stays_stopped():
             ended = f"Feedline's {self._name} stayed stopped for {STOPPED_SECONDS} s"
         else:
-            return None
+            return
         if is_news:
             self._kill()
         if time.monotonic() - self._started_at > _HEALTHY_SECONDS:
@@ -98,7 +100,7 @@ class Child:
             )
         self._restarts += 1
         self._process, self._started_at = self._start(), time.monotonic()
-        return f"{ended}, and was started again."
+        _log.warning("%s, and was started again.", ended)
 
     def _stays_stopped(self) -> bool:
         if psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED:

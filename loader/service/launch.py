@@ -79,8 +79,7 @@ class OwnCoordinator(Service, ABC):
 
     def after_silence(self, seconds: float, is_connected: bool) -> None:
         for child in self._children:
-            if news := child.revive():
-                _log.warning("%s", news)
+            child.revive()
 
     def after_answer(self) -> None:
         for child in self._children:

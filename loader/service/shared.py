@@ -176,8 +176,7 @@ def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
 
         def look_after() -> None:
             binding.follow(server.loader_pids)
-            if news := pool.revive():
-                _log.warning("%s", news)
+            pool.revive()
 
         try:
             server.run(look_after)
