@@ -1,7 +1,6 @@
 """The commands that run a service: `keygen`, `serve`, `worker` and `scale`."""
 
 import contextlib
-import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -10,15 +9,13 @@ from typing import Any
 import click
 
 from feedline.cli import options
-from feedline.cli.status import Metrics, fetch_report
+from feedline.cli.status import Metrics
 from feedline.coordinator.server import Server
 from feedline.protocol import addresses, messages, sockets, system
 from feedline.protocol.addresses import Endpoint, write_key
 from feedline.protocol.errors import ServiceError
 from feedline.workers.pool import Pool, run_pool
 from feedline.workers.processes import Child
-
-_log = logging.getLogger("feedline")
 
 
 @click.command()
@@ -73,8 +70,8 @@ def serve(bind: tuple[str, ...], key: str | None, workers: int, metrics: str | N
         def look_after() -> None:
             if exporter:
                 exporter.refresh()
-            if pool and (news := pool.revive()):
-                _log.warning("%s", news)
+            if pool:
+                pool.revive()
 
         server.run(look_after)
 
@@ -106,7 +103,7 @@ def worker(endpoint: Endpoint, processes: int) -> None:
 @click.option("--pid", type=int, help="Which pool, if the host has several.")
 def scale(processes: int, endpoint: Endpoint, host: str, pid: int | None) -> None:
     """Give a pool PROCESSES workers for each job. Those that leave finish their tasks first."""
-    pools = [(pool["host"], pool["pid"]) for pool in fetch_report(endpoint)["pools"]]
+    pools = [(pool["host"], pool["pid"]) for pool in sockets.fetch_report(endpoint)["pools"]]
     chosen = [pool for pool in pools if pool[0] == host and pid in (None, pool[1])]
     if len(chosen) != 1:
         listed = ", ".join(f"--host {name} --pid {number}" for name, number in pools)

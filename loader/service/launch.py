@@ -22,7 +22,7 @@ from feedline.fingerprint import of_pipes
 from feedline.graph.contexts import Runtime
 from feedline.plan.job import PipeJob
 from feedline.plan.plan import Plan
-from feedline.protocol import addresses, messages, sockets, system
+from feedline.protocol import addresses, sockets, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
@@ -79,8 +79,7 @@ class OwnCoordinator(Service, ABC):
 
     def after_silence(self, seconds: float, is_connected: bool) -> None:
         for child in self._children:
-            if news := child.revive():
-                _log.warning("%s", news)
+            child.revive()
 
     def after_answer(self) -> None:
         for child in self._children:
@@ -141,7 +140,7 @@ class RunningService(Service):
     ) -> None:
         """`require_open` raises if another thread has closed the loader."""
         _wait_for_service(endpoint, require_open)
-        sockets.ask(endpoint, messages.AskStatus())
+        sockets.fetch_report(endpoint)
         super().__init__(endpoint)
         self.bundle = bundle
         self._absent_seconds = 0.0
@@ -249,7 +248,7 @@ def launch(
 
 
 def _new_job() -> OpenJob:
-    return OpenJob(secrets.token_hex(6), (), "")
+    return OpenJob(secrets.token_hex(6))
 
 
 def _shared_job(plan: Plan, share: str | bool) -> OpenJob:
@@ -258,7 +257,7 @@ def _shared_job(plan: Plan, share: str | bool) -> OpenJob:
     owner = (share if isinstance(share, str) else launcher_run()).encode(errors="surrogatepass")
     name = hashlib.blake2b(owner + b"\0" + fingerprint, digest_size=8).hexdigest()
     shown = share if isinstance(share, str) else f"run-{name}"
-    return OpenJob(name, (), "", share=shown, fingerprint=fingerprint)
+    return OpenJob(name, share=shown, fingerprint=fingerprint)
 
 
 def start(
@@ -300,7 +299,7 @@ def start(
 
 def default_workers(is_shared: bool = False) -> int:
     """This rank's part of the CPUs, or all ranks'; of many, each training loop is left one."""
-    ranks = system.count()
+    ranks = system.local_ranks()
     of_all = min(len(system.affinity()) * ranks // system.sharing_cpus(), system.cpu_quota())
     cpus = of_all // ranks
     each = min(max(cpus - (cpus > 4), 1), _MOST_DEFAULT_WORKERS)

@@ -71,7 +71,10 @@ class SharedService(Service):
 
     def scale(self, workers: int) -> None:
         self._workers = workers
-        while not (pools := self._pools()):
+        while True:
+            is_listening = addresses.is_listening(self.endpoint)
+            if is_listening and (pools := sockets.fetch_report(self.endpoint)["pools"]):
+                break
             time.sleep(_RETRY_SECONDS)
             self.after_silence(_RETRY_SECONDS, False)
         sockets.ask(self.endpoint, messages.Scale(workers, socket.gethostname(), pools[0]["pid"]))
@@ -84,12 +87,6 @@ class SharedService(Service):
         # Leaving this removes the files of a service that was killed.
         with contextlib.suppress(OSError), _holding(self._lock):
             pass
-
-    def _pools(self) -> Sequence[dict[str, int]]:
-        if not addresses.is_listening(self.endpoint):
-            return ()
-        answer = sockets.ask(self.endpoint, messages.AskStatus())
-        return answer.report["pools"] if isinstance(answer, messages.Status) else ()
 
     def _start(self) -> None:
         """Several loaders may do this at once. All their services but one then exit."""
@@ -164,7 +161,7 @@ class _Binding:
 def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
     """Run a coordinator and a pool until `WAKE`, unless another process does so already."""
     signal.signal(WAKE, lambda *_: sys.exit())
-    os.environ[system.VARIABLE] = "1"  # its caches serve all ranks, and so take all their room
+    os.environ[system.LOCAL_RANKS_VARIABLE] = "1"  # its caches serve all ranks, so take their room
     binding = _Binding()
     with contextlib.ExitStack() as stack:
         try:
@@ -179,8 +176,7 @@ def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
 
         def look_after() -> None:
             binding.follow(server.loader_pids)
-            if news := pool.revive():
-                _log.warning("%s", news)
+            pool.revive()
 
         try:
             server.run(look_after)
