@@ -18,6 +18,7 @@ from feedline.storage.options import StorageOptions as StorageOptions
 from feedline.storage.options import labelled as labelled
 from feedline.storage.patterns import Path as Path
 from feedline.storage.patterns import Paths as Paths
+from feedline.storage.patterns import as_listed as as_listed
 from feedline.storage.patterns import exists as exists
 from feedline.storage.patterns import expand as expand
 from feedline.storage.patterns import located as located

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import islice
+from typing import Any
 
 from feedline.errors import ArgumentError, DataError, UnreachableError
 from feedline.storage import threads, urls, versions
@@ -30,6 +31,13 @@ def located(owner: str, path: Path, options: StorageOptions = None) -> str:
     return _absolute(_as_text(owner, labelled(owner, path, options)))
 
 
+def as_listed(owner: str, paths: Paths, options: StorageOptions = None) -> list[str]:
+    """The paths and patterns as given, for a format that completes them before `matched`."""
+    given: Any = labelled(owner, paths, options)
+    several = given if isinstance(given, list | tuple) else [given]
+    return [_as_text(owner, path) for path in several]
+
+
 def expand(owner: str, paths: Paths, options: StorageOptions = None) -> list[str]:
     """The files that these name, with `{000..127}`, `{a,b}` and globs written out."""
     return [path for path, _ in matched(owner, labelled(owner, paths, options))]
@@ -40,8 +48,7 @@ def matched(owner: str, paths: Paths) -> list[tuple[str, str]]:
     versions.forget()
     # Each pattern without its braces, and the folder before them.
     patterns: list[tuple[str, str | None]] = []
-    for given in paths if isinstance(paths, list | tuple) else [paths]:
-        text = _as_text(owner, given)  # type: ignore[arg-type]
+    for text in as_listed(owner, paths):
         brace = _BRACES.search(text)
         if not brace or (not is_url(text) and os.path.isfile(_absolute(text))):
             patterns.append((text, None))

@@ -43,13 +43,13 @@ class Tokens(Pipe):
         overlap: int = 0,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        paths = files.labelled("Tokens", paths, storage_options)
+        listed = files.as_listed("Tokens", paths, storage_options)
         length = arguments.optional_integer("Tokens: length", length, 1)
         overlap = arguments.integer("Tokens: overlap", overlap)
         if overlap and (length is None or overlap >= length):
             raise ArgumentError(f"Tokens: overlap={overlap} needs a length that is greater.")
         flat_type = None if dtype is None else _integer_type(dtype)
-        found = files.each(partial(_opened, flat_type), _data_paths(paths))
+        found = files.each(partial(_opened, flat_type), _data_paths(listed))
         if length is None:
             samples: _TokenIndex = TokenDocuments([_with_documents(*pair) for pair in found])
         else:
@@ -70,16 +70,15 @@ def _with_suffix(path: str, old: str, new: str) -> str | None:
     return f"{name.removesuffix(old)}{new}{query}" if name.endswith(old) else None
 
 
-def _data_paths(paths: files.Paths) -> list[str]:
+def _data_paths(listed: list[str]) -> list[str]:
     """A Megatron pair may be named by its prefix, or by either file or both."""
 
-    def completed(given: Any) -> Any:
+    def completed(given: str) -> str:
         path = files.located("Tokens", given)
         may_be_prefix = not re.search(r"\.(bin|idx|npy)$|[*?{]", os.path.basename(path))
         is_prefix = may_be_prefix and not files.exists(path) and files.exists(f"{path}.idx")
         return f"{path}.idx" if is_prefix else given
 
-    listed = paths if isinstance(paths, list | tuple) else [paths]
     named = files.expand("Tokens", list(map(completed, listed)))
     known, data_paths = set(named), [_with_suffix(path, ".idx", ".bin") for path in named]
     return [data or path for path, data in zip(named, data_paths, strict=True) if data not in known]

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from feedline.columns.kinds import Table
 from feedline.datasets.blocks import BlockRows
@@ -39,37 +39,22 @@ class Arrow(BlockRows):
         *,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        paths = files.labelled("Arrow", paths, storage_options)
         columns = checked_columns("Arrow", columns)
-        matches = _matched(paths)
+        matches = _matched(files.as_listed("Arrow", paths, storage_options))
         layouts = files.each(partial(survey, {}), [path for path, _ in matches])
         schemas = [layout.schema for layout in layouts]
         damage = [batch.damage for x in layouts for batch in x.batches or () if batch.damage]
         common = CommonSchema("Arrow", matches, schemas, damage, columns)
-        fields = _wanted_fields(schemas, set(common.names))
-        reader = _Blocks([layout.part for layout in layouts], fields, common)
+        reader = _Blocks([layout.part for layout in layouts], common)
         if all(layout.is_mappable for layout in layouts):
-            super().__init__([], reader, Source(ArrowIndex(layouts, fields, common), "Arrow"))
+            super().__init__([], reader, Source(ArrowIndex(layouts, common), "Arrow"))
         else:
             blocks = [block for pair in enumerate(layouts) for block in _blocks(*pair)]
             super().__init__(blocks, reader)
 
 
-def _wanted_fields(schemas: list[Any], names: set[str]) -> list[list[int]]:
-    """For each file, the places of these columns. Files with one schema share the list."""
-    distinct = {id(schema): schema for schema in schemas if schema is not None}
-    places = {
-        key: [n for n, name in enumerate(schema.names) if name in names]
-        for key, schema in distinct.items()
-    }
-    return [places.get(id(schema), []) for schema in schemas]
-
-
-def _matched(paths: files.Paths) -> list[tuple[str, str]]:
-    listed: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
+def _matched(listed: list[str]) -> list[tuple[str, str]]:
     saved = files.each(_saved_files, [files.located("Arrow", path) for path in listed])
-    if not any(saved):
-        return files.matched("Arrow", paths)
     pairs = zip(saved, listed, strict=True)
     return files.matched("Arrow", [path for names, given in pairs for path in names or [given]])
 
@@ -146,9 +131,9 @@ def _row_count(message: ipc.Bytes) -> int:
 class _Blocks:
     """Reads the rows of a block, and holds one record batch at a time or `BLOCK_BYTES`."""
 
-    def __init__(self, parts: list[Part], fields: list[list[int]], common: CommonSchema) -> None:
+    def __init__(self, parts: list[Part], common: CommonSchema) -> None:
         self.__name__, self.has_only_numbers = "Arrow", common.has_only_numbers
-        self._parts, self._fields, self._common = parts, fields, common
+        self._parts, self._common = parts, common
         # Schemas and dictionaries, which many blocks of a file need.
         self._shared = Recent(_read_span, _SPANS_KEPT)
 
@@ -199,7 +184,7 @@ class _Blocks:
         place = f"{files.shown(self._parts[number].path)}, record batch at byte {offset:,}"
         try:
             with naming_damage(place, "Arrow"):
-                batch = ipc.decode_batch(schema, messages, self._fields[number])
+                batch = ipc.decode_batch(schema, messages, self._common.places[number])
                 batch.validate(full=True)
         except DataError as error:
             yield BadRow(error, _row_count(messages[-1]))

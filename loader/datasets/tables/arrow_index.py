@@ -40,12 +40,10 @@ _BASE, _ALL_MEMORY = 8, 1 << 59
 
 
 class ArrowIndex(Stacked, FromFiles):
-    """The rows of all files. `fields` are the places of the wanted columns in each file."""
+    """The rows of all files."""
 
-    def __init__(
-        self, layouts: list[Layout], fields: list[list[int]], common: CommonSchema
-    ) -> None:
-        self._parts, self._fields, self._common = [each.part for each in layouts], fields, common
+    def __init__(self, layouts: list[Layout], common: CommonSchema) -> None:
+        self._parts, self._common = [each.part for each in layouts], common
         self._file_list = file_list(part.path for part in self._parts)
         owned = [(n, batch) for n, each in enumerate(layouts) for batch in each.batches or ()]
         self._files = np.array([n for n, _ in owned], np.int64)
@@ -97,7 +95,7 @@ class ArrowIndex(Stacked, FromFiles):
         if (number := int(members[member])) in self._damage:
             raise DataError(self._damage[number])
         if (file := int(self._files[number])) not in mapped:
-            mapped.setdefault(file, _MappedFile(self._parts[file], self._fields[file]))
+            mapped.setdefault(file, _MappedFile(self._parts[file], self._common.places[file]))
         span = Span(*self._spans[number].tolist())
         batch = mapped[file].batch(span, self._dictionaries.get(number, ()))
         if len(batch) != self._firsts[number + 1] - self._firsts[number]:

@@ -280,21 +280,15 @@ def survey(schemas: dict[bytes, Any], path: str) -> Layout:
 def _with_schema(part: Part) -> tuple[Part, bytes]:
     path, length = part.path, part.length
     head = files.read(path, 0, min(length, _USUAL_HEADER_BYTES))
-
-    def read(offset: int, size: int) -> bytes:
-        size = max(min(size, length - offset), 0)
-        is_in_head = offset + size <= len(head)
-        return head[offset:][:size] if is_in_head else files.read(path, offset, size)
-
     start = STREAM_START if head.startswith(MAGIC) else 0
     if start and length > start + END_BYTES:
-        tail = read(max(length - _USUAL_HEADER_BYTES, 0), _USUAL_HEADER_BYTES)
+        tail = head if length == len(head) else files.read(path, length - len(head), len(head))
         if tail.endswith(MAGIC):
             size = int.from_bytes(tail[-END_BYTES:][:4], "little")
             within("the footer", size, min(LONGEST_HEADER, length - END_BYTES))
             span = Span(length - END_BYTES - size, size)
             is_in_tail = size + END_BYTES <= len(tail)
-            footer = tail[-END_BYTES - size : -END_BYTES] if is_in_tail else read(*span)
+            footer = tail[-END_BYTES - size : -END_BYTES] if is_in_tail else files.read(path, *span)
             return Part(path, length, span, True), footer
     if head.startswith((b"FEA1", b"PAR1", b"{")):
         raise DataError(
@@ -305,8 +299,9 @@ def _with_schema(part: Part) -> tuple[Part, bytes]:
 
     def read_next(size: int) -> bytes:
         nonlocal offset
-        offset += size
-        return read(offset - size, size)
+        first, offset = offset, min(offset + size, length)
+        is_in_head = offset <= len(head)
+        return head[first:offset] if is_in_head else files.read(path, first, offset - first)
 
     header = read_header(read_next)
     if header is None or header.kind != SCHEMA:

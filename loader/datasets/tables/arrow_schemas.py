@@ -63,6 +63,10 @@ class CommonSchema:
         stored = dict.fromkeys(name for _, schema in parts for name in schema.names)
         offered = stored | dict.fromkeys(key for folder in self.folders for key in folder)
         self.names = list(dict.fromkeys(chosen(parts[0][0], list(offered), columns)))
+        # For each file, where it has these columns. Files with one schema share the list.
+        wanted = set(self.names)
+        places = {id(s): [n for n, name in enumerate(s.names) if name in wanted] for _, s in parts}
+        self.places = [places.get(id(schema), []) for schema in schemas]
         fields = [
             _common_field(name, parts) if name in stored else _folder_field(name, self.folders)
             for name in self.names

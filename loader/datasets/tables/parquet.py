@@ -48,9 +48,8 @@ class Parquet(BlockRows):
         *,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        paths = files.labelled("Parquet", paths, storage_options)
         columns = checked_columns("Parquet", columns)
-        matches = _matched(paths)
+        matches = _matched(files.as_listed("Parquet", paths, storage_options))
         surveys = files.each(partial(_survey, {}), [path for path, _ in matches])
         parts, sizes, schemas = zip(*surveys, strict=True)
         damage = [part.damage for part in parts if part.damage]
@@ -59,13 +58,12 @@ class Parquet(BlockRows):
         super().__init__(groups, _RowGroups(parts, sizes, common))
 
 
-def _matched(paths: files.Paths) -> list[tuple[str, str]]:
+def _matched(listed: list[str]) -> list[tuple[str, str]]:
     """As in pyarrow, a folder stands for the files below it, but for such as Spark's `_SUCCESS`."""
-    listed: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
     texts = [files.located("Parquet", path) for path in listed]
     folders = {text.rstrip("/") for text in texts if text.endswith("/") or os.path.isdir(text)}
     if not folders:
-        return files.matched("Parquet", paths)
+        return files.matched("Parquet", listed)
     patterns = [f"{x.rstrip('/')}/**/[!_]*" if x.rstrip("/") in folders else x for x in texts]
     matches = files.matched("Parquet", patterns)
     visible = [(p, at) for p, at in matches if at not in folders or "/_" not in p[len(at) :]]
