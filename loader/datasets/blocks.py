@@ -15,7 +15,7 @@ import numpy as np
 
 from feedline.columns.kinds import Objects, Table, joined, unstack
 from feedline.columns.values import weigh
-from feedline.datasets.file_sources import files_of_blocks
+from feedline.datasets.file_sources import file_list
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.contexts import EpochContext
 from feedline.graph.failure import BadRow, OutputError, may_differ_by_host
@@ -26,7 +26,7 @@ from feedline.graph.random_keys import Indices
 from feedline.graph.user_context import skips_any_failure
 from feedline.ops.sampling import USUAL_BUFFER, Shuffle, ShuffleOptions
 from feedline.ops.sharding import BlockReader, ShardingFilter
-from feedline.ops.sources import source_node
+from feedline.ops.sources import FileList, source_node
 from feedline.ops.zipping import Zip
 from feedline.pipes.pipe import Pipe
 from feedline.storage import files
@@ -55,9 +55,10 @@ class BlockRows(Pipe):
     """
 
     def __init__(self, blocks: Sequence[Any], read: Read, indexed: Node | None = None) -> None:
-        listing = source_node(listed := list(blocks))
-        listing.files = None if indexed else files_of_blocks(listed, read)
-        super().__init__(indexed or _Rows(listing, read, _Blocks(listed, read)))
+        known = _Blocks(list(blocks), read)
+        listing = source_node(known.listed)
+        listing.files = None if indexed else known.files()
+        super().__init__(indexed or _Rows(listing, read, known))
 
     def shuffle(
         self,
@@ -147,11 +148,21 @@ class _Blocks:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Blocks, (self.listed, self._read)
 
+    def files(self) -> FileList | None:
+        if not getattr(self._read, "lists_files", True):
+            return None
+        paths = [path for path, _ in groupby(self._start_of(block)[0] for block in self.listed)]
+        return None if None in paths else file_list(paths)
+
     def start(self, number: int) -> tuple[str | None, int | None]:
         """The block's file and its first row, as far as they are known without reading."""
-        block, start_of = self.listed[number], getattr(self._read, "start_of", None)
-        path, row = start_of(block) if start_of else (block if type(block) is str else None, 0)
+        path, row = self._start_of(self.listed[number])
         return path and files.shown(path), row
+
+    def _start_of(self, block: Any) -> Any:
+        if hasattr(self._read, "start_of"):
+            return self._read.start_of(block)
+        return block if isinstance(block, str) else None, 0
 
     def counted_start(self, number: int) -> tuple[str | None, int]:
         """If need be, it counts the rows of the file's earlier blocks, once."""

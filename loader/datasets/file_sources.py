@@ -8,7 +8,6 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgpack
@@ -22,6 +21,7 @@ from feedline.storage import files, options, versions
 T = TypeVar("T")
 # So many names of columns are shown in a message.
 _LISTED = 200
+LONGEST_VARINT = 10
 
 
 def file_list(paths: Iterable[str]) -> FileList:
@@ -29,15 +29,6 @@ def file_list(paths: Iterable[str]) -> FileList:
     paths = list(paths)
     shown = list(map(files.shown, paths))
     return FileList(shown, list(map(_size, paths)), options.carriers(paths))
-
-
-def files_of_blocks(blocks: Sequence[Any], read: Any) -> FileList | None:
-    if not getattr(read, "lists_files", True):
-        return None
-    start_of = getattr(read, "start_of", None)
-    paths = [start_of(block)[0] for block in blocks] if start_of else blocks
-    are_paths = all(isinstance(path, str) for path in paths)
-    return file_list(path for path, _ in groupby(paths)) if are_paths else None
 
 
 def _size(path: str) -> int | None:
@@ -70,6 +61,16 @@ def chosen(path: str, names: Sequence[str], columns: list[str] | None) -> list[s
     if missing := [name for name in columns or () if name not in known]:
         raise DataError(f"{files.shown(path)} has {listed(names)}, not {missing}. Check columns=.")
     return list(columns or names)
+
+
+def varint(data: bytes, at: int, stop: int) -> tuple[int, int]:
+    """A number that is stored seven bits a byte, the lowest first, and the offset after it."""
+    number = 0
+    for count, byte in enumerate(data[at : min(at + LONGEST_VARINT, stop)]):
+        number |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return number, at + count + 1
+    raise ValueError("a number is cut short or too long")
 
 
 class Recent(Generic[T]):

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline import lazy
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import IndexedFiles, checked_columns
+from feedline.datasets.file_sources import IndexedFiles, checked_columns, varint
 from feedline.datasets.records.mds_index import UNPACKED_WHOLE, Shard, read_index
 from feedline.errors import DataError
 from feedline.graph.failure import BadRow
@@ -168,21 +168,15 @@ def _unpacked(shard: Shard, file: BinaryIO) -> BinaryIO:
         problem = f"a {shard.compression} shard of {shard.size:,} bytes is over the limit of 1 GiB."
         raise shard.fault(0, f"{problem} Write smaller shards, or use zstd.")
     arrow, data = lazy.require("pyarrow", "tables"), file.read()
-    # Arrow doesn't say how much it wrote, and would leave the rest as it found it.
-    if shard.compression == "snappy" and not data.startswith(_varint(shard.size)):
-        raise shard.damaged(0, f"the shard doesn't unpack to {shard.size:,} bytes")
     try:
         if shard.compression == "snappy":
+            # Arrow doesn't say how much it wrote, and would leave the rest as it found it.
+            if varint(data, 0, len(data))[0] != shard.size:
+                raise ValueError(f"the shard doesn't unpack to {shard.size:,} bytes")
             return io.BytesIO(arrow.decompress(data, shard.size, "snappy", asbytes=True))
         stream = arrow.CompressedInputStream(arrow.BufferReader(data), "brotli")
         return io.BytesIO(compression.read_up_to(stream, shard.size + 1))
-    except (OSError, arrow.ArrowInvalid) as error:
+    except (OSError, ValueError) as error:
         reason = str(error).rstrip(".")
     # With no cause, since an OSError would put the blame on this host.
     raise shard.damaged(0, f"the {shard.compression} data is cut short or damaged ({reason})")
-
-
-def _varint(number: int) -> bytes:
-    if number < 0x80:
-        return bytes([number])
-    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

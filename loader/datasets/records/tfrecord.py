@@ -18,7 +18,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import RestIsLost, Scan, ScannedIndex, checked_columns, scanned
+from feedline.datasets.file_sources import (
+    LONGEST_VARINT,
+    RestIsLost,
+    Scan,
+    ScannedIndex,
+    checked_columns,
+    scanned,
+    varint,
+)
 from feedline.errors import DataError, FeedlineWarning
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
@@ -37,7 +45,6 @@ _BYTES, _FLOATS, _INTEGERS = _FIRST, _SECOND, _THIRD
 _UNPACKED = {_BYTES: _FIRST, _INTEGERS: 0x08, _FLOATS: 0x0D}
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_LONGEST_VARINT = 10
 # Up to this many bytes of integers, a loop is quicker than NumPy.
 _FEW_BYTES = 96
 MOST_FIELDS, MOST_INTEGER_BYTES = 4_000_000, 64 << 20
@@ -255,16 +262,6 @@ def parse(data: bytes, names: Collection[str] | None = None) -> dict[str, Any]:
     return features
 
 
-def _varint(data: bytes, at: int, stop: int) -> tuple[int, int]:
-    """A number, and the offset after it."""
-    number = 0
-    for count, byte in enumerate(data[at : min(at + _LONGEST_VARINT, stop)]):
-        number |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return number, at + count + 1
-    raise ValueError("a number is cut short or too long")
-
-
 def _fields(record: _Record, spans: Iterable[Span]) -> list[tuple[int, Span]]:
     """The tag and the value of each field in these parts of one message."""
     data, left, fields = record.data, record.fields_left, []
@@ -272,16 +269,16 @@ def _fields(record: _Record, spans: Iterable[Span]) -> list[tuple[int, Span]]:
         while at < stop:
             tag, start = data[at], at + 1
             if tag >= 0x80:
-                tag, start = _varint(data, at, stop)
+                tag, start = varint(data, at, stop)
             kind = tag & 7
             if kind == _DELIMITED:
                 if start < stop and (size := data[start]) < 0x80:
                     start += 1
                 else:
-                    size, start = _varint(data, start, stop)
+                    size, start = varint(data, start, stop)
                 at = start + size
             elif kind == _VARINT:
-                _, at = _varint(data, start, stop)
+                _, at = varint(data, start, stop)
             elif kind in _FIXED_SIZES:
                 at = start + _FIXED_SIZES[kind]
             else:
@@ -349,7 +346,7 @@ def _integers(packed: bytes) -> NDArray[np.int64]:
             if byte < 0x80:
                 numbers.append(number & 0xFFFF_FFFF_FFFF_FFFF)
                 number = shift = 0
-            elif (shift := shift + 7) == 7 * _LONGEST_VARINT:
+            elif (shift := shift + 7) == 7 * LONGEST_VARINT:
                 raise ValueError("a number is too long")
         return np.array(numbers, np.uint64).view(np.int64)
     data = np.frombuffer(packed, np.uint8)
@@ -358,7 +355,7 @@ def _integers(packed: bytes) -> NDArray[np.int64]:
     # From each number's last byte backwards, while it has more. Before the first lies the last
     # number's end, at -1.
     longer = np.arange(len(lasts))
-    for back in range(1, _LONGEST_VARINT + 1):
+    for back in range(1, LONGEST_VARINT + 1):
         earlier = data[lasts[longer] - back]
         has_more = earlier >= 0x80
         if not (longer := longer[has_more]).size:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from feedline.columns.kinds import Table
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import Recent, checked_columns
+from feedline.datasets.file_sources import Recent, checked_columns, varint
 from feedline.datasets.tables.arrow_rows import (
     arrow,
     changed,
@@ -156,12 +156,7 @@ def _check_sizes(path: str, chunks: list[Any], rows: int) -> None:
 
 def _page_size(path: str, start: int) -> int:
     """Thrift writes a tag, the page's kind, a tag, and twice the size in groups of seven bits."""
-    size = 0
-    for place, byte in enumerate(files.read(path, start + 3, 5)):
-        size |= (byte & 0x7F) << (7 * place)
-        if byte < 0x80:
-            break
-    return size // 2
+    return varint(files.read(path, start + 3, 5), 0, 5)[0] // 2
 
 
 class _CheckedFirst:
