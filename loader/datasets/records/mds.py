@@ -162,8 +162,7 @@ def _read_all(shard: Shard, row: int, file: BinaryIO, size: int) -> bytes:
 
 def _unpacked(shard: Shard, file: BinaryIO) -> BinaryIO:
     if shard.compression not in UNPACKED_WHOLE:
-        packed = compression.by_suffix(f".{shard.compression}")
-        return packed.opened(file) if packed else file
+        return compression.decompressed(file, f".{shard.compression}")
     if shard.size > LARGEST_WHOLE_SHARD:
         problem = f"a {shard.compression} shard of {shard.size:,} bytes is over the limit of 1 GiB."
         raise shard.fault(0, f"{problem} Write smaller shards, or use zstd.")

@@ -10,7 +10,7 @@ import os
 import posixpath
 import struct
 from array import array
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -95,19 +95,19 @@ def read_record(path: str, start: int, stop: int) -> bytes:
     return MAGIC.join(pieces)
 
 
-def unpack_image(payload: bytes) -> tuple[bytes, Any]:
+def unpack_image(payload: bytes) -> Example:
     """The encoded image, and its label: a float32, or a vector of them."""
     count, label = _IMAGE_HEADER.unpack_from(payload.ljust(_IMAGE_HEADER.size))[:2]
     start = _IMAGE_HEADER.size + 4 * count
     if start > len(payload):
         raise DataError("the record is too short for an image's header. Read it with RecordIO.")
     if not count:
-        return payload[start:], np.float32(label)
+        return Example(payload[start:], np.float32(label))
     labels = np.frombuffer(payload, "<f4", count, _IMAGE_HEADER.size)
-    return payload[start:], labels.copy() if count > 1 else labels[0]
+    return Example(payload[start:], labels.copy() if count > 1 else labels[0])
 
 
-class RecordIOWriter:
+class RecordIOWriter(contextlib.AbstractContextManager["RecordIOWriter"]):
     """Writes records to `path`, and their offsets to the .idx file beside it."""
 
     def __init__(self, path: files.Path) -> None:
@@ -143,9 +143,6 @@ class RecordIOWriter:
 
     def close(self) -> None:
         self._files.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -191,7 +188,7 @@ class ImageRecord(RecordIO):
     """`Example(encoded bytes, label)` from .rec files of images. A label is float32, or several."""
 
     def _read(self, indices: list[int]) -> list[Example]:
-        return [Example(*unpack_image(payload)) for payload in super()._read(indices)]
+        return list(map(unpack_image, super()._read(indices)))
 
 
 def _bounds(path: str, index: str | None) -> Any:

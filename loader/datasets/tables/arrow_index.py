@@ -125,7 +125,8 @@ class _MappedFile:
         if len(self._memory) != part.length:
             raise changed(part.path)
         self.addresses = range(self._memory.address, self._memory.address + part.length)
-        self._message = part.schema_message(self._bytes(*part.schema))
+        self._bytes = memoryview(self._memory).cast("B")
+        self._message = part.schema_message(self._bytes[part.schema.offset : sum(part.schema)])
         self._schema, self._fields = ipc.decode_schema(self._message), fields
         self._read = arrow("ipc").read_record_batch
         # A full check reads the whole batch for the sake of one row.
@@ -133,15 +134,12 @@ class _MappedFile:
 
     def batch(self, span: Span, dictionaries: tuple[Span, ...]) -> Any:
         if dictionaries:
-            messages = [self._bytes(*each) for each in (*dictionaries, span)]
+            messages = [self._bytes[at : at + size] for at, size in (*dictionaries, span)]
             batch = ipc.decode_batch(self._message, messages, self._fields)
         else:  # a twentieth of the cost
             batch = self._read(self._memory.slice(*span), self._schema).select(self._fields)
         batch.validate(full=self._checks_all)
         return batch
-
-    def _bytes(self, offset: int, size: int) -> memoryview:
-        return memoryview(self._memory).cast("B")[offset : offset + size]
 
 
 def _is_checked_when_joined(kind: Any) -> bool:
