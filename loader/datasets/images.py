@@ -163,7 +163,7 @@ class ImageList(_ImageFiles):
         *,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        root = files.labelled("ImageList", root, storage_options)
+        root = None if root is None else files.located("ImageList", root, storage_options)
         given: Any = labels
         faults: dict[int, str] = {}
         if isinstance(paths, str | os.PathLike):

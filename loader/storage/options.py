@@ -14,7 +14,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -22,7 +22,6 @@ from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.protocol.errors import keep_secret
 
-P = TypeVar("P")
 StorageOptions = Mapping[str, Any] | None
 
 _SECRET_NAME = re.compile(r"(?i)key|secret|token|pass|credential|auth|cookie|connection_string")
@@ -70,8 +69,8 @@ def _keep_secrets(options: Mapping[str, Any]) -> None:
             _keep_secrets(fields)
 
 
-def labelled(owner: str, paths: P, options: StorageOptions) -> P:
-    """One path or a list of them, with the label on each URL."""
+def labelled(owner: str, paths: list[str], options: StorageOptions) -> list[str]:
+    """The paths, with the label on each URL."""
     if options is not None and not isinstance(options, Mapping):
         raise ArgumentError(
             f"{owner}: storage_options must be a dict of arguments for fsspec's file system, "
@@ -88,13 +87,7 @@ def labelled(owner: str, paths: P, options: StorageOptions) -> P:
         ) from None
     label = f"options{hashlib.blake2b(pickled, digest_size=6).hexdigest()}+"
     _arrived(label, pickled)
-
-    def mark(path: Any) -> Any:
-        text = os.fspath(path) if isinstance(path, os.PathLike) else path
-        is_remote = isinstance(text, str) and "://" in text.removeprefix("file://")
-        return label + text if is_remote else path
-
-    return cast(P, list(map(mark, paths)) if isinstance(paths, list | tuple) else mark(paths))
+    return [label + path if "://" in path.removeprefix("file://") else path for path in paths]
 
 
 def unlabelled(url: str) -> tuple[str, dict[str, Any]]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import islice
-from typing import Any
 
 from feedline.errors import ArgumentError, DataError, UnreachableError
 from feedline.storage import threads, urls, versions
@@ -28,27 +27,30 @@ def located(owner: str, path: Path, options: StorageOptions = None) -> str:
     Every source begins with this or `matched`, and so sees remote files as they are now.
     """
     versions.forget()
-    return _absolute(_as_text(owner, labelled(owner, path, options)))
+    return _absolute(as_listed(owner, [path], options)[0])
 
 
 def as_listed(owner: str, paths: Paths, options: StorageOptions = None) -> list[str]:
     """The paths and patterns as given, for a format that completes them before `matched`."""
-    given: Any = labelled(owner, paths, options)
-    several = given if isinstance(given, list | tuple) else [given]
-    return [_as_text(owner, path) for path in several]
+    texts = []
+    for path in paths if isinstance(paths, list | tuple) else [paths]:
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"{owner} takes paths or URLs, not a {type(path).__name__}.")
+        texts.append(os.fspath(path).removeprefix("file://"))
+    return labelled(owner, texts, options)
 
 
 def expand(owner: str, paths: Paths, options: StorageOptions = None) -> list[str]:
     """The files that these name, with `{000..127}`, `{a,b}` and globs written out."""
-    return [path for path, _ in matched(owner, labelled(owner, paths, options))]
+    return [path for path, _ in matched(owner, paths, options)]
 
 
-def matched(owner: str, paths: Paths) -> list[tuple[str, str]]:
+def matched(owner: str, paths: Paths, options: StorageOptions = None) -> list[tuple[str, str]]:
     """Each file of `expand`, with the folder before its pattern's first wildcard or brace."""
     versions.forget()
     # Each pattern without its braces, and the folder before them.
     patterns: list[tuple[str, str | None]] = []
-    for text in as_listed(owner, paths):
+    for text in as_listed(owner, paths, options):
         brace = _BRACES.search(text)
         if not brace or (not is_url(text) and os.path.isfile(_absolute(text))):
             patterns.append((text, None))
@@ -71,12 +73,6 @@ def matched(owner: str, paths: Paths) -> list[tuple[str, str]]:
 def _check_count(owner: str, count: int) -> None:
     if count > MOST_FILES:
         raise ArgumentError(f"{owner}: the paths name more than {MOST_FILES:,} files. Name fewer.")
-
-
-def _as_text(owner: str, path: Path) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"{owner} takes paths or URLs, not a {type(path).__name__}.")
-    return os.fspath(path).removeprefix("file://")
 
 
 def _absolute(text: str) -> str:
