@@ -17,7 +17,7 @@ from feedline.storage import urls
 _PIECE_BYTES = 1 << 16
 # The history that a stream may ask its reader to keep: 2 GiB, as `zstd --long=31` does.
 _WINDOW_BITS = 31
-_ENDS_EARLY = "it ends before its end mark"
+ENDS_EARLY = "it ends before its end mark"
 
 Pieces = Iterator[bytes]
 
@@ -84,7 +84,7 @@ def _gzip(file: BinaryIO) -> Pieces:
             if stream.mtime is None:  # it met no header, and takes that for a stream of no bytes
                 raise EOFError
     except EOFError:
-        raise _Damage(_ENDS_EARLY) from None
+        raise _Damage(ENDS_EARLY) from None
     except (zlib.error, gzip.BadGzipFile) as error:
         raise _Damage(error) from None
 
@@ -112,7 +112,7 @@ def _frames(
             if piece:
                 yield piece
             elif not frame.eof and not (data := file.read(_PIECE_BYTES)):
-                raise _Damage(_ENDS_EARLY)
+                raise _Damage(ENDS_EARLY)
         data = frame.unused_data or b""
         while not (data := data.lstrip(padding)):
             if not (data := file.read(_PIECE_BYTES)):

@@ -9,7 +9,6 @@ import io
 import math
 import os
 import struct
-import zlib
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, BinaryIO, cast
@@ -21,7 +20,7 @@ from feedline.errors import ArgumentError, DataError
 from feedline.graph.random_keys import Indices
 from feedline.ops.sources import Source, _Arrays, source_node
 from feedline.pipes.pipe import Pipe
-from feedline.storage import files
+from feedline.storage import compression, files
 
 # NumPy parses a header as Python, and lets these through if it is damaged.
 NPY_HEADER_ERRORS = ValueError, TypeError, SyntaxError, TokenError, OverflowError, RecursionError
@@ -49,21 +48,17 @@ _FETCH_AGAIN = "Download or copy the file again."
 def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
     """The array in an IDX file, plain or gzipped whatever its name, in native byte order."""
     whole, path = os.fspath(path), files.shown(os.fspath(path))
-    try:
-        size = files.size_of(whole)
-        with cast(io.BufferedReader, files.opened(whole)) as file:
-            if not file.peek(2).startswith(_GZIP_MAGIC):
-                return _read_array(file, path, size)
-            with gzip.GzipFile(fileobj=file) as unpacked:
-                return _read_array(unpacked, path, size * _GZIP_MOST_GROWTH)
-    except EOFError as error:
-        raise DataError(f"{path} is truncated: its gzip data ends early. {_FETCH_AGAIN}") from error
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise DataError(f"{path} is a damaged gzip file ({error}). {_FETCH_AGAIN}") from error
-    except OSError as error:
-        raise DataError(
-            f"{path} can't be read: {error.strerror or error}. Check the path and its permissions."
-        ) from error
+    size = files.size_of(whole)
+    with files.reading(whole) as file:
+        if not cast(io.BufferedReader, file).peek(2).startswith(_GZIP_MAGIC):
+            return _read_array(file, path, size, is_gzip=False)
+        try:
+            unpacked = compression.decompressed(file, ".gz")
+            return _read_array(unpacked, path, size * _GZIP_MOST_GROWTH, is_gzip=True)
+        except compression.DamagedStream as error:
+            kind = "truncated" if error.reason == compression.ENDS_EARLY else "damaged"
+            problem = f"is a {kind} gzip file ({error.reason})"
+            raise DataError(f"{path} {problem}. {_FETCH_AGAIN}") from error
 
 
 def write_idx(path: str | os.PathLike[str], array: ArrayLike) -> None:
@@ -84,13 +79,13 @@ def write_idx(path: str | os.PathLike[str], array: ArrayLike) -> None:
     path.write_bytes(gzip.compress(content, 6, mtime=0) if path.suffix == ".gz" else content)
 
 
-def _read_array(stream: io.BufferedIOBase, path: str, most_bytes: int) -> NDArray[Any]:
+def _read_array(stream: BinaryIO, path: str, most_bytes: int, is_gzip: bool) -> NDArray[Any]:
     dtype, shape = _read_idx_header(stream, path)
     size = math.prod(shape) * dtype.itemsize
     promise = f"its header promises {size:,} bytes of {dtype.name} in the shape {shape}"
     if size > most_bytes:
         raise DataError(f"{path} is truncated: {promise}, more than it can hold. {_FETCH_AGAIN}")
-    if size > LARGEST_UNPACKED and isinstance(stream, gzip.GzipFile):
+    if size > LARGEST_UNPACKED and is_gzip:
         raise DataError(f"{path} is over the limit of 2 GiB for gzip: {promise}. Unpack it.")
     # Memory grows with what the file really holds, not with what its header claims.
     content = bytearray()
@@ -110,7 +105,7 @@ def _read_array(stream: io.BufferedIOBase, path: str, most_bytes: int) -> NDArra
     return array.astype(dtype.newbyteorder("="), copy=False)
 
 
-def _read_idx_header(stream: io.BufferedIOBase, path: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _read_idx_header(stream: BinaryIO, path: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
     def read(size: int) -> bytes:
         content = stream.read(size)
         if len(content) < size:
