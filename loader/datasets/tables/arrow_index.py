@@ -40,12 +40,10 @@ _BASE, _ALL_MEMORY = 8, 1 << 59
 
 
 class ArrowIndex(Stacked, FromFiles):
-    """The rows of all files. `fields` are the places of the wanted columns in each file."""
+    """The rows of all files."""
 
-    def __init__(
-        self, layouts: list[Layout], fields: list[list[int]], common: CommonSchema
-    ) -> None:
-        self._parts, self._fields, self._common = [each.part for each in layouts], fields, common
+    def __init__(self, layouts: list[Layout], common: CommonSchema) -> None:
+        self._parts, self._common = [each.part for each in layouts], common
         self._file_list = file_list(part.path for part in self._parts)
         owned = [(n, batch) for n, each in enumerate(layouts) for batch in each.batches or ()]
         self._files = np.array([n for n, _ in owned], np.int64)
@@ -97,7 +95,7 @@ class ArrowIndex(Stacked, FromFiles):
         if (number := int(members[member])) in self._damage:
             raise DataError(self._damage[number])
         if (file := int(self._files[number])) not in mapped:
-            mapped.setdefault(file, _MappedFile(self._parts[file], self._fields[file]))
+            mapped.setdefault(file, _MappedFile(self._parts[file], self._common.places[file]))
         span = Span(*self._spans[number].tolist())
         batch = mapped[file].batch(span, self._dictionaries.get(number, ()))
         if len(batch) != self._firsts[number + 1] - self._firsts[number]:
@@ -127,7 +125,8 @@ class _MappedFile:
         if len(self._memory) != part.length:
             raise changed(part.path)
         self.addresses = range(self._memory.address, self._memory.address + part.length)
-        self._message = part.schema_message(self._bytes(*part.schema))
+        self._bytes = memoryview(self._memory).cast("B")
+        self._message = part.schema_message(self._bytes[part.schema.offset : sum(part.schema)])
         self._schema, self._fields = ipc.decode_schema(self._message), fields
         self._read = arrow("ipc").read_record_batch
         # A full check reads the whole batch for the sake of one row.
@@ -135,15 +134,12 @@ class _MappedFile:
 
     def batch(self, span: Span, dictionaries: tuple[Span, ...]) -> Any:
         if dictionaries:
-            messages = [self._bytes(*each) for each in (*dictionaries, span)]
+            messages = [self._bytes[at : at + size] for at, size in (*dictionaries, span)]
             batch = ipc.decode_batch(self._message, messages, self._fields)
         else:  # a twentieth of the cost
             batch = self._read(self._memory.slice(*span), self._schema).select(self._fields)
         batch.validate(full=self._checks_all)
         return batch
-
-    def _bytes(self, offset: int, size: int) -> memoryview:
-        return memoryview(self._memory).cast("B")[offset : offset + size]
 
 
 def _is_checked_when_joined(kind: Any) -> bool:
