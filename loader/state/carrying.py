@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.errors import StateError
 from feedline.graph.graph import Graph
-from feedline.graph.node import Node
+from feedline.graph.node import Expansion, Node
 from feedline.graph.progress import MixPosition, Progress, mix_positions
 from feedline.graph.random_keys import derive
 from feedline.graph.snapshot import (
@@ -25,6 +25,7 @@ from feedline.graph.snapshot import (
     StageSnapshot,
     StoredSavePoint,
 )
+from feedline.ops.batch import Batch, Grouping
 from feedline.ops.combining import Concat
 from feedline.ops.growth import growths
 from feedline.ops.packing.best_fit import BestFit
@@ -34,7 +35,7 @@ from feedline.ops.sampling import Shuffle
 from feedline.ops.sharding import ShardingFilter
 from feedline.ops.slicing import Counting, Repeat
 from feedline.plan.step_ranges import EpochPosition
-from feedline.state.earlier_pipes import EarlierPipe
+from feedline.state.earlier_pipes import MAPS, EarlierPipe
 from feedline.state.exact_places import (
     Expanding,
     LocalReading,
@@ -64,15 +65,33 @@ class Carrier:
         self._numbers = new.plan.graph.saved_numbers
         self._old_stages = {old.plan.graph.saved_numbers[n]: s for n, s in old.plan.stages.items()}
         self._inputs_towards = cache(_inputs_towards)
+        # A map that leaves out bad samples acts as a filter.
+        self._skipping = {f"no {name}" for name in MAPS if old.may_have_skipped}
+        if new.plan.settings.on_error != "raise":
+            self._skipping |= MAPS
 
     def carried(self, position: EpochPosition, place: Place) -> EpochPosition:
         plan = self._new.plan
         if plan.stream is None:
             return EpochPosition(self._count(plan.samples, place), position.counters)
+        self._require_same_batches()
         snapshot = self._snapshot(plan.stream, pass_key_at(plan, position), place)
         save_point = StoredSavePoint(SavePoint(position.samples, snapshot))
         mixes = tuple(self._mixes(position))
         return EpochPosition(position.samples, position.counters, save_point, mixes=mixes)
+
+    def _require_same_batches(self) -> None:
+        """A batch closes up over its bad samples, and an expansion counts the members."""
+        for node in self._new.plan.graph.nodes:
+            if (
+                isinstance(node, Expansion)
+                and self._earlier.edits_before(node) & self._skipping
+                and any(isinstance(each, Batch | Grouping) for each in Graph(node).nodes)
+            ):
+                raise refusal(
+                    f"a map that may leave out bad samples changes the batches that {node.label} "
+                    "takes apart. Make the change after it"
+                )
 
     def _mixes(self, position: EpochPosition) -> Iterator[MixPosition]:
         plan, epoch, found = self._old.plan, self._old.epoch, position.mixes
@@ -103,7 +122,9 @@ class Carrier:
 
     def _still_skipped(self, node: Node, expansion: Node, key: int, place: Expanding) -> int:
         """Nothing is, if a new filter leaves out the element that the expansion was in."""
-        if not place.skip or not self._earlier.edits_before(expansion) & _SHIFTING:
+        if not place.skip or not self._earlier.edits_before(expansion) & (
+            _SHIFTING | self._skipping
+        ):
             return place.skip
         stages, old_expansion = self._old.plan.stages, self._earlier.olds[expansion]
         old = next(n for n, stage in stages.items() if stage.expansion is old_expansion)
@@ -124,7 +145,7 @@ class Carrier:
     def _of_sequence(self, node: Any, key: int, place: Place) -> Snapshot:
         edits = self._earlier.edits_before(node)
         counts_input = isinstance(place, ReplaySnapshot) or isinstance(node, ShardingFilter)
-        if edits & _SHIFTING and counts_input:
+        if edits & (_SHIFTING | self._skipping) and counts_input:
             raise refusal(f"{node.label} counts its input from the start. Make the change after it")
         if isinstance(place, int):
             place = self._in_order(node, key, place)

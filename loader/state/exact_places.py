@@ -35,7 +35,7 @@ class Expanding(NamedTuple):
 
 
 _REFUSED = "remix=True can't make this change within an epoch"
-# They choose the same positions whatever the elements are.
+# They choose the same positions whatever the elements are, unless some are left out.
 _BLIND = "shuffle", "take", "skip", "repeat", "batch", "concat", "mux", "sharding_filter"
 
 
@@ -47,6 +47,10 @@ def refusal(reason: str) -> StateError:
     return StateError(
         f"{_REFUSED}: {reason}. Or begin an epoch with set_epoch, in place of the load."
     )
+
+
+def lost_skipper(name: str) -> StateError:
+    return refusal(f"a {name} is gone, which may have left out bad samples. Keep it as it was")
 
 
 def before_maps(node: Node) -> Node:
@@ -70,8 +74,13 @@ def pass_key_at(plan: Plan, position: EpochPosition) -> int:
 class LocalReading:
     """Reads a little of one epoch, or of one of its shards, in this process."""
 
-    def __init__(self, plan: Plan, epoch: int, stand_ins: Collection[Node] = ()) -> None:
+    def __init__(
+        self, plan: Plan, epoch: int, stand_ins: Collection[Node] = (), bad_samples: int = 0
+    ) -> None:
         self.plan, self.epoch = plan, plan.epoch(epoch)
+        # A state doesn't count the bad samples of a rank's own share, nor does an old format.
+        is_uncounted = plan.graph.output.sharded or plan.settings.as_written
+        self.may_have_skipped = bad_samples or (is_uncounted and plan.settings.on_error != "raise")
         # Whether marks have confirmed all that was read in order to catch up.
         self.is_confirmed = True
         self._stand_ins = stand_ins
@@ -144,12 +153,16 @@ class LocalReading:
             return snapshot
         stage, (inner, skip, start, mark) = self.plan.stages[node], snapshot
         if stage.input and stage.is_given_elements:
+            if skip:  # the element that the expansion is in has to be read again as well
+                self._require_functions(stage.input)
             inner = self._caught_up(stage.input, key, start, inner, mark)
         return Expanding(inner, skip, snapshot._replace(skip=0)) if stage.expansion else inner
 
     def _require_functions(self, node: Node) -> None:
         """Catching up takes every function that decides which elements come."""
         for each in Graph(node).nodes:
+            if self.may_have_skipped and each in self._stand_ins and isinstance(each, OneToOne):
+                raise lost_skipper(each.name)
             is_blind = isinstance(each, OneToOne) or each.name in _BLIND
             if not is_blind and (gone := [n for n in Graph(each).nodes if n in self._stand_ins]):
                 raise refusal(

@@ -27,7 +27,7 @@ from feedline.ops.sources import Source
 from feedline.ops.splitting import split_by_length
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition
-from feedline.state import identity
+from feedline.state import exact_places, identity
 from feedline.state.carrying import Carrier
 from feedline.state.cursor import Cursor
 from feedline.state.earlier_pipes import EarlierPipe, count_in, earlier_pipes, paired
@@ -138,7 +138,7 @@ class _Remix:
             raise refusal("without its filter, the ranks count their steps together. Keep it")
         may_have_skipped = cursor.bad_samples or plan.settings.on_error != "raise"
         if may_have_skipped and any(isinstance(n, BatchedMap) for n in earlier.stand_ins):
-            raise refusal("a batched map is gone, which may have left out bad samples. Keep it")
+            raise exact_places.lost_skipper("batched map")
         history = cursor.remixes[: len(cursor.remixes) - len(self._lengths)]
         remixes = tuple(map(self._renumbered, (*history, *self._growths(whole))))
         position = cursor.position
@@ -171,7 +171,8 @@ class _Remix:
         for shard, at in shards if old.shards else [(None, position)]:
             if at is not None:
                 own = old if shard is None else old.for_shard(shard)
-                self.readings.append(LocalReading(own, cursor.epoch, self._earlier.stand_ins))
+                stand_ins = self._earlier.stand_ins
+                self.readings.append(LocalReading(own, cursor.epoch, stand_ins, cursor.bad_samples))
                 yield shard, self.readings[-1], at
 
     def _growths(self, whole: Callable[[], dict[str, Any]]) -> Iterator[Remix]:
