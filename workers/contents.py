@@ -9,8 +9,10 @@ import pickle
 import sys
 import time
 import types
+import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -22,7 +24,7 @@ from feedline.workers.own_code import is_own
 _SPOTS = 1024
 _PIECE_BYTES = 4 << 20
 _PIECE_ITEMS, _PIECES_TO_JUDGE_BY = 2048, 4
-# No machine is expected to do better, so a larger array isn't even begun.
+# An array that would take too long at this speed isn't even begun.
 _BYTES_A_SECOND = 4 << 30
 _DEFINITIONS = type, types.FunctionType, types.ModuleType, types.CodeType
 _FLAT = set, bytearray, memoryview, array.array
@@ -79,6 +81,17 @@ def has_contents(value: Any) -> bool:
         return True
     is_shared = reach.is_machinery(kind) or any(k.__name__ == "_CData" for k in kind.__mro__)
     return reach.is_long(value) or (is_shared and _shared_state(value) is not None)
+
+
+@cache
+def _fastest_crc() -> Callable[[int, Any], int]:
+    """Processors have an instruction for CRC-32C, which makes it four times as fast as zlib's."""
+    with warnings.catch_warnings(action="ignore"):  # it warns where it lacks its compiled part
+        import google_crc32c
+
+    if google_crc32c.implementation == "c":
+        return google_crc32c.extend  # type: ignore[no-any-return]
+    return lambda total, data: zlib.crc32(data, total)
 
 
 def _is_its_dict(kind: type) -> bool:
@@ -173,7 +186,7 @@ class _Checksum(pickle.Pickler):
         for start in range(0, len(data), rows):
             self._check_time()
             piece = np.ascontiguousarray(data[start : start + rows])
-            total = zlib.crc32(piece.reshape(-1).view(np.uint8).data, total)
+            total = _fastest_crc()(total, piece.reshape(-1).view(np.uint8))
         return form, total
 
 
