@@ -81,15 +81,13 @@ class Carrier:
         return EpochPosition(position.samples, position.counters, save_point, mixes=mixes)
 
     def _require_same_batches(self) -> None:
-        """A batch closes up over its bad samples, and an expansion counts the members."""
-        for node in self._new.plan.graph.nodes:
-            if (
-                isinstance(node, Expansion)
-                and self._earlier.edits_before(node) & self._skipping
-                and any(isinstance(each, Batch | Grouping) for each in Graph(node).nodes)
-            ):
+        """A batch or list closes up over its bad samples, and an expansion counts the members."""
+        for node in (n for n in self._new.plan.graph.nodes if isinstance(n, Expansion)):
+            edits = self._earlier.edits_before(node) & self._skipping
+            has_batches = edits and any(isinstance(n, Batch | Grouping) for n in Graph(node).nodes)
+            if has_batches or edits & {"map_each", "no map_each"}:
                 raise refusal(
-                    f"a map that may leave out bad samples changes the batches that {node.label} "
+                    f"a map that may leave out bad samples changes the lists that {node.label} "
                     "takes apart. Make the change after it"
                 )
 

@@ -49,10 +49,6 @@ def refusal(reason: str) -> StateError:
     )
 
 
-def lost_skipper(name: str) -> StateError:
-    return refusal(f"a {name} is gone, which may have left out bad samples. Keep it as it was")
-
-
 def before_maps(node: Node) -> Node:
     while isinstance(node, OneToOne | Selection):
         node = node.input
@@ -161,11 +157,12 @@ class LocalReading:
     def _require_functions(self, node: Node) -> None:
         """Catching up takes every function that decides which elements come."""
         for each in Graph(node).nodes:
-            if self.may_have_skipped and each in self._stand_ins and isinstance(each, OneToOne):
-                raise lost_skipper(each.name)
             is_blind = isinstance(each, OneToOne) or each.name in _BLIND
-            if not is_blind and (gone := [n for n in Graph(each).nodes if n in self._stand_ins]):
+            if is_blind and not self.may_have_skipped:
+                continue
+            if gone := [n for n in Graph(each).nodes if n in self._stand_ins]:
+                why = "which may have left out bad samples, and " * is_blind
                 raise refusal(
-                    f"a {gone[-1].name} is gone, without which it can't tell what was delivered. "
-                    "Keep it"
+                    f"a {gone[-1].name} is gone, {why}without which it can't tell what was "
+                    "delivered. Keep it"
                 )

@@ -27,7 +27,7 @@ from feedline.ops.sources import Source
 from feedline.ops.splitting import split_by_length
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition
-from feedline.state import exact_places, identity
+from feedline.state import identity
 from feedline.state.carrying import Carrier
 from feedline.state.cursor import Cursor
 from feedline.state.earlier_pipes import EarlierPipe, count_in, earlier_pipes, paired
@@ -138,7 +138,7 @@ class _Remix:
             raise refusal("without its filter, the ranks count their steps together. Keep it")
         may_have_skipped = cursor.bad_samples or plan.settings.on_error != "raise"
         if may_have_skipped and any(isinstance(n, BatchedMap) for n in earlier.stand_ins):
-            raise exact_places.lost_skipper("batched map")
+            raise refusal("a batched map is gone, which may have left out bad samples. Keep it")
         history = cursor.remixes[: len(cursor.remixes) - len(self._lengths)]
         remixes = tuple(map(self._renumbered, (*history, *self._growths(whole))))
         position = cursor.position

@@ -31,6 +31,11 @@ def in_batches(pipe, function=None):
     return (pipe.batch(4).map(function) if function else pipe.batch(4)).unbatch()
 
 
+def in_lists(pipe, function=None):
+    lists = pipe.map(lambda n: [n, n + 301, n + 602]).skip(0)
+    return (lists.map_each(function) if function else lists).flat_map(iter)
+
+
 def thrice(number):
     return [number, number + 100, number + 200]
 
@@ -92,10 +97,16 @@ def test_each_good_sample_comes_once_or_the_change_is_refused(source, follower, 
             assert len(set(found)) == len(found)
 
 
+@pytest.mark.parametrize(("old", "new"), [(failing, None), (None, failing)])
+def test_a_map_each_that_shortens_lists_can_not_change_within_one(old, new):
+    with pytest.raises(fl.StateError, match="changes the lists that flat_map"):
+        remixed(in_lists(INDEXED, old), in_lists(INDEXED, new), 2)
+
+
 @pytest.mark.parametrize("on_error", ["skip", "raise"])
 def test_a_map_that_left_out_samples_before_a_buffer_must_stay(on_error):
     before, after = (p.map(int).shuffle(9) for p in (STREAMED.map(failing), STREAMED))
-    with pytest.raises(fl.StateError, match="a map is gone, which may have left out bad.*Keep it"):
+    with pytest.raises(fl.StateError, match=r"a map is gone, which may have left out bad.*Keep it"):
         remixed(before, after, 2, on_error)
 
 
