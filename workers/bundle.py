@@ -106,7 +106,8 @@ def pack(
         pickler.dump((classes, dict(pickler.script_globals)))
     paths = import_path.folders(), import_path.modules_elsewhere(), os.getcwd()
     values = current_settings(shared.for_own_workers)
-    process = pickle.dumps((*paths, values, shared.process_state(), sender.state))
+    state = sender.assignments, sender.imports
+    process = pickle.dumps((*paths, values, shared.process_state(), state))
     header = msgpack.packb((_PYTHON, process, modules, len(sender.buffers)))
     buffers = (buffer.raw() for buffer in sender.buffers + pickler.buffers)
     return Bundle([header, pickler.file.getvalue(), *buffers], Codec(classes))
@@ -119,7 +120,7 @@ def load(frames: Sequence[Frame]) -> tuple[Job, Codec]:
         raise ServiceError(
             f"The client runs Python {python} and the workers {_PYTHON}. Use one version for both."
         )
-    paths, elsewhere, folder, values, inherited, state = pickle.loads(process)
+    paths, elsewhere, folder, values, inherited, (assignments, imports) = pickle.loads(process)
     first_of_job = 2 + buffers_of_state
     sent = import_path.names_in(modules)
     import_path.adopt(paths, {name: at for name, at in elsewhere.items() if name not in sent})
@@ -128,7 +129,7 @@ def load(frames: Sequence[Frame]) -> tuple[Job, Codec]:
         os.chdir(folder)
     inheritance.adopt(inherited)
     apply_settings(values, sys.modules)
-    receiver = Receiver(state, frames[2:first_of_job])
+    receiver = Receiver(assignments, imports, frames[2:first_of_job])
     hook = _ImportHook({*values, *receiver.modules}, lambda name: apply_settings(values, [name]))
     sys.meta_path.insert(0, hook)
     receiver.import_modules()

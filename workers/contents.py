@@ -30,10 +30,6 @@ _DEFINITIONS = type, types.FunctionType, types.ModuleType, types.CodeType
 _FLAT = set, bytearray, memoryview, array.array
 
 
-class _OutOfTime(Exception):
-    pass
-
-
 def as_array(value: Any) -> "np.ndarray[Any, Any] | None":
     """An array or tensor as a plain array over the same memory, if there is such a thing."""
     if issubclass(type(value), np.ndarray):
@@ -135,7 +131,7 @@ class _Checksum(pickle.Pickler):
 
     def _check_time(self, seconds_needed: float = 0) -> None:
         if time.thread_time() + seconds_needed > self._deadline:
-            raise _OutOfTime
+            raise TimeoutError
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and value.size <= _SPOTS and not value.dtype.hasobject:

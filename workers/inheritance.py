@@ -20,18 +20,8 @@ import numpy as np
 
 _DESCRIPTORS = "/proc/self/fd"
 # The modules of locks, queues, values, pipes, proxies and blocks of memory.
-_SHARING_MODULES = frozenset(
-    f"multiprocessing.{name}"
-    for name in (
-        "connection",
-        "heap",
-        "managers",
-        "queues",
-        "shared_memory",
-        "sharedctypes",
-        "synchronize",
-    )
-)
+_NAMES = "connection", "heap", "managers", "queues", "shared_memory", "sharedctypes", "synchronize"
+_SHARING_MODULES = frozenset(f"multiprocessing.{name}" for name in _NAMES)
 _TRACKER: Any = resource_tracker._resource_tracker
 
 

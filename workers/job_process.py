@@ -22,29 +22,6 @@ _EXIT_SECONDS = 5
 _SEND_SECONDS = 60
 
 
-class UsageMeter:
-    """Measures a job process with its workers, for `feedline status` and `feedline top`."""
-
-    def __init__(self) -> None:
-        self._seconds: dict[int, float] = {}
-        self._read_at = time.monotonic()
-
-    def read(self, pid: int) -> tuple[float, int]:
-        """For a process and its descendants: the CPUs in use since the last call, and bytes."""
-        seconds, memory, family = {}, 0, []
-        with contextlib.suppress(psutil.Error):
-            family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                seconds[process.pid] = sum(process.cpu_times()[:2])
-                # Proportional where the system knows it, so that shared pages count once.
-                sizes = process.memory_full_info()
-                memory += getattr(sizes, "pss", sizes.rss)
-        used = sum(max(now - self._seconds.get(member, 0), 0) for member, now in seconds.items())
-        then, self._read_at, self._seconds = self._read_at, time.monotonic(), seconds
-        return used / (self._read_at - then), memory
-
-
 class JobProcess(Child):
     """The parent's handle on a job process that is a fresh interpreter and unpickles the job."""
 
@@ -61,7 +38,9 @@ class JobProcess(Child):
         self._frames = () if self._file else frames
         self._pool_size = pool_size
         self._shared = shared
-        self._meter = UsageMeter()
+        # The CPU time of each of its processes, as of the last call of `usage`.
+        self._seconds: dict[int, float] = {}
+        self._read_at = time.monotonic()
         super().__init__("job process", supervise, endpoint, name)
         try:
             if self._file:
@@ -88,7 +67,19 @@ class JobProcess(Child):
         return self._spawn((*self._arguments, *files), (*files, *inherited))
 
     def usage(self) -> tuple[float, int]:
-        return self._meter.read(self._process.pid)
+        """With its workers: the CPUs in use since the last call, and bytes."""
+        seconds, memory, family = {}, 0, []
+        with contextlib.suppress(psutil.Error):
+            family = [psutil.Process(self.pid), *psutil.Process(self.pid).children(recursive=True)]
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                seconds[process.pid] = sum(process.cpu_times()[:2])
+                # Proportional where the system knows it, so that shared pages count once.
+                sizes = process.memory_full_info()
+                memory += getattr(sizes, "pss", sizes.rss)
+        used = sum(max(now - self._seconds.get(member, 0), 0) for member, now in seconds.items())
+        then, self._read_at, self._seconds = self._read_at, time.monotonic(), seconds
+        return used / (self._read_at - then), memory
 
     def stop(self) -> None:
         try:

@@ -128,8 +128,7 @@ class WorkerProcess(BaseProcess):
 
     def enter(self, sentinel: int) -> int:
         """In the fork: do the work between multiprocessing's hooks, and return the exit status."""
-        status: int = self._bootstrap(sentinel)  # type: ignore[attr-defined]
-        return status
+        return self._bootstrap(sentinel)  # type: ignore[attr-defined, no-any-return]
 
     def run(self) -> None:
         try:

@@ -30,17 +30,10 @@ class Assignment(NamedTuple):
 
     variable: Variable
     kind: str
-    # None if it can't be pickled. Its arrays are these of the state's buffers.
+    # None if it can't be pickled. Its arrays are these of the sender's buffers.
     pickled: bytes | None = None
     buffers: range = range(0)
     problem: str = ""
-
-
-class ModuleState(NamedTuple):
-    """`imports` are the user's modules that the job needs. The others may never be imported."""
-
-    assignments: list[Assignment]
-    imports: list[str]
 
 
 def _kind_of(value: Any) -> str:
@@ -72,23 +65,24 @@ class Sender:
 
     def __init__(self, reach: Reach, inheritance: Inheritance) -> None:
         self._reach, self._inheritance = reach, inheritance
+        self.assignments: list[Assignment] = []
         self.buffers: list[pickle.PickleBuffer] = []
         self.copied_classes: list[type] = []
         # By id, the values that whatever is pickled later can refer to by their variables.
         self.known: dict[int, Variable] = {}
         with Pickler(inheritance) as pickler:
             modules = variables.imported_modules(reach)
-            imports = sorted(name for name in modules if not pickler.travels_by_value(name))
+            # The user's modules that the job needs. The others may never be imported.
+            self.imports = sorted(name for name in modules if not pickler.travels_by_value(name))
             late = {place.key for place in reach.places if place.holder is None}
             read = variables.read_by(reach, modules | late)
             found = {v: value for v, value in read if not pickler.travels_by_value(v.module)}
-        self.state = ModuleState([], imports)
 
         def order(variable: Variable) -> tuple[bool, ...]:
             """What others may hold comes first, so that they refer to it and not to a copy."""
             value = found[variable]
             is_leaf = is_generator(value) or type(value) is object or type(value) in SCALARS
-            is_late, is_inner = variable.module not in imports, len(variable.steps) > 1
+            is_late, is_inner = variable.module not in self.imports, len(variable.steps) > 1
             return is_late, not is_leaf, callable(value), is_inner
 
         for variable in sorted(found, key=order):
@@ -105,14 +99,14 @@ class Sender:
         self.buffers += pickler.buffers
         self.copied_classes += pickler.copied_classes
         pickled, buffers = pickler.file.getvalue(), range(first, len(self.buffers))
-        self.state.assignments.append(Assignment(variable, _kind_of(value), pickled, buffers))
-        return _note(self.known, variable, value, self.state.imports)
+        self.assignments.append(Assignment(variable, _kind_of(value), pickled, buffers))
+        return _note(self.known, variable, value, self.imports)
 
     def _add_in_parts(self, variable: Variable, value: Any, problem: str) -> None:
         """A worker's own import may well make its like, as it does of a lock or a logger."""
         if self._reach.state_names.intersection(s for s in variable.steps if isinstance(s, str)):
             return  # the pipe's code fills it, as with a file that is opened at first use
-        self.state.assignments.append(Assignment(variable, _kind_of(value), problem=problem))
+        self.assignments.append(Assignment(variable, _kind_of(value), problem=problem))
         if len(variable.steps) < _MOST_STEPS:
             for step, part in self._parts(value):
                 self._add(variable.then(step), part)
@@ -146,9 +140,8 @@ class _Unsent:
 class Receiver:
     """Makes the assignments in this process. A value that is the same here already is kept."""
 
-    def __init__(self, state: ModuleState, buffers: Sequence[Frame]) -> None:
-        self._waiting, self._imports = state
-        self._buffers = buffers
+    def __init__(self, due: list[Assignment], imports: list[str], buffers: Sequence[Frame]) -> None:
+        self._waiting, self._imports, self._buffers = due, imports, buffers
         self._known: dict[int, Variable] = {}
         self._unsent: list[Variable] = []
         self.modules = {assignment.variable.module for assignment in self._waiting}

@@ -20,9 +20,8 @@ _IDLE_BASES = ("builtins", "abc", "typing", "torch.utils.data.dataset", "feedlin
 _LONGEST_COLUMN = 1 << 22
 
 
-def full_name(definition: Any) -> str:
-    module = str(getattr(definition, "__module__", "")).replace("__mp_main__", "__main__")
-    return f"{module}.{getattr(definition, '__qualname__', '')}"
+def full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}".replace("__mp_main__", "__main__")
 
 
 def is_channel(value: Any) -> bool:

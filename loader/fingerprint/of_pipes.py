@@ -96,20 +96,16 @@ class PortableDescriber(Describer):
         self._heads: dict[str, str] = {}
 
     def describe(self, value: Any) -> Description:
-        description = super().describe(value)
-        if type(value) is range:
-            self.collections.append(leaf(description))
-        return description
+        return self._noted(super().describe(value), is_collection=type(value) is range)
 
     def _items(self, items: Any) -> Description:
-        description = super()._items(items)
-        if type(items) is not tuple and len(items) > 1:
-            self.collections.append(leaf(description))
-        return description
+        return self._noted(super()._items(items), type(items) is not tuple and len(items) > 1)
 
     def _array(self, array: Any) -> Description:
-        description = super()._array(array)
-        if array.size > 1:
+        return self._noted(super()._array(array), array.size > 1)
+
+    def _noted(self, description: Description, is_collection: bool) -> Description:
+        if is_collection:
             self.collections.append(leaf(description))
         return description
 

@@ -31,7 +31,7 @@ def save(plan: Plan, cursor: Cursor) -> dict[str, Any]:
         "pipe": identity.identity(plan),
         "layout": identity.layout(plan),
         "as_written": plan.settings.as_written,
-        "data": identity.data(plan),
+        "data": list(map(identity.digest_of, plan.graph.saved_nodes)),
         "mixes": mixes.described(plan.graph),
         "ended": cursor.ended and _cursor_data(plan, cursor.ended),
         **_cursor_data(plan, cursor),

@@ -45,7 +45,14 @@ class EarlierPipe:
         self.resized_packs: set[Node] = set()
         outputs: dict[Node, Node] = {}
         known = {each for run in runs.values() for each in run}
-        gone = {before: lost for node, run in runs.items() for before, lost in _gone(node, run)}
+        # By node, the lines of the operations that followed it and are gone.
+        gone: dict[Node, list[str]] = {}
+        for before, run in runs.items():
+            for each in run:
+                if isinstance(each, str):
+                    gone.setdefault(before, []).append(each)
+                else:
+                    before = each
         for node in new.nodes:
             inputs = [outputs[each] for each in node.inputs]
             self.edits[node] = edits = self.edits_before(node)
@@ -133,18 +140,6 @@ def _readings(lines: list[str], nodes: list[Node]) -> Iterator[_Run]:
 def _may_be(line: str, node: Node) -> bool:
     is_batched = isinstance(node, BatchedMap | BatchedFilter)
     return name_in(line) == node.name and (is_batched or "batched=True" not in line)
-
-
-def _gone(before: Node, run: _Run) -> Iterator[tuple[Node, list[str]]]:
-    """Each node, with the lines of the operations that followed it and are gone."""
-    lines = list[str]()
-    for each in run:
-        if isinstance(each, str):
-            lines.append(each)
-        else:
-            yield before, lines
-            before, lines = each, []
-    yield before, lines
 
 
 def _stand_in(line: str, source: Node) -> Node:

@@ -51,11 +51,6 @@ def call_of(node: Node, is_split: bool = False) -> str:
     return f"{node.name}({', '.join(f'{name}={value}' for name, value in arguments.items())})"
 
 
-def data(plan: Plan) -> list[str]:
-    """The digest that goes with each line."""
-    return list(map(digest_of, plan.graph.saved_nodes))
-
-
 def layout(plan: Plan) -> str:
     """Empty, unless the order of the samples depends on how they are shared out."""
     sharded, settings = plan.graph.output.sharded, plan.settings
