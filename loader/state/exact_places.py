@@ -35,7 +35,7 @@ class Expanding(NamedTuple):
 
 
 _REFUSED = "remix=True can't make this change within an epoch"
-# They choose the same positions whatever the elements are.
+# They choose the same positions whatever the elements are, unless some are left out.
 _BLIND = "shuffle", "take", "skip", "repeat", "batch", "concat", "mux", "sharding_filter"
 
 
@@ -70,8 +70,13 @@ def pass_key_at(plan: Plan, position: EpochPosition) -> int:
 class LocalReading:
     """Reads a little of one epoch, or of one of its shards, in this process."""
 
-    def __init__(self, plan: Plan, epoch: int, stand_ins: Collection[Node] = ()) -> None:
+    def __init__(
+        self, plan: Plan, epoch: int, stand_ins: Collection[Node] = (), bad_samples: int = 0
+    ) -> None:
         self.plan, self.epoch = plan, plan.epoch(epoch)
+        # A state doesn't count the bad samples of a rank's own share, nor does an old format.
+        is_uncounted = plan.graph.output.sharded or plan.settings.as_written
+        self.may_have_skipped = bad_samples or (is_uncounted and plan.settings.on_error != "raise")
         # Whether marks have confirmed all that was read in order to catch up.
         self.is_confirmed = True
         self._stand_ins = stand_ins
@@ -144,6 +149,8 @@ class LocalReading:
             return snapshot
         stage, (inner, skip, start, mark) = self.plan.stages[node], snapshot
         if stage.input and stage.is_given_elements:
+            if skip:  # the element that the expansion is in has to be read again as well
+                self._require_functions(stage.input)
             inner = self._caught_up(stage.input, key, start, inner, mark)
         return Expanding(inner, skip, snapshot._replace(skip=0)) if stage.expansion else inner
 
@@ -151,8 +158,11 @@ class LocalReading:
         """Catching up takes every function that decides which elements come."""
         for each in Graph(node).nodes:
             is_blind = isinstance(each, OneToOne) or each.name in _BLIND
-            if not is_blind and (gone := [n for n in Graph(each).nodes if n in self._stand_ins]):
+            if is_blind and not self.may_have_skipped:
+                continue
+            if gone := [n for n in Graph(each).nodes if n in self._stand_ins]:
+                why = "which may have left out bad samples, and " * is_blind
                 raise refusal(
-                    f"a {gone[-1].name} is gone, without which it can't tell what was delivered. "
-                    "Keep it"
+                    f"a {gone[-1].name} is gone, {why}without which it can't tell what was "
+                    "delivered. Keep it"
                 )

@@ -171,7 +171,8 @@ class _Remix:
         for shard, at in shards if old.shards else [(None, position)]:
             if at is not None:
                 own = old if shard is None else old.for_shard(shard)
-                self.readings.append(LocalReading(own, cursor.epoch, self._earlier.stand_ins))
+                stand_ins = self._earlier.stand_ins
+                self.readings.append(LocalReading(own, cursor.epoch, stand_ins, cursor.bad_samples))
                 yield shard, self.readings[-1], at
 
     def _growths(self, whole: Callable[[], dict[str, Any]]) -> Iterator[Remix]:
