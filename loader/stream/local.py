@@ -15,8 +15,10 @@ from feedline.protocol.timing import Timing
 from feedline.stream.lane import Lane, LaneOptions, Meter
 from feedline.workers.job import TaskResources
 
-# Single elements are made a few at a time, since a task costs more than most of them do.
-_LARGEST_TASK, _LARGEST_LIGHT_TASK = 64, 256
+# Single elements are made several at a time, since a task costs more than most of them do. Tasks
+# grow to the usual size whatever they cost, and beyond it only while they stay this short.
+_USUAL_TASK, _LARGEST_TASK, _TASK_SECONDS = 64, 4096, 0.02
+_LIGHT_TASK = 256
 
 
 class LocalExecutor:
@@ -51,10 +53,9 @@ class _LocalLane(Lane):
         # A light stage is never waited for: a task is done as soon as its outputs are wanted.
         before_split = plan.stages.get(plan.graph.nodes[stage]) if has_elements else None
         self._is_light = bool(before_split and before_split.is_light)
-        self._largest_task = _LARGEST_TASK if has_elements or not plan.batch else 1
+        self._makes_elements = has_elements or not plan.batch
         may_draw = plan.has_user_code and (has_elements or not plan.only_collates)
-        if self._is_light:
-            self._largest_task, may_draw = _LARGEST_LIGHT_TASK, False
+        may_draw = may_draw and not self._is_light
         self._guard = self._job.runtime.rngs.preserved if may_draw else nullcontext
         self._requests: deque[tuple[int, bytes, Any]] = deque()
         self._outcome: Outcome | None = None
@@ -79,6 +80,14 @@ class _LocalLane(Lane):
         seconds = time.perf_counter() - began
         self._meter.add_task(Timing("trainer", time.time() - seconds, seconds, resources.seconds))
         self._meter.blocked += seconds
+        if self._makes_elements:
+            self._resize(self._outcome.position - self.position, seconds)
+
+    def _resize(self, done: int, seconds: float) -> None:
+        """It goes by the positions `done`, since a task also ends when its result is large."""
+        fitting = min(int(done * _TASK_SECONDS / max(seconds, 1e-9)), 2 * done, _LARGEST_TASK)
+        most = _LIGHT_TASK if self._is_light else max(fitting, _USUAL_TASK)
+        self.task_size = min(2 * self.task_size, most)
 
     def receive(self, timeout: float | None = None) -> Any:
         self.wait()
@@ -86,7 +95,6 @@ class _LocalLane(Lane):
         (outputs, self.position, self.skip), self._outcome = self._outcome, None
         if self.position == self._requests[0][0]:
             self._requests.popleft()
-        self.task_size = min(2 * self.task_size, self._largest_task)
         return outputs
 
     def close(self) -> None:
