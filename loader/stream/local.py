@@ -18,6 +18,8 @@ from feedline.workers.job import TaskResources
 # Single elements are made several at a time, since a task costs more than most of them do. Tasks
 # grow to the usual size whatever they cost, and beyond it only while they stay this short.
 _USUAL_TASK, _LARGEST_TASK, _TASK_SECONDS = 64, 4096, 0.02
+# Such a task is also a small part of those before it, since a reader may stop at any time.
+_PARTS_OF_WORK = 16
 _LIGHT_TASK = 256
 
 
@@ -86,6 +88,7 @@ class _LocalLane(Lane):
     def _resize(self, done: int, seconds: float) -> None:
         """It goes by the positions `done`, since a task also ends when its result is large."""
         fitting = min(int(done * _TASK_SECONDS / max(seconds, 1e-9)), 2 * done, _LARGEST_TASK)
+        fitting = min(fitting, self.position // _PARTS_OF_WORK)
         most = _LIGHT_TASK if self._is_light else max(fitting, _USUAL_TASK)
         self.task_size = min(2 * self.task_size, most)
 
