@@ -199,7 +199,8 @@ class CallGuard:
     def __init__(self, node: Node, may_be_written: Callable[[], bool]) -> None:
         self._node = node
         self._results_may_be_written = may_be_written
-        self._copies = False
+        # Whether each result is copied, for which calls must be made one by one.
+        self.copies = False
         # A kept result is watched while the batch's other calls are made. A single call has none.
         self._copies_single_results = False
         self._unexamined = _FIRST_RESULTS
@@ -248,10 +249,6 @@ class CallGuard:
         return stored_in(Reach(self._node.user_code))
 
     @property
-    def needs_single_calls(self) -> bool:
-        return self._copies
-
-    @property
     def wants_other_draws(self) -> bool:
         """Erasing a random patch adds up only if it is another patch the next time."""
         return bool(self._suspects) and self._can_undo(self._suspects)
@@ -285,7 +282,7 @@ class CallGuard:
         for stored in self._undone + self._undone_in_part:
             if (is_new_epoch or stored.cost <= _SMALL_BYTES) and stored.contents.has_changed():
                 stored.remember(with_backup=True)
-        if self._copies or (self._is_alone and self._copies_single_results):
+        if self.copies or (self._is_alone and self._copies_single_results):
             return repeat(partial(self._call_and_copy, function))
         if self._buffers:
             self._references = self._count_references()
@@ -297,7 +294,7 @@ class CallGuard:
         """Once enough results are examined, the batch's other calls cost nothing extra."""
         while self._unexamined > 0:
             yield [partial(self._call_and_examine, function)]
-        yield repeat(partial(self._call_and_copy, function) if self._copies else function)
+        yield repeat(partial(self._call_and_copy, function) if self.copies else function)
 
     def _count_references(self) -> int:
         """A view refers to its array, so this grows with each result that shows a buffer."""
@@ -308,8 +305,8 @@ class CallGuard:
         """For a call that makes a whole batch. Its samples may all be one buffer."""
         results = next(self.begin(lambda _: function(), 0, epoch))(None)
         if self._kept and type(results) is list and share_memory(*results[:2]):
-            self._copies = True
-        self._is_late = self._copies
+            self.copies = True
+        self._is_late = self.copies
         return results
 
     def _call_and_copy(self, function: Call, argument: Any) -> Any:
@@ -334,16 +331,16 @@ class CallGuard:
         self._unexamined -= 1
         if type(results[0]) not in SCALARS and kept_parts(results, given, self._is_stored):
             if self._copies_kept_results:
-                self._copies, self._unexamined = True, 0
+                self.copies, self._unexamined = True, 0
             elif self._is_alone:
                 self._copies_single_results, results[0] = True, own_copy(results[0])
             elif not self._kept:
                 self._kept = results[0], checksum(results[0], only_spots=True)
             elif share_memory(self._kept[0], results[0]):
-                self._copies = self._is_late = True
+                self.copies = self._is_late = True
         now = time.perf_counter()
         self._examine_at = now + (spent + now - began) / _PART_OF_TIME
-        return own_copy(results[0]) if self._copies else results[0]
+        return own_copy(results[0]) if self.copies else results[0]
 
     def _is_stored(self, array: Any) -> bool:
         """For an array over a tensor's memory or the reverse, whose owner has no count to go by."""
@@ -358,9 +355,9 @@ class CallGuard:
         kept, self._kept = self._kept, None
         is_good = not self._is_late
         if kept and checksum(kept[0], only_spots=True) != kept[1]:
-            self._copies, is_good = True, False
-        if self._buffers and not self._copies and self._count_references() > self._references:
-            self._copies, is_good = True, False
+            self.copies, is_good = True, False
+        if self._buffers and not self.copies and self._count_references() > self._references:
+            self.copies, is_good = True, False
         if self._suspects:
             self._judge()
             return False
@@ -377,7 +374,7 @@ class CallGuard:
         return is_good and not written
 
     def _note_writes(self, written: list[Stored]) -> None:
-        self._copies, self._compare_at = True, 0.0
+        self.copies, self._compare_at = True, 0.0
         self.attempts += 1
         for stored in written:
             if stored not in self._undone_in_part:

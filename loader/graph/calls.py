@@ -121,7 +121,7 @@ def call_whole(
         return None
 
     guard = context.runtime.guards.of(node)
-    if guard and guard.needs_single_calls:
+    if guard and guard.copies:
         return None
 
     def attempt(seed_each: bool) -> T | None:

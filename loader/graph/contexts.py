@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -114,7 +114,7 @@ class EpochContext:
         self.shortcuts = shortcuts or Shortcuts()
         self._sizes: dict[Node, int | None] = {}
         self._keys: dict[Node, int] = {}
-        self._tables: dict[Callable[[EpochContext], Any], Any] = {}
+        self._tables: dict[tuple[Any, ...], Any] = {}
 
     def size(self, node: Node) -> int | None:
         if node not in self._sizes:
@@ -135,16 +135,21 @@ class EpochContext:
             self._keys[node] = name_key(self.settings.seed, self.number, rank, name)
         return self._keys[node]
 
-    def table(self, make: "Callable[[EpochContext], T]") -> T:
-        """A constant of a node's own, which this method of the node makes once an epoch."""
-        if make not in self._tables:
-            self._tables[make] = make(self)
-        table: T = self._tables[make]
+    def table(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """A constant of a node's own, which `make(epoch, *arguments)` makes once an epoch."""
+        if (key := (make, arguments)) not in self._tables:
+            self._tables[key] = make(self, *arguments)
+        table: T = self._tables[key]
         return table
 
     def is_read_by_all_ranks(self, node: Node) -> bool:
         """Whether several ranks read these elements, and so must leave out the same bad ones."""
         return self.settings.world_size > 1 and not node.sharded
+
+
+def plain_epoch(node: Node) -> EpochContext:
+    """For a pipe that is measured or read without a loader: epoch 0 under seed 0, on one rank."""
+    return EpochContext(Graph(node), Settings(), 0)
 
 
 class TooLarge(Exception):

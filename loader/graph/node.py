@@ -72,7 +72,7 @@ class Node(ABC):
     # Whether it may give elements that can't be traced to samples.
     may_lose_origins = False
     # Whether it has random access whenever its inputs do.
-    keeps_random_access = False
+    keeps_random_access = True
     # Copies with the same number above 0 share one key, and so choose and order alike.
     order_group = 0
 
@@ -86,7 +86,7 @@ class Node(ABC):
                 "one map."
             )
         allow_depth(self.depth)
-        self.random_access: bool = all(node.random_access for node in inputs)
+        self._follow_access()
         self.endless: bool = any(node.endless for node in inputs)
         # Its elements are batches that haven't been collated.
         self.batched: bool = any(node.batched for node in inputs)
@@ -99,13 +99,16 @@ class Node(ABC):
         """The same operation on inputs that have been copied, shuffled, split or dealt."""
         other = copy.copy(self)
         other.inputs = inputs
-        if self.keeps_random_access:
-            other.random_access = all(node.random_access for node in inputs)
-            if self.kind is not OpKind.ONE_TO_ONE:
-                other.kind = OpKind.INDEX if other.random_access else OpKind.SEQUENCE
+        other._follow_access()
         other.sharded = self.sharded or any(node.sharded for node in inputs)
         other.depth = 1 + max((node.depth for node in inputs), default=0)
         return other
+
+    def _follow_access(self) -> None:
+        inputs_have_it = all(node.random_access for node in self.inputs)
+        self.random_access: bool = self.keeps_random_access and inputs_have_it
+        if self.kind in (OpKind.INDEX, OpKind.SEQUENCE):
+            self.kind = OpKind.INDEX if self.random_access else OpKind.SEQUENCE
 
     @property
     def input(self) -> "Node":
@@ -165,7 +168,6 @@ class OneToOne(Node):
     """Makes one element of each element."""
 
     kind = OpKind.ONE_TO_ONE
-    keeps_random_access = True
     # Whether the planner may move it from before the split to each rank's own share.
     can_move = True
     # Whether it only prepares elements for the next operation, and isn't worth a stage of its own.
@@ -186,10 +188,7 @@ class ElementOp(Node):
     """Makes any number of outputs from each element, so random access ends here."""
 
     kind = OpKind.ELEMENT
-
-    def __init__(self, *inputs: Node) -> None:
-        super().__init__(*inputs)
-        self.random_access = False
+    keeps_random_access = False
 
     @property
     def label(self) -> str:

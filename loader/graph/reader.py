@@ -268,6 +268,3 @@ class ReaderFactory(Protocol):
 
     def recompute(self, addresses: Sequence[Address]) -> Remaking:
         """Make these elements again, reading only what they came from."""
-
-    def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
-        """A bad sample among the node's elements, with a `place`. Raises if it is fatal."""

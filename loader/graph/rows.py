@@ -70,6 +70,9 @@ class Rows:
         return Rows(self.keys, self.origins, values, positions=self.positions)
 
     def with_columns(self, columns: Any) -> "Rows":
+        # A failure or a batch among single objects is found only in a list.
+        if type(columns) is kinds.Objects:
+            return self.with_values(columns.items)
         return Rows(self.keys, self.origins, columns=columns, positions=self.positions)
 
     def with_keys(self, keys: Keys) -> "Rows":
@@ -140,10 +143,7 @@ def join(parts: Sequence[Rows]) -> Rows:
     if all(part.batches is not None for part in parts):
         joined.batches = [batch for part in parts for batch in part.batches or ()]
     elif all(part.columns is not None for part in parts):
-        columns = kinds.joined([part.columns for part in parts])
-        # A failure or a batch among single objects is found only in a list.
-        is_list = type(columns) is kinds.Objects
-        joined.listed, joined.columns = (columns.items, None) if is_list else (None, columns)
+        return joined.with_columns(kinds.joined([part.columns for part in parts]))
     else:
         joined.listed = [value for part in parts for value in part.values]
     return joined

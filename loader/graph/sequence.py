@@ -69,12 +69,9 @@ class SequenceOp(Node):
     """An operation that is written as a generator over its inputs."""
 
     kind = OpKind.SEQUENCE
+    keeps_random_access = False
     # Whether it yields `Planned` runs, given inputs that have runs.
     in_bulk = False
-
-    def __init__(self, *inputs: Node) -> None:
-        super().__init__(*inputs)
-        self.random_access = False
 
     def stream(self, state: "SequenceState") -> Stream:
         """`yield item` puts an element out. `item = yield reader` takes one in, or None at the end.
@@ -112,11 +109,6 @@ class IndexOp(SequenceOp):
     """
 
     keeps_random_access = True
-
-    def __init__(self, *inputs: Node) -> None:
-        super().__init__(*inputs)
-        self.random_access = all(node.random_access for node in inputs)
-        self.kind = OpKind.INDEX if self.random_access else OpKind.SEQUENCE
 
 
 class SequenceState(Reader):

@@ -108,7 +108,7 @@ class _Batched(Node):
         bounds = sorted({0, len(rows), *(n + end for n in rows.failures() for end in (0, 1))})
         guard = context.runtime.guards.of(self)
         is_careful = fatal_calls(context, self, whole=True) or fatal_calls(context, self)
-        if len(rows) == 1 or is_careful or (guard and guard.needs_single_calls):
+        if len(rows) == 1 or is_careful or (guard and guard.copies):
             yield self._after_single_calls(rows, call_each(context, self, self._single, rows))
             return
         if len(bounds) == 2:
@@ -215,8 +215,7 @@ class BatchedMap(_Batched, Call):
             return rows.with_columns(self._columns.put(rows.columns, results))
         if self._columns:
             return rows.with_values(list(map(self._columns.put, rows.values, unstack(results))))
-        is_list = type(results) is Objects
-        return rows.with_values(results.items) if is_list else rows.with_columns(results)
+        return rows.with_columns(results)
 
     def _single(self, value: Any) -> Any:
         result = super()._single(value)

@@ -225,12 +225,10 @@ def _reduced(reducer: Reducer, pairs: Any) -> dict[Any, Any]:
 class _ReduceRanges(Map):
     """Reduces a range of elements to a state for each key, in a worker. `_Reduce` merges those."""
 
+    label = "group_by_reducer(ranges)"
+
     def __init__(self, source: Node, reducer: Reducer) -> None:
         super().__init__(source, partial(_reduced, reducer))
-
-    @property
-    def label(self) -> str:
-        return "group_by_reducer(ranges)"
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         rows = super().apply(context, rows)

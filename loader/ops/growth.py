@@ -1,6 +1,5 @@
 """Sources that got more files in a remix. The passes that had begun keep their old length."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -55,9 +54,8 @@ def settings_of_pass(graph: Graph, settings: Settings, pass_key: int) -> Setting
 
 def epoch_of_pass(epoch: EpochContext, pass_key: int) -> EpochContext:
     settings = settings_of_pass(epoch.graph, epoch.settings, pass_key)
-    return (
-        epoch if settings is epoch.settings else EpochContext(epoch.graph, settings, epoch.number)
-    )
+    is_same = settings is epoch.settings
+    return epoch if is_same else EpochContext(epoch.graph, settings, epoch.number)
 
 
 @lru_cache
@@ -85,21 +83,12 @@ class Passes:
             if each.key == key and each.node in own and not each.is_streamed
         ]
         firsts = sorted({0, *(each.passes for each in grown)})
-        self._epochs = [
-            EpochContext(
-                epoch.graph,
-                _without(epoch.settings, [each for each in grown if each.passes <= first]),
-                epoch.number,
-            )
-            for first in firsts
-        ]
+        over = ([each for each in grown if each.passes <= first] for first in firsts)
+        settings = (_without(epoch.settings, ended) for ended in over)
+        self._epochs = [EpochContext(epoch.graph, each, epoch.number) for each in settings]
         self._firsts = np.array(firsts)
         self._lengths = np.array([each.length(node) for each in self._epochs])
         self._starts = np.cumsum([0, *(np.diff(firsts) * self._lengths[:-1])])
-
-    @classmethod
-    def of(cls, epoch: EpochContext, node: Node, key: int) -> "Passes":
-        return epoch.table(_PassesOver(node, key))
 
     def locate(self, index: Indices) -> tuple[Indices, Indices]:
         """Each position's pass, and its position in that."""
@@ -120,12 +109,3 @@ class Passes:
                 context.epoch = outer
 
         return gather(passes, read_pass)
-
-
-@dataclass(frozen=True)
-class _PassesOver:
-    node: Node
-    key: int
-
-    def __call__(self, epoch: EpochContext) -> Passes:
-        return Passes(epoch, self.node, self.key)

@@ -66,10 +66,7 @@ class HeldRows:
     def take(self, numbers: Indices) -> Run:
         """Give these elements up."""
         rows = Rows(self._arrays[0][numbers], self._origins[numbers])
-        values = kinds.select(self._values, numbers)
-        rows.listed, rows.columns = (
-            (values.items, None) if type(values) is Objects else (None, values)
-        )
+        rows = rows.with_columns(kinds.select(self._values, numbers))
         for column in kinds.leaves(self._values):
             if type(column) is Objects:
                 for number in numbers.tolist():

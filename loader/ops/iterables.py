@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline import arguments
 from feedline.errors import ArgumentError
-from feedline.graph.contexts import EpochContext, Settings
+from feedline.graph.contexts import plain_epoch
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Expansion, Node, OpKind
 from feedline.graph.origins import OriginCodes, Origins
@@ -181,9 +181,9 @@ class _Input:
 
 
 def _fixed_length(node: Node) -> int | None:
-    graph = Graph(node)
-    rolls_over = any(isinstance(each, Batch) and each.last == "rollover" for each in graph.nodes)
-    size = None if node.sharded or rolls_over else EpochContext(graph, Settings(), 0).size(node)
+    nodes = Graph(node).nodes
+    rolls_over = any(isinstance(each, Batch) and each.last == "rollover" for each in nodes)
+    size = None if node.sharded or rolls_over else plain_epoch(node).size(node)
     return None if size == ENDLESS else size
 
 

@@ -13,7 +13,7 @@ from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, function_name
 from feedline.graph.origins import BatchOrigin, as_origins
-from feedline.graph.random_keys import derive_each, keyed_generators
+from feedline.graph.random_keys import derive_each
 from feedline.graph.rows import Rows, join
 from feedline.ops.batch import Batch, Grouping
 from feedline.ops.maps import Call, Map
@@ -98,7 +98,7 @@ class MapEach(Call):
             origin.members if is_traced else as_origins([origin] * len(values)),
             values,
         )
-        members = members.with_values(self._results(context, members))
+        members = self._results(context, members)
         if not is_traced:
             for place, bad in members.failures().items():
                 text = f"{bad.message} (in item {place} of a list that was made from this sample)"
@@ -106,14 +106,12 @@ class MapEach(Call):
         batch = error_policy.list_of(context, members, origin.padding if is_traced else 0)
         return batch if is_traced else row.with_values(batch.values)
 
-    def _results(self, context: TaskContext, members: Rows) -> list[Any]:
+    def _results(self, context: TaskContext, members: Rows) -> Rows:
         function = self.function
         if isinstance(function, RandomTransform):
-            rngs = keyed_generators(context.epoch.key(self), members.keys)
-            pairs = zip(members.values, rngs, strict=True)
-            return call_each(context, self, lambda p: function._apply_random(*p), members, pairs)
+            return self._call_drawing(context, function._apply_random, members)
         call = function.apply if isinstance(function, transforms.Transform) else function
-        return call_each(context, self, call, members)
+        return members.with_values(call_each(context, self, call, members))
 
 
 def _keeps_members(node: Node) -> bool:

@@ -4,8 +4,6 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from feedline import arguments, batchify, transforms
 from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify
 from feedline.batchify.packed import call_with_filler
@@ -123,6 +121,15 @@ class Call(OneToOne):
 
         return rows.with_values(call_each(context, self, call if padded else function, rows))
 
+    def _call_drawing(self, context: TaskContext, function: Callable[..., Any], rows: Rows) -> Rows:
+        """The function is also given a generator, seeded for that element and epoch."""
+        generators = keyed_generators(context.epoch.key(self), rows.keys)
+        pairs = (
+            value if type(value) is Failure else (value, generator)
+            for value, generator in zip(rows.values, generators, strict=True)
+        )
+        return rows.with_values(call_each(context, self, lambda pair: function(*pair), rows, pairs))
+
 
 class Map(Call):
     """`map`: calls a function on each element, or on some of its fields."""
@@ -148,20 +155,8 @@ class RandomMap(Call):
     name = "random_map"
     varies = True
 
-    def call(self, value: Any, rng: np.random.Generator) -> Any:
-        return self.function(value, rng)
-
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        return self.apply_with(self.call, context, rows)
-
-    def apply_with(self, call: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
-        generators = keyed_generators(context.epoch.key(self), rows.keys)
-        pairs = (
-            value if type(value) is Failure else (value, generator)
-            for value, generator in zip(rows.values, generators, strict=True)
-        )
-        results = call_each(context, self, lambda pair: call(*pair), rows, pairs)
-        return rows.with_values(results)
+        return self._call_drawing(context, self.function, rows)
 
 
 class Annotate(Call):

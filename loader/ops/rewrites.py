@@ -51,7 +51,7 @@ def _with_shuffles_at_sources(graph: Graph) -> Node:
         if not isinstance(node, Shuffle) or written in paired:
             return node
         is_whole = node.options.buffer_size == ENDLESS or (node.random_access and not node.sharded)
-        return node if is_whole else _Placement(node, forks, is_reshuffled).result()
+        return node if is_whole else _placed(node, forks, is_reshuffled)
 
     return graph.rebuilt(placed)
 
@@ -71,53 +71,41 @@ def _paired(graph: Graph) -> set[Node]:
     return paired
 
 
-class _Placement:
+def _placed(shuffle: Shuffle, forks: set[Node], is_reshuffled: Callable[[Node], bool]) -> Node:
     """Takes one shuffle as far towards each source as leaves the elements the same."""
+    # Whether the sources' new order is all that was asked for, so that no buffer is needed.
+    is_enough = False
 
-    def __init__(
-        self, shuffle: Shuffle, forks: set[Node], is_reshuffled: Callable[[Node], bool]
-    ) -> None:
-        self._shuffle = shuffle
-        self._forks = forks
-        self._is_reshuffled = is_reshuffled
-        # Whether the sources' new order is all that was asked for, so that no buffer is needed.
-        self._is_enough = False
-        self._shuffled = cache(self._shuffled_once)
-
-    def result(self) -> Node:
-        source = self._shuffled(self._shuffle.input, False, False)
-        return source if self._is_enough else on_inputs(self._shuffle, source)
-
-    def _shuffled_once(self, node: Node, is_regrouped: bool, is_unbatched: bool) -> Node:
+    @cache
+    def shuffled(node: Node, is_regrouped: bool, is_unbatched: bool) -> Node:
         """The node with its sources permuted. The flags say what follows it."""
-        options = self._shuffle.options
-        if self._is_reshuffled(node):
+        nonlocal is_enough
+        options = shuffle.options
+        if is_reshuffled(node):
             return node
         if isinstance(node, BlockReader):
-            self._is_enough = not is_regrouped
+            is_enough = not is_regrouped
             if is_regrouped:
                 window = min(_WINDOW_BEFORE_BUFFER, options.buffer_size or ENDLESS)
                 options = options._replace(buffer_size=window)
             return node.shuffled(options)
         can_permute = node.random_access and not node.endless
         if not can_permute or node.sharded or _only_prepares(node):
-            if self._passes_singly(node):
-                moved = on_inputs(node, self._shuffled(node.input, is_regrouped, is_unbatched))
+            passes_singly = isinstance(node, OneToOne | Selection | Repeat | ShardingFilter)
+            moved = node
+            if passes_singly and node not in forks and not isinstance(node, Cache):
+                moved = on_inputs(node, shuffled(node.input, is_regrouped, is_unbatched))
             elif _regroups(node, is_unbatched):
                 is_unbatched |= isinstance(node, Unbatch)
-                inputs = (self._shuffled(each, True, is_unbatched) for each in node.inputs)
+                inputs = (shuffled(each, True, is_unbatched) for each in node.inputs)
                 moved = on_inputs(node, *inputs)
-            else:
-                moved = node
             if moved is not node or not can_permute:
                 return moved
-        self._is_enough = not is_regrouped
+        is_enough = not is_regrouped
         return Shuffle(node, options)
 
-    def _passes_singly(self, node: Node) -> bool:
-        if node in self._forks or isinstance(node, Cache):
-            return False
-        return isinstance(node, OneToOne | Selection | Repeat | ShardingFilter)
+    source = shuffled(shuffle.input, False, False)
+    return source if is_enough else on_inputs(shuffle, source)
 
 
 def _only_prepares(node: Node) -> bool:

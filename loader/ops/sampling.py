@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, TaskContext
-from feedline.graph.node import Node, OpKind
+from feedline.graph.node import Node
 from feedline.graph.random_keys import (
     Indices,
     Keys,
@@ -136,13 +136,11 @@ class Shuffle(Reorder):
     is_implied = False
 
     def __init__(self, source: Node, options: ShuffleOptions) -> None:
+        self.keeps_random_access = not source.endless
         super().__init__(source)
         self.options = options
         self._buffer_size = options.buffer_size or USUAL_BUFFER
         self._seed, self.varies = options.seed, options.reshuffle
-        if self.endless:
-            self.random_access = self.keeps_random_access = False
-            self.kind = OpKind.SEQUENCE
 
     def order_arguments(self) -> dict[str, Any]:
         buffer = {} if self.random_access else {"buffer_size": self._buffer_size}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline.graph.contexts import EpochContext, Settings, TaskContext
+from feedline.graph.contexts import EpochContext, TaskContext, plain_epoch
 from feedline.graph.graph import Graph
 from feedline.graph.node import (
     ENDLESS,
@@ -123,18 +123,23 @@ def sharded(source: Node, shards: int | None) -> Node:
     return _dealt_early(source, shards) if shards else ShardingFilter(source)
 
 
-def fixed_shards(graph: Graph) -> int | None:
+def fixed_shards(graph: Graph, world_size: int = 1) -> int | None:
     """The number of shards that the graph's `sharding_filter` names, if it names one."""
     counts = {node.shards for node in graph.nodes if isinstance(node, ShardingFilter)}
     if len(counts) > 1:
         listed = " and ".join(sorted(f"shards={count}" for count in counts))
         raise ArgumentError(f"This pipe has sharding_filter with {listed}. Give all the same.")
-    return next(iter(counts), None)
+    if (shards := next(iter(counts), None)) and shards % world_size:
+        raise ArgumentError(
+            f"sharding_filter: {shards:,} shards can't be divided among {world_size:,} ranks. "
+            "Choose a number of shards that every world size you will use divides."
+        )
+    return shards
 
 
 def _dealt_early(output: Node, shards: int) -> Node:
     """Moves the filter towards the sources, so that no shard reads what belongs to another."""
-    epoch = EpochContext(Graph(output), Settings(), 0)
+    epoch = plain_epoch(output)
 
     def filtered(node: Node, what: str, remedy: str) -> Node:
         if what and (size := epoch.size(node)) is not None and size < shards:

@@ -74,10 +74,13 @@ def lengths_of(columns: Any, epoch: EpochContext) -> Indices | None:
     return lengths if all(np.array_equal(each.lengths, lengths) for each in arrays[1:]) else None
 
 
+def is_small(rows: Rows) -> bool:
+    """Whether the elements are in a list, and too small to be worth moving one by one."""
+    return bool(rows.listed) and rows.weigh() < slots.SMALL_BYTES * len(rows)
+
+
 def small_columns(rows: Rows) -> Any:
-    """`as_columns`, unless the elements are large enough to be moved one by one."""
-    is_small = rows.listed and rows.weigh() < slots.SMALL_BYTES * len(rows)
-    return as_columns(rows.values) if is_small else None
+    return as_columns(rows.values) if is_small(rows) else None
 
 
 def as_columns(values: list[Any]) -> Any:

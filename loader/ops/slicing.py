@@ -138,7 +138,7 @@ class Repeat(Counting):
 def read_passes(context: TaskContext, node: Node, index: Indices, pass_key: int) -> Rows:
     """Read `node` as if it began again at its end, with new shuffles and draws each time."""
     if growths(context.epoch.graph, context.epoch.settings):
-        return Passes.of(context.epoch, node, pass_key).read(context, index)
+        return context.epoch.table(Passes, node, pass_key).read(context, index)
     passes, index = np.divmod(index, context.epoch.length(node))
     return gather(
         passes, lambda number, rows: node.read(context, index[rows], derive(pass_key, number))

@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline import arguments
 from feedline.errors import ArgumentError
-from feedline.graph.contexts import EpochContext, Settings, TaskContext
+from feedline.graph.contexts import EpochContext, TaskContext, plain_epoch
 from feedline.graph.graph import Graph, on_inputs
 from feedline.graph.node import Expansion, Node, OneToOne, Selection
 from feedline.graph.random_keys import Indices, derive_each, name_key, uniform
@@ -189,22 +189,22 @@ def _plain(key: Any) -> Any:
 
 
 def random_split(source: Node, fractions: Any, seed: int, key: Any) -> list[Node]:
-    graph = Graph(source)
-    bounds = _bounds(graph, fractions)
+    bounds = _bounds(source, fractions)
     if key is not None:
         arguments.function(f"{_NAME}: key", key)
     # Only splits by key share the draws of another by key.
     rivals = _Split if key is None else _ByKey
-    depth = 1 + max((n.share.depth for n in graph.nodes if isinstance(n, rivals)), default=-1)
+    earlier = (node for node in Graph(source).nodes if isinstance(node, rivals))
+    depth = 1 + max((n.share.depth for n in earlier), default=-1)
     shares = [_Share(low, high, seed, depth) for low, high in pairwise(bounds)]
     return [_part(source, s) if key is None else _ByKey(source, s, key) for s in shares]
 
 
-def _bounds(graph: Graph, fractions: Any) -> list[float]:
+def _bounds(source: Node, fractions: Any) -> list[float]:
     if np.ndim(fractions) != 1:
         raise ArgumentError(f"{_NAME}: give a list of fractions, such as [0.9, 0.1].")
     totals = checked_weights(_NAME, fractions, len(fractions)).cumsum()
-    total, length = totals[-1], EpochContext(graph, Settings(), 0).size(graph.output)
+    total, length = totals[-1], plain_epoch(source).size(source)
     if not math.isclose(total, 1, abs_tol=1e-6) and total != length:
         raise ArgumentError(
             f"{_NAME}: the fractions add up to {total:g}. They must add up to 1, or be counts that "

@@ -1,7 +1,6 @@
 """Transforms as nodes."""
 
 import copy
-from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -56,6 +55,9 @@ class TransformCall(Call):
     """A map of a transform, which the optimizer may give a faster way to its results."""
 
     name = "map"
+    # The transform of one element, and how to call that, with or without a generator.
+    _transform: Callable[..., Any]
+    _call = Call._call_each
 
     def __init__(self, source: Node, transform: Any, columns: Columns | None) -> None:
         super().__init__(source, transform)
@@ -64,12 +66,12 @@ class TransformCall(Call):
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         return context.epoch.shortcuts.apply.get(self, self.apply_plainly)(context, rows)
 
-    @abstractmethod
-    def apply_plainly(self, context: TaskContext, rows: Rows) -> Rows: ...
+    def apply_plainly(self, context: TaskContext, rows: Rows) -> Rows:
+        return self._call(context, self._transform, rows)
 
-    @abstractmethod
     def apply_changing(self, change: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
         """With `change` in place of what the transform does to an example's data."""
+        return self._call(context, partial(self._changed, change), rows)
 
     def takes_result_of(self, earlier: "TransformCall") -> bool:
         """Whether it replaces the very field that the earlier map has written."""
@@ -112,12 +114,6 @@ class TransformMap(TransformCall):
         if any(isinstance(step, RandomTransform) for step in steps):
             self.user_code = (transform,)
 
-    def apply_plainly(self, context: TaskContext, rows: Rows) -> Rows:
-        return self._call_each(context, self._transform, rows)
-
-    def apply_changing(self, change: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
-        return self._call_each(context, partial(self._changed, change), rows)
-
     def _transform(self, element: Any) -> Any:
         if not isinstance(self.function, transforms.Transform):
             return self.function.apply_batch(element)
@@ -136,17 +132,13 @@ class TransformMap(TransformCall):
 class RandomTransformMap(TransformCall, RandomMap):
     """Applies a `RandomTransform`, with a generator keyed by each example's position."""
 
+    _call = Call._call_drawing
+
     @property
     def key_name(self) -> str:
         return function_name(self.function)
 
-    def apply_plainly(self, context: TaskContext, rows: Rows) -> Rows:
-        return self.apply_with(self.call, context, rows)
-
-    def apply_changing(self, change: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
-        return self.apply_with(partial(self._changed, change), context, rows)
-
-    def call(self, value: Any, rng: np.random.Generator) -> Any:
+    def _transform(self, value: Any, rng: np.random.Generator) -> Any:
         if self.batched and isinstance(value, list) and not self.function._takes_batches:
             return [self._transform_example(example, rng) for example in value]
         return self._transform_example(value, rng)

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.columns.values import safe_copy
 from feedline.graph.calls import redo_as_needed
-from feedline.graph.contexts import EpochContext, Runtime, Settings, TaskContext
+from feedline.graph.contexts import EpochContext, Runtime, TaskContext, plain_epoch
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
@@ -41,9 +41,8 @@ def window_node(source: Node, shape: Shape, within: Any) -> Node:
 
 def _starts_of_runs(pairs: Node) -> Indices:
     """A bad sample stays in the run before it, where it fails the windows that hold it."""
-    graph, starts, last = Graph(pairs), list[int](), None
-    context = TaskContext(EpochContext(graph, Settings(), 0), Runtime(graph), TaskResources())
-    length = context.epoch.length(pairs)
+    epoch, starts, last = plain_epoch(pairs), list[int](), None
+    context, length = TaskContext(epoch, Runtime(epoch.graph), TaskResources()), epoch.length(pairs)
     with context.runtime.rngs.preserved():
         for first in range(0, length, _KEYS_AT_ONCE):
             index = np.arange(first, min(first + _KEYS_AT_ONCE, length))
@@ -55,7 +54,7 @@ def _starts_of_runs(pairs: Node) -> Indices:
                     last = pair[0]
                 # Such an element might be read later, and would then lie in the wrong run.
                 elif pair.stage == pairs.label or not pair.is_in_data:
-                    raise pair.error(graph.codes, "window needs its key to find the runs.")
+                    raise pair.error(epoch.graph.codes, "window needs its key to find the runs.")
     return np.array([0, *starts[1:]], np.int64)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline.graph.contexts import EpochContext, Settings, TaskContext
+from feedline.graph import error_policy
+from feedline.graph.contexts import EpochContext, TaskContext, plain_epoch
 from feedline.graph.failure import BadSampleError, Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
@@ -35,7 +36,7 @@ def zip_node(inputs: Sequence[Node]) -> "Zip":
     for code in _code_to_line_up(node):
         if isinstance(code, FromFiles):
             code._check_for_zip()
-    node.size(EpochContext(Graph(node), Settings(), 0))
+    node.size(plain_epoch(node))
     return node
 
 
@@ -142,7 +143,7 @@ class Zip(Combine):
                     if state.readers.passes_failures:
                         yield state.assembled(members)._replace(value=bad.value)
                     else:
-                        left_out.add(state.readers.admitted(self, bad.value, (bad.key,)))
+                        left_out.add(error_policy.admitted(epoch, self, bad.value, (bad.key,)))
                     continue
             yield state.assembled(members)
         ended = len(members)

@@ -15,7 +15,7 @@ from feedline.graph.failure import Failure
 from feedline.graph.node import Node
 from feedline.graph.random_keys import position_keys
 from feedline.graph.rows import Rows, join
-from feedline.ops.sizes import small_columns
+from feedline.ops.sizes import as_columns, is_small
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
 from feedline.plan.expansion import BatchFailed, Mending, OpenGenerator, PartBuilder
 from feedline.plan.stages import Stage, applied, chain_to
@@ -58,10 +58,8 @@ class ElementTask:
         if context.on_error == "skip" and context.epoch.is_read_by_all_ranks(self.stage.output):
             rows = self._confirm_failures(rows, chunk)
         with slots.writing_to(context.resources.writer):
-            if may_stack and context.resources.writer:
-                rows = _stacked(rows)
-            if context.resources.writer and (columns := small_columns(rows)) is not None:
-                rows = rows.with_columns(columns)
+            if context.resources.writer and is_small(rows):
+                rows = _in_columns(rows, may_stack)
             return Outcome((rows.packed(), tuple(self._within.items())), position, skip)
 
     def _run(self, chunk: ChunkSize, generators: dict[int, OpenGenerator]) -> tuple[Rows, int, int]:
@@ -220,10 +218,10 @@ class ElementTask:
         return (source or stage.input).read(self.context, index, spec.pass_key)
 
 
-def _stacked(rows: Rows) -> Rows:
-    """Small samples as columns, from which batches are cut with no work for each sample."""
+def _in_columns(rows: Rows, may_stack: bool) -> Rows:
+    """Alike samples as columns, from which batches are cut with no work for each sample."""
     fields = None
-    if rows.listed and rows.weigh() < slots.SMALL_BYTES * len(rows):
-        with contextlib.suppress(RecursionError):  # the codec names a sample that holds itself
-            fields = alike_fields(rows.listed)
-    return rows if fields is None else rows.with_columns(map_columns(Stack(), fields))
+    with contextlib.suppress(RecursionError):  # the codec names a sample that holds itself
+        fields = alike_fields(rows.values) if may_stack else None
+    columns = as_columns(rows.values) if fields is None else map_columns(Stack(), fields)
+    return rows if columns is None else rows.with_columns(columns)

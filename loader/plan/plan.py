@@ -10,7 +10,6 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
-from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, Remix, Settings, Shortcuts
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node, OneToOne, Selection
@@ -84,7 +83,7 @@ class Plan:
             tail.append(node)
             node = node.input
         batch = node if isinstance(node, Batch) else None
-        shards = _checked_shards(graph, settings.world_size)
+        shards = fixed_shards(graph, settings.world_size)
         of_rank = _up_to_last_count(tail) if shards else []
         if batch:
             samples = batch.input
@@ -341,15 +340,6 @@ def _counted(counting: tuple[Counting, ...], steps: int | None) -> int | None:
     for node in reversed(counting):
         steps = node.size_given(steps)
     return steps
-
-
-def _checked_shards(graph: Graph, world_size: int) -> int | None:
-    if (shards := fixed_shards(graph)) and shards % world_size:
-        raise ArgumentError(
-            f"sharding_filter: {shards:,} shards can't be divided among {world_size:,} ranks. "
-            "Choose a number of shards that every world size you will use divides."
-        )
-    return shards
 
 
 def _up_to_last_count(tail: list[OneToOne | Counting]) -> list[OneToOne | Counting]:

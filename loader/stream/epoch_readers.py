@@ -2,21 +2,20 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary, WeakSet
 
-from feedline.graph import error_policy
 from feedline.graph.contexts import EpochContext, Runtime
-from feedline.graph.failure import Failure, Place
-from feedline.graph.node import ENDLESS, Node
+from feedline.graph.failure import Failure
+from feedline.graph.node import Node
 from feedline.graph.reader import Item, LeftOut, Reader, ReaderFactory, Remaking
 from feedline.graph.sequence import IndexOp, SequenceOp
 from feedline.graph.snapshot import Address, Snapshot, StageSnapshot
 from feedline.ops.batch import Batch
 from feedline.ops.growth import epoch_of_pass
 from feedline.ops.zipping import Zip
-from feedline.plan.error_count import limit_in_one_step, samples_each
+from feedline.plan.error_count import limit_in_one_step
 from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
 from feedline.stream.lane import Executor, Lane, LaneOptions, Meter
@@ -71,9 +70,6 @@ class EpochReaders:
         again = Recomputation(self.plan, self._view(), self._open_lane, may_fail=self._for_zip)
         return again.items(addresses)
 
-    def admitted(self, node: Node, failure: Failure, element: tuple[int, ...]) -> Failure:
-        return error_policy.admitted(self.epoch, node, failure, element)
-
     def take_tolerated(self) -> tuple[Failure, ...]:
         """The bad samples that were left out since the last call."""
         if not (failures := self.left_out.take()):
@@ -121,17 +117,9 @@ class EpochReaders:
     def _stage_pass(
         self, stage: Stage, pass_key: int, position: int, skip: int, for_zip: bool
     ) -> StagePass:
-        return StagePass(
-            lane=self._open_lane(stage),
-            spec=self.plan.for_pass(pass_key).task_spec(self.epoch.number, pass_key, position),
-            skip=skip,
-            node=self.plan.graph.saved_numbers[stage.output],
-            expands=stage.expansion is not None,
-            counted=stage.input if stage.input in self.plan.graph.counted else None,
-            left_out=self.left_out,
-            admitted=partial(self._admitted_from, stage, pass_key),
-            passes_failures=for_zip,
-        )
+        spec = self.plan.for_pass(pass_key).task_spec(self.epoch.number, pass_key, position)
+        lane = self._open_lane(stage)
+        return StagePass(stage, self.epoch, lane, spec, skip, self.left_out, for_zip)
 
     def _open_lane(self, stage: Stage) -> Lane:
         number = self.plan.graph.numbers[stage.output]
@@ -143,19 +131,3 @@ class EpochReaders:
         lane = executor.open_lane(number, options)
         self._opened_lanes[lane] = None
         return lane
-
-    def _admitted_from(
-        self, stage: Stage, pass_key: int, failure: Failure, position: int, ordinal: int, key: int
-    ) -> Failure:
-        node, source = stage.output, stage.input
-        if not failure.place:
-            size = self.epoch.size(source) if source else None
-            inputs = position + 1 if size is None or size == ENDLESS else size
-            # Of an expansion's other inputs it is only known that this one has had so many outputs.
-            among = inputs * max(ordinal + 1, samples_each(source) if source else 1)
-            is_among_all = inputs == size and not ordinal and not node.gives_origins
-            reading = self.plan.graph.numbers[node], pass_key, self.epoch.settings.rank
-            element = pass_key, position, ordinal, key
-            place = Place(element, reading, among, is_among_all, not node.sharded)
-            failure = replace(failure, place=place)
-        return self.admitted(node, failure, ())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.graph.calls import redo_as_needed
-from feedline.graph.contexts import EpochContext, Runtime, Settings, TaskContext
+from feedline.graph.contexts import Runtime, Settings, TaskContext, plain_epoch
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
@@ -31,11 +31,11 @@ def elements(node: Node) -> Iterator[Any]:
 
 
 def element(node: Node, index: int) -> Any:
-    graph = Graph(node)
-    context = TaskContext(EpochContext(graph, Settings(), 0), Runtime(graph), TaskResources())
+    epoch = plain_epoch(node)
+    context = TaskContext(epoch, Runtime(epoch.graph), TaskResources())
     with context.runtime.rngs.preserved():
         rows = redo_as_needed(lambda: node.read(context, np.array([index]), 0))
-    return _checked(rows.values[0], graph)
+    return _checked(rows.values[0], epoch.graph)
 
 
 def _checked(value: Any, graph: Graph) -> Any:

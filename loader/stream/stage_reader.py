@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
+from dataclasses import replace
 from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.columns.values import weigh
-from feedline.graph.failure import Failure
-from feedline.graph.node import Node
+from feedline.graph import error_policy
+from feedline.graph.contexts import EpochContext
+from feedline.graph.failure import Failure, Place
+from feedline.graph.node import ENDLESS
 from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices
 from feedline.graph.reader import HeldBack, Item, LeftOut, Pending, Reader, Run
 from feedline.graph.rows import Rows
 from feedline.graph.snapshot import Address, Addresses, Snapshot, StageAddress, StageSnapshot, named
+from feedline.plan.error_count import samples_each
+from feedline.plan.stages import Stage
 from feedline.plan.tasks import StageInputs, TaskSpec
 from feedline.stream.lane import Lane, ReadAhead
 from feedline.stream.snapshot_log import SnapshotLog
@@ -25,18 +29,13 @@ from feedline.stream.snapshot_log import SnapshotLog
 class StagePass(NamedTuple):
     """What a reader needs for one pass over a stage."""
 
+    stage: Stage
+    epoch: EpochContext
     lane: Lane
     spec: TaskSpec
     # How many outputs of the first input to pass over.
     skip: int
-    # The stage's number in addresses.
-    node: int
-    expands: bool
-    # The stage's input, if it is or follows a named mix whose progress is reported.
-    counted: Node | None
     left_out: LeftOut
-    # It is given each bad sample with its position, ordinal and key, and raises if that is fatal.
-    admitted: Callable[[Failure, int, int, int], Failure]
     # Whether a bad sample keeps its place as an element, for a `zip` to drop with its tuple.
     passes_failures: bool
 
@@ -61,6 +60,9 @@ class StageReader(Reader):
         self._pass = stage_pass
         self._lane = stage_pass.lane
         self._lane.skip = stage_pass.skip
+        # The stage's input, if it is or follows a named mix whose progress is reported.
+        source = stage_pass.stage.input
+        self._counted = source if source in stage_pass.epoch.graph.counted else None
         # The bad samples that were met in reading ahead for its inputs, by the lane's positions.
         self._before_inputs = HeldBack(stage_pass.left_out)
         # The lane's next position and ordinal before the run, and those of the run's elements.
@@ -91,7 +93,7 @@ class StageReader(Reader):
         if not self._taken:
             return self._before_run
         position, ordinal = self._positions[self._taken - 1].tolist()
-        return (position, ordinal + 1) if self._pass.expands else (position + 1, 0)
+        return (position, ordinal + 1) if self._pass.stage.expansion else (position + 1, 0)
 
     def _inputs_taken(self) -> int:
         """How many of the lane's inputs were needed for the elements taken, and for the end."""
@@ -124,9 +126,8 @@ class StageReader(Reader):
 
     def _take_up(self, found: Rows | _Bad | Failure) -> Run | None:
         if isinstance(found, _Bad):
-            failure, position, ordinal, key, row = found
-            failure = self._pass.admitted(failure, self._pass.spec.first + position, ordinal, key)
-            found = failure if row is None else row.with_values([failure])
+            failure = self._admitted(found)
+            found = failure if found.row is None else found.row.with_values([failure])
         if isinstance(found, Failure):
             self._ended_in_failures = True
             self._pass.left_out.add(found)
@@ -138,8 +139,25 @@ class StageReader(Reader):
         self._positions, found.positions = found.positions, None
         return Run(found, self._addresses_at(self._positions))
 
+    def _admitted(self, bad: _Bad) -> Failure:
+        """The failure with its place. It raises if that is fatal."""
+        epoch, spec, failure = self._pass.epoch, self._pass.spec, bad.failure
+        node, source = self._pass.stage.output, self._pass.stage.input
+        if not failure.place:
+            position, size = spec.first + bad.position, epoch.size(source) if source else None
+            inputs = position + 1 if size is None or size == ENDLESS else size
+            # Of an expansion's other inputs it is only known that this one has had so many outputs.
+            among = inputs * max(bad.ordinal + 1, samples_each(source) if source else 1)
+            is_among_all = inputs == size and not bad.ordinal and not node.gives_origins
+            reading = epoch.graph.numbers[node], spec.pass_key, epoch.settings.rank
+            element = spec.pass_key, position, bad.ordinal, bad.key
+            place = Place(element, reading, among, is_among_all, not node.sharded)
+            failure = replace(failure, place=place)
+        return error_policy.admitted(epoch, node, failure, ())
+
     def _addresses_at(self, positions: Indices) -> Addresses:
-        node, pass_key = self._pass.node, self._pass.spec.pass_key
+        node = self._pass.epoch.graph.saved_numbers[self._pass.stage.output]
+        pass_key = self._pass.spec.pass_key
         # The ordinals are copied, or held addresses would keep the whole part in memory.
         inputs, ordinals = self._inputs_at(positions[:, 0]), positions[:, 1].copy()
 
@@ -208,7 +226,7 @@ class RangeReader(StageReader):
         return snapshot.position + snapshot.skip
 
     def progress(self) -> tuple[Progress, ...]:
-        node = self._pass.counted
+        node = self._counted
         return (Progress(node, self._pass.spec.first + self._inputs_taken()),) if node else ()
 
 
@@ -235,7 +253,7 @@ class ElementReader(StageReader):
 
     def _poll(self) -> Item | Run | Pending | None:
         assert self._source and self._read_ahead
-        after_each = self._note_progress if self._pass.counted else None
+        after_each = self._note_progress if self._counted else None
         return self._source.poll(self._read_ahead.room, after_each)
 
     def _note_progress(self) -> None:
@@ -248,7 +266,7 @@ class ElementReader(StageReader):
         self._lane.ask(self._pass.spec, len(run), tuple(StageInputs(run.rows.packed())), is_heavy)
 
     def _ask(self) -> Pending | None:
-        if self._pass.counted:
+        if self._counted:
             self._reached = self.progress()
             for inputs in range(self._oldest, self._lane.position):
                 self._progress.pop(inputs + 1, None)

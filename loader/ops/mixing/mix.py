@@ -10,7 +10,7 @@ import numpy as np
 from feedline.errors import DataError
 from feedline.graph.contexts import ALL_SHARDS, EpochContext, Remix, TaskContext
 from feedline.graph.graph import Graph
-from feedline.graph.node import ENDLESS, Node, OpKind
+from feedline.graph.node import ENDLESS, Node
 from feedline.graph.origins import OriginCode
 from feedline.graph.progress import InputTotals, MixPosition, Progress, latest_totals
 from feedline.graph.random_keys import Indices, derive, name_key
@@ -74,13 +74,10 @@ class Mix(Merge):
             self.labels = tuple(self.weights[0][1])
             self.name_keys = list(range(len(self.labels)))
             nodes = [inputs[int(label)] for label in self.labels]
+        self.by_size, self.keeps_random_access = size is not None, size is None
         super().__init__(*(nodes if size is None else [_Size(node, size) for node in nodes]))
         self.stop = stop
         self.varies = bool(self.input_names) or stop == "never"
-        self.by_size = size is not None
-        if self.by_size:
-            self.random_access = self.keeps_random_access = False
-            self.kind = OpKind.SEQUENCE
         self._numbers = {key: number for number, key in enumerate(self.name_keys)}
         by_label = dict(zip(self.labels, nodes, strict=True))
         to_the_end = [by_label[label].endless for label in self.weights[-1][1]]

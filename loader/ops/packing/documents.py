@@ -61,16 +61,14 @@ def length_of(document: Document) -> int:
 class Documents(Annotate):
     """Checks each document and ends it with `eos`, so that a bad one is one bad sample."""
 
+    label = "pack"
+
     def __init__(self, source: Node, eos: ByField | None, pad: ByField) -> None:
         super().__init__(source, "pack", np.asarray)
         self.user_code = ()
         self._eos = eos
         self._pad = pad
         self._has_dicts = isinstance(eos, Mapping) or isinstance(pad, Mapping)
-
-    @property
-    def label(self) -> str:
-        return "pack"
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         values = rows.values
