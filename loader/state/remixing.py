@@ -114,7 +114,7 @@ def _passes_begun(
         if isinstance(place, int):
             place = node.input_counts(reading.epoch, place)[number]
             if node is repeater and place:
-                passes, _ = Passes.of(reading.epoch, child, own).locate(np.array([place - 1]))
+                passes, _ = reading.epoch.table(Passes, child, own).locate(np.array([place - 1]))
                 return int(passes[0]) + 1, own
         elif node is repeater and node.input_names:
             return place.counters.get(f"totals {node.input_names[number]}", (0, 0, 0))[2], own
