@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Self, get_args
 
 from feedline import arguments
-from feedline.client import ranks
+from feedline.client import ranks, stats
 from feedline.client.control import PipeControl
 from feedline.client.device import arrays
 from feedline.client.device.hand_over import HandOver, OnDevice
@@ -21,14 +21,7 @@ from feedline.client.lightning.sampler import LightningSampler
 from feedline.client.open_epochs import OpenEpochs
 from feedline.client.pipe_changes import PipeChanges, require_same_lengths
 from feedline.client.rank_check.check import RankCheck
-from feedline.client.stats import (
-    BadSample,
-    BatchInfo,
-    MixMeter,
-    Stats,
-    summarize,
-    warn_of_repeated_work,
-)
+from feedline.client.stats import BadSample, BatchInfo, MixMeter, Stats
 from feedline.errors import ArgumentError, FeedlineError
 from feedline.graph.contexts import OnError, Runtime, Settings, ShortStep
 from feedline.graph.error_policy import sample_error
@@ -355,7 +348,7 @@ class Loader:
 
     def stats(self) -> Stats:
         """Each operation's time, how long the trainer has waited, and what named mixes gave."""
-        return summarize(self._meter, self._plan.graph, self._mix_meter.totals(self._plan))
+        return stats.summarize(self._meter, self._plan.graph, self._mix_meter.totals(self._plan))
 
     def close(self) -> None:
         """Stop the loader's processes. Its batches and `state_dict` stay usable."""
@@ -476,7 +469,7 @@ class Loader:
             if session.is_shared:
                 return
         if not self._has_advised:
-            self._has_advised = warn_of_repeated_work(self._plan, self._meter)
+            self._has_advised = stats.warn_of_repeated_work(self._plan, self._meter)
 
 
 def _steps_in_epoch(plan: Plan, cursor: Cursor) -> int | None:

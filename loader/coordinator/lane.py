@@ -7,14 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from feedline.protocol.messages import (
-    ELEMENT_PART_BYTES,
-    STEP_PART_BYTES,
-    Frame,
-    KnownCrash,
-    Request,
-    WorkerExited,
-)
+from feedline.protocol import messages
+from feedline.protocol.messages import Frame, KnownCrash, Request, WorkerExited
 
 # What may be under way or waiting for the client. Every worker may have two parts, however large.
 BUDGET_BYTES = 96 << 20
@@ -66,7 +60,7 @@ class SharedBudget:
     def part_bytes(self, workers: int) -> int:
         """So that the budget holds all the parts that `parts_for` allows."""
         each = BUDGET_BYTES // (self.lanes + 2 * fewest_parts(workers))
-        return min(max(each, _SMALLEST_PART_BYTES), ELEMENT_PART_BYTES)
+        return min(max(each, _SMALLEST_PART_BYTES), messages.ELEMENT_PART_BYTES)
 
     def is_spent(self, workers: int) -> bool:
         """As it may be if single elements are larger than `part_bytes`."""
@@ -94,7 +88,7 @@ class Cost:
         self._has_elements, self._worked = has_elements, 0.0
         self.task_size = 1
         self.seconds_each: float | None = None
-        self.bytes_each = float(STEP_PART_BYTES)
+        self.bytes_each = float(messages.STEP_PART_BYTES)
         self.largest_bytes = 0.0
         self._positions = self._seconds = self._bytes = 0.0
 
@@ -114,7 +108,7 @@ class Cost:
             LARGEST_TASK,
             # Rounded up, or steps of just over half that time would each pay for a task.
             math.ceil(self._task_seconds / max(self.seconds_each, 1e-9)),
-            STEP_PART_BYTES / max(self.bytes_each, 1),
+            messages.STEP_PART_BYTES / max(self.bytes_each, 1),
             self.task_size * _GROWTH if positions else 1,
         )
         self.task_size = max(int(limit), 1)
@@ -167,7 +161,9 @@ class LaneState:
         # no effect, since a budget applies only among many lanes.
         self._shared = shared if request.has_elements else SharedBudget()
         self._shared.lanes += 1
-        self._part_bytes = ELEMENT_PART_BYTES if request.has_elements else STEP_PART_BYTES
+        self._part_bytes = (
+            messages.ELEMENT_PART_BYTES if request.has_elements else messages.STEP_PART_BYTES
+        )
         # The beginnings of the parts that are being made or wait for the client, in order.
         self._parts: list[tuple[int, int]] = []
         self._charges: dict[tuple[int, int], int] = {}

@@ -17,13 +17,8 @@ from feedline.lazy import MissingExtraError
 from feedline.ops.maps import Map, RandomMap
 from feedline.protocol.errors import public_url
 from feedline.storage import compression
-from feedline.transforms.base import (
-    RandomTransform,
-    encoded_bytes,
-    is_decoder,
-    is_file_list,
-    is_file_struct,
-)
+from feedline.transforms import base
+from feedline.transforms.base import RandomTransform
 from feedline.vision import images
 
 Handler = Callable[[Any, bytes], Any]
@@ -55,7 +50,7 @@ class ByExtension:
             self._functions |= {name.lstrip("."): function for name in names.lower().split()}
 
     def decoders(self) -> list[Any]:
-        return [function for function in self._functions.values() if is_decoder(function)]
+        return [function for function in self._functions.values() if base.is_decoder(function)]
 
     def find(self, key: Any) -> Callable[[bytes], Any] | None:
         """The function for the longest ending of a key such as "seg.png"."""
@@ -101,7 +96,7 @@ class Decoder:
 
     def __call__(self, element: Any, rng: Rng = None) -> Any:
         sample = _Sample(rng, LARGEST_UNPACKED)
-        if isinstance(element, Mapping) and not is_file_struct(element):
+        if isinstance(element, Mapping) and not base.is_file_struct(element):
             stem = element.get("__key__", "sample")
             return {
                 name: data if _is_meta(name) else self._field(f"{stem}.{name}", data, sample)
@@ -134,7 +129,7 @@ class Decoder:
         if value["bytes"] is None and not self._may_handle(name):
             return value
         path = name if extension(name) else path
-        found = self._decoded(path, encoded_bytes(value, "a"), sample, is_media=True)
+        found = self._decoded(path, base.encoded_bytes(value, "a"), sample, is_media=True)
         return value if found is _UNHANDLED else found
 
     def _decoded(self, path: Any, data: bytes, sample: _Sample, is_media: bool = False) -> Any:
@@ -204,7 +199,7 @@ class Decoder:
 
 
 def _called(function: Any, data: bytes, rng: Rng) -> Any:
-    if rng and isinstance(function, RandomTransform) and is_decoder(function):
+    if rng and isinstance(function, RandomTransform) and base.is_decoder(function):
         return function._draw(data, rng)
     return function(data)
 
@@ -218,7 +213,7 @@ def _is_meta(name: Any) -> bool:
 
 
 def _holds_structs(value: Any) -> bool:
-    return is_file_struct(value) or (is_file_list(value) and any(value))
+    return base.is_file_struct(value) or (base.is_file_list(value) and any(value))
 
 
 def _read(content: Any) -> bytes:

@@ -9,18 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline.errors import ArgumentError
+from feedline.graph import random_keys
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import Node
-from feedline.graph.random_keys import (
-    Indices,
-    Keys,
-    derive,
-    derive_each,
-    derived,
-    name_key,
-    position_keys,
-    uniform,
-)
+from feedline.graph.random_keys import Indices, Keys
 from feedline.graph.reader import Run, copied
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceState, Stream
@@ -51,7 +43,7 @@ def permute(positions: Indices, length: int, key: int) -> Indices:
 @functools.lru_cache(maxsize=1024)
 def _sorted_by_hash(length: int, key: int) -> NDArray[np.uint16]:
     # A Feistel network with narrow halves is visibly uneven; a sort is exact.
-    return np.argsort(derive_each(key, np.arange(length))).astype(np.uint16)
+    return np.argsort(random_keys.derive_each(key, np.arange(length))).astype(np.uint16)
 
 
 def _block(start: int, size: int, length: int, key: int) -> Indices:
@@ -79,8 +71,8 @@ def _feistel(values: Keys, length: int, key: int) -> Keys:
     high_count = ((length - 1) >> low_bits) + 1
     high, low = values >> np.uint64(low_bits), values & low_mask
     for pair in range(_ROUND_PAIRS):
-        low ^= _hashed(derive(key, 2 * pair), high, high_count, 1 << low_bits)
-        high += _hashed(derive(key, 2 * pair + 1), low, 1 << low_bits, high_count)
+        low ^= _hashed(random_keys.derive(key, 2 * pair), high, high_count, 1 << low_bits)
+        high += _hashed(random_keys.derive(key, 2 * pair + 1), low, 1 << low_bits, high_count)
         np.minimum(high, high - np.uint64(high_count), out=high)  # a faster remainder
     permuted: Keys = (high << np.uint64(low_bits)) | low
     return permuted
@@ -89,13 +81,13 @@ def _feistel(values: Keys, length: int, key: int) -> Keys:
 def _hashed(key: int, halves: Keys, count: int, modulus: int) -> Keys:
     """The hash of each half, which is below `count`, as a number below `modulus`."""
     if count > min(len(halves), _BLOCK):
-        return derive_each(key, halves) % np.uint64(modulus)
+        return random_keys.derive_each(key, halves) % np.uint64(modulus)
     return _hash_table(key, count, modulus).take(halves.view(np.int64))
 
 
 @functools.lru_cache(maxsize=64)
 def _hash_table(key: int, count: int, modulus: int) -> Keys:
-    return derive_each(key, np.arange(count)) % np.uint64(modulus)
+    return random_keys.derive_each(key, np.arange(count)) % np.uint64(modulus)
 
 
 # The elements in a shuffle's buffer, unless it is given a size or can go by bytes.
@@ -109,7 +101,7 @@ class Reorder(IndexOp):
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         rows = self.input.read(context, self.chosen(context.epoch, index, pass_key), pass_key)
         # An element that is chosen twice gets different draws from later operations.
-        return rows.with_keys(position_keys(index, pass_key))
+        return rows.with_keys(random_keys.position_keys(index, pass_key))
 
     def reads_once(self, source: Node) -> bool:
         return not self.random_access
@@ -153,9 +145,13 @@ class Shuffle(Reorder):
         if not self.varies:
             # The key ignores the loader's seed too. Otherwise two loaders with different seeds
             # could read overlapping halves of one random split.
-            return name_key(self._seed or 0)
-        of_epoch = epoch.key(self) if self._seed is None else name_key(self._seed, epoch.number)
-        return derive(of_epoch, pass_key)
+            return random_keys.name_key(self._seed or 0)
+        of_epoch = (
+            epoch.key(self)
+            if self._seed is None
+            else random_keys.name_key(self._seed, epoch.number)
+        )
+        return random_keys.derive(of_epoch, pass_key)
 
     def chosen(self, epoch: EpochContext, index: Indices, pass_key: int) -> Indices:
         return permute(index, epoch.length(self.input), self._key(epoch, pass_key))
@@ -170,7 +166,7 @@ class Shuffle(Reorder):
         state.holds(lambda: buffer)
         while len(buffer) < self._buffer_size and (arrival := (yield source)):
             buffer.append(copied(arrival))
-        draws = derived(key, state.count)
+        draws = random_keys.derived(key, state.count)
         while buffer and (arrival := (yield source)):
             index = next(draws) % len(buffer)
             chosen, buffer[index] = buffer[index], copied(arrival)
@@ -191,7 +187,7 @@ class Shuffle(Reorder):
         state.holds(lambda: kept.addresses(np.array(held, np.int64)))
 
         def draws(count: int) -> Keys:
-            return derive_each(key, np.arange(state.count, state.count + count))
+            return random_keys.derive_each(key, np.arange(state.count, state.count + count))
 
         def replace(before: int, after: int) -> None:
             held[places[before:after]] = arrivals[before:after]
@@ -314,19 +310,19 @@ class Sample(Reorder):
         return self._count
 
     def chosen(self, epoch: EpochContext, index: Indices, pass_key: int) -> Indices:
-        key, length = derive(epoch.key(self), pass_key), epoch.length(self.input)
+        key, length = random_keys.derive(epoch.key(self), pass_key), epoch.length(self.input)
         if self._weights is None and self._replacement:
-            return (uniform(key, index) * length).astype(np.int64)
+            return (random_keys.uniform(key, index) * length).astype(np.int64)
         if self._weights is None:
             return permute(index, length, key)
         if self._replacement:
-            draws: NDArray[np.float64] = uniform(key, index) * self._totals[-1]
+            draws: NDArray[np.float64] = random_keys.uniform(key, index) * self._totals[-1]
             return np.searchsorted(self._totals, draws, "right")
         if self._last_draw is None or self._last_draw[0] != key:
             # Sorting exponential draws divided by the weights gives the order of successive
             # weighted draws without replacement.
             with np.errstate(divide="ignore"):
-                times = -np.log1p(-uniform(key, np.arange(length))) / self._weights
+                times = -np.log1p(-random_keys.uniform(key, np.arange(length))) / self._weights
             self._last_draw = key, np.argsort(times, kind="stable")[: self._count]
         return self._last_draw[1][index]
 

@@ -24,19 +24,11 @@ from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
 from feedline.ops.batch import as_filler
 from feedline.ops.maps import Collate
+from feedline.plan import tasks
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
 from feedline.plan.plan import Plan
 from feedline.plan.stages import applied
-from feedline.plan.tasks import (
-    LEFT_OUT,
-    ChunkSize,
-    Outcome,
-    StackedSteps,
-    Step,
-    StepInput,
-    TaskSpec,
-    until_costly,
-)
+from feedline.plan.tasks import ChunkSize, Outcome, StackedSteps, Step, StepInput, TaskSpec
 from feedline.protocol import slots
 from feedline.protocol.messages import Task
 
@@ -204,7 +196,9 @@ class StepStage:
             if made := len(steps.indices if isinstance(steps, StackedSteps) else steps):
                 return Outcome(steps, task.start + made)
         one = partial(self._one_step, context, samples)
-        return until_costly(task, (partial(one, step) for step in range(start, start + count)))
+        return tasks.until_costly(
+            task, (partial(one, step) for step in range(start, start + count))
+        )
 
     def _makes_many(self, context: TaskContext) -> bool:
         """Not if a step may have bad samples within it, since each step must list its own."""
@@ -219,10 +213,10 @@ class StepStage:
         if not plan.batch:
             (step,) = self._dealt(context, samples.fetch(number, 1))
             is_left_out = type(step.value) is Failure and samples.fails_on_all_ranks(number)
-            return step._replace(value=LEFT_OUT) if is_left_out else step
+            return step._replace(value=tasks.LEFT_OUT) if is_left_out else step
         batch = samples.batch(number)
         if context.tolerated and error_policy.leaves_out_step(context, batch, bool(plan.stream)):
-            return self._step(LEFT_OUT, batch.origins[0], context.tolerated)
+            return self._step(tasks.LEFT_OUT, batch.origins[0], context.tolerated)
         with context.seeding(derive(0, int(batch.keys[0]))):
             batch = applied(context, plan.step_maps, batch)
         return self._step(batch.values[0], batch.origins[0], context.tolerated)
@@ -274,7 +268,7 @@ class StepStage:
             is_filler = bool(paddings[row])
             tolerated: tuple[Failure, ...] = () if row or is_filler else within
             if row in failures and not is_filler:
-                value = LEFT_OUT if are_left_out else value
+                value = tasks.LEFT_OUT if are_left_out else value
                 tolerated += (failures[row],)
                 is_filler = not self._plan.settings.as_written
             steps.append(self._step(value, origin, tolerated, is_filler))

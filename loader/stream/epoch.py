@@ -19,14 +19,9 @@ from feedline.columns.values import weigh
 from feedline.graph.contexts import Runtime
 from feedline.graph.failure import Failure
 from feedline.graph.reader import Pending
+from feedline.plan import step_ranges
 from feedline.plan.plan import Plan
-from feedline.plan.step_ranges import (
-    EpochPosition,
-    Ranges,
-    StepRange,
-    indexed_ranges,
-    require_equal_steps,
-)
+from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange
 from feedline.plan.tasks import LEFT_OUT, StackedSteps, Step, StepInput
 from feedline.stream.lane import Executor, Lane, LaneOptions, ReadAhead
 from feedline.stream.local import LocalExecutor
@@ -131,9 +126,9 @@ class _IndexedEpoch(Epoch):
 
     def __init__(self, plan: Plan, number: int, position: EpochPosition, finisher: Lane) -> None:
         super().__init__(number, position, finisher)
-        require_equal_steps(plan, number)
+        step_ranges.require_equal_steps(plan, number)
         self._plan = plan
-        self._unasked: Ranges | None = indexed_ranges(plan, number, position)
+        self._unasked: Ranges | None = step_ranges.indexed_ranges(plan, number, position)
         self._asked: deque[StepRange] = deque()
         self._done_in_range = 0
         self._ask()

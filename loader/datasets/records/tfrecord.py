@@ -17,16 +17,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.datasets import file_sources
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import (
-    LONGEST_VARINT,
-    RestIsLost,
-    Scan,
-    ScannedIndex,
-    checked_columns,
-    scanned,
-    varint,
-)
+from feedline.datasets.file_sources import RestIsLost, Scan, ScannedIndex
 from feedline.errors import DataError, FeedlineWarning
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
@@ -67,7 +60,7 @@ class TFRecord(BlockRows):
         *,
         storage_options: files.StorageOptions = None,
     ) -> None:
-        reader = _Reader(checked_columns("TFRecord", columns))
+        reader = _Reader(file_sources.checked_columns("TFRecord", columns))
         found = files.expand("TFRecord", paths, storage_options)
         # A pattern such as "train.*" matches these too.
         indexes = {index for path in found for index in _index_paths(path)}
@@ -188,7 +181,7 @@ def _scans(paths: list[str]) -> list[Scan] | None:
     # Finding a remote file's records would take a request for each, or all of the file.
     if any(map(files.is_url, paths)) or not all(map(_is_plain, paths)):
         return None
-    return scanned("TFRecord", paths, _extents)
+    return file_sources.scanned("TFRecord", paths, _extents)
 
 
 def _is_plain(path: str) -> bool:
@@ -269,16 +262,16 @@ def _fields(record: _Record, spans: Iterable[Span]) -> list[tuple[int, Span]]:
         while at < stop:
             tag, start = data[at], at + 1
             if tag >= 0x80:
-                tag, start = varint(data, at, stop)
+                tag, start = file_sources.varint(data, at, stop)
             kind = tag & 7
             if kind == _DELIMITED:
                 if start < stop and (size := data[start]) < 0x80:
                     start += 1
                 else:
-                    size, start = varint(data, start, stop)
+                    size, start = file_sources.varint(data, start, stop)
                 at = start + size
             elif kind == _VARINT:
-                _, at = varint(data, start, stop)
+                _, at = file_sources.varint(data, start, stop)
             elif kind in _FIXED_SIZES:
                 at = start + _FIXED_SIZES[kind]
             else:
@@ -346,7 +339,7 @@ def _integers(packed: bytes) -> NDArray[np.int64]:
             if byte < 0x80:
                 numbers.append(number & 0xFFFF_FFFF_FFFF_FFFF)
                 number = shift = 0
-            elif (shift := shift + 7) == 7 * LONGEST_VARINT:
+            elif (shift := shift + 7) == 7 * file_sources.LONGEST_VARINT:
                 raise ValueError("a number is too long")
         return np.array(numbers, np.uint64).view(np.int64)
     data = np.frombuffer(packed, np.uint8)
@@ -355,7 +348,7 @@ def _integers(packed: bytes) -> NDArray[np.int64]:
     # From each number's last byte backwards, while it has more. Before the first lies the last
     # number's end, at -1.
     longer = np.arange(len(lasts))
-    for back in range(1, LONGEST_VARINT + 1):
+    for back in range(1, file_sources.LONGEST_VARINT + 1):
         earlier = data[lasts[longer] - back]
         has_more = earlier >= 0x80
         if not (longer := longer[has_more]).size:

@@ -12,16 +12,8 @@ import numpy as np
 from feedline.columns.kinds import Array, joined, offsets_of
 from feedline.datasets.file_sources import Recent, file_list
 from feedline.datasets.tables import arrow_ipc as ipc
+from feedline.datasets.tables import arrow_rows
 from feedline.datasets.tables.arrow_ipc import Layout, Part, Span
-from feedline.datasets.tables.arrow_rows import (
-    arrow,
-    changed,
-    check_row_size,
-    column_of,
-    columns_of,
-    is_list,
-    naming_damage,
-)
 from feedline.datasets.tables.arrow_schemas import CommonSchema
 from feedline.errors import ArgumentError, DataError
 from feedline.graph.random_keys import Indices
@@ -68,7 +60,7 @@ class ArrowIndex(Stacked, FromFiles):
         batches = self._firsts.searchsorted(index, "right") - 1
         rows, groups = index - self._firsts[batches], self._groups[batches]
         # An error is shown only when its row is read alone.
-        with naming_damage(self._locate(index[0]), "Arrow"):
+        with arrow_rows.naming_damage(self._locate(index[0]), "Arrow"):
             for file in np.flatnonzero(np.bincount(self._files[batches])).tolist():
                 files.check_mapped(self._parts[file].path)
             if groups.min() == groups.max():
@@ -99,7 +91,7 @@ class ArrowIndex(Stacked, FromFiles):
         span = Span(*self._spans[number].tolist())
         batch = mapped[file].batch(span, self._dictionaries.get(number, ()))
         if len(batch) != self._firsts[number + 1] - self._firsts[number]:
-            raise changed(self._parts[file].path)
+            raise arrow_rows.changed(self._parts[file].path)
         return batch, mapped[file].addresses
 
     def _file_and_row(self, index: int) -> tuple[str, int]:
@@ -120,15 +112,15 @@ class _MappedFile:
     """These fields of a file. The mapping holds no file descriptor."""
 
     def __init__(self, part: Part, fields: list[int]) -> None:
-        with files.retried(part.path, lambda: arrow().memory_map(part.path)) as file:
+        with files.retried(part.path, lambda: arrow_rows.arrow().memory_map(part.path)) as file:
             self._memory = file.read_buffer()
         if len(self._memory) != part.length:
-            raise changed(part.path)
+            raise arrow_rows.changed(part.path)
         self.addresses = range(self._memory.address, self._memory.address + part.length)
         self._bytes = memoryview(self._memory).cast("B")
         self._message = part.schema_message(self._bytes[part.schema.offset : sum(part.schema)])
         self._schema, self._fields = ipc.decode_schema(self._message), fields
-        self._read = arrow("ipc").read_record_batch
+        self._read = arrow_rows.arrow("ipc").read_record_batch
         # A full check reads the whole batch for the sake of one row.
         self._checks_all = not all(_is_checked_when_joined(self._schema[n].type) for n in fields)
 
@@ -144,15 +136,15 @@ class _MappedFile:
 
 def _is_checked_when_joined(kind: Any) -> bool:
     """Whether pyarrow tests the offsets of this type as it concatenates arrays."""
-    pa = arrow()
+    pa = arrow_rows.arrow()
     kind = getattr(kind, "storage_type", kind)
-    if is_list(kind) or pa.types.is_struct(kind):
+    if arrow_rows.is_list(kind) or pa.types.is_struct(kind):
         return all(_is_checked_when_joined(kind.field(n).type) for n in range(kind.num_fields))
     return _is_text(kind) or bool(pa.types.is_primitive(kind))
 
 
 def _is_text(kind: Any) -> bool:
-    pa = arrow()
+    pa = arrow_rows.arrow()
     return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
@@ -167,7 +159,7 @@ class TableRows(Stacked, InMemory):
                 f"names, not {names}. Select or rename them."
             )
         data.validate()  # it may lie in a damaged file
-        pa = arrow()
+        pa = arrow_rows.arrow()
         self._table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
         batches = self._table.to_batches()
         self._firsts = offsets_of([len(batch) for batch in batches])
@@ -180,11 +172,11 @@ class TableRows(Stacked, InMemory):
 
     def _read_stacked(self, index: Indices) -> Any:
         batches = self._firsts.searchsorted(index, "right") - 1
-        return columns_of(self._reader.take(batches, index - self._firsts[batches]))
+        return arrow_rows.columns_of(self._reader.take(batches, index - self._firsts[batches]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Workers share an array's memory. Pickling the table would send a slice's whole buffers.
-        pa, table = arrow(), self._table.replace_schema_metadata()
+        pa, table = arrow_rows.arrow(), self._table.replace_schema_metadata()
         _write(table, counter := pa.MockOutputStream())
         stream = np.empty(counter.size(), np.uint8)
         _write(table, pa.FixedSizeBufferWriter(pa.py_buffer(stream)))
@@ -204,20 +196,22 @@ class _Cells:
 
     def __getitem__(self, index: int) -> Any:
         try:
-            (value,) = column_of(self._column.slice(index, 1).chunk(0), self._field)
+            (value,) = arrow_rows.column_of(self._column.slice(index, 1).chunk(0), self._field)
         except (ArithmeticError, ValueError):  # a bad sample
             return None
         return str(value) if isinstance(value, date | time | timedelta | Decimal) else value
 
 
 def _write(table: Any, sink: Any) -> None:
-    options = arrow("ipc").IpcWriteOptions(allow_64bit=True)
-    with arrow("ipc").new_stream(sink, table.schema, options=options) as writer:
+    options = arrow_rows.arrow("ipc").IpcWriteOptions(allow_64bit=True)
+    with arrow_rows.arrow("ipc").new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)
 
 
 def _table_rows(stream: Array) -> TableRows:
-    return TableRows(arrow("ipc").open_stream(arrow().py_buffer(stream)).read_all())
+    return TableRows(
+        arrow_rows.arrow("ipc").open_stream(arrow_rows.arrow().py_buffer(stream)).read_all()
+    )
 
 
 class _RecordBatches:
@@ -235,7 +229,7 @@ class _RecordBatches:
 
     def take(self, batches: Indices, rows: Indices) -> Any:
         """A record batch with each of `rows` from the batch whose number is beside it."""
-        pa = arrow()
+        pa = arrow_rows.arrow()
         is_bound = np.ones(len(rows) + 1, bool)
         is_bound[1:-1] = (batches[1:] != batches[:-1]) | (rows[1:] != rows[:-1] + 1)
         (bounds,) = is_bound.nonzero()
@@ -260,7 +254,7 @@ class _RecordBatches:
         starts, lengths = bounds[:-1], bounds[1:] - bounds[:-1]
         runs = zip(batches[starts].tolist(), rows[starts].tolist(), lengths.tolist(), strict=True)
         slices = [self._struct(number, columns).slice(row, length) for number, row, length in runs]
-        return arrow().concat_arrays(slices)
+        return arrow_rows.arrow().concat_arrays(slices)
 
     def _note(self, batches: Indices) -> None:
         """Looks up where the flat columns lie, once for each batch."""
@@ -283,11 +277,11 @@ def _struct_of(open_batch: _Open, number: int, columns: tuple[int, ...] | None) 
 
 def _is_flat(kind: Any) -> bool:
     """Numbers, times, booleans and text, and lists of numbers or times."""
-    types = arrow().types
-    item = kind.value_type if is_list(kind) else kind
+    types = arrow_rows.arrow().types
+    item = kind.value_type if arrow_rows.is_list(kind) else kind
     if not types.is_primitive(item) or types.is_null(item):
         return _is_text(kind)
-    return _bits(kind) > 1 if is_list(kind) else _bits(kind) <= 64
+    return _bits(kind) > 1 if arrow_rows.is_list(kind) else _bits(kind) <= 64
 
 
 def _bits(kind: Any) -> int:
@@ -303,8 +297,8 @@ class _FlatColumn:
     """
 
     def __init__(self, kind: Any, batches: int) -> None:
-        pa = arrow()
-        self._kind, self._is_list, self._bits = kind, is_list(kind), _bits(kind)
+        pa = arrow_rows.arrow()
+        self._kind, self._is_list, self._bits = kind, arrow_rows.is_list(kind), _bits(kind)
         self._list_size: int | None = getattr(kind, "list_size", None)
         self._has_offsets = _is_text(kind) or (self._is_list and self._list_size is None)
         is_large = kind in (pa.large_string(), pa.large_binary()) or pa.types.is_large_list(kind)
@@ -339,7 +333,7 @@ class _FlatColumn:
 
     def take(self, batches: Indices, rows: Indices) -> Any:
         """None if one of the batches must be sliced."""
-        pa, values = arrow(), self._values.take(batches, mode="clip")
+        pa, values = arrow_rows.arrow(), self._values.take(batches, mode="clip")
         if self.has_gaps and not values.all():
             return None
         buffers, children = [None], None
@@ -380,14 +374,14 @@ def _at(addresses: Array, bits: int) -> Array:
     if bits == 1:
         return np.asarray((_at(addresses >> 3, 8) >> (addresses & 7)) & 1)
     # Most of this isn't mapped. So the array gets no name, lest a debugger try to show it.
-    memory = arrow().foreign_buffer(_BASE, _ALL_MEMORY)
+    memory = arrow_rows.arrow().foreign_buffer(_BASE, _ALL_MEMORY)
     return np.frombuffer(memory, f"i{bits // 8}").take(addresses, mode="clip")
 
 
 def _runs(addresses: Array, lengths: Array, size: int) -> Any:
     """A buffer with so many items of `size` bytes from each address, which is in that unit."""
-    check_row_size(total := int(lengths.sum()) * size)
-    pa, make = arrow(), arrow().Array.from_buffers
+    arrow_rows.check_row_size(total := int(lengths.sum()) * size)
+    pa, make = arrow_rows.arrow(), arrow_rows.arrow().Array.from_buffers
     if not total:
         return pa.py_buffer(b"")
     # Flattening views of all memory copies each run in C.
@@ -403,4 +397,4 @@ def _runs(addresses: Array, lengths: Array, size: int) -> Any:
 
 
 def _bitmap(bits: Array) -> Any:
-    return arrow().py_buffer(np.packbits(bits, bitorder="little"))
+    return arrow_rows.arrow().py_buffer(np.packbits(bits, bitorder="little"))
