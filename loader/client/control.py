@@ -7,6 +7,7 @@ loader's public methods and `control_of(loader)`, and nothing else. `Control` is
 `DropInControl` add what only one of them has. None of this is public, so any release may change it.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -179,3 +180,22 @@ class PipeControl(Control):
         if self._loader._stop_executor:
             raise ArgumentError("This loader has started. Prepare it before taking a batch.")
         vars(self._loader).pop("_plan", None)  # `len` may have made one
+
+
+class LightningSampler:
+    """Lightning chooses an epoch through `loader.sampler`, which this is. It gives no indices."""
+
+    def __init__(self, loader: Any) -> None:
+        # Weak, so that a loader which is dropped stops its workers at once.
+        self._loader = weakref.proxy(loader)
+        # Lightning names a fit's first epoch when the loader is in it already.
+        self.ignores_next_epoch = False
+
+    @property
+    def batch_size(self) -> int:
+        return int(control_of(self._loader).batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        is_ignored, self.ignores_next_epoch = self.ignores_next_epoch, False
+        if not is_ignored:
+            self._loader.set_epoch(epoch)

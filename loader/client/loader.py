@@ -13,11 +13,10 @@ from typing import Any, Self, get_args
 
 from feedline import arguments
 from feedline.client import ranks, stats
-from feedline.client.control import PipeControl
+from feedline.client.control import LightningSampler, PipeControl
 from feedline.client.device import arrays
 from feedline.client.device.hand_over import HandOver, OnDevice
 from feedline.client.lightning import hooks
-from feedline.client.lightning.sampler import LightningSampler
 from feedline.client.open_epochs import OpenEpochs
 from feedline.client.pipe_changes import PipeChanges, require_same_lengths
 from feedline.client.rank_check.check import RankCheck

@@ -23,10 +23,9 @@ from feedline.graph.contexts import EpochContext, Runtime
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
 from feedline.graph.origins import OriginCode, as_origins
-from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows, join
-from feedline.graph.snapshot import Address, Addresses, Snapshot, named
+from feedline.graph.snapshot import Address, Addresses, Progress, Snapshot, named
 
 Sink = Callable[[Failure], None]
 

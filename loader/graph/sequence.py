@@ -8,7 +8,6 @@ import numpy as np
 
 from feedline.graph.node import ENDLESS, Node, OpKind
 from feedline.graph.origins import OriginCode
-from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices, Keys, position_keys
 from feedline.graph.reader import Item, Pending, Reader, ReaderFactory, Remaking, Run, ignore
 from feedline.graph.rows import Rows
@@ -19,6 +18,7 @@ from feedline.graph.snapshot import (
     EndSnapshot,
     ForwardedAddress,
     InputSnapshot,
+    Progress,
     SequenceSnapshot,
     Snapshot,
     named,

@@ -69,9 +69,9 @@ class Pipe:
 
     def __iter__(self) -> Iterator[Any]:
         # Not at the top: workers import `Pipe` with a data set, and have no use for the stream.
-        from feedline.stream import in_process
+        from feedline.stream import epoch
 
-        return in_process.elements(rewritten(self._node))
+        return epoch.elements(rewritten(self._node))
 
     def __len__(self) -> int:
         size = self._size(counts_stored_rows=True)
@@ -92,9 +92,9 @@ class Pipe:
         size, position = self._size() or 0, operator.index(index)
         if not (0 if size == ENDLESS else -size) <= position < size:
             raise IndexError(f"Index {position} is outside this pipe.")
-        from feedline.stream import in_process
+        from feedline.stream import epoch
 
-        return in_process.element(node, position % size)
+        return epoch.element(node, position % size)
 
     def _size(self, counts_stored_rows: bool = False) -> int | None:
         graph = Graph(rewritten(self._node))

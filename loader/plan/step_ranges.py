@@ -14,11 +14,10 @@ from typing import NamedTuple
 from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext
 from feedline.graph.node import ENDLESS
-from feedline.graph.progress import MixPosition
 from feedline.graph.random_keys import derive
 from feedline.graph.reader import Pending
 from feedline.graph.rows import Rows
-from feedline.graph.snapshot import StoredSavePoint
+from feedline.graph.snapshot import MixPosition, StoredSavePoint
 from feedline.ops.slicing import Counting, Repeat, Skip, Take, empty_pass
 from feedline.plan.plan import Plan
 

@@ -9,13 +9,14 @@ import numpy as np
 from feedline.errors import StateError
 from feedline.graph.graph import Graph
 from feedline.graph.node import Expansion, Node
-from feedline.graph.progress import MixPosition, Progress, mix_positions
 from feedline.graph.random_keys import derive
 from feedline.graph.snapshot import (
     Address,
     AssembledAddress,
     ForwardedAddress,
     InputSnapshot,
+    MixPosition,
+    Progress,
     ReplayAddress,
     ReplaySnapshot,
     SavePoint,
@@ -24,6 +25,7 @@ from feedline.graph.snapshot import (
     StageAddress,
     StageSnapshot,
     StoredSavePoint,
+    mix_positions,
 )
 from feedline.ops.batch import Batch, Grouping
 from feedline.ops.combining import Concat

@@ -9,8 +9,7 @@ from typing import Any
 from feedline.errors import StateError
 from feedline.graph.contexts import ALL_SHARDS, Remix
 from feedline.graph.node import Node
-from feedline.graph.progress import MixPosition
-from feedline.graph.snapshot import EndSnapshot, StoredSavePoint, without_marks
+from feedline.graph.snapshot import EndSnapshot, MixPosition, StoredSavePoint, without_marks
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, ShardPosition, advanced, shard_positions
 from feedline.state import identity, mixes, remixing, sealing

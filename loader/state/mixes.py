@@ -7,8 +7,13 @@ from feedline.errors import StateError
 from feedline.graph.contexts import ALL_SHARDS, EpochContext, Remix
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
-from feedline.graph.progress import MixPosition, Progress, mix_positions
-from feedline.graph.snapshot import StoredSavePoint, renumbered
+from feedline.graph.snapshot import (
+    MixPosition,
+    Progress,
+    StoredSavePoint,
+    mix_positions,
+    renumbered,
+)
 from feedline.ops.mixing.mix import Mix
 from feedline.ops.sampling import Shuffle
 from feedline.ops.sharding import ShardingFilter

@@ -8,25 +8,34 @@ lane of the last stage, which makes the steps. The plan says where each of them 
 | With random access | Arithmetic, in the trainer | Workers |
 | Streamed, or with fixed shards | Streamed, in the trainer or the sequencer | Workers |
 | Streamed, if it `only_collates` | The same | The process that follows the stream |
+
+A pipe that is read without a loader gives epoch 0 under seed 0, on one rank.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from feedline.columns.values import weigh
-from feedline.graph.contexts import Runtime
+from feedline.graph.calls import redo_as_needed
+from feedline.graph.contexts import Runtime, Settings, TaskContext, plain_epoch
 from feedline.graph.failure import Failure
+from feedline.graph.graph import Graph
+from feedline.graph.node import Node
 from feedline.graph.reader import Pending
 from feedline.plan import step_ranges
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange
 from feedline.plan.tasks import LEFT_OUT, StackedSteps, Step, StepInput
-from feedline.stream.lane import Executor, Lane, LaneOptions, ReadAhead
+from feedline.stream.lane import Executor, Lane, LaneOptions, Meter, ReadAhead
 from feedline.stream.local import LocalExecutor
 from feedline.stream.rank_steps import RankStep, SequencedSteps, stream_number
 from feedline.stream.split import Ending, WholeStep, WholeSteps
+from feedline.workers.job import TaskResources
 
 # While the trainer waits for one slow batch, other workers may finish this many rounds of tasks.
 _LAST_ROUNDS = 4
@@ -272,3 +281,28 @@ def open_epoch(
         lanes = LaneOptions(options.priority + 1)
         steps = WholeSteps(plan, runtime, executor, number, position, lanes)
     return _StreamedEpoch(plan, number, position, finisher, steps, executor)
+
+
+def elements(node: Node) -> Iterator[Any]:
+    plan = Plan.of(Graph(node), Settings())
+    runtime = Runtime(plan.graph)
+    runtime.open_stores()
+    runtime.guards.back_up()
+    executor = LocalExecutor(plan, runtime, Meter())
+    with contextlib.closing(open_epoch(plan, runtime, executor, 0, EpochPosition())) as epoch:
+        while step_and_position := epoch.next():
+            yield _checked(step_and_position[0].value, plan.graph)
+
+
+def element(node: Node, index: int) -> Any:
+    epoch = plain_epoch(node)
+    context = TaskContext(epoch, Runtime(epoch.graph), TaskResources())
+    with context.runtime.rngs.preserved():
+        rows = redo_as_needed(lambda: node.read(context, np.array([index]), 0))
+    return _checked(rows.values[0], epoch.graph)
+
+
+def _checked(value: Any, graph: Graph) -> Any:
+    if isinstance(value, Failure):
+        raise value.error(graph.codes)
+    return value

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from feedline.graph.failure import Failure
 from feedline.graph.node import ENDLESS
-from feedline.graph.progress import MixPosition
 from feedline.graph.reader import Pending
-from feedline.graph.snapshot import StoredSavePoint
+from feedline.graph.snapshot import MixPosition, StoredSavePoint
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, ShardPosition
 from feedline.plan.tasks import Step, StepInput

@@ -14,11 +14,10 @@ from feedline.errors import DataError, FeedlineError
 from feedline.graph.contexts import EpochContext, Runtime
 from feedline.graph.failure import BadSampleError, Failure
 from feedline.graph.node import ENDLESS
-from feedline.graph.progress import mix_positions
 from feedline.graph.random_keys import derive
 from feedline.graph.reader import Pending
 from feedline.graph.rows import Rows, join
-from feedline.graph.snapshot import StoredSavePoint
+from feedline.graph.snapshot import StoredSavePoint, mix_positions
 from feedline.ops.batch import as_filler
 from feedline.plan import last_steps
 from feedline.plan.plan import Plan

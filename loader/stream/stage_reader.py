@@ -14,11 +14,18 @@ from feedline.graph import error_policy
 from feedline.graph.contexts import EpochContext
 from feedline.graph.failure import Failure, Place
 from feedline.graph.node import ENDLESS
-from feedline.graph.progress import Progress
 from feedline.graph.random_keys import Indices
 from feedline.graph.reader import HeldBack, Item, LeftOut, Pending, Reader, Run
 from feedline.graph.rows import Rows
-from feedline.graph.snapshot import Address, Addresses, Snapshot, StageAddress, StageSnapshot, named
+from feedline.graph.snapshot import (
+    Address,
+    Addresses,
+    Progress,
+    Snapshot,
+    StageAddress,
+    StageSnapshot,
+    named,
+)
 from feedline.plan.error_count import samples_each
 from feedline.plan.stages import Stage
 from feedline.plan.tasks import StageInputs, TaskSpec

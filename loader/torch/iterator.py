@@ -10,9 +10,9 @@ from torch._utils import ExceptionWrapper
 from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from feedline.client.generator_states import global_state, set_global_state
 from feedline.client.ranks import running_distributed
 from feedline.errors import FeedlineWarning, SampleError, StateError
+from feedline.graph.global_rngs import global_state, set_global_state
 from feedline.graph.random_keys import name_key
 from feedline.protocol.errors import scrub
 from feedline.torch import samplers

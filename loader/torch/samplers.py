@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from feedline.client.generator_states import as_text, torch_state
+from feedline.graph.global_rngs import as_text, torch_state
 
 _DEEPEST_NESTING = 8
 

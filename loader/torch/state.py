@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from feedline.client.generator_states import global_state, set_global_state
 from feedline.errors import StateError
+from feedline.graph.global_rngs import global_state, set_global_state
 from feedline.state.sealing import sealed, unsealed
 from feedline.torch.samplers import own_state, set_own_state
 

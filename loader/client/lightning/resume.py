@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from feedline.client.control import control_of, has_pipe, is_controllable
-from feedline.client.generator_states import set_global_state
 from feedline.client.lightning import checkpoints
 from feedline.client.lightning.checkpoints import Positions, State, own_loaders, stateful_loaders
 from feedline.errors import StateError
+from feedline.graph.global_rngs import set_global_state
 from feedline.state import checkpoint
 from feedline.state.checkpoint import merge_states
 

@@ -24,7 +24,7 @@ from feedline.graph.node import Node
 from feedline.graph.user_context import producing
 from feedline.ops.iterables import IterableSource
 from feedline.protocol import system
-from feedline.stream import in_process
+from feedline.stream import epoch as in_process
 from feedline.workers.job import TaskResources
 from feedline.workers.processes import ForkedChild
 

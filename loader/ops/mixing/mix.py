@@ -12,11 +12,11 @@ from feedline.graph.contexts import ALL_SHARDS, EpochContext, Remix, TaskContext
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.origins import OriginCode
-from feedline.graph.progress import InputTotals, MixPosition, Progress, latest_totals
 from feedline.graph.random_keys import Indices, derive, name_key
 from feedline.graph.reader import Item, Reader, Run
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import Asking, Planned, SequenceState, Stream
+from feedline.graph.snapshot import InputTotals, MixPosition, Progress, latest_totals
 from feedline.ops.combining import Merge, Routing, checked_operations
 from feedline.ops.maps import Annotate
 from feedline.ops.mixing.schedules import PhasedSchedule, SizeSchedule, Weights, named_weights
