@@ -4,16 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.errors import StateError
+from feedline.graph import snapshot
 from feedline.graph.contexts import ALL_SHARDS, EpochContext, Remix
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
-from feedline.graph.snapshot import (
-    MixPosition,
-    Progress,
-    StoredSavePoint,
-    mix_positions,
-    renumbered,
-)
 from feedline.ops.mixing.mix import Mix
 from feedline.ops.sampling import Shuffle
 from feedline.ops.sharding import ShardingFilter
@@ -30,14 +24,16 @@ def described(graph: Graph) -> list[dict[str, Any]]:
     ]
 
 
-def positions(plan: Plan, cursor: Cursor) -> Iterator[tuple[str, EpochContext, MixPosition]]:
+def positions(
+    plan: Plan, cursor: Cursor
+) -> Iterator[tuple[str, EpochContext, snapshot.MixPosition]]:
     """How far each mix has got in each shard that has begun and not run out."""
     plan = plan.with_remixes(cursor.remixes)
     shards = [(str(n), plan.for_shard(n), at) for n, _, at in cursor.position.shards]
     for shard, own, position in shards if plan.shards else [(ALL_SHARDS, plan, cursor.position)]:
         if position and plan.samples in plan.graph.counted:
-            epoch, read = own.epoch(cursor.epoch), Progress(plan.samples, position.samples)
-            for mix in position.mixes if plan.stream else mix_positions(epoch, [read]):
+            epoch, read = own.epoch(cursor.epoch), snapshot.Progress(plan.samples, position.samples)
+            for mix in position.mixes if plan.stream else snapshot.mix_positions(epoch, [read]):
                 yield shard, epoch, mix
 
 
@@ -130,7 +126,7 @@ class MixChanges:
 def _renumbered(position: EpochPosition, numbers: list[int]) -> EpochPosition:
     stored = position.save_point
     return position._replace(
-        save_point=stored and StoredSavePoint(renumbered(stored.text, numbers)),
+        save_point=stored and snapshot.StoredSavePoint(snapshot.renumbered(stored.text, numbers)),
         mixes=tuple(mix._replace(node=numbers[mix.node]) for mix in position.mixes),
         shards=tuple(
             shard._replace(position=shard.position and _renumbered(shard.position, numbers))

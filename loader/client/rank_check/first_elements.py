@@ -24,7 +24,7 @@ from feedline.graph.node import Node
 from feedline.graph.user_context import producing
 from feedline.ops.iterables import IterableSource
 from feedline.protocol import system
-from feedline.stream import epoch as in_process
+from feedline.stream.epoch import element, elements
 from feedline.workers.job import TaskResources
 from feedline.workers.processes import ForkedChild
 
@@ -141,9 +141,9 @@ def _elements(graph: Graph) -> Generator[Any, None, None]:
     elif node.random_access and not node.endless:
         last = epoch.length(node) - 1
         spread = (last * number // (_ELEMENTS - 1) for number in reversed(range(_ELEMENTS)))
-        yield from (in_process.element(node, index) for index in dict.fromkeys(spread))
+        yield from (element(node, index) for index in dict.fromkeys(spread))
     else:
-        yield from in_process.elements(node)
+        yield from elements(node)
 
 
 @contextlib.contextmanager

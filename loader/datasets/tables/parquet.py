@@ -10,14 +10,7 @@ from typing import Any, NamedTuple
 from feedline.columns.kinds import Table
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import Recent, checked_columns, varint
-from feedline.datasets.tables.arrow_rows import (
-    arrow,
-    changed,
-    check_row_size,
-    naming_damage,
-    rows_at_once,
-    size_of,
-)
+from feedline.datasets.tables import arrow_rows
 from feedline.datasets.tables.arrow_schemas import CommonSchema, interned
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
@@ -87,7 +80,7 @@ def _survey(schemas: dict[bytes, Any], path: str) -> tuple[_Part, list[int], Any
     start = max(length - _USUAL_FOOTER_BYTES, 0)
     tail = files.read(path, start, length - start)
     try:
-        with naming_damage(files.shown(path), "Parquet"):
+        with arrow_rows.naming_damage(files.shown(path), "Parquet"):
             file = _parsed(footer := _footer(path, length, tail))
             part = _Part(path, length, len(footer), zlib.crc32(footer))
             groups = map(file.metadata.row_group, range(file.num_row_groups))
@@ -110,7 +103,9 @@ def _footer(path: str, length: int, tail: bytes) -> bytes:
 
 
 def _parsed(footer: bytes) -> Any:
-    return arrow("parquet").ParquetFile(arrow().BufferReader(b"PAR1" + footer))
+    return arrow_rows.arrow("parquet").ParquetFile(
+        arrow_rows.arrow().BufferReader(b"PAR1" + footer)
+    )
 
 
 def _metadata(pieces: Pieces, part: _Part) -> Any:
@@ -120,7 +115,7 @@ def _metadata(pieces: Pieces, part: _Part) -> Any:
     else:
         footer = files.read(part.path, start, part.footer_length)
     if zlib.crc32(footer) != part.checksum:
-        raise changed(part.path)
+        raise arrow_rows.changed(part.path)
     return _parsed(footer).metadata
 
 
@@ -144,7 +139,7 @@ def _decoded_size(chunks: list[Any], value_bytes: int) -> int:
 
 def _check_sizes(path: str, chunks: list[Any], rows: int) -> None:
     # pyarrow holds two levels of two bytes beside each value of four or more.
-    check_row_size(_decoded_size(chunks, 8) // max(rows, 1))
+    arrow_rows.check_row_size(_decoded_size(chunks, 8) // max(rows, 1))
     if sum(chunk.total_uncompressed_size for chunk in chunks) > LARGEST_PAGES:
         starts = {at for x in chunks for at in (x.dictionary_page_offset, x.data_page_offset) if at}
         if (size := sum(_page_size(path, start) for start in starts)) > LARGEST_PAGES:
@@ -203,7 +198,7 @@ class _RowGroups:
             first += len(batch)
 
     def _batches(self, part: _Part, number: int, place: str) -> Iterator[Any]:
-        with naming_damage(place, "Parquet"):
+        with arrow_rows.naming_damage(place, "Parquet"):
             footer, names = self._footers.get(part), self._common.names
             chunks = cache(partial(_column_chunks, footer, number, names))
             rows, count = footer.row_group(number).num_rows, 0
@@ -212,7 +207,7 @@ class _RowGroups:
                 if files.is_url(part.path)
                 else files.opened(part.path)
             ) as file:
-                reader = arrow("parquet").ParquetFile(
+                reader = arrow_rows.arrow("parquet").ParquetFile(
                     _CheckedFirst(file, lambda: _check_sizes(part.path, chunks(), rows)),
                     metadata=footer,
                     pre_buffer=False,
@@ -222,9 +217,11 @@ class _RowGroups:
                 for batch in reader.iter_batches(1, [number], names, use_threads=False):
                     if not count:
                         # The footer counts a repeated value once, so the first row has a say too.
-                        alike = rows * sum(map(size_of, batch.columns)) // 16
+                        alike = rows * sum(map(arrow_rows.size_of, batch.columns)) // 16
                         size = max(_decoded_size(chunks(), 4), alike)
-                        reader.reader.set_batch_size(rows_at_once(rows, size, len(names)))
+                        reader.reader.set_batch_size(
+                            arrow_rows.rows_at_once(rows, size, len(names))
+                        )
                     count += len(batch)
                     yield batch
             if count != rows:
