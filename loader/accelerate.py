@@ -89,7 +89,7 @@ def data_ranks(accelerator: Any) -> tuple[int, int]:
     return getattr(batches, "process_index", 0), getattr(batches, "num_processes", 1)
 
 
-def _as_drop_in(shard: Any, service: dict[str, Any]) -> "DataLoader[Any]":
+def _as_drop_in(shard: Any, service: dict[str, Any]) -> DataLoader[Any]:
     plain = shard.base_dataloader
     options = service | {name: getattr(plain, name) for name in _WORKER_OPTIONS}
     if isinstance(plain.dataset, torch.utils.data.IterableDataset):
@@ -116,9 +116,7 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
     get_sampler = data_loader.DataLoaderShard.get_sampler
     total_dataset_length = data_loader.DataLoaderShard.total_dataset_length
 
-    def __init__(
-        self, accelerator: Any, loader: "Loader | DataLoader[Any]", remainder: int
-    ) -> None:
+    def __init__(self, accelerator: Any, loader: Loader | DataLoader[Any], remainder: int) -> None:
         self.loader = loader
         self.dataset = getattr(loader, "dataset", None)
         self.info: BatchInfo | None = None

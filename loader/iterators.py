@@ -248,15 +248,13 @@ def _named_arrays(given: Any, name: str) -> list[tuple[str, Any]]:
     return [(key, _dense(key, array)) for key, array in given.items()]
 
 
-def _dense(name: str, given: Any) -> Any:
+def _dense(key: str, given: Any) -> Any:
     if hasattr(given, "toarray"):
-        raise ArgumentError(
-            f"NDArrayIter: {name} is sparse, which isn't supported. Use .toarray()."
-        )
+        raise ArgumentError(f"NDArrayIter: {key} is sparse, which isn't supported. Use .toarray().")
     array = np.asanyarray(given)
     if not array.ndim:
         raise ArgumentError(
-            f"NDArrayIter: {name} must be an array with a row for each sample, not one "
+            f"NDArrayIter: {key} must be an array with a row for each sample, not one "
             f"{type(given).__name__}. A list means several arrays; use numpy.array(...) for one."
         )
     return array

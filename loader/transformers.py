@@ -159,10 +159,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         is_stock = str(getattr(collator, "__module__", "")).startswith("transformers.")
         if not is_stock or PACKED_FIELDS & inspect.signature(self.model.forward).parameters.keys():
             return collator
-        only_stacks = collator is transformers.default_data_collator or type(collator) in (
-            transformers.DefaultDataCollator,
-            transformers.DataCollatorWithPadding,
-        )
+        stackers = transformers.DefaultDataCollator, transformers.DataCollatorWithPadding
+        only_stacks = collator is transformers.default_data_collator or type(collator) in stackers
         return PackedOrOther(collator, only_stacks)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:

@@ -124,15 +124,14 @@ class PipeControl(Control):
 
     def set_data_ranks(self, rank: int, world_size: int) -> None:
         loader = self._loader
-        if loader._rank is None and loader._world_size is None and loader._group is None:
-            settings = loader._plan.settings if "_plan" in vars(loader) else None
-            if settings and (settings.rank, settings.world_size) != (rank, world_size):
-                if loader._cursor.position.shards:
-                    raise ArgumentError(
-                        "This loader has a position. Prepare it before loading one."
-                    )
-                self._plan_anew()
-            loader._rank, loader._world_size = rank, world_size
+        if loader._rank is not None or loader._world_size is not None or loader._group is not None:
+            return
+        settings = loader._plan.settings if "_plan" in vars(loader) else None
+        if settings and (settings.rank, settings.world_size) != (rank, world_size):
+            if loader._cursor.position.shards:
+                raise ArgumentError("This loader has a position. Prepare it before loading one.")
+            self._plan_anew()
+        loader._rank, loader._world_size = rank, world_size
 
     def end_epoch(self) -> None:
         self._loader._end_epoch()

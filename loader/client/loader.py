@@ -174,13 +174,9 @@ class Loader:
         if self._plan.settings.as_written and isinstance(placement.share, str):
             # The clients of a named job may change to today's order at different times.
             placement = placement._replace(share=f"{placement.share} as written")
+        feeds_gpu = self._hand_over.feeds_gpu(placement.forks)
         executor = launch(
-            self._plan,
-            self._runtime,
-            placement,
-            self._meter,
-            self._require_open,
-            self._hand_over.feeds_gpu(self._placement.forks),
+            self._plan, self._runtime, placement, self._meter, self._require_open, feeds_gpu
         )
         self._meter.blocked += time.perf_counter() - began
         closing = contextlib.ExitStack()
@@ -499,11 +495,9 @@ class _Batches:
             self._epoch = None
         self._epoch = self._epoch or loader._begin()
         if self._has_failed or self._epoch is not loader._epochs.current:
-            cause = (
-                "an error" if self._has_failed else "a later iterator, a loaded state or close()"
-            )
+            why = "an error" if self._has_failed else "a later iterator, a loaded state or close()"
             raise FeedlineError(
-                f"This iterator was ended by {cause}. Call iter(loader) for the next epoch; to go "
+                f"This iterator was ended by {why}. Call iter(loader) for the next epoch; to go "
                 "on in this one, load a state_dict() from it first."
             )
         try:

@@ -124,11 +124,8 @@ def _wait_for_service(endpoint: Endpoint, require_open: Callable[[], None]) -> N
             )
         if waited >= _NOTICE_SECONDS and not has_told:
             has_told = True
-            _log.warning(
-                "No service is at %s yet. Waiting up to %d s for `feedline serve` to start one.",
-                endpoint,
-                PATIENCE_SECONDS,
-            )
+            text = "No service is at %s yet. Waiting up to %d s for `feedline serve` to start one."
+            _log.warning(text, endpoint, PATIENCE_SECONDS)
         time.sleep(_RETRY_SECONDS)
 
 

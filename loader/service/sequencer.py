@@ -10,7 +10,7 @@ import time
 import traceback
 from collections import Counter, deque
 from itertools import count
-from typing import Any, NoReturn
+from typing import Any
 
 from feedline.graph.node import ENDLESS
 from feedline.plan.job import PipeJob
@@ -49,7 +49,9 @@ class SequencedPipeJob(PipeJob):
 
     def run_sequencer(self, endpoint: Endpoint, ready: messages.WorkerReady, codec: Codec) -> None:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        SequencerProcess(self, endpoint, ready, codec).run()
+        process = SequencerProcess(self, endpoint, ready, codec)
+        while True:
+            process.serve()
 
 
 class SharedSequencedJob(SequencedPipeJob):
@@ -115,10 +117,6 @@ class SequencerProcess:
         self._cpu_reported = time.thread_time()
         self._session = _SequencerSession(endpoint, ready, codec)
         self._session.meter.timeline = []
-
-    def run(self) -> NoReturn:
-        while True:
-            self.serve()
 
     def serve(self) -> None:
         """One round. If that could do nothing, wait for a message."""

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils import data
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.client.ranks import running_distributed
@@ -37,26 +38,18 @@ from feedline.torch.state import (
 from feedline.torch.workers import Workers
 
 # These take nothing from the global generators once they have begun.
-_SELF_CONTAINED = {
-    data.BatchSampler,
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.DistributedSampler,
-}
+_SELF_CONTAINED = {BatchSampler, SequentialSampler, RandomSampler, DistributedSampler}
 
 
 class EpochIterator:
     """The batches of one epoch: a new one, or the rest of the one in a loaded state."""
 
     def __init__(
-        self,
-        loader: data.DataLoader,
-        state: LoaderState,
-        workers_for_epoch: Callable[[int], Workers],
+        self, loader: data.DataLoader, state: LoaderState, workers_for: Callable[[int], Workers]
     ) -> None:
         self._loader = loader
         self._state = state
-        self._workers_for_epoch = workers_for_epoch
+        self._workers_for = workers_for
         self._is_finished = False
         self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
         # Set by torch's `len(loader)`, for an iterable data set.
@@ -66,17 +59,12 @@ class EpochIterator:
         self._pins = loader.pin_memory and can_pin()
         self._pinning: PinningThread | None = None
         if loader.pin_memory and not self._pins:
-            warnings.warn(
-                "pin_memory has no effect without an accelerator, or on MPS.",
-                FeedlineWarning,
-                stacklevel=3,
-            )
+            message = "pin_memory has no effect without an accelerator, or on MPS."
+            warnings.warn(message, FeedlineWarning, stacklevel=3)
         state.latest = None
         self._origin = state.loaded or self._record_iter()
-        if state.loaded:
-            return
         # Frameworks call `set_epoch` after `iter`, so such a sampler waits for the first batch.
-        if loader.num_workers and samplers.sampler_epoch(loader) is None:
+        if not state.loaded and loader.num_workers and samplers.sampler_epoch(loader) is None:
             self._begin()
 
     def __iter__(self) -> Self:
@@ -108,11 +96,10 @@ class EpochIterator:
         try:
             batch = batches.next()
         except TimeoutError:
-            if not self._loader.timeout:
-                raise
-            raise RuntimeError(
-                f"DataLoader timed out after {self._loader.timeout} seconds"
-            ) from None
+            timeout = self._loader.timeout
+            if timeout:
+                raise RuntimeError(f"DataLoader timed out after {timeout} seconds") from None
+            raise
         finally:
             self._record.position = batches.position()
         if batch is END:
@@ -258,7 +245,7 @@ class EpochIterator:
     def _open(self, at_iter: AtIter, draw_key: DrawKey) -> tuple[Batches, int]:
         """The epoch's batches, and the rank by which their draws are keyed."""
         self._state.loaded = None  # an epoch has begun, so a loaded state is used up
-        self._workers = workers = self._workers_for_epoch(at_iter.base_seed)
+        self._workers = workers = self._workers_for(at_iter.base_seed)
         self._pinning = PinningThread() if self._pins and workers.session else None
         loader = self._loader
         reader_of = partial(FromWorkers, self._pinning, loader.timeout or None)
@@ -273,10 +260,8 @@ class EpochIterator:
             return ReplicaBatches(workers, reader_of, first), workers.rank
         # A sampler that shares a generator with other code must be read just as far ahead as torch
         # would read it, or both would get other numbers.
-        is_self_contained = _SELF_CONTAINED.issuperset(map(type, samplers.samplers_of(loader)))
-        may_read_far = (
-            is_self_contained and not samplers.own_state(loader) and loader.prefetch_factor == 2
-        )
+        is_stock = _SELF_CONTAINED.issuperset(map(type, samplers.samplers_of(loader)))
+        may_read_far = is_stock and not samplers.own_state(loader) and loader.prefetch_factor == 2
         ahead = None if may_read_far else (loader.prefetch_factor or 2) * max(loader.num_workers, 1)
         key = name_key(*draw_key, workers.rank)
         return IndexedBatches(workers, reader_of, key, self._indices, ahead), workers.rank

@@ -133,9 +133,8 @@ class Replicas:
         setup = self._setup
         dataset = setup.dataset if replica.is_alone else copy.deepcopy(setup.dataset)
         if isinstance(dataset, IterDataPipe):
-            graph_settings.apply_random_seed(
-                dataset, torch.Generator().manual_seed(replica.shared_seed)
-            )
+            generator = torch.Generator().manual_seed(replica.shared_seed)
+            graph_settings.apply_random_seed(dataset, generator)
         if not replica.replicas:
             if isinstance(dataset, IterDataPipe):
                 graph_settings.apply_sharding(dataset, setup.world_size, setup.rank)
@@ -189,8 +188,7 @@ class Replicas:
         except StopIteration:
             return 0
         except Exception:
-            where = f"in DataLoader worker process {replica.number}"
-            results.append(ExceptionWrapper(where=where))
+            results.append(ExceptionWrapper(where=f"in DataLoader worker process {replica.number}"))
             return 0
         opened.info = _utils.worker._worker_info
         if not replica.is_alone:

@@ -112,15 +112,14 @@ class LoaderState:
 
     def save(self, loader: Any, before_fetch: bool = False) -> dict[str, Any]:
         epoch = self.loaded or self.latest
-        return sealed(
-            {
-                "loader": _LOADER,
-                "draws": self.draw_key,
-                "persistent seed": self.persistent_seed,
-                "generators": own_state(loader),
-                "epoch": epoch and epoch.to_json(before_fetch and not self.loaded),
-            }
-        )
+        state = {
+            "loader": _LOADER,
+            "draws": self.draw_key,
+            "persistent seed": self.persistent_seed,
+            "generators": own_state(loader),
+            "epoch": epoch and epoch.to_json(before_fetch and not self.loaded),
+        }
+        return sealed(state)
 
     def load(self, loader: Any, saved: Mapping[str, Any]) -> None:
         state = unsealed(saved)

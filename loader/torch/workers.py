@@ -33,9 +33,8 @@ class Workers:
         self.session: Session | None = None
         if loader.num_workers or loader.address:
             workers = None if loader.address else loader.num_workers
-            placement = Placement.checked(
-                workers, loader.address, _start_method(loader), loader.key
-            )
+            method = None if loader.address else _start_method(loader)
+            placement = Placement.checked(workers, loader.address, method, loader.key)
             parts = {
                 type(loader.dataset).__name__: loader.dataset,
                 "collate_fn": loader.collate_fn,
@@ -56,8 +55,6 @@ class Workers:
 
 
 def _start_method(loader: Any) -> str | None:
-    if loader.address:
-        return None
     if loader.multiprocessing_context:
         method = loader.multiprocessing_context.get_start_method()
     else:
