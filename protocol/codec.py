@@ -224,8 +224,7 @@ class _Encoder:
         if kind is np.ndarray:
             return self._vectors(items)
         if kind is list:
-            joined = list(chain.from_iterable(items))
-            return [_LISTS, self._list(joined), list(map(len, items))]
+            return [_LISTS, self._list(list(chain.from_iterable(items))), list(map(len, items))]
         if kind is dict and set(map(type, first)) == {str} and len(set(map(tuple, items))) == 1:
             columns = zip(*map(dict.values, items), strict=True)
             return [_DICTS, list(first), *map(self._list, map(list, columns))]

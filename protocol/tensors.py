@@ -30,11 +30,8 @@ class Memory:
 
     def __init__(self, tensor: Any, shape: tuple[int, ...], typestr: str) -> None:
         self.tensor = tensor.detach()
-        self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
-            "shape": shape,
-            "typestr": typestr,
-        }
+        data = tensor.data_ptr(), False
+        self.__array_interface__ = {"data": data, "shape": shape, "typestr": typestr}
 
     def is_shared(self) -> bool:
         """Whether it can be written through anything else."""

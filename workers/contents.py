@@ -120,9 +120,8 @@ class _Checksum(pickle.Pickler):
         elif self._only_spots:
             yield len(value), reach.spread(value)
         else:
-            for items in (
-                (dict.keys(value), dict.values(value)) if isinstance(value, dict) else [value]
-            ):
+            columns = (dict.keys(value), dict.values(value)) if isinstance(value, dict) else [value]
+            for items in columns:
                 rest = iter(items)
                 while piece := list(islice(rest, _PIECE_ITEMS)):
                     self._check_time()

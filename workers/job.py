@@ -20,9 +20,8 @@ _OWN_CODEC = Codec(in_one_process=True)
 
 
 def new_call_marker(shared: bool = False) -> "memoryview[int]":
-    return memoryview(
-        mmap.mmap(-1, _CALL_MARKER_BYTES) if shared else bytearray(_CALL_MARKER_BYTES)
-    ).cast("Q")
+    memory = mmap.mmap(-1, _CALL_MARKER_BYTES) if shared else bytearray(_CALL_MARKER_BYTES)
+    return memoryview(memory).cast("Q")
 
 
 @dataclass

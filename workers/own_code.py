@@ -172,9 +172,8 @@ def _look_up(steps: Sequence[dis.Instruction]) -> str | None:
 def _uses(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, str | None]]:
     calls_getattr = any(step.argval == "getattr" for step in steps if step.opname in _NAMED_LOADS)
     for number, step in enumerate(steps):
-        name = (
-            step.argval if step.opname in _LOADS_VARIABLE else _look_up(steps[number : number + 2])
-        )
+        is_variable = step.opname in _LOADS_VARIABLE
+        name = step.argval if is_variable else _look_up(steps[number : number + 2])
         if name:
             after = number + 1 + name.startswith("[")
             rest = steps[after : after + 5]

@@ -81,11 +81,9 @@ class Pool:
 
     def _obey(self, link: Link) -> None:
         match link.receive(_CHECK_SECONDS):
-            case messages.StartJob(name), frames if (
-                name not in self._jobs and not self._is_draining
-            ):
-                _log.info("Starting job %s.", name)
-                self._jobs[name] = JobProcess(self._endpoint, name, frames, self._pool_size)
+            case messages.StartJob(job), frames if job not in self._jobs and not self._is_draining:
+                _log.info("Starting job %s.", job)
+                self._jobs[job] = JobProcess(self._endpoint, job, frames, self._pool_size)
             case messages.JobWorks(name), _ if name in self._jobs:
                 self._jobs[name].did_work()
             case messages.StopJob(name), _ if name in self._jobs:

@@ -157,9 +157,7 @@ def spread(container: Any, count: int = _FEW_ITEMS) -> dict[Any, Any]:
 def _is_data(items: list[Any]) -> bool:
     """Whether they are only constants and arrays, and containers of those."""
     for _ in range(_DATA_DEPTH):
-        kinds = {
-            kind for kind in set(map(type, items)) if not (is_constant(kind) or is_array(kind))
-        }
+        kinds = {k for k in set(map(type, items)) if not (is_constant(k) or is_array(k))}
         if not kinds or not kinds.issubset(CONTAINERS):
             return not kinds
         inner = [item for item in items if type(item) in kinds][:_MANY_ITEMS]

@@ -34,9 +34,8 @@ class Variable(NamedTuple):
     steps: tuple[str | Item, ...]
 
     def __str__(self) -> str:
-        return self.module + "".join(
-            f".{step}" if isinstance(step, str) else f"[{step.key!r}]" for step in self.steps
-        )
+        steps = (f".{step}" if isinstance(step, str) else f"[{step.key!r}]" for step in self.steps)
+        return self.module + "".join(steps)
 
     def then(self, *steps: str | Item) -> "Variable":
         return Variable(self.module, (*self.steps, *steps))
@@ -189,10 +188,9 @@ class _MayBePatch(dict[type, bool]):
 
 def patches() -> Iterator[tuple[Variable, Any]]:
     """The user's functions and classes in the modules of libraries, and in their classes."""
-    modules = sys.modules.copy().items()
     libraries = {
         name: globals_of(module)
-        for name, module in modules
+        for name, module in sys.modules.copy().items()
         if issubclass(type(module), types.ModuleType) and not is_own(module)
     }
     theirs = set(map(id, libraries.values()))

@@ -15,7 +15,7 @@ from feedline.protocol import messages
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import FeedlineWarning, ProtocolError
-from feedline.protocol.messages import Frame
+from feedline.protocol.messages import Frame, Message
 from feedline.protocol.payload import detached
 from feedline.protocol.slots import ClientArenas
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
@@ -143,9 +143,7 @@ class Worker:
                 case messages.Leaving(), _:
                     return
 
-    def _answer(
-        self, task: messages.Task, frames: Sequence[Frame]
-    ) -> tuple[messages.Message, list[Frame]]:
+    def _answer(self, task: messages.Task, frames: Sequence[Frame]) -> tuple[Message, list[Frame]]:
         writer = self._arenas.writer(task.arena, task.slot)
         number = self.ready.number
         resources = TaskResources(self.call_marker, task.fatal, writer, self.codec, number)
@@ -162,8 +160,7 @@ class Worker:
             return messages.JobFailed(self.ready.job, reason), []
         seconds = time.perf_counter() - began
         began, warned = time.time() - seconds, self._warnings.collect()
-        timing = Timing(self._label, began, seconds, resources.seconds, warned)
+        timing = Timing(self._label, began, seconds, resources.seconds, warned).to_bytes()
         slot_bytes = writer.size if writer else 0
-        return messages.Result(
-            task.number, position, skip, slot_bytes, seconds, timing.to_bytes(), *cache
-        ), outputs
+        result = messages.Result(task.number, position, skip, slot_bytes, seconds, timing, *cache)
+        return result, outputs

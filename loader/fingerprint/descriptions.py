@@ -21,16 +21,8 @@ import cloudpickle
 import numpy as np
 
 from feedline.columns.values import is_tensor
-from feedline.fingerprint import kinds
-from feedline.fingerprint.digests import (
-    FILES,
-    Description,
-    Parts,
-    digest,
-    digest_of_array,
-    digest_of_source,
-    leaf,
-)
+from feedline.fingerprint import digests, kinds
+from feedline.fingerprint.digests import FILES, Description, Parts, digest, leaf
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.ops.sources import CompactList, FileList, Sequences, Source
@@ -233,7 +225,7 @@ class Describer:
             return Parts({"kind": shown, "items": self.describe(array.ravel().tolist())})
         if mapped := mapped_file(array):
             return f"{shown}#{digest(self._file(mapped[0]))} {mapped[1]} {array.strides}"
-        return f"{shown}#{digest_of_array(array) if array.nbytes else ''}"
+        return f"{shown}#{digests.digest_of_array(array) if array.nbytes else ''}"
 
     def _tensor(self, tensor: Any) -> Description:
         torch = sys.modules["torch"]
@@ -273,11 +265,11 @@ class Describer:
         return f"a {type(items).__name__} of {len(items):,}#{content}"
 
     def _bulk(self, items: Iterable[Any]) -> str:
-        digests, rest = [], iter(items)
+        columns, rest = [], iter(items)
         with self._within("_is_in_bulk"):
             while chunk := list(islice(rest, _CHUNK)):
-                digests.append(self._column(chunk, 0))
-        return digest(" ".join(digests))
+                columns.append(self._column(chunk, 0))
+        return digest(" ".join(columns))
 
     def _column(self, values: list[Any], depth: int) -> str:
         """The digest of many values, taken with no Python code for each where they are plain."""
@@ -410,7 +402,7 @@ class Describer:
             return "a library"
         module = sys.modules.get(name)
         if not module or not vars(module).keys() >= set(names):
-            return f"source#{digest_of_source(name.partition('.')[0])}"
+            return f"source#{digests.digest_of_source(name.partition('.')[0])}"
         if names:
             return self._parts(**{each: vars(module)[each] for each in names})
         return self.describe(sys.modules[name.partition(".")[0]])

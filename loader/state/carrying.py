@@ -37,15 +37,9 @@ from feedline.ops.sampling import Shuffle
 from feedline.ops.sharding import ShardingFilter
 from feedline.ops.slicing import Counting, Repeat
 from feedline.plan.step_ranges import EpochPosition
+from feedline.state import exact_places
 from feedline.state.earlier_pipes import MAPS, EarlierPipe
-from feedline.state.exact_places import (
-    Expanding,
-    LocalReading,
-    Place,
-    before_maps,
-    pass_key_at,
-    refusal,
-)
+from feedline.state.exact_places import Expanding, LocalReading, Place, before_maps, refusal
 
 # The changes after which an operation's input has other elements at its positions.
 _SHIFTING = {"filter", "no filter", "length"}
@@ -71,13 +65,14 @@ class Carrier:
         self._skipping = {f"no {name}" for name in MAPS if old.may_have_skipped}
         if new.plan.settings.on_error != "raise":
             self._skipping |= MAPS
+        self._shifting = _SHIFTING | self._skipping
 
     def carried(self, position: EpochPosition, place: Place) -> EpochPosition:
         plan = self._new.plan
         if plan.stream is None:
             return EpochPosition(self._count(plan.samples, place), position.counters)
         self._require_same_batches()
-        snapshot = self._snapshot(plan.stream, pass_key_at(plan, position), place)
+        snapshot = self._snapshot(plan.stream, exact_places.pass_key_at(plan, position), place)
         save_point = StoredSavePoint(SavePoint(position.samples, snapshot))
         mixes = tuple(self._mixes(position))
         return EpochPosition(position.samples, position.counters, save_point, mixes=mixes)
@@ -122,9 +117,7 @@ class Carrier:
 
     def _still_skipped(self, node: Node, expansion: Node, key: int, place: Expanding) -> int:
         """Nothing is, if a new filter leaves out the element that the expansion was in."""
-        if not place.skip or not self._earlier.edits_before(expansion) & (
-            _SHIFTING | self._skipping
-        ):
+        if not place.skip or not self._earlier.edits_before(expansion) & self._shifting:
             return place.skip
         stages, old_expansion = self._old.plan.stages, self._earlier.olds[expansion]
         old = next(n for n, stage in stages.items() if stage.expansion is old_expansion)
@@ -145,7 +138,7 @@ class Carrier:
     def _of_sequence(self, node: Any, key: int, place: Place) -> Snapshot:
         edits = self._earlier.edits_before(node)
         counts_input = isinstance(place, ReplaySnapshot) or isinstance(node, ShardingFilter)
-        if edits & (_SHIFTING | self._skipping) and counts_input:
+        if edits & self._shifting and counts_input:
             raise refusal(f"{node.label} counts its input from the start. Make the change after it")
         if isinstance(place, int):
             place = self._in_order(node, key, place)

@@ -69,9 +69,8 @@ def _position_data(position: EpochPosition) -> dict[str, Any]:
 def _position_from(data: Mapping[str, Any]) -> EpochPosition:
     save_point = data.get("save_point") and StoredSavePoint(data["save_point"])
     mixed = tuple(map(MixPosition.from_data, data.get("mixed", ())))
-    return EpochPosition(
-        data["samples"], tuple(data["counters"]), save_point, (), mixed, data.get("mark")
-    )
+    counters = tuple(data["counters"])
+    return EpochPosition(data["samples"], counters, save_point, (), mixed, data.get("mark"))
 
 
 def opened(saved: Any) -> dict[str, Any]:
@@ -281,12 +280,8 @@ def _merged(saved: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _with_all_shards(saved: list[dict[str, Any]]) -> dict[str, Any]:
     by_rank = _by_rank(saved)
-    epoch = min(state["epoch"] for state in saved)
-    running = {
-        rank: state
-        for rank, state in by_rank.items()
-        if (state["epoch"], state["steps"]) != (epoch + 1, 0)
-    }
+    next_epoch = min(state["epoch"] for state in saved) + 1, 0
+    running = {rank: s for rank, s in by_rank.items() if (s["epoch"], s["steps"]) != next_epoch}
     _require_one_step(running, "rank")
     count, first = saved[0]["shards"]["count"], running[min(running)]
     positions = {shard: {"shard": shard, "steps": 0, "position": None} for shard in range(count)}

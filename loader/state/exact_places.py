@@ -110,9 +110,8 @@ class LocalReading:
 
     def _readers(self) -> "contextlib.closing[EpochReaders]":
         executor = LocalExecutor(self.plan, self._runtime, Meter())
-        return contextlib.closing(
-            EpochReaders(self.plan, self.epoch, self._runtime, executor, LaneOptions())
-        )
+        readers = EpochReaders(self.plan, self.epoch, self._runtime, executor, LaneOptions())
+        return contextlib.closing(readers)
 
     def _caught_up(
         self,
@@ -139,10 +138,8 @@ class LocalReading:
         if isinstance(snapshot, SequenceSnapshot):
             reads = node.reads  # type: ignore[attr-defined]
             inputs = [
-                each._replace(
-                    snapshot=self._place(reads(each.number), each.pass_key, each.snapshot)
-                )
-                for each in snapshot.inputs
+                at._replace(snapshot=self._place(reads(at.number), at.pass_key, at.snapshot))
+                for at in snapshot.inputs
             ]
             return snapshot._replace(inputs=inputs)
         if not isinstance(snapshot, StageSnapshot):

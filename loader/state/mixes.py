@@ -8,6 +8,7 @@ from feedline.graph import snapshot
 from feedline.graph.contexts import ALL_SHARDS, EpochContext, Remix
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
+from feedline.graph.snapshot import MixPosition
 from feedline.ops.mixing.mix import Mix
 from feedline.ops.sampling import Shuffle
 from feedline.ops.sharding import ShardingFilter
@@ -24,9 +25,7 @@ def described(graph: Graph) -> list[dict[str, Any]]:
     ]
 
 
-def positions(
-    plan: Plan, cursor: Cursor
-) -> Iterator[tuple[str, EpochContext, snapshot.MixPosition]]:
+def positions(plan: Plan, cursor: Cursor) -> Iterator[tuple[str, EpochContext, MixPosition]]:
     """How far each mix has got in each shard that has begun and not run out."""
     plan = plan.with_remixes(cursor.remixes)
     shards = [(str(n), plan.for_shard(n), at) for n, _, at in cursor.position.shards]

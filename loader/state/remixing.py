@@ -35,6 +35,8 @@ from feedline.state.exact_places import Expanding, LocalReading, Place, is_refus
 
 # The cursor that a state gives under a plan that it fits. Otherwise it raises `StateError`.
 Fit = Callable[[Plan, dict[str, Any]], Cursor]
+# Gives the state of all ranks.
+Whole = Callable[[], dict[str, Any]]
 WHAT_CAN = (
     "It can add and remove maps and filters, change the length of pack, and add files after a "
     "source's old ones. Build the same pipe otherwise"
@@ -43,13 +45,9 @@ _BETWEEN_EPOCHS = "Add the files between two epochs"
 
 
 def remixed(
-    plan: Plan,
-    state: dict[str, Any],
-    whole: Callable[[], dict[str, Any]],
-    added: Collection[Node],
-    fit: Fit,
+    plan: Plan, state: dict[str, Any], whole: Whole, added: Collection[Node], fit: Fit
 ) -> Cursor:
-    """`whole` gives the state of all ranks, and `added` are the nodes of a mix's new inputs."""
+    """`added` are the nodes of a mix's new inputs."""
     if (numbers := paired(plan.graph, state["pipe"], added)) is None:
         raise refusal(f"{identity.other_operation(plan, state, added)}. {WHAT_CAN}")
     lines, lengths = list(state["pipe"]), dict[Node, int]()
@@ -127,7 +125,7 @@ class _Remix:
         self._lengths = lengths
         self.readings: list[LocalReading] = []
 
-    def cursor(self, state: dict[str, Any], whole: Callable[[], dict[str, Any]]) -> Cursor:
+    def cursor(self, state: dict[str, Any], whole: Whole) -> Cursor:
         plan, old, earlier = self._plan, self._old, self._earlier
         cursor = self._fitted(old, state)
         if bool(plan.batch) != bool(old.batch) or len(plan.counting) != len(old.counting):
@@ -175,7 +173,7 @@ class _Remix:
                 self.readings.append(LocalReading(own, cursor.epoch, stand_ins, cursor.bad_samples))
                 yield shard, self.readings[-1], at
 
-    def _growths(self, whole: Callable[[], dict[str, Any]]) -> Iterator[Remix]:
+    def _growths(self, whole: Whole) -> Iterator[Remix]:
         repeaters = {node: _repeater_of(self._plan, node) for node in self._lengths}
         old, olds, places = self._old, self._earlier.olds, []
         if any(repeaters.values()):
@@ -202,10 +200,8 @@ class _Remix:
 def _repeater_of(plan: Plan, source: Node) -> Node | None:
     """The one `repeat` or mix that begins further passes over the source within an epoch."""
     graph, repeaters, after = plan.graph, list[Node](), _following(plan.graph, source)
-    for node in after:
-        is_stale = isinstance(node, Cache) and any(
-            not isinstance(n, OneToOne) for n in after[: after.index(node)]
-        )
+    for i, node in enumerate(after):
+        is_stale = isinstance(node, Cache) and any(not isinstance(n, OneToOne) for n in after[:i])
         if is_stale or getattr(node, "last", None) == "rollover":
             raise refusal(f"{node.label} relies on one length in all epochs. Leave it out")
         finite = [n for n in node.inputs if (n is source or n in after) and not n.endless]

@@ -145,9 +145,8 @@ def _states_in(stored: dict[str, Any]) -> list[dict[str, Any]]:
         texts = [slot["position"]["save_point"] for slot in stored["shards"]["positions"]]
     states = [json.loads(text) for text in texts if text]
     originals = list(map(_leaves_shown, states))
-    if any(
-        all(own[key] != value for own in originals) for key, value in _leaves_shown(stored).items()
-    ):
+    shown = _leaves_shown(stored)
+    if any(all(own[key] != value for own in originals) for key, value in shown.items()):
         hint = (
             " If torch.distributed.checkpoint saved it: after sharding_filter() each rank has "
             "another state, so give each its own key, or use sharding_filter(shards=n)."
@@ -242,6 +241,5 @@ def _address(saved: list[Any], graph: Graph) -> Address:
     if type(node).assemble is not SequenceOp.assemble and not isinstance(node, Mix):
         return AssembledAddress(number, key, detail or 0, tuple(members))
     (member,) = members
-    return ForwardedAddress(
-        number, key, member.member if type(member) is ForwardedAddress else member
-    )
+    inner = member.member if type(member) is ForwardedAddress else member
+    return ForwardedAddress(number, key, inner)
