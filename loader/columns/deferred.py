@@ -81,9 +81,8 @@ class Deferred(Unfinished):
         if dtype != self.dtype and (self._operations or self.dtype != self._source.dtype):
             done = self._written_to(np.empty(self.shape, self.dtype))
             return deferred(done).then(dtype, *operations)
-        return Deferred(
-            self._source, self._index, dtype, self._operations + operations, self._owners
-        )
+        operations = self._operations + operations
+        return Deferred(self._source, self._index, dtype, operations, self._owners)
 
     def _written_to(self, result: NDArray[Any]) -> NDArray[Any]:
         source, rows = self._source, _BLOCK_BYTES * len(result) // max(result.nbytes, 1) + 1

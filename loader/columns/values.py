@@ -33,12 +33,10 @@ def is_tensor(value: Any) -> bool:
 def numpy_dtype(torch_dtype: Any) -> np.dtype[Any] | None:
     """NumPy's equal of a torch dtype, or None where it has none, as for bfloat16."""
     try:
-        dtype: np.dtype[Any] = (
-            loaded_torch().empty(0, dtype=torch_dtype, device="cpu").numpy().dtype
-        )
+        empty: NDArray[Any] = loaded_torch().empty(0, dtype=torch_dtype, device="cpu").numpy()
     except (TypeError, RuntimeError):
         return None
-    return dtype
+    return empty.dtype
 
 
 def slices_copied_alone() -> Any:

@@ -238,8 +238,7 @@ class _Rows(BlockReader):
 
     def shuffled(self, options: ShuffleOptions) -> Node:
         listed, *others = Graph(self).nodes
-        together = options.open_blocks or _OPEN_BLOCKS
-        groups = Pipe(Shuffle(listed, options)).batch(together)
+        groups = Pipe(Shuffle(listed, options)).batch(options.open_blocks or _OPEN_BLOCKS)
         seeded = with_seeds(groups, options.seed, options.reshuffle)
         rows = _ShuffledRows(seeded._node, self._read, self._blocks, options)
         for node in others:
@@ -303,12 +302,10 @@ def _stable_size(value: Any) -> int:
     return 8 + value.nbytes if isinstance(value, np.ndarray) else 8
 
 
-def _can_wait(error: BaseException | None, skips_unreachable: bool) -> bool:
+def _can_wait(error: BaseException | None, skips_any: bool) -> bool:
     # A loader that is going to stop must do so before it hands out rows in an order that a resume,
     # which may reach the file, wouldn't repeat.
-    return (
-        skips_unreachable if isinstance(error, UnreachableError) else isinstance(error, DataError)
-    )
+    return skips_any if isinstance(error, UnreachableError) else isinstance(error, DataError)
 
 
 class _ShuffledRows(_Rows):
@@ -321,10 +318,8 @@ class _ShuffledRows(_Rows):
         self._options, together = options, options.open_blocks or _OPEN_BLOCKS
         count, self.together = self.count, min(together, self.count)
         self.inputs_ahead = self.inputs_ahead and max(self.inputs_ahead // together, 1)
-        self.summary = (
-            f"{function_name(read)}({count:,} block{'s' * (count != 1)}, shuffled "
-            f"{together:,} at a time)"
-        )
+        counted = f"{count:,} block{'s' * (count != 1)}"
+        self.summary = f"{function_name(read)}({counted}, shuffled {together:,} at a time)"
 
     @property
     def shuffling(self) -> ShuffleOptions:
@@ -341,18 +336,17 @@ class _ShuffledRows(_Rows):
 
     def expand(self, value: tuple[list[Any], int]) -> Iterator[tuple[Any, Any]]:
         """Takes rows from each block in turn, and permutes each window of them."""
-        (blocks, seed), read, skips_unreachable = value, self.user_code[0], skips_any_failure(self)
+        (blocks, seed), read, skips_any = value, self.user_code[0], skips_any_failure(self)
         rng, damage = np.random.default_rng(seed), list[OutputError]()
-        opened = [
-            _OpenBlock(_numbered(read, each, n, self.together)) for n, each in enumerate(blocks)
-        ]
+        outputs = (_numbered(read, each, n, self.together) for n, each in enumerate(blocks))
+        opened = list(map(_OpenBlock, outputs))
         size, held = self._options.buffer_size, _Held()
         while True:
             while opened and len(held.order) < (size or 1):
                 turns = -((len(held.order) - (size or 1)) // (_ROWS_A_TURN * len(opened)))
                 held.take_turns(opened, turns)
                 for error in filter(None, (block.error for block in opened)):
-                    if not _can_wait(error.__cause__, skips_unreachable):
+                    if not _can_wait(error.__cause__, skips_any):
                         raise error
                     damage.append(error)
                 opened = [block for block in opened if not block.has_ended]

@@ -87,8 +87,7 @@ class _ReadGroup:
     def __init__(self, reader: ChunkReader, policy: Policy | None, shuffles: bool) -> None:
         self.__name__ = type(reader).__name__
         self.shuffles = shuffles
-        self._reader = reader
-        self._policy = policy
+        self._reader, self._policy = reader, policy
 
     def __call__(self, group: tuple[list[int], int]) -> list[Any]:
         chunks, seed = group

@@ -19,16 +19,14 @@ from feedline.ops.sources import FileList, FromFiles
 from feedline.storage import files, options, versions
 
 T = TypeVar("T")
-# So many names of columns are shown in a message.
-_LISTED = 200
+_NAMES_SHOWN = 200
 LONGEST_VARINT = 10
 
 
 def file_list(paths: Iterable[str]) -> FileList:
     """It asks no server, so a remote file has a size only if making the source has learnt it."""
     paths = list(paths)
-    shown = list(map(files.shown, paths))
-    return FileList(shown, list(map(_size, paths)), options.carriers(paths))
+    return FileList(list(map(files.shown, paths)), list(map(_size, paths)), options.carriers(paths))
 
 
 def _size(path: str) -> int | None:
@@ -51,8 +49,8 @@ def checked_columns(owner: str, columns: Sequence[str] | None) -> list[str] | No
 
 
 def listed(names: Sequence[str]) -> str:
-    others = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return f"{list(names[:_LISTED])}{others}"
+    others = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return f"{list(names[:_NAMES_SHOWN])}{others}"
 
 
 def chosen(path: str, names: Sequence[str], columns: list[str] | None) -> list[str]:

@@ -92,10 +92,8 @@ def _refusal(step: Any) -> tuple[str, str] | None:
     if name in _BATCH_FUNCTIONS or getattr(step, "is_batch_accumulate_arrow_table_function", False):
         return "batch", "Use the pipe's batch or groupby instead."
     if step.with_indices:
-        return (
-            "add_column or with_indices=True",
-            "Write HuggingFace(dataset).zip(feedline.source(values)) instead.",
-        )
+        remedy = "Write HuggingFace(dataset).zip(feedline.source(values)) instead."
+        return "add_column or with_indices=True", remedy
     if step.batched and step.drop_last_batch:
         return "drop_last_batch=True", "Leave it out, and give the pipe's batch drop_last=True."
     if step.batched and (step.batch_size or 0) <= 0:

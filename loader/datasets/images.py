@@ -93,8 +93,7 @@ class ImageFolder(_ImageFiles):
         super().__init__(root, [path for _, path in labelled], labels, {})
 
     def _may_have_had(self, length: int) -> bool:
-        paths = map(self._path, range(len(self)))
-        return length == sum(1 for path in paths if _FIRST_EXTENSIONS.search(path))
+        return length == sum(1 for n in range(len(self)) if _FIRST_EXTENSIONS.search(self._path(n)))
 
 
 def _images(root: str, paths: list[str]) -> list[str]:
@@ -221,10 +220,8 @@ def _read_listing(path: str, encoding: str) -> tuple[list[str], Any, dict[int, s
         if len(numbers) != width:
             labels[index] = stand_in
             if numbers:
-                problem = (
-                    f"{len(numbers)} label(s), where other lines have {width}. Check its tabs."
-                )
-                faults[index] = str(text.fault(path, text.Block(path, line=lines[index]), problem))
+                why = f"{len(numbers)} label(s), where other lines have {width}. Check its tabs."
+                faults[index] = str(text.fault(path, text.Block(path, line=lines[index]), why))
     table = np.array(labels)
     if width > 1:
         return names, table.astype(np.float32), faults

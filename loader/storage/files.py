@@ -160,8 +160,7 @@ def reading(path: str) -> Iterator[BinaryIO]:
         with opened(path) as file:
             yield file
     except OSError as error:
-        problem = f"can't be read ({error}). Check its disk."
-        raise UnreachableError(f"{shown(path)} {problem}") from error
+        raise UnreachableError(f"{shown(path)} can't be read ({error}). Check its disk.") from error
 
 
 def read_ranges(ranges: Sequence[Range]) -> list[bytes]:

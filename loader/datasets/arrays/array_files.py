@@ -27,15 +27,8 @@ NPY_HEADER_ERRORS = ValueError, TypeError, SyntaxError, TokenError, OverflowErro
 # More than the longest header that NumPy takes.
 _NPY_HEAD_BYTES = 1 << 16
 
-
-_DTYPES: dict[int, np.dtype[Any]] = {
-    0x08: np.dtype("u1"),
-    0x09: np.dtype("i1"),
-    0x0B: np.dtype(">i2"),
-    0x0C: np.dtype(">i4"),
-    0x0D: np.dtype(">f4"),
-    0x0E: np.dtype(">f8"),
-}
+_TYPE_NAMES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_DTYPES = {code: np.dtype(name) for code, name in _TYPE_NAMES.items()}
 _TYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _GZIP_MAGIC = b"\x1f\x8b"
 # No deflate stream grows by more than this factor when it is unpacked.

@@ -44,8 +44,7 @@ class MNIST(StackedDataset, InMemory, FromFiles):
                 f"{len(labels):,} labels. Download both files again, from the same data set."
             )
         self._path = str(image_path)
-        self._pixels = images[:, np.newaxis]
-        self._labels = labels.astype(np.int64)
+        self._pixels, self._labels = images[:, np.newaxis], labels.astype(np.int64)
         self._columns = self._pixels, self._labels
 
     def __len__(self) -> int:

@@ -51,13 +51,12 @@ def token_file(path: str, dtype: np.dtype[Any] | None) -> TokenFile:
     if compression.is_compressed(path):
         raise DataError(f"{shown} is compressed, so it has no random access. Unpack it.")
     head = files.read(path, 0, min(size, _HEAD_BYTES))
-    found = _npy(path, head) or _llmc(path, head)
-    if found and found.stop != size:
-        raise DataError(
-            f"{shown} has {size:,} bytes, but the {found.tokens:,} tokens in its header need "
-            f"{found.stop:,}. Copy or write it again."
-        )
-    if found:
+    if found := _npy(path, head) or _llmc(path, head):
+        if found.stop != size:
+            raise DataError(
+                f"{shown} has {size:,} bytes, but the {found.tokens:,} tokens in its header need "
+                f"{found.stop:,}. Copy or write it again."
+            )
         return found
     if dtype is None:
         raise DataError(

@@ -29,7 +29,6 @@ AUTO = "auto"
 # A file's delimiter and quotation mark.
 Marks = tuple[str, str | None]
 Lines = Iterator[Record]
-Rows = Iterator[tuple[Record, list[str]]]
 # Makes something of a run of lines at once, or gives None to have them cut row by row.
 TakeRun = Callable[[list[Record]], Any]
 
@@ -171,7 +170,11 @@ def rows(
             taken.append(record)
             is_long = record.offset - taken[0].offset > text.LONGEST_LINE
             if is_long or len(taken) > MOST_LINES_IN_ROW:
-                raise text.fault(path, taken[0], _never_closed())
+                problem = (
+                    f"a quotation mark is not closed within {MOST_LINES_IN_ROW:,} lines or "
+                    f"{text.LONGEST_LINE:,} bytes. Correct the row. {_AS_TEXT}"
+                )
+                raise text.fault(path, taken[0], problem)
             if len(record.text) > MOST_CELLS_IN_ROW and len(taken) == 1:
                 _check_cells(record, delimiter, quote)
             yield record.text
@@ -228,13 +231,6 @@ def _check_cells(line: Record, delimiter: str, quote: str | None) -> None:
         unquoted = text.QUOTED.sub("", line.text) if quote else line.text
         if unquoted.count(delimiter) >= MOST_CELLS_IN_ROW:
             raise _TooLarge(f"over {MOST_CELLS_IN_ROW:,} cells. Split the row.")
-
-
-def _never_closed() -> str:
-    return (
-        f"a quotation mark is not closed within {MOST_LINES_IN_ROW:,} lines or "
-        f"{text.LONGEST_LINE:,} bytes. Correct the row. {_AS_TEXT}"
-    )
 
 
 def may_be_text(marks: Marks) -> bool:

@@ -5,7 +5,7 @@ import io
 import re
 import reprlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from feedline.errors import ArgumentError, DataError
 from feedline.storage import compression, files
@@ -18,6 +18,7 @@ _OVERHANG_BYTES = 16 << 10
 # Text may hold a NUL, but these come from UTF-16, binary data or a hole in the file.
 _STRAY_NULS = re.compile(r"^\0|\0[^\0]\0")
 QUOTED = re.compile(r'"[^"]*"')
+_ERRORS = "feedline.surrogates"
 _COMPRESSED = "this is compressed. End its name with {!r}."
 _OTHER_KINDS = {
     b"\xff\xfe\0\0": "this is UTF-32 text. Pass encoding='utf-32'.",
@@ -120,7 +121,7 @@ def _whole_lines(span: Span) -> tuple[Block, bytes]:
     first = (_line_end(data, 0) or size) if span.start else 0
     if first >= size:
         return Block(span.path), b""
-    decode = codecs.getincrementaldecoder("utf-8")("feedline.surrogates").decode
+    decode = codecs.getincrementaldecoder("utf-8")(_ERRORS).decode
     searched, characters = size - 1, 0
     # A CR at the very end may be half of a CRLF.
     while (end := _line_end(data, searched) or len(data)) == len(data) == asked:
@@ -144,11 +145,7 @@ def _as_surrogates(error: Any) -> tuple[str, int]:
     return "".join(chr(0xDC00 + b) for b in error.object[error.start : error.end]), error.end
 
 
-codecs.register_error("feedline.surrogates", _as_surrogates)
-
-
-def _as_text(stream: BinaryIO, encoding: str) -> TextIO:
-    return io.TextIOWrapper(stream, encoding, "feedline.surrogates", newline="")
+codecs.register_error(_ERRORS, _as_surrogates)
 
 
 def decoded(block: Block, encoding: str, data: bytes | None) -> Iterator[Record]:
@@ -156,7 +153,7 @@ def decoded(block: Block, encoding: str, data: bytes | None) -> Iterator[Record]
     path, offset, _, number, _ = block
     step, passed_over = 1 if number else 0, 0
     raw = files.opened(path) if data is None else io.BytesIO(data)
-    with raw, _as_text(compression.decompressed(raw, path), encoding) as file:
+    with raw, io.TextIOWrapper(compression.decompressed(raw, path), encoding, _ERRORS, "") as file:
         try:
             while text := file.readline(LONGEST_LINE + 1):
                 size, problem = len(text), ""

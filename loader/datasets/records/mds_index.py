@@ -199,8 +199,7 @@ def read_index(path: str, columns: list[str] | None) -> list[Shard]:
         if entry["format"] != "mds":
             raise DataError(f"{shown} lists {entry['format']} shards. Write them with MDSWriter.")
         packing = (entry.get("compression") or "").partition(":")[0]
-        is_known = packing in UNPACKED_WHOLE or compression.by_suffix(f".{packing}")
-        if packing and not is_known:
+        if packing and packing not in UNPACKED_WHOLE and not compression.by_suffix(f".{packing}"):
             raise DataError(f"{shown}: the compression {packing!r} is not known. Use zstd.")
         stored = entry["zip_data" if packing else "raw_data"]
         basename = posixpath.normpath(stored["basename"])

@@ -196,5 +196,4 @@ def _bounds(path: str, index: str | None) -> Any:
     beside = f"{posixpath.splitext(name)[0]}.idx{query}"
     if index or (beside != path and files.exists(beside)):
         return read_index(index or beside, path)
-    kept = scans.kept("RecordIO", [path], lambda: scan(path).tobytes())
-    return np.frombuffer(kept, np.int64)
+    return np.frombuffer(scans.kept("RecordIO", [path], lambda: scan(path).tobytes()), np.int64)

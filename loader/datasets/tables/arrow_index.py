@@ -209,9 +209,8 @@ def _write(table: Any, sink: Any) -> None:
 
 
 def _table_rows(stream: Array) -> TableRows:
-    return TableRows(
-        arrow_rows.arrow("ipc").open_stream(arrow_rows.arrow().py_buffer(stream)).read_all()
-    )
+    reader = arrow_rows.arrow("ipc").open_stream(arrow_rows.arrow().py_buffer(stream))
+    return TableRows(reader.read_all())
 
 
 class _RecordBatches:

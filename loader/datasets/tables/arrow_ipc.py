@@ -203,10 +203,9 @@ def decode_schema(message: bytes) -> Any:
 
 def decode_batch(schema: bytes, messages: Iterable[Bytes], fields: list[int]) -> Any:
     """These fields of the last message, which its dictionaries precede. It isn't validated."""
-    ipc = arrow("ipc")
-    options = ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+    options = arrow("ipc").IpcReadOptions(use_threads=False, included_fields=fields)
     file = arrow().PythonFile(_Messages([schema, *_checked(messages)]), "r")
-    for batch in ipc.open_stream(file, options=options):
+    for batch in arrow("ipc").open_stream(file, options=options):
         return batch
     raise ValueError("a record batch is missing")
 

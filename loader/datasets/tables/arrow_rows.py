@@ -303,7 +303,6 @@ def _items(lists: Any) -> Any:
     if pa.types.is_map(lists.type):  # flatten refuses a map, and a cast aborts on some slices
         if not len(lists):
             return lists.values[:0]
-        lists = pa.ListArray.from_arrays(
-            lists.offsets.to_numpy(), lists.values, mask=lists.is_null()
-        )
+        offsets = lists.offsets.to_numpy()
+        lists = pa.ListArray.from_arrays(offsets, lists.values, mask=lists.is_null())
     return lists.flatten()

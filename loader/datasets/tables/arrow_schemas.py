@@ -10,13 +10,8 @@ from urllib.parse import unquote
 
 from feedline.columns.kinds import Table
 from feedline.datasets.file_sources import chosen
-from feedline.datasets.tables.arrow_rows import (
-    arrow,
-    columns_of,
-    is_list,
-    is_numeric,
-    naming_damage,
-)
+from feedline.datasets.tables import arrow_rows
+from feedline.datasets.tables.arrow_rows import arrow, columns_of, is_numeric
 from feedline.errors import DataError, FeedlineWarning
 from feedline.graph.failure import BadRow
 from feedline.storage import files
@@ -94,7 +89,7 @@ class CommonSchema:
     def rows(self, file: int, batch: Any, place: str, first: int) -> Iterator[Table | BadRow]:
         """They are numbered from `first`. A value that Python can't hold spoils only its row."""
         try:
-            with naming_damage(f"{place}, row {first:,}", self._format_name):
+            with arrow_rows.naming_damage(f"{place}, row {first:,}", self._format_name):
                 columns = self.columns(file, batch)
         except DataError as error:
             if len(batch) == 1:
@@ -128,11 +123,8 @@ def _partition(folder: str) -> Partition:
 
 def _folder_field(name: str, partitions: Sequence[Partition]) -> Any:
     """As in pyarrow: int32 if that holds every value, and else text."""
-    texts = {partition.get(name) for partition in partitions}
-    are_integers = all(
-        text is None or (_INTEGER.fullmatch(text) and -(1 << 31) <= int(text) < 1 << 31)
-        for text in texts
-    )
+    texts = {text for partition in partitions if (text := partition.get(name)) is not None}
+    are_integers = all(_INTEGER.fullmatch(t) and -(1 << 31) <= int(t) < 1 << 31 for t in texts)
     return arrow().field(name, "int32" if are_integers else "string")
 
 
@@ -184,7 +176,7 @@ def _decoded(kind: Any) -> Any:
         return _decoded(kind.value_type)
     if pa.types.is_struct(kind):
         return pa.struct([(field.name, _decoded(field.type)) for field in kind])
-    if is_list(kind) and not pa.types.is_map(kind):
+    if arrow_rows.is_list(kind) and not pa.types.is_map(kind):
         return pa.large_list(_decoded(kind.value_type))
     if pa.types.is_string_view(kind):
         return pa.large_string()

@@ -103,9 +103,8 @@ def _footer(path: str, length: int, tail: bytes) -> bytes:
 
 
 def _parsed(footer: bytes) -> Any:
-    return arrow_rows.arrow("parquet").ParquetFile(
-        arrow_rows.arrow().BufferReader(b"PAR1" + footer)
-    )
+    file = arrow_rows.arrow().BufferReader(b"PAR1" + footer)
+    return arrow_rows.arrow("parquet").ParquetFile(file)
 
 
 def _metadata(pieces: Pieces, part: _Part) -> Any:
@@ -219,9 +218,8 @@ class _RowGroups:
                         # The footer counts a repeated value once, so the first row has a say too.
                         alike = rows * sum(map(arrow_rows.size_of, batch.columns)) // 16
                         size = max(_decoded_size(chunks(), 4), alike)
-                        reader.reader.set_batch_size(
-                            arrow_rows.rows_at_once(rows, size, len(names))
-                        )
+                        step = arrow_rows.rows_at_once(rows, size, len(names))
+                        reader.reader.set_batch_size(step)
                     count += len(batch)
                     yield batch
             if count != rows:
