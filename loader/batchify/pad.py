@@ -85,7 +85,7 @@ class Pad(FieldBatchify):
         if arrays[0].ndim == 1:
             batch = self._pad_vectors(arrays, lengths, dtype)
         else:
-            batch = self._pad_axes(arrays, axes, dtype)
+            batch = self._pad_nd(arrays, axes, dtype)
         if self.dtype is None and must_stay_tensors(values):
             batch = loaded_torch().from_numpy(batch).to(values[0].dtype)
         results = [batch]
@@ -135,7 +135,7 @@ class Pad(FieldBatchify):
             inner = as_arrays([self._evened(item, field, depth + 1) for item in value], field)
             inner = _of_one_rank(inner, field)
             axes = self._padded_axes(inner, field, depth)
-            return self._pad_axes(inner, axes, self._result_dtype(inner, field))
+            return self._pad_nd(inner, axes, self._result_dtype(inner, field))
         return value
 
     def _padded_axes(self, arrays: Sequence[Array], field: str, depth: int = 0) -> Sequence[int]:
@@ -202,9 +202,7 @@ class Pad(FieldBatchify):
         batch[_MASKS[lengths, :width] if is_short else np.arange(width) < lengths[:, None]] = joined
         return batch
 
-    def _pad_axes(
-        self, arrays: Sequence[Array], axes: Sequence[int], dtype: np.dtype[Any]
-    ) -> Array:
+    def _pad_nd(self, arrays: Sequence[Array], axes: Sequence[int], dtype: np.dtype[Any]) -> Array:
         shapes = [array.shape for array in arrays]
         largest = map(max, zip(*shapes, strict=True))
         full = [self._rounded(size) if axis in axes else size for axis, size in enumerate(largest)]
@@ -259,10 +257,7 @@ def _of_one_rank(arrays: Sequence[Array], field: str) -> Sequence[Array]:
     # An empty list, such as the boxes of an image with none, can't show its other axes.
     rank = max(ranks)
     arrays = [
-        array.reshape(array.shape + (0,) * (rank - array.ndim))
-        if array.shape[-1:] == (0,)
-        else array
-        for array in arrays
+        a.reshape(a.shape + (0,) * (rank - a.ndim)) if a.shape[-1:] == (0,) else a for a in arrays
     ]
     if len(set(map(ndim_of, arrays))) > 1:
         raise mismatch(

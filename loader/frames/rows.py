@@ -104,19 +104,17 @@ def joined(frames: Sequence[Any]) -> Any:
 
 def _part(layout: bytes, records: Sequence[Record]) -> Any:
     pd = pandas()
-    columns, dtypes, label_dtypes, label_names = pickle.loads(layout)
+    columns, dtypes, label_dtypes, names = pickle.loads(layout)
     _, labels, rows = zip(*records, strict=True)
     fields = enumerate(zip(zip(*rows, strict=True), dtypes, strict=True))
     series = {number: pd.Series(list(field), dtype=dtype) for number, (field, dtype) in fields}
     frame = pd.DataFrame(series, index=range(len(rows)))
     frame.columns = columns
-    if len(label_names) > 1:
+    if len(names) > 1:
         levels = map(pd.Index, map(list, zip(*labels, strict=True)), label_dtypes)
-        frame.index = pd.MultiIndex.from_arrays(list(levels), names=label_names)
+        frame.index = pd.MultiIndex.from_arrays(list(levels), names=names)
     else:
-        frame.index = pd.Index(
-            list(labels), label_dtypes[0], name=label_names[0], tupleize_cols=False
-        )
+        frame.index = pd.Index(list(labels), label_dtypes[0], name=names[0], tupleize_cols=False)
     return frame
 
 

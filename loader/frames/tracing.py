@@ -135,9 +135,8 @@ class Replay:
             waiting += needed
             if not needed and waiting.pop() not in indices:
                 indices[step] = _ResultIndex(len(self.calls) + 1)
-                self.calls.append(
-                    _substituted(step.call, lambda v: indices[v] if type(v) is TracedCall else v)
-                )
+                call = _substituted(step.call, lambda v: indices[v] if type(v) is TracedCall else v)
+                self.calls.append(call)
 
     def __call__(self, frame: Any) -> Any:
         values = [checked_frame(frame)]

@@ -157,7 +157,8 @@ class _Batched(Node):
     def _call(self, given: Any, count: int) -> Any:
         """On a copy, so that the function may change it, and a second try finds it as it was."""
         given = kinds.map_columns(_as_argument, given)
-        unused = {id(part) for each in kinds.leaves(given) for part in _arrays_of(each)}
+        parts = (each._parts() if type(each) is Ragged else (each,) for each in kinds.leaves(given))
+        unused = {id(array) for arrays in parts for array in arrays}
         try:
             result = self.user_code[0](*given) if self._columns else self.user_code[0](given)
         except (TypeError, AttributeError) as error:
@@ -357,10 +358,6 @@ def _as_numbers(value: Any) -> Any:
 
 def _as_argument(column: Any) -> Any:
     return safe_copy(column.items) if type(column) is Objects else column.copy()
-
-
-def _arrays_of(column: Any) -> tuple[Any, ...]:
-    return column._parts() if type(column) is Ragged else (column,)
 
 
 def _as_columns(result: Any, count: int, unused: set[int], name: str) -> Any:

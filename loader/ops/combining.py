@@ -77,8 +77,6 @@ class Merge(Combine):
 
 
 class Concat(Merge):
-    """`concat`: all of the first input, then all of the next, and so on."""
-
     name = "concat"
     in_bulk = True
 

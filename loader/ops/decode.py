@@ -117,7 +117,7 @@ class Decoder:
         return path, self._field(path, data, sample)
 
     def _field(self, path: Any, value: Any, sample: _Sample) -> Any:
-        if _is_content(value):
+        if isinstance(value, bytes | bytearray | memoryview) or hasattr(value, "read"):
             found = self._decoded(path, data := _read(value), sample)
             return data if found is _UNHANDLED else found
         if not _holds_structs(value):
@@ -202,10 +202,6 @@ def _called(function: Any, data: bytes, rng: Rng) -> Any:
     if rng and isinstance(function, RandomTransform) and base.is_decoder(function):
         return function._draw(data, rng)
     return function(data)
-
-
-def _is_content(data: Any) -> bool:
-    return isinstance(data, bytes | bytearray | memoryview) or hasattr(data, "read")
 
 
 def _is_meta(name: Any) -> bool:

@@ -22,8 +22,6 @@ from feedline.ops.maps import Columns
 
 
 class Filter(Selection):
-    """`filter`: keeps the elements for which a function is true."""
-
     name = "filter"
 
     def __init__(self, source: Node, function: Any, columns: Columns | None) -> None:
@@ -123,8 +121,6 @@ class FlatMap(Expansion):
 
 
 class Unbatch(Expansion):
-    """`unbatch`: gives the members of each batch one by one."""
-
     name = "unbatch"
 
     def __init__(self, source: Node, levels: int) -> None:

@@ -25,9 +25,8 @@ class Growth(NamedTuple):
 
     def as_remix(self) -> Remix:
         """It is saved, merged and sent to workers among the epoch's remixes."""
-        return Remix(
-            self.node, [[self.length, self.key, self.is_streamed]], {ALL_SHARDS: self.passes}
-        )
+        terms = [self.length, self.key, self.is_streamed]
+        return Remix(self.node, [terms], {ALL_SHARDS: self.passes})
 
 
 def growths(graph: Graph, settings: Settings) -> list[Growth]:

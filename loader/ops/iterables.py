@@ -139,9 +139,6 @@ class IterableSource(Expansion):
         return codes.of_source(self, np.array(ordinals, np.int64))
 
 
-_KINDS = [kind.value for kind in (OpKind.ONE_TO_ONE, OpKind.ELEMENT, OpKind.SEQUENCE)]
-
-
 def checked_kind(cls: Any) -> OpKind:
     if not isinstance(cls, type) or not hasattr(cls, "__iter__"):
         raise ArgumentError(
@@ -149,7 +146,8 @@ def checked_kind(cls: Any) -> OpKind:
             "is not."
         )
     kind = getattr(cls, "kind", OpKind.SEQUENCE.value)
-    return OpKind(arguments.choice(f"{cls.__name__}.kind", kind, _KINDS))
+    allowed = [each.value for each in (OpKind.ONE_TO_ONE, OpKind.ELEMENT, OpKind.SEQUENCE)]
+    return OpKind(arguments.choice(f"{cls.__name__}.kind", kind, allowed))
 
 
 class _Input:

@@ -93,12 +93,9 @@ class MapEach(Call):
             return row
         is_traced = self._is_traceable and isinstance(origin, BatchOrigin)
         is_traced = is_traced and len(origin.members) == len(values)
-        members = Rows(
-            derive_each(int(row.keys[0]), np.arange(len(values))),
-            origin.members if is_traced else as_origins([origin] * len(values)),
-            values,
-        )
-        members = self._results(context, members)
+        keys = derive_each(int(row.keys[0]), np.arange(len(values)))
+        origins = origin.members if is_traced else as_origins([origin] * len(values))
+        members = self._results(context, Rows(keys, origins, values))
         if not is_traced:
             for place, bad in members.failures().items():
                 text = f"{bad.message} (in item {place} of a list that was made from this sample)"

@@ -132,8 +132,6 @@ class Call(OneToOne):
 
 
 class Map(Call):
-    """`map`: calls a function on each element, or on some of its fields."""
-
     name = "map"
 
     def __init__(self, source: Node, function: Any, columns: Columns | None = None) -> None:

@@ -111,8 +111,6 @@ class Reorder(IndexOp):
 
 
 class ShuffleOptions(NamedTuple):
-    """The arguments of `shuffle`."""
-
     buffer_size: int | None
     seed: int | None
     reshuffle: bool
@@ -146,12 +144,9 @@ class Shuffle(Reorder):
             # The key ignores the loader's seed too. Otherwise two loaders with different seeds
             # could read overlapping halves of one random split.
             return random_keys.name_key(self._seed or 0)
-        of_epoch = (
-            epoch.key(self)
-            if self._seed is None
-            else random_keys.name_key(self._seed, epoch.number)
-        )
-        return random_keys.derive(of_epoch, pass_key)
+        if self._seed is None:
+            return random_keys.derive(epoch.key(self), pass_key)
+        return random_keys.derive(random_keys.name_key(self._seed, epoch.number), pass_key)
 
     def chosen(self, epoch: EpochContext, index: Indices, pass_key: int) -> Indices:
         return permute(index, epoch.length(self.input), self._key(epoch, pass_key))
@@ -277,27 +272,22 @@ class Sample(Reorder):
     varies = True
 
     def __init__(
-        self,
-        source: Node,
-        length: int | None,
-        count: int,
-        weights: ArrayLike | None,
-        replacement: bool,
+        self, source: Node, length: int | None, n: int, weights: ArrayLike | None, replacement: bool
     ) -> None:
         super().__init__(source)
         available = _require_length(self.name, source, length)
         if weights is not None or not replacement:
             _require_unsharded(f"{self.name} with weights or without replacement", source)
-        self._count = count
+        self._count = n
         self._replacement = replacement
         self._weights = None
         if weights is not None:
             self._weights = checked_weights(self.name, weights, available)
             self._totals = np.cumsum(self._weights)
             available = int(np.count_nonzero(self._weights))
-        if count > available and not (replacement and available):
+        if n > available and not (replacement and available):
             raise ArgumentError(
-                f"sample: can't draw {count} from {available} elements"
+                f"sample: can't draw {n} from {available} elements"
                 + (". Ask for fewer, or pass replacement=True." if available else ".")
             )
         self._last_draw: tuple[int, Indices] | None = None

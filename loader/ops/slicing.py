@@ -50,8 +50,6 @@ class _Slice(Counting):
 
 
 class Take(_Slice):
-    """`take`: the first `count` elements."""
-
     name = "take"
 
     def __init__(self, source: Node, count: int) -> None:
@@ -69,8 +67,6 @@ class Take(_Slice):
 
 
 class Skip(_Slice):
-    """`skip`: all but the first `count` elements."""
-
     name = "skip"
 
     def size_given(self, size: int | None) -> int | None:

@@ -304,9 +304,7 @@ def source_node(data: Any) -> Source:
     if not (is_plain or is_tensor(data) or hasattr(data, "iloc") or _is_numeric(data)):
         return Source(data)
 
-    data = map_columns(
-        lambda column: column.to_numpy() if hasattr(column, "iloc") else column, data
-    )
+    data = map_columns(lambda each: each.to_numpy() if hasattr(each, "iloc") else each, data)
     columns = leaves(data)
     lengths = list(map(_length, columns))
     if len(set(lengths)) > 1:

@@ -97,8 +97,6 @@ class _Share(NamedTuple):
 
 
 class _Split(Node):
-    """One part of a `random_split`."""
-
     name = _NAME
     share: _Share
     depends_on_length = False
@@ -226,7 +224,7 @@ def _part(output: Node, share: _Share) -> Node:
         if isinstance(node, passes) or (is_unbatched and isinstance(node, Batch)):
             is_unbatched |= isinstance(node, Unbatch)
             return on_inputs(node, *(part(each, is_unbatched) for each in node.inputs))
-        expands = any(_shares_origins(each) for each in Graph(node).nodes)
+        expands = any(isinstance(n, Expansion) and not n.gives_origins for n in Graph(node).nodes)
         if _is_traceable(node) and not expands:
             return _ByOrigin(node, share, None)
         raise ArgumentError(
@@ -265,10 +263,6 @@ def _expansion_of(node: Node) -> Expansion | None:
     while isinstance(node, _ByOrigin) and node.reads_ordinals:
         node = node.input
     return node if isinstance(node, Expansion) and not isinstance(node, Unbatch) else None
-
-
-def _shares_origins(node: Node) -> bool:
-    return isinstance(node, Expansion) and not node.gives_origins
 
 
 def _is_traceable(node: Node) -> bool:

@@ -53,8 +53,6 @@ def _code_to_line_up(node: "Zip") -> list[Any]:
 
 
 class Zip(Combine):
-    """`zip`: tuples of one element from each input."""
-
     name = "zip"
 
     def __init__(self, *inputs: Node, traced: int | None = None, lines_up: bool = False) -> None:

@@ -439,8 +439,7 @@ class Pipe:
 
     def repeat(self, times: int | None = None) -> "Pipe":
         """`times` passes, or passes without end, each with its own shuffles and draws."""
-        times = arguments.optional_integer("repeat: times", times)
-        return Pipe(slicing.Repeat(self._node, times))
+        return Pipe(slicing.Repeat(self._node, arguments.optional_integer("repeat: times", times)))
 
     def select(self, indices: ArrayLike) -> "Pipe":
         """The elements at these indices, in this order."""
