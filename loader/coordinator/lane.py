@@ -204,9 +204,8 @@ class LaneState:
 
     def waits_for_others(self, work: WorkRange, workers: int) -> bool:
         """Whether other lanes' parts must be taken before this work can have credit."""
-        shared = self._shared
-        is_awaited = shared.awaited_lane == self.number and self.is_next(work)
-        return shared.applies and shared.is_spent(workers) and not is_awaited
+        is_awaited = self._shared.awaited_lane == self.number and self.is_next(work)
+        return self._shared.applies and self._shared.is_spent(workers) and not is_awaited
 
     def has_credit(self, work: WorkRange, workers: int) -> bool:
         earlier = bisect.bisect(self._parts, _order(work))

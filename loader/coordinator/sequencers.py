@@ -130,8 +130,7 @@ class Sequencers:
 
     def _sequencer_of(self, stream: int) -> bytes:
         """The one that has this stream already, or else the one with the fewest."""
-        placed = {
-            each.request.stream: each.sequencer for each in self.lanes.values() if each.sequencer
-        }
+        lanes = self.lanes.values()
+        placed = {lane.request.stream: lane.sequencer for lane in lanes if lane.sequencer}
         streams = Counter(placed.values())
         return placed.get(stream) or min(self.connected, key=streams.__getitem__)

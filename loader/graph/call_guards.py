@@ -121,12 +121,8 @@ def share_memory(first: Any = None, second: Any = None) -> bool:
     parts = (parts_within(result, with_bases=False)[0] for result in (first, second))
     for one, other in zip(*parts, strict=False):
         arrays = [as_array(part) for part in (one, other) if is_array(type(part))]
-        starts = [
-            array.ctypes.data for array in arrays if array is not None and array.flags.writeable
-        ]
-        if len(starts) == 2 and starts[0] == starts[1]:
-            return True
-        if one is other and _can_change(one):
+        starts = [each.ctypes.data for each in arrays if each is not None and each.flags.writeable]
+        if (len(starts) == 2 and starts[0] == starts[1]) or (one is other and _can_change(one)):
             return True
     return False
 

@@ -119,7 +119,6 @@ def call_whole(
     context.resources.call_marker[KEY] = first = int(keys[0])
     if context.last_failure or first in fatal_calls(context, node, whole=True):
         return None
-
     guard = context.runtime.guards.of(node)
     if guard and guard.copies:
         return None

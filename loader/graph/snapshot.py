@@ -209,7 +209,9 @@ class StoredSavePoint:
 
     @cached_property
     def text(self) -> str:
-        return _encode(self.parsed)
+        writer = _Writer()
+        top = writer.save_point(self.parsed)
+        return _dumps({"top": top, "readers": writer.readers, "tables": writer.tables()})
 
     @cached_property
     def parsed(self) -> SavePoint:
@@ -220,12 +222,6 @@ class StoredSavePoint:
 
     def __hash__(self) -> int:
         return hash(self.text)
-
-
-def _encode(save_point: SavePoint) -> str:
-    writer = _Writer()
-    top = writer.save_point(save_point)
-    return _dumps({"top": top, "readers": writer.readers, "tables": writer.tables()})
 
 
 def _dumps(document: dict[str, Any]) -> str:
@@ -439,8 +435,7 @@ def mix_positions(
 def _positions(epoch: EpochContext, progress: Progress) -> Iterator[MixPosition]:
     graph, (node, elements, log, entries) = epoch.graph, progress
     if node.input_names and elements:
-        totals = latest_totals(log[:entries])
-        yield MixPosition(graph.saved_numbers[node], elements, tuple(totals))
+        yield MixPosition(graph.saved_numbers[node], elements, tuple(latest_totals(log[:entries])))
     if node.random_access and not graph.counted.isdisjoint(node.inputs):
         for source, count in zip(node.inputs, node.input_counts(epoch, elements), strict=True):
             if source in graph.counted:

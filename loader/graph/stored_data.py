@@ -131,9 +131,8 @@ def stored_in(found: Reach, with_any_list: bool = False) -> list[Stored]:
     stored, sharing, taken = [], Inheritance(for_own_workers=True), set[int]()
     for place in found.places:
         value, holder = place.value, place.holder
-        is_data = (
-            reach.is_array(type(value)) or type(value) in (list, tuple) or reach.is_long(value)
-        )
+        kind = type(value)
+        is_data = reach.is_array(kind) or kind in (list, tuple) or reach.is_long(value)
         if not is_data or any(id(step.value) in taken for step in place.route):
             continue
         if holder and reach.is_long(holder.value):
@@ -149,7 +148,7 @@ def stored_in(found: Reach, with_any_list: bool = False) -> list[Stored]:
         ]
         if arrays or records:
             taken.add(id(value))
-        if arrays or records or (with_any_list and type(value) is list):
+        if arrays or records or (with_any_list and kind is list):
             stored.append(Stored(place, arrays, records))
     return stored
 

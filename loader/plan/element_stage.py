@@ -153,8 +153,7 @@ class ElementTask:
         if context.last_failure:  # the last input has it, and those before are still to be done
             assert rows.positions is not None
             count, context.last_failure = int(rows.positions[-1, 0]) + 1 - task.start, None
-        wanted = self._wanted or None
-        part = PartBuilder(context, stage.expansion, rows, wanted, task.part_bytes, mendings)
+        part = PartBuilder(context, stage.expansion, rows, self._wanted, task.part_bytes, mendings)
         kept = generators.pop(task.start, None)
         kept = kept if kept and kept.made == task.skip else OpenGenerator()
         fill = partial(part.fill, task.start + count, task.skip, kept)

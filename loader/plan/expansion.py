@@ -143,8 +143,7 @@ class PartBuilder:
             self._bytes += weigh(table.columns)
 
     def _origins(self, rows: Indices, numbers: Indices) -> Origins:
-        codes = self._context.epoch.graph.codes
-        return self._node.origins_of(codes, self._traced, rows, numbers)
+        return self._node.origins_of(self._context.epoch.graph.codes, self._traced, rows, numbers)
 
     def _failure(self, error: BaseException, row: int, number: int, rows: int = 0) -> Failure:
         """It stands for so many `rows`, if that is known."""

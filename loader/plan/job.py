@@ -15,22 +15,12 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.graph.origins import OriginCode, unpacked_origins
 from feedline.graph.rows import Rows
+from feedline.plan import tasks
 from feedline.plan.element_stage import ElementTask
 from feedline.plan.expansion import OpenGenerator
 from feedline.plan.plan import Plan
 from feedline.plan.step_stage import StepStage
-from feedline.plan.tasks import (
-    LEFT_OUT,
-    ChunkSize,
-    Outcome,
-    StackedSteps,
-    StageInputs,
-    Step,
-    StepInput,
-    TaskSpec,
-    decode_settings,
-    until_costly,
-)
+from feedline.plan.tasks import Outcome, StackedSteps, StageInputs, Step, StepInput, TaskSpec
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import KEPT_BYTES, Frame, Task
 from feedline.protocol.timing import ENCODING
@@ -59,7 +49,7 @@ class KeptSteps:
             # Not a failure, since a later try may get past it.
             if key not in self._steps and type(step.value) is not Failure:
                 # A copy, since the step itself may lie in a slot that its client writes to.
-                value = step.value if step.value is LEFT_OUT else safe_copy(step.value)
+                value = step.value if step.value is tasks.LEFT_OUT else safe_copy(step.value)
                 size = weigh(value) + _STEP_BYTES
                 self._steps[key] = step._replace(value=value), size
                 self._bytes += size
@@ -83,12 +73,12 @@ class PipeJob:
         self.timeout = timeout
         self._graph = graph
         self.runtime = runtime
-        self.plan_for = cache(lambda settings: Plan.of(graph, decode_settings(settings)))
+        self.plan_for = cache(lambda settings: Plan.of(graph, tasks.decode_settings(settings)))
         self._shard_plan_of = cache(Plan.for_shard)
         self._last_stage_of = cache(StepStage)
         self._epoch_of = lru_cache(maxsize=_MOST_EPOCHS)(Plan.epoch)
         self._kept = KeptSteps()
-        self._chunks: defaultdict[int, ChunkSize] = defaultdict(ChunkSize)
+        self._chunks: defaultdict[int, tasks.ChunkSize] = defaultdict(tasks.ChunkSize)
         self._generators: dict[int, dict[int, OpenGenerator]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -144,11 +134,12 @@ class PipeJob:
         if not (plan.shards and inputs):
             if task.fatal and plan.settings.on_error == "raise":
                 # The error mustn't wait for later steps, which may stall as well.
-                tasks = (task._replace(start=n, stop=n + 1) for n in range(task.start, task.stop))
-                return until_costly(task, (partial(one_step, plan, t, spec, inputs) for t in tasks))
+                singles = (task._replace(start=n, stop=n + 1) for n in range(task.start, task.stop))
+                makers = (partial(one_step, plan, single, spec, inputs) for single in singles)
+                return tasks.until_costly(task, makers)
             return perform(plan, task, spec, inputs)
         wanted = inputs[task.start - spec.base : task.stop - spec.base]
-        return until_costly(task, (partial(step_of_shard, given) for given in wanted))
+        return tasks.until_costly(task, (partial(step_of_shard, given) for given in wanted))
 
     def _kept_or_new_steps(
         self, plan: Plan, task: Task, spec: TaskSpec, inputs: StepInputs, resources: TaskResources

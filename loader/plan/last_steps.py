@@ -78,8 +78,7 @@ def members_in(lists: Rows) -> int:
 
 def divided(lists: Rows, count: int) -> Rows:
     """The lists in `count` pieces, in order, or in single members if there are too few."""
-    cuts = _cuts(lists, count)
-    return join([_piece(lists, row, start, stop) for row, start, stop in cuts])
+    return join([_piece(lists, *cut) for cut in _cuts(lists, count)])
 
 
 def first_of_two_rounds(lists: Rows, world_size: int) -> tuple[Rows, int, int]:

@@ -232,9 +232,7 @@ class Plan:
         nodes = Graph(self.stream).nodes if self.stream else []
         if not nodes or any(node.runs_in_trainer for node in nodes):
             return False
-        if is_shared or feeds_gpu or self.world_size > 1:
-            return True
-        return any(node.runs_in_order for node in nodes)
+        return is_shared or feeds_gpu or self.world_size > 1 or any(n.runs_in_order for n in nodes)
 
     @cached_property
     def encoded_settings(self) -> bytes:

@@ -169,10 +169,8 @@ def indexed_filler(shard: int) -> StepSamples:
     return StepSamples(0, ENDLESS, None, shard)
 
 
-def _indexed_pass(
-    plan: Plan, epoch: EpochContext, pass_key: int, position: EpochPosition
-) -> Ranges:
-    first, end = position.samples, plan.samples_in_pass(epoch)
+def _indexed_pass(plan: Plan, epoch: EpochContext, pass_key: int, start: EpochPosition) -> Ranges:
+    first, end = start.samples, plan.samples_in_pass(epoch)
     assert end is not None
     tail = plan.tail(epoch, first)
     even_from = tail.start if tail else end

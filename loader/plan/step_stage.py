@@ -195,10 +195,8 @@ class StepStage:
                 steps, _ = self._chunk.fit(context, count, task.part_bytes, many)
             if made := len(steps.indices if isinstance(steps, StackedSteps) else steps):
                 return Outcome(steps, task.start + made)
-        one = partial(self._one_step, context, samples)
-        return tasks.until_costly(
-            task, (partial(one, step) for step in range(start, start + count))
-        )
+        makers = (partial(self._one_step, context, samples, n) for n in range(start, start + count))
+        return tasks.until_costly(task, makers)
 
     def _makes_many(self, context: TaskContext) -> bool:
         """Not if a step may have bad samples within it, since each step must list its own."""

@@ -79,7 +79,6 @@ class Epoch(ABC):
         """The earliest step that was asked for, and the position after it."""
 
     def next(self) -> tuple[Step, EpochPosition] | None:
-        """The next step and the position after it."""
         if self._error:
             raise self._error
         ready, lane = self._ready, self._finisher

@@ -122,12 +122,11 @@ class EpochReaders:
         return StagePass(stage, self.epoch, lane, spec, skip, self.left_out, for_zip)
 
     def _open_lane(self, stage: Stage) -> Lane:
-        number = self.plan.graph.numbers[stage.output]
         ahead = stage.expansion.parts_ahead if stage.expansion else 0
         # Later stages first, since their results are the nearest to being wanted.
         priority = self.lanes.priority + stage.distance
         options = self.lanes._replace(priority=priority, prefetch=ahead, has_elements=True)
         executor = self._in_this_process if stage.is_light else self.executor
-        lane = executor.open_lane(number, options)
+        lane = executor.open_lane(self.plan.graph.numbers[stage.output], options)
         self._opened_lanes[lane] = None
         return lane

@@ -66,10 +66,8 @@ def changed(before: EpochPosition, data: Sequence[Any]) -> EpochPosition:
     if rest is None:
         return EpochPosition(samples, (), save_point, mark=mark)
     counters, changes, mixes = pickle.loads(rest)
-    shards = [
-        _changed_shard(old, each)
-        for old, each in zip(_padded(before.shards, changes), changes, strict=True)
-    ]
+    pairs = zip(_padded(before.shards, changes), changes, strict=True)
+    shards = [_changed_shard(old, each) for old, each in pairs]
     mixes = tuple(map(MixPosition.from_data, mixes))
     return EpochPosition(samples, counters, save_point, tuple(shards), mixes, mark)
 

@@ -19,22 +19,9 @@ from feedline.graph.reader import Pending
 from feedline.graph.rows import Rows, join
 from feedline.graph.snapshot import StoredSavePoint, mix_positions
 from feedline.ops.batch import as_filler
-from feedline.plan import last_steps
+from feedline.plan import last_steps, step_ranges
 from feedline.plan.plan import Plan
-from feedline.plan.step_ranges import (
-    EpochPosition,
-    Ranges,
-    StepRange,
-    StepSamples,
-    first_pass_key,
-    in_step,
-    in_turn,
-    indexed_filler,
-    indexed_ranges,
-    require_equal_steps,
-    shard_positions,
-    step_ranges,
-)
+from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange, StepSamples, first_pass_key
 from feedline.plan.tasks import StepInput
 from feedline.stream.epoch_readers import EpochReaders
 from feedline.stream.lane import Executor, LaneOptions
@@ -250,7 +237,7 @@ class WholeSteps:
         self._ending: Ending | None = None
         self._ranges: Ranges = iter(())
         try:
-            require_equal_steps(plan, number)
+            step_ranges.require_equal_steps(plan, number)
             self._ranges = self._rank_ranges(position)
         except FeedlineError as error:  # it is for the first step: this may be a mere prefetch
             self._end(error)
@@ -288,18 +275,18 @@ class WholeSteps:
             return self._shard_ranges(plan, position)
         ranges = {
             shard: self._shard_ranges(plan.for_shard(shard), start)
-            for shard, _, start in shard_positions(plan, position)
+            for shard, _, start in step_ranges.shard_positions(plan, position)
             if start is not None
         }
-        turns = partial(in_turn, plan, self._number, ranges, self._filler)
-        return step_ranges(plan.rank_counting, lambda _, start: turns(start), 0, position)
+        turns = partial(step_ranges.in_turn, plan, self._number, ranges, self._filler)
+        return step_ranges.step_ranges(plan.rank_counting, lambda _, at: turns(at), 0, position)
 
     def _shard_ranges(self, plan: Plan, start: EpochPosition) -> Ranges:
         if plan.stream is None:
-            return indexed_ranges(plan, self._number, start)
+            return step_ranges.indexed_ranges(plan, self._number, start)
         self._splits.append(split := self._split(plan, start))
-        one_pass = in_step(plan, self._number, split.one_pass, self._filler)
-        return step_ranges(plan.counting, one_pass, 0, start)
+        one_pass = step_ranges.in_step(plan, self._number, split.one_pass, self._filler)
+        return step_ranges.step_ranges(plan.counting, one_pass, 0, start)
 
     def _split(self, plan: Plan, start: EpochPosition) -> Split:
         return Split(plan, self._readers_for(plan, plan.epoch(self._number)), start)
@@ -307,7 +294,7 @@ class WholeSteps:
     def _filler(self, shard: int) -> StepSamples | Pending:
         """A stream's filler is made of the shard's first step, which is read once more."""
         if self._plan.stream is None:
-            return indexed_filler(shard)
+            return step_ranges.indexed_filler(shard)
         if shard in self._fillers:
             return self._fillers[shard]
         if shard not in self._searches:

@@ -17,15 +17,7 @@ from feedline.graph.node import ENDLESS
 from feedline.graph.random_keys import Indices
 from feedline.graph.reader import HeldBack, Item, LeftOut, Pending, Reader, Run
 from feedline.graph.rows import Rows
-from feedline.graph.snapshot import (
-    Address,
-    Addresses,
-    Progress,
-    Snapshot,
-    StageAddress,
-    StageSnapshot,
-    named,
-)
+from feedline.graph.snapshot import Address, Addresses, Progress, StageAddress, StageSnapshot, named
 from feedline.plan.error_count import samples_each
 from feedline.plan.stages import Stage
 from feedline.plan.tasks import StageInputs, TaskSpec
@@ -299,7 +291,7 @@ class ElementReader(StageReader):
     def _inputs_at(self, positions: Indices) -> Addresses:
         return self._addresses.select(positions - self._oldest)
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> StageSnapshot:
         assert self._source
         position, skip = self._next_position()
         if self._ended_in_failures:  # one further, so that catching up reads to the source's end
