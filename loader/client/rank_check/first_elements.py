@@ -121,9 +121,9 @@ def _reading(node: Node, other_rank: int | None) -> Reading:
 
 def _digests(graph: Graph) -> list[str]:
     digests, stop = [], None
-    with contextlib.closing(_elements(graph)) as elements:
-        for element in islice(elements, _ELEMENTS):
-            digests.append(digest(leaf(PortableDescriber(graph).describe(element))))
+    with contextlib.closing(_elements(graph)) as first:
+        for each in islice(first, _ELEMENTS):
+            digests.append(digest(leaf(PortableDescriber(graph).describe(each))))
             stop = stop or time.monotonic() + _SECONDS_AFTER_FIRST
             if time.monotonic() > stop:
                 return digests
