@@ -9,7 +9,6 @@ from feedline import video as video
 from feedline import vision as vision
 from feedline.client.loader import Loader as Loader
 from feedline.columns.kinds import Ragged as Ragged
-from feedline.datasets.any_data import Dataset as Dataset
 from feedline.datasets.any_data import source as source
 from feedline.errors import ArgumentError as ArgumentError
 from feedline.errors import BatchError as BatchError
@@ -23,6 +22,7 @@ from feedline.graph.origins import Origin as Origin
 from feedline.graph.user_context import context as context
 from feedline.graph.user_context import per_worker as per_worker
 from feedline.ops.grouping import Reducer as Reducer
+from feedline.pipes.dataset import Dataset as Dataset
 from feedline.pipes.pipe import Pipe as Pipe
 from feedline.pipes.pipe import functional_datapipe as functional_datapipe
 from feedline.pipes.pipe import mix as mix

@@ -1,4 +1,4 @@
-"""Pipes over the user's own data: `source` takes any object, and `Dataset` is a base class."""
+"""`source`: a pipe over whatever the user has."""
 
 import sys
 from collections.abc import Iterable
@@ -6,9 +6,8 @@ from typing import Any
 
 from feedline import lazy
 from feedline.errors import ArgumentError
-from feedline.graph.node import Node
 from feedline.ops.iterables import IterableSource, stream_of
-from feedline.ops.sources import Source, Stacked, has_random_access, source_node
+from feedline.ops.sources import Source, has_random_access, source_node
 from feedline.pipes.pipe import Pipe
 
 
@@ -51,46 +50,3 @@ def _arrow_table(data: Any) -> Any:
         lazy.require("pyarrow", "tables")
         return data.to_arrow()
     return data if pyarrow and isinstance(data, pyarrow.Table | pyarrow.RecordBatch) else None
-
-
-class Dataset(Pipe):
-    """A data set with all the methods of a pipe. Define `__len__` and `__getitem__`.
-
-    A subclass needn't call `super().__init__()`. It may also define `__getitems__(indices)`,
-    which returns a list of samples and is then used to read several at once.
-    """
-
-    def __init__(self) -> None:
-        pass
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        for base in cls.__mro__[: cls.__mro__.index(Dataset)]:
-            for name in vars(base):
-                _refuse_hiding(cls, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        _refuse_hiding(type(self), name)
-        super().__setattr__(name, value)
-
-    def __repr__(self) -> str:
-        return object.__repr__(self)
-
-    @property
-    def _node(self) -> Node:
-        for method in ("__len__", "__getitem__"):
-            if getattr(type(self), method) is getattr(Pipe, method):
-                raise ArgumentError(f"{type(self).__name__} is a Dataset, so give it a {method}.")
-        return Source(self)
-
-
-def _refuse_hiding(owner: type, name: str) -> None:
-    if not name.startswith("_") and hasattr(Pipe, name):
-        raise ArgumentError(
-            f"{owner.__name__}.{name} would hide the pipe method {name}(). Rename it, or leave "
-            "out the Dataset base class and wrap the object in feedline.source(...)."
-        )
-
-
-class StackedDataset(Stacked, Dataset):
-    """A built-in data set that reads a whole batch with one call."""

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datasets.any_data import Dataset
 from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.ops.sources import CompactList, FileList, FromFiles
+from feedline.pipes.dataset import Dataset
 from feedline.storage import compression, files, options, urls
 from feedline.vision.images import EXTENSIONS, readable_extensions
 

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from feedline import arguments
 from feedline.columns.deferred import Deferred
-from feedline.datasets.any_data import StackedDataset
 from feedline.datasets.arrays.array_files import read_idx
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.ops.sources import FromFiles, InMemory
+from feedline.pipes.dataset import StackedDataset
 
 _FOLDERS = (".", "raw", "MNIST/raw", "FashionMNIST/raw")
 _SCALE = np.array(1 / 255, np.float32)

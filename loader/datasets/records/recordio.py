@@ -16,11 +16,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import arguments
-from feedline.datasets.any_data import Dataset
 from feedline.datasets.file_sources import IndexedFiles
 from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
+from feedline.pipes.dataset import Dataset
 from feedline.storage import files
 
 MAGIC = struct.pack("<I", 0xCED7230A)

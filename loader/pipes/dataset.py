@@ -1,0 +1,51 @@
+"""Base classes of data sets that are pipes themselves."""
+
+from typing import Any
+
+from feedline.errors import ArgumentError
+from feedline.graph.node import Node
+from feedline.ops.sources import Source, Stacked
+from feedline.pipes.pipe import Pipe
+
+
+class Dataset(Pipe):
+    """A data set with all the methods of a pipe. Define `__len__` and `__getitem__`.
+
+    A subclass needn't call `super().__init__()`. It may also define `__getitems__(indices)`,
+    which returns a list of samples and is then used to read several at once.
+    """
+
+    def __init__(self) -> None:
+        pass
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in cls.__mro__[: cls.__mro__.index(Dataset)]:
+            for name in vars(base):
+                _refuse_hiding(cls, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse_hiding(type(self), name)
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        return object.__repr__(self)
+
+    @property
+    def _node(self) -> Node:
+        for method in ("__len__", "__getitem__"):
+            if getattr(type(self), method) is getattr(Pipe, method):
+                raise ArgumentError(f"{type(self).__name__} is a Dataset, so give it a {method}.")
+        return Source(self)
+
+
+def _refuse_hiding(owner: type, name: str) -> None:
+    if not name.startswith("_") and hasattr(Pipe, name):
+        raise ArgumentError(
+            f"{owner.__name__}.{name} would hide the pipe method {name}(). Rename it, or leave "
+            "out the Dataset base class and wrap the object in feedline.source(...)."
+        )
+
+
+class StackedDataset(Stacked, Dataset):
+    """A built-in data set that reads a whole batch with one call."""
