@@ -86,9 +86,10 @@ def _within_source(plan: Plan, node: Node | None, then: str, now: str) -> str | 
     source = source_name(first) if isinstance(first, Source) and first.files else reader.label
     if name_in(then) == node.name == "source":
         return f"{source} has another length"
-    if name_in(then) == node.name and node.name in ("shuffle", "read_blocks"):
+    if name_in(then) == node.name:
+        verb = "shuffled" if node.name in ("shuffle", "read_blocks") else "read"
         old, new = (line.partition("(")[2].rpartition(")")[0] for line in (then, now))
-        return f"{source} was shuffled with {old}, and now is with {new}"
+        return f"{source} was {verb} with {old}, and now is with {new}"
     return f"{source} was another source, or was shuffled or sharded otherwise"
 
 

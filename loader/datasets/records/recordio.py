@@ -10,7 +10,7 @@ import os
 import posixpath
 import struct
 from array import array
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -107,7 +107,7 @@ def unpack_image(payload: bytes) -> Example:
     return Example(payload[start:], labels.copy() if count > 1 else labels[0])
 
 
-class RecordIOWriter(contextlib.AbstractContextManager["RecordIOWriter"]):
+class RecordIOWriter:
     """Writes records to `path`, and their offsets to the .idx file beside it."""
 
     def __init__(self, path: files.Path) -> None:
@@ -143,6 +143,9 @@ class RecordIOWriter(contextlib.AbstractContextManager["RecordIOWriter"]):
 
     def close(self) -> None:
         self._files.close()
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
