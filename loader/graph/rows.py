@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.columns import kinds
+from feedline.columns.kinds import unstack
 from feedline.columns.values import safe_copy, weigh
 from feedline.graph.failure import Failure, has_failure
 from feedline.graph.origins import (
@@ -48,7 +49,7 @@ class Rows:
         """The elements as a plain loop would see them, with a `Failure` for each bad one."""
         if self.listed is None:
             if self.batches is None:
-                self.listed = kinds.unstack(self.columns)
+                self.listed = unstack(self.columns)
             else:
                 self.listed = [batch.values for batch in self.batches]
             self.columns = self.batches = None

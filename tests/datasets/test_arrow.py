@@ -156,7 +156,7 @@ def test_batches_that_are_read_as_arrays_are_those_that_collate_makes(write, col
 
 
 def test_numbers_go_to_their_batch_without_becoming_rows(write, monkeypatch):
-    monkeypatch.delattr("feedline.columns.kinds.unstack")
+    monkeypatch.delattr("feedline.graph.rows.unstack")
     monkeypatch.delattr("feedline.ops.sources.unstack")
     source = Arrow(write({"n": range(8), "x": [[1.5]] * 8}))
     with fl.Loader(source.batch(4).collate(), workers=0) as loader:
