@@ -37,6 +37,15 @@ def scheme_of(url: str) -> str:
     return unlabelled(url)[0].partition("://")[0].lower()
 
 
+def lists_versions(url: str) -> bool:
+    """Whether a listing of the file's folder has its version. The Hub's cost API calls."""
+    return scheme_of(url) in S3 + GCS + AZURE and "::" not in url
+
+
+def replies_with_versions(url: str) -> bool:
+    return (scheme_of(url) in HTTP + S3 + GCS and "::" not in url) or is_repository(url)
+
+
 def options(scheme: str, configured: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for a scheme's file system, with the user's fsspec configuration over them."""
     own: dict[str, Any] = {}

@@ -4,8 +4,9 @@ An entry is written as NAME.partial by whoever holds that file's lock, and renam
 once it is whole. So a reader needs no lock, and a writer that dies leaves nothing that is
 read. The ledger's lock guards every change in the folder's size. A failing disk costs only speed.
 
-A power cut could leave a whole entry of zeros. So one of known length, which is read in parts, is
-synced before it is renamed. Any other ends with a checksum, which costs far less.
+A power cut could leave a whole entry of zeros. So one that is read in parts is synced before it is
+renamed. It ends with a stamp, such as its file's version, and a newer one takes its place. Any
+other entry ends with a checksum, which costs far less than a sync.
 """
 
 import contextlib
@@ -24,10 +25,13 @@ import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 from feedline.errors import FeedlineWarning
 from feedline.protocol.addresses import private_folder
 from feedline.storage.options import DiskOptions, job_epoch
+
+T = TypeVar("T")
 
 # At least the bytes in the folder, and at most the time when the oldest entry was last used. So
 # the folder is listed only when something can and must be evicted.
@@ -40,6 +44,8 @@ _TOUCH_SECONDS, _SILENCE_SECONDS = 0.5, 5
 # Each eviction frees this much more of the limit than it must, to make listings rare.
 _SLACK = 0.05
 _CHECKSUM_BYTES = 4
+# It follows the stamp.
+_STAMP_LENGTH = struct.Struct("<I")
 # The limit of the cache of scans, and what its least entry counts for, which bounds their number.
 _SCANS_BYTES, _LEAST_SCAN_BYTES = 256 << 20, 16 << 10
 
@@ -64,6 +70,22 @@ def _users_own() -> "DiskCache | None":
         base = os.path.join(home, ".cache")
     # A folder of its own, since its small limit would evict the downloads of a cache_dir.
     return opened(os.path.join(base, "feedline", "scans"), _SCANS_BYTES, is_asked_for=False)
+
+
+class Entry(NamedTuple):
+    """An open entry, of which the first `length` bytes are data. It outlasts an eviction."""
+
+    file: io.FileIO
+    length: int
+    stamp: str
+
+    def read(self, start: int = 0, size: int | None = None) -> bytes | None:
+        """Closes it. None if the disk fails, or the entry has been cut."""
+        size = self.length - start if size is None else size
+        with contextlib.suppress(OSError), self.file:
+            if len(data := os.pread(self.file.fileno(), size, start)) == size:
+                return data
+        return None
 
 
 class DiskCache:
@@ -95,52 +117,89 @@ class DiskCache:
     def has(self, key: str) -> bool:
         return os.path.exists(f"{self._path(key)}.cached")
 
-    def open(self, key: str, length: int | None = None) -> io.FileIO | None:
-        """An entry's file, if it is there and has this `length`. It outlasts an eviction."""
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            file = stack.enter_context(io.FileIO(f"{self._path(key)}.cached", opener=_open_own))
-            with contextlib.suppress(OSError):  # the disk may be read-only
-                os.utime(file.fileno())
-            if length in (None, os.fstat(file.fileno()).st_size):
-                stack.pop_all()
-                return file
+    def open(self, key: str, accepts: Callable[[str], bool]) -> Entry | None:
+        """A stamped entry, if it is there and whole, and `accepts` its stamp."""
+        with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as stack:
+            file = stack.enter_context(self._used(key))
+            end = os.fstat(descriptor := file.fileno()).st_size - _STAMP_LENGTH.size
+            count = int.from_bytes(os.pread(descriptor, _STAMP_LENGTH.size, end), "little")
+            if _CHECKSUM_BYTES <= count <= end:
+                stamp = _checked(os.pread(descriptor, count, end - count))
+                if stamp is not None and accepts(text := stamp.decode(errors="surrogatepass")):
+                    stack.pop_all()
+                    return Entry(file, end - count, text)
         return None
 
-    def get(
-        self, key: str, length: int | None = None, start: int = 0, size: int = -1
-    ) -> bytes | None:
-        """An entry, if it is there and whole. Given its `length`, a part of it will do."""
-        if entry := self.open(key, length):
-            with contextlib.suppress(OSError), entry, io.BufferedReader(entry) as file:
-                if length is not None:
-                    file.seek(start)
-                    return file.read(size)
-                stored = file.read()
-                data = stored[:-_CHECKSUM_BYTES]
-                return data if stored[len(data) :] == _checksum(data) else None
+    def stamp_of(self, key: str) -> str | None:
+        if entry := self.open(key, bool):
+            entry.file.close()
+        return entry.stamp if entry else None
+
+    def get(self, key: str) -> bytes | None:
+        """An entry of `get_or_make`, if it is there and whole."""
+        with contextlib.suppress(OSError), self._used(key) as file:
+            return _checked(file.readall())
         return None
 
     def get_or_make(
+        self, key: str, make: Callable[[], bytes], patience: float = _PATIENCE_SECONDS
+    ) -> bytes:
+        def made() -> tuple[bytes, list[bytes]]:
+            return (data := make()), [data, _checksum(data)]
+
+        return self._once(key, lambda: self.get(key), made, math.inf, patience, is_synced=False)
+
+    def get_or_replace(
         self,
         key: str,
-        make: Callable[[], bytes],
-        length: int | None = None,
+        make: Callable[[], tuple[bytes, str]],
+        accepts: Callable[[str], bool],
         spared_since: float = math.inf,
-        patience: float = _PATIENCE_SECONDS,
-    ) -> bytes:
-        if (data := self.get(key, length)) is not None:
-            return data
+    ) -> tuple[bytes, str]:
+        """An entry's data and stamp. What `make` gives with an empty stamp isn't kept."""
+
+        def find() -> tuple[bytes, str] | None:
+            entry = self.open(key, accepts)
+            return (data, entry.stamp) if entry and (data := entry.read()) is not None else None
+
+        def made() -> tuple[tuple[bytes, str], list[bytes]]:
+            data, stamp = result = make()
+            text = stamp.encode(errors="surrogatepass")
+            end = text + _checksum(text) + _STAMP_LENGTH.pack(len(text) + _CHECKSUM_BYTES)
+            return result, [data, end] if stamp else []
+
+        return self._once(key, find, made, spared_since, _PATIENCE_SECONDS, is_synced=True)
+
+    def _once(
+        self,
+        key: str,
+        find: Callable[[], T | None],
+        make: Callable[[], tuple[T, list[bytes]]],
+        spared_since: float,
+        patience: float,
+        is_synced: bool,
+    ) -> T:
+        """One process calls `make`, which also gives the entry's parts. Others wait and `find`."""
+        if (result := find()) is not None:
+            return result
         with contextlib.ExitStack() as stack:
             path, partial = self._path(key), None
             with self._tolerating():
                 partial = stack.enter_context(self._claimed(f"{path}.partial", patience))
                 stack.enter_context(_touching(partial))
-            if (data := self.get(key, length)) is None:
-                data = make()
-                if partial is not None:
-                    with self._tolerating():
-                        self._store(path, partial, data, spared_since, length is not None)
-            return data
+            if (result := find()) is not None:
+                return result
+            made, parts = make()
+            if partial is not None and parts:
+                with self._tolerating():
+                    self._store(path, partial, parts, spared_since, is_synced)
+            return made
+
+    def _used(self, key: str) -> io.FileIO:
+        file = io.FileIO(f"{self._path(key)}.cached", opener=_open_own)
+        with contextlib.suppress(OSError):  # the disk may be read-only
+            os.utime(file.fileno())
+        return file
 
     def has_room(self, size: int, spared_since: float) -> bool:
         with self._tolerating(), self._ledger() as ledger:
@@ -213,19 +272,19 @@ class DiskCache:
             time.sleep(pause := min(pause * 1.2, 0.05))
 
     def _store(
-        self, path: str, partial: int, data: bytes, spared_since: float, has_length: bool
+        self, path: str, partial: int, parts: list[bytes], spared_since: float, is_synced: bool
     ) -> None:
-        data = data if has_length else data + _checksum(data)
-        size = max(len(data), self._least_bytes)
+        length = sum(map(len, parts))
+        size = max(length, self._least_bytes)
         with self._ledger() as ledger:
             if not self._make_room(ledger, size, spared_since):
                 return
             total, oldest = self._totals(ledger)
             os.pwrite(ledger, _LEDGER.pack(total + size, oldest), 0)
-            os.ftruncate(partial, len(data))  # so that a listing counts it in full
+            os.ftruncate(partial, length)  # so that a listing counts it in full
         with open(partial, "wb", closefd=False) as file:
-            file.write(data)
-        if has_length:
+            file.writelines(parts)
+        if is_synced:
             os.fsync(partial)
         with self._ledger():  # a listing could miss it under both names
             if _is_at(partial, f"{path}.partial"):
@@ -301,6 +360,12 @@ def _touching(descriptor: int) -> Iterator[None]:
 
 def _checksum(data: bytes) -> bytes:
     return zlib.crc32(data, 1).to_bytes(_CHECKSUM_BYTES)  # from 0, that of nothing would be zeros
+
+
+def _checked(stored: bytes) -> bytes | None:
+    """The data before a checksum, if that is right."""
+    data = stored[:-_CHECKSUM_BYTES]
+    return data if stored[len(data) :] == _checksum(data) else None
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -1,7 +1,7 @@
 """Reading remote files in few requests, through the disk cache if there is one.
 
 The cache keeps a file in chunks, so that the first sample needn't wait for the whole file, and a
-few rows of a large one don't cost all of it. A chunk's key names the file's version.
+few rows of a large one don't cost all of it. A chunk is stamped with the file's version.
 
 Every read ends in `RemoteVersion`. What is fetched ahead depends on what the reader knows:
 
@@ -28,7 +28,7 @@ from operator import attrgetter
 from typing import Any, BinaryIO
 
 from feedline.errors import DataError, FeedlineWarning
-from feedline.storage import disk_cache, threads, urls, versions
+from feedline.storage import clients, disk_cache, listings, threads, urls, versions
 from feedline.storage.options import job_epoch
 from feedline.storage.urls import Stat, shown
 from feedline.storage.versions import FileChanged, PinnedPath
@@ -64,6 +64,8 @@ PIECES_KEPT = 32
 HELD_BYTES = 16 << 20
 
 _chunks_under_way, _files_under_way = threads.Prefetches(8), threads.Prefetches(12)
+# Their replies show no version, or they know no ranges.
+_unsuited_servers: set[str] = set()
 
 
 def size_in(url: str, stat: Stat) -> int:
@@ -96,15 +98,63 @@ def runs_of(extents: Sequence[Extent], gap: int = 0, longest: int = 0) -> list[R
 
 
 def read(url: str, offset: int, size: int | None) -> bytes:
+    cache = disk_cache.current()
     if type(url) is PinnedPath:
         # Each reply shows its version, but a read from the cache has none.
-        version = RemoteVersion(url, versions.recent(url) if disk_cache.current() else url.stat)
+        version = RemoteVersion(url, _recent(url, cache) if cache else url.stat)
         return version.read(offset, version.size if size is None else size)
-    if disk_cache.current() and (stat := versions.recent(url)).size is not None:
+    if cache and not offset and size is None and (data := _first_download(url, cache)) is not None:
+        return data
+    if cache and (stat := _recent(url, cache)).size is not None:
         with contextlib.suppress(FileChanged):  # one request can't mix two versions
             if (version := RemoteVersion(url, stat)).cache:
                 return version.read(offset, stat.size + 1 if size is None else size)
     return urls.fetch(url, offset, size).data
+
+
+def _key(url: str, number: int) -> str:
+    return f"chunk {number} of {CHUNK_BYTES} in {url}"
+
+
+def _recent(url: str, cache: disk_cache.DiskCache) -> Stat:
+    if stat := versions.remembered(url):
+        return stat
+    if (kept := cache.stamp_of(_key(url, 0))) and listings.confirms(url, kept, cache):
+        return Stat.of_version(kept)
+    return versions.recent(url)
+
+
+def _first_download(url: str, cache: disk_cache.DiskCache) -> bytes | None:
+    """All of a small file that the cache lacks, in one request, whose reply shows the version.
+
+    Of a larger file, it only keeps the first chunk.
+    """
+    key, server = _key(url, 0), "/".join(url.split("/", 3)[:3])
+    is_suited = server not in _unsuited_servers and clients.replies_with_versions(url)
+    if not is_suited or versions.remembered(url) or cache.has(key):
+        return None
+    whole = None
+
+    def download() -> tuple[bytes, str]:
+        nonlocal whole
+        reply = urls.fetch(url, 0, CHUNK_BYTES)
+        length, total = len(reply.data), reply.span.rpartition("/")[2]
+        is_all = total == str(length) if total else reply.is_delimited and length < CHUNK_BYTES
+        if not reply.mark:
+            _unsuited_servers.update([server] if length else [])
+            return b"", ""
+        stat = Stat.marked(length, reply.mark) if is_all else versions.current(url)
+        whole = reply.data if is_all else None
+        is_chunk = stat.has_mark(reply.mark) and length == min(stat.size or 0, CHUNK_BYTES)
+        is_kept = is_chunk and (stat.size or 0) <= cache.most_bytes
+        return reply.data, (stat.version or "") if is_kept else ""
+
+    try:
+        # Another process's download may be older than this epoch, so it is checked as any other.
+        cache.get_or_replace(key, download, bool)
+    except urls.NoRanges:
+        _unsuited_servers.add(server)
+    return whole
 
 
 class RemoteVersion:
@@ -134,7 +184,7 @@ class RemoteVersion:
             return self._fetch(offset, stop - offset)
         numbers = range(offset // CHUNK_BYTES, (stop - 1) // CHUNK_BYTES + 1)
         parts = {number: self._overlap(number, offset, stop) for number in numbers}
-        pieces = [self.cache.get(self._key(n), self._length(n), *parts[n]) for n in numbers]
+        pieces = [entry.read(*parts[n]) if (entry := self._entry(n)) else None for n in numbers]
         missing = [number for number, piece in zip(numbers, pieces, strict=True) if not piece]
         # Looking once a chunk is enough to stay ahead of a reader that goes straight on.
         if (missing or offset <= numbers[-1] * CHUNK_BYTES) and not threads.is_making_source():
@@ -153,14 +203,21 @@ class RemoteVersion:
 
         if not self.cache:
             return download()
-        key, length = self._key(number), self._length(number)
-        return self.cache.get_or_make(key, download, length, spared_since)
+        key, stamp = self._key(number), str(self._stat.version)
+        found = self.cache.get_or_replace(
+            key, lambda: (download(), stamp), stamp.__eq__, spared_since
+        )
+        return found[0]
 
     def has_cached(self, number: int) -> bool:
-        return bool(self.cache and self.cache.has(self._key(number)))
+        return bool(self.cache and self.cache.stamp_of(self._key(number)) == self._stat.version)
 
     def open_cached(self, number: int) -> io.FileIO | None:
-        return self.cache.open(self._key(number), self._length(number)) if self.cache else None
+        return entry.file if (entry := self._entry(number)) else None
+
+    def _entry(self, number: int) -> disk_cache.Entry | None:
+        stamp = str(self._stat.version)
+        return self.cache.open(self._key(number), stamp.__eq__) if self.cache else None
 
     def keep_beginning(self) -> None:
         if self.cache:
@@ -170,7 +227,7 @@ class RemoteVersion:
                     self.chunk(number)
 
     def _key(self, number: int) -> str:
-        return f"chunk {number} of {CHUNK_BYTES} in {self._stat.version} of {self._url}"
+        return _key(self._url, number)
 
     def _length(self, number: int) -> int:
         return min(CHUNK_BYTES, self.size - number * CHUNK_BYTES)
@@ -194,7 +251,7 @@ class RemoteVersion:
     def _fill_ahead(self, first: int) -> None:
         assert self.cache
         for number in range(first, min(first + _CHUNKS_AHEAD, self.chunks)):
-            if _chunks_under_way.admits(key := self._key(number)) and not self.cache.has(key):
+            if _chunks_under_way.admits(key := self._key(number)) and not self.has_cached(number):
                 if not self.cache.has_room(self._length(number), self._job_began):
                     return
                 _chunks_under_way.start(key, self.chunk, number, self._job_began)
@@ -293,7 +350,8 @@ class _Stream(_Seekable):
         if number == self._number:
             with contextlib.suppress(OSError):  # the cache's disk has failed, so ask the server
                 self._chunk.seek(start)
-                if count := self._chunk.readinto(target):
+                # In the cache, a stamp follows the chunk.
+                if count := self._chunk.readinto(target[: CHUNK_BYTES - start]):
                     return count
         data = self._version.read(self._position, len(target))
         target[: len(data)] = data

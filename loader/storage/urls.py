@@ -5,7 +5,7 @@ import random
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -42,6 +42,15 @@ class Stat(NamedTuple):
         mark = str(next(filter(None, map(fields.get, marks)), "")).strip('"')
         return cls(size, f"{size} {mark}" if mark else None, info["type"] == "directory")
 
+    @classmethod
+    def marked(cls, size: int, mark: str) -> "Stat":
+        """Of a file of this size, from which a reply came with this ETag or time."""
+        return cls(size, " ".join([str(size), mark.strip('"')]), False)
+
+    @classmethod
+    def of_version(cls, version: str) -> "Stat":
+        return cls(int(version.partition(" ")[0]), version, False)
+
     def has_mark(self, mark: str) -> bool:
         """Whether a reply with this ETag or time is of this version."""
         return self.version == " ".join([str(self.size), mark.strip('"')])
@@ -55,6 +64,12 @@ class Reply(NamedTuple):
     is_delimited: bool = True
     # Whether the server has sent the file from its beginning, whatever range it was asked for.
     is_whole: bool = False
+    # Its Content-Range, which ends with the file's size.
+    span: str = ""
+
+
+class NoRanges(DataError):
+    """A server has sent a whole file in place of a part."""
 
 
 def is_url(path: str) -> bool:
@@ -188,14 +203,7 @@ def listing(folder: str, is_deep: bool = False) -> dict[str, Stat]:
             if failures.of(error).is_missing_file:
                 return {}
             raise
-        prefix = f"{inner.strip('/')}/".lstrip("/")
-        return {
-            name.removeprefix(prefix).rstrip("/"): Stat.of(info, _TAGS)
-            for info in infos
-            if info and (name := info["name"].lstrip("/")).startswith(prefix)
-            # S3's consoles mark a folder with an empty file whose name ends in a slash.
-            if info["type"] == "directory" or not name.endswith("/")
-        }
+        return _entries(infos, inner)
 
     found = {name: entry for name, entry in retried(folder, ask).items() if name}
     if is_http(folder):  # an index page also links to itself, in other orders
@@ -204,6 +212,27 @@ def listing(folder: str, is_deep: bool = False) -> dict[str, Stat]:
             below = listing(f"{folder}{name}/", is_deep)
             found |= {f"{name}/{path}": entry for path, entry in below.items()}
     return {name: entry for name, entry in found.items() if not (is_deep and entry.is_folder)}
+
+
+def optional_listing(folder: str, seconds: float) -> dict[str, Stat] | None:
+    """A `listing` that gets one try of so many seconds. The store's client must be asynchronous."""
+    try:
+        system, inner = _filesystem(folder)
+        sync = lazy.require("fsspec.asyn", "remote").sync
+        return _entries(sync(system.loop, system._ls, inner, detail=True, timeout=seconds), inner)
+    except Exception:  # as for those who may read files but not list them
+        return None
+
+
+def _entries(infos: Iterable[Mapping[str, Any]], folder: str) -> dict[str, Stat]:
+    prefix = f"{folder.strip('/')}/".lstrip("/")
+    return {
+        name.removeprefix(prefix).rstrip("/"): Stat.of(info, _TAGS)
+        for info in infos
+        if info and (name := info["name"].lstrip("/")).startswith(prefix)
+        # S3's consoles mark a folder with an empty file whose name ends in a slash.
+        if info["type"] == "directory" or not name.endswith("/")
+    }
 
 
 def fetch(url: str, offset: int, size: int | None) -> Reply:
@@ -219,7 +248,7 @@ def fetch(url: str, offset: int, size: int | None) -> Reply:
 
     reply = retried(url, ask)
     if (offset and reply.is_whole) or (size is not None and len(reply.data) > size):
-        raise DataError(f"The server can't send parts of {shown(url)}. Download it first.")
+        raise NoRanges(f"The server can't send parts of {shown(url)}. Download it first.")
     return reply
 
 
@@ -259,7 +288,8 @@ def _request(system: Any, scheme: str, inner: str, offset: int, stop: int | None
 
 def _of_http(data: bytes, mark: str, status: int, headers: Any) -> Reply:
     is_delimited = "Content-Length" in headers or "Transfer-Encoding" in headers
-    return Reply(data, mark, is_delimited, status == 200 and "Content-Range" not in headers)
+    span = headers.get("Content-Range", "")
+    return Reply(data, mark, is_delimited, status == 200 and not span, span)
 
 
 async def _from_s3(system: Any, inner: str, offset: int, stop: int | None) -> Reply:
@@ -269,6 +299,7 @@ async def _from_s3(system: Any, inner: str, offset: int, stop: int | None) -> Re
     options |= {"VersionId": version} if version else {}
     response = await system._call_s3("get_object", Bucket=bucket, Key=key, **options)
     try:
-        return Reply(await response["Body"].read(), response.get("ETag", ""))
+        data = await response["Body"].read()
+        return Reply(data, response.get("ETag", ""), span=response.get("ContentRange", ""))
     finally:
         response["Body"].close()

@@ -16,7 +16,7 @@ from feedline.storage.options import JobEpoch, job_epoch
 from feedline.storage.urls import Stat, shown
 
 # A shuffle over many cached files would otherwise spend its time asking.
-_TRUSTED_SECONDS = 600
+TRUSTED_SECONDS = 600
 _MOST_ASKED = 100_000
 
 _known: dict[str, tuple[Stat, JobEpoch | None, float]] = {}
@@ -49,17 +49,22 @@ def current(url: str) -> Stat:
     return stat
 
 
-def recent(url: str, seconds: float = _TRUSTED_SECONDS) -> Stat:
+def recent(url: str, seconds: float = TRUSTED_SECONDS) -> Stat:
     is_new = threads.is_making_source() and url not in _known
     # A pattern is asked for as a file before it is listed.
     if is_new and clients.is_repository(url) and "*" not in url:
         _note_neighbours(url)
+    return remembered(url, seconds) or current(url)
+
+
+def remembered(url: str, seconds: float = TRUSTED_SECONDS) -> Stat | None:
+    """`recent`, if that takes no request."""
     if known := _known.get(url):
         stat, learnt_for, learnt_at = known
         is_recent = time.monotonic() - learnt_at < seconds or threads.is_making_source()
         if is_recent and learnt_for == job_epoch.get():
             return stat
-    return current(url)
+    return None
 
 
 def _note_neighbours(url: str) -> None:
