@@ -4,12 +4,14 @@ Their own retries are turned off. They would multiply Feedline's, and those of b
 draw from the global `random`, which would change a map's draws.
 """
 
+import contextlib
 import contextvars
 import inspect
 import os
 import re
 import types
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
@@ -23,6 +25,7 @@ SILENCE_SECONDS = 20
 HTTP, S3, GCS, AZURE = ("http", "https"), ("s3", "s3a"), ("gs", "gcs"), ("abfs", "az", "abfss")
 # Enough for a batch's threads and the chunks that are read ahead. botocore has 10.
 _S3_CONNECTIONS = 64
+_S3_HEADERS = "ETag", "Content-Range", "Content-Length"
 _PROXIES = "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"
 _REPOSITORY = re.compile(
     r"hf://(?!buckets/|kernels/)(?P<root>(?:(?P<type>dataset|model|space)s/)?+(?P<id>[^/@]+/[^/@]+)"
@@ -83,6 +86,29 @@ def stop_retries(scheme: str, system: Any) -> None:
         system._request = types.MethodType(inspect.unwrap(type(system)._request), system)
     elif scheme in AZURE:
         system.service_client._config.retry_policy.total_retries = 0
+
+
+def parse_less(s3: Any) -> None:
+    """Parsing is a quarter of botocore's CPU for a small file, and most of that for a listing."""
+    if not vars(client := s3.s3).get("_parses_less"):
+        client.meta.events.register("before-parse.s3.GetObject", _drop_unused_headers)
+        parsers = s3.session.get_component("response_parser_factory")
+        parsers.set_parser_defaults(timestamp_parser=_timestamp)
+        client._parses_less = True
+
+
+def _drop_unused_headers(response_dict: dict[str, Any], **_: Any) -> None:
+    """Each of some forty fields would be looked for, whatever its case."""
+    if response_dict["status_code"] < 300:
+        headers = response_dict["headers"]
+        response_dict["headers"] = {n: headers[n] for n in _S3_HEADERS if n in headers}
+
+
+def _timestamp(value: Any) -> Any:
+    if isinstance(value, str) and value.endswith("Z"):
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(value)
+    return lazy.require("botocore.utils", "remote").parse_timestamp(value)
 
 
 def _session() -> dict[str, Any]:

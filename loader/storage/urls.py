@@ -114,6 +114,8 @@ def _filesystem(url: str) -> tuple[Any, str]:
         except (ImportError, ValueError) as error:
             raise DataError(f"{shown(url)} can't be read: {error}") from None
         clients.stop_retries(clients.scheme_of(part), system)
+        if clients.scheme_of(part) in clients.S3:
+            clients.parse_less(system)
     if clients.is_repository(url):
         return clients.Repository(url, system, partial(retried, url)), inner
     # s3fs and others would answer from the first listing that this process ever made.
