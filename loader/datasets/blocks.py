@@ -234,7 +234,7 @@ class _Rows(BlockReader):
         return f"row {first + row:,} of {path}", f"{path}, row {first + row:,}"
 
     def foresee(self, value: Any, later: list[Any]) -> None:
-        files.expect([], later)
+        files.expect([value], later)
 
     def shuffled(self, options: ShuffleOptions) -> Node:
         listed, *others = Graph(self).nodes
@@ -361,7 +361,7 @@ class _ShuffledRows(_Rows):
             raise OutputError(damage[0].number) from cause
 
     def foresee(self, value: tuple[list[str], int], later: list[tuple[list[str], int]]) -> None:
-        files.expect(value[0][1:], [url for urls, _ in later for url in urls])
+        files.expect(value[0], [url for urls, _ in later for url in urls])
 
     def dealt(self, deal: Callable[[Node], Node]) -> Node:
         # Blocks are dealt before they are grouped, so that the shards get equally many.

@@ -9,6 +9,7 @@ Every read ends in `RemoteVersion`. What is fetched ahead depends on what the re
 |---|---|---|
 | Wants one range | `read` | The next chunks, into the cache |
 | Goes straight on | `opened` | The next chunks, into memory and the cache |
+| Knows its next files | `expect` | Their beginnings, into the cache or else into memory |
 | Knows its ranges, and reads them bit by bit | `RangesFile` | The rest of each run of ranges |
 """
 
@@ -29,6 +30,7 @@ from typing import Any, BinaryIO
 
 from feedline.errors import DataError, FeedlineWarning
 from feedline.storage import clients, disk_cache, listings, threads, urls, versions
+from feedline.storage.beginnings import Beginning, Beginnings
 from feedline.storage.options import job_epoch
 from feedline.storage.urls import Stat, shown
 from feedline.storage.versions import FileChanged, PinnedPath
@@ -165,7 +167,7 @@ class RemoteVersion:
             raise versions.changed(url)
         self.size = size_in(url, stat)
         self.chunks = math.ceil(self.size / CHUNK_BYTES)
-        self._url, self._stat = url, stat
+        self._url, self.stat = url, stat
         cache, job = disk_cache.current(), job_epoch.get()
         if cache and not stat.version:
             warnings.warn(
@@ -203,20 +205,20 @@ class RemoteVersion:
 
         if not self.cache:
             return download()
-        key, stamp = self._key(number), str(self._stat.version)
+        key, stamp = self._key(number), str(self.stat.version)
         found = self.cache.get_or_replace(
             key, lambda: (download(), stamp), stamp.__eq__, spared_since
         )
         return found[0]
 
     def has_cached(self, number: int) -> bool:
-        return bool(self.cache and self.cache.stamp_of(self._key(number)) == self._stat.version)
+        return bool(self.cache and self.cache.stamp_of(self._key(number)) == self.stat.version)
 
     def open_cached(self, number: int) -> io.FileIO | None:
         return entry.file if (entry := self._entry(number)) else None
 
     def _entry(self, number: int) -> disk_cache.Entry | None:
-        stamp = str(self._stat.version)
+        stamp = str(self.stat.version)
         return self.cache.open(self._key(number), stamp.__eq__) if self.cache else None
 
     def keep_beginning(self) -> None:
@@ -262,21 +264,35 @@ class RemoteVersion:
         while len(data) < size:
             reply = urls.fetch(self._url, offset + len(data), size - len(data))
             data += reply.data
-            is_known = self._stat.has_mark(reply.mark) if self._stat.version else len(data) == size
-            if (not is_known and versions.current(self._url) != self._stat) or not reply.data:
+            is_known = self.stat.has_mark(reply.mark) if self.stat.version else len(data) == size
+            if (not is_known and versions.current(self._url) != self.stat) or not reply.data:
                 raise versions.changed(self._url)
         return data
 
 
 def opened(url: str) -> BinaryIO:
-    return io.BufferedReader(_Stream(_fresh(url)), _BUFFER_BYTES)
+    beginning, version, first = _beginnings.take(url), _fresh(url), b""
+    if beginning and beginning[0] == version.stat:
+        first = beginning[1]
+    return io.BufferedReader(_Stream(version, first), _BUFFER_BYTES)
 
 
-def expect(here: list[str], anywhere: list[str]) -> None:
-    """Prepare in the background for files that this process, or any, will soon open."""
-    for url in here + anywhere if disk_cache.current() else here:
+def expect(here: list[str], later: list[str]) -> None:
+    """This process opens the files `here` now. The `later` ones may go to other processes."""
+    if not disk_cache.current():
+        _beginnings.expect(here, later)
+        return
+    for url in here[1:] + later:
         if _files_under_way.admits(url):
             _files_under_way.start(url, lambda url: _fresh(url).keep_beginning(), url)
+
+
+def _beginning(url: str) -> Beginning:
+    version = _fresh(url)
+    return version.stat, version.chunk(0) if version.stat.version else b""
+
+
+_beginnings = Beginnings(_beginning)
 
 
 def _fresh(url: str) -> RemoteVersion:
@@ -316,9 +332,9 @@ class _Seekable(io.RawIOBase):
 class _Stream(_Seekable):
     """Downloads chunks ahead of a reader that goes straight on. Cached ones are read in place."""
 
-    def __init__(self, version: RemoteVersion) -> None:
+    def __init__(self, version: RemoteVersion, first_chunk: bytes) -> None:
         super().__init__(version.size)
-        self._version = version
+        self._version, self._first_chunk = version, first_chunk
         self._last_stop = -math.inf
         self._downloads: dict[int, _Download] = {}
         self._ahead = 0
@@ -338,7 +354,7 @@ class _Stream(_Seekable):
         # So that the last chunk is in the cache if the process ends now.
         if download := self._downloads.get(self._number):
             wait([download.stored], _CLOSING_SECONDS)
-        self._downloads = {}
+        self._downloads, self._first_chunk = {}, b""
         self._chunk.close()
         super().close()
 
@@ -365,7 +381,8 @@ class _Stream(_Seekable):
         return not threads.is_making_source() or self._version.size <= CHUNK_BYTES
 
     def _enter(self, number: int) -> None:
-        old, cached = self._downloads, self._version.open_cached(number)
+        first, self._first_chunk, old = self._first_chunk, b"", self._downloads
+        cached = io.BytesIO(first) if first and not number else self._version.open_cached(number)
         must_wait = not (cached or (number in old and old[number].stored.done()))
         if not self._position:
             self._ahead = _FIRST_AHEAD

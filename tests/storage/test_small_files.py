@@ -62,7 +62,8 @@ def check_one_listing_confirms_all_but_a_changed_file(store, cache):
         assert epoch(loader, store) == CONTENTS
         for _ in range(2):
             assert epoch(loader, store) == CONTENTS
-            assert 0 < len(store.requests) <= listings._FEW_FILES + 2
+            # gcsfs takes two requests to look at one file.
+            assert 0 < len(store.requests) <= (1 + (type(store) is GCS)) * listings._FEW_FILES + 1
         store.write(f"d/{COUNT - 1}.jpg", changed := CONTENTS[-1].upper())
         assert epoch(loader, store) == [*CONTENTS[:-1], changed]
     assert len(list(cache.rglob("*.cached"))) == COUNT + 1
