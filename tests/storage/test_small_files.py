@@ -11,6 +11,7 @@ from feedline import datasets
 from feedline.storage import disk_cache, files, listings, remote
 
 COUNT = 24
+EXTRA = {GCS: listings._FEW_FILES, Azure: 1}
 CONTENTS = [b"image %d" % number for number in range(COUNT)]
 
 
@@ -62,8 +63,8 @@ def check_one_listing_confirms_all_but_a_changed_file(store, cache):
         assert epoch(loader, store) == CONTENTS
         for _ in range(2):
             assert epoch(loader, store) == CONTENTS
-            # gcsfs takes two requests to look at one file.
-            assert 0 < len(store.requests) <= (1 + (type(store) is GCS)) * listings._FEW_FILES + 1
+            # gcsfs takes two requests to look at a file, and adlfs two to list a folder.
+            assert 0 < len(store.requests) <= listings._FEW_FILES + 1 + EXTRA.get(type(store), 0)
         store.write(f"d/{COUNT - 1}.jpg", changed := CONTENTS[-1].upper())
         assert epoch(loader, store) == [*CONTENTS[:-1], changed]
     assert len(list(cache.rglob("*.cached"))) == COUNT + 1
