@@ -28,22 +28,21 @@ def settle():
     wait_until(lambda: all(each.done() for each in remote._beginnings._held.values()))
 
 
-def test_the_next_tar_arrives_before_its_turn_and_only_once(web):
+def test_a_groups_tars_arrive_before_their_turn_and_only_once(web):
     for number in range(6):
         with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
             tar.addfile(tarfile.TarInfo(f"{number}.bin"))
         web.write(f"{number}.tar", data.getvalue())
-    is_ahead = []
 
+    # Nobody gets any tar until all three of the first group have been asked for.
     def before(method, path):
-        if (method, path) == ("HEAD", "/2.tar"):
-            wait_until(lambda: "/3.tar" in downloaded(web))
-            is_ahead.append(True)
+        if method == "GET":
+            wait_until(lambda: web.count("GET") >= 3)
 
     web.before = before
-    with fl.Loader(datasets.TarShards(f"{web.url}/{{0..5}}.tar"), workers=0) as loader:
-        assert [sample["__key__"] for sample in loader] == list("012345")
-    assert is_ahead == [True]
+    pipe = datasets.TarShards(f"{web.url}/{{0..5}}.tar").shuffle(4, open_blocks=3)
+    with fl.Loader(pipe, workers=0) as loader:
+        assert sorted(sample["__key__"] for sample in loader) == list("012345")
     assert sorted(downloaded(web)) == [f"/{number}.tar" for number in range(6)]
 
 
