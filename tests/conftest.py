@@ -12,6 +12,7 @@ import pytest
 from real_processes import ip, is_alive, serving
 
 from feedline.protocol import addresses
+from feedline.workers import kept_imports
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +82,7 @@ def _no_process_is_left_behind():
     os.environ["FEEDLINE_TEST_RUN"] = mark = secrets.token_hex(8)
     yield
     gc.collect()
+    kept_imports.stop()  # as the exit of this process would
 
     def is_left(process):
         # Python's helper lives as long as this process, and so does torch's if a test started it.

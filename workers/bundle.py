@@ -24,7 +24,7 @@ from feedline.protocol import system
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
-from feedline.workers import import_path, inheritance
+from feedline.workers import import_path, inheritance, libraries
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.job import Job
 from feedline.workers.module_state import Receiver, Sender, apply_settings, current_settings
@@ -104,7 +104,12 @@ def pack(
         classes = sorted(pickler.copied_classes, key=lambda kind: kind.__qualname__)
         classes = list(dict.fromkeys(classes + sender.copied_classes))
         pickler.dump((classes, dict(pickler.script_globals)))
-    paths = import_path.folders(), import_path.modules_elsewhere(), os.getcwd()
+    paths = import_path.folders(), (elsewhere := import_path.modules_elsewhere()), os.getcwd()
+    if shared.for_own_workers and not modules:
+        costly = libraries.costly_imports([*pickler.named_modules, *sender.imports])
+        # A template searches only the path.
+        if elsewhere.keys().isdisjoint(libraries.packages_of(costly)):
+            shared.costly_imports = costly
     values = current_settings(shared.for_own_workers)
     state = sender.assignments, sender.imports
     process = pickle.dumps((*paths, values, shared.process_state(), state))

@@ -70,6 +70,8 @@ class Inheritance:
 
     def __init__(self, for_own_workers: bool) -> None:
         self.for_own_workers = for_own_workers
+        # The modules that it may inherit from a template, in place of importing them.
+        self.costly_imports: list[str] = []
         self._files: set[_File] = set()
         # While these live, their descriptors stay open.
         self._owners: list[object] = []

@@ -4,13 +4,14 @@ import contextlib
 import socket
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import psutil
 
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
-from feedline.workers import bundle
+from feedline.workers import bundle, kept_imports
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.job import Job
 from feedline.workers.pool_size import CLOSE, PoolSize
@@ -23,7 +24,7 @@ _SEND_SECONDS = 60
 
 
 class JobProcess(Child):
-    """The parent's handle on a job process that is a fresh interpreter and unpickles the job."""
+    """The parent's handle on a job process that is no fork of it, and so unpickles the job."""
 
     def __init__(
         self,
@@ -65,6 +66,11 @@ class JobProcess(Child):
         files = descriptor, self._pool_size.descriptor
         inherited = self._shared.descriptors if self._shared else []
         return self._spawn((*self._arguments, *files), (*files, *inherited))
+
+    def _spawn(self, arguments: Sequence[Any], descriptors: Sequence[int]) -> Process:
+        imports = self._shared.costly_imports if self._shared else []
+        fork = kept_imports.fork(imports, self._function, arguments, descriptors)
+        return fork or super()._spawn(arguments, descriptors)
 
     def usage(self) -> tuple[float, int]:
         """With its workers: the CPUs in use since the last call, and bytes."""

@@ -27,6 +27,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from feedline.workers import variables
 from feedline.workers.inheritance import Inheritance
+from feedline.workers.libraries import module_of
 from feedline.workers.own_code import MAIN, captured_by, is_own, look_up, nested_code
 from feedline.workers.reach import attributes_of, global_generators, is_patch
 from feedline.workers.variables import Variable
@@ -34,6 +35,7 @@ from feedline.workers.variables import Variable
 _LRU_CACHE = type(functools.cache(int))
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
 _MOST_STEPS = 8
+_NAMED = type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType
 _FUNCTION_TYPES = frozenset(
     {"function", "builtin_function_or_method", "_ArrayFunctionDispatcher", "_lru_cache_wrapper"}
 )
@@ -53,6 +55,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.file, 5, buffer_callback=self.buffers.append)
         self.copied_classes: list[type] = []
         self.script_globals: dict[str, Any] = {}
+        # Those that unpickling imports, by their names.
+        self.named_modules: set[str] = set()
         self._inheritance = inheritance
         self._is_copied = dict.fromkeys(MAIN, True)
         self._stack = contextlib.ExitStack()
@@ -72,6 +76,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if variable := self._known.get(id(value)):
             return Variable.get, (variable,)
+        if issubclass(kind, _NAMED):
+            self.named_modules.add(module_of(value))
         if id(value) in self._generators:  # which `from random import random` brings along
             return _global_generator, (self._generators[id(value)],)
         if callable(value) and (home := _displaced_from(value)):

@@ -36,7 +36,7 @@ _BOOT = (
 )
 
 
-class _Fork:
+class Fork:
     """A forked process with what `Child` needs of `subprocess.Popen`."""
 
     def __init__(self, pid: int) -> None:
@@ -56,7 +56,11 @@ class _Fork:
         return self.poll(0)
 
 
-Process = subprocess.Popen[bytes] | _Fork
+Process = subprocess.Popen[bytes] | Fork
+
+
+def child_environment() -> dict[str, str]:
+    return os.environ | ONE_THREAD | {system.LOCAL_RANKS_VARIABLE: str(system.local_ranks())}
 
 
 class Child:
@@ -79,7 +83,7 @@ class Child:
         return subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT, self._name, call],
             stdin=subprocess.DEVNULL,
-            env=os.environ | ONE_THREAD | {system.LOCAL_RANKS_VARIABLE: str(system.local_ranks())},
+            env=child_environment(),
             pass_fds=descriptors,
             start_new_session=True,
         )
@@ -162,7 +166,7 @@ class ForkedChild(Child):
         with contextlib.closing(lifetime.fork(lambda _: self._run(parent))) as fork:
             if opencv:
                 opencv.setNumThreads(threads)
-            return _Fork(fork.pid)
+            return Fork(fork.pid)
 
     def _run(self, parent: int) -> int:
         gc.freeze()  # the parent's garbage is the parent's to finalize
