@@ -78,6 +78,7 @@ class Inheritance:
 
     @property
     def descriptors(self) -> list[int]:
+        self.process_state()  # notes the resource tracker's
         return [f.place for f in self._files if isinstance(f.place, int) and f.is_there]
 
     def process_state(self) -> tuple[bytes, int | None] | None:

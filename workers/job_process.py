@@ -1,9 +1,10 @@
 """A job's process, as its parent sees it."""
 
 import contextlib
+import io
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
@@ -30,13 +31,20 @@ class JobProcess(Child):
         self,
         endpoint: Endpoint,
         name: str,
-        frames: Sequence[Frame],
+        frames: Sequence[Frame] | Callable[[], Sequence[Frame]],
         pool_size: PoolSize,
         shared: Inheritance | None = None,
     ) -> None:
-        """`shared` is given where the job is this process's own."""
-        self._file = bundle.locked_file() if bundle.fits_in_file(frames) else None
-        self._frames = () if self._file else frames
+        """`shared` is given where the job is this process's own.
+
+        A function that packs the frames is called while the interpreter starts.
+        """
+        if callable(frames) and kept_imports.has_template():  # which may spare the interpreter
+            frames = frames()
+        self._file: io.FileIO | None = bundle.locked_file()
+        self._frames: Sequence[Frame] = ()
+        if not callable(frames):
+            self._choose_carrier(frames)
         self._pool_size = pool_size
         self._shared = shared
         # The CPU time of each of its processes, as of the last call of `usage`.
@@ -44,11 +52,27 @@ class JobProcess(Child):
         self._read_at = time.monotonic()
         super().__init__("job process", supervise, endpoint, name)
         try:
+            if callable(frames):
+                assumed = self._needs()
+                self._choose_carrier(frames := frames())
+                if self._needs() != assumed:
+                    self._kill()
+                    self._process = self._start()
             if self._file:
                 bundle.store(frames, self._file)  # while the interpreter starts
         except BaseException:
             self.stop()
             raise
+
+    def _choose_carrier(self, frames: Sequence[Frame]) -> None:
+        if self._file and not bundle.fits_in_file(frames):
+            self._file.close()
+            self._file, self._frames = None, frames
+
+    def _needs(self) -> object:
+        """What the process must be given as it starts, though only packing the job tells."""
+        shared = self._shared
+        return self._file, shared and (set(shared.descriptors), shared.costly_imports)
 
     def _start(self) -> Process:
         if self._file:

@@ -151,6 +151,10 @@ os.register_at_fork(after_in_child=_keeper.forget)
 stop = atexit.register(_keeper.stop)
 
 
+def has_template() -> bool:
+    return _keeper.template is not None
+
+
 def fork(
     modules: Sequence[str],
     function: Callable[..., None],

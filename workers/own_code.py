@@ -42,6 +42,7 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "purelib", "platlib"))
 
 
+@functools.cache
 def _is_installed(file: str) -> bool:
     is_in_packages = "/site-packages/" in file or "/dist-packages/" in file
     return is_in_packages or file.startswith(_library_folders())
