@@ -10,6 +10,7 @@ import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
@@ -276,7 +277,9 @@ def start(
     else:
         is_own = not (placement.cluster or placement.endpoint or opening.share)
         shared = Inheritance(for_own_workers=is_own)
-        frames, codec = _pack(job, parts, import_path.archive(placement.modules), shared)
+        pack = cache(lambda: _pack(job, parts, import_path.archive(placement.modules), shared))
+        # A loader's own processes start while the job is packed.
+        frames: Any = (lambda: pack().frames) if is_own else pack().frames
         if placement.cluster:
             service = placement.cluster._start(frames)
         elif placement.endpoint:
@@ -287,6 +290,7 @@ def start(
             service = EmbeddedService(
                 lambda at, count: JobProcess(at, name, frames, count, shared), Child, workers
             )
+        codec = pack().codec
     try:
         return Session(opening, codec, service)
     except BaseException:
