@@ -5,7 +5,6 @@ Every job starts a fresh interpreter, whose first batch waits for all that it im
 
 import contextlib
 import re
-import shlex
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -70,6 +69,7 @@ def require(module_name: str, extra: str) -> Any:
 
 def _install_command(extra: str) -> str:
     """It names the libraries, since no package index has Feedline."""
+    import shlex
     from importlib import metadata  # slow to import
 
     with contextlib.suppress(metadata.PackageNotFoundError):

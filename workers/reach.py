@@ -1,6 +1,5 @@
 """Finding all that a pipe's functions and data sets can read, without running any of their code."""
 
-import argparse
 import contextlib
 import dataclasses
 import enum
@@ -126,7 +125,9 @@ def is_constant(kind: type) -> bool:
 
 def is_options(kind: type) -> bool:
     """Whether its objects are only their attributes, as parsed arguments are."""
-    is_namespace = issubclass(kind, argparse.Namespace | types.SimpleNamespace)
+    # Every job would wait for an import of argparse.
+    parsed = getattr(sys.modules.get("argparse"), "Namespace", types.SimpleNamespace)
+    is_namespace = issubclass(kind, (parsed, types.SimpleNamespace))
     return (is_namespace or dataclasses.is_dataclass(kind)) and not hasattr(kind, "__getattr__")
 
 
