@@ -70,12 +70,15 @@ class Inheritance:
 
     def __init__(self, for_own_workers: bool) -> None:
         self.for_own_workers = for_own_workers
+        # The modules that it may inherit from a template, in place of importing them.
+        self.costly_imports: list[str] = []
         self._files: set[_File] = set()
         # While these live, their descriptors stay open.
         self._owners: list[object] = []
 
     @property
     def descriptors(self) -> list[int]:
+        self.process_state()  # notes the resource tracker's
         return [f.place for f in self._files if isinstance(f.place, int) and f.is_there]
 
     def process_state(self) -> tuple[bytes, int | None] | None:

@@ -1,16 +1,18 @@
 """A job's process, as its parent sees it."""
 
 import contextlib
+import io
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import psutil
 
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
-from feedline.workers import bundle
+from feedline.workers import bundle, kept_imports
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.job import Job
 from feedline.workers.pool_size import CLOSE, PoolSize
@@ -23,19 +25,26 @@ _SEND_SECONDS = 60
 
 
 class JobProcess(Child):
-    """The parent's handle on a job process that is a fresh interpreter and unpickles the job."""
+    """The parent's handle on a job process that is no fork of it, and so unpickles the job."""
 
     def __init__(
         self,
         endpoint: Endpoint,
         name: str,
-        frames: Sequence[Frame],
+        frames: Sequence[Frame] | Callable[[], Sequence[Frame]],
         pool_size: PoolSize,
         shared: Inheritance | None = None,
     ) -> None:
-        """`shared` is given where the job is this process's own."""
-        self._file = bundle.locked_file() if bundle.fits_in_file(frames) else None
-        self._frames = () if self._file else frames
+        """`shared` is given where the job is this process's own.
+
+        A function that packs the frames is called while the interpreter starts.
+        """
+        if callable(frames) and kept_imports.has_template():  # which may spare the interpreter
+            frames = frames()
+        self._file: io.FileIO | None = bundle.locked_file()
+        self._frames: Sequence[Frame] = ()
+        if not callable(frames):
+            self._choose_carrier(frames)
         self._pool_size = pool_size
         self._shared = shared
         # The CPU time of each of its processes, as of the last call of `usage`.
@@ -43,11 +52,27 @@ class JobProcess(Child):
         self._read_at = time.monotonic()
         super().__init__("job process", supervise, endpoint, name)
         try:
+            if callable(frames):
+                assumed = self._needs()
+                self._choose_carrier(frames := frames())
+                if self._needs() != assumed:
+                    self._kill()
+                    self._process = self._start()
             if self._file:
                 bundle.store(frames, self._file)  # while the interpreter starts
         except BaseException:
             self.stop()
             raise
+
+    def _choose_carrier(self, frames: Sequence[Frame]) -> None:
+        if self._file and not bundle.fits_in_file(frames):
+            self._file.close()
+            self._file, self._frames = None, frames
+
+    def _needs(self) -> object:
+        """What the process must be given as it starts, though only packing the job tells."""
+        shared = self._shared
+        return self._file, shared and (set(shared.descriptors), shared.costly_imports)
 
     def _start(self) -> Process:
         if self._file:
@@ -65,6 +90,11 @@ class JobProcess(Child):
         files = descriptor, self._pool_size.descriptor
         inherited = self._shared.descriptors if self._shared else []
         return self._spawn((*self._arguments, *files), (*files, *inherited))
+
+    def _spawn(self, arguments: Sequence[Any], descriptors: Sequence[int]) -> Process:
+        imports = self._shared.costly_imports if self._shared else []
+        fork = kept_imports.fork(imports, self._function, arguments, descriptors)
+        return fork or super()._spawn(arguments, descriptors)
 
     def usage(self) -> tuple[float, int]:
         """With its workers: the CPUs in use since the last call, and bytes."""
