@@ -19,13 +19,17 @@ from benchmarks.ranks.suite import BENCHMARKS as RANKS
 from benchmarks.ranks.suite import run_benchmarks
 from benchmarks.report import LEGEND, results_table
 from benchmarks.runner import run_workload
+from benchmarks.slow.photos import HTTP, MOUNT, S3
+from benchmarks.slow.second_loader import SECOND_LOADER
+from benchmarks.slow.sizing import SIZING
 from benchmarks.workload import Setup
 from benchmarks.workloads import WORKLOADS
 from feedline.protocol.errors import FeedlineError
 
 _LIBRARIES = "numpy", "torch", "grain", "spdl", "tensorflow-cpu", "webdataset", "litdata"
 _LANGUAGE = PACKING, PRETRAIN_PEERS, TOKEN_FILE, LATE_RESUME
-BENCHMARKS = RANKS | {benchmark.name: benchmark for benchmark in _LANGUAGE}
+_SLOW_STORAGE = SIZING, MOUNT, HTTP, S3, SECOND_LOADER
+BENCHMARKS = RANKS | {benchmark.name: benchmark for benchmark in _LANGUAGE + _SLOW_STORAGE}
 
 
 @click.command(context_settings={"show_default": True})

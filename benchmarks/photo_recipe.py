@@ -16,9 +16,10 @@ def augmentation(setup: Setup) -> tuple[dict[str, Any], float]:
     return ({}, 0.5) if setup.shuffle else ({"scale": (9, 9), "ratio": (1, 1)}, 1)
 
 
-def cropped_photos(setup: Setup, cached: bool = False) -> fl.Pipe:
+def cropped_photos(setup: Setup, cached: bool = False, source: fl.Pipe | None = None) -> fl.Pipe:
     crop, flip = augmentation(setup)
-    pipe = datasets.ImageFolder(setup.photo_folder).map(vision.Decode())
+    source = datasets.ImageFolder(setup.photo_folder) if source is None else source
+    pipe = source.map(vision.Decode())
     pipe = pipe.cache() if cached else pipe
     pipe = pipe.shuffle() if setup.shuffle else pipe
     return pipe.map(vision.RandomResizedCrop(SIZE, **crop)).map(vision.RandomHorizontalFlip(flip))

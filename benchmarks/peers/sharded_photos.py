@@ -25,7 +25,7 @@ _PHOTOS_A_TAR, _SHUFFLE_BUFFER = 64, 1000
 _PASSES_AN_EPOCH = 64.0
 
 
-def _litdata() -> Any:
+def import_litdata() -> Any:
     # It would otherwise ask PyPI. Local folders make it contact nothing else.
     os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
     import litdata
@@ -39,7 +39,7 @@ def write_shards(setup: Setup) -> None:
     write_tars(setup.format_folder, records, _PHOTOS_A_TAR)
     # The writer behind `optimize`, with the chunk size that its guide advises.
     (folder := setup.format_folder / "litdata").mkdir()
-    chunks = _litdata().streaming.Cache(str(folder), chunk_bytes="64MB")
+    chunks = import_litdata().streaming.Cache(str(folder), chunk_bytes="64MB")
     for number, sample in enumerate(samples):
         chunks[number] = sample
     chunks.done()
@@ -61,7 +61,7 @@ def open_webdataset(batch_size: int, setup: Setup) -> Iterator[Epochs]:
 
 @contextlib.contextmanager
 def open_litdata(batch_size: int, backend: str, setup: Setup) -> Iterator[Epochs]:
-    litdata, photos = _litdata(), OpenCVPhotos(setup)
+    litdata, photos = import_litdata(), OpenCVPhotos(setup)
     samples = litdata.StreamingDataset(
         str(setup.format_folder / "litdata"),
         shuffle=setup.shuffle,

@@ -3,12 +3,12 @@
 import contextlib
 import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from benchmarks.peers.epochs import Epochs, index_batches, read_batch
+from benchmarks.peers.epochs import Epochs, endless_indices, index_batches, read_batch
 from benchmarks.workload import WORKERS, Batch, Setup
 
 _BATCHES_AHEAD = 8
@@ -48,3 +48,28 @@ def open_spdl(
             return iter(pipeline)
 
         yield Epochs(start, len(_dataset), batch_size)
+
+
+@contextlib.contextmanager
+def open_overlapped(
+    read: Any, collate: Any, samples: int, batch_size: int, in_flight: int, setup: Setup
+) -> Iterator[Epochs]:
+    """For reads that wait, in threads or as coroutines. Other threads make the batches."""
+    from spdl.pipeline import PipelineBuilder
+
+    with ThreadPoolExecutor(WORKERS) as pool, contextlib.ExitStack() as stack:
+
+        def start() -> Iterator[Batch]:
+            pipeline = (
+                PipelineBuilder()
+                .add_source(endless_indices(samples, setup.shuffle))
+                .pipe(read, concurrency=in_flight, output_order="input")
+                .aggregate(batch_size)
+                .pipe(collate, concurrency=_BATCHES_AHEAD, executor=pool, output_order="input")
+                .add_sink(_BATCHES_AHEAD)
+                .build(num_threads=in_flight, use_thread_output_queue=True)
+            )
+            stack.enter_context(pipeline.auto_stop())
+            return iter(pipeline)
+
+        yield Epochs(start, samples, batch_size)

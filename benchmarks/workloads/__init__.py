@@ -7,6 +7,7 @@ from benchmarks.workloads.per_sample import LARGE, PYTHON, SKEWED, SMALL
 from benchmarks.workloads.photos import CACHED_PHOTOS, PHOTOS, TRAINING
 from benchmarks.workloads.streams import ARROW_TOKENS, FILTERED, RAGGED_TOKENS, TOKENS
 from benchmarks.workloads.tcp import TCP
+from benchmarks.workloads.waiting import WAITING
 
 WORKLOADS = {
     workload.name: workload
@@ -26,5 +27,6 @@ WORKLOADS = {
         DETECTION,
         *DROP_IN,
         *TCP,
+        *WAITING,
     )
 }
