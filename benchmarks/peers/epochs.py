@@ -38,8 +38,3 @@ def index_batches(samples: int, batch_size: int, shuffle: bool) -> Iterator[np.n
     while True:
         order = rng.permutation(samples) if shuffle else np.arange(samples)
         yield from np.split(order, range(batch_size, samples, batch_size))
-
-
-def endless_indices(samples: int, shuffle: bool) -> Iterator[int]:
-    for epoch in index_batches(samples, samples, shuffle):
-        yield from epoch.tolist()

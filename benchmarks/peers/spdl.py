@@ -1,6 +1,8 @@
 """SPDL: threads where the work releases the GIL, and a pool of processes where it doesn't."""
 
+import asyncio
 import contextlib
+import inspect
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -8,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peers.epochs import Epochs, endless_indices, index_batches, read_batch
+from benchmarks.peers.epochs import Epochs, index_batches, read_batch
 from benchmarks.workload import WORKERS, Batch, Setup
 
 _BATCHES_AHEAD = 8
@@ -54,20 +56,35 @@ def open_spdl(
 def open_overlapped(
     read: Any, collate: Any, samples: int, batch_size: int, in_flight: int, setup: Setup
 ) -> Iterator[Epochs]:
-    """For reads that wait, in threads or as coroutines. Other threads make the batches."""
+    """For reads that wait, in threads or as coroutines. Other threads make the batches.
+
+    Its stages pass whole batches, since passing each sample costs more CPU than the reads do.
+    """
     from spdl.pipeline import PipelineBuilder
 
-    with ThreadPoolExecutor(WORKERS) as pool, contextlib.ExitStack() as stack:
+    readers, permits = ThreadPoolExecutor(in_flight), asyncio.Semaphore(in_flight)
+
+    def in_threads(indices: np.ndarray) -> list[Any]:
+        return list(readers.map(read, indices.tolist()))
+
+    async def permitted(index: int) -> Any:
+        async with permits:
+            return await read(index)
+
+    async def on_loop(indices: np.ndarray) -> list[Any]:
+        return await asyncio.gather(*map(permitted, indices.tolist()))
+
+    read_all = on_loop if inspect.iscoroutinefunction(read) else in_threads
+    with readers, ThreadPoolExecutor(WORKERS) as pool, contextlib.ExitStack() as stack:
 
         def start() -> Iterator[Batch]:
             pipeline = (
                 PipelineBuilder()
-                .add_source(endless_indices(samples, setup.shuffle))
-                .pipe(read, concurrency=in_flight, output_order="input")
-                .aggregate(batch_size)
+                .add_source(index_batches(samples, batch_size, setup.shuffle))
+                .pipe(read_all, concurrency=_BATCHES_AHEAD, output_order="input")
                 .pipe(collate, concurrency=_BATCHES_AHEAD, executor=pool, output_order="input")
                 .add_sink(_BATCHES_AHEAD)
-                .build(num_threads=in_flight, use_thread_output_queue=True)
+                .build(num_threads=_BATCHES_AHEAD + 1, use_thread_output_queue=True)
             )
             stack.enter_context(pipeline.auto_stop())
             return iter(pipeline)

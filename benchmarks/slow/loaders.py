@@ -10,11 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import BatchSampler
-
 from benchmarks.contenders import feedline_loader, shared_tensor, torch_loader
 from benchmarks.opencv_photos import OpenCVPhotos
-from benchmarks.peers.epochs import Epochs, endless_indices
+from benchmarks.peers.epochs import Epochs, index_batches
 from benchmarks.peers.sharded_photos import import_litdata
 from benchmarks.peers.spdl import open_overlapped
 from benchmarks.photo_recipe import cropped_photos, normalized
@@ -104,8 +102,9 @@ def litdata_objects(root: str, setup: Setup) -> Iterator[Epochs]:
         def __getitems__(self, batch: list[int]) -> list[tuple[bytes, int]]:
             return list(zip(super().__getitems__(batch), (labels[i] for i in batch), strict=True))
 
+    batches = index_batches(len(keys), BATCH_SIZE, setup.shuffle)
     options = {
-        "batch_sampler": BatchSampler(endless_indices(len(keys), setup.shuffle), BATCH_SIZE, False),
+        "batch_sampler": (each.tolist() for each in batches),
         "collate_fn": partial(photos.collate, empty=shared_tensor),
     }
     with tempfile.TemporaryDirectory(prefix="feedline-peers-") as folder:
