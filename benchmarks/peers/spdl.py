@@ -1,9 +1,11 @@
 """SPDL: threads where the work releases the GIL, and a pool of processes where it doesn't."""
 
+import asyncio
 import contextlib
+import inspect
 import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -48,3 +50,43 @@ def open_spdl(
             return iter(pipeline)
 
         yield Epochs(start, len(_dataset), batch_size)
+
+
+@contextlib.contextmanager
+def open_overlapped(
+    read: Any, collate: Any, samples: int, batch_size: int, in_flight: int, setup: Setup
+) -> Iterator[Epochs]:
+    """For reads that wait, in threads or as coroutines. Other threads make the batches.
+
+    Its stages pass whole batches, since passing each sample costs more CPU than the reads do.
+    """
+    from spdl.pipeline import PipelineBuilder
+
+    readers, permits = ThreadPoolExecutor(in_flight), asyncio.Semaphore(in_flight)
+
+    def in_threads(indices: np.ndarray) -> list[Any]:
+        return list(readers.map(read, indices.tolist()))
+
+    async def permitted(index: int) -> Any:
+        async with permits:
+            return await read(index)
+
+    async def on_loop(indices: np.ndarray) -> list[Any]:
+        return await asyncio.gather(*map(permitted, indices.tolist()))
+
+    read_all = on_loop if inspect.iscoroutinefunction(read) else in_threads
+    with readers, ThreadPoolExecutor(WORKERS) as pool, contextlib.ExitStack() as stack:
+
+        def start() -> Iterator[Batch]:
+            pipeline = (
+                PipelineBuilder()
+                .add_source(index_batches(samples, batch_size, setup.shuffle))
+                .pipe(read_all, concurrency=_BATCHES_AHEAD, output_order="input")
+                .pipe(collate, concurrency=_BATCHES_AHEAD, executor=pool, output_order="input")
+                .add_sink(_BATCHES_AHEAD)
+                .build(num_threads=_BATCHES_AHEAD + 1, use_thread_output_queue=True)
+            )
+            stack.enter_context(pipeline.auto_stop())
+            return iter(pipeline)
+
+        yield Epochs(start, samples, batch_size)
