@@ -20,3 +20,4 @@ from feedline.datasets.records.tar_shards import TarShards as TarShards
 from feedline.datasets.records.tfrecord import TFRecord as TFRecord
 from feedline.datasets.tables.arrow_files import Arrow as Arrow
 from feedline.datasets.tables.parquet import Parquet as Parquet
+from feedline.datasets.whole_files import Files as Files

@@ -7,7 +7,7 @@ import os
 from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgpack
@@ -16,7 +16,7 @@ import numpy as np
 from feedline.datasets.lines import scans
 from feedline.errors import ArgumentError, DataError
 from feedline.ops.sources import FileList, FromFiles
-from feedline.storage import files, options, versions
+from feedline.storage import files, options, overlap, versions
 
 T = TypeVar("T")
 _NAMES_SHOWN = 200
@@ -82,7 +82,32 @@ class Recent(Generic[T]):
         return Recent, self._arguments
 
 
-class IndexedFiles(FromFiles):
+class Overlapping(FromFiles):
+    """Data whose samples may be read before their turn, in another thread, if their reads wait."""
+
+    @abstractmethod
+    def _read(self, indices: list[int]) -> list[Any]:
+        """These rows' samples. If it raises, each row is read alone, to find the bad ones."""
+
+    def _place(self, index: int) -> str | None:
+        """Where the sample lies, as `overlap` knows it. None if `_read` isn't safe in threads."""
+        return None
+
+    def _read_ahead(self, indices: list[int]) -> None:
+        if (place := self._place(indices[0])) is not None:
+            overlap.begin((id(self), *indices), partial(self._read, indices), place)
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        if not len(indices):
+            return []
+        return overlap.taken((id(self), *indices), partial(self._read, indices))
+
+
+def place_of(path: str) -> str:
+    return path if files.is_url(path) else os.path.dirname(path)
+
+
+class IndexedFiles(Overlapping):
     """Random access to the rows of files, which are numbered through all files in turn.
 
     A format gives the files' pinned paths and their numbers of rows, and defines `_read`.
@@ -92,10 +117,6 @@ class IndexedFiles(FromFiles):
         self._paths, self._file_list = paths, file_list(paths)
         # The index of each file's first row, and then the number of all rows.
         self._firsts = np.cumsum([0, *counts])
-
-    @abstractmethod
-    def _read(self, indices: list[int]) -> list[Any]:
-        """These rows' samples. If it raises, each row is read alone, to find the bad ones."""
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -107,7 +128,7 @@ class IndexedFiles(FromFiles):
         # torch's DataLoader calls this even if a user's subclass has its own `__getitem__`.
         if type(self).__getitem__ is not IndexedFiles.__getitem__:
             return [self[index] for index in indices]
-        return self._read(indices)
+        return super().__getitems__(indices)
 
     def _places(self, indices: list[int]) -> list[tuple[int, int]]:
         """For each index, the number of its file and its row within that file."""
@@ -168,6 +189,9 @@ class ScannedIndex(IndexedFiles):
 
     def _describe(self, path: str, start: int) -> str:
         return f"byte {start:,}"
+
+    def _place(self, index: int) -> str:
+        return place_of(self._paths[self._places([index])[0][0]])
 
     def _read(self, indices: list[int]) -> list[Any]:
         ranges, extents = [], self._extents[indices].tolist()

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from feedline.datasets.file_sources import Overlapping
 from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
-from feedline.ops.sources import CompactList, FileList, FromFiles
+from feedline.ops.sources import CompactList, FileList
 from feedline.pipes.dataset import Dataset
-from feedline.storage import compression, files, options, urls
+from feedline.storage import compression, files, options, overlap, urls
 from feedline.vision.images import EXTENSIONS, readable_extensions
 
 # The extensions that counted for a state of format 1 or 2.
@@ -28,7 +29,7 @@ _OTHER_IMAGES = re.compile(
 _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. Correct it."
 
 
-class _ImageFiles(FromFiles, Dataset):
+class _ImageFiles(Overlapping, Dataset):
     """Each file is one sample. `faults` says, by index, why a sample is bad before it is read."""
 
     def __init__(
@@ -49,8 +50,17 @@ class _ImageFiles(FromFiles, Dataset):
         return Example(files.read(self._path(index)), label.copy() if label.ndim else label.item())
 
     def __getitems__(self, indices: list[int]) -> list[Example]:
-        is_remote = any(files.is_url(self._path(index)) for index in indices[:1])
-        return files.gathered(self.__getitem__, indices, is_remote)
+        # torch's DataLoader calls this even if a user's subclass has its own `__getitem__`.
+        if type(self).__getitem__ is not _ImageFiles.__getitem__:
+            is_remote = any(files.is_url(self._path(index)) for index in indices[:1])
+            return files.gathered(self.__getitem__, indices, is_remote)
+        return super().__getitems__(indices)
+
+    def _read(self, indices: list[int]) -> list[Example]:
+        return overlap.gathered(self.__getitem__, indices, self._place(indices[0]))
+
+    def _place(self, index: int) -> str:
+        return path if files.is_url(path := self._paths[index]) else self._root
 
     def _path(self, index: int) -> str:
         path = self._paths[index]

@@ -143,6 +143,13 @@ class Node(ABC):
         """With random access: the elements at `index`, which is never empty, in one pass."""
         raise NotImplementedError(f"{self.name} has no random access")
 
+    def read_ahead(self, context: "TaskContext", index: Indices, pass_key: int) -> None:
+        """`read` will soon be given just these arguments, so slow files may be fetched now.
+
+        A node passes on to its inputs what it will ask of them. No result depends on it.
+        """
+        return
+
     def reads_once(self, source: "Node") -> bool:
         """Whether each of its passes takes from one pass of that input, in order from the start."""
         return True
@@ -179,6 +186,11 @@ class OneToOne(Node):
     def read(self, context: "TaskContext", index: Indices, pass_key: int) -> Rows:
         rows = self.apply(context, self.input.read(context, index, pass_key))
         return context.mend(context, self, rows, index, pass_key) if context.mend else rows
+
+    def read_ahead(self, context: "TaskContext", index: Indices, pass_key: int) -> None:
+        # One with a `read` of its own, such as a cache, may not ask its input for these.
+        if type(self).read is OneToOne.read:
+            self.input.read_ahead(context, index, pass_key)
 
     @abstractmethod
     def apply(self, context: "TaskContext", rows: Rows) -> Rows: ...

@@ -21,9 +21,12 @@ from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceOp, Sequen
 from feedline.ops.held_rows import as_batches
 from feedline.ops.maps import Call
 from feedline.ops.slicing import size_or_endless
+from feedline.storage import overlap
 from feedline.transforms.base import is_decoder
 
 _DECODED_AT_ONCE = 16
+# The files of so many such groups are fetched at a time, which bounds the threads and the memory.
+_GROUPS_AHEAD = 8
 
 
 def samples_at_once(source: Node) -> int | None:
@@ -195,7 +198,7 @@ class Batch(IndexOp):
     def _read_samples(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         if self._at_once and len(index) > self._at_once:
             parts = np.split(index, range(self._at_once, len(index), self._at_once))
-            return join([self._read_samples(context, part, pass_key) for part in parts])
+            return self._read_groups(context, parts, pass_key)
         if index[0] >= 0:
             return self.input.read(context, index, pass_key)
         # Negative positions were rolled over from the end of earlier epochs.
@@ -205,6 +208,17 @@ class Batch(IndexOp):
             then = context.at_epoch(context.epoch.number + epochs)
             by_epoch.append(self.input.read(then, index[back == epochs], pass_key))
         return join(by_epoch)
+
+    def _read_groups(self, context: TaskContext, groups: list[Indices], pass_key: int) -> Rows:
+        """Slow files of the later groups are on their way while the first are decoded."""
+        unannounced, parts = iter(groups), list[Rows]()
+        with overlap.reading_ahead():
+            for group in groups:
+                for later in islice(unannounced, 1 if parts else _GROUPS_AHEAD):
+                    if later[0] >= 0:
+                        self.input.read_ahead(context, later, pass_key)
+                parts.append(self._read_samples(context, group, pass_key))
+        return join(parts)
 
 
 class Grouping(SequenceOp):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import DataError, UnreachableError
-from feedline.storage import remote, threads, versions
+from feedline.storage import overlap, remote, threads, versions
 from feedline.storage.options import StorageOptions as StorageOptions
 from feedline.storage.options import labelled as labelled
 from feedline.storage.patterns import Path as Path
@@ -34,7 +34,7 @@ from feedline.storage.urls import split_query as split_query
 T = TypeVar("T")
 # A file, and the offsets of a first byte and of the one after the last.
 Range = tuple[str, int, int]
-_Target = tuple[int, NDArray[Any]]
+_Target = tuple[str, int, NDArray[Any]]
 
 
 def _with_descriptor(path: str, action: Callable[[int], T]) -> T:
@@ -50,6 +50,19 @@ def _with_descriptor(path: str, action: Callable[[int], T]) -> T:
             os.close(descriptor)
 
     return retried(path, checked)
+
+
+def _with_each_descriptor(
+    by_file: dict[str, list[T]], action: Callable[[list[T], int], None]
+) -> None:
+    """`action` does some reads of one local file. Where reads wait, threads share a file."""
+    if not by_file:
+        return
+    place, shares = os.path.dirname(next(iter(by_file))), list(by_file.items())
+    if overlap.is_slow(place):
+        size = -(-sum(map(len, by_file.values())) // overlap.MOST_AT_ONCE)
+        shares = [(p, own[n : n + size]) for p, own in shares for n in range(0, len(own), size)]
+    overlap.gathered(lambda s: _with_descriptor(s[0], partial(action, s[1])), shares, place)
 
 
 def _read_at(descriptor: int, offset: int, size: int) -> bytes:
@@ -182,14 +195,15 @@ def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
             _, start, stop = ranges[number]
             results[number] = data[start - run.start : stop - run.start]
 
-    requests = []
+    requests, local = [], {}
     for path, numbers in by_file.items():
         if is_url(path):
             runs = remote.runs_of([ranges[number][1:] for number in numbers])
             requests += [([numbers[member] for member in run.members], run) for run in runs]
         else:
-            _with_descriptor(path, partial(read_local, numbers))
-    threads.side_by_side(read_remote, requests)
+            local[path] = numbers
+    _with_each_descriptor(local, read_local)
+    threads.side_by_side(read_remote, requests, overlap.MOST_AT_ONCE)
     return results
 
 
@@ -202,19 +216,17 @@ def read_exactly(ranges: Sequence[Range]) -> list[bytes]:
     return found
 
 
-def read_into(targets: Sequence[tuple[str, int, NDArray[Any]]]) -> None:
+def read_into(targets: Sequence[_Target]) -> None:
     """Fill each contiguous 1-D array from its file and offset. Local bytes are copied only once."""
     by_file: dict[str, list[_Target]] = {}
-    for path, start, array in targets:
-        by_file.setdefault(path, []).append((start, array))
+    for target in targets:
+        by_file.setdefault(target[0], []).append(target)
+    unfilled = [target for url in list(filter(is_url, by_file)) for target in by_file.pop(url)]
 
-    def unfilled(own: list[_Target], descriptor: int) -> list[_Target]:
-        return [(at, a) for at, a in own if os.preadv(descriptor, [a.data], at) < a.nbytes]
+    def fill(own: list[_Target], descriptor: int) -> None:
+        unfilled.extend([t for t in own if os.preadv(descriptor, [t[2].data], t[1]) < t[2].nbytes])
 
-    ranges, arrays = [], []
-    for path, own in by_file.items():
-        for start, array in own if is_url(path) else _with_descriptor(path, partial(unfilled, own)):
-            ranges.append((path, start, start + array.nbytes))
-            arrays.append(array)
-    for array, data in zip(arrays, read_exactly(ranges), strict=True):
+    _with_each_descriptor(by_file, fill)
+    ranges = [(path, start, start + array.nbytes) for path, start, array in unfilled]
+    for (_, _, array), data in zip(unfilled, read_exactly(ranges), strict=True):
         array[:] = np.frombuffer(data, array.dtype)

@@ -75,7 +75,9 @@ class Prefetches(set[str]):
         started(fetch, *arguments).add_done_callback(lambda _: self.discard(key))
 
 
-def side_by_side(function: Callable[[S], T], items: Sequence[S]) -> list[T]:
+def side_by_side(
+    function: Callable[[S], T], items: Sequence[S], most: int = _MOST_THREADS
+) -> list[T]:
     """The results in order, or the error that a plain loop would raise."""
     if len(items) < 2:
         return list(map(function, items))
@@ -92,7 +94,7 @@ def side_by_side(function: Callable[[S], T], items: Sequence[S]) -> list[T]:
                 stop.set()
 
     try:
-        for thread in [started(work) for _ in range(min(len(items), _MOST_THREADS))]:
+        for thread in [started(work) for _ in range(min(len(items), most))]:
             thread.result()
     finally:
         stop.set()

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline import arguments
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import IndexedFiles
+from feedline.datasets.file_sources import IndexedFiles, place_of
 from feedline.datasets.lines import scans, text
 from feedline.datasets.lines.scans import Facts, Places
 from feedline.datasets.lines.text import Block, Record, Span
@@ -17,7 +17,7 @@ from feedline.graph.failure import BadRow
 from feedline.graph.user_context import current_epoch
 from feedline.ops.sources import Source
 from feedline.ops.zipping import code_to_line_up
-from feedline.storage import files
+from feedline.storage import files, overlap
 
 SPAN_BYTES = 4 << 20
 
@@ -108,12 +108,13 @@ class _LineIndex(IndexedFiles):
 
     def _read(self, indices: list[int]) -> list[Any]:
         """Neighbours in a file take one read."""
-        samples: list[Any] = []
-        places = self._places(indices)
+        places, runs, first = self._places(indices), list[tuple[int, int, int]](), 0
         for (number, row), following, index in zip(places, [*places[1:], ()], indices, strict=True):
             if following != (number, row + 1):
-                samples += self._samples(number, indices[len(samples)], index + 1)
-        return samples
+                runs.append((number, indices[first], index + 1))
+                first += index + 1 - indices[first]
+        found = overlap.gathered(lambda run: self._samples(*run), runs, place_of(self._paths[0]))
+        return [sample for samples in found for sample in samples]
 
     def _samples(self, number: int, start: int, stop: int) -> list[Any]:
         block = self._block(number, start, stop)

@@ -16,12 +16,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline import arguments
-from feedline.datasets.file_sources import IndexedFiles
+from feedline.datasets.file_sources import IndexedFiles, place_of
 from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.pipes.dataset import Dataset
-from feedline.storage import files
+from feedline.storage import files, overlap
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 LONGEST_RECORD = (1 << 29) - 1
@@ -172,8 +172,11 @@ class RecordIO(IndexedFiles, Dataset):
         super().__init__(found, [len(bounds) - 1 for bounds in self._bounds])
 
     def _read(self, indices: list[int]) -> list[Any]:
-        is_remote = files.is_url(self._paths[0])
-        return files.gathered(lambda place: read_record(*place), self._ranges(indices), is_remote)
+        ranges = self._ranges(indices)
+        return overlap.gathered(lambda each: read_record(*each), ranges, self._place(indices[0]))
+
+    def _place(self, index: int) -> str:
+        return place_of(self._paths[0])
 
     def _ranges(self, indices: list[int]) -> list[files.Range]:
         places = [(self._paths[n], self._bounds[n], row) for n, row in self._places(indices)]

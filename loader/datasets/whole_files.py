@@ -1,0 +1,64 @@
+"""Files that are each one sample."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from feedline.datasets.file_sources import Overlapping
+from feedline.errors import ArgumentError
+from feedline.ops.sources import CompactList, FileList
+from feedline.pipes.dataset import Dataset
+from feedline.storage import files, options, overlap
+
+_PATTERN_SIGN = re.compile(r"[*?\[{]")
+
+
+class Files(Overlapping, Dataset):
+    """`(path, bytes)` for each file, as `decode` takes them. A URL loses its secrets there.
+
+    The plain names in a list aren't looked for until they are read: a missing one is a bad sample.
+    """
+
+    def __init__(self, paths: files.Paths, *, storage_options: files.StorageOptions = None) -> None:
+        if isinstance(paths, list | tuple):
+            found = list(_listed(files.as_listed("Files", paths, storage_options)))
+        else:
+            found = files.expand("Files", paths, storage_options)
+        if not found:
+            raise ArgumentError("Files needs at least one file.")
+        self._paths, self._folder = CompactList(found), os.path.dirname(found[0])
+        self._file_list = FileList(self._paths, (), options.carriers(found))
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> tuple[str, bytes]:
+        path = self._paths[index]
+        return files.shown(path), files.read(path)
+
+    def __getitems__(self, indices: list[int]) -> list[tuple[str, bytes]]:
+        # torch's DataLoader calls this even if a user's subclass has its own `__getitem__`.
+        if type(self).__getitem__ is not Files.__getitem__:
+            return [self[index] for index in indices]
+        return super().__getitems__(indices)
+
+    def _read(self, indices: list[int]) -> list[tuple[str, bytes]]:
+        return overlap.gathered(self.__getitem__, indices, self._place(indices[0]))
+
+    def _place(self, index: int) -> str:
+        return path if files.is_url(path := self._paths[index]) else self._folder
+
+    def _file_and_row(self, index: int) -> tuple[str, int]:
+        return self._locate(index), index
+
+    def _locate(self, index: int) -> str:
+        return files.shown(self._paths[index])
+
+
+def _listed(names: list[str]) -> Iterator[str]:
+    """A look for each of a million files would take hours on a slow mount."""
+    for name in names:
+        if _PATTERN_SIGN.search(name):
+            yield from files.expand("Files", name)
+        else:
+            yield files.located("Files", name)

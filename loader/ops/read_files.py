@@ -1,0 +1,112 @@
+"""`read_files`: the bytes of the file that each element names."""
+
+import contextlib
+import os
+from functools import partial
+from typing import Any
+
+from feedline.errors import ArgumentError, OutageError
+from feedline.graph.calls import call_each, call_whole
+from feedline.graph.contexts import TaskContext
+from feedline.graph.failure import Failure
+from feedline.graph.node import Node, OneToOne
+from feedline.graph.random_keys import Indices
+from feedline.graph.rows import Rows
+from feedline.ops.batch import samples_at_once
+from feedline.ops.maps import Columns
+from feedline.ops.sources import FileList
+from feedline.storage import files, options, overlap
+
+# By path: the file's bytes, or why they can't be had.
+_Contents = dict[str, bytes | Exception]
+
+
+class ReadFiles(OneToOne):
+    """Reads the files of all its elements together, and then deals with each element in turn."""
+
+    name = "read_files"
+
+    def __init__(
+        self, source: Node, columns: Columns | None, storage_options: files.StorageOptions
+    ) -> None:
+        super().__init__(source)
+        if columns and columns.are_several:
+            raise ArgumentError("read_files takes one input_col. Call it once for each field.")
+        self._columns = columns
+        self._label = options.labelled(self.name, ["://"], storage_options)[0].removesuffix("://")
+        # In this form the options reach the workers, and their secrets stay out of the fingerprint.
+        self._stores = FileList((), (), options.carriers([self._label]))
+        self._follows_decoder = bool(samples_at_once(source))
+
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        """The paths are made now, and kept so that the user's functions are called only once."""
+        if self._follows_decoder:  # all of the batch's decoded images would be held
+            self.input.read_ahead(context, index, pass_key)
+            return
+        key = self, context.epoch.number, pass_key, index.tobytes()
+        (rows,) = overlap.keep(key, lambda: [self.input.read(context, index, pass_key)])
+        paths = self._paths(rows)
+        overlap.begin((self, *paths), partial(self._fetch, paths), self._place(paths))
+
+    def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
+        key = self, context.epoch.number, pass_key, index.tobytes()
+        (rows,) = overlap.taken(key, lambda: [self.input.read(context, index, pass_key)])
+        rows = self.apply(context, rows)
+        return context.mend(context, self, rows, index, pass_key) if context.mend else rows
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        paths, contents = self._paths(rows), _Contents()
+
+        def fetch() -> None:
+            found = overlap.taken((self, *paths), partial(self._fetch, paths))
+            contents.update((p, c) for p, c in zip(paths, found, strict=True) if c is not None)
+
+        if paths:
+            call_whole(context, self, fetch, rows.keys)
+        return rows.with_values(call_each(context, self, partial(self._filled, contents), rows))
+
+    def _filled(self, contents: _Contents, element: Any) -> Any:
+        path = self._path(element)
+        content = contents[path] if path in contents else files.read(path)
+        if isinstance(content, Exception):
+            raise content
+        if self._columns:
+            return self._columns.put(element, content)
+        return files.shown(path), content
+
+    def _path(self, element: Any) -> str:
+        named = self._columns.pick(element)[0] if self._columns else element
+        if not isinstance(named, str | os.PathLike):
+            raise TypeError(
+                f"it needs a path or URL, not a {type(named).__name__}. Put it before batch, and "
+                "name the field that holds the path with input_col."
+            )
+        path = os.fsdecode(named).removeprefix("file://")
+        return self._label + path if files.is_url(path) else os.path.expanduser(path)
+
+    def _paths(self, rows: Rows) -> list[str]:
+        """Each once. An element without a path fails when its turn comes."""
+        paths = dict[str, None]()
+        for element in rows.values:
+            if type(element) is not Failure:
+                with contextlib.suppress(Exception):
+                    paths[self._path(element)] = None
+        return list(paths)
+
+    def _place(self, paths: list[str]) -> str:
+        """Local paths may lie in any number of folders, so they are timed together."""
+        return next(filter(files.is_url, paths), self.name)
+
+    def _fetch(self, paths: list[str]) -> list[bytes | Exception | None]:
+        """No read begins after an outage, since each would wait out its own retries."""
+        is_down = False
+
+        def attempt(path: str) -> bytes | Exception | None:
+            nonlocal is_down
+            try:
+                return None if is_down else files.read(path)
+            except Exception as error:
+                is_down |= isinstance(error, OutageError)
+                return error
+
+        return overlap.gathered(attempt, paths, self._place(paths))

@@ -1,0 +1,222 @@
+"""Reads that wait are made side by side, and ahead of their turn. Others get no threads."""
+
+import contextlib
+import io
+import random
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+
+import pytest
+import remote_stores
+from every_format import source_at, with_every_format
+from PIL import Image
+from remote_stores import serving_folder
+from support import frozen
+
+import feedline as fl
+from feedline import datasets, vision
+from feedline.storage import overlap, threads
+
+COUNT = 96
+# By folder, what is called before a file in it is opened. An audit hook can't be removed.
+_before_open = {}
+
+
+def _audit(event, arguments):
+    if _before_open and event == "open" and isinstance(path := arguments[0], str):
+        for folder, before in list(_before_open.items()):
+            if path.startswith(folder):
+                before(path)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _hook():
+    sys.addaudithook(_audit)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_known(monkeypatch):
+    overlap._pace_of.cache_clear()
+    monkeypatch.setattr(overlap, "_WAITS_BETWEEN_PROBES", 10**6)
+    yield
+    overlap._pace_of.cache_clear()
+
+
+@contextlib.contextmanager
+def mount(folder, before=lambda path: time.sleep(0.003)):
+    """Gives the path and the thread of each opening."""
+    opened = []
+
+    def noted(path):
+        opened.append((path, threading.current_thread()))
+        before(path)
+
+    _before_open[str(folder)] = noted
+    try:
+        yield opened
+    finally:
+        _before_open.clear()
+
+
+@pytest.fixture
+def paths(tmp_path):
+    (tmp_path / "a").mkdir()
+    paths = [tmp_path / "a" / f"{n:03}.png" for n in range(COUNT)]
+    for number, path in enumerate(paths):
+        Image.new("RGB", (4, 4), (number, 0, 0)).save(file := io.BytesIO(), "PNG")
+        path.write_bytes(file.getvalue())
+    return list(map(str, paths))
+
+
+def decoded(pipe, column=None):
+    return pipe.map(vision.Decode(), column)
+
+
+PIPES = {
+    "folder": lambda root, _: decoded(datasets.ImageFolder(root).shuffle()),
+    "sliced": lambda root, _: decoded(datasets.ImageFolder(root)).skip(3).take(80).repeat(2),
+    "concat": lambda root, _: decoded((one := datasets.ImageFolder(root)).take(9).concat(one)),
+    "mix": lambda root, paths: decoded(
+        fl.mix({"a": datasets.ImageFolder(root), "b": datasets.ImageList(paths)}, {"a": 1, "b": 2})
+    ),
+    "zip": lambda root, _: decoded(datasets.ImageFolder(root)).zip(fl.source(range(COUNT))),
+    "Files": lambda _, paths: decoded(datasets.Files(paths).sharding_filter(), 1),
+    "read_files": lambda _, paths: decoded(fl.source(paths).map(str).shuffle().read_files(), 1),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PIPES)
+def test_all_of_a_batchs_reads_are_under_way_at_once(tmp_path, paths, name):
+    pipe = PIPES[name](tmp_path, paths).take(64).batch(64)
+    expected = frozen(list(pipe))
+    with mount(tmp_path):
+        assert frozen(list(pipe)) == expected
+    together = threading.Barrier(64, timeout=20)
+    with mount(tmp_path, lambda _: together.wait()) as opened:
+        assert frozen(list(pipe)) == expected
+    assert len(opened) == 64
+
+
+@pytest.mark.parametrize("name", ["folder", "Files", "read_files"])
+def test_fast_files_get_no_thread(tmp_path, paths, monkeypatch, name):
+    monkeypatch.setattr(overlap, "_LEAST_WAIT", 5)  # for a loaded machine
+    monkeypatch.setattr(threads, "started", None)
+    with mount(tmp_path, id) as opened:
+        assert len(list(PIPES[name](tmp_path, paths).batch(48))) == 2
+    assert len(opened) == COUNT
+
+
+def test_one_wait_is_chance_and_files_may_become_fast_again(monkeypatch):
+    monkeypatch.setattr(overlap, "_WAITS_BETWEEN_PROBES", 100)
+    pace = overlap.Pace()
+    for waited in [0.005, *[0] * 20] * 3:
+        pace.note(waited, 0)
+        assert not pace.is_slow
+    for waited in (0.03, 0, 0, 0.03):
+        pace.note(waited, 0)
+    assert pace.is_slow
+    assert [pace.wants_timing(now) for now in (2.9, 3.1)] == [False, True]
+    pace.note(0.03, 3.1)
+    assert not pace.wants_timing(6)
+    pace.note(0, 7)
+    assert not pace.is_slow
+
+
+def test_neither_work_nor_a_busy_cpu_is_waiting():
+    then = overlap._Clocks(0, 0, 0, 0)
+    assert overlap._Clocks(3, 1, 1, 0).waited_since(then) == 2
+    assert overlap._Clocks(3, 3, 1, 0).waited_since(then) == 0
+    assert overlap._Clocks(3, 1, 0, 1).waited_since(then) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["RecordIO", "ImageRecord", "Tokens", "MDS", "TextLines"])
+def test_records_on_a_slow_mount_are_read_in_threads(tmp_path, name):
+    pipe = source_at(with_every_format(tmp_path), name).select([1, 0] * 16).batch(8)
+    expected = frozen(list(pipe))
+    with mount(tmp_path) as opened:
+        assert [frozen(list(pipe)) for _ in range(4)] == [expected] * 4
+    assert {thread for _, thread in opened} - {threading.current_thread()}
+
+
+def test_paths_are_made_once_and_with_the_same_draws(tmp_path, paths):
+    def pipe_to(last):
+        return last(fl.source(range(64)).map(lambda _: random.choice(paths))).batch(64)
+
+    def opened(path):
+        with open(path, "rb") as file:
+            return path, file.read()
+
+    expected = frozen(list(pipe_to(lambda pipe: decoded(pipe.map(opened), 1))))
+    with mount(tmp_path):
+        for _ in range(2):
+            assert frozen(list(pipe_to(lambda pipe: decoded(pipe.read_files(), 1)))) == expected
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("make", [datasets.Files, lambda paths: fl.source(paths).read_files()])
+def test_a_missing_file_is_a_named_bad_sample(tmp_path, paths, make, workers):
+    paths[70] = str(tmp_path / "gone.png")
+    pipe = decoded(make(paths), 1).batch(48)
+    with mount(tmp_path), fl.Loader(pipe, workers=workers, on_error="skip") as loader:
+        names = [path for batch in loader for path, _ in batch]
+        (error,) = loader.errors
+    assert names == paths[:70] + paths[71:]
+    assert error.index == 70
+    assert "gone.png" in error.message
+
+
+def test_files_takes_patterns_and_feeds_decode(tmp_path, paths):
+    found = list(datasets.Files([tmp_path / "a/00{1,2}.png", paths[0]]).decode())
+    reds = [(path, round(255 * image[0, 0, 0])) for path, image in found]
+    assert reds == [(paths[n], n) for n in (1, 2, 0)]
+    assert len(datasets.Files(tmp_path / "*/*.png")) == COUNT
+    with pytest.raises(fl.DataError, match="is a folder"):
+        datasets.Files(tmp_path)
+    with pytest.raises(fl.ArgumentError, match="at least one"):
+        datasets.Files([])
+
+
+def test_read_files_fills_a_column_of_a_stream(tmp_path):
+    (path := tmp_path / "one").write_bytes(b"1")
+    rows = fl.source(lambda: iter([{"path": path}] * 2))
+    assert list(rows.read_files("path")) == [{"path": b"1"}] * 2
+    assert list(rows.read_files("path", "data")) == [{"path": path, "data": b"1"}] * 2
+    with pytest.raises(fl.SampleError, match="input_col"):
+        list(rows.read_files())
+    with pytest.raises(fl.ArgumentError, match="one input_col"):
+        rows.read_files(["a", "b"])
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "make", [datasets.Files, lambda urls, **given: fl.source(urls).read_files(**given)]
+)
+def test_urls_are_retried_and_cached_and_show_no_secret(tmp_path, monkeypatch, make, workers):
+    answer = remote_stores._Handler.do_HEAD
+
+    def checked(handler):
+        is_known = handler.headers["Authorization"] == "Bearer made-up-token"
+        return answer(handler) if is_known else handler.send_error(401)
+
+    monkeypatch.setattr(remote_stores._Handler, "do_HEAD", checked)
+    options = {"headers": {"Authorization": "Bearer made-up-token"}}
+    with serving_folder(tmp_path / "web") as web:
+        urls = [web.write(f"{n}.bin", bytes([n])) + "?signature=made-up-sign" for n in range(4)]
+        web.before = lambda *request: 503 if web.requests.count(request) == 1 else None
+        pipe = make(urls, storage_options=options).batch(4)
+        with fl.Loader(pipe, workers=workers, cache_dir=tmp_path / "cache") as loader:
+            (batch,) = loader
+            downloads = Counter(method for method, _ in web.requests)["GET"]
+            assert list(loader) == [batch]
+            shown = repr([batch, loader.state_dict(), loader.stats(), pipe.explain()])
+        assert Counter(method for method, _ in web.requests)["GET"] == downloads
+        assert [data for _, data in batch] == [bytes([n]) for n in range(4)]
+        with pytest.raises(fl.SampleError, match=r"no\.bin") as caught:
+            list(make([urls[0].replace("0.bin", "no.bin")], storage_options=options))
+    shown += "".join(traceback.format_exception(caught.value)[-1:])
+    assert "made-up" not in shown
