@@ -72,6 +72,14 @@ class Merge(Combine):
     def _read_input(self, context: TaskContext, number: int, index: Indices, pass_key: int) -> Rows:
         return self.inputs[number].read(context, index, pass_key)
 
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        inputs, inner = context.epoch.table(self.routing)(index)
+        for number in np.unique(inputs).tolist():
+            self._input_ahead(context, number, inner[inputs == number], pass_key)
+
+    def _input_ahead(self, context: TaskContext, number: int, index: Indices, key: int) -> None:
+        self.inputs[number].read_ahead(context, index, key)
+
     @abstractmethod
     def routing(self, epoch: EpochContext) -> Routing: ...
 

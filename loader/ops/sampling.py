@@ -103,6 +103,9 @@ class Reorder(IndexOp):
         # An element that is chosen twice gets different draws from later operations.
         return rows.with_keys(random_keys.position_keys(index, pass_key))
 
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        self.input.read_ahead(context, self.chosen(context.epoch, index, pass_key), pass_key)
+
     def reads_once(self, source: Node) -> bool:
         return not self.random_access
 

@@ -60,6 +60,9 @@ class ShardingFilter(IndexOp):
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         return self.input.read(context, self._chosen(context.epoch, index), pass_key)
 
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        self.input.read_ahead(context, self._chosen(context.epoch, index), pass_key)
+
     def _chosen(self, epoch: EpochContext, rounds: Indices) -> Indices:
         rank, ranks = epoch.settings.rank, epoch.settings.world_size
         if not self._rotates:

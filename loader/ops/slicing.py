@@ -62,6 +62,9 @@ class Take(_Slice):
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         return self.input.read(context, index, pass_key)
 
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        self.input.read_ahead(context, index, pass_key)
+
     def stream(self, state: SequenceState) -> Stream:
         yield from state.relay(state.input(), self.count)
 
@@ -74,6 +77,9 @@ class Skip(_Slice):
 
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         return self.input.read(context, index + self.count, pass_key)
+
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        self.input.read_ahead(context, index + self.count, pass_key)
 
     def input_counts(self, epoch: EpochContext, count: int) -> list[int]:
         return [count and count + self.count]
@@ -114,6 +120,9 @@ class Repeat(Counting):
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         return read_passes(context, self.input, index, pass_key)
 
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        read_passes_ahead(context, self.input, index, pass_key)
+
     def reads_once(self, source: Node) -> bool:
         return source.endless
 
@@ -129,6 +138,14 @@ class Repeat(Counting):
             if state.count == counters.get("before", 0):
                 raise empty_pass()
             counters["before"] = state.count
+
+
+def read_passes_ahead(context: TaskContext, node: Node, index: Indices, pass_key: int) -> None:
+    """Announce what `read_passes` will ask for, unless a remix has made the passes unequal."""
+    if not growths(context.epoch.graph, context.epoch.settings):
+        passes, index = np.divmod(index, context.epoch.length(node))
+        for number in np.unique(passes).tolist():
+            node.read_ahead(context, index[passes == number], derive(pass_key, number))
 
 
 def read_passes(context: TaskContext, node: Node, index: Indices, pass_key: int) -> Rows:

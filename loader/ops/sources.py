@@ -88,6 +88,10 @@ class FromFiles(ABC):
     def _without_blank_lines(self) -> "FromFiles | None":
         return None
 
+    def _read_ahead(self, indices: list[int]) -> None:
+        """`__getitems__` will soon be given these."""
+        return
+
     def _check_for_zip(self) -> None:
         """Raises if the samples don't line up with the lines of the files."""
         return
@@ -209,6 +213,10 @@ class Source(Node):
 
     def size(self, epoch: EpochContext) -> int:
         return earlier_length(epoch, self) or self._length
+
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        if self._reads_many and isinstance(self._data, FromFiles):
+            self._data._read_ahead(index.tolist())
 
     def origin_at(self, index: int, detail: int) -> tuple[str | None, int]:
         data = self._data

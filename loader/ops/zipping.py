@@ -97,6 +97,10 @@ class Zip(Combine):
         parts = [node.read(context, index, pass_key) for node in self.inputs]
         return self._tuples(parts, index, pass_key)
 
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        for node in () if self._batched else self.inputs:
+            node.read_ahead(context, index, pass_key)
+
     def _read_batches(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         parts, lost = list[Rows](), list[Failure]()
         for number, node in enumerate(self.inputs):

@@ -25,6 +25,7 @@ from feedline.ops import (
     iterables,
     map_each,
     maps,
+    read_files,
     sampling,
     sharding,
     size_batches,
@@ -299,6 +300,20 @@ class Pipe:
         cycle_length = arguments.integer("interleave: cycle_length", cycle_length, 1)
         block_length = arguments.integer("interleave: block_length", block_length, 1)
         return Pipe(combining.Interleave(self._node, fn, cycle_length, block_length))
+
+    def read_files(
+        self,
+        input_col: Any = None,
+        output_col: Any = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Pipe":
+        """Replace each path or URL by `(path, bytes)`. Reads that wait are made side by side.
+
+        With `input_col` that field holds the path, and the bytes replace it or go to `output_col`.
+        """
+        columns = _columns("read_files", input_col, output_col)
+        return Pipe(read_files.ReadFiles(self._node, columns, storage_options))
 
     def decode(
         self,

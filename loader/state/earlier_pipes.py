@@ -13,7 +13,7 @@ from feedline.ops.maps import Map
 from feedline.ops.packing.pack import Pack
 
 # The operations that a remix can add and remove. A state doesn't know their functions.
-MAPS = frozenset({"map", "random_map", "map_each", "decode", "collate"})
+MAPS = frozenset({"map", "random_map", "map_each", "decode", "read_files", "collate"})
 STATELESS = MAPS | {"filter"}
 _MOST_READINGS = 8
 

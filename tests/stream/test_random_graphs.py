@@ -68,7 +68,8 @@ def test_the_graphs_use_every_operation():
         if "dataframe" not in name and "register_datapipe" not in method.__qualname__
     }
     used = set().union(*(built(seed)[2].used for seed in range(80)))
-    assert used == set(OPERATIONS) >= built_in - {"routed_decode"}
+    # The builder's `decode` begins with `read_files`.
+    assert used == set(OPERATIONS) >= built_in - {"routed_decode", "read_files"}
 
 
 @pytest.mark.parametrize("seed", [*SEEDS[:39], *one_quick(SEEDS[39:] or SEEDS[:1])])

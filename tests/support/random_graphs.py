@@ -5,6 +5,7 @@ Every function works on a digest of its element, so any operation may follow any
 
 import contextlib
 import itertools
+import os
 import random
 import re
 import sys
@@ -329,7 +330,9 @@ class Builder:
         return case.then(pipe, lambda xs: map(digest, xs))
 
     def op_decode(self, case):
-        files = case.map(lambda x: ("label.cls", b"%d" % digest(x)))
+        named = case.map(lambda x: (digest(x), os.devnull))
+        read = named.then(named.pipe.read_files(1), lambda xs: [(x, b"") for x, _ in xs])
+        files = read.map(lambda pair: ("label.cls", b"%d" % pair[0] + pair[1]))
         return files.then(files.pipe.decode(), lambda xs: [(name, int(b)) for name, b in xs])
 
     def op_filter(self, case):

@@ -22,7 +22,7 @@ from feedline.ops.maps import Annotate
 from feedline.ops.mixing.schedules import PhasedSchedule, SizeSchedule, Weights, named_weights
 from feedline.ops.sampling import checked_weights
 from feedline.ops.sizes import size_of
-from feedline.ops.slicing import read_passes
+from feedline.ops.slicing import read_passes, read_passes_ahead
 
 Stop = Literal["first", "all", "never"]
 
@@ -179,6 +179,11 @@ class Mix(Merge):
         with context.seeding(None):
             own_key = derive(pass_key, self.name_keys[number])
             return read_passes(context, self.inputs[number], index, own_key)
+
+    def _input_ahead(self, context: TaskContext, number: int, index: Indices, key: int) -> None:
+        own_key = derive(key, self.name_keys[number]) if self.input_names else key
+        with context.seeding(None if self.input_names else context.batch_key):
+            read_passes_ahead(context, self.inputs[number], index, own_key)
 
     def first_pass_keys(self, pass_key: int) -> dict[int, int]:
         shares, keys = self.weights[0][1], dict(zip(self.labels, self.name_keys, strict=True))
