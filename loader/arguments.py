@@ -6,6 +6,7 @@
 import ast
 import contextlib
 import difflib
+import functools
 import inspect
 import numbers
 import os
@@ -49,7 +50,35 @@ def optional_integer(name: str, value: Any, minimum: int | None = 0) -> int | No
     return None if value is None else integer(name, value, minimum)
 
 
-def function(name: str, value: T) -> T:
+def _is_defined_as(is_kind: Callable[[Any], bool], value: Any) -> bool:
+    while isinstance(value, functools.partial):
+        value = value.func
+    return callable(value) and (is_kind(value) or is_kind(type(value).__call__))
+
+
+def is_async(value: Any) -> bool:
+    """Whether it is an `async def`, or an object whose `__call__` is one."""
+    return _is_defined_as(inspect.iscoroutinefunction, value)
+
+
+def is_async_at_all(value: Any) -> bool:
+    """Async generators too."""
+    return is_async(value) or _is_defined_as(inspect.isasyncgenfunction, value)
+
+
+def refuse_async(name: str, value: Any, is_awaited: bool = False) -> None:
+    is_generator = _is_defined_as(inspect.isasyncgenfunction, value)
+    if is_generator or (not is_awaited and is_async(value)):
+        raise ArgumentError(
+            f"{name} is an async {'generator' if is_generator else 'def'}, which would never be "
+            "awaited here. Do the waiting in an async def that returns its result, for map, "
+            "filter, map_each or random_map (without batched=True), and pass a plain "
+            "function here."
+        )
+
+
+def function(name: str, value: T, is_awaited: bool = False) -> T:
+    refuse_async(name, value, is_awaited)
     if not callable(value):
         raise ArgumentError(
             f"{name} must be a function, not {reprlib.repr(value)}. "

@@ -38,6 +38,8 @@ class TaskResources:
     # The number of the worker within its job process.
     worker: int = 0
     seconds: dict[int, float] = field(default_factory=dict)
+    # By operation, how often its concurrent calls drew random numbers and had to be made again.
+    spoilt_rounds: dict[int, int] = field(default_factory=dict)
 
     def charge(self, operation: int, began: float) -> None:
         """Count the time since `began`, by `time.perf_counter`, as this operation's."""

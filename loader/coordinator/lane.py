@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from feedline.protocol import messages
 from feedline.protocol.messages import Frame, KnownCrash, Request, WorkerExited
+from feedline.protocol.task_sizes import overlapping_size
 
 # What may be under way or waiting for the client. Every worker may have two parts, however large.
 BUDGET_BYTES = 96 << 20
@@ -172,6 +173,9 @@ class LaneState:
         self._positions: dict[tuple[int, int], int] = {}
         self._positions_ahead = self._positions_in_client = 0
         self._deaths: Counter[tuple[int, int]] = Counter()
+        # With concurrent calls: twice what a worker last did of a task. What it leaves undone, as
+        # before a long expansion, may have been read in vain.
+        self._reach = request.fewest
 
     def add(self, work: WorkRange) -> None:
         if work.start < work.stop:
@@ -190,7 +194,13 @@ class LaneState:
         bytes_each = max(self.cost.bytes_each, 1)
         ahead = self.request.prefetch or int(BUDGET_BYTES / bytes_each)
         room = ahead // (FEWEST_PARTS_A_WORKER * workers)
-        return max(min(self.cost.task_size, room, int(self.part_bytes(workers) / bytes_each)), 1)
+        fitting = min(room, int(self.part_bytes(workers) / bytes_each))
+        size = max(min(self.cost.task_size, fitting), 1)
+        if (fewest := self.request.fewest) <= 1:
+            return size
+        # The calls in flight take their memory whatever the budget is. Only `prefetch` forbids it.
+        most = min(max(fitting, 0 if self.request.prefetch else fewest), self._reach)
+        return max(overlapping_size(fewest, most, self.cost.seconds_each), size)
 
     def requests_ahead(self, workers: int) -> int:
         """How many requests of `task_size` the client should keep in the lane."""
@@ -248,6 +258,8 @@ class LaneState:
         """Charge what the part really weighs, and queue what the worker left."""
         if _order(work) in self._charges:
             self._charge(_order(work), size)
+        reach = 2 * max(position - work.start, 1)
+        self._reach = reach if position < work.stop else max(reach, self._reach)
         if skip:
             self.add(replace(work, start=position, skip=skip, stop=position + 1, holder=worker))
             position += 1
@@ -269,11 +281,15 @@ class LaneState:
     def blame(self, death: WorkerExited) -> bool:
         """Count a worker's death against the call that it was in.
 
-        True if this death is the one that makes the call a known crash.
+        True if this death is the one that makes the call a known crash, or a suspect.
         """
         call = death.site, death.key
         if any(known[:2] == call for known in self.fatal):
             return False
+        if death.site & messages.OVERLAPPED:
+            # Any call in flight may be the culprit. Workers now make those calls one by one.
+            self.fatal.append((*call, "", ""))
+            return True
         self._deaths[call] += 1
         if self._deaths[call] < (FATAL_TIMEOUTS if death.was_stuck else FATAL_DEATHS):
             return False

@@ -4,21 +4,43 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from feedline import lazy
+from feedline import arguments, lazy
 from feedline.errors import ArgumentError
+from feedline.graph.concurrency import concurrency_of, refuse_concurrency
 from feedline.ops.iterables import IterableSource, stream_of
-from feedline.ops.sources import Source, has_random_access, source_node
+from feedline.ops.sources import FromFiles, Source, has_random_access, source_node
+from feedline.pipes.dataset import Dataset
 from feedline.pipes.pipe import Pipe
 
 
-def source(data: Any) -> Pipe:
+def source(data: Any, *, concurrency: int | None = None) -> Pipe:
     """A pipe over anything with `__len__` and `__getitem__`, or else over an iterable.
 
     A tuple or dict of equally long arrays is read row by row, and so is a pyarrow or Polars table.
     `__getitems__(indices)` is used where there is one. An iterable, or a function that returns one,
     is opened again for each epoch, rank, retry and resume. If it has `set_epoch`, that is called
     first.
+
+    With `concurrency`, each worker has up to so many calls of `__getitem__` in flight, in threads.
+    An `async def __getitem__` runs on an event loop, by default 64 at a time.
     """
+    pipe = _source(data, concurrency)
+    if concurrency is None:
+        return pipe
+    node = pipe._node
+    is_users = isinstance(node, Source) and node.user_code and not isinstance(data, FromFiles)
+    if is_users and isinstance(data, Dataset):
+        return Pipe(Source(data, concurrency=concurrency))
+    if not is_users or concurrency_of(node) != concurrency:
+        why = (
+            f"to a {type(data).__name__}, only to a __getitem__ of your own. Make a source of what "
+            "is to be read, such as paths, and read them with .map(read, concurrency=n)."
+        )
+        refuse_concurrency("source", concurrency, why)
+    return pipe
+
+
+def _source(data: Any, concurrency: int | None) -> Pipe:
     if isinstance(data, Pipe):
         return data
     if (table := _arrow_table(data)) is not None:
@@ -26,7 +48,14 @@ def source(data: Any) -> Pipe:
 
         return Pipe(Source(TableRows(table), type(data).__name__))
     if has_random_access(data):
-        return Pipe(source_node(data))
+        return Pipe(source_node(data, concurrency))
+    is_async_only = hasattr(type(data), "__aiter__") and not isinstance(data, Iterable)
+    if is_async_only or (not isinstance(data, Iterable) and arguments.is_async_at_all(data)):
+        raise ArgumentError(
+            "source: an async iterable or function would never be awaited. Give the data __len__ "
+            "and an async def __getitem__, or make a source of keys and map an async def over them."
+        )
+    arguments.refuse_async("source: __iter__", getattr(type(data), "__iter__", None))
     if not isinstance(data, Iterable) and not callable(data):
         raise ArgumentError(
             "source needs an object with __len__ and __getitem__, an iterable, or a function that "

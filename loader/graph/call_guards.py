@@ -249,6 +249,15 @@ class CallGuard:
         """Erasing a random patch adds up only if it is another patch the next time."""
         return bool(self._suspects) and self._can_undo(self._suspects)
 
+    @property
+    def undoes_writes(self) -> bool:
+        """Whether the code writes to its data, so that each call must end before the next."""
+        return bool(self._suspects or self._undone or self._undone_in_part)
+
+    def shows_one_buffer(self, first: Any, second: Any) -> bool:
+        """Whether two calls that ran together may have filled the same memory."""
+        return self._may_write and share_memory(first, second)
+
     def back_up(self, room: int) -> int:
         """Returns the bytes that it took."""
         if not self._may_write:

@@ -13,11 +13,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice, repeat
+from types import CoroutineType
 from typing import Any, TypeVar
 
 from feedline.columns.deferred import running
 from feedline.columns.values import weigh
 from feedline.errors import BatchError, OutageError
+from feedline.graph import overlap, strands
+from feedline.graph.concurrency import MayOverlap
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
@@ -26,7 +29,7 @@ from feedline.graph.random_keys import Keys, derive
 from feedline.graph.rows import Rows
 from feedline.graph.user_context import producing
 from feedline.protocol import slots
-from feedline.protocol.messages import NOWHERE
+from feedline.protocol.messages import NOWHERE, OVERLAPPED, Task
 from feedline.workers.job import CALLS, KEY, SITE
 from feedline.workers.variables import UnsentError
 
@@ -37,6 +40,10 @@ USER_ERRORS = (Exception, SystemExit)
 # Measuring a result's size costs more than a cheap function does, so only one result in this many
 # is measured.
 _WEIGHED_EVERY = 16
+_NEVER_AWAITED = (
+    "it returned a coroutine, which nothing would await. Make it an async def that awaits that, "
+    "for map, filter, map_each, random_map or a source's __getitem__."
+)
 
 
 class RedoTask(Exception):
@@ -68,6 +75,11 @@ def call_each(
     call_marker = context.resources.call_marker
     is_watched = bool(fatal or context.epoch.settings.timeout)
     guard = context.runtime.guards.of(node)
+    if isinstance(node, MayOverlap) and (node.concurrency > 1 or node.is_async):
+        arguments = list(rows.values if arguments is None else arguments)
+        pairs = zip(rows.keys.tolist(), arguments, strict=True)
+        wanted = [pair for pair in pairs if type(pair[1]) is not Failure and pair[0] not in fatal]
+        function = _overlapped(context, node, function, wanted)
 
     def loop(seed_each: bool) -> list[Any]:
         results: list[Any] = []
@@ -106,10 +118,41 @@ def call_each(
                 context.count_bytes(node, weigh(results[-1]) * until_weighing)
         if guard and not guard.end():
             raise RedoTask
+        if results and type(results[0]) is CoroutineType:
+            return _refuse_coroutines(context, node, rows, results)
         return results
 
     with slots.writing_to(context.writer_for(node)):
         return seeded(context, node, rows.keys, loop)
+
+
+def _overlapped(
+    context: TaskContext, node: Node, function: Callable[[Any], Any], calls: list[tuple[int, Any]]
+) -> Callable[[Any], Any]:
+    """What stands for the function in these calls, most of which have been made by then."""
+    one_call = function
+    if isinstance(node, MayOverlap) and node.is_async:
+        from feedline.graph import event_loop  # asyncio takes long to import
+
+        one_call = partial(event_loop.awaited, function)
+    if not calls or not overlap.overlaps_in_task(context, node):
+        return one_call
+    ahead = overlap.MadeAhead(context, function, calls)
+    overlap.make_ahead(context, node, _site(context, node, whole=False), ahead)
+    # An earlier step's results may have shown meanwhile that the function writes to its data.
+    if not ahead.is_good or not overlap.overlaps(context.runtime, node):
+        raise RedoTask
+    return partial(ahead.outcome, one_call)
+
+
+def _refuse_coroutines(
+    context: TaskContext, node: Node, rows: Rows, results: list[Any]
+) -> list[Failure]:
+    for result in results:
+        if type(result) is CoroutineType:
+            result.close()
+    bad = Failure.at(context.epoch.graph.codes, rows.origins[0], node.label, _NEVER_AWAITED)
+    return [replace(bad, can_skip=False)] * len(results)
 
 
 def call_whole(
@@ -181,6 +224,11 @@ def fatal_calls(
     return {key: (why, stack) for at, key, why, stack in fatal if at == _site(context, node, whole)}
 
 
+def has_fatal_calls(task: Task) -> bool:
+    """Whether any call is known to kill a worker, and isn't merely a suspect."""
+    return any(not site & OVERLAPPED for site, *_ in task.fatal)
+
+
 def _site(context: TaskContext, node: Node, whole: bool) -> int:
     return 1 + 2 * context.epoch.graph.numbers[node] + whole
 
@@ -189,6 +237,9 @@ def seeded(
     context: TaskContext, node: Node, keys: Keys, work: Callable[[bool], T], whole: bool = False
 ) -> T:
     """Do `work(seed_each)` so that its draws don't depend on how the epoch was cut into tasks."""
+    if strand := strands.current.get():
+        result: T = strand.ask(partial(seeded, context, node, keys, work, whole))
+        return result
     call_marker = context.resources.call_marker
     call_marker[CALLS] += 1
     number = context.epoch.graph.numbers[node]

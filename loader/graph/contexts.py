@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -91,6 +92,10 @@ class Runtime:
         self.stores: dict[Node, Store] = {}
         # The nodes that this process has seen drawing from the global generators.
         self.drawing: set[Node] = set()
+        # Those whose calls it makes one at a time in spite of `concurrency`, and how well making
+        # them together has gone (`graph/overlap.py`).
+        self.serial: set[Node] = set()
+        self.good_rounds = Counter[Node]()
         self.guards = CallGuards(graph)
 
     def open_stores(self) -> None:
@@ -185,6 +190,12 @@ class TaskContext:
     def at_epoch(self, number: int) -> "TaskContext":
         other, epoch = copy.copy(self), self.epoch
         other.epoch = EpochContext(epoch.graph, epoch.settings, number, epoch.shortcuts)
+        return other
+
+    def for_strand(self) -> "TaskContext":
+        """For a step or position that is under way together with others."""
+        other = copy.copy(self)
+        other.tolerated, other.forked = [], {}
         return other
 
     def writer_for(self, node: Node) -> SlotWriter | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -15,6 +16,8 @@ from feedline.graph.node import Node
 T = TypeVar("T")
 
 _current: ContextVar[TaskContext | None] = ContextVar("task", default=None)
+# By process and `per_worker` function: concurrent calls wait while the first opens the handle.
+_opening: "dict[tuple[int, int], threading.RLock]" = {}
 
 
 class Context(NamedTuple):
@@ -64,7 +67,10 @@ class _PerWorker(Generic[T]):
 
     def __call__(self) -> T:
         if (pid := os.getpid()) not in self._by_process:
-            self._by_process[pid] = self._open()
+            with _opening.setdefault((pid, id(self)), threading.RLock()):
+                if pid not in self._by_process:
+                    self._by_process[pid] = self._open()
+            _opening.pop((pid, id(self)), None)
         return self._by_process[pid]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from feedline.columns.deferred import deferred, evaluated
 from feedline.columns.kinds import are_arrays, map_columns, unstack
 from feedline.columns.values import is_tensor
 from feedline.graph.calls import call_each
+from feedline.graph.concurrency import MayOverlap, then
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Expansion, Node, Selection, function_name, shared_origin
@@ -21,12 +22,15 @@ from feedline.ops.batch import Batch, Grouping
 from feedline.ops.maps import Columns
 
 
-class Filter(Selection):
+class Filter(Selection, MayOverlap):
     name = "filter"
 
-    def __init__(self, source: Node, function: Any, columns: Columns | None) -> None:
+    def __init__(
+        self, source: Node, function: Any, columns: Columns | None, concurrency: int | None = None
+    ) -> None:
         super().__init__(source)
-        self.user_code = (arguments.function("filter: filter_fn", function),)
+        self.user_code = (arguments.function("filter: filter_fn", function, is_awaited=True),)
+        self._set_concurrency(self.name, function, concurrency)
         self._columns = columns
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
@@ -44,9 +48,15 @@ class Filter(Selection):
             return rows.with_columns(map_columns(deferred, columns)).select(kept)
         return rows.with_values(values).select(kept)
 
-    def keeps(self, value: Any) -> bool:
+    def keeps(self, value: Any) -> Any:
         function = self.user_code[0]
         verdict = function(*self._columns.pick(value)) if self._columns else function(value)
+        if type(verdict) is bool:
+            return verdict
+        return then(verdict, self._checked) if self.is_async else self._checked(verdict)
+
+    @staticmethod
+    def _checked(verdict: Any) -> bool:
         if type(verdict) is bool or type(verdict) is np.bool_:
             return bool(verdict)
         is_array = isinstance(verdict, np.ndarray) or is_tensor(verdict)

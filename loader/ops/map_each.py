@@ -18,12 +18,13 @@ from feedline.graph.rows import Rows, join
 from feedline.ops.batch import Batch, Grouping
 from feedline.ops.maps import Call, Map
 from feedline.ops.slicing import Counting
-from feedline.ops.transforming import map_node, taking_arrays
+from feedline.ops.transforming import map_node, refuse_concurrent_transform, taking_arrays
 from feedline.transforms.base import RandomTransform
 
 
-def map_each_node(source: Node, function: Any) -> Node:
+def map_each_node(source: Node, function: Any, concurrency: int | None = None) -> Node:
     function = taking_arrays(function)
+    refuse_concurrent_transform("map_each", function, concurrency)
     if isinstance(function, transforms.Compose):
         for step in function.steps:
             source = map_each_node(source, step)
@@ -34,18 +35,19 @@ def map_each_node(source: Node, function: Any) -> Node:
     ):
         name = function_name(function)
         raise ArgumentError(f"map_each: {name} transforms whole batches. Use .map({name}(...)).")
-    return _before_batch(source, function) or MapEach(source, function)
+    return _before_batch(source, function, concurrency) or MapEach(source, function, concurrency)
 
 
-def _before_batch(node: Node, function: Any) -> Node | None:
+def _before_batch(node: Node, function: Any, concurrency: int | None) -> Node | None:
     """The same as a map before `batch`, where `on_error` has all samples to choose from."""
     if isinstance(node, Counting):
-        return (earlier := _before_batch(node.input, function)) and node.with_inputs(earlier)
+        earlier = _before_batch(node.input, function, concurrency)
+        return earlier and node.with_inputs(earlier)
     if not isinstance(node, Batch):
         return None
     if isinstance(function, transforms.Transform):
         return node.over(map_node(node.input, function, None))
-    return node.over(_MapBeforeBatch(node.input, function))
+    return node.over(_MapBeforeBatch(node.input, function, None, concurrency))
 
 
 class _MapBeforeBatch(Map):
@@ -56,9 +58,10 @@ class MapEach(Call):
     """Calls a function on each member of each list, and applies `on_error` within that list."""
 
     name = "map_each"
+    _awaits = True
 
-    def __init__(self, source: Node, function: Any) -> None:
-        super().__init__(source, function)
+    def __init__(self, source: Node, function: Any, concurrency: int | None = None) -> None:
+        super().__init__(source, function, concurrency)
         self.varies = isinstance(function, RandomTransform)
         self._is_traceable = _keeps_members(source)
 

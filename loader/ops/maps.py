@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from feedline import arguments, batchify, transforms
@@ -10,6 +11,7 @@ from feedline.batchify.packed import call_with_filler
 from feedline.columns.values import like
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
+from feedline.graph.concurrency import MayOverlap, then
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne, function_name
@@ -91,12 +93,16 @@ def _position(sample: Any, column: Any) -> Any:
     return range(len(sample))[column]
 
 
-class Call(OneToOne):
+class Call(OneToOne, MayOverlap):
     """An operation that calls one function."""
 
-    def __init__(self, source: Node, function: Any) -> None:
+    # Whether its function may be an `async def`.
+    _awaits = False
+
+    def __init__(self, source: Node, function: Any, concurrency: int | None = None) -> None:
         super().__init__(source)
-        self.function = arguments.function(f"{self.name}: fn", function)
+        self.function = arguments.function(f"{self.name}: fn", function, self._awaits)
+        self._set_concurrency(self.name, function, concurrency)
         is_known = isinstance(function, transforms.BatchTransform | batchify.BatchifyFunction)
         self.user_code = () if is_known and function.builtin else (function,)
 
@@ -113,6 +119,11 @@ class Call(OneToOne):
             if type(origin) is BatchOrigin and origin.padding
             if isinstance(batch, list) and len(batch) == len(origin.members)
         }
+
+        if padded and self.is_async:
+            from feedline.graph.event_loop import as_task  # asyncio takes long to import
+
+            function = partial(as_task, function)
 
         def call(batch: Any) -> Any:
             if count := padded.get(id(batch)):
@@ -133,9 +144,16 @@ class Call(OneToOne):
 
 class Map(Call):
     name = "map"
+    _awaits = True
 
-    def __init__(self, source: Node, function: Any, columns: Columns | None = None) -> None:
-        super().__init__(source, function)
+    def __init__(
+        self,
+        source: Node,
+        function: Any,
+        columns: Columns | None = None,
+        concurrency: int | None = None,
+    ) -> None:
+        super().__init__(source, function, concurrency)
         self._columns = columns
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
@@ -144,13 +162,17 @@ class Map(Call):
 
     def _call_on_columns(self, sample: Any) -> Any:
         assert self._columns
-        return self._columns.put(sample, self.function(*self._columns.pick(sample)))
+        result = self.function(*self._columns.pick(sample))
+        if self.is_async:
+            return then(result, partial(self._columns.put, sample))
+        return self._columns.put(sample, result)
 
 
 class RandomMap(Call):
     """A map whose function is also given a generator, seeded for that element and epoch."""
 
     name = "random_map"
+    _awaits = True
     varies = True
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:

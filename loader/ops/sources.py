@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline import arguments
 from feedline.columns.deferred import Deferred
 from feedline.columns.kinds import Ragged, leaves, map_columns, unstack
 from feedline.columns.values import is_tensor, safe_copy, weigh
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
+from feedline.graph.concurrency import MayOverlap
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import Node, OpKind
 from feedline.graph.random_keys import Indices, position_keys
@@ -160,7 +162,7 @@ class Sequences(_UserColumns):
         return Sequences, (map_columns(compacted, self._columns), self._length)
 
 
-class Source(Node):
+class Source(Node, MayOverlap):
     """The start of a pipe with random access: it reads samples from the data by index."""
 
     name = "source"
@@ -169,7 +171,7 @@ class Source(Node):
     # The one file that holds all of the data, as messages show it.
     path: str | None = None
 
-    def __init__(self, data: Any, shown_as: str = "") -> None:
+    def __init__(self, data: Any, shown_as: str = "", concurrency: int | None = None) -> None:
         super().__init__()
         self._data, self._shown_as = data, shown_as or type(data).__name__
         self._length = self.index_limit = _length(data)
@@ -178,7 +180,11 @@ class Source(Node):
         self._is_stacked = reader is Stacked.__getitem__
         if not (self._is_stacked or reader is Sequences.__getitem__):
             self.user_code = (data,)
-        self._reads_many = _has_current_getitems(type(data))
+        self._set_concurrency(self.name, reader, concurrency)
+        is_serial = self.concurrency == 1 and not self.is_async
+        self._reads_many = is_serial and _has_current_getitems(type(data))
+        if self._reads_many:
+            arguments.refuse_async("source: __getitems__", data.__getitems__)
         self.files = data._file_list if isinstance(data, FromFiles) else None
 
     @property
@@ -284,7 +290,7 @@ def _are_columns(data: Any) -> bool:
     return has_axes or isinstance(data, list | range | Ragged)
 
 
-def source_node(data: Any) -> Source:
+def source_node(data: Any, concurrency: int | None = None) -> Source:
     """The source over anything with `__getitem__`, and `__len__` or a shape."""
     if isinstance(data, str | bytes) or getattr(data, "ndim", None) == 0:
         raise ArgumentError(
@@ -302,7 +308,7 @@ def source_node(data: Any) -> Source:
         )
     is_plain = type(data) is list or isinstance(data, tuple | dict | range | np.ndarray)
     if not (is_plain or is_tensor(data) or hasattr(data, "iloc") or _is_numeric(data)):
-        return Source(data)
+        return Source(data, concurrency=concurrency)
 
     data = map_columns(lambda each: each.to_numpy() if hasattr(each, "iloc") else each, data)
     columns = leaves(data)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline import batchify, transforms
+from feedline import arguments, batchify, transforms
 from feedline.errors import ArgumentError
+from feedline.graph.concurrency import refuse_concurrency
 from feedline.graph.contexts import TaskContext
 from feedline.graph.node import Node, function_name
 from feedline.graph.rows import Rows
@@ -176,9 +177,22 @@ class _BareV2Map(Map):
         return _on_columns(self._columns, wrapped, sample, wrapped.apply, None)
 
 
-def map_node(source: Node, function: Any, columns: Columns | None) -> Node:
+def refuse_concurrent_transform(operation: str, function: Any, concurrency: int | None) -> None:
+    """Transforms compute, and some of them seed generators that all threads share."""
+    if isinstance(function, BareV2 | transforms.BatchTransform | transforms.Transform):
+        name = function_name(function)
+        for method in ("apply", "apply_batch"):
+            arguments.refuse_async(f"{operation}: {name}.{method}", getattr(function, method, None))
+        remedy = "Do the waiting in a map of a plain function, and give that the concurrency."
+        refuse_concurrency(operation, concurrency, f"to a transform such as {name}. {remedy}")
+
+
+def map_node(
+    source: Node, function: Any, columns: Columns | None, concurrency: int | None = None
+) -> Node:
     """The node for `pipe.map`, which depends on what kind of function it is given."""
     function = taking_arrays(function)
+    refuse_concurrent_transform("map", function, concurrency)
     if isinstance(function, BareV2):
         return _BareV2Map(source, function, columns)
     if isinstance(function, transforms.Compose) and columns is None:
@@ -195,7 +209,7 @@ def map_node(source: Node, function: Any, columns: Columns | None) -> Node:
         node = RandomTransformMap if isinstance(function, RandomTransform) else TransformMap
         return node(source, function, columns)
     if not isinstance(function, transforms.BatchTransform) or columns is not None:
-        return Map(source, function, columns)
+        return Map(source, function, columns, concurrency)
     if not source.batched:
         name = function_name(function)
         raise ArgumentError(

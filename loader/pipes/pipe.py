@@ -12,6 +12,7 @@ from feedline import arguments, batchify, decoding
 from feedline.errors import ArgumentError
 from feedline.frames import rows
 from feedline.frames.tracing import Replay, Trace, Traced, TracedFrame
+from feedline.graph.concurrency import refuse_concurrency
 from feedline.graph.contexts import EpochContext, Settings
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
@@ -46,6 +47,7 @@ Conversion = Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]]
 
 # Memory for these is taken whatever the data holds, so a slip of the finger would exhaust it.
 _MOST_SHARDS, _LONGEST_ROW, _LARGEST_PADDED_BATCH = 1 << 16, 1 << 26, 1 << 24
+_NOT_BATCHED = "with batched=True. Leave out one of them, or use .batch(n).map(fn, concurrency=n)."
 
 
 class Pipe:
@@ -110,6 +112,7 @@ class Pipe:
         output_col: Any = None,
         *,
         batched: bool = False,
+        concurrency: int | None = None,
     ) -> "Pipe":
         """Replace each element by `fn(element)`.
 
@@ -119,21 +122,32 @@ class Pipe:
         With `batched`, `fn` is given many elements as columns, and returns columns of that length.
         Numbers are arrays, lists and arrays of numbers are `Ragged`, and the rest are lists. A
         row's result must depend on that row alone.
-        """
-        is_batched = arguments.choice("map: batched", batched, (False, True))
-        node = BatchedMap if is_batched else transforming.map_node
-        return Pipe(node(self._node, fn, _columns("map", input_col, output_col)))
 
-    def map_each(self, fn: Callable[[Any], Any]) -> "Pipe":
+        With `concurrency`, each worker has up to so many calls in flight, in threads, for a
+        function that waits. An `async def` runs on an event loop, by default 64 at a time. Neither
+        changes the stream.
+        """
+        columns = _columns("map", input_col, output_col)
+        if arguments.choice("map: batched", batched, (False, True)):
+            refuse_concurrency("map", concurrency, _NOT_BATCHED)
+            return Pipe(BatchedMap(self._node, fn, columns))
+        return Pipe(transforming.map_node(self._node, fn, columns, concurrency))
+
+    def map_each(self, fn: Callable[[Any], Any], *, concurrency: int | None = None) -> "Pipe":
         """Replace each element of each list by `fn(element)`. `fn` may be a transform.
 
-        A failure is one bad sample, and the rest of its list is kept.
+        A failure is one bad sample, and the rest of its list is kept. `concurrency` is as in `map`.
         """
-        return Pipe(map_each.map_each_node(self._node, fn))
+        return Pipe(map_each.map_each_node(self._node, fn, concurrency))
 
-    def random_map(self, fn: Callable[[Any, np.random.Generator], Any]) -> "Pipe":
-        """Replace each element by `fn(element, rng)`, with a generator keyed by its position."""
-        return Pipe(maps.RandomMap(self._node, fn))
+    def random_map(
+        self, fn: Callable[[Any, np.random.Generator], Any], *, concurrency: int | None = None
+    ) -> "Pipe":
+        """Replace each element by `fn(element, rng)`, with a generator keyed by its position.
+
+        `concurrency` is as in `map`.
+        """
+        return Pipe(maps.RandomMap(self._node, fn, concurrency))
 
     def cache(self, max_bytes: int | None = None) -> "Pipe":
         """Keep the elements in memory that the workers share. It never changes the stream.
@@ -145,15 +159,23 @@ class Pipe:
         return Pipe(cache.Cache(self._node, max_bytes))
 
     def filter(
-        self, filter_fn: Callable[..., Any], input_col: Any = None, *, batched: bool = False
+        self,
+        filter_fn: Callable[..., Any],
+        input_col: Any = None,
+        *,
+        batched: bool = False,
+        concurrency: int | None = None,
     ) -> "Pipe":
         """Keep the elements for which `filter_fn` returns True.
 
-        With `batched`, it is given columns, as in `map`, and returns a mask.
+        With `batched`, it is given columns, as in `map`, and returns a mask. `concurrency` is as
+        in `map`.
         """
-        is_batched = arguments.choice("filter: batched", batched, (False, True))
-        node = BatchedFilter if is_batched else elements.Filter
-        return Pipe(node(self._node, filter_fn, _columns("filter", input_col)))
+        columns = _columns("filter", input_col)
+        if arguments.choice("filter: batched", batched, (False, True)):
+            refuse_concurrency("filter", concurrency, _NOT_BATCHED)
+            return Pipe(BatchedFilter(self._node, filter_fn, columns))
+        return Pipe(elements.Filter(self._node, filter_fn, columns, concurrency))
 
     def flat_map(self, fn: Callable[..., Iterable[Any]], input_col: Any = None) -> "Pipe":
         """Replace each element by the elements of `fn(element)`, which may be a long generator."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.batchify.stack import Stack, alike_fields
 from feedline.columns.kinds import map_columns
-from feedline.graph import calls
+from feedline.graph import calls, strands
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
@@ -44,7 +44,7 @@ class ElementTask:
         context.mend = mended_read
         # A call that stalls or kills will end the stream. That mustn't wait for later positions,
         # which may do the same, so they are read one at a time.
-        self._nears_end = bool(self.task.fatal) and context.on_error == "raise"
+        self._nears_end = calls.has_fatal_calls(self.task) and context.on_error == "raise"
         self._within: dict[int, list[Failure]] = {}
         # By position, the ordinals of the outputs that are wanted. None for all.
         self._wanted = dict(enumerate(inputs.ordinals or (), self.spec.base)) if inputs else None
@@ -168,7 +168,12 @@ class ElementTask:
     def _before_expansion(self, start: int, count: int) -> Rows:
         context = self.context
         context.last_failure, node = None, self.stage.expansion or self.stage.output
-        if not self._nears_end and not may_lose_rows(context, node):
+        is_by_position = self._nears_end or may_lose_rows(context, node)
+        if (concurrent := self.stage.concurrent) and count > 1 and not self._nears_end:
+            has_lists = max(concurrent.values()) > 1
+            if is_by_position or has_lists:
+                return self._together(range(start, start + count))
+        if not is_by_position:
             return self._through_chain(start, count)
         parts = []
         for position in range(start, start + count):
@@ -177,6 +182,17 @@ class ElementTask:
             self._within[position], context.tolerated = context.tolerated, []
             if context.last_failure:
                 break
+        return join(parts)
+
+    def _together(self, positions: range) -> Rows:
+        """Positions that are made one by one, with their concurrent calls in flight at once."""
+        each = [replace(self, context=self.context.for_strand()) for _ in positions]
+        pairs = list(zip(each, positions, strict=True))
+        if self.stage.is_given_elements:
+            for one in each:
+                one._given = self._given
+        parts = strands.in_turns(partial(one._through_chain, at, 1) for one, at in pairs)
+        self._within |= {at: one.context.tolerated for one, at in pairs}
         return join(parts)
 
     def _through_chain(self, start: int, count: int) -> Rows:

@@ -1,7 +1,7 @@
 """A pipe as a job: it does tasks, in a worker or in the calling process."""
 
 import time
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from feedline.columns.values import safe_copy, weigh
+from feedline.graph.calls import has_fatal_calls
 from feedline.graph.contexts import Runtime, TaskContext
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
@@ -18,8 +19,9 @@ from feedline.graph.rows import Rows
 from feedline.plan import tasks
 from feedline.plan.element_stage import ElementTask
 from feedline.plan.expansion import OpenGenerator
+from feedline.plan.overlapping import fewest_positions
 from feedline.plan.plan import Plan
-from feedline.plan.step_stage import StepStage
+from feedline.plan.step_stage import StepStage, overlaps_steps
 from feedline.plan.tasks import Outcome, StackedSteps, StageInputs, Step, StepInput, TaskSpec
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import KEPT_BYTES, Frame, Task
@@ -78,7 +80,7 @@ class PipeJob:
         self._last_stage_of = cache(StepStage)
         self._epoch_of = lru_cache(maxsize=_MOST_EPOCHS)(Plan.epoch)
         self._kept = KeptSteps()
-        self._chunks: defaultdict[int, tasks.ChunkSize] = defaultdict(tasks.ChunkSize)
+        self._chunks: dict[int, tasks.ChunkSize] = {}
         self._generators: dict[int, dict[int, OpenGenerator]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,7 +107,10 @@ class PipeJob:
         generators = self._generators.pop(task.lane, {})
         work = ElementTask(stage, context, task, spec, inputs)
         may_stack = stage.output is plan.stream and "stack before sending" in plan.shortcuts.applied
-        outcome = work.perform(self._chunks[task.stage], generators, may_stack)
+        chunk = self._chunks.setdefault(
+            task.stage, tasks.ChunkSize(fewest_positions(stage.concurrent))
+        )
+        outcome = work.perform(chunk, generators, may_stack)
         if generators:
             self._generators[task.lane] = generators
         return outcome
@@ -131,15 +136,18 @@ class PipeJob:
                 None if given.rows is None else [given],
             )
 
+        nears_end = bool(task.fatal) and has_fatal_calls(task) and plan.settings.on_error == "raise"
         if not (plan.shards and inputs):
-            if task.fatal and plan.settings.on_error == "raise":
+            if nears_end:
                 # The error mustn't wait for later steps, which may stall as well.
                 singles = (task._replace(start=n, stop=n + 1) for n in range(task.start, task.stop))
                 makers = (partial(one_step, plan, single, spec, inputs) for single in singles)
                 return tasks.until_costly(task, makers)
             return perform(plan, task, spec, inputs)
         wanted = inputs[task.start - spec.base : task.stop - spec.base]
-        return tasks.until_costly(task, (partial(step_of_shard, given) for given in wanted))
+        is_joint = not nears_end and overlaps_steps(plan, self.runtime, task)
+        make = tasks.together if is_joint else tasks.until_costly
+        return make(task, (partial(step_of_shard, given) for given in wanted))
 
     def _kept_or_new_steps(
         self, plan: Plan, task: Task, spec: TaskSpec, inputs: StepInputs, resources: TaskResources

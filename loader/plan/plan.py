@@ -21,6 +21,7 @@ from feedline.ops.sharding import fixed_shards
 from feedline.ops.slicing import Counting, Repeat, Take, size_or_endless
 from feedline.plan.last_steps import Tail, has_divisible_lists, lengthened_tail, tail_of_two
 from feedline.plan.optimize import is_switched_on, optimize
+from feedline.plan.overlapping import concurrent_nodes, nodes_read_with
 from feedline.plan.stages import Stage, chain_to, stages_of
 from feedline.plan.tasks import TaskSpec
 
@@ -161,6 +162,12 @@ class Plan:
     def stride(self) -> int:
         """The samples in a full step of all ranks."""
         return self.batch_size * self.world_size
+
+    @cached_property
+    def concurrent(self) -> dict[Node, int]:
+        """The `concurrent_nodes` of the last stage."""
+        own = self.share_maps if self.stream else nodes_read_with(self.samples)
+        return concurrent_nodes([*own, *([self.batch] if self.batch else []), *self.step_maps])
 
     @cached_property
     def final_take(self) -> Take | None:

@@ -10,6 +10,7 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import Expansion, Node, OneToOne, Selection
 from feedline.graph.rows import Rows
 from feedline.ops.batched import runs_with_reader
+from feedline.plan.overlapping import concurrent_nodes, nodes_read_with
 
 Chain = Sequence[OneToOne | Selection]
 
@@ -45,6 +46,11 @@ class Stage:
         checks = [n for n in self.before if isinstance(n, OneToOne) and n.is_auxiliary]
         has_more = checks != self.operations or any(node.user_code for node in checks)
         return self.is_given_elements and not has_more
+
+    @cached_property
+    def concurrent(self) -> dict[Node, int]:
+        read = nodes_read_with(None if self.is_given_elements else self.input)
+        return concurrent_nodes([*read, *self.before])
 
     @property
     def operations(self) -> list[Node]:

@@ -15,17 +15,19 @@ import numpy as np
 from feedline.columns.kinds import Column, as_array, leaves, map_columns
 from feedline.graph import error_policy
 from feedline.graph.calls import timed
-from feedline.graph.contexts import TaskContext
+from feedline.graph.contexts import Runtime, TaskContext
 from feedline.graph.error_policy import Substitute
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne
 from feedline.graph.origins import BatchOrigin, OriginCode, packed_origins, row_origins
+from feedline.graph.overlap import overlaps
 from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
 from feedline.ops.batch import as_filler
 from feedline.ops.maps import Collate
 from feedline.plan import tasks
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
+from feedline.plan.overlapping import fewest_positions
 from feedline.plan.plan import Plan
 from feedline.plan.stages import applied
 from feedline.plan.tasks import ChunkSize, Outcome, StackedSteps, Step, StepInput, TaskSpec
@@ -169,7 +171,7 @@ class StepStage:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._chunk = ChunkSize()
+        self._chunk = ChunkSize(fewest_positions(plan.concurrent))
         last = plan.step_maps[-1] if plan.step_maps else plan.graph.output
         self._collate = last if isinstance(last, Collate) else None
         is_only_collated = plan.only_collates and not plan.share_maps
@@ -182,11 +184,13 @@ class StepStage:
         """Without `shares`, it reads each step's samples by index."""
         plan, start, count = self._plan, task.start - spec.base, task.stop - task.start
         context.outgoing, context.mend = self._collate, mended_read
-        samples: _ByIndex | _Given
-        if shares is None:
-            samples = _ByIndex(plan, context, spec.pass_key, spec.first)
-        else:
-            samples = _Given(plan, context, shares)
+
+        def samples_in(context: TaskContext) -> _ByIndex | _Given:
+            if shares is None:
+                return _ByIndex(plan, context, spec.pass_key, spec.first)
+            return _Given(plan, context, shares)
+
+        samples = samples_in(context)
         if self._makes_many(context):
             many = partial(self._many_steps, context, samples, start)
             if plan.batch and shares is not None:  # whoever sent them has bounded their size
@@ -195,6 +199,11 @@ class StepStage:
                 steps, _ = self._chunk.fit(context, count, task.part_bytes, many)
             if made := len(steps.indices if isinstance(steps, StackedSteps) else steps):
                 return Outcome(steps, task.start + made)
+        if overlaps_steps(plan, context.runtime, task):
+            own = enumerate((context.for_strand() for _ in range(count)), start)
+            return tasks.together(
+                task, (partial(self._one_step, c, samples_in(c), n) for n, c in own)
+            )
         makers = (partial(self._one_step, context, samples, n) for n in range(start, start + count))
         return tasks.until_costly(task, makers)
 
@@ -203,6 +212,8 @@ class StepStage:
         plan = self._plan
         if plan.batch:
             return self._joins_batches
+        if max(plan.concurrent.values(), default=1) > 1:  # one read would make its lists in turn
+            return False
         return not (plan.deals_lists or may_lose_rows(context, plan.samples))
 
     def _one_step(self, context: TaskContext, samples: _ByIndex | _Given, number: int) -> Step:
@@ -280,6 +291,13 @@ class StepStage:
         padding = origin.padding if isinstance(origin, BatchOrigin) else 0
         packed = None if indices is origins else packed_origins(origins)
         return Step(value, indices, len(indices) if is_filler else padding, (*tolerated,), packed)
+
+
+def overlaps_steps(plan: Plan, runtime: Runtime, task: Task) -> bool:
+    """Whether the task's steps are to be made `together`."""
+    if not plan.concurrent or task.stop - task.start == 1:
+        return False
+    return any(overlaps(runtime, node) for node in plan.concurrent)
 
 
 def _are_stackable(columns: Any) -> bool:

@@ -5,13 +5,15 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat
+from functools import partial
+from itertools import islice, repeat
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 
 from feedline.columns.kinds import unstack
 from feedline.columns.values import weigh
+from feedline.graph import strands
 from feedline.graph.calls import RedoTask, redo_as_needed
 from feedline.graph.contexts import Remix, Settings, TaskContext, TooLarge
 from feedline.graph.failure import Failure
@@ -24,6 +26,8 @@ T = TypeVar("T")
 _LEAST_BYTE_LIMIT = 16 << 20
 # A task ends early when its steps turn out far more costly than those before them.
 LONG_TASK_SECONDS = 0.1
+# Each step that is under way takes a thread.
+_MOST_STRANDS = 1024
 
 
 class TaskSpec(NamedTuple):
@@ -115,8 +119,9 @@ class ChunkSize:
     It bounds the memory of a task, whose size was chosen from elements that may have been smaller.
     """
 
-    def __init__(self) -> None:
-        self._most = sys.maxsize
+    def __init__(self, fewest: int = 1) -> None:
+        """So many go together whatever they weigh, for their calls to be in flight at once."""
+        self._most, self._fewest = sys.maxsize, fewest
 
     def fit(
         self, context: TaskContext, count: int, part_bytes: int, work: Callable[[int], T]
@@ -128,7 +133,7 @@ class ChunkSize:
         limit = max(2 * part_bytes, _LEAST_BYTE_LIMIT)
         while True:
             size = min(count, self._most)
-            context.byte_limit = limit if size > 1 else sys.maxsize
+            context.byte_limit = limit if size > self._fewest else sys.maxsize
             context.result_bytes.clear()
             context.tolerated.clear()
             try:
@@ -136,13 +141,20 @@ class ChunkSize:
             except RedoTask:
                 continue
             except TooLarge:
-                self._most = max(size // 4, 1)
+                self._most = max(size // 4, self._fewest)
                 continue
             finally:
                 context.byte_limit = math.inf
             if size == self._most and max(context.result_bytes.values(), default=0) < limit / 4:
                 self._most *= 2
             return result, size
+
+
+def together(task: Task, makers: Iterable[Callable[[], Step]]) -> Outcome:
+    """Make the steps at once, so that their concurrent calls overlap."""
+    works = (partial(redo_as_needed, make_step) for make_step in islice(makers, _MOST_STRANDS))
+    steps = strands.in_turns(works, is_last=lambda step: type(step.value) is Failure)
+    return Outcome(steps, task.start + len(steps))
 
 
 def until_costly(task: Task, makers: Iterable[Callable[[], Step]]) -> Outcome:

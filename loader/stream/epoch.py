@@ -28,10 +28,11 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.graph.reader import Pending
 from feedline.plan import step_ranges
+from feedline.plan.overlapping import fewest_positions
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange
 from feedline.plan.tasks import LEFT_OUT, StackedSteps, Step, StepInput
-from feedline.stream.lane import Executor, Lane, LaneOptions, Meter, ReadAhead
+from feedline.stream.lane import Executor, Lane, LaneOptions, Meter, ReadAhead, opened
 from feedline.stream.local import LocalExecutor
 from feedline.stream.rank_steps import RankStep, SequencedSteps, stream_number
 from feedline.stream.split import Ending, WholeStep, WholeSteps
@@ -268,9 +269,10 @@ def open_epoch(
         stream=stream_number(plan),
         epoch=number,
         first_step=steps_done,
+        fewest=fewest_positions(plan.concurrent),
     )
     last_stage = LocalExecutor(plan, runtime, executor.meter) if plan.only_collates else executor
-    finisher = last_stage.open_lane(plan.last_stage, options)
+    finisher = opened(last_stage, plan.last_stage, options)
     if plan.stream is None and not plan.shards:
         return _IndexedEpoch(plan, number, position, finisher)
     steps: WholeSteps | SequencedSteps

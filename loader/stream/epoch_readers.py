@@ -16,9 +16,10 @@ from feedline.ops.batch import Batch
 from feedline.ops.growth import epoch_of_pass
 from feedline.ops.zipping import Zip
 from feedline.plan.error_count import limit_in_one_step
+from feedline.plan.overlapping import fewest_positions
 from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
-from feedline.stream.lane import Executor, Lane, LaneOptions, Meter
+from feedline.stream.lane import Executor, Lane, LaneOptions, Meter, opened
 from feedline.stream.local import LocalExecutor
 from feedline.stream.recompute import Recomputation
 from feedline.stream.snapshot_log import SnapshotLog
@@ -125,8 +126,13 @@ class EpochReaders:
         ahead = stage.expansion.parts_ahead if stage.expansion else 0
         # Later stages first, since their results are the nearest to being wanted.
         priority = self.lanes.priority + stage.distance
-        options = self.lanes._replace(priority=priority, prefetch=ahead, has_elements=True)
+        options = self.lanes._replace(
+            priority=priority,
+            prefetch=ahead,
+            has_elements=True,
+            fewest=fewest_positions(stage.concurrent),
+        )
         executor = self._in_this_process if stage.is_light else self.executor
-        lane = executor.open_lane(self.plan.graph.numbers[stage.output], options)
+        lane = opened(executor, self.plan.graph.numbers[stage.output], options)
         self._opened_lanes[lane] = None
         return lane

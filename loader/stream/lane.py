@@ -129,6 +129,7 @@ class LaneOptions(NamedTuple):
     stream: int = 0
     epoch: int = 0
     first_step: int = 0
+    fewest: int = 1
 
 
 class Executor(Protocol):
@@ -143,6 +144,13 @@ class Executor(Protocol):
         """Take in the parts that have been finished, without waiting."""
 
     def close(self) -> None: ...
+
+
+def opened(executor: Executor, stage: int, options: LaneOptions) -> Lane:
+    """A lane whose first request is large enough for the stage's concurrent calls."""
+    lane = executor.open_lane(stage, options)
+    lane.task_size = min(options.fewest, options.prefetch or options.fewest)
+    return lane
 
 
 T = TypeVar("T")

@@ -11,6 +11,7 @@ from feedline.plan.job import PipeJob
 from feedline.plan.plan import Plan
 from feedline.plan.tasks import Outcome
 from feedline.protocol.messages import ELEMENT_PART_BYTES, NO_SLOT, Task
+from feedline.protocol.task_sizes import overlapping_size
 from feedline.protocol.timing import Timing
 from feedline.stream.lane import Lane, LaneOptions, Meter
 from feedline.workers.job import TaskResources
@@ -35,7 +36,7 @@ class LocalExecutor:
         self.lane_numbers = count()
 
     def open_lane(self, stage: int, options: LaneOptions) -> Lane:
-        return _LocalLane(self, stage, options.has_elements)
+        return _LocalLane(self, stage, options)
 
     def collect(self) -> None:
         pass
@@ -47,8 +48,9 @@ class LocalExecutor:
 class _LocalLane(Lane):
     """A lane whose tasks are done in this process, at the moment that they are waited for."""
 
-    def __init__(self, executor: LocalExecutor, stage: int, has_elements: bool) -> None:
+    def __init__(self, executor: LocalExecutor, stage: int, options: LaneOptions) -> None:
         super().__init__()
+        self._fewest, has_elements = options.fewest, options.has_elements
         plan, self._job, self._meter = executor.plan, executor.job, executor.meter
         self._number = next(executor.lane_numbers)
         self._stage = stage
@@ -82,8 +84,13 @@ class _LocalLane(Lane):
         seconds = time.perf_counter() - began
         self._meter.add_task(Timing("trainer", time.time() - seconds, seconds, resources.seconds))
         self._meter.blocked += seconds
-        if self._makes_elements:
-            self._resize(self._outcome.position - self.position, seconds)
+        done = self._outcome.position - self.position
+        if self._fewest > 1:
+            self.task_size = overlapping_size(
+                self._fewest, 2 * max(done, 1), seconds / max(done, 1)
+            )
+        elif self._makes_elements:
+            self._resize(done, seconds)
 
     def _resize(self, done: int, seconds: float) -> None:
         """It goes by the positions `done`, since a task also ends when its result is large."""

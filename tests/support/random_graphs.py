@@ -3,6 +3,7 @@
 Every function works on a digest of its element, so any operation may follow any other.
 """
 
+import asyncio
 import contextlib
 import itertools
 import random
@@ -10,7 +11,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import NamedTuple
 
 import cloudpickle
@@ -49,6 +50,21 @@ class Counted:
     def __getitem__(self, index):
         self.reads.append(self.values[index])
         return self.values[index]
+
+
+class AsyncCounted(Counted):
+    async def __getitem__(self, index):
+        await asyncio.sleep(0)
+        return super().__getitem__(index)
+
+
+def made_async(function):
+    @wraps(function)
+    async def call(*arguments):
+        await asyncio.sleep(0)
+        return function(*arguments)
+
+    return call
 
 
 @fl.functional_datapipe("running_digest")
@@ -224,8 +240,10 @@ def counting(count, first=0):
 class Builder:
     """Each `op_` method adds one operation. With `draws`, the model doesn't hold."""
 
-    def __init__(self, seed, draws=False, without=()):
+    def __init__(self, seed, draws=False, without=(), overlaps=False):
+        """`overlaps` gives the same graph, with `concurrency` and `async def` here and there."""
         self.rng = random.Random(seed)
+        self._overlaps = random.Random(f"overlaps {seed}") if overlaps else None
         self.draws = draws
         self.reads = []
         self.used = set()
@@ -239,6 +257,16 @@ class Builder:
     def flag(self):
         return self.rng.random() < 0.5
 
+    def concurrency(self):
+        return self._overlaps and self._overlaps.choice([None, 1, 2, 5, 16])
+
+    def is_async(self):
+        return self._overlaps and self._overlaps.random() < 0.4
+
+    def called(self, method, function):
+        function = made_async(function) if self.is_async() else function
+        return method(function, concurrency=self.concurrency())
+
     def source(self):
         first = 1000 * next(self._sources)
         values = list(range(first, first + self.rng.choice([0, 1, 7, 30, 45, 60, 90, 150])))
@@ -247,7 +275,8 @@ class Builder:
             return Case(
                 fl.source(lambda: map(data.__getitem__, range(len(data)))), lambda *_: values
             )
-        return Case(fl.source(data), lambda *_: values)
+        data = AsyncCounted(values, self.reads) if self.is_async() else data
+        return Case(fl.source(data, concurrency=self.concurrency()), lambda *_: values)
 
     def graph(self, length):
         case = self.source()
@@ -319,13 +348,13 @@ class Builder:
         return case._replace(pipe=case.pipe.take(len(case.model(0, 1))))
 
     def op_map(self, case):
-        if self.draws:
-            return case.map(lambda x: digest((x, random.random(), np.random.rand())))
-        return case.map(digest)
+        drawn = lambda x: digest((x, random.random(), np.random.rand()))  # noqa: E731
+        function = drawn if self.draws else digest
+        return case.then(self.called(case.pipe.map, function), lambda xs: map(function, xs))
 
     def op_random_map(self, case):
         most = 1000 if self.draws else 1
-        pipe = case.pipe.random_map(lambda x, rng: digest(x) + int(rng.integers(most)))
+        pipe = self.called(case.pipe.random_map, lambda x, rng: digest(x) + int(rng.integers(most)))
         return case.then(pipe, lambda xs: map(digest, xs))
 
     def op_decode(self, case):
@@ -336,7 +365,7 @@ class Builder:
         def keeps(x):
             return digest(x) % 3 > 0
 
-        return case.then(case.pipe.filter(keeps), lambda xs: filter(keeps, xs))
+        return case.then(self.called(case.pipe.filter, keeps), lambda xs: filter(keeps, xs))
 
     def op_batched(self, case):
         case = case.map(digest)
@@ -561,7 +590,7 @@ class Builder:
 
         gather = self.rng.choice([self.op_batch, self.op_bucket_by_length, None])
         case = gather(case) if gather else case.map(spread)
-        pipe = case.pipe.map_each(drawn if self.draws else digest)
+        pipe = self.called(case.pipe.map_each, drawn if self.draws else digest)
         return case.then(pipe, lambda xs: [list(map(digest, x)) for x in xs])
 
     def op_group_by_reducer(self, case):

@@ -1,5 +1,6 @@
 """Real processes under random kills and stops: `make soak ARGS="--seconds 600"`."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -35,11 +36,18 @@ FAULTS = {
 GROWTH = {"trainer's MB": 1.1, "MB": 1.15, "descriptors": 1.15, "threads": 1.1}
 
 
+async def is_kept(number):
+    await asyncio.sleep(0)
+    return number % 7 > 0
+
+
 def pipe():
-    """Long tasks, a sequence operation, draws, and batches in shared memory."""
+    """Long tasks, a sequence operation, concurrent calls, draws, and batches in shared memory."""
     shards = fl.source(range(12)).shuffle().flat_map(lambda n: range(200 * n, 200 * n + 200))
-    numbers = shards.filter(lambda n: n % 7 > 0).shuffle(buffer_size=100)
-    images = numbers.random_map(lambda n, rng: (rng.random((64, 64), np.float32), n))
+    numbers = shards.filter(is_kept).shuffle(buffer_size=100)
+    images = numbers.random_map(
+        lambda n, rng: (rng.random((64, 64), np.float32), n), concurrency=32
+    )
     return images.map(lambda pair: (*pair, random.random())).batch(16).collate()
 
 
