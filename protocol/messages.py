@@ -18,6 +18,8 @@ LONGEST_LIST = 1 << 14
 NO_SLOT = -1
 # The site on a call marker while the worker is in no call.
 NOWHERE = 0
+# The bit in a site that says that many calls are in flight. The key is then the oldest one's.
+OVERLAPPED = 1 << 40
 MOST_PROCESSES = 4096
 # A sequencer's number among its pool's workers.
 SEQUENCER = -1
@@ -112,6 +114,8 @@ class Request(NamedTuple):
     stream: int = 0
     epoch: int = 0
     first_step: int = 0
+    # The positions that a task needs to have all of its concurrent calls in flight.
+    fewest: int = 1
 
 
 class Waiting(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from feedline import arguments
 from feedline.client.control import Control
 from feedline.client.lightning import hooks
 from feedline.torch.iterator import EpochIterator
@@ -67,6 +68,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        called = {"collate_fn": collate_fn, "worker_init_fn": worker_init_fn}
+        called["the data set's __getitem__"] = getattr(type(dataset), "__getitem__", None)
+        for name, function in called.items():
+            arguments.refuse_async(f"DataLoader: {name}", function)
         self.address = address
         self.key = key
         self._loader_state = LoaderState()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from feedline import lazy
+from feedline import arguments, lazy
 from feedline.client.device import arrays
 from feedline.client.device.cuda import Copier, Cuda
 from feedline.errors import ArgumentError, FeedlineError
@@ -24,6 +24,7 @@ class HandOver:
         self._convert = arrays.converter(output, device)
         self._output = output
         self._device = arrays.torch_device(device) if output == "torch" else device
+        arguments.refuse_async("Loader: on_device", on_device)
         if on_device is not None and not callable(on_device):
             raise ArgumentError(
                 f"Loader: on_device must be a function of a batch and a generator, not "
