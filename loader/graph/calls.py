@@ -237,7 +237,7 @@ def seeded(
     context: TaskContext, node: Node, keys: Keys, work: Callable[[bool], T], whole: bool = False
 ) -> T:
     """Do `work(seed_each)` so that its draws don't depend on how the epoch was cut into tasks."""
-    if strand := strands.current.get():
+    if node.user_code and (strand := strands.current.get()):
         result: T = strand.ask(partial(seeded, context, node, keys, work, whole))
         return result
     call_marker = context.resources.call_marker

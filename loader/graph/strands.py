@@ -1,7 +1,7 @@
 """Several steps of a task under way at once, so that their concurrent calls are made together.
 
 Each step has a strand: a thread that serves only to keep the step's place while it waits. Strands
-take turns and never run together. They hand their other calls back to the thread that does the
+take turns and never run together. They hand other user code back to the thread that does the
 task, so a function without `concurrency` runs where it always does.
 """
 
