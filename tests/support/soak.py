@@ -34,6 +34,8 @@ FAULTS = {
 # How much the second half's peak may exceed the first half's. Peaks, because each replaced process
 # begins small.
 GROWTH = {"trainer's MB": 1.1, "MB": 1.15, "descriptors": 1.15, "threads": 1.1}
+# Threads for concurrent calls start when they are needed, and end when they are idle.
+GROWTH_WITH_OVERLAP = GROWTH | {"threads": 1.5}
 
 
 async def is_kept(number):
@@ -41,12 +43,12 @@ async def is_kept(number):
     return number % 7 > 0
 
 
-def pipe():
-    """Long tasks, a sequence operation, concurrent calls, draws, and batches in shared memory."""
+def pipe(overlap=False):
+    """Long tasks, a sequence operation, draws, and batches in shared memory."""
     shards = fl.source(range(12)).shuffle().flat_map(lambda n: range(200 * n, 200 * n + 200))
-    numbers = shards.filter(is_kept).shuffle(buffer_size=100)
+    numbers = shards.filter(is_kept if overlap else lambda n: n % 7 > 0).shuffle(buffer_size=100)
     images = numbers.random_map(
-        lambda n, rng: (rng.random((64, 64), np.float32), n), concurrency=32
+        lambda n, rng: (rng.random((64, 64), np.float32), n), concurrency=32 if overlap else None
     )
     return images.map(lambda pair: (*pair, random.random())).batch(16).collate()
 
@@ -101,10 +103,10 @@ def reading(is_shared):
     return None
 
 
-def report(readings):
+def report(readings, limits):
     """Print the peak of each quarter, and return the names of what grew."""
     grown = []
-    for name, limit in GROWTH.items():
+    for name, limit in limits.items():
         values = [each[name] for each in readings]
         quarters = [max(part) for part in np.array_split(values, 4)]
         click.echo(f"{name:12}" + "".join(f"{value:8.0f}" for value in quarters))
@@ -118,7 +120,8 @@ def report(readings):
 @click.option("--gap", default=1.5, help="The mean seconds between faults.")
 @click.option("--seed", default=0)
 @click.option("--share", is_flag=True, help="Read with three clients of one shared job.")
-def main(seconds, gap, seed, share):
+@click.option("--overlap", is_flag=True, help="Make calls concurrently, in threads and async.")
+def main(seconds, gap, seed, share, overlap):
     """Compare the stream with that of workers=0, and watch memory, descriptors and threads."""
     logging.getLogger("feedline").setLevel(logging.ERROR)
     rng, done, readings, over = random.Random(seed), Counter(), [], threading.Event()
@@ -134,7 +137,7 @@ def main(seconds, gap, seed, share):
     name, deadline = f"soak {os.getpid()}" if share else None, time.monotonic() + seconds
     with (
         clients(pipe(), each, workers=0, seed=seed) as references,
-        clients(pipe(), each, workers=WORKERS, seed=seed, share=name) as loaders,
+        clients(pipe(overlap), each, workers=WORKERS, seed=seed, share=name) as loaders,
     ):
         trouble.start()
         try:
@@ -151,7 +154,7 @@ def main(seconds, gap, seed, share):
     for (action, role), number in sorted(done.items()):
         click.echo(f"{number:6} x {action} {role}")
     click.echo("Peaks over all processes, by quarter:")
-    if grown := report(readings):
+    if grown := report(readings, GROWTH_WITH_OVERLAP if overlap else GROWTH):
         raise click.ClickException(f"These grew: {', '.join(grown)}.")
     if left := psutil.Process().children(recursive=True):
         raise click.ClickException(f"These were left behind: {left}.")
