@@ -43,6 +43,7 @@ bench-scale: $(DEMO_VENV)/.linked
 soak: $(DEMO_VENV)/.linked
 	$(DEMO_VENV)/bin/python tests/support/soak.py $(ARGS)
 	$(DEMO_VENV)/bin/python tests/support/soak.py --share $(ARGS)
+	$(DEMO_VENV)/bin/python tests/support/soak.py --overlap $(ARGS)
 
 $(ENVIRONMENTS:=/bin/pip): %/bin/pip:
 	$(PYTHON) -m venv $*
