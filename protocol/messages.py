@@ -72,6 +72,11 @@ class Progress(NamedTuple):
     epoch: int
     step: int
     waited: float
+    # Totals too, by which pools size themselves. Workers have `worked` so many seconds for it.
+    elapsed: float = 0.0
+    batches: int = 0
+    worked: float = 0.0
+    bytes: int = 0
 
 
 class ClientLeft(NamedTuple):
@@ -180,6 +185,20 @@ class PoolReady(NamedTuple):
     pid: int
     processes: int
     pool: int
+    # Whether `processes` is only what each job starts with. Such a pool is sent `Demand`.
+    is_auto: bool = False
+
+
+class Demand(NamedTuple):
+    """Coordinator to pool: the totals of a job's `Progress`, and its workers in other pools."""
+
+    job: str
+    others: int = 0
+    elapsed: float = 0.0
+    waited: float = 0.0
+    batches: int = 0
+    worked: float = 0.0
+    bytes: int = 0
 
 
 class Scale(NamedTuple):
