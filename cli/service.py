@@ -4,6 +4,7 @@ import contextlib
 import signal
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -26,13 +27,29 @@ def keygen(file: str) -> None:
     click.echo(f"Wrote {click.format_filename(file)}. Whoever has it can run code on the workers.")
 
 
+def _count_or_auto(
+    least: int, _: click.Context, __: click.Parameter, text: str
+) -> tuple[int, bool]:
+    """The number of workers that a job starts with, and whether it may grow."""
+    if text == "auto":
+        return system.usable_cpus(), True
+    if not (text.isdecimal() and least <= int(text) <= messages.MOST_PROCESSES):
+        raise click.BadParameter(
+            f"{text!r} is neither auto nor a number from {least} to {messages.MOST_PROCESSES}."
+        )
+    return int(text), False
+
+
 def _processes_option(name: str, least: int) -> Callable[[Callable[..., None]], Any]:
     return click.option(
         name,
-        type=click.IntRange(least, messages.MOST_PROCESSES),
+        type=str,
+        callback=partial(_count_or_auto, least),
+        metavar="N|auto",
         default=system.usable_cpus,
         show_default="one a CPU",
-        help="Worker processes for each job.",
+        help="Worker processes for each job. With auto, more are added while they help a trainer "
+        "that waits.",
     )
 
 
@@ -49,7 +66,9 @@ def _processes_option(name: str, least: int) -> Callable[[Callable[..., None]], 
 @options.key
 @_processes_option("--workers", least=0)
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here, over HTTP.")
-def serve(bind: tuple[str, ...], key: str | None, workers: int, metrics: str | None) -> None:
+def serve(
+    bind: tuple[str, ...], key: str | None, workers: tuple[int, bool], metrics: str | None
+) -> None:
     """Run a coordinator and local workers, until interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     endpoints = [addresses.resolve(address, key) for address in bind]
@@ -59,8 +78,8 @@ def serve(bind: tuple[str, ...], key: str | None, workers: int, metrics: str | N
         server = stack.enter_context(contextlib.closing(Server(endpoints)))
         exporter = Metrics(metrics, server.report) if metrics else None
         pool = None
-        if workers:
-            pool = Child("pool", run_pool, _from_here(server.endpoints[0]), workers)
+        if workers[0]:
+            pool = Child("pool", run_pool, _from_here(server.endpoints[0]), *workers)
             stack.callback(pool.stop)
         for endpoint in server.endpoints:
             click.echo(f"Serving at {endpoint}")
@@ -83,10 +102,10 @@ def _from_here(endpoint: Endpoint) -> Endpoint:
 @click.command()
 @options.connect
 @_processes_option("--processes", least=1)
-def worker(endpoint: Endpoint, processes: int) -> None:
+def worker(endpoint: Endpoint, processes: tuple[int, bool]) -> None:
     """Add workers to a service, until interrupted. On SIGTERM they finish their tasks first."""
     addresses.prepare(endpoint)
-    pool = Pool(endpoint, processes)
+    pool = Pool(endpoint, *processes)
     signal.signal(signal.SIGTERM, lambda *_: pool.drain())
     if addresses.is_listening(endpoint):
         click.echo(f"Working for {endpoint}")

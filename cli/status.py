@@ -47,7 +47,7 @@ def status(endpoint: Endpoint, as_json: bool) -> None:
         click.echo(json.dumps(report, indent=2))
         return
     click.echo(f"Service at {endpoint}")
-    Console().print(_tables(report, _totals, pool_figures=lambda pool: {}))
+    Console().print(_tables(report, _totals, pool_figures=lambda pool: {}, before={"jobs": []}))
 
 
 def _totals(job: Report) -> Row:
@@ -76,7 +76,7 @@ def _views(endpoint: Endpoint) -> Iterator[Group]:
         time.sleep(1)
         report, now = fetch_all(endpoint), time.monotonic()
         rates = partial(_rates, report, before, now - then)
-        tables = _tables(report, rates, pool_figures=lambda pool: _load(pool["usage"].values()))
+        tables = _tables(report, rates, lambda pool: _load(pool["usage"].values()), before)
         yield Group(Text(f"Service at {endpoint}"), tables)
         before, then = report, now
 
@@ -94,10 +94,25 @@ def _load(usages: Collection[Report]) -> Row:
     return {"CPU": f"{cpus:.0%}", "Memory": filesize.decimal(memory)}
 
 
-def _tables(report: Report, job_figures: Figures, pool_figures: Figures) -> Group:
+def _share_waited(job: Report, client: Report, before: Report) -> str:
+    """Since the report `before` if the client has told of anything since, or else in all."""
+    waited, elapsed = client["waited"], client["elapsed"]
+    for earlier in (each for each in before["jobs"] if each["name"] == job["name"]):
+        for then in earlier["clients"]:
+            is_same = all(then[field] == client[field] for field in ("host", "pid", "rank"))
+            if is_same and then["elapsed"] < elapsed and then["waited"] <= waited:
+                return f"{min((waited - then['waited']) / (elapsed - then['elapsed']), 1):.0%}"
+    return f"{waited / elapsed:.0%}" if elapsed else ""
+
+
+def _processes(pool: Report) -> str:
+    return f"auto, from {pool['processes']}" if pool["auto"] else str(pool["processes"])
+
+
+def _tables(report: Report, job_figures: Figures, pool_figures: Figures, before: Report) -> Group:
     """The pools, the jobs and the clients, each after an empty line."""
     pools = [
-        {"Pool on": pool["host"], "PID": pool["pid"], "Processes": pool["processes"]}
+        {"Pool on": pool["host"], "PID": pool["pid"], "Processes": _processes(pool)}
         | pool_figures(pool)
         for pool in report["pools"]
     ]
@@ -116,6 +131,7 @@ def _tables(report: Report, job_figures: Figures, pool_figures: Figures) -> Grou
             "Epoch": client["epoch"],
             "Step": f"{client['step']:,}",
             "Waited": f"{client['waited']:,.1f} s",
+            "Waiting": _share_waited(job, client, before),
         }
         for job in report["jobs"]
         for client in sorted(job["clients"], key=lambda client: (client["rank"], client["pid"]))

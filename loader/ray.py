@@ -1,19 +1,22 @@
 """Workers as Ray actors: `fl.Loader(pipe, cluster=feedline.ray.Cluster(workers=32))`."""
 
+import contextlib
 import socket
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from feedline import arguments, lazy
 from feedline.errors import ArgumentError
-from feedline.protocol import addresses
+from feedline.protocol import addresses, sockets
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
 from feedline.service.launch import OwnCoordinator
 from feedline.workers.pool import PoolActor
 from feedline.workers.processes import Child
+from feedline.workers.sizing import Limit, Room, Sizer, Totals
 
 __all__ = ["Cluster"]
 
@@ -21,20 +24,29 @@ __all__ = ["Cluster"]
 class Cluster:
     """`workers` processes in the Ray cluster that `ray.init` has joined.
 
+    With `workers=(least, most)`, actors are added while they help a trainer that waits, and idle
+    ones are removed.
+
     `resources` is what Ray reserves for each worker, by default one CPU. The workers of one actor
     share a copy of the pipe and its cache. `runtime_env` is Ray's, for the actors.
     """
 
     def __init__(
         self,
-        workers: int,
+        workers: int | tuple[int, int],
         resources: Mapping[str, float] | None = None,
         *,
         workers_per_actor: int = 1,
         runtime_env: Mapping[str, Any] | None = None,
     ) -> None:
         lazy.require("ray", "ray")
-        self._workers = arguments.integer("Cluster: workers", workers, 1)
+        bounds = workers if isinstance(workers, tuple | list) else (workers, workers)
+        if len(bounds) != 2:
+            raise ArgumentError(
+                f"Cluster: workers must be a number or a pair (least, most), not {workers!r}."
+            )
+        self._least = arguments.integer("Cluster: workers", bounds[0], 1)
+        self._most = arguments.integer("Cluster: the most workers", bounds[1], self._least)
         self._per_actor = arguments.integer("Cluster: workers_per_actor", workers_per_actor, 1)
         if not isinstance(resources, Mapping | None):
             raise ArgumentError('Cluster: resources must be a dict, such as {"CPU": 2}.')
@@ -52,6 +64,9 @@ class _RayService(OwnCoordinator):
             raise ServiceError("Ray isn't running here. Call ray.init() before the first batch.")
         self._cluster = cluster
         self.bundle = bundle
+        self._sizer = Sizer(cluster._least, cluster._most)
+        # `scale` and `close` may come from another thread, and what they set must stand.
+        self._resizing = threading.RLock()
         # Each with its number of workers, and the call that shows whether it started.
         self._actors: list[tuple[Any, int, Any]] = []
         super().__init__(Child)
@@ -69,7 +84,7 @@ class _RayService(OwnCoordinator):
 
     def _start_workers(self) -> None:
         self._stack.callback(self.scale, 0)
-        self.scale(self._cluster._workers)
+        self._resize(self._sizer.size)
 
     def after_silence(self, seconds: float, is_connected: bool) -> None:
         super().after_silence(seconds, is_connected)
@@ -79,7 +94,26 @@ class _RayService(OwnCoordinator):
         except self._ray.exceptions.RayError as error:
             raise ServiceError(f"Ray can't start the workers: {error}") from None
 
+    def follow(self, totals: Totals) -> Limit | None:
+        with self._resizing:
+            sizer = self._sizer
+            if self._actors and (window := sizer.window(totals)):
+                running = self._running() if sizer.size > sizer.least else sizer.size
+                # Ray starts an actor only where its resources are free, so it minds the room.
+                self._resize(sizer.decide(window, Room(), running))
+            return sizer.limit
+
+    def _running(self) -> int:
+        with contextlib.suppress(ServiceError):  # the coordinator will be started again
+            return sum(len(job["workers"]) for job in sockets.fetch_report(self.endpoint)["jobs"])
+        return 0
+
     def scale(self, workers: int) -> None:
+        with self._resizing:
+            self._sizer = Sizer(workers, workers)
+            self._resize(workers)
+
+    def _resize(self, workers: int) -> None:
         each = self._cluster._per_actor
         sizes = [min(each, workers - first) for first in range(0, workers, each)]
         while [size for _, size, _ in self._actors] != sizes[: len(self._actors)]:

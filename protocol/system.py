@@ -5,6 +5,7 @@ Each call that only Linux has comes with what stands in for it elsewhere.
 
 import contextlib
 import ctypes
+import itertools
 import math
 import os
 import re
@@ -12,6 +13,7 @@ import resource
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -157,11 +159,35 @@ def bind_family(cpus: set[int]) -> None:
                 os.sched_setaffinity(int(thread), cpus)
 
 
+def _cpu_quotas() -> dict[Path, float]:
+    files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
+    found = {group: _numbers(group, *files) for group in _cgroups("cpu")}
+    return {group: pair[0] / pair[1] for group, pair in found.items() if pair[1:]}
+
+
 def cpu_quota() -> int:
     """How many CPUs' time this process's job or container may take."""
-    files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
-    found = [_numbers(group, *files) for group in _cgroups("cpu")]
-    return min((math.ceil(pair[0] / pair[1]) for pair in found if pair[1:]), default=sys.maxsize)
+    return min(map(math.ceil, _cpu_quotas().values()), default=sys.maxsize)
+
+
+def unused_cpu_seconds() -> dict[object, float]:
+    """Counters of the CPU time left unused: on this process's CPUs, and within each of its quotas.
+
+    Only the change of a counter between two calls has a meaning.
+    """
+    import psutil
+
+    cpus = frozenset(affinity())
+    times = [each for cpu, each in enumerate(psutil.cpu_times(percpu=True)) if cpu in cpus]
+    # A container may be shown only its own CPUs, numbered from 0.
+    times = times if len(times) == len(cpus) else psutil.cpu_times(percpu=True)[: len(cpus)]
+    unused: dict[object, float] = {cpus: sum(t.idle + getattr(t, "iowait", 0) for t in times)}
+    for group, quota in _cpu_quotas().items():
+        words = _words(group / "cpu.stat")
+        used = [int(n) / 1e6 for name, n in itertools.pairwise(words) if name == "usage_usec"]
+        if used := used or [n / 1e9 for n in _numbers(group, "cpuacct.usage")]:
+            unused[group, quota] = quota * time.monotonic() - used[0]
+    return unused
 
 
 def usable_cpus() -> int:

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import secrets
 import signal
 import socket
 import sys
 import threading
 import time
+from typing import NamedTuple
 
 from feedline.protocol import addresses, messages, sockets, system
 from feedline.protocol.addresses import Endpoint
@@ -14,7 +16,9 @@ from feedline.protocol.errors import ServiceError
 from feedline.protocol.sockets import Link, LinkLost
 from feedline.workers.job_process import JobProcess
 from feedline.workers.lifetime import WAKE
+from feedline.workers.local_sizing import LocalSizing
 from feedline.workers.pool_size import DRAIN, PoolSize
+from feedline.workers.sizing import Totals, most_for
 
 _log = logging.getLogger("feedline")
 _CHECK_SECONDS = 0.25
@@ -23,22 +27,43 @@ _MOST_REFUSALS = 8
 _USAGE_SECONDS = 0.5
 
 
-class Pool:
-    """What `feedline worker` runs: one job process for each job, each with `processes` workers."""
+class _Job(NamedTuple):
+    process: JobProcess
+    size: PoolSize
+    sizing: LocalSizing
 
-    def __init__(self, endpoint: Endpoint, processes: int) -> None:
+
+class Pool:
+    """What `feedline worker` runs: one job process for each job, each with `processes` workers.
+
+    With `is_auto` that is only the start, and each job gets more while they help its trainers.
+    """
+
+    def __init__(self, endpoint: Endpoint, processes: int, is_auto: bool = False) -> None:
         self._endpoint = endpoint
-        self._pool_size = PoolSize.of(processes)
-        self._jobs: dict[str, JobProcess] = {}
+        self._processes, self._is_auto = processes, is_auto
+        self._number = secrets.randbits(64)
+        self._is_draining = False
+        self._jobs: dict[str, _Job] = {}
         self._next_usage = self._next_sign_of_life = 0.0
 
     def drain(self) -> None:
         """Make `run` return once the workers have done their tasks. Safe in a signal handler."""
-        self._pool_size.set(DRAIN)
+        self._is_draining = True
 
-    @property
-    def _is_draining(self) -> bool:
-        return self._pool_size.get() == DRAIN
+    def _resize_jobs(self, workers: int) -> None:
+        for job in self._jobs.values():
+            job.size.set(workers)
+
+    def _start_job(self, name: str, frames: list[messages.Frame]) -> None:
+        size = PoolSize.of(self._processes, self._number)
+        process = JobProcess(self._endpoint, name, frames, size)
+        self._jobs[name] = _Job(process, size, LocalSizing(size, most_for(self._processes)))
+
+    def _stop_job(self, name: str) -> None:
+        job = self._jobs.pop(name)
+        job.process.stop()
+        job.size.close()
 
     def run(self) -> None:
         """Serve the coordinator, whenever there is one."""
@@ -57,51 +82,57 @@ class Pool:
                     _log.info("The coordinator has gone. Waiting for it to return.")
                 time.sleep(_CHECK_SECONDS)
             finally:
-                while self._jobs:
-                    self._jobs.popitem()[1].stop()
+                for name in list(self._jobs):
+                    self._stop_job(name)
                 link.close()
 
     def _introduce(self, link: Link) -> None:
-        count, pool = self._pool_size.get(), self._pool_size.pool
-        link.send(messages.PoolReady(socket.gethostname(), os.getpid(), count, pool))
+        who = socket.gethostname(), os.getpid()
+        link.send(messages.PoolReady(*who, self._processes, self._number, self._is_auto))
 
     def _serve(self, link: Link) -> None:
         self._introduce(link)
-        while not self._is_draining or any(job.is_running for job in self._jobs.values()):
+        while not self._is_draining or any(job.process.is_running for job in self._jobs.values()):
+            if self._is_draining:
+                self._resize_jobs(DRAIN)
             self._obey(link)
             if link.was_admitted and time.monotonic() >= self._next_sign_of_life:
                 self._next_sign_of_life = time.monotonic() + 1
                 link.send(messages.Probe())
             for name, job in [] if self._is_draining else list(self._jobs.items()):
                 try:
-                    job.revive()
+                    job.process.revive()
                 except ServiceError as error:
                     link.send(messages.JobFailed(name, f"On {socket.gethostname()}: {error}"))
-                    self._jobs.pop(name).stop()
+                    self._stop_job(name)
 
     def _obey(self, link: Link) -> None:
         match link.receive(_CHECK_SECONDS):
             case messages.StartJob(job), frames if job not in self._jobs and not self._is_draining:
                 _log.info("Starting job %s.", job)
-                self._jobs[job] = JobProcess(self._endpoint, job, frames, self._pool_size)
+                self._start_job(job, frames)
             case messages.JobWorks(name), _ if name in self._jobs:
-                self._jobs[name].did_work()
+                self._jobs[name].process.did_work()
+            case messages.Demand(name, others) as demand, _ if name in self._jobs:
+                if self._is_auto and not self._is_draining:
+                    self._jobs[name].sizing.follow(Totals(*demand[2:]), others)
             case messages.StopJob(name), _ if name in self._jobs:
                 _log.info("Job %s has ended.", name)
-                self._jobs.pop(name).stop()
+                self._stop_job(name)
             case messages.AskStatus(), _ if time.monotonic() >= self._next_usage:
-                jobs = [(name, *job.usage()) for name, job in self._jobs.items()]
+                jobs = [(name, *job.process.usage()) for name, job in self._jobs.items()]
                 link.send(messages.Usage(tuple(jobs)))
                 self._next_usage = time.monotonic() + _USAGE_SECONDS
             case messages.Scale(processes), _ if not self._is_draining:
-                self._pool_size.set(processes)
+                self._processes, self._is_auto = processes, False
+                self._resize_jobs(processes)
                 self._introduce(link)
 
 
-def run_pool(endpoint: Endpoint, processes: int) -> None:
+def run_pool(endpoint: Endpoint, processes: int, is_auto: bool = False) -> None:
     """The body of a pool's process. On `WAKE` it ends its jobs and exits."""
     signal.signal(WAKE, lambda *_: sys.exit())
-    Pool(Endpoint(*endpoint), processes).run()
+    Pool(Endpoint(*endpoint), processes, is_auto).run()
 
 
 class PoolActor:

@@ -3,6 +3,7 @@
 import io
 import os
 import secrets
+import struct
 
 from feedline.protocol import system
 
@@ -10,7 +11,8 @@ from feedline.protocol import system
 DRAIN = -1
 # The same, but their results are no longer wanted.
 CLOSE = -2
-_CLEANUP_OFFSET = 16
+_RUNNING_OFFSET, _RUNNING = 16, struct.Struct("qq")
+_CLEANUP_OFFSET = _RUNNING_OFFSET + _RUNNING.size
 
 
 class PoolSize:
@@ -22,11 +24,13 @@ class PoolSize:
         self.pool = int.from_bytes(os.pread(descriptor, 8, 8))
 
     @classmethod
-    def of(cls, workers: int) -> "PoolSize":
+    def of(cls, workers: int, pool: int | None = None) -> "PoolSize":
+        """`pool` is the number of a pool that has several jobs."""
         descriptor = system.anonymous_file("feedline-pool-size")
-        os.pwrite(descriptor, secrets.token_bytes(8), 8)
+        os.pwrite(descriptor, (secrets.randbits(64) if pool is None else pool).to_bytes(8), 8)
         pool_size = cls(descriptor)
         pool_size.set(workers)
+        pool_size.note_running(0, 0)
         return pool_size
 
     def get(self) -> int:
@@ -34,6 +38,14 @@ class PoolSize:
 
     def set(self, workers: int) -> None:
         os.pwrite(self.descriptor, workers.to_bytes(8, signed=True), 0)
+
+    @property
+    def running(self) -> tuple[int, int]:
+        """How many workers the supervisor has, and the process id of the first."""
+        return _RUNNING.unpack(os.pread(self.descriptor, _RUNNING.size, _RUNNING_OFFSET))
+
+    def note_running(self, workers: int, first: int) -> None:
+        os.pwrite(self.descriptor, _RUNNING.pack(workers, first), _RUNNING_OFFSET)
 
     @property
     def has_cleanup(self) -> bool:

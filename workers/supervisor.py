@@ -198,6 +198,10 @@ class _Supervisor:
             first = SEQUENCER if isinstance(self.job, SequencedJob) else 0
             for number in set(range(first, count)) - self.workers.keys():
                 self._fork(number)
+            if 0 in self.workers:
+                self.pool_size.note_running(
+                    len(self.workers.keys() - {SEQUENCER}), self.workers[0].pid
+                )
             signals.settimeout(_CLOSING_TICK_SECONDS if count == CLOSE else _TICK_SECONDS)
             with contextlib.suppress(TimeoutError):
                 signals.recv(4096)

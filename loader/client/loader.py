@@ -13,6 +13,7 @@ from typing import Any, Self, get_args
 
 from feedline import arguments
 from feedline.client import ranks, stats
+from feedline.client.advice import WaitAdvice
 from feedline.client.control import LightningSampler, PipeControl
 from feedline.client.device import arrays
 from feedline.client.device.hand_over import HandOver, OnDevice
@@ -42,6 +43,7 @@ from feedline.storage.options import DiskOptions
 from feedline.stream.epoch import Epoch, open_epoch
 from feedline.stream.lane import Executor, Meter
 from feedline.stream.split import Ending
+from feedline.workers.sizing import Totals
 
 _REPORT_SECONDS = 1
 
@@ -51,7 +53,7 @@ class Loader:
 
     The batches depend only on the pipe, `seed`, the epoch, `rank` and `world_size`.
 
-    `workers` is the size of the loader's own service: by default from the usable CPUs, and 0 to
+    `workers` is the size of the loader's own service: by default it sizes itself, and 0 is to
     work in this process. With `address` it uses a running service instead. `prefetch` limits the
     batches kept ready. `on_error` is "raise", "skip" or "replace", for up to `max_errors` bad
     samples an epoch: a number, a fraction of its samples, or None for any. A call that takes a
@@ -138,6 +140,7 @@ class Loader:
         self._mix_meter = MixMeter(self._cursor)
         self._report_at = 0.0
         self._has_advised = False
+        self._wait_advice = WaitAdvice()
 
     @cached_property
     def _plan(self) -> Plan:
@@ -328,7 +331,7 @@ class Loader:
         self._drop_current()
 
     def scale(self, workers: int) -> None:
-        """Resize the loader's own service, at any time. The batches stay the same."""
+        """Fix the size of the loader's own service, at any time. The batches stay the same."""
         workers = arguments.integer("scale: workers", workers, 1)
         if self._placement.workers == 0 or self._placement.endpoint:
             raise ArgumentError(
@@ -456,11 +459,14 @@ class Loader:
         raise StopIteration
 
     def _report(self, now: float) -> None:
-        """Tell the service how far this loader is, and the user if the ranks repeat much work."""
+        """Tell the service how far this loader is, and the user if something is needlessly slow."""
         self._report_at = now + _REPORT_SECONDS
         self._check.poll()
         if isinstance(session := self._executor, Session):
-            session.send(Progress(self._cursor.epoch, self._cursor.steps, self._meter.in_next))
+            meter, elapsed = self._meter, now - self._meter.started_at
+            totals = Totals(elapsed, meter.in_next, meter.batches, meter.in_tasks, meter.bytes)
+            session.send(Progress(self._cursor.epoch, self._cursor.steps, **totals._asdict()))
+            self._wait_advice.follow(totals, session.service.follow(totals), self.stats)
             if session.is_shared:
                 return
         if not self._has_advised:

@@ -180,7 +180,10 @@ class Coordinator:
             case messages.CloseLane(lane):
                 job.close_lane(client.lane_number(lane))
             case messages.Progress():
-                client.progress = message
+                job.note_progress(client, message)
+                for peer, pool in self._pools.items():
+                    if pool.ready.is_auto:
+                        self._send(peer, job.demand_on(pool.ready.pool))
             case messages.Bundle() if client.opening:
                 self._bundles[job.name].arrived(frames)
             case messages.Probe():
@@ -259,7 +262,8 @@ class Coordinator:
             if name in self.jobs
         }
         ready = pool.ready
-        return {"host": ready.host, "pid": ready.pid, "processes": ready.processes, "usage": usage}
+        size = {"processes": ready.processes, "auto": ready.is_auto}
+        return {"host": ready.host, "pid": ready.pid, **size, "usage": usage}
 
     def report(self) -> dict[str, Any]:
         """What `feedline status` shows.

@@ -42,6 +42,7 @@ class JobState:
         self._deaths_in_a_row = self._sequencer_deaths = 0
         self._seconds_without_workers = 0.0
         self._retries = 0
+        self._demand = messages.Demand(name)
         # By pool, the bytes that its caches hold and those that they may.
         self._caches: dict[int, tuple[int, int]] = {}
 
@@ -89,6 +90,22 @@ class JobState:
             client.slots.release(slot)
         number = client.lane_number(message.lane)
         self._server_of(number).taken(number)
+
+    def note_progress(self, client: ClientState, now: messages.Progress) -> None:
+        """Add to the job's totals. Its loaders' work adds up, and their times are averaged."""
+        then, client.progress, total = client.progress, now, self._demand
+        if then.elapsed:  # the first report has the start in it, or an earlier coordinator's time
+            self._demand = total._replace(
+                elapsed=total.elapsed + (now.elapsed - then.elapsed) / len(self.loaders),
+                waited=total.waited + (now.waited - then.waited) / len(self.loaders),
+                batches=total.batches + now.batches - then.batches,
+                worked=total.worked + now.worked - then.worked,
+                bytes=total.bytes + now.bytes - then.bytes,
+            )
+
+    def demand_on(self, pool: int) -> messages.Demand:
+        others = sum(worker.ready.pool != pool for worker in self.workers.values())
+        return self._demand._replace(others=others)
 
     def close_lane(self, number: int) -> None:
         self._server_of(number).close_lane(number)
@@ -179,7 +196,7 @@ class JobState:
 
         A frozen machine's connections stay open, and its own supervisor can't end its workers.
         """
-        for number in (*range(pool.processes), SEQUENCER):
+        for number in [number for owner, number in self._seats if owner == pool.pool]:
             worker = self._seats.get((pool.pool, number))
             if not worker or not self._is_connected(worker):
                 continue

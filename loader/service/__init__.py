@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
+from feedline.workers.sizing import Limit, Totals
 
 
 class Service:
@@ -24,6 +25,13 @@ class Service:
 
     def after_answer(self) -> None:
         """Called for each part that arrives."""
+
+    def follow(self, totals: Totals) -> Limit | None:
+        """Called about once a second while batches come, to resize the loader's own workers.
+
+        Returns what keeps them from being more, or None while nothing does.
+        """
+        return Limit.UNKNOWN
 
     def scale(self, workers: int) -> None:
         raise ServiceError("A running service is resized with `feedline scale N`.")

@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import tempfile
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -37,8 +38,10 @@ from feedline.workers import bundle, import_path, pickling
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.job import Job
 from feedline.workers.job_process import ForkedJobProcess, JobProcess
+from feedline.workers.local_sizing import LocalSizing
 from feedline.workers.pool_size import PoolSize
 from feedline.workers.processes import Child, ForkedChild
+from feedline.workers.sizing import Limit, Totals, most_for
 
 _log = logging.getLogger("feedline")
 _NOTICE_SECONDS = 2
@@ -93,18 +96,39 @@ class EmbeddedService(OwnCoordinator):
     """A loader's default: a coordinator and a job process that are the trainer's children."""
 
     def __init__(
-        self, start_job: Callable[[Endpoint, PoolSize], Child], kind: type[Child], workers: int
+        self,
+        start_job: Callable[[Endpoint, PoolSize], Child],
+        kind: type[Child],
+        workers: int,
+        most: int,
     ) -> None:
         self._start_job = start_job
         self._pool_size = PoolSize.of(workers)
+        self._sizing = LocalSizing(self._pool_size, most)
+        # `scale` and `close` may come from another thread, and what they set must stand.
+        self._resizing = threading.RLock()
+        self._is_closed = False
         super().__init__(kind)
 
     def _start_workers(self) -> None:
         self._stack.callback(self._pool_size.close)
         self._adopt(self._start_job(self.endpoint, self._pool_size))
 
+    def follow(self, totals: Totals) -> Limit | None:
+        with self._resizing:
+            if not self._is_closed:
+                self._sizing.follow(totals)
+            return self._sizing.sizer.limit
+
     def scale(self, workers: int) -> None:
-        self._pool_size.set(workers)
+        with self._resizing:
+            self._pool_size.set(workers)
+            self._sizing = LocalSizing(self._pool_size, workers)
+
+    def close(self) -> None:
+        with self._resizing:
+            self._is_closed = True
+        super().close()
 
 
 def _wait_for_service(endpoint: Endpoint, require_open: Callable[[], None]) -> None:
@@ -267,11 +291,15 @@ def start(
     """`parts` are the job's pieces with their labels, inputs first."""
     opening = (opening or _new_job())._replace(graph=tuple(label for label, _ in parts))
     name, workers = opening.job, placement.workers or default_workers(bool(opening.share))
+    most = placement.workers or most_for(workers)
     service: Service
     if placement.forks:
         codec = Codec.for_forks()
         service = EmbeddedService(
-            lambda at, count: ForkedJobProcess(at, name, job, codec, count), ForkedChild, workers
+            lambda at, count: ForkedJobProcess(at, name, job, codec, count),
+            ForkedChild,
+            workers,
+            most,
         )
     else:
         is_own = not (placement.cluster or placement.endpoint or opening.share)
@@ -282,10 +310,10 @@ def start(
         elif placement.endpoint:
             service = RunningService(placement.endpoint, frames, require_open)
         elif opening.share:
-            service = SharedService(opening.share, workers, frames)
+            service = SharedService(opening.share, workers, most > workers, frames)
         else:
             service = EmbeddedService(
-                lambda at, count: JobProcess(at, name, frames, count, shared), Child, workers
+                lambda at, count: JobProcess(at, name, frames, count, shared), Child, workers, most
             )
     try:
         return Session(opening, codec, service)

@@ -48,10 +48,10 @@ def launcher_run() -> str:
 class SharedService(Service):
     """Each loader with the same name has one of these, and all use the same processes."""
 
-    def __init__(self, name: str, workers: int, bundle: Sequence[Frame]) -> None:
+    def __init__(self, name: str, workers: int, is_auto: bool, bundle: Sequence[Frame]) -> None:
         super().__init__(addresses.shared_endpoint(name))
         self.bundle = bundle
-        self._workers = workers
+        self._size = workers, is_auto
         self._lock = Path(f"{self.endpoint.path}.lock")
         self._child: Child | None = None
         self._starts = 0
@@ -70,7 +70,7 @@ class SharedService(Service):
         self._starts, self._stopped_seconds = 0, 0.0
 
     def scale(self, workers: int) -> None:
-        self._workers = workers
+        self._size = workers, False
         while True:
             is_listening = addresses.is_listening(self.endpoint)
             if is_listening and (pools := sockets.fetch_report(self.endpoint)["pools"]):
@@ -99,7 +99,7 @@ class SharedService(Service):
         if self._child:
             self._child.stop()
         addresses.prepare(self.endpoint)
-        self._child = Child("coordinator", serve_shared, self.endpoint, self._lock, self._workers)
+        self._child = Child("coordinator", serve_shared, self.endpoint, self._lock, *self._size)
 
     def _holder(self) -> int | None:
         """The process that holds the service's lock. Asking doesn't take it."""
@@ -158,7 +158,7 @@ class _Binding:
             system.bind_family(cpus)
 
 
-def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
+def serve_shared(endpoint: Endpoint, lock: str, workers: int, is_auto: bool) -> None:
     """Run a coordinator and a pool until `WAKE`, unless another process does so already."""
     signal.signal(WAKE, lambda *_: sys.exit())
     os.environ[system.LOCAL_RANKS_VARIABLE] = "1"  # its caches serve all ranks, so take their room
@@ -168,7 +168,7 @@ def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
             stack.enter_context(_holding(Path(lock)))
         except (BlockingIOError, PermissionError, FileNotFoundError):
             return
-        pool = Child("pool", _run_pool, endpoint, workers)
+        pool = Child("pool", _run_pool, endpoint, workers, is_auto)
         stack.callback(pool.stop)
         stack.callback(pool.wake_and_wait, _POOL_EXIT_SECONDS)
         server = stack.enter_context(contextlib.closing(Server([Endpoint(*endpoint)])))
@@ -184,8 +184,8 @@ def serve_shared(endpoint: Endpoint, lock: str, workers: int) -> None:
             _log.warning("%s", error)
 
 
-def _run_pool(endpoint: Endpoint, workers: int) -> None:
+def _run_pool(endpoint: Endpoint, workers: int, is_auto: bool) -> None:
     # Imported here, so that the coordinator starts without NumPy.
     from feedline.workers.pool import run_pool
 
-    run_pool(endpoint, workers)
+    run_pool(endpoint, workers, is_auto)

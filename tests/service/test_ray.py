@@ -8,10 +8,11 @@ import pytest
 from real_processes import SUPPORT
 
 SCRIPT = """
-import os, signal, sys
+import os, signal, sys, time
 import psutil, pytest, ray
 import feedline as fl
 from feedline.ray import Cluster
+from feedline.workers import sizing
 from real_processes import descendants, wait_for_exit, wait_until
 from support import noisy, reference, stream_with
 
@@ -52,6 +53,23 @@ variables = {"env_vars": {"FEEDLINE_SHARED_MEMORY": "0"}}
 cluster = Cluster(2, {"CPU": 0.5, "disk": 1}, runtime_env=variables)
 with fl.Loader(noisy(), cluster=cluster, prefetch=4) as loader:
     assert stream_with(loader, {10: kill_actors, 40: scale}) == reference(noisy())
+wait_for_pools(0)
+
+def reads(seconds):
+    return fl.source(range(10**5)).shuffle().map(lambda n: time.sleep(seconds) or n).batch(2)
+
+def train_until(actors, step):
+    deadline = time.monotonic() + 90
+    while len(loader._executor.service._actors) != actors or len(job_processes()) != actors:
+        batch, expected = next(pairs)
+        assert batch == expected and time.monotonic() < deadline
+        time.sleep(step)
+
+sizing._IDLE_SECONDS = sizing._FIRST_PAUSE_SECONDS = 1
+with fl.Loader(reads(0.05), cluster=Cluster((1, 2), {"CPU": 0.5, "disk": 1})) as loader:
+    pairs = zip(loader, fl.Loader(reads(0), workers=0))
+    train_until(2, step=0)
+    train_until(1, step=0.4)
 wait_for_pools(0)
 ray.shutdown()
 print("done")

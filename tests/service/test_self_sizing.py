@@ -1,0 +1,215 @@
+"""Pools that size themselves, with real processes."""
+
+import json
+import random
+import subprocess
+import threading
+import time
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+from click.testing import CliRunner
+from real_processes import FEEDLINE, descendants, serving, wait_until, workers_of
+from support import frozen
+
+import feedline as fl
+from feedline.cli import main
+from feedline.cli.status import _share_waited
+from feedline.client import advice
+from feedline.client.stats import Stats
+from feedline.coordinator.core import Coordinator, Received
+from feedline.protocol import addresses, messages, sockets, system
+from feedline.service import launch
+from feedline.workers import local_sizing, pool, sizing
+from feedline.workers.sizing import Limit, Totals
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Short windows, a pool of 2 to 5, and idle CPUs however busy this machine is."""
+    monkeypatch.setattr(system, "unused_cpu_seconds", lambda: {"cpus": 1e3 * time.monotonic()})
+    monkeypatch.setattr("feedline.client.loader._REPORT_SECONDS", 0.05)
+    for name in ("_WINDOW_SECONDS", "_IDLE_SECONDS", "_FIRST_PAUSE_SECONDS"):
+        monkeypatch.setattr(sizing, name, 0.3)
+    monkeypatch.setattr(sizing, "_MOST_WORKERS", 5)
+    monkeypatch.setattr(launch, "default_workers", lambda is_shared: 2)
+
+
+def reads(seconds):
+    def read(n):
+        time.sleep(seconds)
+        return np.full(3000, n + random.random())
+
+    return fl.source(range(100_000)).shuffle().map(read).batch(2).collate()
+
+
+class Trainer:
+    """Checks each batch against those of a loader without workers."""
+
+    def __init__(self, loader):
+        self._pairs = zip(loader, fl.Loader(reads(0), workers=0), strict=True)
+
+    def train_until(self, condition, step=0.0):
+        def after_a_step():
+            batch, expected = next(self._pairs)
+            assert frozen(batch) == frozen(expected)
+            time.sleep(step)
+            return condition()
+
+        deadline = time.monotonic() + 60
+        while not after_a_step():
+            assert time.monotonic() < deadline, "the condition never came true"
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.train_until(lambda: True)
+
+
+def workers_at(endpoint):
+    return sum(len(job["workers"]) for job in sockets.fetch_report(endpoint)["jobs"])
+
+
+def grow_and_shrink(loader):
+    trainer = Trainer(loader)
+    trainer.train(1)
+    count = partial(workers_at, loader._executor.service.endpoint)
+    trainer.train_until(lambda: count() > 2)
+    trainer.train(20)
+    trainer.train_until(lambda: count() == 2, step=0.2)
+    trainer.train(20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start_method", [None, "fork"])
+def test_the_stream_is_the_same_while_a_loaders_pool_grows_and_shrinks(quick, start_method, caplog):
+    with fl.Loader(reads(0.03), start_method=start_method) as loader:
+        grow_and_shrink(loader)
+    assert caplog.messages == []
+
+
+@pytest.mark.slow
+def test_the_stream_is_the_same_while_a_services_pool_grows_and_shrinks(quick, private_folder):
+    address = f"ipc://{private_folder}/s"
+    with serving("--bind", address, "--workers", "0"):
+        workers = pool.Pool(addresses.resolve(address), 2, is_auto=True)
+        thread = threading.Thread(target=workers.run, daemon=True)
+        thread.start()
+        try:
+            with fl.Loader(reads(0.03), address=address) as loader:
+                grow_and_shrink(loader)
+        finally:
+            workers.drain()
+            thread.join()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_a_given_count_stays_and_the_loader_says_what_binds(quick, is_scaled, monkeypatch, caplog):
+    monkeypatch.setattr(advice, "_SPAN_SECONDS", 0.3)
+    before = descendants()
+    with fl.Loader(reads(0.03), workers=None if is_scaled else 1) as loader:
+        trainer = Trainer(loader)
+        trainer.train(1)
+        if is_scaled:
+            loader.scale(1)
+        trainer.train_until(lambda: loader._executor.service._sizing.sizer.limit is Limit.COUNT)
+        trainer.train_until(lambda: caplog.messages)
+        trainer.train(15)
+        wait_until(lambda: len(workers_of(before)) == 1)
+    (message,) = caplog.messages
+    assert "map(read)" in message
+
+
+@pytest.mark.slow
+def test_status_shows_an_automatic_pool_and_the_share_of_time_waited(private_folder):
+    address = f"ipc://{private_folder}/s"
+
+    def run(*words):
+        return subprocess.check_output([*FEEDLINE, *words, "--connect", address], text=True)
+
+    with serving("--bind", address, "--workers", "auto"):
+        with fl.Loader(reads(0.03), address=address) as loader:
+            Trainer(loader).train(1)
+            shown = run("status")
+        assert f"auto, from {system.usable_cpus()}" in shown
+        assert "Waiting" in shown and "%" in shown
+        run("scale", "1")
+        wait_until(lambda: not json.loads(run("status", "--json"))["pools"][0]["auto"])
+
+
+@pytest.mark.parametrize("value", ["many", "0", "1.5"])
+def test_a_count_of_processes_is_a_number_or_auto(value):
+    result = CliRunner().invoke(main, ["worker", "--processes", value])
+    assert result.exit_code == 2 and "--processes" in result.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [(3, 2), (0, 2), (1, 2, 3), (1, None)])
+def test_a_clusters_bounds_are_checked(workers):
+    from feedline.ray import Cluster
+
+    with pytest.raises(fl.errors.ArgumentError, match="workers"):
+        Cluster(workers)
+
+
+def test_top_shows_the_share_since_its_last_view():
+    then = {"host": "h", "pid": 1, "rank": 0, "waited": 9.0, "elapsed": 10.0}
+    now, job = then | {"waited": 9.5, "elapsed": 12.0}, {"name": "job", "clients": [then]}
+    assert _share_waited(job, now, {"jobs": [job]}) == "25%"
+    assert _share_waited(job, then, {"jobs": [job]}) == "90%"
+
+
+def test_only_automatic_pools_hear_of_the_demand_of_all_a_jobs_loaders():
+    core = Coordinator()
+    core.handle(Received(b"fixed", messages.PoolReady("host", 1, 1, 1)))
+    core.handle(Received(b"auto", messages.PoolReady("host", 2, 1, 2, is_auto=True)))
+    core.handle(Received(b"worker", messages.WorkerReady("job", "host", 3, 1, 0, 0)))
+    for client, peer in enumerate([b"a", b"b"]):
+        core.handle(Received(peer, messages.OpenJob("job", client=client, share="name")))
+        core.handle(Received(peer, messages.Progress(0, 1, 5.0, 5.0, 1, 1.0, 10)))
+    for peer in (b"a", b"b"):
+        sent = core.handle(Received(peer, messages.Progress(0, 4, 6.0, 7.0, 4, 2.0, 40)))
+    assert sent == [(b"auto", messages.Demand("job", 1, 2.0, 1.0, 6, 2.0, 60), ())]
+
+
+@pytest.mark.parametrize("limit", [*Limit, None])
+@pytest.mark.parametrize(
+    ("waits", "is_long"), [([20] * 9, True), ([3] * 9, False), ([30, 0] * 4, False)]
+)
+def test_advice_is_given_once_and_only_for_long_waiting(limit, waits, is_long, caplog):
+    adviser, stats = advice.WaitAdvice(), Stats(1, 1, 1, {"map(a)": 1, "map(b%s)": 5}, 2, 0, 0)
+    for span in range(len(waits) + 1):
+        adviser.follow(Totals(30.0 * span, sum(waits[:span])), limit, lambda: stats)
+    assert len(caplog.messages) == bool(is_long and limit)
+    assert all("67%" in text and "map(b%s)" in text for text in caplog.messages)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        lambda used: {"cpu.max": "200000 100000", "cpu.stat": f"usage_usec {used * 10**6}\nx 1"},
+        lambda used: {
+            "cpu.cfs_quota_us": "200000",
+            "cpu.cfs_period_us": "100000",
+            "cpuacct.usage": str(used * 10**9),
+        },
+    ],
+)
+def test_a_spent_quota_leaves_no_cpus_on_an_idle_host(files, tmp_path, monkeypatch):
+    def room_after(seconds, used):
+        clock[0] += seconds
+        for name, text in files(used).items():
+            (tmp_path / name).write_text(text)
+        return gauge and gauge.read(psutil.Process().pid, with_memory=False).cpus
+
+    clock, gauge, times = [0.0], None, psutil.cpu_times()
+    monkeypatch.setattr(system, "_cgroups", lambda controller: [tmp_path])
+    monkeypatch.setattr(system, "affinity", lambda: set(range(8)))
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [times._replace(idle=clock[0])] * 8)
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    room_after(0, 0)
+    gauge = local_sizing.Gauge()
+    assert room_after(10, used=10) == pytest.approx(0.75)
+    assert room_after(10, used=30) == 0
