@@ -171,7 +171,7 @@ import json, os, sys, time
 rank, cpus = int(sys.argv[1]), json.loads(sys.argv[2])
 os.sched_setaffinity(0, [cpus[rank]])
 import feedline as fl
-from feedline.protocol import local_ranks
+from feedline.protocol import system
 
 def meet(news=None):
     print(json.dumps(news), flush=True)
@@ -179,7 +179,7 @@ def meet(news=None):
 
 def where(_):
     time.sleep(0.01)
-    return os.getpid(), sorted(os.sched_getaffinity(0)), local_ranks.count()
+    return os.getpid(), sorted(os.sched_getaffinity(0)), system.local_ranks()
 
 meet()
 pipe = fl.source(range(3000)).map(where).batch(1)
@@ -187,9 +187,10 @@ with fl.Loader(pipe, share="bound", rank=rank, world_size=2) as loader:
     workers = {}
     for ((pid, *seen),) in loader:
         workers[pid] = seen
-        if list(workers.values()) == [[cpus, 1]] * 2:
+        # The pool may have grown while it waited for the other rank.
+        if len(workers) >= 2 and all(each == [cpus, 1] for each in workers.values()):
             break
-    meet(list(workers.values()))
+    meet(list(workers.values())[:2])
 """
 
 

@@ -85,7 +85,7 @@ def test_actors_are_killed_and_scaled_mid_epoch(private_folder):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_worker_niceness": "0",  # or other tests would starve the actors
-        "PYTHONPATH": str(SUPPORT),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")])),
     }
     command = sys.executable, "-c", SCRIPT, private_folder
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -183,6 +183,9 @@ class World:
     def decode(self, frames, memory):
         return *frames[0], memory
 
+    def follow(self, totals):
+        return None
+
     def after_answer(self):
         self._silences = 0
 

@@ -92,6 +92,9 @@ class TimedService:
     def view(self, slot, size):
         return np.empty(0, np.uint8)
 
+    def follow(self, totals):
+        return None
+
     def after_answer(self):
         pass
 
