@@ -126,12 +126,12 @@ def _tables(report: Report, job_figures: Figures, pool_figures: Figures, before:
         {
             "Client of": job["name"],
             "Rank": f"{client['rank']} of {client['world_size']}" if client["world_size"] else "",
+            "Waiting": _share_waited(job, client, before),
             "Host": client["host"],
             "PID": client["pid"],
             "Epoch": client["epoch"],
             "Step": f"{client['step']:,}",
             "Waited": f"{client['waited']:,.1f} s",
-            "Waiting": _share_waited(job, client, before),
         }
         for job in report["jobs"]
         for client in sorted(job["clients"], key=lambda client: (client["rank"], client["pid"]))
