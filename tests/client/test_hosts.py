@@ -187,9 +187,10 @@ with fl.Loader(pipe, share="bound", rank=rank, world_size=2) as loader:
     workers = {}
     for ((pid, *seen),) in loader:
         workers[pid] = seen
-        if list(workers.values()) == [[cpus, 1]] * 2:
+        # The pool may have grown while it waited for the other rank.
+        if len(workers) >= 2 and all(each == [cpus, 1] for each in workers.values()):
             break
-    meet(list(workers.values()))
+    meet(list(workers.values())[:2])
 """
 
 
