@@ -155,6 +155,8 @@ class Part(NamedTuple):
     timing: bytes
     # Advice too: how large a request's frames may be.
     request_bytes: int = ELEMENT_PART_BYTES
+    # So many of the last frames are the slot's contents, which the client is to put there.
+    pieces: int = 0
 
 
 class Notice(NamedTuple):
@@ -282,6 +284,8 @@ class Result(NamedTuple):
     # The bytes that the job's caches on that host hold, and those that they may.
     cached: int = 0
     cache_room: int = 0
+    # So many of the last frames are the slot's contents, if the worker can't reach the slot.
+    pieces: int = 0
 
 
 class AskStatus(NamedTuple):
@@ -313,6 +317,12 @@ class Refused(NamedTuple):
     reason: str
 
 
+class Several(NamedTuple):
+    """Messages for one peer that travel as one frame. Each is its encoding, then its frames."""
+
+    members: tuple[tuple[bytes, ...], ...]
+
+
 # Any of the named tuples above.
 Message = tuple[Any, ...]
 # Sends a message with its frames to the peer with this identity.
@@ -326,6 +336,9 @@ def _checker(annotation: Any) -> Callable[[Any], bool]:
         return lambda value: type(value) is kind
     if members[-1] is not ...:
         return _fields_checker(members)
+    if not typing.get_origin(members[0]):
+        is_only_that = {members[0]}.issuperset
+        return lambda value: type(value) is tuple and is_only_that(map(type, value))
     fits = _checker(members[0])
     return lambda value: type(value) is tuple and all(map(fits, value))
 
@@ -338,7 +351,10 @@ def _fields_checker(annotations: Collection[Any]) -> Callable[[Any], bool]:
     def check(value: Any) -> bool:
         if type(value) is not tuple or list(map(type, value)) != kinds:
             return False
-        return not inner or all(fits(value[number]) for number, fits in inner)
+        for number, fits in inner:  # noqa: SIM110 (a generator would slow every message)
+            if not fits(value[number]):
+                return False
+        return True
 
     return check
 
@@ -351,9 +367,14 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], bool]]] = {
 }
 
 
+def encoder() -> Callable[[Message], bytes]:
+    """An `encode` that keeps its buffer, for one thread at a time."""
+    pack: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="backslashreplace").pack
+    return lambda message: pack((VERSION, type(message).__name__, *message))
+
+
 def encode(message: Message) -> bytes:
-    fields = (VERSION, type(message).__name__, *message)
-    return bytes(msgpack.packb(fields, unicode_errors="backslashreplace"))
+    return encoder()(message)
 
 
 def decode(data: Frame) -> Message:

@@ -16,13 +16,21 @@ from feedline.protocol.slots import ALIGNMENT, SMALL_BYTES, Bytes, SlotWriter, a
 _SLOT, _HEAP = 0, 1
 
 
+def aligned_empty(size: int) -> Bytes:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % ALIGNMENT
+    return memory[start : start + size]
+
+
 def aligned_copy(buffer: Any) -> Bytes:
     source = np.frombuffer(buffer, np.uint8)
-    memory = np.empty(len(source) + ALIGNMENT, np.uint8)
-    start = -memory.__array_interface__["data"][0] % ALIGNMENT
-    copy: Bytes = memory[start : start + len(source)]
+    copy = aligned_empty(len(source))
     copy[:] = source
     return copy
+
+
+def join(pieces: Sequence[Frame], memory: Bytes) -> Bytes:
+    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=memory)
 
 
 def detached(frames: Sequence[Frame], slot: SlotWriter | None) -> list[Frame]:

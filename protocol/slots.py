@@ -16,20 +16,21 @@ import struct
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, count
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from feedline.protocol import system
+from feedline.protocol import pieces, system
 from feedline.protocol.errors import FeedlineError
 from feedline.protocol.messages import Frame
+from feedline.protocol.pieces import LONGEST_FRAME, SLOT_STRIDE, check_size
 
 ALIGNMENT = 64
 # Smaller arrays travel in the message, so that keeping a batch's labels doesn't hold its slot.
 SMALL_BYTES = 16 << 10
-_SLOT_STRIDE = 1 << 38
 _ARENA_BYTES = 1 << 60
 _SMALLEST_MAPPING = 64 << 20
 # Each mapping holds a descriptor, of which a process often has only 1,024.
@@ -79,7 +80,7 @@ class SlotMapping(mmap.mmap):
     @property
     def is_current(self) -> bool:
         """Whether the slot's next part will be read through this mapping."""
-        arena, slot = self.arena(), self.offset // _SLOT_STRIDE
+        arena, slot = self.arena(), self.offset // SLOT_STRIDE
         return arena is not None and arena._mappings.get(slot) is self and not self.is_private
 
 
@@ -137,20 +138,15 @@ class Arena:
     @classmethod
     def attach(cls, locator: str) -> "Arena | None":
         """The arena with this `locator`, or None if it is out of this process's reach."""
-        if os.environ.get("FEEDLINE_SHARED_MEMORY") == "0":
-            return None
-        try:
-            name, pid, descriptor = locator.split(":")
-            return cls(name, system.open_anonymous_file(name, int(pid), int(descriptor)))
-        except (OSError, ValueError):
-            return None
+        opened = pieces.open_arena(locator)
+        return cls(*opened) if opened else None
 
     def view(self, slot: int, size: int) -> Bytes:
         """A new array over the start of a slot. It lives as long as any array made from it."""
         # Mappings are kept because filling a fresh one costs over ten times the CPU.
         mapping = self._mappings.pop(slot, None)
         if mapping is None or mapping.is_private or len(mapping) < size:
-            offset = slot * _SLOT_STRIDE
+            offset = slot * SLOT_STRIDE
             mapping = SlotMapping(self._file.descriptor, _mapping_length(size), offset=offset)
             mapping.file, mapping.arena, mapping.offset = self._file, weakref.ref(self), offset
         self._mappings[slot] = mapping
@@ -209,20 +205,56 @@ class SlotWriter:
                 self._arena.was_kept = True
                 make_private(memory[: self.size])
 
+    def pieces(self) -> list[Frame]:
+        """What must be sent for the client to have the slot's contents. Ask once, at the end."""
+        return []
+
+
+class _StandInWriter(SlotWriter):
+    """Writes to a slot of this process's own arena, in place of a client's that it can't reach."""
+
+    def __init__(self, arena: Arena, being_sent: "weakref.WeakValueDictionary[int, Bytes]") -> None:
+        super().__init__(arena, next(slot for slot in count() if slot not in being_sent))
+        self._being_sent = being_sent
+        self._largest = 0
+
+    def place(self, array: NDArray[Any]) -> int:
+        # An error raised here would be blamed on a sample, so `pieces` refuses the array.
+        self._largest = max(self._largest, array.nbytes)
+        return super().place(array) if array.nbytes <= LONGEST_FRAME else 0
+
+    def pieces(self) -> list[Frame]:
+        check_size(self._largest)
+        if not self.size:
+            return []
+        # ZeroMQ holds each piece, and so this view, until it has sent it.
+        contents = self._being_sent[self._slot] = self._arena.view(self._slot, self.size)
+        return pieces.cut(contents)
+
 
 class ClientArenas:
     """The arenas of the clients that this process has made results for."""
 
     def __init__(self) -> None:
         self._arenas: dict[str, Arena | None] = {}
+        self._being_sent: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
+
+    @cached_property
+    def _own(self) -> Arena | None:
+        try:
+            return Arena.create()
+        except OSError:
+            return None
 
     def writer(self, locator: str, slot: int) -> SlotWriter | None:
-        """None if the arena is out of this process's reach."""
+        """None if this process can have no slots at all."""
         arena = self._arenas.pop(locator) if locator in self._arenas else Arena.attach(locator)
         self._arenas[locator] = arena
         if arena and len(self._arenas) > 1:
             self._limit_mappings()
-        return SlotWriter(arena, slot) if arena else None
+        if arena:
+            return SlotWriter(arena, slot)
+        return _StandInWriter(self._own, self._being_sent) if self._own else None
 
     def forget(self, locator: str) -> None:
         self._arenas.pop(locator, None)

@@ -5,7 +5,8 @@ import hmac
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import zmq
@@ -15,8 +16,8 @@ from feedline.protocol import addresses, messages
 from feedline.protocol.addresses import Endpoint, read_key
 from feedline.protocol.errors import ProtocolError, ServiceError
 from feedline.protocol.messages import Frame, Message
+from feedline.protocol.pieces import LONGEST_FRAME, check_size
 
-LONGEST_FRAME = (2 << 30) - 1024
 # Plain ints, because pyzmq's flag enums cost microseconds to combine.
 _MORE, _READABLE = int(zmq.SNDMORE), int(zmq.POLLIN)
 # The kernel watches TCP peers. ZeroMQ's own heartbeats would queue behind long frames.
@@ -24,10 +25,32 @@ _SILENT_PEER_SECONDS = 8
 _ANSWER_SECONDS = 5
 _HANDSHAKE_TRIES = 5
 _CIPHER_THREADS = 8
+# A message this small is copied into one frame, with its own frames and its neighbours. Each frame
+# costs two calls, an encryption and often a system call.
+_SMALL_MESSAGE_BYTES = 8 << 10
+_MOST_MEMBERS = 256
+# The hub reads at most so many before its answers to them leave.
+_MOST_AT_ONCE = 256
+# Without pyzmq's wrapper, which is for other kinds of socket and costs as much as the call.
+_send_frame: Any = zmq.backend.Socket.send
 
 
 class LinkLost(Exception):
     """The coordinator is gone, with all that it knew. Start again on a new link."""
+
+
+def _is_small(encoded: Sequence[Frame]) -> bool:
+    return sum(map(len, encoded)) <= _SMALL_MESSAGE_BYTES
+
+
+def unpacked(head: Frame, frames: list[Frame]) -> list[tuple[Message, list[Frame]]]:
+    """The messages, each with its frames, in one of ZeroMQ's."""
+    message = messages.decode(head)
+    if type(message) is not messages.Several:
+        return [(message, frames)]
+    if not all(message.members):
+        raise ProtocolError("The peer sent an empty message among several.")
+    return [(messages.decode(member[0]), [*member[1:]]) for member in message.members]
 
 
 class _Socket:
@@ -49,30 +72,50 @@ class _Socket:
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
         self._monitor = self._socket.get_monitor_socket(events)
         self._watched = [(self._socket, _READABLE), (self._monitor, _READABLE)]
+        self._encode = messages.encoder()
         self.was_admitted = False
 
+    def _packed(self, queue: Sequence[Sequence[Frame]]) -> Iterator[Sequence[Frame]]:
+        """Encoded messages with their frames, in the same order in as few frames as may be."""
+        if len(queue) == 1 and len(queue[0]) == 1:
+            yield queue[0]
+            return
+        members: list[tuple[bytes, ...]] = []
+        for encoded in queue:
+            if is_small := _is_small(encoded):
+                members.append(tuple(map(bytes, encoded)))
+            if members and (not is_small or len(members) == _MOST_MEMBERS):
+                yield [self._encode(messages.Several(tuple(members)))]
+                members = []
+            if not is_small:
+                yield encoded
+        if members:
+            yield [self._encode(messages.Several(tuple(members)))]
+
     def _send(self, frames: Sequence[Frame]) -> None:
-        send = self._socket.send
         for frame in frames[:-1]:
-            send(frame, _MORE, copy=False)
-        send(frames[-1], copy=False)
+            _send_frame(self._socket, frame, _MORE, False)
+        _send_frame(self._socket, frames[-1], 0, False)
 
     def _poll(self, seconds: float) -> list[Any]:
         return [ready for ready, _ in zmq.zmq_poll(self._watched, int(seconds * 1000))]
 
-    def _receive(self, ready: list[Any]) -> tuple[list[Any], bool]:
-        """The frames of one message or none, and whether a peer has gone."""
-        frames, lost = [], False
-        if self._socket in ready:
-            frames.append(self._socket.recv(copy=False))
-            while frames[-1].more:
-                frames.append(self._socket.recv(copy=False))
-        if self._monitor in ready:
-            # pyzmq's own parser would import asyncio, which slows every process's start.
-            event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
-            lost = event == zmq.EVENT_DISCONNECTED
-            self.was_admitted |= not lost
-        return frames, lost
+    def _receive(self) -> tuple[bytes, list[Frame]]:
+        """The next frame, and those that follow it in the same message."""
+        head = last = self._socket.recv(0, False)
+        frames: list[Frame] = []
+        while last.more:
+            frames.append(last := self._socket.recv(0, False))
+        return head.bytes, frames
+
+    def _has_lost_peer(self, ready: list[Any]) -> bool:
+        if self._monitor not in ready:
+            return False
+        # pyzmq's own parser would import asyncio, which slows every process's start.
+        event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+        lost = event == zmq.EVENT_DISCONNECTED
+        self.was_admitted |= not lost
+        return lost
 
     def close(self, flush_seconds: float = 0) -> None:
         if not self._context.closed:
@@ -94,6 +137,7 @@ class Link(_Socket):
     def __init__(self, endpoint: Endpoint) -> None:
         key = None if endpoint.path else read_key(endpoint.key or "")
         super().__init__(zmq.DEALER)
+        self._unread: deque[tuple[Message, list[Frame]]] = deque()
         if key:
             self._socket.ipv6 = addresses.is_ipv6_only(endpoint.host_and_port[0])
             self._socket.curve_serverkey = key.server_public
@@ -106,31 +150,32 @@ class Link(_Socket):
     def send(self, message: Message, frames: Sequence[Frame] = ()) -> None:
         """If the link is lost the message is too, and `receive` says so."""
         check_sizes(frames)
-        try:  # noqa: SIM105 (`suppress` would slow every message)
-            self._send([messages.encode(message), *frames])
+        try:
+            for packed in self._packed([(self._encode(message), *frames)]):
+                self._send(packed)
         except zmq.Again:  # after a refused handshake ZeroMQ has no queue, and never reconnects
             pass
 
     def receive(self, seconds: float) -> tuple[Message, list[Frame]] | None:
         """A message, or None after `seconds` or sooner."""
-        frames, lost = self._receive(self._poll(seconds))
-        if not frames and not lost:
-            return None
-        message = messages.decode(frames[0].bytes) if frames else None
-        if isinstance(message, messages.Refused):
-            raise ProtocolError(message.reason)
-        if lost or message is None:
+        lost = False
+        if not self._unread:
+            ready = self._poll(seconds)
+            lost = self._has_lost_peer(ready)
+            if self._socket in ready:
+                self._unread += unpacked(*self._receive())
+        received = self._unread.popleft() if self._unread else None
+        if received and isinstance(received[0], messages.Refused):
+            raise ProtocolError(received[0].reason)
+        if lost:
+            self._unread.clear()
             raise LinkLost
-        return message, frames[1:]
+        return received
 
 
 def check_sizes(frames: Sequence[Frame]) -> None:
-    """ZeroMQ would drop the connection without a word."""
-    if frames and (size := max(map(len, frames))) > LONGEST_FRAME:
-        raise ProtocolError(
-            f"An array of {size:,} bytes can't be sent: the limit is 2 GiB. Use smaller batches, "
-            "and read large data from files (numpy.memmap) instead of holding it in the pipe."
-        )
+    if frames:
+        check_size(max(map(len, frames)))
 
 
 def ask(endpoint: Endpoint, question: Message) -> Message:
@@ -181,6 +226,8 @@ class Hub(_Socket):
         is_local = all(endpoint.path for endpoint in endpoints)
         super().__init__(zmq.ROUTER, 1 if is_local else _CIPHER_THREADS)
         self._socket.router_mandatory = True
+        self.unread: deque[tuple[bytes, Message, list[Frame]]] = deque()
+        self._posted: defaultdict[bytes, list[Sequence[Frame]]] = defaultdict(list)
         self._gate: zmq.Socket[bytes] | None = None
         # As bound, with a port of 0 filled in.
         self.endpoints: list[Endpoint] = []
@@ -224,27 +271,48 @@ class Hub(_Socket):
         admits = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], self._admitted_key)
         gate.send_multipart([version, request, b"200" if admits else b"400", b"", b"", b""])
 
-    def send(self, peer: bytes, message: Message, frames: Sequence[Frame] = ()) -> bool:
-        """Whether the peer was still there."""
-        try:
-            self._send([peer, messages.encode(message), *frames])
-        except zmq.ZMQError as error:
-            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
-                raise
-            return False
-        return True
+    def post(self, peer: bytes, message: Message, frames: Sequence[Frame] = ()) -> None:
+        """The message leaves at the next `flush`, with all others for that peer."""
+        self._posted[peer].append((self._encode(message), *frames))
+
+    def flush(self) -> list[bytes]:
+        """Send what was posted. Returns the peers that turned out to have gone."""
+        posted, self._posted, gone = self._posted, defaultdict(list), []
+        for peer, queue in posted.items():
+            try:
+                for packed in self._packed(queue):
+                    _send_frame(self._socket, peer, _MORE)
+                    self._send(packed)
+            except zmq.ZMQError as error:
+                if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                    raise
+                gone.append(peer)
+        return gone
 
     def receive(self, seconds: float) -> tuple[tuple[bytes, Message, list[Frame]] | None, bool]:
-        """A peer with its message and frames, or None; and whether some peer has gone."""
-        ready = self._poll(seconds)
-        if self._gate is not None and self._gate in ready:
-            with contextlib.suppress(zmq.Again):
-                self._answer_gate(self._gate)
-        frames, lost = self._receive(ready)
-        if len(frames) < 2:
-            return None, lost
-        try:
-            return (frames[0].bytes, messages.decode(frames[1].bytes), frames[2:]), lost
-        except ProtocolError as error:
-            self.send(frames[0].bytes, messages.Refused(str(error)))
-            return None, lost
+        """A peer with its message and frames, or None; and whether some peer has gone.
+
+        Messages that were waiting with it stay in `unread`, for the next calls.
+        """
+        lost = False
+        if not self.unread:
+            ready = self._poll(seconds)
+            if self._gate is not None and self._gate in ready:
+                with contextlib.suppress(zmq.Again):
+                    self._answer_gate(self._gate)
+            if self._socket in ready:
+                self._read_waiting()
+            lost = self._has_lost_peer(ready)
+        return self.unread.popleft() if self.unread else None, lost
+
+    def _read_waiting(self) -> None:
+        for _ in range(_MOST_AT_ONCE):
+            try:
+                peer = self._socket.recv()
+            except zmq.Again:
+                return
+            try:
+                for message, frames in unpacked(*self._receive()):
+                    self.unread.append((peer, message, frames))
+            except ProtocolError as error:
+                self.post(peer, messages.Refused(str(error)))

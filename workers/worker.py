@@ -153,6 +153,7 @@ class Worker:
             outputs, position, skip, *cache = self.job.perform(task, frames, resources)
             check_sizes(outputs)
             outputs = detached(outputs, writer)
+            pieces = writer.pieces() if writer else []
         except ProtocolError as error:
             return messages.JobFailed(self.ready.job, str(error)), []
         except Exception:
@@ -163,4 +164,4 @@ class Worker:
         timing = Timing(self._label, began, seconds, resources.seconds, warned).to_bytes()
         slot_bytes = writer.size if writer else 0
         result = messages.Result(task.number, position, skip, slot_bytes, seconds, timing, *cache)
-        return result, outputs
+        return result._replace(pieces=len(pieces)), outputs + pieces

@@ -256,7 +256,7 @@ class Dispatcher:
             return False
         lane, work, slot, _, group, made, is_copy = worker.tasks.popleft()
         self.workers.refile(worker)
-        size = result.slot_bytes + sum(map(len, frames))
+        size = sum(map(len, frames)) + (0 if result.pieces else result.slot_bytes)
         if made:
             self._recent.finish(made, result.position - work.start, size)
         slot = group.client.slots.settle(slot, peer, bool(result.slot_bytes) and not lane.is_closed)
@@ -283,6 +283,7 @@ class Dispatcher:
             tasks=lane.requests_ahead(workers),
             timing=result.timing,
             request_bytes=min(lane.part_bytes(workers), messages.ELEMENT_PART_BYTES),
+            pieces=result.pieces,
         )
         self._send(group.client.peer, part, frames)
         return True

@@ -99,6 +99,7 @@ class Sequencers:
             task_size=1,
             tasks=1,
             timing=result.timing,
+            pieces=result.pieces,
         )
         self._send(lane.client.peer, part, frames)
         self._give_task(lane)

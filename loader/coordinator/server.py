@@ -4,13 +4,13 @@ import contextlib
 import logging
 import shutil
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from feedline.coordinator.core import Coordinator, PeerLost, Received, TimePassed
-from feedline.protocol import messages, system
+from feedline.protocol import messages, pieces, system
 from feedline.protocol.addresses import Endpoint
+from feedline.protocol.messages import NO_SLOT, Frame
 from feedline.protocol.sockets import Hub
 
 _log = logging.getLogger("feedline")
@@ -23,10 +23,12 @@ class Server:
     """Turns messages, disconnections and time into events for the core, and sends its answers."""
 
     def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+        system.keep_freed_memory()  # samples pass through here, in buffers that ZeroMQ allocates
         self._hub = Hub(endpoints)
         self.endpoints = self._hub.endpoints
         self._core = Coordinator()
         self.report = self._core.report
+        self._has_large_part = False
 
     @property
     def loader_pids(self) -> set[int]:
@@ -48,27 +50,45 @@ class Server:
                 each_tick()
                 if probes:
                     probes -= 1
-                    self._probe()
+                    for peer in self._core.peers:
+                        self._hub.post(peer, messages.Probe())
+            # No answer waits for a message that has yet to come. But the further behind the
+            # coordinator is, the more answers share a frame.
+            if not self._hub.unread or self._has_large_part:
+                self._flush()
 
     def _receive(self, event: Received) -> None:
         try:
             self._handle(event)
         except Exception as error:  # one peer's nonsense must not end everyone's jobs
             _log.exception("Dropped a peer, whose %s made no sense.", type(event.message).__name__)
-            self._hub.send(event.peer, messages.Refused(f"The coordinator failed: {error!r}"))
+            self._hub.post(event.peer, messages.Refused(f"The coordinator failed: {error!r}"))
             self._handle(PeerLost(event.peer))
 
-    def _probe(self) -> None:
-        for peer in self._core.peers:
-            if not self._hub.send(peer, messages.Probe()):
+    def _flush(self) -> None:
+        self._has_large_part = False
+        while gone := self._hub.flush():
+            for peer in gone:
                 self._handle(PeerLost(peer))
 
     def _handle(self, event: Received | PeerLost | TimePassed) -> None:
-        outbox = deque(self._core.handle(event))
-        while outbox:
-            send = outbox.popleft()
-            if not self._hub.send(*send):
-                outbox += self._core.handle(PeerLost(send.peer))
+        for peer, message, frames in self._core.handle(event):
+            if type(message) is messages.Part and message.pieces:
+                self._has_large_part |= message.pieces > 1
+                message, frames = self._landed(peer, message, frames)
+            self._hub.post(peer, message, frames)
+
+    def _landed(
+        self, peer: bytes, part: messages.Part, frames: Sequence[Frame]
+    ) -> tuple[messages.Part, Sequence[Frame]]:
+        """The part without its pieces, if they can be written to the client's slot from here."""
+        own, contents = pieces.split_off(frames, part.pieces)
+        arena = next(
+            job.clients[peer].arena for job in self._core.jobs.values() if peer in job.clients
+        )
+        if part.slot != NO_SLOT and pieces.land(arena, part.slot, contents):
+            return part._replace(pieces=0), own
+        return part, frames
 
     def close(self) -> None:
         self._hub.close()
@@ -79,7 +99,6 @@ class Server:
 
 def serve_one_loader(folder: str, *endpoints: Endpoint) -> None:
     """Run an embedded coordinator. It removes its folder, which a killed trainer can't."""
-    system.keep_freed_memory()  # streamed samples pass through here
     try:
         with contextlib.closing(Server([Endpoint(*endpoint) for endpoint in endpoints])) as server:
             server.run()

@@ -186,7 +186,8 @@ class SequencerProcess:
         position = ENDLESS if reply.ending else task.stop
         slot_bytes = resources.writer.size if resources.writer else 0
         result = messages.Result(task.number, position, 0, slot_bytes, 0.0, timing.to_bytes())
-        self._session.send(result, frames)
+        pieces = resources.writer.pieces() if resources.writer else []
+        self._session.send(result._replace(pieces=len(pieces)), frames + pieces)
 
     def _finished(
         self, reply: Reply, inputs: list[StepInput], resources: TaskResources

@@ -24,7 +24,8 @@ from feedline.protocol import messages
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import NO_SLOT, Frame
-from feedline.protocol.payload import aligned_copy
+from feedline.protocol.payload import aligned_copy, aligned_empty, join
+from feedline.protocol.pieces import may_share_memory, split_off
 from feedline.protocol.slots import Arena, Bytes, address_of, make_private
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
 from feedline.protocol.timing import Timing
@@ -82,9 +83,15 @@ class HeldSlots:
         # Finalizers run on any thread and at any moment, so they only append here.
         self._freed: deque[int] = deque()
 
-    def read(self, slot: int, size: int) -> Bytes:
+    def read(self, slot: int, size: int, pieces: Sequence[Frame] = ()) -> Bytes:
+        """`pieces` are the slot's contents, if neither worker nor coordinator could reach it."""
+        if pieces and not (self._arena and may_share_memory()):
+            self.discard(slot)
+            return join(pieces, aligned_empty(size))
         assert self._arena
         memory = self._arena.view(slot, size)
+        if pieces:
+            join(pieces, memory)
         _shared[id(memory)] = memory
         weakref.finalize(memory, self._freed.append, slot).atexit = False
         self._held += 1
@@ -345,7 +352,9 @@ class _RemoteLane(Lane):
             self.tasks = max(prefetch // self.task_size, 1)
         while self._requests and self.position >= self._requests[0][0].stop:
             self._requests.popleft()
-        memory = None if part.slot == NO_SLOT else session.slots.read(part.slot, part.slot_bytes)
+        frames, pieces = split_off(frames, part.pieces)
+        has_slot = part.slot != NO_SLOT
+        memory = session.slots.read(part.slot, part.slot_bytes, pieces) if has_slot else None
         session.report_taken(self._template)
         outputs, meter = session.codec.decode(frames, memory), session.meter
         meter.add_task(timing := Timing.from_bytes(part.timing))
