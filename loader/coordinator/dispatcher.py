@@ -223,8 +223,8 @@ class Dispatcher:
 
     def _workers_for(self, group: LaneGroup) -> int:
         """The group's part of the workers, by which its credit is measured."""
-        groups = max(self._groups[bool(group.client.opening)], 1)
-        return max(-(-len(self.workers.connected) // groups), 1)
+        groups = self._groups[bool(group.client.opening)] or 1
+        return -(-len(self.workers.connected) // groups) or 1
 
     def _shares_pool(self, group: LaneGroup) -> bool:
         return bool(group.client.opening) and self._groups[True] > 1
@@ -303,7 +303,7 @@ class Dispatcher:
 
     def _give_task(self, group: LaneGroup) -> bool:
         """Copies of other clients' steps cost next to nothing, so they don't use up the turn."""
-        while self._give_copy(group):
+        while group.stream_lanes and self._give_copy(group):
             pass
         if self.workers.has_room:
             # A client stays with the workers that have its slots mapped, while they are free.

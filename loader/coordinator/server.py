@@ -3,9 +3,11 @@
 import contextlib
 import logging
 import shutil
+import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 from feedline.coordinator.core import Coordinator, PeerLost, Received, TimePassed
 from feedline.protocol import messages, pieces, system
@@ -29,6 +31,7 @@ class Server:
         self._core = Coordinator()
         self.report = self._core.report
         self._has_large_part = False
+        self._interruption: BaseException | None = None
 
     @property
     def loader_pids(self) -> set[int]:
@@ -37,7 +40,8 @@ class Server:
 
     def run(self, each_tick: Callable[[], None] = lambda: None) -> NoReturn:
         probes, next_tick = 0, time.monotonic()
-        while True:
+        sys.unraisablehook = partial(self._note_interruption, sys.unraisablehook)
+        while not self._interruption:
             received, someone_left = self._hub.receive(_TICK_SECONDS)
             if received:
                 self._receive(Received(*received))
@@ -56,6 +60,14 @@ class Server:
             # coordinator is, the more answers share a frame.
             if not self._hub.unread or self._has_large_part:
                 self._flush()
+        raise self._interruption
+
+    def _note_interruption(self, usual_hook: Callable[[Any], object], unraisable: Any) -> None:
+        """pyzmq runs signal handlers while it frees a frame, and no exception can leave there."""
+        if isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit):
+            self._interruption = unraisable.exc_value
+        else:
+            usual_hook(unraisable)
 
     def _receive(self, event: Received) -> None:
         try:
