@@ -26,10 +26,10 @@ _BATCHES_AHEAD = 2
 
 
 @contextlib.contextmanager
-def _command(*arguments: Any) -> Iterator[Any]:
+def _command(*arguments: Any, is_remote: bool = False) -> Iterator[Any]:
     command = sys.executable, "-m", "feedline.cli", *map(str, arguments)
     # As on another machine, where the trainer's shared memory is out of reach.
-    environment = os.environ | {"FEEDLINE_SHARED_MEMORY": "0"}
+    environment = os.environ | {"FEEDLINE_SHARED_MEMORY": "0" if is_remote else "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
         try:
@@ -46,7 +46,9 @@ def open_over_tcp(make_pipe: Callable[[Setup], fl.Pipe], setup: Setup) -> Iterat
         with _command("serve", *binds, "--key", key, "--workers", 0) as output:
             local, tcp = (output.readline().split()[-1] for _ in range(2))
             with (
-                _command("worker", "--connect", tcp, "--key", key, "--processes", WORKERS),
+                _command(
+                    "worker", "--connect", tcp, "--key", key, "--processes", WORKERS, is_remote=True
+                ),
                 fl.Loader(make_pipe(setup).batch(BATCH_SIZE).collate(), address=local) as loader,
             ):
                 yield loader
