@@ -43,7 +43,7 @@ def test_pieces_land_in_their_slot():
 @pytest.mark.parametrize(("coordinator_shares", "is_streamed"), [(1, False), (0, False), (1, True)])
 def test_batches_from_another_machine_lie_in_slots(key, coordinator_shares, is_streamed):
     pipe = fl.source(range(48)).map(lambda n: np.arange(WIDTH, dtype=np.int32) + n)
-    pipe = pipe.filter(lambda _: True).shuffle(buffer_size=4) if is_streamed else pipe
+    pipe = pipe.filter(lambda _: True) if is_streamed else pipe
     pipe = pipe.batch(2).collate()
     serve = "serve", "--bind", "tcp://127.0.0.1:0", "--key", key, "--workers", "0"
     with running(*FEEDLINE, *serve, FEEDLINE_SHARED_MEMORY=coordinator_shares) as coordinator:
@@ -51,8 +51,8 @@ def test_batches_from_another_machine_lie_in_slots(key, coordinator_shares, is_s
         work = "worker", "--connect", address, "--key", key, "--processes", "2"
         with (
             running(*FEEDLINE, *work, FEEDLINE_SHARED_MEMORY=0),
-            fl.Loader(pipe, address=address, key=key, seed=0) as loader,
-            fl.Loader(pipe, workers=0, seed=0) as plain,
+            fl.Loader(pipe, address=address, key=key, rank=0, world_size=2) as loader,
+            fl.Loader(pipe, workers=0, rank=0, world_size=2) as plain,
         ):
             batches = list(loader)
             assert view_holding(address_of(batches[0])) is not None

@@ -164,7 +164,11 @@ def test_workers_may_start_first_and_all_return_to_a_restarted_coordinator(tcp):
 
 
 @pytest.mark.parametrize("shared_memory", [0, 1])
-def test_a_worker_on_the_clients_host_uses_slots(tcp, shared_memory):
+def test_a_worker_on_the_clients_host_uses_slots(tcp, shared_memory, monkeypatch):
+    # Or else the coordinator or the client would put the batch into its slot.
+    monkeypatch.setenv("FEEDLINE_SHARED_MEMORY", "0")
+    tcp.kill()
+    tcp.start()
     tcp.pool(shared_memory=shared_memory)
     with tcp.loader(noisy()) as loader:
         batch = next(iter(loader))
