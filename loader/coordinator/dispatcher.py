@@ -223,8 +223,8 @@ class Dispatcher:
 
     def _workers_for(self, group: LaneGroup) -> int:
         """The group's part of the workers, by which its credit is measured."""
-        groups = max(self._groups[bool(group.client.opening)], 1)
-        return max(-(-len(self.workers.connected) // groups), 1)
+        groups = self._groups[bool(group.client.opening)] or 1
+        return -(-len(self.workers.connected) // groups) or 1
 
     def _shares_pool(self, group: LaneGroup) -> bool:
         return bool(group.client.opening) and self._groups[True] > 1
@@ -256,7 +256,7 @@ class Dispatcher:
             return False
         lane, work, slot, _, group, made, is_copy = worker.tasks.popleft()
         self.workers.refile(worker)
-        size = result.slot_bytes + sum(map(len, frames))
+        size = sum(map(len, frames)) + (0 if result.pieces else result.slot_bytes)
         if made:
             self._recent.finish(made, result.position - work.start, size)
         slot = group.client.slots.settle(slot, peer, bool(result.slot_bytes) and not lane.is_closed)
@@ -283,6 +283,7 @@ class Dispatcher:
             tasks=lane.requests_ahead(workers),
             timing=result.timing,
             request_bytes=min(lane.part_bytes(workers), messages.ELEMENT_PART_BYTES),
+            pieces=result.pieces,
         )
         self._send(group.client.peer, part, frames)
         return True
@@ -302,7 +303,7 @@ class Dispatcher:
 
     def _give_task(self, group: LaneGroup) -> bool:
         """Copies of other clients' steps cost next to nothing, so they don't use up the turn."""
-        while self._give_copy(group):
+        while group.stream_lanes and self._give_copy(group):
             pass
         if self.workers.has_room:
             # A client stays with the workers that have its slots mapped, while they are free.

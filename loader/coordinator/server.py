@@ -3,14 +3,16 @@
 import contextlib
 import logging
 import shutil
+import sys
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 from feedline.coordinator.core import Coordinator, PeerLost, Received, TimePassed
-from feedline.protocol import messages, system
+from feedline.protocol import messages, pieces, system
 from feedline.protocol.addresses import Endpoint
+from feedline.protocol.messages import NO_SLOT, Frame
 from feedline.protocol.sockets import Hub
 
 _log = logging.getLogger("feedline")
@@ -23,10 +25,13 @@ class Server:
     """Turns messages, disconnections and time into events for the core, and sends its answers."""
 
     def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+        system.keep_freed_memory()  # samples pass through here, in buffers that ZeroMQ allocates
         self._hub = Hub(endpoints)
         self.endpoints = self._hub.endpoints
         self._core = Coordinator()
         self.report = self._core.report
+        self._has_large_part = False
+        self._interruption: BaseException | None = None
 
     @property
     def loader_pids(self) -> set[int]:
@@ -35,7 +40,8 @@ class Server:
 
     def run(self, each_tick: Callable[[], None] = lambda: None) -> NoReturn:
         probes, next_tick = 0, time.monotonic()
-        while True:
+        sys.unraisablehook = partial(self._note_interruption, sys.unraisablehook)
+        while not self._interruption:
             received, someone_left = self._hub.receive(_TICK_SECONDS)
             if received:
                 self._receive(Received(*received))
@@ -48,27 +54,53 @@ class Server:
                 each_tick()
                 if probes:
                     probes -= 1
-                    self._probe()
+                    for peer in self._core.peers:
+                        self._hub.post(peer, messages.Probe())
+            # No answer waits for a message that has yet to come. But the further behind the
+            # coordinator is, the more answers share a frame.
+            if not self._hub.unread or self._has_large_part:
+                self._flush()
+        raise self._interruption
+
+    def _note_interruption(self, usual_hook: Callable[[Any], object], unraisable: Any) -> None:
+        """pyzmq runs signal handlers while it frees a frame, and no exception can leave there."""
+        if isinstance(unraisable.exc_value, KeyboardInterrupt | SystemExit):
+            self._interruption = unraisable.exc_value
+        else:
+            usual_hook(unraisable)
 
     def _receive(self, event: Received) -> None:
         try:
             self._handle(event)
         except Exception as error:  # one peer's nonsense must not end everyone's jobs
             _log.exception("Dropped a peer, whose %s made no sense.", type(event.message).__name__)
-            self._hub.send(event.peer, messages.Refused(f"The coordinator failed: {error!r}"))
+            self._hub.post(event.peer, messages.Refused(f"The coordinator failed: {error!r}"))
             self._handle(PeerLost(event.peer))
 
-    def _probe(self) -> None:
-        for peer in self._core.peers:
-            if not self._hub.send(peer, messages.Probe()):
+    def _flush(self) -> None:
+        self._has_large_part = False
+        while gone := self._hub.flush():
+            for peer in gone:
                 self._handle(PeerLost(peer))
 
     def _handle(self, event: Received | PeerLost | TimePassed) -> None:
-        outbox = deque(self._core.handle(event))
-        while outbox:
-            send = outbox.popleft()
-            if not self._hub.send(*send):
-                outbox += self._core.handle(PeerLost(send.peer))
+        for peer, message, frames in self._core.handle(event):
+            if type(message) is messages.Part and message.pieces:
+                self._has_large_part |= message.pieces > 1
+                message, frames = self._landed(peer, message, frames)
+            self._hub.post(peer, message, frames)
+
+    def _landed(
+        self, peer: bytes, part: messages.Part, frames: Sequence[Frame]
+    ) -> tuple[messages.Part, Sequence[Frame]]:
+        """The part without its pieces, if they can be written to the client's slot from here."""
+        own, contents = pieces.split_off(frames, part.pieces)
+        arena = next(
+            job.clients[peer].arena for job in self._core.jobs.values() if peer in job.clients
+        )
+        if part.slot != NO_SLOT and pieces.land(arena, part.slot, contents):
+            return part._replace(pieces=0), own
+        return part, frames
 
     def close(self) -> None:
         self._hub.close()
@@ -79,7 +111,6 @@ class Server:
 
 def serve_one_loader(folder: str, *endpoints: Endpoint) -> None:
     """Run an embedded coordinator. It removes its folder, which a killed trainer can't."""
-    system.keep_freed_memory()  # streamed samples pass through here
     try:
         with contextlib.closing(Server([Endpoint(*endpoint) for endpoint in endpoints])) as server:
             server.run()
