@@ -23,7 +23,8 @@ def _timed(contender: Contender, setup: Setup) -> Measurement:
 
 
 def _check(name: str, contenders: list[Contender], setup: Setup) -> None:
-    job = Workload(name, "", contenders[0], tuple(contenders[1:]), pixel_tolerance=TOLERANCE)
+    """Each may be `TOLERANCE` from torchvision's pixels, and so twice that from another."""
+    job = Workload(name, "", contenders[0], tuple(contenders[1:]), pixel_tolerance=2 * TOLERANCE)
     check_agreement(job, workload.Setup(None, setup.photo_folder))
 
 

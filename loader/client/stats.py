@@ -65,8 +65,8 @@ class MixMeter:
         return totals
 
 
-# Less work than this says little, and isn't worth sharing.
-_SECONDS_TO_JUDGE = 2
+# Less work isn't worth sharing, and may be one pause, as for the garbage collector.
+_SECONDS_TO_JUDGE = 10
 
 
 def warn_of_repeated_work(plan: Plan, meter: Meter) -> bool:

@@ -14,7 +14,7 @@ from feedline.client.control import control_of
 from feedline.torch import DataLoader
 
 LOADER = Path(__file__).resolve().parents[2] / "loader"
-ADAPTERS = ["accelerate", "transformers", "iterators", "client/lightning/sampler"]
+ADAPTERS = ["accelerate", "transformers", "iterators"]
 
 
 class Drawn(torch.utils.data.Dataset):

@@ -212,6 +212,7 @@ def test_urls_are_retried_and_cached_and_show_no_secret(tmp_path, monkeypatch, m
         with fl.Loader(pipe, workers=workers, cache_dir=tmp_path / "cache") as loader:
             (batch,) = loader
             downloads = Counter(method for method, _ in web.requests)["GET"]
+            web.before = lambda *request: None  # after a failed HEAD, fsspec asks with a GET
             assert list(loader) == [batch]
             shown = repr([batch, loader.state_dict(), loader.stats(), pipe.explain()])
         assert Counter(method for method, _ in web.requests)["GET"] == downloads
