@@ -100,7 +100,7 @@ def _make_round(context: TaskContext, node: Node, site: int, parts: list[MadeAhe
         return
     number, began = context.epoch.graph.numbers[node], time.perf_counter()
     runtime.rngs.rest()
-    _Round(context, site, calls).run(node.concurrency, node.is_async)
+    (made := _Round(context, site, calls)).run(node.concurrency, node.is_async)
     resources.charge(number, began)
     has_drawn = runtime.rngs.were_used()
     is_good = not runtime.rngs.notice_imports() and not has_drawn
@@ -111,7 +111,7 @@ def _make_round(context: TaskContext, node: Node, site: int, parts: list[MadeAhe
         if runtime.good_rounds[node] < -_ROUNDS_A_FALLBACK:
             remedy = "Draw in a later map, or from the generator that random_map gives."
             _keep_serial(runtime, node, "draws from a generator that all calls share", remedy)
-    elif guard and guard.shows_one_buffer(calls[0].result, calls[1].result):
+    elif guard and any(guard.shows_one_buffer(a.result, b.result) for a, b in made.pairs):
         is_good = False
         _keep_serial(runtime, node, "returns the same object each time", "Return a new one.")
     else:
@@ -146,6 +146,8 @@ class _Round:
 
     def __init__(self, context: TaskContext, site: int, calls: list[_Call]) -> None:
         self._calls, self._unstarted = calls, iter(calls)
+        # Calls whose results would show a buffer: one for all threads, or one for each.
+        self.pairs = [calls[:2], calls[:2]]
         self._marker, self._site = context.resources.call_marker, site
         self._lock, self._oldest, self._is_over = threading.Lock(), 0, False
         most = 0 if context.on_error == "raise" else context.epoch.settings.max_errors
@@ -172,9 +174,13 @@ class _Round:
         return None if self._is_over or self._outages_left < 0 else next(self._unstarted, None)
 
     def _make_calls(self) -> None:
+        previous = None
         while call := self._next():
             try:
                 call.result = call.variables.copy().run(call.function, call.argument)
+                if previous:
+                    self.pairs[1] = [previous, call]
+                previous = call
             except BaseException as error:
                 call.error = error
             self._note_end(call)

@@ -228,6 +228,21 @@ def test_a_function_that_fills_one_buffer_is_called_serially():
     assert np.concatenate(batches).ravel().tolist() == list(range(64))
 
 
+def test_so_is_one_that_fills_a_buffer_for_each_thread():
+    local, meet = threading.local(), meeting(4)
+
+    def fill(n):
+        if threading.current_thread() is not threading.main_thread():
+            meet(n)  # so that no thread makes two neighbouring calls
+        buffer = vars(local).setdefault("buffer", np.zeros(1, int))
+        buffer[0] = n
+        return buffer
+
+    with pytest.warns(FeedlineWarning, match="one at a time"):
+        batches = list(numbers().map(fill, concurrency=4).batch(16).collate())
+    assert np.concatenate(batches).ravel().tolist() == list(range(64))
+
+
 def test_a_later_function_doesn_t_change_what_a_concurrent_source_keeps():
     def add(row):
         row[0] += 1
