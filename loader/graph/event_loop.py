@@ -55,7 +55,7 @@ def awaited(function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         result, error = future.result()
     finally:
         future.cancel()
-    if error:
+    if error is not None:
         raise error
     return result  # type: ignore[no-any-return]
 

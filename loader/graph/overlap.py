@@ -63,7 +63,7 @@ class MadeAhead:
     def outcome(self, one_call: Callable[[Any], Any], argument: Any) -> Any:
         """It lets go of each result, since the guards count who holds on to one."""
         call = self.calls.popleft()
-        if call.error:
+        if call.error is not None:
             raise call.error
         return call.result if call.is_made else one_call(argument)
 

@@ -243,6 +243,24 @@ def test_so_is_one_that_fills_a_buffer_for_each_thread():
     assert np.concatenate(batches).ravel().tolist() == list(range(64))
 
 
+@either_way
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_an_error_that_is_false_is_still_a_bad_sample(form, concurrency):
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    def check(n):
+        if n == 3:
+            raise Problems
+        return n
+
+    pipe = numbers(6).map(form(check), concurrency=concurrency)
+    with fl.Loader(pipe, workers=0, on_error="skip") as loader:
+        assert list(loader) == [0, 1, 2, 4, 5]
+        assert [error.index for error in loader.errors] == [3]
+
+
 def test_a_later_function_doesn_t_change_what_a_concurrent_source_keeps():
     def add(row):
         row[0] += 1
