@@ -94,7 +94,9 @@ class Overlapping(FromFiles):
         return None
 
     def _read_ahead(self, indices: list[int]) -> None:
-        if (place := self._place(indices[0])) is not None:
+        # A subclass's own `__getitem__` may draw, which it must do in its turn.
+        is_built_in = type(self).__getitem__.__module__.startswith("feedline.")  # type: ignore[index]
+        if is_built_in and (place := self._place(indices[0])) is not None:
             overlap.begin((id(self), *indices), partial(self._read, indices), place)
 
     def __getitems__(self, indices: list[int]) -> list[Any]:

@@ -143,6 +143,23 @@ def test_records_on_a_slow_mount_are_read_in_threads(tmp_path, name):
     assert {thread for _, thread in opened} - {threading.current_thread()}
 
 
+@pytest.mark.parametrize("base", [datasets.Files, datasets.ImageList])
+def test_a_subclasss_own_reads_are_not_made_ahead(paths, monkeypatch, base):
+    class Own(base):
+        def __getitem__(self, index):
+            with open(paths[index], "rb") as file:
+                return random.random(), file.read()
+
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    monkeypatch.setattr(overlap, "is_slow", lambda _: True)
+    pipe = decoded(fl.source(Own(paths)), 1).batch(48)
+    with mount(paths[0].rpartition("/")[0], id) as opened:
+        assert len(list(pipe)) == 2
+    assert opened == [(path, threading.current_thread()) for path in paths]
+
+
 def test_paths_are_made_once_and_with_the_same_draws(tmp_path, paths):
     def pipe_to(last):
         return last(fl.source(range(64)).map(lambda _: random.choice(paths))).batch(64)
