@@ -19,7 +19,7 @@ from feedline.protocol.messages import Frame, Message
 from feedline.protocol.pieces import LONGEST_FRAME, check_size
 
 # Plain ints, because pyzmq's flag enums cost microseconds to combine.
-_MORE, _READABLE = int(zmq.SNDMORE), int(zmq.POLLIN)
+_MORE, _HAS_MORE, _READABLE = int(zmq.SNDMORE), int(zmq.RCVMORE), int(zmq.POLLIN)
 # The kernel watches TCP peers. ZeroMQ's own heartbeats would queue behind long frames.
 _SILENT_PEER_SECONDS = 8
 _ANSWER_SECONDS = 5
@@ -102,11 +102,14 @@ class _Socket:
 
     def _receive(self) -> tuple[bytes, list[Frame]]:
         """The next frame, and those that follow it in the same message."""
-        head = last = self._socket.recv(0, False)
+        # As bytes, since a Ctrl-C that arrives while pyzmq frees one of its frames is lost.
+        head = self._socket.recv()
         frames: list[Frame] = []
-        while last.more:
+        has_more = self._socket.get(_HAS_MORE)
+        while has_more:
             frames.append(last := self._socket.recv(0, False))
-        return head.bytes, frames
+            has_more = last.more
+        return head, frames
 
     def _has_lost_peer(self, ready: list[Any]) -> bool:
         if self._monitor not in ready:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -153,3 +154,30 @@ def test_a_frozen_service_with_a_full_backlog_counts_as_running(private_folder):
         with pytest.raises(fl.ServiceError, match="already"):
             addresses.claim(endpoint)
         assert addresses.is_listening(endpoint)
+
+
+@pytest.mark.slow
+def test_ctrl_c_is_not_lost_while_small_messages_are_read(private_folder, monkeypatch):
+    lost = []
+    monkeypatch.setattr(sys, "unraisablehook", lost.append)
+    endpoint = addresses.endpoint_at(private_folder / "s")
+    with (
+        contextlib.closing(sockets.Hub([endpoint])) as hub,
+        contextlib.closing(sockets.Link(endpoint)) as link,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(
+            signal.signal, signal.SIGPROF, signal.signal(signal.SIGPROF, signal.default_int_handler)
+        )
+        link.send(messages.Probe())
+        while not (received := hub.receive(1)[0]):
+            pass
+        for _ in range(150):
+            for _ in range(1000):
+                hub.post(received[0], messages.Probe())
+                hub.flush()
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_PROF, 1e-4)
+                while not lost:
+                    link.receive(0)
+            assert not lost
