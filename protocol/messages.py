@@ -79,6 +79,7 @@ class Progress(NamedTuple):
     batches: int = 0
     worked: float = 0.0
     bytes: int = 0
+    results: int = 0
 
 
 class ClientLeft(NamedTuple):
@@ -205,6 +206,7 @@ class Demand(NamedTuple):
     batches: int = 0
     worked: float = 0.0
     bytes: int = 0
+    results: int = 0
 
 
 class Scale(NamedTuple):

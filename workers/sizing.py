@@ -22,8 +22,8 @@ _GOOD_RETURN = 0.6
 _FIRST_PAUSE_SECONDS, _PAUSE_GROWTH = 120, 4
 # A cluster may have to start machines.
 _START_SECONDS = 300
-# The batches that each worker has under way or waiting for the trainer.
-_BATCHES_A_WORKER = 3
+# The results that each worker has under way or waiting for the trainer.
+_RESULTS_A_WORKER = 3
 # Added workers may take as much memory as they leave free, and go once they have this many times.
 _OVERDRAFT = 3
 _MOST_GROWTH_IN_ALL, _MOST_WORKERS = 32, 256
@@ -37,6 +37,7 @@ class Totals(NamedTuple):
     batches: int = 0
     worked: float = 0.0
     bytes: int = 0
+    results: int = 0
 
     def since(self, earlier: "Totals") -> "Totals":
         return Totals._make(now - then for now, then in zip(self, earlier, strict=True))
@@ -49,6 +50,11 @@ class Totals(NamedTuple):
     def cost(self) -> float:
         """A worker's seconds for a batch. Unlike a rate, it doesn't depend on the trainer."""
         return self.worked / self.batches
+
+    @property
+    def result_bytes(self) -> float:
+        """At least a batch's. With concurrent calls a result has many batches, however large."""
+        return self.bytes / min(max(self.results, 1), self.batches)
 
 
 class Room(NamedTuple):
@@ -123,8 +129,8 @@ class Sizer:
     def decide(self, window: Totals, room: Room, running: int, others: int = 0) -> int:
         """`running` of this pool's workers have started. The job has `others` in other pools."""
         self._now += window.elapsed
-        before, batch_bytes = self.size, window.bytes / window.batches
-        each = max(room.memory_each + _BATCHES_A_WORKER * batch_bytes, 1)
+        before = self.size
+        each = max(room.memory_each + _RESULTS_A_WORKER * window.result_bytes, 1)
         added = self.size - self.least
         affordable = self.least + (room.memory / each + added) / 2
         if added * each > _OVERDRAFT * room.memory:

@@ -464,7 +464,8 @@ class Loader:
         self._check.poll()
         if isinstance(session := self._executor, Session):
             meter, elapsed = self._meter, now - self._meter.started_at
-            totals = Totals(elapsed, meter.in_next, meter.batches, meter.in_tasks, meter.bytes)
+            made = meter.batches, meter.in_tasks, meter.bytes, session.results_taken
+            totals = Totals(elapsed, meter.in_next, *made)
             session.send(Progress(self._cursor.epoch, self._cursor.steps, **totals._asdict()))
             self._wait_advice.follow(totals, session.service.follow(totals), self.stats)
             if session.is_shared:

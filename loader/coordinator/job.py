@@ -101,6 +101,7 @@ class JobState:
                 batches=total.batches + now.batches - then.batches,
                 worked=total.worked + now.worked - then.worked,
                 bytes=total.bytes + now.bytes - then.bytes,
+                results=total.results + now.results - then.results,
             )
 
     def demand_on(self, pool: int) -> messages.Demand:

@@ -114,6 +114,7 @@ class Session:
     def __init__(self, opening: messages.OpenJob, codec: Codec, service: Service) -> None:
         self.codec = codec
         self.meter = Meter()
+        self.results_taken = 0
         self.has_sequencer = False
         self.lanes: dict[int, _RemoteLane] = {}
         self._labels = opening.graph
@@ -360,6 +361,7 @@ class _RemoteLane(Lane):
         meter.add_task(timing := Timing.from_bytes(part.timing))
         for text in timing.warnings:
             session.warn_once(text)
+        session.results_taken += 1
         meter.bytes += part.slot_bytes + sum(map(len, frames))
         meter.decoding += time.perf_counter() - arrived_at
         return outputs

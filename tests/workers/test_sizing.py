@@ -30,6 +30,7 @@ class World:
     memory: float = 100 * GB
     memory_each: float = 0.01 * GB
     batch_bytes: int = 1000
+    batches_a_result: int = 1
     others: int = 0
     # The most workers that can be started.
     startable: float = math.inf
@@ -60,6 +61,7 @@ class World:
         seconds = self.noisy(batches / self.rate)
         waited = max(seconds - batches * self.step, 0) if self.rate * self.step < 0.999 else 0
         added = seconds + pause, waited, batches, batches * cost, batches * self.batch_bytes
+        added += (batches / self.batches_a_result,)
         self.totals = Totals(*map(sum, zip(self.totals, added, strict=True)))
         if window := self.sizer.window(self.totals):
             used = self.rate * self.computing
@@ -71,7 +73,7 @@ class World:
 
     @property
     def free(self):
-        each = self.memory_each + 3 * self.batch_bytes
+        each = self.memory_each + 3 * self.batch_bytes * self.batches_a_result
         return max(self.memory - (self.sizer.size - self.least) * each, 0)
 
 
@@ -149,6 +151,13 @@ def test_added_workers_take_half_of_the_memory_and_go_when_others_need_it(seed):
     world.memory = 5 * GB
     assert world.run(5)[-1] <= 7
     assert len(world.run(1000)) == 1
+
+
+@seeded
+def test_results_of_many_batches_count_in_full(seed):
+    world = World(seed, waiting=0.05, memory=3 * GB, batch_bytes=GB // 100, batches_a_result=16)
+    assert 4 <= max(world.run(300)) <= 6
+    assert world.sizer.limit is Limit.MEMORY
 
 
 @seeded
