@@ -2,6 +2,7 @@
 
 import enum
 import math
+import resource
 from typing import NamedTuple
 
 # A trainer that waits for less of its time than this has workers enough.
@@ -27,6 +28,8 @@ _RESULTS_A_WORKER = 3
 # Added workers may take as much memory as they leave free, and go once they have this many times.
 _OVERDRAFT = 3
 _MOST_GROWTH_IN_ALL, _MOST_WORKERS = 32, 256
+# A job process holds three descriptors for each worker, and dies if it can't have them.
+_DESCRIPTORS_A_WORKER = 4
 
 
 class Totals(NamedTuple):
@@ -91,7 +94,8 @@ class _Trial(NamedTuple):
 
 def most_for(start: int) -> int:
     """How far a pool that starts with about one worker a CPU may grow."""
-    return max(min(start * _MOST_GROWTH_IN_ALL, _MOST_WORKERS), start)
+    openable = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_A_WORKER
+    return max(min(start * _MOST_GROWTH_IN_ALL, _MOST_WORKERS, openable), start)
 
 
 class Sizer:

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 from real_processes import FEEDLINE, descendants, serving, wait_until, workers_of
+from scripts import run_script
 from support import frozen
 
 import feedline as fl
@@ -213,3 +214,24 @@ def test_a_spent_quota_leaves_no_cpus_on_an_idle_host(files, tmp_path, monkeypat
     gauge = local_sizing.Gauge()
     assert room_after(10, used=10) == pytest.approx(0.75)
     assert room_after(10, used=30) == 0
+
+
+@pytest.mark.slow
+def test_a_pool_grows_no_further_than_its_descriptors_allow(tmp_path):
+    script = """
+import resource, time
+import feedline as fl
+from feedline.protocol import system
+from feedline.service import launch
+
+system.unused_cpu_seconds = lambda: {"cpus": 1e3 * time.monotonic()}
+launch.default_workers = lambda is_shared: 4
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+with fl.Loader(fl.source(range(10**6)).map(lambda _: time.sleep(0.2)).map(bool)) as loader:
+    for _ in loader:
+        sizing = loader._executor.service._sizing
+        if sizing.sizer.size > 4 and sizing._pool_size.running[0] == sizing.sizer.size:
+            break
+    assert sizing.sizer.size <= 16
+"""
+    run_script(tmp_path, script)
