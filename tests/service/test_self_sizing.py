@@ -12,6 +12,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 from real_processes import FEEDLINE, descendants, serving, wait_until, workers_of
+from scripts import run_script
 from support import frozen
 
 import feedline as fl
@@ -168,10 +169,10 @@ def test_only_automatic_pools_hear_of_the_demand_of_all_a_jobs_loaders():
     core.handle(Received(b"worker", messages.WorkerReady("job", "host", 3, 1, 0, 0)))
     for client, peer in enumerate([b"a", b"b"]):
         core.handle(Received(peer, messages.OpenJob("job", client=client, share="name")))
-        core.handle(Received(peer, messages.Progress(0, 1, 5.0, 5.0, 1, 1.0, 10)))
+        core.handle(Received(peer, messages.Progress(0, 1, 5.0, 5.0, 1, 1.0, 10, 1)))
     for peer in (b"a", b"b"):
-        sent = core.handle(Received(peer, messages.Progress(0, 4, 6.0, 7.0, 4, 2.0, 40)))
-    assert sent == [(b"auto", messages.Demand("job", 1, 2.0, 1.0, 6, 2.0, 60), ())]
+        sent = core.handle(Received(peer, messages.Progress(0, 4, 6.0, 7.0, 4, 2.0, 40, 2)))
+    assert sent == [(b"auto", messages.Demand("job", 1, 2.0, 1.0, 6, 2.0, 60, 2), ())]
 
 
 @pytest.mark.parametrize("limit", [*Limit, None])
@@ -213,3 +214,24 @@ def test_a_spent_quota_leaves_no_cpus_on_an_idle_host(files, tmp_path, monkeypat
     gauge = local_sizing.Gauge()
     assert room_after(10, used=10) == pytest.approx(0.75)
     assert room_after(10, used=30) == 0
+
+
+@pytest.mark.slow
+def test_a_pool_grows_no_further_than_its_descriptors_allow(tmp_path):
+    script = """
+import resource, time
+import feedline as fl
+from feedline.protocol import system
+from feedline.service import launch
+
+system.unused_cpu_seconds = lambda: {"cpus": 1e3 * time.monotonic()}
+launch.default_workers = lambda is_shared: 4
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+with fl.Loader(fl.source(range(10**6)).map(lambda _: time.sleep(0.2)).map(bool)) as loader:
+    for _ in loader:
+        sizing = loader._executor.service._sizing
+        if sizing.sizer.size > 4 and sizing._pool_size.running[0] == sizing.sizer.size:
+            break
+    assert sizing.sizer.size <= 16
+"""
+    run_script(tmp_path, script)
