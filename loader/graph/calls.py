@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from feedline.columns.deferred import running
 from feedline.columns.values import weigh
 from feedline.errors import BatchError, OutageError
-from feedline.graph import overlap, strands
+from feedline.graph import concurrent_calls, strands
 from feedline.graph.concurrency import MayOverlap
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
@@ -135,12 +135,12 @@ def _overlapped(
         from feedline.graph import event_loop  # asyncio takes long to import
 
         one_call = partial(event_loop.awaited, function)
-    if not calls or not overlap.overlaps_in_task(context, node):
+    if not calls or not concurrent_calls.overlaps_in_task(context, node):
         return one_call
-    ahead = overlap.MadeAhead(context, function, calls)
-    overlap.make_ahead(context, node, _site(context, node, whole=False), ahead)
+    ahead = concurrent_calls.MadeAhead(context, function, calls)
+    concurrent_calls.make_ahead(context, node, _site(context, node, whole=False), ahead)
     # An earlier step's results may have shown meanwhile that the function writes to its data.
-    if not ahead.is_good or not overlap.overlaps(context.runtime, node):
+    if not ahead.is_good or not concurrent_calls.overlaps(context.runtime, node):
         raise RedoTask
     return partial(ahead.outcome, one_call)
 

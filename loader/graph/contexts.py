@@ -93,7 +93,7 @@ class Runtime:
         # The nodes that this process has seen drawing from the global generators.
         self.drawing: set[Node] = set()
         # Those whose calls it makes one at a time in spite of `concurrency`, and how well making
-        # them together has gone (`graph/overlap.py`).
+        # them together has gone (`graph/concurrent_calls.py`).
         self.serial: set[Node] = set()
         self.good_rounds = Counter[Node]()
         self.guards = CallGuards(graph)

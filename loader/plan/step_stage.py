@@ -15,12 +15,12 @@ import numpy as np
 from feedline.columns.kinds import Column, as_array, leaves, map_columns
 from feedline.graph import error_policy
 from feedline.graph.calls import timed
+from feedline.graph.concurrent_calls import overlaps
 from feedline.graph.contexts import Runtime, TaskContext
 from feedline.graph.error_policy import Substitute
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node, OneToOne
 from feedline.graph.origins import BatchOrigin, OriginCode, packed_origins, row_origins
-from feedline.graph.overlap import overlaps
 from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
 from feedline.ops.batch import as_filler

@@ -73,6 +73,7 @@ def test_a_message_of_lists_that_claim_to_be_long():
         messages.decode(b"\xdd\x00\x40\x00\x00" * 20 + bytes(1 << 22))
 
 
+@pytest.mark.slow
 def test_samples():
     """Without pickled objects: whoever can send a pickle can run code, damaged or not."""
     rng, ours, refused = random.Random(0), codec.Codec(), 0

@@ -224,12 +224,12 @@ def test_urls_are_retried_and_cached_and_show_no_secret(tmp_path, monkeypatch, m
     options = {"headers": {"Authorization": "Bearer made-up-token"}}
     with serving_folder(tmp_path / "web") as web:
         urls = [web.write(f"{n}.bin", bytes([n])) + "?signature=made-up-sign" for n in range(4)]
-        web.before = lambda *request: 503 if web.requests.count(request) == 1 else None
+        # No HEAD fails, since fsspec would then ask with a GET, at any time in the next epoch.
+        web.before = lambda _, path: 503 if [p for _, p in web.requests].count(path) == 1 else None
         pipe = make(urls, storage_options=options).batch(4)
         with fl.Loader(pipe, workers=workers, cache_dir=tmp_path / "cache") as loader:
             (batch,) = loader
             downloads = Counter(method for method, _ in web.requests)["GET"]
-            web.before = lambda *request: None  # after a failed HEAD, fsspec asks with a GET
             assert list(loader) == [batch]
             shown = repr([batch, loader.state_dict(), loader.stats(), pipe.explain()])
         assert Counter(method for method, _ in web.requests)["GET"] == downloads
