@@ -1,6 +1,7 @@
 """Reads that wait are made side by side, and ahead of their turn. Others get no threads."""
 
 import contextlib
+import functools
 import io
 import random
 import sys
@@ -32,13 +33,15 @@ def _audit(event, arguments):
                 before(path)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _hook():
+# Not a module's fixture, which is set up again when a process returns from another module's tests.
+@functools.cache
+def _add_hook():
     sys.addaudithook(_audit)
 
 
 @pytest.fixture(autouse=True)
 def _nothing_known(monkeypatch):
+    _add_hook()
     overlap._pace_of.cache_clear()
     monkeypatch.setattr(overlap, "_WAITS_BETWEEN_PROBES", 10**6)
     yield
