@@ -15,7 +15,7 @@ import numpy as np
 
 from feedline.datasets.lines import scans
 from feedline.errors import ArgumentError, DataError
-from feedline.ops.sources import FileList, FromFiles
+from feedline.ops.sources import CompactList, FileList, FromFiles
 from feedline.storage import files, options, overlap, versions
 
 T = TypeVar("T")
@@ -103,6 +103,36 @@ class Overlapping(FromFiles):
         if not len(indices):
             return []
         return overlap.taken((id(self), *indices), partial(self._read, indices))
+
+
+class WholeFiles(Overlapping):
+    """Each of `_paths` is one sample, which `__getitem__` reads."""
+
+    _paths: CompactList
+    # The folder under which the reads of its local files are timed.
+    _root: str
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Any: ...
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def _read(self, indices: list[int]) -> list[Any]:
+        return overlap.gathered(self.__getitem__, indices, self._place(indices[0]))
+
+    def _place(self, index: int) -> str:
+        return path if files.is_url(path := self._paths[index]) else self._root
+
+    def _path(self, index: int) -> str:
+        path: str = self._paths[index]
+        return path
+
+    def _file_and_row(self, index: int) -> tuple[str, int]:
+        return self._locate(index), index
+
+    def _locate(self, index: int) -> str:
+        return files.shown(self._path(index))
 
 
 def place_of(path: str) -> str:

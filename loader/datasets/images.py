@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datasets.file_sources import Overlapping
+from feedline.datasets.file_sources import WholeFiles
 from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.ops.sources import CompactList, FileList
 from feedline.pipes.dataset import Dataset
-from feedline.storage import compression, files, options, overlap, urls
+from feedline.storage import compression, files, options, urls
 from feedline.vision.images import EXTENSIONS, readable_extensions
 
 # The extensions that counted for a state of format 1 or 2.
@@ -29,8 +29,8 @@ _OTHER_IMAGES = re.compile(
 _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. Correct it."
 
 
-class _ImageFiles(Overlapping, Dataset):
-    """Each file is one sample. `faults` says, by index, why a sample is bad before it is read."""
+class _ImageFiles(WholeFiles, Dataset):
+    """`faults` says, by index, why a sample is bad before it is read."""
 
     def __init__(
         self, root: str, paths: Sequence[str], labels: Any, faults: dict[int, str]
@@ -39,9 +39,6 @@ class _ImageFiles(Overlapping, Dataset):
         self._paths = CompactList(paths)
         self._file_list = FileList(self._paths, (), options.carriers([root, *paths]))
         self.targets = labels
-
-    def __len__(self) -> int:
-        return len(self._paths)
 
     def __getitem__(self, index: int) -> Example:
         if self._faults and (fault := self._faults.get(range(len(self))[index])):
@@ -56,21 +53,9 @@ class _ImageFiles(Overlapping, Dataset):
             return files.gathered(self.__getitem__, indices, is_remote)
         return super().__getitems__(indices)
 
-    def _read(self, indices: list[int]) -> list[Example]:
-        return overlap.gathered(self.__getitem__, indices, self._place(indices[0]))
-
-    def _place(self, index: int) -> str:
-        return path if files.is_url(path := self._paths[index]) else self._root
-
     def _path(self, index: int) -> str:
         path = self._paths[index]
         return path if files.is_url(path) else posixpath.join(self._root, path)
-
-    def _file_and_row(self, index: int) -> tuple[str, int]:
-        return self._locate(index), index
-
-    def _locate(self, index: int) -> str:
-        return files.shown(self._path(index))
 
 
 class ImageFolder(_ImageFiles):

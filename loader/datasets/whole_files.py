@@ -4,16 +4,16 @@ import os
 import re
 from collections.abc import Iterator
 
-from feedline.datasets.file_sources import Overlapping
+from feedline.datasets.file_sources import WholeFiles
 from feedline.errors import ArgumentError
 from feedline.ops.sources import CompactList, FileList
 from feedline.pipes.dataset import Dataset
-from feedline.storage import files, options, overlap
+from feedline.storage import files, options
 
 _PATTERN_SIGN = re.compile(r"[*?\[{]")
 
 
-class Files(Overlapping, Dataset):
+class Files(WholeFiles, Dataset):
     """`(path, bytes)` for each file, as `decode` takes them. A URL loses its secrets there.
 
     The plain names in a list aren't looked for until they are read: a missing one is a bad sample.
@@ -26,11 +26,8 @@ class Files(Overlapping, Dataset):
             found = files.expand("Files", paths, storage_options)
         if not found:
             raise ArgumentError("Files needs at least one file.")
-        self._paths, self._folder = CompactList(found), os.path.dirname(found[0])
+        self._paths, self._root = CompactList(found), os.path.dirname(found[0])
         self._file_list = FileList(self._paths, (), options.carriers(found))
-
-    def __len__(self) -> int:
-        return len(self._paths)
 
     def __getitem__(self, index: int) -> tuple[str, bytes]:
         path = self._paths[index]
@@ -41,18 +38,6 @@ class Files(Overlapping, Dataset):
         if type(self).__getitem__ is not Files.__getitem__:
             return [self[index] for index in indices]
         return super().__getitems__(indices)
-
-    def _read(self, indices: list[int]) -> list[tuple[str, bytes]]:
-        return overlap.gathered(self.__getitem__, indices, self._place(indices[0]))
-
-    def _place(self, index: int) -> str:
-        return path if files.is_url(path := self._paths[index]) else self._folder
-
-    def _file_and_row(self, index: int) -> tuple[str, int]:
-        return self._locate(index), index
-
-    def _locate(self, index: int) -> str:
-        return files.shown(self._paths[index])
 
 
 def _listed(names: list[str]) -> Iterator[str]:
