@@ -20,7 +20,7 @@ from feedline.coordinator.lane import TASK_SECONDS
 from feedline.coordinator.server import serve_one_loader
 from feedline.protocol import addresses, messages
 from feedline.protocol.addresses import Endpoint
-from feedline.protocol.sockets import Link, unpacked
+from feedline.protocol.sockets import Link
 from feedline.workers.processes import Child
 
 SECONDS = 3
@@ -86,7 +86,7 @@ def simulated(workers: int, result_bytes: int = 0) -> tuple[float, float]:
             tasks, deadline = 0, time.perf_counter() + seconds
             while time.perf_counter() < deadline:
                 for socket, _ in poller.poll(1):
-                    for task, _ in unpacked(socket.recv(), []):
+                    for task, _ in messages.decode(socket.recv()):
                         if isinstance(task, messages.Task):
                             result = messages.Result(task.number, task.stop, 0, 0, TASK_SECONDS)
                             socket.send_multipart([messages.encode(result), payload], copy=False)

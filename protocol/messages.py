@@ -1,9 +1,10 @@
 """Every message between clients, the coordinator, pools and workers.
 
-On the wire a message is one msgpack array: the version, the message's name, then its fields.
-Frames after it, which hold jobs and samples, are passed on by the coordinator unopened.
+On the wire messages travel in one msgpack array: the version, then for each its name, its fields
+and its frames. Frames hold jobs and samples, and are passed on by the coordinator unopened.
 """
 
+import struct
 import typing
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -342,12 +343,6 @@ class Refused(NamedTuple):
     reason: str
 
 
-class Several(NamedTuple):
-    """Messages for one peer that travel as one frame. Each is its encoding, then its frames."""
-
-    members: tuple[tuple[bytes, ...], ...]
-
-
 # Any of the named tuples above.
 Message = tuple[Any, ...]
 # Sends a message with its frames to the peer with this identity.
@@ -392,22 +387,33 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], bool]]] = {
 }
 
 
-def encoder() -> Callable[[Message], bytes]:
-    """An `encode` that keeps its buffer, for one thread at a time."""
+# The start of a msgpack array: its tag, its length, and a first item below 128.
+_ARRAY_TAG, _array_start = 0xDC, struct.Struct(">BHB").pack
+_MEMBER_LENGTH = 3
+_are_bytes = _checker(tuple[bytes, ...])
+
+
+def member_encoder() -> Callable[[Message, Sequence[bytes]], bytes]:
+    """Encodes a message and its frames for `joined`. It is for one thread at a time."""
     pack: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="backslashreplace").pack
-    return lambda message: pack((VERSION, type(message).__name__, *message))
+    return lambda message, frames: pack((type(message).__name__, message, frames))
 
 
-def encode(message: Message) -> bytes:
-    return encoder()(message)
+def joined(members: Sequence[bytes]) -> bytes:
+    return _array_start(_ARRAY_TAG, 1 + len(members), VERSION) + b"".join(members)
 
 
-def decode(data: Frame) -> Message:
+def encode(message: Message, frames: Sequence[bytes] = ()) -> bytes:
+    return joined([member_encoder()(message, frames)])
+
+
+def decode(data: Frame) -> list[tuple[Message, list[Frame]]]:
+    """At least one message, each with its frames."""
     if len(data) > LONGEST_MESSAGE:
         raise ProtocolError(f"A message of {len(data):,} bytes is over {LONGEST_MESSAGE:,}.")
     try:
         # Room for a list is made before its items are read.
-        version, name, *fields = msgpack.unpackb(
+        version, *members = msgpack.unpackb(
             data, use_list=False, max_array_len=LONGEST_LIST, max_map_len=LONGEST_LIST
         )
     except (ValueError, TypeError, msgpack.UnpackException) as error:
@@ -417,10 +423,18 @@ def decode(data: Frame) -> Message:
             f"One side speaks version {version!r:.20} of Feedline's protocol and the other "
             f"version {VERSION}. Install the same release of Feedline for both."
         )
+    if not members:
+        raise ProtocolError("The peer sent a version and no message.")
+    return list(map(_checked, members))
+
+
+def _checked(member: Any) -> tuple[Message, list[Frame]]:
+    if type(member) is not tuple or len(member) != _MEMBER_LENGTH:
+        raise ProtocolError("The peer sent something that is no message.")
+    name, fields, frames = member
     if type(name) is not str or name not in _KINDS:
         raise ProtocolError(f"The peer sent the unknown message {name!r:.40}.")
     kind, fits = _KINDS[name]
-    if not fits(tuple(fields)):
+    if not fits(fields) or (frames != () and not _are_bytes(frames)):
         raise ProtocolError(f"The peer sent a {name} message with the wrong fields.")
-    message: Message = tuple.__new__(kind, fields)
-    return message
+    return tuple.__new__(kind, fields), [*frames]

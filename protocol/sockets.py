@@ -25,10 +25,10 @@ _SILENT_PEER_SECONDS = 8
 _ANSWER_SECONDS = 5
 _HANDSHAKE_TRIES = 5
 _CIPHER_THREADS = 8
-# A message this small is copied into one frame, with its own frames and its neighbours. Each frame
-# costs two calls, an encryption and often a system call.
-_SMALL_MESSAGE_BYTES = 8 << 10
-_MOST_MEMBERS = 256
+# A message's frames are copied into it if they are this small, and neighbours share a frame. Each
+# frame costs two calls, an encryption and often a system call.
+_SMALL_FRAMES_BYTES = 8 << 10
+_MOST_MEMBERS, _FULL_FRAME_BYTES = 256, 1 << 20
 # The hub reads at most so many before its answers to them leave.
 _MOST_AT_ONCE = 256
 # Without pyzmq's wrapper, which is for other kinds of socket and costs as much as the call.
@@ -39,18 +39,25 @@ class LinkLost(Exception):
     """The coordinator is gone, with all that it knew. Start again on a new link."""
 
 
-def _is_small(encoded: Sequence[Frame]) -> bool:
-    return sum(map(len, encoded)) <= _SMALL_MESSAGE_BYTES
+# An encoded message, and those of its frames that are too large to travel within it.
+_Encoded = tuple[bytes, Sequence[Frame]]
 
 
-def unpacked(head: Frame, frames: list[Frame]) -> list[tuple[Message, list[Frame]]]:
-    """The messages, each with its frames, in one of ZeroMQ's."""
-    message = messages.decode(head)
-    if type(message) is not messages.Several:
-        return [(message, frames)]
-    if not all(message.members):
-        raise ProtocolError("The peer sent an empty message among several.")
-    return [(messages.decode(member[0]), [*member[1:]]) for member in message.members]
+def _packed(queue: Sequence[_Encoded]) -> Iterator[Sequence[Frame]]:
+    """The same order in as few of ZeroMQ's messages as may be. Large frames end one."""
+    members: list[bytes] = []
+    size = 0
+    for member, frames in queue:
+        size += len(member)
+        if members and (size > _FULL_FRAME_BYTES or len(members) == _MOST_MEMBERS):
+            yield [messages.joined(members)]
+            members, size = [], len(member)
+        members.append(member)
+        if frames:
+            yield [messages.joined(members), *frames]
+            members, size = [], 0
+    if members:
+        yield [messages.joined(members)]
 
 
 class _Socket:
@@ -72,25 +79,13 @@ class _Socket:
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
         self._monitor = self._socket.get_monitor_socket(events)
         self._watched = [(self._socket, _READABLE), (self._monitor, _READABLE)]
-        self._encode = messages.encoder()
+        self._encode = messages.member_encoder()
         self.was_admitted = False
 
-    def _packed(self, queue: Sequence[Sequence[Frame]]) -> Iterator[Sequence[Frame]]:
-        """Encoded messages with their frames, in the same order in as few frames as may be."""
-        if len(queue) == 1 and len(queue[0]) == 1:
-            yield queue[0]
-            return
-        members: list[tuple[bytes, ...]] = []
-        for encoded in queue:
-            if is_small := _is_small(encoded):
-                members.append(tuple(map(bytes, encoded)))
-            if members and (not is_small or len(members) == _MOST_MEMBERS):
-                yield [self._encode(messages.Several(tuple(members)))]
-                members = []
-            if not is_small:
-                yield encoded
-        if members:
-            yield [self._encode(messages.Several(tuple(members)))]
+    def _encoded(self, message: Message, frames: Sequence[Frame]) -> _Encoded:
+        if frames and sum(map(len, frames)) <= _SMALL_FRAMES_BYTES:
+            return self._encode(message, [*map(bytes, frames)]), ()
+        return self._encode(message, ()), frames
 
     def _send(self, frames: Sequence[Frame]) -> None:
         for frame in frames[:-1]:
@@ -100,8 +95,8 @@ class _Socket:
     def _poll(self, seconds: float) -> list[Any]:
         return [ready for ready, _ in zmq.zmq_poll(self._watched, int(seconds * 1000))]
 
-    def _receive(self) -> tuple[bytes, list[Frame]]:
-        """The next frame, and those that follow it in the same message."""
+    def _receive(self) -> list[tuple[Message, list[Frame]]]:
+        """The messages in the next frame. The frames that follow it belong to the last."""
         # As bytes, since a Ctrl-C that arrives while pyzmq frees one of its frames is lost.
         head = self._socket.recv()
         frames: list[Frame] = []
@@ -109,7 +104,9 @@ class _Socket:
         while has_more:
             frames.append(last := self._socket.recv(0, False))
             has_more = last.more
-        return head, frames
+        received = messages.decode(head)
+        received[-1][1].extend(frames)
+        return received
 
     def _has_lost_peer(self, ready: list[Any]) -> bool:
         if self._monitor not in ready:
@@ -154,7 +151,7 @@ class Link(_Socket):
         """If the link is lost the message is too, and `receive` says so."""
         check_sizes(frames)
         try:
-            for packed in self._packed([(self._encode(message), *frames)]):
+            for packed in _packed([self._encoded(message, frames)]):
                 self._send(packed)
         except zmq.Again:  # after a refused handshake ZeroMQ has no queue, and never reconnects
             pass
@@ -166,7 +163,7 @@ class Link(_Socket):
             ready = self._poll(seconds)
             lost = self._has_lost_peer(ready)
             if self._socket in ready:
-                self._unread += unpacked(*self._receive())
+                self._unread += self._receive()
         received = self._unread.popleft() if self._unread else None
         if received and isinstance(received[0], messages.Refused):
             raise ProtocolError(received[0].reason)
@@ -230,7 +227,7 @@ class Hub(_Socket):
         super().__init__(zmq.ROUTER, 1 if is_local else _CIPHER_THREADS)
         self._socket.router_mandatory = True
         self.unread: deque[tuple[bytes, Message, list[Frame]]] = deque()
-        self._posted: defaultdict[bytes, list[Sequence[Frame]]] = defaultdict(list)
+        self._posted: defaultdict[bytes, list[_Encoded]] = defaultdict(list)
         self._gate: zmq.Socket[bytes] | None = None
         # As bound, with a port of 0 filled in.
         self.endpoints: list[Endpoint] = []
@@ -276,14 +273,14 @@ class Hub(_Socket):
 
     def post(self, peer: bytes, message: Message, frames: Sequence[Frame] = ()) -> None:
         """The message leaves at the next `flush`, with all others for that peer."""
-        self._posted[peer].append((self._encode(message), *frames))
+        self._posted[peer].append(self._encoded(message, frames))
 
     def flush(self) -> list[bytes]:
         """Send what was posted. Returns the peers that turned out to have gone."""
         posted, self._posted, gone = self._posted, defaultdict(list), []
         for peer, queue in posted.items():
             try:
-                for packed in self._packed(queue):
+                for packed in _packed(queue):
                     _send_frame(self._socket, peer, _MORE)
                     self._send(packed)
             except zmq.ZMQError as error:
@@ -315,7 +312,7 @@ class Hub(_Socket):
             except zmq.Again:
                 return
             try:
-                for message, frames in unpacked(*self._receive()):
+                for message, frames in self._receive():
                     self.unread.append((peer, message, frames))
             except ProtocolError as error:
                 self.post(peer, messages.Refused(str(error)))

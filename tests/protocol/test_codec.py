@@ -164,7 +164,8 @@ def test_a_truncated_sample_is_refused():
     ],
 )
 def test_messages_round_trip(message):
-    assert frozen(messages.decode(messages.encode(message))) == frozen(message)
+    ((decoded, frames),) = messages.decode(messages.encode(message, [b"frame"]))
+    assert (frozen(decoded), frames) == (frozen(message), [b"frame"])
 
 
 def test_another_version_is_refused_with_the_remedy():
@@ -173,12 +174,25 @@ def test_another_version_is_refused_with_the_remedy():
 
 
 @pytest.mark.parametrize(
-    "fields",
-    [(), ("Nothing",), ({},), ("Probe", 1), ("CloseLane", "1"), ("Taken", 1, (1, None))],
+    "members",
+    [
+        [],
+        [()],
+        ["abc"],
+        [("Nothing", (), ())],
+        [({}, (), ())],
+        [("Probe", (1,), ())],
+        [("Probe", {}, ())],
+        [("Probe", (), None)],
+        [("Probe", (), ("text",))],
+        [("CloseLane", ("1",), ())],
+        [("Taken", (1, (1, None)), ())],
+        [("Probe", (), ()), b"junk"],
+    ],
 )
-def test_malformed_messages_are_refused(fields):
+def test_malformed_messages_are_refused(members):
     with pytest.raises(ProtocolError):
-        messages.decode(msgpack.packb((messages.VERSION, *fields)))
+        messages.decode(msgpack.packb((messages.VERSION, *members)))
 
 
 @pytest.mark.parametrize("data", [b"", b"\xc1", b"\x01", b"\x93\x01", b"\x91" * 2000])

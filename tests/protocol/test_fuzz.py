@@ -61,8 +61,10 @@ def test_messages():
     ]
     for _ in range(10_000):
         try:
-            message = messages.decode(damaged(rng, messages.encode(rng.choice(originals))))
-            assert type(message) is getattr(messages, type(message).__name__)
+            data = damaged(rng, messages.encode(rng.choice(originals), [b"frame"]))
+            for message, frames in messages.decode(data):
+                assert all(type(frame) is bytes for frame in frames)
+                assert type(message) is getattr(messages, type(message).__name__)
         except ProtocolError:
             refused += 1
     assert 5000 < refused < 10_000

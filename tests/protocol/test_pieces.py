@@ -10,7 +10,6 @@ from real_processes import FEEDLINE, running, wait_until
 import feedline as fl
 from feedline.coordinator.server import Server
 from feedline.protocol import addresses, messages, pieces, sockets
-from feedline.protocol.errors import ProtocolError
 from feedline.protocol.slots import Arena, ClientArenas, address_of
 from feedline.service.session import view_holding
 
@@ -62,6 +61,8 @@ def test_batches_from_another_machine_lie_in_slots(key, coordinator_shares, is_s
 def test_posted_messages_keep_their_order_and_frames(private_folder):
     endpoint = addresses.endpoint_at(private_folder / "s")
     posted = [(messages.Waiting(n), [bytes(20_000 if n % 400 == 1 else n)]) for n in range(600)]
+    # Together they are longer than a frame of messages may be.
+    posted += [(messages.Notice("x" * (messages.LONGEST_MESSAGE // 2)), [])] * 2
     with (
         contextlib.closing(sockets.Hub([endpoint])) as hub,
         contextlib.closing(sockets.Link(endpoint)) as link,
@@ -76,12 +77,6 @@ def test_posted_messages_keep_their_order_and_frames(private_folder):
             while not (received := link.receive(1)):
                 pass
             assert (received[0], list(map(bytes, received[1]))) == expected
-
-
-@pytest.mark.parametrize("member", [(), (b"junk",)])
-def test_a_bad_member_is_refused(member):
-    with pytest.raises(ProtocolError):
-        sockets.unpacked(messages.encode(messages.Several((member,))), [])
 
 
 @pytest.mark.timeout(30)
