@@ -104,7 +104,10 @@ def simulated(workers: int, result_bytes: int = 0) -> tuple[float, float]:
 
 
 def core_seconds(workers: int, tasks: int = 50_000) -> float:
-    """The CPU seconds a task of the coordinator's state machine alone, without sockets."""
+    """The CPU seconds a task of the coordinator's state machine alone, without sockets.
+
+    Each answer comes alone, which is the dearest case.
+    """
     core = Coordinator()
     for number in range(workers):
         ready = messages.WorkerReady("job", "host", number, 0, number, 0)

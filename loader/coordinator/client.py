@@ -17,6 +17,7 @@ _MOST_KEPT_A_WORKER = 2
 # keep. It must stay below the 128 slots that a client keeps mapped, and pinned for its GPU.
 _USUAL_A_WORKER, _USUAL_BESIDES, _MOST_USUAL = 3, 16, 96
 _LANE_BITS = 40
+_priority = attrgetter("priority")
 _NOT_BEGUN = Progress(0, 0, 0.0)
 
 
@@ -110,6 +111,7 @@ class LaneGroup:
 
     def __init__(self, client: ClientState) -> None:
         self.client = client
+        self.is_loaders = client.opening is not None
         self.budget = SharedBudget()
         self.lanes: dict[int, LaneState] = {}
         # The lanes that may have both work to give out and credit for it.
@@ -143,12 +145,13 @@ class LaneGroup:
             yield awaited, 0
         # Among few lanes, one's credit also depends on what the client takes from another.
         lanes = self.runnable if self.budget.applies else self.lanes
-        for lane in sorted(lanes.values(), key=attrgetter("priority")):
+        for lane in sorted(lanes.values(), key=_priority):
             if not lane.pending or not lane.has_credit(lane.pending[0], workers):
                 self.runnable.pop(lane.number, None)
                 continue
             self.runnable[lane.number] = lane
             for index, work in enumerate(lane.pending):
-                if not lane.has_credit(work, workers) or lane.waits_for_others(work, workers):
+                has_credit = index == 0 or lane.has_credit(work, workers)
+                if not has_credit or lane.waits_for_others(work, workers):
                     break
                 yield lane, index

@@ -101,18 +101,28 @@ class Coordinator:
         # The job of each client, worker and sequencer.
         self._jobs_by_peer: dict[bytes, JobState] = {}
         self._outbox: list[Send] = []
+        # The jobs that may have tasks to give out, since a worker or credit has come free.
+        self._due: dict[JobState, None] = {}
 
     @property
     def peers(self) -> list[bytes]:
         return [*self._pools, *self._jobs_by_peer]
 
-    def handle(self, event: Received | PeerLost | TimePassed) -> list[Send]:
+    def handle(
+        self, event: Received | PeerLost | TimePassed, more_follow: bool = False
+    ) -> list[Send]:
+        """If `more_follow` at once, the tasks that this event allows may wait for the last of them.
+
+        One search for work then serves many events.
+        """
         if isinstance(event, Received):
             self._receive(*event)
         elif isinstance(event, PeerLost):
             self._lose(event.peer)
         else:
             self._pass_time(event.seconds)
+        while self._due and not more_follow:
+            self._due.popitem()[0].dispatcher.dispatch()
         outbox, self._outbox = self._outbox, []
         return outbox
 
@@ -150,16 +160,17 @@ class Coordinator:
     def _from_worker(
         self, job: JobState, peer: bytes, message: Message, frames: Sequence[Frame]
     ) -> None:
+        worker = job.workers[peer]
         if isinstance(message, messages.Result):
             job.result(peer, message, frames)
-            if not (worker := job.workers[peer]).has_answered:
+            if not worker.has_answered:
                 worker.has_answered = True
                 for pool, known in self._pools.items():
                     if known.ready.pool == worker.ready.pool:
                         self._send(pool, messages.JobWorks(job.name))
         elif isinstance(message, messages.Leaving):
             job.let_go(peer)
-        if job.workers[peer].is_leaving and not job.workers[peer].tasks:
+        if worker.is_leaving and not worker.tasks:
             job.dismiss(peer)
         self._carry_on(job)
 
@@ -173,6 +184,7 @@ class Coordinator:
             case messages.Request():
                 server = job.sequencers if message.to_sequencer else job.dispatcher
                 server.request(client, message, frames)
+                job.dispatcher.dispatch()  # at once, so that a senseless request fails its sender
             case messages.Result() if not client.opening:
                 job.result(client.peer, message, frames)
             case messages.Waiting(lane):
@@ -190,7 +202,7 @@ class Coordinator:
                 self._send(client.peer, message)
             case messages.Leaving():
                 return self._lose(client.peer)
-        return job.dispatcher.dispatch()
+        return self._carry_on(job)
 
     def _open_job(self, peer: bytes, opening: messages.OpenJob, bundle: Sequence[Frame]) -> None:
         for job in self.jobs.values() if opening.share else ():
@@ -238,7 +250,7 @@ class Coordinator:
         return self.jobs[name]
 
     def _carry_on(self, job: JobState) -> None:
-        job.dispatcher.dispatch()
+        self._due[job] = None
         if not job.workers and not job.clients:
             del self.jobs[job.name]
 

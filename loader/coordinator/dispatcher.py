@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
-from typing import NamedTuple
 
 from feedline.coordinator.client import ClientState, LaneGroup, SlotTable
 from feedline.coordinator.lane import Cost, LaneState, WorkRange
@@ -74,7 +73,8 @@ class RecentSteps:
             del self._by_series[made.series]
 
 
-class Assignment(NamedTuple):
+@dataclass(slots=True)
+class Assignment:
     """A task that a worker has been sent and hasn't answered, with the slot for its result."""
 
     lane: LaneState
@@ -152,7 +152,10 @@ class WorkerTable:
         if holder := work.holder if number < 0 else self._numbered.get(number, b"?"):
             return self._idle.get(holder) or self._nearly_idle.get(holder)
         free = self._idle or self._nearly_idle
-        return free[next(filter(free.__contains__, preferred), None) or next(iter(free))]
+        for peer in preferred:
+            if peer in free:
+                return free[peer]
+        return free[next(iter(free))]
 
 
 class Dispatcher:
@@ -169,7 +172,7 @@ class Dispatcher:
         # The groups that may have work to give out, in the order of their turns.
         self._turns: OrderedDict[LaneGroup, None] = OrderedDict()
         # How many groups there are, by whether they are a loader's.
-        self._groups: Counter[bool] = Counter()
+        self._groups = {True: 0, False: 0}
         # For each stream, how many lanes each client has open on it.
         self._readers: dict[int, Counter[ClientState]] = {}
         self._recent = RecentSteps()
@@ -223,11 +226,11 @@ class Dispatcher:
 
     def _workers_for(self, group: LaneGroup) -> int:
         """The group's part of the workers, by which its credit is measured."""
-        groups = self._groups[bool(group.client.opening)] or 1
+        groups = self._groups[group.is_loaders] or 1
         return -(-len(self.workers.connected) // groups) or 1
 
     def _shares_pool(self, group: LaneGroup) -> bool:
-        return bool(group.client.opening) and self._groups[True] > 1
+        return group.is_loaders and self._groups[True] > 1
 
     def add_worker(self, worker: WorkerRecord) -> None:
         self.workers.add(worker)
@@ -238,8 +241,8 @@ class Dispatcher:
         """Returns how many tasks go to others. Their slots stay lent until its seat is vacated."""
         worker = self.workers.remove(peer)
         self._recent.forget(peer)
-        for lane, work, *_ in worker.tasks:
-            lane.put_back(work)
+        for task in worker.tasks:
+            task.lane.put_back(task.work)
         worker.slots = tuple((task.group.client.slots, task.slot) for task in worker.tasks)
         worker.tasks.clear()
         for number, group in self.lanes.items():
@@ -254,17 +257,19 @@ class Dispatcher:
         worker = self.workers.connected[peer]
         if not worker.tasks or worker.tasks[0].number != result.task:
             return False
-        lane, work, slot, _, group, made, is_copy = worker.tasks.popleft()
+        task = worker.tasks.popleft()
+        lane, work, group = task.lane, task.work, task.group
         self.workers.refile(worker)
         size = sum(map(len, frames)) + (0 if result.pieces else result.slot_bytes)
-        if made:
-            self._recent.finish(made, result.position - work.start, size)
-        slot = group.client.slots.settle(slot, peer, bool(result.slot_bytes) and not lane.is_closed)
+        if task.made:
+            self._recent.finish(task.made, result.position - work.start, size)
+        is_for_client = bool(result.slot_bytes) and not lane.is_closed
+        slot = group.client.slots.settle(task.slot, peer, is_for_client)
         if lane.is_closed:
             if result.skip:
                 self._send(peer, messages.CloseLane(lane.number), ())
             return True
-        if not is_copy:
+        if not task.is_copy:
             lane.cost.record(0 if work.skip else result.position - work.start, result.seconds, size)
         lane.answered(work, result.position, result.skip, size, peer)
         self.tasks_done += 1
@@ -305,14 +310,15 @@ class Dispatcher:
         """Copies of other clients' steps cost next to nothing, so they don't use up the turn."""
         while group.stream_lanes and self._give_copy(group):
             pass
-        if self.workers.has_room:
-            # A client stays with the workers that have its slots mapped, while they are free.
-            preferred = group.client.slots.kept if self._shares_pool(group) else ()
-            for lane, index in group.work_with_credit(self._workers_for(group)):
-                if worker := self.workers.free_for(lane.pending[index], preferred):
-                    self._assign(worker, group, lane, index)
-                    return True
-        return bool(group.runnable) and not self.workers.has_room
+        if not self.workers.has_room:
+            return bool(group.runnable)
+        # A client stays with the workers that have its slots mapped, while they are free.
+        preferred = group.client.slots.kept if self._shares_pool(group) else ()
+        for lane, index in group.work_with_credit(self._workers_for(group)):
+            if worker := self.workers.free_for(lane.pending[index], preferred):
+                self._assign(worker, group, lane, index)
+                return True
+        return False
 
     def _give_copy(self, group: LaneGroup) -> bool:
         if not any(map(self._is_read_twice, group.stream_lanes.values())):

@@ -5,6 +5,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from operator import attrgetter
 
 from feedline.protocol import messages
@@ -22,6 +23,7 @@ _MOST_SEPARATE_LANES = 8
 _SMALLEST_PART_BYTES = 64 << 10
 
 
+@cache
 def fewest_parts(workers: int) -> int:
     spare = max(workers // _WORKERS_A_SPARE_PART, _FEWEST_SPARE_PARTS)
     return FEWEST_PARTS_A_WORKER * workers + spare
@@ -37,13 +39,14 @@ class SharedBudget:
     def __init__(self) -> None:
         # Totals over those lanes, which keep them current.
         self.lanes = self.parts = self.bytes = 0
+        self.applies = False
         self.awaited_lane = -1
         self._last_taken: deque[int] = deque()
         self._times_taken: Counter[int] = Counter()
 
-    @property
-    def applies(self) -> bool:
-        return self.lanes > _MOST_SEPARATE_LANES
+    def count_lanes(self, added: int) -> None:
+        self.lanes += added
+        self.applies = self.lanes > _MOST_SEPARATE_LANES
 
     def note_taken(self, lane: int, workers: int) -> None:
         if lane == self.awaited_lane:  # or every lane in turn would keep a part past the budget
@@ -100,7 +103,7 @@ class Cost:
         self._bytes = self._bytes * _MEMORY + size
         self.largest_bytes = max(self.largest_bytes * _MEMORY_OF_LARGEST, size)
         self.seconds_each = self._seconds / self._positions
-        self.bytes_each = self._bytes / self._positions
+        self.bytes_each = max(self._bytes / self._positions, 1)
         if self._has_elements:
             self._worked += seconds
             wanted = min(self._worked * _PART_OF_WORK, _LONGEST_TASK_SECONDS)
@@ -109,7 +112,7 @@ class Cost:
             LARGEST_TASK,
             # Rounded up, or steps of just over half that time would each pay for a task.
             math.ceil(self._task_seconds / max(self.seconds_each, 1e-9)),
-            messages.STEP_PART_BYTES / max(self.bytes_each, 1),
+            messages.STEP_PART_BYTES / self.bytes_each,
             self.task_size * _GROWTH if positions else 1,
         )
         self.task_size = max(int(limit), 1)
@@ -139,6 +142,14 @@ class WorkRange:
 _order = attrgetter("start", "skip")
 
 
+@dataclass(slots=True)
+class _Charge:
+    """The credit that one part uses."""
+
+    positions: int
+    bytes: int = 0
+
+
 class LaneState:
     """One lane's waiting work, and the limit on how far it may run ahead of the client.
 
@@ -161,16 +172,15 @@ class LaneState:
         # Only the lanes before the split share a budget. Any other gets an unshared one, which has
         # no effect, since a budget applies only among many lanes.
         self._shared = shared if request.has_elements else SharedBudget()
-        self._shared.lanes += 1
+        self._shared.count_lanes(1)
         self._part_bytes = (
             messages.ELEMENT_PART_BYTES if request.has_elements else messages.STEP_PART_BYTES
         )
         # The beginnings of the parts that are being made or wait for the client, in order.
         self._parts: list[tuple[int, int]] = []
-        self._charges: dict[tuple[int, int], int] = {}
-        # How many positions each part covers. Those of the part that the client took last still
-        # count as prefetched, since the client hands them out one by one.
-        self._positions: dict[tuple[int, int], int] = {}
+        self._charges: dict[tuple[int, int], _Charge] = {}
+        # The positions of the part that the client took last still count as prefetched, since the
+        # client hands them out one by one.
         self._positions_ahead = self._positions_in_client = 0
         self._deaths: Counter[tuple[int, int]] = Counter()
         # With concurrent calls: twice what a worker last did of a task. What it leaves undone, as
@@ -184,14 +194,14 @@ class LaneState:
     def close(self) -> None:
         while self._parts:
             self._discharge(-1)
-        self._shared.lanes -= 1
+        self._shared.count_lanes(-1)
         self.is_closed, self.follows = True, None
 
     def part_bytes(self, workers: int) -> int:
         return self._shared.part_bytes(workers) if self._shared.applies else self._part_bytes
 
     def task_size(self, workers: int) -> int:
-        bytes_each = max(self.cost.bytes_each, 1)
+        bytes_each = self.cost.bytes_each
         ahead = self.request.prefetch or int(BUDGET_BYTES / bytes_each)
         room = ahead // (FEWEST_PARTS_A_WORKER * workers)
         fitting = min(room, int(self.part_bytes(workers) / bytes_each))
@@ -214,8 +224,10 @@ class LaneState:
 
     def waits_for_others(self, work: WorkRange, workers: int) -> bool:
         """Whether other lanes' parts must be taken before this work can have credit."""
-        is_awaited = self._shared.awaited_lane == self.number and self.is_next(work)
-        return self._shared.applies and self._shared.is_spent(workers) and not is_awaited
+        shared = self._shared
+        if not shared.applies or not shared.is_spent(workers):
+            return False
+        return shared.awaited_lane != self.number or not self.is_next(work)
 
     def has_credit(self, work: WorkRange, workers: int) -> bool:
         earlier = bisect.bisect(self._parts, _order(work))
@@ -249,17 +261,18 @@ class LaneState:
         part, positions = _order(work), work.stop - work.start
         bisect.insort(self._parts, part)
         self._shared.parts += 1
-        self._positions[part] = positions
+        charge = self._charges[part] = _Charge(positions)
         self._positions_ahead += positions
-        self._charge(part, min(int(self.cost.bytes_each * positions), self.part_bytes(workers)))
+        self._weigh(charge, min(int(self.cost.bytes_each * positions), self.part_bytes(workers)))
         return work
 
     def answered(self, work: WorkRange, position: int, skip: int, size: int, worker: bytes) -> None:
         """Charge what the part really weighs, and queue what the worker left."""
-        if _order(work) in self._charges:
-            self._charge(_order(work), size)
+        if charge := self._charges.get(_order(work)):
+            self._weigh(charge, size)
         reach = 2 * max(position - work.start, 1)
-        self._reach = reach if position < work.stop else max(reach, self._reach)
+        if position < work.stop or reach > self._reach:
+            self._reach = reach
         if skip:
             self.add(replace(work, start=position, skip=skip, stop=position + 1, holder=worker))
             position += 1
@@ -273,10 +286,10 @@ class LaneState:
 
     def taken(self, workers: int) -> None:
         """The client has taken the earliest part."""
-        self._shared.note_taken(self.number, workers)
+        if self.request.has_elements:
+            self._shared.note_taken(self.number, workers)
         if self._parts:
-            self._positions_in_client = self._positions[self._parts[0]] - 1
-            self._discharge(0)
+            self._positions_in_client = self._discharge(0).positions - 1
 
     def blame(self, death: WorkerExited) -> bool:
         """Count a worker's death against the call that it was in.
@@ -297,15 +310,15 @@ class LaneState:
         self.fatal.append((*call, reason, death.stack))
         return True
 
-    def _charge(self, part: tuple[int, int], size: int) -> None:
-        added = size - self._charges.get(part, 0)
+    def _weigh(self, charge: _Charge, size: int) -> None:
+        added, charge.bytes = size - charge.bytes, size
         self.charged_bytes += added
         self._shared.bytes += added
-        self._charges[part] = size
 
-    def _discharge(self, index: int) -> None:
-        part = self._parts.pop(index)
-        self._charge(part, 0)
-        del self._charges[part]
+    def _discharge(self, index: int) -> _Charge:
+        # If a client asks for a position twice, its parts have only one charge between them.
+        charge = self._charges.pop(self._parts.pop(index), None) or _Charge(0)
+        self._weigh(charge, 0)
         self._shared.parts -= 1
-        self._positions_ahead -= self._positions.pop(part, 0)
+        self._positions_ahead -= charge.positions
+        return charge

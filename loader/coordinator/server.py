@@ -21,6 +21,11 @@ _TICK_SECONDS = 0.1
 _PROBE_TICKS = 3
 
 
+def _is_large(message: messages.Message) -> bool:
+    """Whether passing it on takes so long that no answer should wait for the next one too."""
+    return type(message) is messages.Result and message.pieces > 1
+
+
 class Server:
     """Turns messages, disconnections and time into events for the core, and sends its answers."""
 
@@ -30,7 +35,6 @@ class Server:
         self.endpoints = self._hub.endpoints
         self._core = Coordinator()
         self.report = self._core.report
-        self._has_large_part = False
         self._interruption: BaseException | None = None
 
     @property
@@ -43,22 +47,24 @@ class Server:
         sys.unraisablehook = partial(self._note_interruption, sys.unraisablehook)
         while not self._interruption:
             received, someone_left = self._hub.receive(_TICK_SECONDS)
+            # No answer waits for a message that has yet to come. But the further behind the
+            # coordinator is, the more answers share a frame.
+            more_follow = False
             if received:
-                self._receive(Received(*received))
+                more_follow = bool(self._hub.unread) and not _is_large(received[1])
+                self._receive(Received(*received), more_follow)
             if someone_left:
                 probes = _PROBE_TICKS
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + _TICK_SECONDS
                 # Time is counted in ticks, so that a suspended process doesn't time its peers out.
-                self._handle(TimePassed(_TICK_SECONDS))
+                self._handle(TimePassed(_TICK_SECONDS), more_follow)
                 each_tick()
                 if probes:
                     probes -= 1
                     for peer in self._core.peers:
                         self._hub.post(peer, messages.Probe())
-            # No answer waits for a message that has yet to come. But the further behind the
-            # coordinator is, the more answers share a frame.
-            if not self._hub.unread or self._has_large_part:
+            if not more_follow:
                 self._flush()
         raise self._interruption
 
@@ -69,24 +75,22 @@ class Server:
         else:
             usual_hook(unraisable)
 
-    def _receive(self, event: Received) -> None:
+    def _receive(self, event: Received, more_follow: bool) -> None:
         try:
-            self._handle(event)
+            self._handle(event, more_follow)
         except Exception as error:  # one peer's nonsense must not end everyone's jobs
             _log.exception("Dropped a peer, whose %s made no sense.", type(event.message).__name__)
             self._hub.post(event.peer, messages.Refused(f"The coordinator failed: {error!r}"))
             self._handle(PeerLost(event.peer))
 
     def _flush(self) -> None:
-        self._has_large_part = False
         while gone := self._hub.flush():
             for peer in gone:
                 self._handle(PeerLost(peer))
 
-    def _handle(self, event: Received | PeerLost | TimePassed) -> None:
-        for peer, message, frames in self._core.handle(event):
+    def _handle(self, event: Received | PeerLost | TimePassed, more_follow: bool = False) -> None:
+        for peer, message, frames in self._core.handle(event, more_follow):
             if type(message) is messages.Part and message.pieces:
-                self._has_large_part |= message.pieces > 1
                 message, frames = self._landed(peer, message, frames)
             self._hub.post(peer, message, frames)
 

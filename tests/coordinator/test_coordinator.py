@@ -376,6 +376,24 @@ def test_pools_start_a_job_whenever_they_join_and_stop_it_with_its_client():
     assert bench.core.jobs == {}
 
 
+def test_the_last_event_of_a_group_brings_out_the_tasks_that_earlier_ones_allow():
+    bench = Bench(workers=1)
+    bench.ask(100)
+    result = m.Result(bench.tasks(0).popleft().number, 1, 0, 0, TASK_SECONDS)
+    sent = bench.core.handle(Received(b"0", result), more_follow=True)
+    assert [type(each.message) for each in sent] == [m.Part]
+    sent = bench.core.handle(Received(b"stranger", m.Waiting(0)))
+    assert [(each.peer, each.message.start) for each in sent] == [(b"0", 1), (b"0", 2)]
+
+
+def test_a_client_that_asked_for_a_position_twice_can_be_dropped():
+    bench = Bench()
+    bench.ask(1)
+    bench.ask(1)
+    bench.happen(PeerLost(CLIENT))
+    assert not bench.core.jobs
+
+
 def test_workers_may_arrive_before_their_client():
     core = Coordinator()
     core.handle(Received(b"worker", m.WorkerReady("job", "host", 1, POOL, 0, 0)))

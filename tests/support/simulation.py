@@ -210,8 +210,16 @@ class World:
         if not wires and not workers:
             return False
         chosen = self.rng.choice(wires + workers)
-        self._happen(chosen.up.popleft()) if isinstance(chosen, Wire) else chosen.act()
+        self._read_group(chosen) if isinstance(chosen, Wire) else chosen.act()
         return True
+
+    def _read_group(self, wire):
+        """The coordinator takes an event, and maybe more that are waiting, as its server does."""
+        while wire:
+            event = wire.up.popleft()
+            others = [other for other in self.wires.values() if other.up]
+            wire = self.rng.choice(others) if others and self.rng.random() < 0.3 else None
+            self._happen(event, more_follow=bool(wire))
 
     def settle(self):
         """The trainer pauses until nothing more can happen."""
@@ -221,10 +229,10 @@ class World:
     def _awake(self):
         return [w for w in (*self.workers, *self.sequencers) if w.pool != self._frozen_pool]
 
-    def _happen(self, event):
+    def _happen(self, event, more_follow=False):
         if isinstance(event, PeerLost):
             self.wires.pop(event.peer, None)
-        for peer, message, frames in self.coordinator.handle(event):
+        for peer, message, frames in self.coordinator.handle(event, more_follow):
             if (wire := self.wires.get(peer)) and not wire.is_cut:
                 wire.down.append((message, frames))
 
