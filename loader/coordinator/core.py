@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 from feedline.coordinator.client import ClientState
@@ -100,6 +101,8 @@ class Coordinator:
         self._bundles: dict[str, BundleRelay] = {}
         # The job of each client, worker and sequencer.
         self._jobs_by_peer: dict[bytes, JobState] = {}
+        # One count for all jobs, so that a late result can't answer a later job of the same name.
+        self._task_numbers = count()
         self._outbox: list[Send] = []
         # The jobs that may have tasks to give out, since a worker or credit has come free.
         self._due: dict[JobState, None] = {}
@@ -246,7 +249,7 @@ class Coordinator:
 
     def _job(self, name: str) -> JobState:
         if name not in self.jobs:
-            self.jobs[name] = JobState(name, self._send, self._jobs_by_peer)
+            self.jobs[name] = JobState(name, self._send, self._jobs_by_peer, self._task_numbers)
         return self.jobs[name]
 
     def _carry_on(self, job: JobState) -> None:

@@ -5,9 +5,8 @@ For that it records who is connected, who has room for a task, and who has made 
 
 import bisect
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from operator import attrgetter
 
 from feedline.coordinator.client import ClientState, LaneGroup, SlotTable
@@ -161,13 +160,13 @@ class WorkerTable:
 class Dispatcher:
     """The lanes that a job's workers serve, and who does which of their tasks."""
 
-    def __init__(self, send: Sender) -> None:
+    def __init__(self, send: Sender, task_numbers: Iterator[int]) -> None:
         self.workers = WorkerTable()
         # By the number of each lane, its group.
         self.lanes: dict[int, LaneGroup] = {}
         self.tasks_done = self.bytes_sent = 0
         self._send = send
-        self._task_numbers = count()
+        self._task_numbers = task_numbers
         self._costs: dict[int, Cost] = {}
         # The groups that may have work to give out, in the order of their turns.
         self._turns: OrderedDict[LaneGroup, None] = OrderedDict()

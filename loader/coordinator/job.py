@@ -1,6 +1,6 @@
 """Who belongs to one job, and what happens when they come, go, die or fall silent."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -21,7 +21,13 @@ class JobState:
     It is made by the first message that names the job, since workers may connect before a client.
     """
 
-    def __init__(self, name: str, send: Sender, jobs_by_peer: "dict[bytes, JobState]") -> None:
+    def __init__(
+        self,
+        name: str,
+        send: Sender,
+        jobs_by_peer: "dict[bytes, JobState]",
+        task_numbers: Iterator[int],
+    ) -> None:
         """It keeps its own entries in `jobs_by_peer` current."""
         self.name = name
         # The first loader's message, which describes the job.
@@ -29,9 +35,9 @@ class JobState:
         self.loaders: dict[bytes, ClientState] = {}
         # All peers that have lanes: the loaders and the sequencers.
         self.clients: dict[bytes, ClientState] = {}
-        self.dispatcher = Dispatcher(send)
+        self.dispatcher = Dispatcher(send, task_numbers)
         self.workers = self.dispatcher.workers.connected
-        self.sequencers = Sequencers(send)
+        self.sequencers = Sequencers(send, task_numbers)
         # The latest worker or sequencer of each pool and number, connected or not.
         self._seats: dict[tuple[int, int], WorkerRecord] = {}
         self._send = send

@@ -1,9 +1,8 @@
 """Passing a job's lanes of steps to its sequencers, and their parts back."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
 
 from feedline.coordinator.client import ClientState
 from feedline.coordinator.dispatcher import WorkerRecord
@@ -37,11 +36,11 @@ class Sequencers:
     Its clients are told instead, and open new lanes from where they are.
     """
 
-    def __init__(self, send: Sender) -> None:
+    def __init__(self, send: Sender, task_numbers: Iterator[int]) -> None:
         self.connected: dict[bytes, WorkerRecord] = {}
         self.lanes: dict[int, SequencerLane] = {}
         self._send = send
-        self._task_numbers = count()
+        self._task_numbers = task_numbers
         self._tasks: dict[tuple[bytes, int], tuple[SequencerLane, int]] = {}
 
     def add(self, sequencer: WorkerRecord) -> None:

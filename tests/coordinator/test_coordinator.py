@@ -394,6 +394,18 @@ def test_a_client_that_asked_for_a_position_twice_can_be_dropped():
     assert not bench.core.jobs
 
 
+def test_a_late_result_does_not_answer_a_later_job_of_the_same_name():
+    bench = Bench(workers=1)
+    bench.ask(1)
+    late = bench.tasks(0).popleft()
+    bench.happen(PeerLost(CLIENT))
+    bench.send(CLIENT, m.OpenJob("job", ("source",), "another arena"))
+    bench.join(0)
+    bench.ask(1)
+    bench.send(b"0", m.Result(late.number, 1, 0, 100, TASK_SECONDS))
+    assert not bench.told(m.Part)
+
+
 def test_workers_may_arrive_before_their_client():
     core = Coordinator()
     core.handle(Received(b"worker", m.WorkerReady("job", "host", 1, POOL, 0, 0)))
