@@ -7,11 +7,13 @@ and its frames. Frames hold jobs and samples, and are passed on by the coordinat
 import struct
 import typing
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgpack
 
 from feedline.protocol.errors import ProtocolError
+from feedline.protocol.totals import Totals
 
 VERSION = 3
 LONGEST_MESSAGE = 16 << 20
@@ -70,17 +72,11 @@ class Bundle(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Client to coordinator: its epoch, its steps in it, and all the seconds that it has waited."""
+    """Client to coordinator: its epoch, its steps in it, and its totals since it started."""
 
     epoch: int
     step: int
-    waited: float
-    # Totals too, by which pools size themselves. Workers have `worked` so many seconds for it.
-    elapsed: float = 0.0
-    batches: int = 0
-    worked: float = 0.0
-    bytes: int = 0
-    results: int = 0
+    totals: Totals
 
 
 class ClientLeft(NamedTuple):
@@ -201,13 +197,8 @@ class Demand(NamedTuple):
     """Coordinator to pool: the totals of a job's `Progress`, and its workers in other pools."""
 
     job: str
-    others: int = 0
-    elapsed: float = 0.0
-    waited: float = 0.0
-    batches: int = 0
-    worked: float = 0.0
-    bytes: int = 0
-    results: int = 0
+    others: int
+    totals: Totals
 
 
 class Scale(NamedTuple):
@@ -349,8 +340,15 @@ Message = tuple[Any, ...]
 Sender = Callable[[bytes, Message, Sequence[Frame]], None]
 
 
+def _is_record(annotation: Any) -> bool:
+    """Whether it is a named tuple, which travels as a plain one."""
+    return hasattr(annotation, "_fields")
+
+
 def _checker(annotation: Any) -> Callable[[Any], bool]:
     """Whether a value has exactly this type."""
+    if _is_record(annotation):
+        return _fields_checker(annotation.__annotations__.values())
     kind, members = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if kind is not tuple:
         return lambda value: type(value) is kind
@@ -365,7 +363,7 @@ def _checker(annotation: Any) -> Callable[[Any], bool]:
 
 def _fields_checker(annotations: Collection[Any]) -> Callable[[Any], bool]:
     """Whether a value is a tuple of these types. Only the tuples within it cost a call each."""
-    kinds = [typing.get_origin(each) or each for each in annotations]
+    kinds = [tuple if _is_record(each) else typing.get_origin(each) or each for each in annotations]
     inner = [(n, _checker(each)) for n, each in enumerate(annotations) if kinds[n] is tuple]
 
     def check(value: Any) -> bool:
@@ -379,14 +377,20 @@ def _fields_checker(annotations: Collection[Any]) -> Callable[[Any], bool]:
     return check
 
 
-# Every named tuple of this module is a message.
-_KINDS: dict[str, tuple[Any, Callable[[Any], bool]]] = {
-    kind.__name__: (kind, _fields_checker(kind.__annotations__.values()))
+def _builder(kind: Any) -> Callable[[tuple[Any, ...]], Message]:
+    """Makes a named tuple of its checked fields, and the named tuples among them too."""
+    inner = {n: _builder(f) for n, f in enumerate(kind.__annotations__.values()) if _is_record(f)}
+    if not inner:
+        return partial(tuple.__new__, kind)
+    return lambda fields: kind(*(inner[n](f) if n in inner else f for n, f in enumerate(fields)))
+
+
+# Every named tuple that this module defines is a message.
+_KINDS = {
+    kind.__name__: (_checker(kind), _builder(kind))
     for kind in list(globals().values())
-    if hasattr(kind, "_fields")
+    if _is_record(kind) and kind.__module__ == __name__
 }
-
-
 # The start of a msgpack array: its tag, its length, and a first item below 128.
 _ARRAY_TAG, _array_start = 0xDC, struct.Struct(">BHB").pack
 _MEMBER_LENGTH = 3
@@ -434,7 +438,7 @@ def _checked(member: Any) -> tuple[Message, list[Frame]]:
     name, fields, frames = member
     if type(name) is not str or name not in _KINDS:
         raise ProtocolError(f"The peer sent the unknown message {name!r:.40}.")
-    kind, fits = _KINDS[name]
+    fits, build = _KINDS[name]
     if not fits(fields) or (frames != () and not _are_bytes(frames)):
         raise ProtocolError(f"The peer sent a {name} message with the wrong fields.")
-    return tuple.__new__(kind, fields), [*frames]
+    return build(fields), [*frames]

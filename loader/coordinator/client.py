@@ -10,6 +10,7 @@ from typing import Any
 
 from feedline.coordinator.lane import Cost, LaneState, SharedBudget
 from feedline.protocol.messages import NO_SLOT, OpenJob, Progress, Request
+from feedline.protocol.totals import Totals
 
 # Beyond this, a worker's free slots go to whoever needs one.
 _MOST_KEPT_A_WORKER = 2
@@ -18,7 +19,7 @@ _MOST_KEPT_A_WORKER = 2
 _USUAL_A_WORKER, _USUAL_BESIDES, _MOST_USUAL = 3, 16, 96
 _LANE_BITS = 40
 _priority = attrgetter("priority")
-_NOT_BEGUN = Progress(0, 0, 0.0)
+_NOT_BEGUN = Progress(0, 0, Totals())
 
 
 class SlotTable:
@@ -100,7 +101,9 @@ class ClientState:
     def report(self) -> dict[str, Any]:
         assert self.opening
         fields = "rank", "world_size", "host", "pid"
-        return {name: getattr(self.opening, name) for name in fields} | self.progress._asdict()
+        epoch, step, totals = self.progress
+        who = {name: getattr(self.opening, name) for name in fields}
+        return {**who, "epoch": epoch, "step": step, **totals._asdict()}
 
 
 class LaneGroup:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count
+from operator import add
 from typing import Any
 
 from feedline.coordinator.client import ClientState
@@ -9,6 +10,7 @@ from feedline.coordinator.dispatcher import Dispatcher, WorkerRecord
 from feedline.coordinator.sequencers import Sequencers
 from feedline.protocol import messages
 from feedline.protocol.messages import NOWHERE, SEQUENCER, Frame, Message, Sender
+from feedline.protocol.totals import Totals
 
 _MOST_DEATHS_A_WORKER = 8
 PATIENCE_SECONDS = 60
@@ -48,7 +50,7 @@ class JobState:
         self._deaths_in_a_row = self._sequencer_deaths = 0
         self._seconds_without_workers = 0.0
         self._retries = 0
-        self._demand = messages.Demand(name)
+        self._totals = Totals()
         # By pool, the bytes that its caches hold and those that they may.
         self._caches: dict[int, tuple[int, int]] = {}
 
@@ -99,20 +101,15 @@ class JobState:
 
     def note_progress(self, client: ClientState, now: messages.Progress) -> None:
         """Add to the job's totals. Its loaders' work adds up, and their times are averaged."""
-        then, client.progress, total = client.progress, now, self._demand
+        then, client.progress = client.progress.totals, now
         if then.elapsed:  # the first report has the start in it, or an earlier coordinator's time
-            self._demand = total._replace(
-                elapsed=total.elapsed + (now.elapsed - then.elapsed) / len(self.loaders),
-                waited=total.waited + (now.waited - then.waited) / len(self.loaders),
-                batches=total.batches + now.batches - then.batches,
-                worked=total.worked + now.worked - then.worked,
-                bytes=total.bytes + now.bytes - then.bytes,
-                results=total.results + now.results - then.results,
-            )
+            added, loaders = now.totals.since(then), len(self.loaders)
+            added = added._replace(elapsed=added.elapsed / loaders, waited=added.waited / loaders)
+            self._totals = Totals._make(map(add, self._totals, added))
 
     def demand_on(self, pool: int) -> messages.Demand:
         others = sum(worker.ready.pool != pool for worker in self.workers.values())
-        return self._demand._replace(others=others)
+        return messages.Demand(self.name, others, self._totals)
 
     def close_lane(self, number: int) -> None:
         self._server_of(number).close_lane(number)

@@ -14,6 +14,7 @@ from feedline.protocol import messages
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ProtocolError
 from feedline.protocol.slots import ALIGNMENT, Arena, SlotWriter
+from feedline.protocol.totals import Totals
 
 Box = dataclasses.make_dataclass("Box", ["content"])
 Pair = collections.namedtuple("Pair", "left right")
@@ -161,6 +162,7 @@ def test_a_truncated_sample_is_refused():
         messages.Result(7, 1, 0, 64, 0.5),
         messages.Status({"jobs": ({"name": "a"},)}),
         messages.Probe(),
+        messages.Demand("job", 1, Totals(2.0, 1.0, 6, 2.0, 60, 2)),
     ],
 )
 def test_messages_round_trip(message):
@@ -188,6 +190,9 @@ def test_another_version_is_refused_with_the_remedy():
         [("CloseLane", ("1",), ())],
         [("Taken", (1, (1, None)), ())],
         [("Probe", (), ()), b"junk"],
+        [("Progress", (0, 1, (1.0, 1.0)), ())],
+        [("Progress", (0, 1, Totals(batches="1")), ())],
+        [("Totals", Totals(), ())],
     ],
 )
 def test_malformed_messages_are_refused(members):
