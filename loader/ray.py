@@ -13,10 +13,11 @@ from feedline.protocol import addresses, sockets
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
+from feedline.protocol.totals import Totals
 from feedline.service.launch import OwnCoordinator
 from feedline.workers.pool import PoolActor
 from feedline.workers.processes import Child
-from feedline.workers.sizing import Limit, Room, Sizer, Totals
+from feedline.workers.sizing import Limit, Room, Sizer
 
 __all__ = ["Cluster"]
 

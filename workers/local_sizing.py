@@ -7,8 +7,9 @@ import time
 import psutil
 
 from feedline.protocol import system
+from feedline.protocol.totals import Totals
 from feedline.workers.pool_size import PoolSize
-from feedline.workers.sizing import Room, Sizer, Totals
+from feedline.workers.sizing import Room, Sizer
 
 # CPUs count as full while less than this is idle: a part of them all, and at least a part of one.
 _RESERVED_SHARE, _LEAST_RESERVED = 0.1, 0.25

@@ -18,7 +18,7 @@ from feedline.workers.job_process import JobProcess
 from feedline.workers.lifetime import WAKE
 from feedline.workers.local_sizing import LocalSizing
 from feedline.workers.pool_size import DRAIN, PoolSize
-from feedline.workers.sizing import Totals, most_for
+from feedline.workers.sizing import most_for
 
 _log = logging.getLogger("feedline")
 _CHECK_SECONDS = 0.25
@@ -113,9 +113,9 @@ class Pool:
                 self._start_job(job, frames)
             case messages.JobWorks(name), _ if name in self._jobs:
                 self._jobs[name].process.did_work()
-            case messages.Demand(name, others) as demand, _ if name in self._jobs:
+            case messages.Demand(name, others, totals), _ if name in self._jobs:
                 if self._is_auto and not self._is_draining:
-                    self._jobs[name].sizing.follow(Totals(*demand[2:]), others)
+                    self._jobs[name].sizing.follow(totals, others)
             case messages.StopJob(name), _ if name in self._jobs:
                 _log.info("Job %s has ended.", name)
                 self._stop_job(name)

@@ -5,8 +5,8 @@ import math
 import resource
 from typing import NamedTuple
 
-# A trainer that waits for less of its time than this has workers enough.
-_WAITING = 0.05
+from feedline.protocol.totals import Totals
+
 # Shares of the workers' time in tasks: from which more are tried, below which some are given back,
 # and what that aims at. The aim lies between the others, so that one change doesn't cause the next.
 _BUSY, _IDLE, _AIM = 0.7, 0.4, 0.55
@@ -30,34 +30,6 @@ _OVERDRAFT = 3
 _MOST_GROWTH_IN_ALL, _MOST_WORKERS = 32, 256
 # A job process holds three descriptors for each worker, and dies if it can't have them.
 _DESCRIPTORS_A_WORKER = 4
-
-
-class Totals(NamedTuple):
-    """Of `elapsed` seconds a trainer `waited` so many for `batches`, on which workers `worked`."""
-
-    elapsed: float = 0.0
-    waited: float = 0.0
-    batches: int = 0
-    worked: float = 0.0
-    bytes: int = 0
-    results: int = 0
-
-    def since(self, earlier: "Totals") -> "Totals":
-        return Totals._make(now - then for now, then in zip(self, earlier, strict=True))
-
-    @property
-    def waits(self) -> bool:
-        return self.waited > _WAITING * self.elapsed
-
-    @property
-    def cost(self) -> float:
-        """A worker's seconds for a batch. Unlike a rate, it doesn't depend on the trainer."""
-        return self.worked / self.batches
-
-    @property
-    def result_bytes(self) -> float:
-        """At least a batch's. With concurrent calls a result has many batches, however large."""
-        return self.bytes / min(max(self.results, 1), self.batches)
 
 
 class Room(NamedTuple):

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 
 from feedline.client.stats import Stats
-from feedline.workers.sizing import Limit, Totals
+from feedline.protocol.totals import Totals
+from feedline.workers.sizing import Limit
 
 _log = logging.getLogger("feedline")
 _SPAN_SECONDS, _LARGE_SHARE = 30, 0.25

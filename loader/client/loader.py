@@ -35,6 +35,7 @@ from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, advanced
 from feedline.plan.tasks import LEFT_OUT
 from feedline.protocol.messages import Progress
+from feedline.protocol.totals import Totals
 from feedline.service.launch import Cluster, Placement, launch
 from feedline.service.session import CLOSED, Session
 from feedline.state import checkpoint, earlier_order
@@ -43,7 +44,6 @@ from feedline.storage.options import DiskOptions
 from feedline.stream.epoch import Epoch, open_epoch
 from feedline.stream.lane import Executor, Meter
 from feedline.stream.split import Ending
-from feedline.workers.sizing import Totals
 
 _REPORT_SECONDS = 1
 
@@ -466,7 +466,7 @@ class Loader:
             meter, elapsed = self._meter, now - self._meter.started_at
             made = meter.batches, meter.in_tasks, meter.bytes, session.results_taken
             totals = Totals(elapsed, meter.in_next, *made)
-            session.send(Progress(self._cursor.epoch, self._cursor.steps, **totals._asdict()))
+            session.send(Progress(self._cursor.epoch, self._cursor.steps, totals))
             self._wait_advice.follow(totals, session.service.follow(totals), self.stats)
             if session.is_shared:
                 return

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame
-from feedline.workers.sizing import Limit, Totals
+from feedline.protocol.totals import Totals
+from feedline.workers.sizing import Limit
 
 
 class Service:

@@ -29,6 +29,7 @@ from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.messages import Frame, OpenJob
+from feedline.protocol.totals import Totals
 from feedline.service import Service
 from feedline.service.sequencer import SequencedPipeJob, SharedSequencedJob
 from feedline.service.session import Session
@@ -42,7 +43,7 @@ from feedline.workers.job_process import ForkedJobProcess, JobProcess
 from feedline.workers.local_sizing import LocalSizing
 from feedline.workers.pool_size import PoolSize
 from feedline.workers.processes import Child, ForkedChild
-from feedline.workers.sizing import Limit, Totals, most_for
+from feedline.workers.sizing import Limit, most_for
 
 _log = logging.getLogger("feedline")
 _NOTICE_SECONDS = 2

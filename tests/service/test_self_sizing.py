@@ -22,9 +22,10 @@ from feedline.client import advice
 from feedline.client.stats import Stats
 from feedline.coordinator.core import Coordinator, Received
 from feedline.protocol import addresses, messages, sockets, system
+from feedline.protocol.totals import Totals
 from feedline.service import launch
 from feedline.workers import local_sizing, pool, sizing
-from feedline.workers.sizing import Limit, Totals
+from feedline.workers.sizing import Limit
 
 
 @pytest.fixture
@@ -169,10 +170,10 @@ def test_only_automatic_pools_hear_of_the_demand_of_all_a_jobs_loaders():
     core.handle(Received(b"worker", messages.WorkerReady("job", "host", 3, 1, 0, 0)))
     for client, peer in enumerate([b"a", b"b"]):
         core.handle(Received(peer, messages.OpenJob("job", client=client, share="name")))
-        core.handle(Received(peer, messages.Progress(0, 1, 5.0, 5.0, 1, 1.0, 10, 1)))
+        core.handle(Received(peer, messages.Progress(0, 1, Totals(5.0, 5.0, 1, 1.0, 10, 1))))
     for peer in (b"a", b"b"):
-        sent = core.handle(Received(peer, messages.Progress(0, 4, 6.0, 7.0, 4, 2.0, 40, 2)))
-    assert sent == [(b"auto", messages.Demand("job", 1, 2.0, 1.0, 6, 2.0, 60, 2), ())]
+        sent = core.handle(Received(peer, messages.Progress(0, 4, Totals(7.0, 6.0, 4, 2.0, 40, 2))))
+    assert sent == [(b"auto", messages.Demand("job", 1, Totals(2.0, 1.0, 6, 2.0, 60, 2)), ())]
 
 
 @pytest.mark.parametrize("limit", [*Limit, None])

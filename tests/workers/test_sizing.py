@@ -7,7 +7,8 @@ import random
 
 import pytest
 
-from feedline.workers.sizing import Limit, Room, Sizer, Totals, most_for
+from feedline.protocol.totals import Totals
+from feedline.workers.sizing import Limit, Room, Sizer, most_for
 
 GB = 10**9
 seeded = pytest.mark.parametrize("seed", range(8))
