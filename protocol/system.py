@@ -23,6 +23,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _MFD_CLOEXEC = 1
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LOAD = Path("/proc/loadavg")
 
 # The ranks on this host. Set for Feedline's own processes, which have no process group to ask.
 LOCAL_RANKS_VARIABLE = "FEEDLINE_LOCAL_RANKS"
@@ -128,6 +129,28 @@ def free_memory() -> int:
                 used -= int(stat.get(f"total_{name}", stat.get(name, 0)))
             free = min(free, max(min(limits) - max(used, 0), 0))
     return free
+
+
+def free_threads() -> float:
+    """How many more processes and threads may start, within `pids.max` and `ulimit -u`."""
+    free = math.inf
+    for group in _cgroups("pids"):
+        if limits := _numbers(group, "pids.max"):
+            free = min(free, limits[0] - sum(_numbers(group, "pids.current")))
+    if (limit := resource.getrlimit(resource.RLIMIT_NPROC)[0]) != resource.RLIM_INFINITY:
+        # Counting one user's threads takes milliseconds. Far from the limit, the host's will do.
+        on_host = [int(word.partition("/")[2]) for word in _words(_LOAD) if "/" in word]
+        used = on_host[0] if on_host and 0 < on_host[0] < limit // 2 else _threads_of_user()
+        free = min(free, limit - used)
+    return max(free, 0)
+
+
+def _threads_of_user() -> int:
+    import psutil
+
+    found = (each.info for each in psutil.process_iter(["uids", "num_threads"]))
+    own = (info for info in found if info["uids"] and info["uids"].real == os.getuid())
+    return sum(info["num_threads"] or 1 for info in own)
 
 
 def mappable_bytes() -> int:

@@ -14,6 +14,8 @@ from feedline.workers.sizing import Room, Sizer, Totals
 _RESERVED_SHARE, _LEAST_RESERVED = 0.1, 0.25
 # Adding up a large process's memory takes milliseconds, which may be the trainer's.
 _MEMORY_SECONDS = 5
+# A worker's own, and ZeroMQ's two.
+_FEWEST_THREADS = 3
 
 
 class Gauge:
@@ -27,16 +29,20 @@ class Gauge:
         self._memory_each = 0
 
     def read(self, worker: int, with_memory: bool) -> Room:
-        """This rank's part of the room since the last reading. `worker` is a process id."""
+        """This rank's part of the room since the last reading. `worker` is a process id.
+
+        Memory and threads cost more to measure, and have no limit unless `with_memory`.
+        """
         then, self._read_at = self._read_at, time.monotonic()
         seconds = max(self._read_at - then, 1e-3)
         before, self._unused = self._unused, system.unused_cpu_seconds()
         idle = min(now - before.get(limit, now) for limit, now in self._unused.items()) / seconds
         reserved = max(_RESERVED_SHARE * system.usable_cpus(), _LEAST_RESERVED)
         cpus = max(idle - reserved, 0) / self._ranks
-        cpus_each = 1.0  # unless it can be measured
+        cpus_each, threads_each = 1.0, _FEWEST_THREADS  # unless they can be measured
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(worker)
+            threads_each = max(process.num_threads(), threads_each)
             used = sum(process.cpu_times()[:4])  # with the programs that it has run
             if worker in self._worker_seconds:
                 cpus_each = (used - self._worker_seconds[worker]) / seconds
@@ -46,7 +52,8 @@ class Gauge:
                 # Only its own pages, where the system tells: the rest is shared with any new fork.
                 self._memory_each = process.memory_full_info().uss
         memory = system.free_memory() / self._ranks if with_memory else math.inf
-        return Room(cpus, memory, cpus_each, self._memory_each)
+        threads = system.free_threads() / self._ranks if with_memory else math.inf
+        return Room(cpus, memory, cpus_each, self._memory_each, threads, threads_each)
 
 
 class LocalSizing:
@@ -60,6 +67,9 @@ class LocalSizing:
     def follow(self, totals: Totals, others: int = 0) -> None:
         """`others` is the number of the job's workers in other pools."""
         running, worker = self._pool_size.running
+        if (cut := self._pool_size.cut).wanted == self.sizer.size > self.sizer.least:
+            self.sizer.settle_for(cut.kept, cut.was_refused)
+            self._pool_size.set(self.sizer.size, self.sizer.least)
         window = self.sizer.window(totals)
         if not running:
             return
@@ -70,4 +80,4 @@ class LocalSizing:
             size = self.sizer.size
             room = self._gauge.read(worker, window.waits or size > self.sizer.least)
             if self.sizer.decide(window, room, running, others) != size:
-                self._pool_size.set(self.sizer.size)
+                self._pool_size.set(self.sizer.size, self.sizer.least)

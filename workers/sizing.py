@@ -67,6 +67,9 @@ class Room(NamedTuple):
     memory: float = math.inf
     cpus_each: float = 0.0
     memory_each: float = 0.0
+    # Limits on processes count each thread.
+    threads: float = math.inf
+    threads_each: int = 1
 
 
 class Limit(enum.Enum):
@@ -75,6 +78,8 @@ class Limit(enum.Enum):
     CPUS = enum.auto()
     MEMORY = enum.auto()
     COUNT = enum.auto()
+    # The system allows no more processes or threads.
+    PROCESSES = enum.auto()
     # The workers are often without a task.
     ELSEWHERE = enum.auto()
     # More workers only slowed each other down.
@@ -136,7 +141,7 @@ class Sizer:
         before = self.size
         each = max(room.memory_each + _RESULTS_A_WORKER * window.result_bytes, 1)
         added = self.size - self.least
-        affordable = self.least + (room.memory / each + added) / 2
+        affordable = self._with_half_of(room.memory / each)
         if added * each > _OVERDRAFT * room.memory:
             self.size, self._trial = int(affordable), None
             self._pause_growth(Limit.MEMORY)
@@ -155,6 +160,13 @@ class Sizer:
             self._idle.clear()
         return self.size
 
+    def settle_for(self, size: int, was_refused: bool) -> None:
+        """The pool keeps only `size` workers: it has rested, or `was_refused` a process."""
+        self.size, self._trial, self._start, self._is_warming_up = size, None, None, True
+        self._idle.clear()
+        if was_refused:
+            self._pause_growth(Limit.PROCESSES)
+
     def _judge(self, trial: _Trial, window: Totals, others: int) -> None:
         """Keep only so many of the new workers as have added to what the pool can make."""
         self._trial = None
@@ -164,6 +176,10 @@ class Sizer:
             kept = math.ceil((self.size - trial.size) * part) if gain >= _LEAST_GROWTH else 0
             self.size = trial.size + kept
             self._pause_growth(Limit.CONTENTION)
+
+    def _with_half_of(self, spare_workers: float) -> float:
+        """The size at which the added workers take as much of something as they leave."""
+        return self.least + (spare_workers + self.size - self.least) / 2
 
     def _pause_growth(self, limit: Limit) -> None:
         self.limit, self._paused_until = limit, self._now + self._pause
@@ -180,6 +196,7 @@ class Sizer:
         ceilings = {
             Limit.CPUS: self.size + room.cpus / max(room.cpus_each, 1e-3),
             Limit.MEMORY: affordable,
+            Limit.PROCESSES: self._with_half_of(room.threads / room.threads_each),
             Limit.COUNT: self.most,
         }
         smallest = math.ceil(self.size * _LEAST_GROWTH)

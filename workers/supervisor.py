@@ -25,7 +25,7 @@ from feedline.protocol.sockets import Link
 from feedline.workers import bundle, lifetime
 from feedline.workers.job import CALLS, KEY, LANE, LEAVE, SITE, Job, new_call_marker
 from feedline.workers.lifetime import STOPPED_SECONDS, WAKE
-from feedline.workers.pool_size import CLOSE, DRAIN, PoolSize
+from feedline.workers.pool_size import CLOSE, DRAIN, NO_CUT, Cut, PoolSize
 from feedline.workers.worker import Worker
 
 # Within the 30 s that Kubernetes and Slurm leave between SIGTERM and SIGKILL.
@@ -39,6 +39,9 @@ _REPEAT_SECONDS = 0.2
 # Keeps workers that die as they start from filling a core with forks.
 _FORK_PAUSE_SECONDS = 0.01
 _CLOSING_TICK_SECONDS = 0.01
+# New workers have yet to start their threads, which count as processes too. So of those forked
+# just before a refusal, only one in so many stays.
+_FORKS_FOR_ONE_KEPT = 4
 
 
 class WatchedWorker:
@@ -74,6 +77,12 @@ class WatchedWorker:
         self._stack_file.close()
         if self.fork:
             self.fork.close()
+
+    def discard(self) -> None:
+        """End it at once, and without a report. The coordinator gives any tasks to others."""
+        os.kill(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)
+        self.close()
 
     def has_ended(self, seconds: float) -> bool:
         """Look at it, `seconds` after the last look, and end it if it is past a limit."""
@@ -178,6 +187,9 @@ class _Supervisor:
     codec: Codec
     pool_size: PoolSize
     workers: dict[int, WatchedWorker] = field(default_factory=dict)
+    # What `pool_size` said when it was last read.
+    wanted: int = 0
+    least: int = 0
 
     def run(self) -> None:
         signals, alarm = socket.socketpair()
@@ -188,16 +200,15 @@ class _Supervisor:
         if lifetime.may_have_cleanup():
             self.pool_size.note_cleanup()
         looked_at = time.monotonic()
-        while (count := self.pool_size.get()) not in (DRAIN, CLOSE) or self.workers:
+        self.pool_size.note_cut(NO_CUT)
+        while (count := self._count()) not in (DRAIN, CLOSE) or self.workers:
             for number, worker in self.workers.items():
                 worker.call_marker[LEAVE] |= number >= count
                 if number == SEQUENCER and count < 0:  # it has no work that is worth finishing
                     os.kill(worker.pid, signal.SIGKILL)
                 elif count == CLOSE:
                     os.kill(worker.pid, WAKE)
-            first = SEQUENCER if isinstance(self.job, SequencedJob) else 0
-            for number in set(range(first, count)) - self.workers.keys():
-                self._fork(number)
+            self._fork_missing(count)
             if 0 in self.workers:
                 self.pool_size.note_running(
                     len(self.workers.keys() - {SEQUENCER}), self.workers[0].pid
@@ -210,10 +221,40 @@ class _Supervisor:
             for worker in [w for w in self.workers.values() if w.has_ended(seconds)]:
                 self._bury(worker)
 
+    def _count(self) -> int:
+        """How many workers to have now. A cut lasts until the pool's owner wants another number."""
+        self.wanted, self.least = self.pool_size.wanted_and_least
+        if (cut := self.pool_size.cut).wanted == self.wanted:
+            return max(cut.kept, self.least)
+        if cut != NO_CUT:
+            self.pool_size.note_cut(NO_CUT)
+        return self.wanted
+
+    def _fork_missing(self, count: int) -> None:
+        first = SEQUENCER if isinstance(self.job, SequencedJob) else 0
+        missing = sorted(set(range(first, count)) - self.workers.keys())
+        for done, number in enumerate(missing):
+            try:
+                self._fork(number)
+            except OSError:
+                if max([count - 1, *self.workers]) < self.least:  # no worker can make room
+                    raise
+                kept = max(count - len(missing) + done // _FORKS_FOR_ONE_KEPT, self.least)
+                self.pool_size.note_cut(Cut(self.wanted, kept, was_refused=True))
+                for surplus in missing[:done]:
+                    if surplus >= kept:
+                        self.workers.pop(surplus).discard()
+                return
+
     def _fork(self, number: int) -> None:
         watched = WatchedWorker(number, self.job.timeout)
         process = lifetime.WorkerProcess(partial(self._work, watched))
-        watched.fork = lifetime.fork(partial(self._become_worker, watched, process, os.getpid()))
+        become_worker = partial(self._become_worker, watched, process, os.getpid())
+        try:
+            watched.fork = lifetime.fork(become_worker)
+        except OSError:
+            watched.close()
+            raise
         self.workers[number], watched.pid = watched, watched.fork.pid
 
     def _become_worker(

@@ -19,6 +19,8 @@ _ADVICE = {
     Limit.MEMORY: f"There is no memory for more workers. {_OVERLAP}",
     Limit.COUNT: "The workers are all busy, and as many as they may be. Give a higher count, or "
     f"leave out workers= for a pool that sizes itself. {_OVERLAP}",
+    Limit.PROCESSES: "The system allows no more processes. Raise `ulimit -u`, or the container's "
+    f"pids.max. {_OVERLAP}",
     Limit.CONTENTION: "More workers didn't help, so they wait for something that they share, such "
     "as a disk, a server or a lock. Try cache(), cache_dir= for remote files, or faster storage.",
     Limit.ELSEWHERE: "The workers are often idle, so more wouldn't help. Raise prefetch= if you "

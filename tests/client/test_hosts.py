@@ -210,3 +210,25 @@ def test_a_shared_pool_runs_on_the_cpus_of_all_its_ranks(own_tmpdir, monkeypatch
                 rank.stdin.write("\n")
     # Two workers, each on both CPUs, whose caches wouldn't be divided among the ranks.
     assert news == [[[cpus, 1]] * 2] * 2
+
+
+@pytest.mark.parametrize(("line", "root"), [("0::/pod/job", ""), ("3:pids:/pod/job", "pids/")])
+def test_the_tightest_cgroup_limits_new_threads(cgroups, line, root):
+    files = {"pod/pids.max": 100, "pod/pids.current": 93}
+    files |= {"pod/job/pids.max": "max", "pod/job/pids.current": 5}
+    cgroups(line, {root + name: text for name, text in files.items()})
+    assert system.free_threads() == 7
+
+
+@pytest.mark.parametrize(("limit", "free"), [(20, 0), (100, 70), (10_000, 9500)])
+def test_ulimit_u_limits_new_threads(cgroups, tmp_path, monkeypatch, limit, free):
+    def process(user, threads):
+        uids = types.SimpleNamespace(real=user)
+        return types.SimpleNamespace(info={"uids": uids, "num_threads": threads})
+
+    cgroups("0::/", {"loadavg": "0.1 0.1 0.1 2/500 77"})
+    table = [process(os.getuid(), 30), process(os.getuid() + 1, 470)]
+    monkeypatch.setattr(system, "_LOAD", tmp_path / "loadavg")
+    monkeypatch.setattr(psutil, "process_iter", lambda _: table)
+    monkeypatch.setattr("resource.getrlimit", lambda _: (limit, limit))
+    assert system.free_threads() == free

@@ -1,6 +1,8 @@
 """Pools that size themselves, with real processes."""
 
+import errno
 import json
+import os
 import random
 import subprocess
 import threading
@@ -23,7 +25,7 @@ from feedline.client.stats import Stats
 from feedline.coordinator.core import Coordinator, Received
 from feedline.protocol import addresses, messages, sockets, system
 from feedline.service import launch
-from feedline.workers import local_sizing, pool, sizing
+from feedline.workers import local_sizing, pool, sizing, supervisor
 from feedline.workers.sizing import Limit, Totals
 
 
@@ -49,8 +51,8 @@ def reads(seconds):
 class Trainer:
     """Checks each batch against those of a loader without workers."""
 
-    def __init__(self, loader):
-        self._pairs = zip(loader, fl.Loader(reads(0), workers=0), strict=True)
+    def __init__(self, loader, **place):
+        self._pairs = zip(loader, fl.Loader(reads(0), workers=0, **place), strict=True)
 
     def train_until(self, condition, step=0.0):
         def after_a_step():
@@ -103,6 +105,54 @@ def test_the_stream_is_the_same_while_a_services_pool_grows_and_shrinks(quick, p
         finally:
             workers.drain()
             thread.join()
+
+
+@pytest.mark.slow
+def test_a_pool_that_ranks_share_grows_for_them_and_keeps_their_streams(tmp_path, monkeypatch):
+    # The pool is sized in a process of its own, which a patch here wouldn't reach.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time\nfrom feedline.protocol import system\n"
+        "from feedline.workers import sizing\n"
+        "system.unused_cpu_seconds = lambda: {'cpus': 1e3 * time.monotonic()}\n"
+        "sizing._WINDOW_SECONDS = sizing._FIRST_PAUSE_SECONDS = 0.3\nsizing._MOST_WORKERS = 5\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(os.getpid()))
+    monkeypatch.setattr("feedline.client.loader._REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(launch, "default_workers", lambda is_shared: 2)
+    places = [{"rank": rank, "world_size": 2} for rank in range(2)]
+    first, second = (fl.Loader(reads(0.03), share=True, **place) for place in places)
+    with first, second:
+        one, other = Trainer(first, **places[0]), Trainer(second, **places[1])
+        endpoint = first._executor.service.endpoint
+        one.train_until(lambda: other.train(1) or workers_at(endpoint) > 2)
+        one.train(20)
+        other.train(20)
+        (job,) = sockets.fetch_report(endpoint)["jobs"]
+        assert len(job["clients"]) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("most_forks", [2, 3])
+def test_a_pool_that_is_refused_a_process_goes_on(quick, most_forks, monkeypatch, caplog):
+    def fork(real=os.fork, trainer=os.getpid()):  # noqa: B008
+        if os.getpid() != trainer and len(psutil.Process().children()) >= most_forks:
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+        return real()
+
+    monkeypatch.setattr(os, "fork", fork)
+    monkeypatch.setattr(sizing, "_FIRST_PAUSE_SECONDS", 1000)
+    with fl.Loader(reads(0.03), start_method="fork") as loader:
+        trainer, service = Trainer(loader), loader._executor.service
+        trainer.train(1)
+        wait_until(lambda: service._pool_size.running[0])
+        first_worker = service._pool_size.running[1]
+        trainer.train_until(lambda: service._sizing.sizer.limit is Limit.PROCESSES)
+        trainer.train_until(lambda: workers_at(service.endpoint) == 2)
+        trainer.train(10)
+        assert service._pool_size.running == (2, first_worker)
+    assert caplog.messages == []
 
 
 @pytest.mark.slow

@@ -34,6 +34,8 @@ class World:
     others: int = 0
     # The most workers that can be started.
     startable: float = math.inf
+    # The threads that may start beyond those of the first workers. Each worker has three.
+    threads: float = math.inf
 
     def __post_init__(self):
         self.random = random.Random(self.seed)
@@ -68,6 +70,8 @@ class World:
             room = Room(
                 max(self.cpus - used - 0.25, 0), self.free, used / workers, self.memory_each
             )
+            threads = self.threads - 3 * (running - self.least)
+            room = room._replace(threads=threads, threads_each=3)
             self.sizer.decide(window, room, running, self.others)
         self.sizes.append(self.sizer.size)
 
@@ -105,6 +109,7 @@ def test_it_grows_until_the_trainer_stops_waiting(seed):
         ({"elsewhere": 1}, Limit.ELSEWHERE),
         ({"memory": GB, "memory_each": GB}, Limit.MEMORY),
         ({"memory": GB, "batch_bytes": GB // 4}, Limit.MEMORY),
+        ({"threads": 5}, Limit.PROCESSES),
         ({"most": 2}, Limit.COUNT),
     ],
 )
@@ -151,6 +156,23 @@ def test_added_workers_take_half_of_the_memory_and_go_when_others_need_it(seed):
     world.memory = 5 * GB
     assert world.run(5)[-1] <= 7
     assert len(world.run(1000)) == 1
+
+
+@seeded
+def test_added_workers_take_half_of_the_threads_that_may_start(seed):
+    world = World(seed, threads=120)
+    assert max(world.run(300)) == 22
+    assert world.sizer.limit is Limit.PROCESSES
+
+
+@seeded
+@pytest.mark.parametrize("was_refused", [False, True])
+def test_it_grows_again_at_once_after_a_rest_and_later_after_a_refusal(seed, was_refused):
+    world = World(seed)
+    world.run(30)
+    world.sizer.settle_for(2, was_refused)
+    assert world.run(20)[-1] == (2 if was_refused else 64)
+    assert world.run(150)[-1] == 64
 
 
 @seeded
