@@ -10,12 +10,13 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame, KnownCrash, Task
 from feedline.protocol.slots import SlotWriter
 
-# A call marker is five integers in memory that a worker shares with its supervisor. Before each
+# A call marker is six integers in memory that a worker shares with its supervisor. Before each
 # call on a sample the worker writes the LANE, the SITE (which operation) and the element's KEY, and
 # counts the CALLS. So the supervisor can name the sample if the worker dies, and can see when it is
-# stuck. The supervisor sets LEAVE to ask the worker to exit.
-LANE, SITE, KEY, CALLS, LEAVE = range(5)
-_CALL_MARKER_BYTES = 5 * 8
+# stuck. The supervisor sets LEAVE to ask the worker to exit. TASK_EDGES counts the beginnings and
+# ends of tasks, so it is odd during one.
+LANE, SITE, KEY, CALLS, LEAVE, TASK_EDGES = range(6)
+_CALL_MARKER_BYTES = 6 * 8
 _OWN_CODEC = Codec(in_one_process=True)
 
 

@@ -23,7 +23,7 @@ from feedline.protocol.codec import Codec
 from feedline.protocol.messages import NOWHERE, SEQUENCER
 from feedline.protocol.sockets import Link
 from feedline.workers import bundle, lifetime
-from feedline.workers.job import CALLS, KEY, LANE, LEAVE, SITE, Job, new_call_marker
+from feedline.workers.job import CALLS, KEY, LANE, LEAVE, SITE, TASK_EDGES, Job, new_call_marker
 from feedline.workers.lifetime import STOPPED_SECONDS, WAKE
 from feedline.workers.pool_size import CLOSE, DRAIN, NO_CUT, Cut, PoolSize
 from feedline.workers.worker import Worker
@@ -42,6 +42,8 @@ _CLOSING_TICK_SECONDS = 0.01
 # New workers have yet to start their threads, which count as processes too. So of those forked
 # just before a refusal, only one in so many stays.
 _FORKS_FOR_ONE_KEPT = 4
+# Added workers go once no worker has had a task for this long. Growing again takes seconds.
+_REST_SECONDS = 60
 
 
 class WatchedWorker:
@@ -63,6 +65,8 @@ class WatchedWorker:
         self._is_stopped = False
         self._call: tuple[int, ...] = ()
         self._in_call = self._stopped = self._leaving = 0.0
+        self._task_edges = 0
+        self.idle_seconds = 0.0
 
     def write_stack_on_death(self) -> None:
         """Called in the worker itself."""
@@ -89,6 +93,9 @@ class WatchedWorker:
         changed, status, usage = os.wait4(self.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if not changed:
             self._hold_to_limits(seconds)
+            before, self._task_edges = self._task_edges, self.call_marker[TASK_EDGES]
+            is_idle = self._task_edges == before and not before % 2
+            self.idle_seconds = (self.idle_seconds + seconds) * is_idle
         elif os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
             self._is_stopped, self._stopped = os.WIFSTOPPED(status), 0
         else:
@@ -220,6 +227,7 @@ class _Supervisor:
             seconds, looked_at = min(now - looked_at, _TICK_SECONDS), now
             for worker in [w for w in self.workers.values() if w.has_ended(seconds)]:
                 self._bury(worker)
+            self._give_back_if_resting(count)
 
     def _count(self) -> int:
         """How many workers to have now. A cut lasts until the pool's owner wants another number."""
@@ -229,6 +237,12 @@ class _Supervisor:
         if cut != NO_CUT:
             self.pool_size.note_cut(NO_CUT)
         return self.wanted
+
+    def _give_back_if_resting(self, count: int) -> None:
+        """A loader acts only when a batch is wanted, so it can't do this itself."""
+        idle = min((worker.idle_seconds for worker in self.workers.values()), default=0)
+        if count > self.least and idle >= _REST_SECONDS:
+            self.pool_size.note_cut(Cut(self.wanted, self.least))
 
     def _fork_missing(self, count: int) -> None:
         first = SEQUENCER if isinstance(self.job, SequencedJob) else 0

@@ -21,7 +21,7 @@ from feedline.protocol.slots import ClientArenas
 from feedline.protocol.sockets import Link, LinkLost, check_sizes
 from feedline.protocol.timing import Timing
 from feedline.workers import lifetime
-from feedline.workers.job import LANE, LEAVE, Job, TaskResources
+from feedline.workers.job import LANE, LEAVE, TASK_EDGES, Job, TaskResources
 from feedline.workers.lifetime import WAKE
 from feedline.workers.pool_size import CLOSE, PoolSize
 
@@ -132,6 +132,7 @@ class Worker:
                     if not self._has_cleanup and lifetime.may_have_cleanup():
                         self._has_cleanup = True
                         self.pool_size.note_cleanup()
+                    self.call_marker[TASK_EDGES] += 1
                     link.send(*answer)
                 case messages.CloseLane(lane), _:
                     self._is_busy = True
@@ -149,6 +150,7 @@ class Worker:
         resources = TaskResources(self.call_marker, task.fatal, writer, self.codec, number)
         self._lanes.add(task.lane)
         self.call_marker[LANE], began = task.lane, time.perf_counter()
+        self.call_marker[TASK_EDGES] += 1
         try:
             outputs, position, skip, *cache = self.job.perform(task, frames, resources)
             check_sizes(outputs)

@@ -26,6 +26,7 @@ from feedline.coordinator.core import Coordinator, Received
 from feedline.protocol import addresses, messages, sockets, system
 from feedline.service import launch
 from feedline.workers import local_sizing, pool, sizing, supervisor
+from feedline.workers.job import TASK_EDGES
 from feedline.workers.sizing import Limit, Totals
 
 
@@ -153,6 +154,33 @@ def test_a_pool_that_is_refused_a_process_goes_on(quick, most_forks, monkeypatch
         trainer.train(10)
         assert service._pool_size.running == (2, first_worker)
     assert caplog.messages == []
+
+
+@pytest.mark.slow
+def test_a_resting_loader_gives_back_added_workers_and_grows_again(quick, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "_REST_SECONDS", 1)
+    with fl.Loader(reads(0.03), start_method="fork") as loader:
+        trainer = Trainer(loader)
+        count = partial(workers_at, loader._executor.service.endpoint)
+        trainer.train_until(lambda: count() > 2)
+        wait_until(lambda: count() == 2)
+        trainer.train_until(lambda: count() > 2)
+        loader.scale(3)
+        trainer.train_until(lambda: count() == 3)
+        time.sleep(2)
+        assert count() == 3
+    assert caplog.messages == []
+
+
+def test_a_worker_in_one_long_task_is_not_idle(monkeypatch):
+    monkeypatch.setattr(os, "wait4", lambda *_: (0, 0, None))
+    worker, seen = supervisor.WatchedWorker(0, None), []
+    for edges in (0, 1, 1, 2, 2, 2, 4):
+        worker.call_marker[TASK_EDGES] = edges
+        worker.has_ended(1)
+        seen.append(worker.idle_seconds)
+    worker.close()
+    assert seen == [1, 0, 0, 0, 1, 2, 0]
 
 
 @pytest.mark.slow
