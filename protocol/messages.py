@@ -137,6 +137,12 @@ class Taken(NamedTuple):
     slots: tuple[int, ...]
 
 
+class ClearSlots(NamedTuple):
+    """Coordinator to client: free the memory of these unused slots, and return them in `Taken`."""
+
+    slots: tuple[int, ...]
+
+
 class CloseLane(NamedTuple):
     """Client to coordinator, and on to the workers that hold unfinished work for the lane."""
 

@@ -154,6 +154,12 @@ class Arena:
             del self._mappings[next(iter(self._mappings))]
         return np.frombuffer(mapping, np.uint8, size)
 
+    def clear(self, slot: int) -> None:
+        """Free the memory of a slot that nobody is using."""
+        # Its next part needs another mapping, since a GPU would read the pinned pages of this one.
+        self._mappings.pop(slot, None)
+        system.free_pages(self._file.descriptor, slot * SLOT_STRIDE, SLOT_STRIDE)
+
 
 class SlotWriter:
     """Lays arrays out in one slot, one after another."""

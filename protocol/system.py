@@ -22,6 +22,7 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _MFD_CLOEXEC = 1
+_FALLOC_FL_KEEP_SIZE, _FALLOC_FL_PUNCH_HOLE = 1, 2
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _LOAD = Path("/proc/loadavg")
 
@@ -70,6 +71,13 @@ def open_anonymous_file(name: str, pid: int, descriptor: int) -> int:
     if not os.readlink(path).startswith(f"/memfd:{name} "):
         raise FileNotFoundError(f"{path} is not in memory")
     return os.open(path, os.O_RDWR)
+
+
+def free_pages(descriptor: int, offset: int, size: int) -> None:
+    """Take back the memory of a range of an `anonymous_file`, where the system can."""
+    if _LINUX:
+        span = ctypes.c_int64(offset), ctypes.c_int64(size)
+        ctypes.CDLL(None).fallocate(descriptor, _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE, *span)
 
 
 def peak_bytes(usage: resource.struct_rusage) -> int:

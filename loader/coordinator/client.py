@@ -13,6 +13,8 @@ from feedline.protocol.messages import NO_SLOT, OpenJob, Progress, Request
 
 # Beyond this, a worker's free slots go to whoever needs one.
 _MOST_KEPT_A_WORKER = 2
+# Counted in the client's reports, which come once a second, so that a pause clears no slots.
+_REPORTS_A_SWEEP, _MOST_A_SWEEP = 15, 1024
 # What a client of a shared pool goes round in: its credit, the batches that it holds, and a few to
 # keep. It must stay below the 128 slots that a client keeps mapped, and pinned for its GPU.
 _USUAL_A_WORKER, _USUAL_BESIDES, _MOST_USUAL = 3, 16, 96
@@ -37,6 +39,10 @@ class SlotTable:
         self._writers: set[bytes] = set()
         # Slots from this number on are lent only while all those below it are in use.
         self._usual = sys.maxsize
+        # Spare slots that hold no memory, and those that haven't been lent since the last sweep.
+        self._cleared: set[int] = set()
+        self._unused: set[int] = set()
+        self._reports = 0
 
     def lend(self, worker: bytes, share: int | None = None) -> int:
         """`share` is the client's part of the workers, if it has only a part."""
@@ -50,6 +56,8 @@ class SlotTable:
         if worker in self.kept:
             return (self.kept[worker] if self.kept[worker][1:] else self.kept.pop(worker)).pop()
         if self._spare:
+            self._cleared.discard(lowest)
+            self._unused.discard(lowest)
             return heapq.heappop(self._spare)
         self.count += 1
         return self.count - 1
@@ -72,6 +80,18 @@ class SlotTable:
     def release(self, slot: int) -> None:
         if slot in self._with_client:
             self.free(slot, self._with_client.pop(slot))
+
+    def sweep(self) -> tuple[int, ...]:
+        """Call it at each `Progress`. The client gets any slots that have long been spare."""
+        self._reports += 1
+        if self._reports % _REPORTS_A_SWEEP:
+            return ()
+        due = tuple(sorted(self._unused)[:_MOST_A_SWEEP])
+        self._cleared.update(due)
+        self._with_client.update(dict.fromkeys(due, b""))
+        self._spare = sorted(set(self._spare).difference(due))
+        self._unused = set(self._spare) - self._cleared
+        return due
 
     def forget(self, worker: bytes) -> None:
         self._writers.discard(worker)

@@ -180,6 +180,8 @@ class Coordinator:
             case messages.CloseLane(lane):
                 job.close_lane(client.lane_number(lane))
             case messages.Progress():
+                if unused := client.slots.sweep():
+                    self._send(client.peer, messages.ClearSlots(unused))
                 job.note_progress(client, message)
                 for peer, pool in self._pools.items():
                     if pool.ready.is_auto:

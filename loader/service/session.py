@@ -102,6 +102,12 @@ class HeldSlots:
             self._held += 1
             self._freed.append(slot)
 
+    def clear(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            if self._arena:
+                self._arena.clear(slot)
+            self.discard(slot)
+
     def collect_freed(self) -> tuple[int, ...]:
         freed = tuple([self._freed.popleft() for _ in range(len(self._freed))])
         self._held -= len(freed)
@@ -260,6 +266,8 @@ class Session:
                     lane.arrived[part.start, part.skip] = part, frames
                 elif not lane:
                     self.slots.discard(part.slot)
+            case messages.ClearSlots(slots), _:
+                self.slots.clear(slots)
             case messages.Notice(text), _:
                 _log.warning("%s", text)
             case messages.JobFailed(_, reason), _:
