@@ -15,6 +15,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -44,7 +45,8 @@ _MOST_LABELS = 200
 CLOSED = "This loader is closed. Make a new one, and load its state there."
 
 # The views of slots that this process holds, of all its loaders.
-_shared: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
+# No callback of a view's weak references may be Python code, in which a Ctrl-C would be lost.
+_shared: dict[int, weakref.ref[Bytes]] = {}
 
 
 def _copy_before_fork() -> None:
@@ -52,7 +54,7 @@ def _copy_before_fork() -> None:
 
     Otherwise the child would see the slot's next batch, and its writes would reach this process.
     """
-    for view in _shared.valuerefs():
+    for view in _shared.copy().values():
         if (memory := view()) is not None and _shared.pop(id(memory), None) is not None:
             make_private(memory)
 
@@ -62,7 +64,7 @@ os.register_at_fork(before=_copy_before_fork)
 
 def view_holding(address: int) -> Bytes | None:
     """The part in a slot that this address lies in."""
-    for view in _shared.valuerefs():
+    for view in _shared.copy().values():
         if (memory := view()) is not None and 0 <= address - address_of(memory) < len(memory):
             return memory
     return None
@@ -80,8 +82,9 @@ class HeldSlots:
             warnings.warn(message, FeedlineWarning, stacklevel=1)
         self.locator = self._arena.locator if self._arena else ""
         self._held = 0
-        # Finalizers run on any thread and at any moment, so they only append here.
-        self._freed: deque[int] = deque()
+        self._views: dict[int, weakref.ref[Bytes]] = {}
+        # Views die on any thread and at any moment, so each only enters its slot here.
+        self._freed: dict[int, object] = {}
 
     def read(self, slot: int, size: int, pieces: Sequence[Frame] = ()) -> Bytes:
         """`pieces` are the slot's contents, if neither worker nor coordinator could reach it."""
@@ -92,15 +95,15 @@ class HeldSlots:
         memory = self._arena.view(slot, size)
         if pieces:
             join(pieces, memory)
-        _shared[id(memory)] = memory
-        weakref.finalize(memory, self._freed.append, slot).atexit = False
+        _shared[id(memory)] = weakref.ref(memory, partial(_shared.pop, id(memory)))
+        self._views[slot] = weakref.ref(memory, partial(self._freed.setdefault, slot))
         self._held += 1
         return memory if self._held - len(self._freed) <= _MOST_HELD else aligned_copy(memory)
 
     def discard(self, slot: int) -> None:
         if slot != NO_SLOT:
             self._held += 1
-            self._freed.append(slot)
+            self._freed[slot] = None
 
     def clear(self, slots: Sequence[int]) -> None:
         for slot in slots:
@@ -109,7 +112,7 @@ class HeldSlots:
             self.discard(slot)
 
     def collect_freed(self) -> tuple[int, ...]:
-        freed = tuple([self._freed.popleft() for _ in range(len(self._freed))])
+        freed = tuple([self._freed.popitem()[0] for _ in range(len(self._freed))][::-1])
         self._held -= len(freed)
         return freed
 

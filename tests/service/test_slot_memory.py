@@ -8,7 +8,8 @@ import pytest
 
 import feedline as fl
 from feedline.coordinator.client import _REPORTS_A_SWEEP, SlotTable
-from feedline.protocol.slots import Arena, make_private, mapping_of
+from feedline.protocol.slots import Arena, address_of, make_private, mapping_of
+from feedline.service.session import HeldSlots, view_holding
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs files in memory")
 
@@ -41,6 +42,17 @@ def test_clearing_a_slot_ends_its_mapping_and_spares_copies_and_other_slots():
     arena.clear(0)
     assert not mapping.is_current and not arena.view(0, 1 << 16).any()
     assert kept.all() and neighbour.all()
+
+
+def test_freeing_a_batch_runs_no_python_code_in_which_ctrl_c_could_be_lost():
+    slots, events = HeldSlots(), []
+    batches = [slots.read(slot, 100) for slot in (3, 5)]
+    address = address_of(batches[1])
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    del batches[1]
+    sys.setprofile(None)
+    assert "call" not in events
+    assert slots.collect_freed() == (5,) and view_holding(address) is None
 
 
 @pytest.mark.slow
