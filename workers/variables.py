@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from feedline.protocol.errors import ServiceError
@@ -196,17 +196,24 @@ def patches() -> Iterator[tuple[Variable, Any]]:
     theirs = set(map(id, libraries.values()))
     may_be_patch, function = _MayBePatch(), types.FunctionType
 
-    def candidates(names: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    def candidates(
+        names: dict[str, Any] | types.MappingProxyType[str, Any],
+    ) -> list[tuple[str, Any]]:
         """A process with torch has several hundred thousand values to go through."""
         return [
             (key, value)
-            for key, value in list(names.items())
+            for key, value in names.copy().items()
             if (
                 id(value.__globals__) not in theirs
-                if type(value) is function
-                else may_be_patch[type(value)]
+                if (kind := type(value)) is function
+                else may_be_patch[kind] and id(value) not in theirs
             )
         ]
+
+    def wraps_theirs(member: Any) -> bool:
+        """Most properties and static methods do, and this costs less than `is_patch`."""
+        inner = getattr(member, WRAPPERS[type(member)]) if type(member) in WRAPPERS else None
+        return type(inner) is function and id(inner.__globals__) in theirs
 
     for name, known in libraries.items():
         if _is_left_alone(name) or known.get("__name__") != name:
@@ -219,7 +226,7 @@ def patches() -> Iterator[tuple[Variable, Any]]:
                     continue
                 theirs.add(id(value))
                 for inner, member in candidates(vars(value)):
-                    if is_patch(member):
+                    if not wraps_theirs(member) and is_patch(member):
                         yield (named_home(value) or Variable(name, (key,))).then(inner), member
             elif is_patch(value) and not (name == "builtins" and key in _BUILT_INS_NOT_PATCHED):
                 yield Variable(name, (key,)), value
