@@ -15,7 +15,8 @@ import numpy as np
 
 from feedline.datasets.lines import scans
 from feedline.errors import ArgumentError, DataError
-from feedline.ops.sources import CompactList, FileList, FromFiles
+from feedline.graph.contexts import count_read
+from feedline.ops.sources import CompactList, FileList, FromFiles, is_built_in
 from feedline.storage import files, options, overlap, versions
 
 T = TypeVar("T")
@@ -86,6 +87,9 @@ class Overlapping(FromFiles):
     """Data whose samples may be read before their turn, in another thread, if their reads wait."""
 
     @abstractmethod
+    def __getitem__(self, index: int) -> Any: ...
+
+    @abstractmethod
     def _read(self, indices: list[int]) -> list[Any]:
         """These rows' samples. If it raises, each row is read alone, to find the bad ones."""
 
@@ -95,13 +99,13 @@ class Overlapping(FromFiles):
 
     def _read_ahead(self, indices: list[int]) -> None:
         # A subclass's own `__getitem__` may draw, which it must do in its turn.
-        is_built_in = type(self).__getitem__.__module__.startswith("feedline.")  # type: ignore[index]
-        if is_built_in and (place := self._place(indices[0])) is not None:
+        if is_built_in(self, "__getitem__") and (place := self._place(indices[0])) is not None:
             overlap.begin((id(self), *indices), partial(self._read, indices), place)
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
-        if not len(indices):
-            return []
+        # torch's DataLoader calls this even if a user's subclass has its own `__getitem__`.
+        if not (len(indices) and is_built_in(self, "__getitem__")):
+            return [self[index] for index in indices]
         return overlap.taken((id(self), *indices), partial(self._read, indices))
 
 
@@ -112,14 +116,15 @@ class WholeFiles(Overlapping):
     # The folder under which the reads of its local files are timed.
     _root: str
 
-    @abstractmethod
-    def __getitem__(self, index: int) -> Any: ...
-
     def __len__(self) -> int:
         return len(self._paths)
 
     def _read(self, indices: list[int]) -> list[Any]:
         return overlap.gathered(self.__getitem__, indices, self._place(indices[0]))
+
+    def _contents(self, path: str) -> bytes:
+        count_read(len(data := files.read(path)))
+        return data
 
     def _place(self, index: int) -> str:
         return path if files.is_url(path := self._paths[index]) else self._root
@@ -155,12 +160,6 @@ class IndexedFiles(Overlapping):
 
     def __getitem__(self, index: int) -> Any:
         return self._read([range(len(self))[index]])[0]
-
-    def __getitems__(self, indices: list[int]) -> list[Any]:
-        # torch's DataLoader calls this even if a user's subclass has its own `__getitem__`.
-        if type(self).__getitem__ is not IndexedFiles.__getitem__:
-            return [self[index] for index in indices]
-        return super().__getitems__(indices)
 
     def _places(self, indices: list[int]) -> list[tuple[int, int]]:
         """For each index, the number of its file and its row within that file."""

@@ -44,14 +44,8 @@ class _ImageFiles(WholeFiles, Dataset):
         if self._faults and (fault := self._faults.get(range(len(self))[index])):
             raise DataError(fault)
         label = self.targets[index]
-        return Example(files.read(self._path(index)), label.copy() if label.ndim else label.item())
-
-    def __getitems__(self, indices: list[int]) -> list[Example]:
-        # torch's DataLoader calls this even if a user's subclass has its own `__getitem__`.
-        if type(self).__getitem__ is not _ImageFiles.__getitem__:
-            is_remote = any(files.is_url(self._path(index)) for index in indices[:1])
-            return files.gathered(self.__getitem__, indices, is_remote)
-        return super().__getitems__(indices)
+        data = self._contents(self._path(index))
+        return Example(data, label.copy() if label.ndim else label.item())
 
     def _path(self, index: int) -> str:
         path = self._paths[index]

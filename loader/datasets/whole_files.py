@@ -31,13 +31,7 @@ class Files(WholeFiles, Dataset):
 
     def __getitem__(self, index: int) -> tuple[str, bytes]:
         path = self._paths[index]
-        return files.shown(path), files.read(path)
-
-    def __getitems__(self, indices: list[int]) -> list[tuple[str, bytes]]:
-        # torch's DataLoader calls this even if a user's subclass has its own `__getitem__`.
-        if type(self).__getitem__ is not Files.__getitem__:
-            return [self[index] for index in indices]
-        return super().__getitems__(indices)
+        return files.shown(path), self._contents(path)
 
 
 def _listed(names: list[str]) -> Iterator[str]:

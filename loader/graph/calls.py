@@ -21,7 +21,7 @@ from feedline.columns.values import weigh
 from feedline.errors import BatchError, OutageError
 from feedline.graph import concurrent_calls, strands
 from feedline.graph.concurrency import MayOverlap
-from feedline.graph.contexts import TaskContext
+from feedline.graph.contexts import TaskContext, TooLarge
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
 from feedline.graph.origins import BatchOrigin, OriginCode
@@ -171,6 +171,8 @@ def call_whole(
             return None
         try:
             results = guard.call_whole(function, context.epoch.number) if guard else function()
+        except TooLarge:
+            raise
         except USER_ERRORS as error:  # the calls one by one will say which sample is to blame
             _raise_if_signalled(error)
             return None

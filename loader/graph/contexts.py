@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -161,6 +162,15 @@ class TooLarge(Exception):
     """An operation's results have passed the task's `byte_limit`. Read fewer elements at once."""
 
 
+_count_read: ContextVar[Callable[[int], None] | None] = ContextVar("count_read", default=None)
+
+
+def count_read(size: int) -> None:
+    """A whole file has been read, in any thread. Within `weighing_reads` it may raise TooLarge."""
+    if count := _count_read.get():
+        count(size)
+
+
 class TaskContext:
     """The scratch space of one task."""
 
@@ -176,6 +186,9 @@ class TaskContext:
         # What retries the samples of a batch that a map fails on (`plan/batch_retry.py`).
         self.mend: Callable[..., Rows] | None = None
         self.was_asked_for_epoch = False
+        # True while a later batch is announced. The user's code must not run then: its draws,
+        # errors and crashes belong to that batch.
+        self.is_early = False
         # For each `Fork` node, the last request and its result, which the other branches reuse.
         self.forked: dict[Node, tuple[object, Rows]] = {}
         # While a batch is being read, its key: the global generators are seeded once for it.
@@ -198,6 +211,12 @@ class TaskContext:
         other.tolerated, other.forked = [], {}
         return other
 
+    def before_its_turn(self) -> "TaskContext":
+        """For announcing a later batch."""
+        other = self.for_strand()
+        other.is_early = True
+        return other
+
     def writer_for(self, node: Node) -> SlotWriter | None:
         return self.resources.writer if node is self.outgoing else None
 
@@ -205,6 +224,22 @@ class TaskContext:
         self.result_bytes[node] = total = self.result_bytes.get(node, 0) + size
         if total > self.byte_limit:
             raise TooLarge
+
+    def weighing_reads(self, node: Node, read: Callable[[], T]) -> T:
+        """`read`, which is stopped once its files pass the limit, and not only at its end."""
+        room = self.byte_limit - self.result_bytes.get(node, 0)
+
+        def count(size: int) -> None:
+            nonlocal room
+            room -= size
+            if room < 0:
+                raise TooLarge
+
+        token = _count_read.set(count)
+        try:
+            return read()
+        finally:
+            _count_read.reset(token)
 
     @contextlib.contextmanager
     def seeding(self, batch_key: int | None) -> Iterator[None]:

@@ -243,16 +243,34 @@ class Source(Node, MayOverlap):
             if columns is not None:
                 return rows.with_columns(columns)
         if self._reads_many:
-            values = call_whole(context, self, lambda: data.__getitems__(index.tolist()), rows.keys)
+            values = call_whole(context, self, lambda: self._many(context, index), rows.keys)
             if isinstance(values, list) and len(values) == len(index):
                 return rows.with_values(values)
         return rows.with_values(call_each(context, self, data.__getitem__, rows, index.tolist()))
+
+    def _many(self, context: TaskContext, index: Indices) -> Any:
+        def read() -> Any:
+            return self._data.__getitems__(index.tolist())
+
+        # The user's code might catch the error that stops the reads, and give other samples.
+        is_ours = is_built_in(self._data, "__getitems__")
+        return context.weighing_reads(self, read) if is_ours else read()
+
+
+def is_built_in(data: Any, method: str) -> bool:
+    """Whether the method is Feedline's, and not a user's class's own."""
+    return _is_ours(next(base for base in type(data).__mro__ if method in vars(base)))
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("feedline.")
 
 
 def _has_current_getitems(cls: type) -> bool:
     """An inherited `__getitems__` would bypass a subclass's own `__getitem__`."""
     for base in cls.__mro__:
-        if "__getitems__" in vars(base) or "__getitem__" in vars(base):
+        is_bypassed = "__getitem__" in vars(base) and not _is_ours(base)
+        if "__getitems__" in vars(base) or is_bypassed:
             return "__getitems__" in vars(base) and callable(base.__getitems__)  # type: ignore[attr-defined]
     return False
 

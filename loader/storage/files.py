@@ -25,7 +25,6 @@ from feedline.storage.patterns import located as located
 from feedline.storage.patterns import matched as matched
 from feedline.storage.remote import expect as expect
 from feedline.storage.threads import each as each
-from feedline.storage.threads import gathered as gathered
 from feedline.storage.urls import is_url as is_url
 from feedline.storage.urls import retried as retried
 from feedline.storage.urls import shown as shown
@@ -44,7 +43,8 @@ def _with_descriptor(path: str, action: Callable[[int], T]) -> T:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             result = action(descriptor)
-            versions.check_local(path, os.fstat(descriptor))
+            if type(path) is versions.PinnedPath:
+                versions.check_local(path, os.fstat(descriptor))
             return result
         finally:
             os.close(descriptor)
@@ -73,6 +73,26 @@ def _read_at(descriptor: int, offset: int, size: int) -> bytes:
     return data
 
 
+def _read_rest(path: str, offset: int, descriptor: int) -> bytes:
+    """With few system calls: where reads overlap, each of them hands the GIL to another thread."""
+    status = os.fstat(descriptor)
+    if offset:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+    size = max(status.st_size - offset, 0)
+    data = os.read(descriptor, size)
+    if not size or len(data) < size:  # a pipe, a file of /proc, or a read that was cut short
+        data = b"".join([data, *iter(partial(os.read, descriptor, max(size, 1 << 16)), b"")])
+    _check_unchanged(path, status, descriptor)
+    return data
+
+
+def _check_unchanged(path: str, then: os.stat_result, descriptor: int) -> None:
+    now = os.fstat(descriptor)
+    has_changed = now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size
+    if has_changed and S_ISREG(now.st_mode):
+        raise versions.changed(path)
+
+
 class _SteadyFile(io.FileIO):
     """A local file that raises, rather than give bytes that were written since it was opened.
 
@@ -99,10 +119,7 @@ class _SteadyFile(io.FileIO):
         return data
 
     def _check(self) -> None:
-        now, then = os.fstat(self.fileno()), self._status
-        has_changed = now.st_mtime_ns != then.st_mtime_ns or now.st_size != then.st_size
-        if has_changed and S_ISREG(now.st_mode):
-            raise versions.changed(self._path)
+        _check_unchanged(self._path, self._status, self.fileno())
 
 
 def local_status(path: str) -> os.stat_result:
@@ -146,14 +163,7 @@ def read(path: str, offset: int = 0, size: int | None = None) -> bytes:
         return remote.read(path, offset, size)
     if size is not None:
         return _with_descriptor(path, lambda descriptor: _read_at(descriptor, offset, size))
-
-    def rest() -> bytes:
-        with _SteadyFile(path) as file:
-            if offset:
-                file.seek(offset)
-            return file.readall()
-
-    return retried(path, rest)
+    return _with_descriptor(path, partial(_read_rest, path, offset))
 
 
 def opened(path: str) -> BinaryIO:

@@ -103,16 +103,12 @@ def side_by_side(
     return results
 
 
-def gathered(function: Callable[[S], T], items: Sequence[S], is_remote: bool) -> list[T]:
-    """`function` of each item, in order. Threads pay only where the calls wait for a server."""
-    return side_by_side(function, items) if is_remote else list(map(function, items))
-
-
 def each(function: Callable[[str], T], paths: Sequence[str]) -> list[T]:
     """`function` of each path, in order. If any is remote, the calls run side by side."""
     token = _is_in_each.set(True)
     try:
-        return gathered(function, paths, any(map(is_url, paths)))
+        is_remote = any(map(is_url, paths))
+        return side_by_side(function, paths) if is_remote else list(map(function, paths))
     finally:
         _is_in_each.reset(token)
 

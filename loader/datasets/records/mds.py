@@ -10,12 +10,12 @@ import numpy as np
 
 from feedline import lazy
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import IndexedFiles, checked_columns, varint
+from feedline.datasets.file_sources import IndexedFiles, checked_columns, place_of, varint
 from feedline.datasets.records.mds_index import UNPACKED_WHOLE, Shard, read_index
 from feedline.errors import DataError
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
-from feedline.storage import compression, files
+from feedline.storage import compression, files, overlap
 
 # For the compressions whose shards are unpacked in one piece.
 LARGEST_WHOLE_SHARD = 1 << 30
@@ -65,7 +65,7 @@ class MDSSamples(IndexedFiles):
         places = self._places(indices)
         if new := sorted({number for number, _ in places} - self._checked.keys()):
             shards = [self._shards[number] for number in new]
-            checked = files.gathered(_checked, shards, files.is_url(shards[0].path))
+            checked = overlap.gathered(_checked, shards, place_of(shards[0].path))
             self._checked.update(zip(new, checked, strict=True))
         pages, ranges = self._pages_of(places), []
         for number, row in places:
