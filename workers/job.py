@@ -2,7 +2,7 @@
 
 import mmap
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -37,6 +37,10 @@ class TaskResources:
     codec: Codec = _OWN_CODEC
     # The number of the worker within its job process.
     worker: int = 0
+    # The task that the worker will do next, if it has come by now.
+    next_task: Callable[[], Task | None] = lambda: None
+    # Set by a task whose reads wait, and which would begin those of the next task.
+    reads_ahead: bool = False
     seconds: dict[int, float] = field(default_factory=dict)
     # By operation, how often its concurrent calls drew random numbers and had to be made again.
     spoilt_rounds: dict[int, int] = field(default_factory=dict)

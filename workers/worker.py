@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -47,6 +48,29 @@ class RelayedWarnings:
     def collect(self) -> list[str]:
         texts, self._texts = self._texts, []
         return texts
+
+
+class Inbox:
+    """A link's messages in their order, among which a task under way may look for the next."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._early: deque[tuple[Message, list[Frame]]] = deque()
+        self._error: Exception | None = None
+
+    def receive(self, seconds: float) -> tuple[Message, list[Frame]] | None:
+        if self._error:
+            raise self._error
+        return self._early.popleft() if self._early else self._link.receive(seconds)
+
+    def next_task(self) -> messages.Task | None:
+        """It never waits. An error of the link is none of the task's, and is left to `receive`."""
+        try:
+            while not self._error and (received := self._link.receive(0)):
+                self._early.append(received)
+        except (LinkLost, ProtocolError) as error:
+            self._error = error
+        return next((each for each, _ in self._early if isinstance(each, messages.Task)), None)
 
 
 class _Closed(BaseException):
@@ -117,15 +141,15 @@ class Worker:
         self._forget_lanes()
         self._is_busy, self._arenas = False, ClientArenas()
         link.send(self.ready._replace(at=time.monotonic_ns()))
-        is_leaving = False
+        is_leaving, inbox = False, Inbox(link)
         while True:
             if self.call_marker[LEAVE] and not is_leaving:
                 is_leaving = True
                 link.send(messages.Leaving())
-            match link.receive(_CHECK_SECONDS):
+            match inbox.receive(_CHECK_SECONDS):
                 case messages.Task() as task, frames:
                     self._is_busy = True
-                    answer = self._answer(task, frames)
+                    answer = self._answer(task, frames, inbox)
                     self._is_busy = False
                     if self._closed_at:
                         self._close()
@@ -143,14 +167,17 @@ class Worker:
                 case messages.Leaving(), _:
                     return
 
-    def _answer(self, task: messages.Task, frames: Sequence[Frame]) -> tuple[Message, list[Frame]]:
+    def _answer(
+        self, task: messages.Task, frames: Sequence[Frame], inbox: Inbox
+    ) -> tuple[Message, list[Frame]]:
         writer = self._arenas.writer(task.arena, task.slot)
-        number = self.ready.number
-        resources = TaskResources(self.call_marker, task.fatal, writer, self.codec, number)
+        resources = TaskResources(
+            self.call_marker, task.fatal, writer, self.codec, self.ready.number, inbox.next_task
+        )
         self._lanes.add(task.lane)
         self.call_marker[LANE], began = task.lane, time.perf_counter()
         try:
-            outputs, position, skip, *cache = self.job.perform(task, frames, resources)
+            outputs, position, skip, cached, room = self.job.perform(task, frames, resources)
             check_sizes(outputs)
             outputs = detached(outputs, writer)
             pieces = writer.pieces() if writer else []
@@ -163,5 +190,9 @@ class Worker:
         began, warned = time.time() - seconds, self._warnings.collect()
         timing = Timing(self._label, began, seconds, resources.seconds, warned).to_bytes()
         slot_bytes = writer.size if writer else 0
-        result = messages.Result(task.number, position, skip, slot_bytes, seconds, timing, *cache)
-        return result._replace(pieces=len(pieces)), outputs + pieces
+        result = messages.Result(
+            task.number, position, skip, slot_bytes, seconds, timing, cached, room
+        )
+        return result._replace(
+            pieces=len(pieces)
+        ), outputs + pieces

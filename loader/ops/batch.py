@@ -1,6 +1,6 @@
 """Batches, and how the samples of one step are shared among ranks."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
@@ -27,6 +27,8 @@ from feedline.transforms.base import is_decoder
 _DECODED_AT_ONCE = 16
 # The files of so many such groups are fetched at a time, which bounds the threads and the memory.
 _GROUPS_AHEAD = 8
+# So many of them may be the next batch's.
+_GROUPS_OF_NEXT = 4
 
 
 def samples_at_once(source: Node) -> int | None:
@@ -47,6 +49,14 @@ class Share(NamedTuple):
     start: int
     samples: int
     padding: int
+
+
+class Ahead(NamedTuple):
+    """What joins a batch's slow reads to those of the batches before and after it."""
+
+    begun: overlap.Begun
+    # Called before each of the batch's last groups, since the next batch may become known late.
+    begin_next: Callable[[], None]
 
 
 def share_of(samples: int, rank: int, world_size: int, pad_to: int = 1) -> Share:
@@ -128,26 +138,42 @@ class Batch(IndexOp):
         most: int,
         pass_key: int,
         ranks: tuple[int, int] | None = None,
+        ahead: Ahead | None = None,
     ) -> Rows:
         """One element: a batch of the step that takes up to `most` samples from `first` on.
 
         At the split, `ranks` are the rank and the world size.
         """
-        rank, world_size = ranks or (0, 1)
         length = context.epoch.length(self.input)
-        first -= self._carried(context.epoch, world_size)
-        samples = max(min(most, length - first), 0)
-        start, count, padding = self.share(context.epoch, samples, rank, world_size)
-        index = np.arange(first + start, first + start + count)
-        if padding:
-            index = np.concatenate([index, np.arange(padding) % length])
+        start, index, padding = self._members(context.epoch, first, most, ranks or (0, 1))
 
         def substitute(key: int) -> Rows:
             return self.input.read(context, np.array([key % length]), pass_key)
 
         make = error_policy.batch_of if ranks else error_policy.inner_batch_of
-        with context.seeding(derive(pass_key, first + start)):
-            return make(context, self._read_samples(context, index, pass_key), padding, substitute)
+        with context.seeding(derive(pass_key, start)):
+            members = self._read_samples(context, index, pass_key, ahead)
+            return make(context, members, padding, substitute)
+
+    def announce_step(
+        self, context: TaskContext, first: int, most: int, pass_key: int, ranks: tuple[int, int]
+    ) -> None:
+        """Begin the first reads of a later `read_step`."""
+        _, index, _ = self._members(context.epoch, first, most, ranks)
+        for group in self._groups(index)[:_GROUPS_OF_NEXT]:
+            self._announce(context.before_its_turn(), group, pass_key)
+
+    def _members(
+        self, epoch: EpochContext, first: int, most: int, ranks: tuple[int, int]
+    ) -> tuple[int, Indices, int]:
+        """Where the rank's share starts, its input positions, and how many of them are filler."""
+        length = epoch.length(self.input)
+        first -= self._carried(epoch, ranks[1])
+        start, count, padding = self.share(epoch, max(min(most, length - first), 0), *ranks)
+        index = np.arange(first + start, first + start + count)
+        if padding:
+            index = np.concatenate([index, np.arange(padding) % length])
+        return first + start, index, padding
 
     def full_steps(
         self, epoch: EpochContext, first: int, most: int, rank: int, world_size: int
@@ -195,10 +221,33 @@ class Batch(IndexOp):
         origins = as_origins([member.origin for member in (*members, *fillers)])
         return values, BatchOrigin(origins, padding)
 
-    def _read_samples(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
-        if self._at_once and len(index) > self._at_once:
-            parts = np.split(index, range(self._at_once, len(index), self._at_once))
-            return self._read_groups(context, parts, pass_key)
+    def _groups(self, index: Indices) -> list[Indices]:
+        size = self._at_once or len(index)
+        return [index[start : start + size] for start in range(0, len(index), size)]
+
+    def _announce(self, context: TaskContext, group: Indices, pass_key: int) -> None:
+        if group[0] >= 0:
+            self.input.read_ahead(context, group, pass_key)
+
+    def _read_samples(
+        self, context: TaskContext, index: Indices, pass_key: int, ahead: Ahead | None
+    ) -> Rows:
+        """Slow files of the later groups are on their way while the first are decoded."""
+        if not self._at_once:
+            return self._read_group(context, index, pass_key)
+        groups, begun = self._groups(index), ahead.begun if ahead else overlap.Begun()
+        unannounced, parts = iter(groups), list[Rows]()
+        with overlap.reading_ahead(begun):
+            for group in groups:
+                for later in islice(unannounced, 1 if parts else _GROUPS_AHEAD):
+                    self._announce(context, later, pass_key)
+                is_near_end = len(groups) - len(parts) + _GROUPS_OF_NEXT <= _GROUPS_AHEAD
+                if ahead and begun.has_slow_reads and is_near_end:
+                    ahead.begin_next()
+                parts.append(self._read_group(context, group, pass_key))
+        return join(parts)
+
+    def _read_group(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         if index[0] >= 0:
             return self.input.read(context, index, pass_key)
         # Negative positions were rolled over from the end of earlier epochs.
@@ -208,17 +257,6 @@ class Batch(IndexOp):
             then = context.at_epoch(context.epoch.number + epochs)
             by_epoch.append(self.input.read(then, index[back == epochs], pass_key))
         return join(by_epoch)
-
-    def _read_groups(self, context: TaskContext, groups: list[Indices], pass_key: int) -> Rows:
-        """Slow files of the later groups are on their way while the first are decoded."""
-        unannounced, parts = iter(groups), list[Rows]()
-        with overlap.reading_ahead():
-            for group in groups:
-                for later in islice(unannounced, 1 if parts else _GROUPS_AHEAD):
-                    if later[0] >= 0:
-                        self.input.read_ahead(context, later, pass_key)
-                parts.append(self._read_samples(context, group, pass_key))
-        return join(parts)
 
 
 class Grouping(SequenceOp):

@@ -7,8 +7,9 @@ from typing import Any
 
 from feedline.errors import ArgumentError, OutageError
 from feedline.graph.calls import call_each, call_whole
-from feedline.graph.contexts import TaskContext
+from feedline.graph.contexts import TaskContext, count_read
 from feedline.graph.failure import Failure
+from feedline.graph.graph import Graph
 from feedline.graph.node import Node, OneToOne
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
@@ -37,10 +38,13 @@ class ReadFiles(OneToOne):
         # In this form the options reach the workers, and their secrets stay out of the fingerprint.
         self._stores = FileList((), (), options.carriers([self._label]))
         self._follows_decoder = bool(samples_at_once(source))
+        # The user's calls, and the bad samples within lists, count for the batch under way.
+        self._needs_turn = any(node.user_code or node.batched for node in Graph(source).nodes)
 
     def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
         """The paths are made now, and kept so that the user's functions are called only once."""
-        if self._follows_decoder:  # all of the batch's decoded images would be held
+        # After a decoder, all of the batch's decoded images would be held.
+        if self._follows_decoder or (context.is_early and self._needs_turn):
             self.input.read_ahead(context, index, pass_key)
             return
         key = self, context.epoch.number, pass_key, index.tobytes()
@@ -62,7 +66,7 @@ class ReadFiles(OneToOne):
             contents.update((p, c) for p, c in zip(paths, found, strict=True) if c is not None)
 
         if paths:
-            call_whole(context, self, fetch, rows.keys)
+            call_whole(context, self, partial(context.weighing_reads, self, fetch), rows.keys)
         return rows.with_values(call_each(context, self, partial(self._filled, contents), rows))
 
     def _filled(self, contents: _Contents, element: Any) -> Any:
@@ -103,10 +107,14 @@ class ReadFiles(OneToOne):
 
         def attempt(path: str) -> bytes | Exception | None:
             nonlocal is_down
+            if is_down:
+                return None
             try:
-                return None if is_down else files.read(path)
+                data = files.read(path)
             except Exception as error:
                 is_down |= isinstance(error, OutageError)
                 return error
+            count_read(len(data))
+            return data
 
         return overlap.gathered(attempt, paths, self._place(paths))

@@ -5,7 +5,7 @@ a single step, with its own seed and its own bad samples. The other makes many s
 spreads the interpreter's overhead over them. Without a `batch`, a step's element is one sample.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -23,10 +23,11 @@ from feedline.graph.node import Node, OneToOne
 from feedline.graph.origins import BatchOrigin, OriginCode, packed_origins, row_origins
 from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
-from feedline.ops.batch import as_filler
+from feedline.ops.batch import Ahead, as_filler
 from feedline.ops.maps import Collate
 from feedline.plan import tasks
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
+from feedline.plan.next_batch import NextBatch
 from feedline.plan.overlapping import fewest_positions
 from feedline.plan.plan import Plan
 from feedline.plan.stages import applied
@@ -48,19 +49,34 @@ class _Fetched(NamedTuple):
 class _ByIndex:
     """Reads the samples of a task's steps. Step 0 begins at the position `first`."""
 
-    def __init__(self, plan: Plan, context: TaskContext, pass_key: int, first: int) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        context: TaskContext,
+        pass_key: int,
+        first: int,
+        ahead_of: Callable[[int], Ahead | None] = lambda step: None,
+    ) -> None:
         self._plan = plan
         self._context = context
         self._pass_key = pass_key
         self._first = first
+        self._ahead_of = ahead_of
 
     def batch(self, step: int) -> Rows:
         """The step's batch after `on_error`."""
+        assert self._plan.batch
+        return self._plan.batch.read_step(*self._arguments(step), self._ahead_of(step))
+
+    def announce(self, step: int) -> None:
+        assert self._plan.batch
+        self._plan.batch.announce_step(*self._arguments(step))
+
+    def _arguments(self, step: int) -> tuple[TaskContext, int, int, int, tuple[int, int]]:
         plan, first = self._plan, self._first + step * self._plan.stride
-        assert plan.batch
         tail = plan.tail(self._context.epoch, first)
-        most, ranks = tail.size_at(first) if tail else plan.stride, (plan.rank, plan.world_size)
-        return plan.batch.read_step(self._context, first, most, self._pass_key, ranks)
+        most = tail.size_at(first) if tail else plan.stride
+        return self._context, first, most, self._pass_key, (plan.rank, plan.world_size)
 
     def fetch(self, step: int, count: int) -> _Fetched:
         """Of batches it reads only the full ones, so it may give fewer steps, or none."""
@@ -172,6 +188,7 @@ class StepStage:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._chunk = ChunkSize(fewest_positions(plan.concurrent))
+        self._next_batch = NextBatch()
         last = plan.step_maps[-1] if plan.step_maps else plan.graph.output
         self._collate = last if isinstance(last, Collate) else None
         is_only_collated = plan.only_collates and not plan.share_maps
@@ -204,8 +221,24 @@ class StepStage:
             return tasks.together(
                 task, (partial(self._one_step, c, samples_in(c), n) for n, c in own)
             )
+        if shares is None and not (task.fatal or plan.shards):
+            samples = self._reading_ahead(context, task, spec)
         makers = (partial(self._one_step, context, samples, n) for n in range(start, start + count))
         return tasks.until_costly(task, makers)
+
+    def _reading_ahead(self, context: TaskContext, task: Task, spec: TaskSpec) -> _ByIndex:
+        """Samples whose batches each begin the slow reads of the one that is made next."""
+
+        def announce(later: TaskSpec, step: int) -> None:
+            then = context if later.epoch == spec.epoch else context.at_epoch(later.epoch)
+            _ByIndex(self._plan, then, later.pass_key, later.first).announce(step)
+
+        def ahead_of(step: int) -> Ahead:
+            next_batch, position = self._next_batch, spec.base + step
+            begin = partial(next_batch.begin, task, position, context.resources, announce)
+            return Ahead(next_batch.handed_over(task, position), begin)
+
+        return _ByIndex(self._plan, context, spec.pass_key, spec.first, ahead_of)
 
     def _makes_many(self, context: TaskContext) -> bool:
         """Not if a step may have bad samples within it, since each step must list its own."""

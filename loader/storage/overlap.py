@@ -7,7 +7,7 @@ import contextlib
 import resource
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -23,7 +23,7 @@ MOST_AT_ONCE = 64
 _LEAST_WAIT = 0.0005
 # Reads in threads can't be timed, since they also wait for the GIL. So one is made alone after
 # this many times the last wait, which finds out when the files have come into the page cache.
-_WAITS_BETWEEN_PROBES = 100
+_WAITS_BETWEEN_PROBES = 300
 # A longer one, as when the job was suspended, doesn't put that off further.
 _LONGEST_USUAL_WAIT = 0.5
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
@@ -112,14 +112,20 @@ def _moved(results: list[T]) -> list[T]:
     return own
 
 
-# What has been begun ahead of its turn, by the key under which its reader will ask for it.
-_begun: ContextVar[dict[Hashable, Future[Any]] | None] = ContextVar("begun", default=None)
+class Begun(dict[Hashable, Future[Any]]):
+    """What has been begun ahead of its turn, by the key under which its reader will ask for it."""
+
+    # Whether any of the reads that were announced to it waits.
+    has_slow_reads = False
+
+
+_begun: ContextVar[Begun | None] = ContextVar("begun", default=None)
 
 
 @contextlib.contextmanager
-def reading_ahead() -> Iterator[None]:
-    """What is begun within it, and not taken, is dropped at its end."""
-    token = _begun.set({})
+def reading_ahead(begun: Begun) -> Iterator[None]:
+    """Within it, reads are begun into `begun` and taken from there."""
+    token = _begun.set(begun)
     try:
         yield
     finally:
@@ -129,18 +135,22 @@ def reading_ahead() -> Iterator[None]:
 def begin(key: Hashable, read: Callable[[], list[Any]], place: str) -> None:
     """If the place's reads wait, call `read` in the background, for `taken` to give its result."""
     begun = _begun.get()
-    if begun is None or key in begun or not is_slow(place):
+    if begun is None or not is_slow(place):
+        return
+    begun.has_slow_reads = True
+    if key in begun:
         return
     is_probe = not is_url(place) and _pace_of(place).wants_timing(time.perf_counter())
     begun[key] = threads.started(read)
     if is_probe:
-        begun[key].exception()  # the probe must not compete for the GIL
+        # The probe must not compete for the GIL. One that hangs is left to its reader's timeout.
+        wait([begun[key]], _LONGEST_USUAL_WAIT)
 
 
 def keep(key: Hashable, make: Callable[[], list[T]]) -> list[T]:
-    """Call `make` now, in this thread, for `taken` to give its result later."""
+    """Have `make`'s result now, made in this thread, for `taken` to give its result later."""
     future = Future[list[T]]()
-    future.set_result(made := make())
+    future.set_result(made := taken(key, make))
     if (begun := _begun.get()) is not None:
         begun[key] = future
     return made
@@ -148,5 +158,5 @@ def keep(key: Hashable, make: Callable[[], list[T]]) -> list[T]:
 
 def taken(key: Hashable, read: Callable[[], list[T]]) -> list[T]:
     """The result or the error of what was begun under this key, or else of `read`."""
-    future = (_begun.get() or {}).pop(key, None)
+    future = (_begun.get() or Begun()).pop(key, None)
     return _moved(future.result()) if future else read()

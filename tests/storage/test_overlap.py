@@ -4,12 +4,15 @@ import contextlib
 import functools
 import io
 import random
+import shutil
 import sys
 import threading
 import time
 import traceback
 from collections import Counter
+from concurrent.futures import Future
 
+import numpy as np
 import pytest
 import remote_stores
 from every_format import source_at, with_every_format
@@ -19,7 +22,14 @@ from support import frozen
 
 import feedline as fl
 from feedline import datasets, vision
+from feedline.graph.contexts import Runtime, Settings, TaskContext, TooLarge, plain_epoch
+from feedline.graph.graph import Graph
+from feedline.plan.job import PipeJob
+from feedline.plan.plan import Plan
+from feedline.plan.tasks import TaskSpec
+from feedline.protocol.messages import Task
 from feedline.storage import overlap, threads
+from feedline.workers.job import TaskResources
 
 COUNT = 96
 # By folder, what is called before a file in it is opened. An audit hook can't be removed.
@@ -241,3 +251,78 @@ def test_urls_are_retried_and_cached_and_show_no_secret(tmp_path, monkeypatch, m
             list(make([urls[0].replace("0.bin", "no.bin")], storage_options=options))
     shown += "".join(traceback.format_exception(caught.value)[-1:])
     assert "made-up" not in shown
+
+
+def answers(pipe, tasks, is_told=True):
+    """Does the tasks as a worker that holds two. Each is an epoch and one step."""
+    graph = Graph(pipe._node)
+    job, plan = PipeJob(graph, None, Runtime(graph)), Plan.of(graph, Settings())
+    specs = [TaskSpec(epoch, 0, 0, 0, plan.encoded_settings).to_bytes() for epoch, _ in tasks]
+    queue = [
+        Task(epoch, plan.last_stage, step, step + 1, 0, spec, "", 0, ())
+        for (epoch, step), spec in zip(tasks, specs, strict=True)
+    ]
+    for task, later in zip(queue, [*queue[1:], None], strict=True):
+        resources = TaskResources(next_task=lambda later=later: later if is_told else None)
+        (step,) = job.execute(task, None, resources).outputs
+        yield frozen(step.value), resources.reads_ahead
+
+
+@pytest.fixture
+def begun(monkeypatch):
+    """Every place is slow, and this list has an entry for each group that was begun."""
+    groups = []
+
+    def started(read):
+        groups.append(read)
+        (future := Future()).set_result(read())
+        return future
+
+    monkeypatch.setattr(overlap, "is_slow", lambda _: True)
+    monkeypatch.setattr(overlap, "_LEAST_WAIT", 5)
+    monkeypatch.setattr(threads, "started", started)
+    return groups
+
+
+@pytest.mark.parametrize("name", ["folder", "Files", "mix"])
+@pytest.mark.parametrize("second", [(0, 2), (1, 0)])
+def test_the_next_tasks_files_are_read_once_and_early(tmp_path, paths, begun, name, second):
+    pipe, tasks = PIPES[name](tmp_path, paths).batch(32), [(0, 0), second]
+    expected = list(answers(pipe, tasks, is_told=False))
+    with mount(tmp_path, id) as opened:
+        found = [(answer, len(opened)) for answer in answers(pipe, tasks)]
+    assert found == [(answer, 64) for answer in expected]
+    assert all(reads_ahead for _, reads_ahead in expected)
+
+
+def test_only_the_start_of_a_large_next_batch_is_read(tmp_path, paths, begun):
+    pipe = decoded(fl.source(paths * 4).read_files(), 1).batch(160)
+    with mount(tmp_path, id) as opened:
+        assert [len(opened) for _ in answers(pipe, [(0, 0), (0, 1)])] == [160 + 64, 320]
+
+
+def test_the_users_code_does_not_run_for_the_next_task(paths, begun):
+    called = []
+    pipe = fl.source(range(64)).map(lambda n: called.append(n) or paths[n]).read_files()
+    made = answers(decoded(pipe, 1).batch(32), [(0, 0), (0, 1)])
+    assert [max(called) for _ in made] == [31, 63]
+
+
+def test_fast_files_ask_for_no_second_task(tmp_path, paths, monkeypatch):
+    monkeypatch.setattr(overlap, "_LEAST_WAIT", 5)
+    made = answers(PIPES["folder"](tmp_path, paths).batch(32), [(0, 0), (0, 1)])
+    assert [reads_ahead for _, reads_ahead in made] == [False, False]
+
+
+@pytest.mark.parametrize("make", [datasets.Files, lambda paths: fl.source(paths).read_files()])
+def test_a_task_stops_reading_files_that_turn_out_large(tmp_path, monkeypatch, make):
+    monkeypatch.setattr(overlap, "_LEAST_WAIT", 5)
+    (path := tmp_path / "large").write_bytes(bytes(1000))
+    node = make([str(shutil.copy(path, tmp_path / str(n))) for n in range(100)])
+    node = (node if isinstance(node, fl.Pipe) else fl.source(node))._node
+    epoch = plain_epoch(node)
+    context = TaskContext(epoch, Runtime(epoch.graph), TaskResources())
+    context.byte_limit = 50_500
+    with mount(tmp_path, id) as opened, pytest.raises(TooLarge):
+        node.read(context, np.arange(100), 0)
+    assert len(opened) == 51
