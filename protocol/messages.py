@@ -311,6 +311,8 @@ class Result(NamedTuple):
     cache_room: int = 0
     # So many of the last frames are the slot's contents, if the worker can't reach the slot.
     pieces: int = 0
+    # Whether the task's reads waited, so that the worker would begin those of a second task.
+    reads_ahead: bool = False
 
 
 class AskStatus(NamedTuple):

@@ -194,5 +194,5 @@ class Worker:
             task.number, position, skip, slot_bytes, seconds, timing, cached, room
         )
         return result._replace(
-            pieces=len(pieces)
+            pieces=len(pieces), reads_ahead=resources.reads_ahead
         ), outputs + pieces

@@ -98,6 +98,8 @@ class WorkerRecord:
     # A worker answers them in this order.
     tasks: deque[Assignment] = field(default_factory=deque)
     has_answered: bool = False
+    # If so it gets a second task however long the first is, to begin that one's reads.
+    reads_ahead: bool = False
     is_leaving: bool = False
     # Once it is lost, the slots that it may still write to.
     slots: tuple[tuple[SlotTable, int], ...] = ()
@@ -140,7 +142,7 @@ class WorkerTable:
             self._idle[worker.peer] = worker
         elif len(worker.tasks) == 1:
             seconds = worker.tasks[0].lane.cost.seconds_each
-            if seconds is not None and seconds < _SHORT_TASK_SECONDS:
+            if worker.reads_ahead or (seconds is not None and seconds < _SHORT_TASK_SECONDS):
                 self._nearly_idle[worker.peer] = worker
 
     def free_for(self, work: WorkRange, preferred: Iterable[bytes]) -> WorkerRecord | None:
@@ -252,6 +254,7 @@ class Dispatcher:
     def result(self, peer: bytes, result: messages.Result, frames: Sequence[Frame]) -> bool:
         """Whether it answers the worker's oldest task. Any other is ignored."""
         worker = self.workers.connected[peer]
+        worker.reads_ahead = result.reads_ahead
         if not worker.tasks or worker.tasks[0].number != result.task:
             return False
         lane, work, slot, _, group, made, is_copy = worker.tasks.popleft()

@@ -11,6 +11,7 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import Future
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -312,6 +313,32 @@ def test_fast_files_ask_for_no_second_task(tmp_path, paths, monkeypatch):
     monkeypatch.setattr(overlap, "_LEAST_WAIT", 5)
     made = answers(PIPES["folder"](tmp_path, paths).batch(32), [(0, 0), (0, 1)])
     assert [reads_ahead for _, reads_ahead in made] == [False, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [datasets.Files, lambda urls: fl.source(urls).read_files()])
+def test_a_worker_with_long_tasks_fetches_for_its_next_one(tmp_path, paths, make):
+    with serving_folder(tmp_path / "web") as web:
+        urls = [web.write(f"{n}.png", Path(path).read_bytes()) for n, path in enumerate(paths)]
+        urls[70] = urls[70].replace("70.png", "gone.png")
+        asked = tmp_path / "asked"
+        asked.mkdir()
+        web.before = lambda _, path: (asked / path.rpartition("/")[2]).touch()
+
+        def waiting(sample):
+            """The third batch can't end before the fourth is asked for."""
+            time.sleep(0.003)
+            deadline = time.monotonic() + 20
+            while sample[0].endswith("/71.png") and not (asked / "72.png").exists():
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            return sample
+
+        pipe = decoded(make(urls), 1).map(waiting).batch(24)
+        with fl.Loader(pipe, workers=1, on_error="skip", max_errors=9) as loader:
+            names = [url for batch in loader for url, _ in batch]
+            assert [error.index for error in loader.errors] == [70]
+    assert names == urls[:70] + urls[71:]
 
 
 @pytest.mark.parametrize("make", [datasets.Files, lambda paths: fl.source(paths).read_files()])
