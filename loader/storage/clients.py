@@ -25,7 +25,6 @@ SILENCE_SECONDS = 20
 HTTP, S3, GCS, AZURE = ("http", "https"), ("s3", "s3a"), ("gs", "gcs"), ("abfs", "az", "abfss")
 # Enough for a batch's threads and the chunks that are read ahead. botocore has 10.
 _S3_CONNECTIONS = 64
-_S3_HEADERS = "ETag", "Content-Range", "Content-Length"
 _PROXIES = "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"
 _REPOSITORY = re.compile(
     r"hf://(?!buckets/|kernels/)(?P<root>(?:(?P<type>dataset|model|space)s/)?+(?P<id>[^/@]+/[^/@]+)"
@@ -47,6 +46,10 @@ def lists_versions(url: str) -> bool:
 
 def replies_with_versions(url: str) -> bool:
     return (scheme_of(url) in HTTP + S3 + GCS and "::" not in url) or is_repository(url)
+
+
+def byte_range(offset: int, stop: int | None) -> str:
+    return f"bytes={offset}-{stop - 1 if stop else ''}"
 
 
 def options(scheme: str, configured: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,19 +92,11 @@ def stop_retries(scheme: str, system: Any) -> None:
 
 
 def parse_less(s3: Any) -> None:
-    """Parsing is a quarter of botocore's CPU for a small file, and most of that for a listing."""
+    """Parsing times is most of botocore's CPU for a listing."""
     if not vars(client := s3.s3).get("_parses_less"):
-        client.meta.events.register("before-parse.s3.GetObject", _drop_unused_headers)
         parsers = s3.session.get_component("response_parser_factory")
         parsers.set_parser_defaults(timestamp_parser=_timestamp)
         client._parses_less = True
-
-
-def _drop_unused_headers(response_dict: dict[str, Any], **_: Any) -> None:
-    """Each of some forty fields would be looked for, whatever its case."""
-    if response_dict["status_code"] < 300:
-        headers = response_dict["headers"]
-        response_dict["headers"] = {n: headers[n] for n in _S3_HEADERS if n in headers}
 
 
 def _timestamp(value: Any) -> Any:
@@ -168,7 +163,7 @@ class Repository:
         """The response, and the hash that a listing has for the file."""
         name = self._id if self._type == "model" else f"{self._type}s/{self._id}"
         url = f"{self._endpoint}/{name}/resolve/{self._revision}/{quote(self._path)}"
-        wanted = f"bytes={offset}-{stop - 1 if stop else ''}"
+        wanted = byte_range(offset, stop)
         response = self._get(url, {"Range": wanted, "Accept-Encoding": "identity"})
         # A large file's hash comes with the redirect. Its storage has another ETag.
         linked = (each.headers.get("X-Linked-Etag") for each in [*response.history, response])

@@ -5,14 +5,15 @@ import random
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
 
 from feedline import lazy
 from feedline.errors import DataError, FeedlineError, OutageError, UnreachableError
 from feedline.protocol.errors import public_url
-from feedline.storage import clients, failures
+from feedline.storage import clients, failures, s3
 from feedline.storage.options import unlabelled
 
 T = TypeVar("T")
@@ -266,8 +267,9 @@ def _reply(system: Any, url: str, inner: str, offset: int, size: int | None) -> 
 
 def _request(system: Any, scheme: str, inner: str, offset: int, stop: int | None) -> Reply:
     if scheme in clients.S3:
-        sync = lazy.require("fsspec.asyn", "remote").sync
-        return cast(Reply, sync(system.loop, _from_s3, system, inner, offset, stop))
+        wanted = clients.byte_range(offset, stop)
+        data, mark, span = _awaited(system, s3.read(system, inner, wanted))
+        return Reply(data, mark, span=span)
     if isinstance(system, clients.Repository):
         response, mark = system.download(offset, stop)
         return _of_http(response.content, mark, response.status_code, response.headers)
@@ -278,7 +280,10 @@ def _request(system: Any, scheme: str, inner: str, offset: int, stop: int | None
     seen: list[Any] = []
     token = clients.responses.set(seen)
     try:
-        data = bytes(system.cat_file(inner, start=start, end=stop, **options))
+        if scheme in clients.HTTP and system.async_impl:
+            data = _awaited(system, system._cat_file(inner, start=start, end=stop))
+        else:
+            data = bytes(system.cat_file(inner, start=start, end=stop, **options))
     finally:
         clients.responses.reset(token)
     if not seen or scheme not in clients.HTTP + clients.GCS:
@@ -288,20 +293,17 @@ def _request(system: Any, scheme: str, inner: str, offset: int, stop: int | None
     return _of_http(data, mark, seen[-1].status, headers)
 
 
+def _awaited(system: Any, call: Coroutine[Any, Any, T]) -> T:
+    """As fsspec's `sync`, whose event and two futures are a tenth of a small request's CPU."""
+    done = SimpleQueue[Any]()
+    system.loop.call_soon_threadsafe(
+        lambda: system.loop.create_task(call).add_done_callback(done.put)
+    )
+    result: T = done.get().result()
+    return result
+
+
 def _of_http(data: bytes, mark: str, status: int, headers: Any) -> Reply:
     is_delimited = "Content-Length" in headers or "Transfer-Encoding" in headers
     span = headers.get("Content-Range", "")
     return Reply(data, mark, is_delimited, status == 200 and not span, span)
-
-
-async def _from_s3(system: Any, inner: str, offset: int, stop: int | None) -> Reply:
-    """As s3fs's `cat_file`, which keeps the ETag to itself."""
-    bucket, key, version = system.split_path(inner)
-    options = system.req_kw | {"Range": f"bytes={offset}-{stop - 1 if stop else ''}"}
-    options |= {"VersionId": version} if version else {}
-    response = await system._call_s3("get_object", Bucket=bucket, Key=key, **options)
-    try:
-        data = await response["Body"].read()
-        return Reply(data, response.get("ETag", ""), span=response.get("ContentRange", ""))
-    finally:
-        response["Body"].close()
