@@ -52,7 +52,7 @@ async def read(system: Any, path: str, wanted: str) -> Part:
         if part := await _read_like(example, client, name, ending, wanted):
             return part
         examples.pop(bucket, None)
-    _built.set(built := [])
+    _built.set(built := list[_Request]())
     options = system.req_kw | {"Range": wanted} | ({"VersionId": version} if version else {})
     reply = await system._call_s3("get_object", Bucket=bucket, Key=key, **options)
     if built and (last := built[-1]).url.endswith(f"/{ending}"):
@@ -65,8 +65,9 @@ async def read(system: Any, path: str, wanted: str) -> Part:
 
 def _examples_of(client: Any) -> dict[str, _Request]:
     """For each bucket, a request that has succeeded, without its key."""
-    if (examples := vars(client).get("_feedline_examples")) is None:
-        examples = client._feedline_examples = dict[str, _Request]()
+    examples: dict[str, _Request] | None = vars(client).get("_feedline_examples")
+    if examples is None:
+        examples = client._feedline_examples = {}
         # First, since the other handlers will see each later request too.
         client.meta.events.register_first(f"before-sign.s3.{_OPERATION}", _note)
     return examples
