@@ -155,12 +155,18 @@ class DiskCache:
         make: Callable[[], tuple[bytes, str]],
         accepts: Callable[[str], bool],
         spared_since: float = math.inf,
+        is_read: bool = True,
     ) -> tuple[bytes, str]:
-        """An entry's data and stamp. What `make` gives with an empty stamp isn't kept."""
+        """An entry's data and stamp. What `make` gives with an empty stamp isn't kept.
+
+        Unless `is_read`, an entry that is there, or that another process makes, gives no data.
+        """
 
         def find() -> tuple[bytes, str] | None:
-            entry = self.open(key, accepts)
-            return (data, entry.stamp) if entry and (data := entry.read()) is not None else None
+            if not (entry := self.open(key, accepts)):
+                return None
+            data = entry.read(0, None if is_read else 0)
+            return None if data is None else (data, entry.stamp)
 
         def made() -> tuple[tuple[bytes, str], list[bytes]]:
             data, stamp = result = make()

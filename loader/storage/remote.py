@@ -66,6 +66,8 @@ PIECES_KEPT = 32
 HELD_BYTES = 16 << 20
 
 _chunks_under_way, _files_under_way = threads.Prefetches(8), threads.Prefetches(12)
+# More files at once would take the CPU and the network from those that are being read.
+_later_chunks = threads.Turns(2)
 # Their replies show no version, or they know no ranges.
 _unsuited_servers: set[str] = set()
 
@@ -195,9 +197,16 @@ class RemoteVersion:
         return b"".join([piece or next(fetched) for piece in pieces])
 
     def chunk(
-        self, number: int, spared_since: float = math.inf, on_arrival: Callable[[bytes], Any] = id
+        self,
+        number: int,
+        spared_since: float = math.inf,
+        on_arrival: Callable[[bytes], Any] = id,
+        is_read: bool = True,
     ) -> bytes:
-        """`on_arrival` gets a download before it is written to the cache."""
+        """`on_arrival` gets a download before it is written to the cache.
+
+        Unless `is_read`, the chunk is only wanted in the cache, and isn't copied out of it.
+        """
 
         def download() -> bytes:
             on_arrival(data := self._fetch(number * CHUNK_BYTES, self._length(number)))
@@ -207,7 +216,7 @@ class RemoteVersion:
             return download()
         key, stamp = self._key(number), str(self.stat.version)
         found = self.cache.get_or_replace(
-            key, lambda: (download(), stamp), stamp.__eq__, spared_since
+            key, lambda: (download(), stamp), stamp.__eq__, spared_since, is_read
         )
         return found[0]
 
@@ -221,12 +230,11 @@ class RemoteVersion:
         stamp = str(self.stat.version)
         return self.cache.open(self._key(number), stamp.__eq__) if self.cache else None
 
-    def keep_beginning(self) -> None:
+    def keep_beginning(self, chunks: int) -> None:
         if self.cache:
             most = self.cache.most_bytes // (_BEGINNINGS_A_CACHE * CHUNK_BYTES)
-            for number in range(min(self.chunks, _BEGINNING_CHUNKS, most)):
-                if not self.has_cached(number):
-                    self.chunk(number)
+            for number in range(min(self.chunks, chunks, most)):
+                self.chunk(number, is_read=False)
 
     def _key(self, number: int) -> str:
         return _key(self._url, number)
@@ -256,7 +264,8 @@ class RemoteVersion:
             if _chunks_under_way.admits(key := self._key(number)) and not self.has_cached(number):
                 if not self.cache.has_room(self._length(number), self._job_began):
                     return
-                _chunks_under_way.start(key, self.chunk, number, self._job_began)
+                keep = partial(self.chunk, number, self._job_began, is_read=False)
+                _chunks_under_way.start(key, keep)
 
     def _fetch(self, offset: int, size: int) -> bytes:
         """The store is asked for the version only where a reply doesn't show it."""
@@ -284,7 +293,15 @@ def expect(here: list[str], later: list[str]) -> None:
         return
     for url in here[1:] + later:
         if _files_under_way.admits(url):
-            _files_under_way.start(url, lambda url: _fresh(url).keep_beginning(), url)
+            _files_under_way.start(url, _keep_beginning, url, url in here)
+
+
+def _keep_beginning(url: str, is_due: bool) -> None:
+    """A later file's first chunk hides the wait for the server, and its others are in no hurry."""
+    (version := _fresh(url)).keep_beginning(_BEGINNING_CHUNKS if is_due else 1)
+    if not is_due and version.chunks > 1:
+        with _later_chunks:
+            version.keep_beginning(_BEGINNING_CHUNKS)
 
 
 def _beginning(url: str) -> Beginning:

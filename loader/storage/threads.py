@@ -75,6 +75,14 @@ class Prefetches(set[str]):
         started(fetch, *arguments).add_done_callback(lambda _: self.discard(key))
 
 
+class Turns(threading.Semaphore):
+    """Admits `most` threads at a time. A fork has none of the threads that had a turn."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__(most)
+        os.register_at_fork(after_in_child=partial(super().__init__, most))
+
+
 def side_by_side(
     function: Callable[[S], T], items: Sequence[S], most: int = _MOST_THREADS
 ) -> list[T]:
