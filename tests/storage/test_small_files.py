@@ -11,7 +11,9 @@ from feedline import datasets
 from feedline.storage import disk_cache, files, listings, remote
 
 COUNT = 24
-EXTRA = {GCS: listings._FEW_FILES, Azure: 1}
+# adlfs lists a folder in two requests. With each look at a file, gcsfs also lists that name and
+# doesn't wait for the answer, so those of the epoch before may arrive late.
+MOST_LISTINGS = {GCS: 1 + 2 * listings._FEW_FILES, Azure: 2}
 CONTENTS = [b"image %d" % number for number in range(COUNT)]
 
 
@@ -63,8 +65,9 @@ def check_one_listing_confirms_all_but_a_changed_file(store, cache):
         assert epoch(loader, store) == CONTENTS
         for _ in range(2):
             assert epoch(loader, store) == CONTENTS
-            # gcsfs takes two requests to look at a file, and adlfs two to list a folder.
-            assert 0 < len(store.requests) <= listings._FEW_FILES + 1 + EXTRA.get(type(store), 0)
+            looks = sum(path.endswith(".jpg") for _, path in store.requests)
+            listed = len(store.requests) - looks
+            assert looks <= listings._FEW_FILES and 0 < listed <= MOST_LISTINGS.get(type(store), 1)
         store.write(f"d/{COUNT - 1}.jpg", changed := CONTENTS[-1].upper())
         assert epoch(loader, store) == [*CONTENTS[:-1], changed]
     assert len(list(cache.rglob("*.cached"))) == COUNT + 1
