@@ -4,6 +4,7 @@ from feedline import batchify as batchify
 from feedline import datasets as datasets
 from feedline import iterators as iterators
 from feedline import registry as registry
+from feedline import text as text
 from feedline import transforms as transforms
 from feedline import video as video
 from feedline import vision as vision

@@ -21,14 +21,14 @@ LAYERS = ["cli", "loader", "workers", "protocol"]
 # The folders and modules of loader/, lowest first. Each may import itself and those before it.
 LOADER_LAYERS = [
     *["errors", "lazy", "arguments", "example", "storage", "ffmpeg"],
-    *["columns", "batchify", "transforms", "audio", "vision", "video"],
+    *["columns", "batchify", "transforms", "audio", "vision", "video", "text"],
     *["graph", "ops", "decoding", "frames", "plan", "stream", "state"],
     *["coordinator", "fingerprint", "service", "pipes", "client"],
     *["datasets", "iterators", "registry"],
     *["torch", "accelerate", "transformers", "ray"],
 ]
 EXTRAS = {"torch", "pandas", "pyarrow", "cv2", "PIL", "fsspec", "scipy", "ray"}
-EXTRAS |= {"av", "soundfile", "soxr", "torchvision"}
+EXTRAS |= {"av", "soundfile", "soxr", "torchvision", "tokenizers", "fastokens", "transformers"}
 IMPORT_ALL = "from feedline import *; from feedline.datasets import *"
 
 

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments, batchify, transforms
+from feedline.columns import kinds
+from feedline.columns.bulk import BulkFunction
 from feedline.errors import ArgumentError
+from feedline.graph.calls import call_whole
 from feedline.graph.concurrency import refuse_concurrency
 from feedline.graph.contexts import TaskContext
 from feedline.graph.node import Node, function_name
@@ -177,9 +180,39 @@ class _BareV2Map(Map):
         return _on_columns(self._columns, wrapped, sample, wrapped.apply, None)
 
 
+class BulkMap(Map):
+    """Applies a built-in function to all of a task's rows at once."""
+
+    def __init__(self, source: Node, function: BulkFunction, columns: Columns | None) -> None:
+        super().__init__(source, function, columns)
+        if type(function).__module__.startswith("feedline."):
+            self.user_code = ()
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        # A subclass of the user's may have changed what a single call does.
+        if len(rows) and not self.user_code and not rows.failures():
+            done = call_whole(context, self, partial(self._whole, rows), rows.keys)
+            if done is not None:
+                return done
+        return super().apply(context, rows)
+
+    def _whole(self, rows: Rows) -> Rows:
+        elements = kinds.Objects(rows.values) if rows.columns is None else rows.columns
+        if self._columns is None:
+            return rows.with_columns(self.function.apply_columns(elements))
+        if isinstance(elements, dict | tuple):
+            results = self.function.apply_columns(*self._columns.pick(elements))
+            return rows.with_columns(self._columns.put(elements, results))
+        fields = [field for (field,) in map(self._columns.pick, rows.values)]
+        results = kinds.unstack(self.function.apply_columns(kinds.Objects(fields)))
+        return rows.with_values(list(map(self._columns.put, rows.values, results)))
+
+
 def refuse_concurrent_transform(operation: str, function: Any, concurrency: int | None) -> None:
     """Transforms compute, and some of them seed generators that all threads share."""
-    if isinstance(function, BareV2 | transforms.BatchTransform | transforms.Transform):
+    if isinstance(
+        function, BareV2 | BulkFunction | transforms.BatchTransform | transforms.Transform
+    ):
         name = function_name(function)
         for method in ("apply", "apply_batch"):
             arguments.refuse_async(f"{operation}: {name}.{method}", getattr(function, method, None))
@@ -195,6 +228,8 @@ def map_node(
     refuse_concurrent_transform("map", function, concurrency)
     if isinstance(function, BareV2):
         return _BareV2Map(source, function, columns)
+    if isinstance(function, BulkFunction):
+        return BulkMap(source, function, columns)
     if isinstance(function, transforms.Compose) and columns is None:
         for step in function.steps:
             source = map_node(source, step, None)
