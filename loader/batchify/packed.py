@@ -1,17 +1,19 @@
 """Batches of packed documents, as transformers and flash attention take them."""
 
 import operator
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
+from feedline import arguments
 from feedline.batchify.arrays import Array, as_arrays, common_dtype
 from feedline.batchify.base import FieldBatchify, mismatch
-from feedline.errors import BatchError
+from feedline.errors import ArgumentError, BatchError
 from feedline.protocol import slots
 
 # The label that torch's cross entropy leaves out.
@@ -82,33 +84,80 @@ class Packed(FieldBatchify):
     False, or the documents would attend to each other. Other fields are kept, except
     `attention_mask`.
 
-    Samples without `segment_ids` are one document each, and are joined into a single row.
+    Samples without `segment_ids` are one document each, and are joined into a single row. So are
+    the samples of a batch of lists from `pack_samples`, unless `pad_to` makes each list a row.
+
+    With `eos`, each sample is a row, in which a document ends at each such token. `pad_to` pads
+    each row to that length. The fields in `concat`, such as `pixel_values`, are joined along their
+    first axis. A sample may lack them, and if all do, so does the batch.
     """
 
+    def __init__(
+        self, eos: int | None = None, pad_to: int | None = None, concat: Sequence[str] = ()
+    ) -> None:
+        self._eos = arguments.optional_integer("Packed: eos", eos, None)
+        self._pad_to = arguments.optional_integer("Packed: pad_to", pad_to, 1)
+        names = [concat] if isinstance(concat, str) else concat
+        if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
+            raise ArgumentError(f"Packed: concat must be a list of field names, not {concat!r}.")
+        if own := [n for n in names if n in _REPLACED or n in LABEL_FIELDS or n in MASK_FIELDS]:
+            raise ArgumentError(f"Packed: {own[0]!r} has one value a token. Take it out of concat.")
+        self._concat = tuple(names)
+
+    def __repr__(self) -> str:
+        options = {"eos": self._eos, "pad_to": self._pad_to, "concat": list(self._concat) or None}
+        given = (f"{name}={value}" for name, value in options.items() if value is not None)
+        return f"{type(self).__name__}({', '.join(given)})"
+
     def combine(self, values: Sequence[Any], field: str) -> dict[str, Any]:
-        fields = _fields(values, field)
+        filler = _filler_in(values)
+        if not any(map(_is_list_of_samples, values)):
+            return self._batch(values, None, len(values) - filler, field)
+        lists = [value if isinstance(value, list | tuple) else [value] for value in values]
+        firsts = [0, *accumulate(map(len, lists))]
+        samples = [sample for each in lists for sample in each]
+        try:
+            return self._batch(samples, firsts, firsts[len(lists) - filler], field)
+        except BatchError as error:
+            if error.row is not None:  # the loader knows the origins by list
+                error.row = bisect_right(firsts, error.row) - 1
+            raise
+
+    def _batch(
+        self, values: Sequence[Any], firsts: list[int] | None, real: int, field: str
+    ) -> dict[str, Any]:
+        """`firsts` are the bounds of the samples' lists, if any. Filler follows `real` samples."""
+        samples = [value if isinstance(value, Mapping) else {"tokens": value} for value in values]
+        fields = _fields(samples, self._concat, field)
         name = _name_of_tokens(fields, field)
         lengths = _lengths(fields, name, field)
         is_packed = "segment_ids" in fields
-        if is_packed and len(set(lengths)) > 1:
-            found = [f"has {length} tokens" for length in lengths]
-            raise mismatch(field, lengths, found, "Give every pack the same length.")
-        total = sum(lengths)
-        shape = (len(values), lengths[0]) if is_packed else (1, total)
+        if firsts is None and (is_packed or self._eos is not None):
+            firsts = list(range(len(samples) + 1))
+        elif firsts is None or not self._pad_to:
+            firsts = [0, len(samples)]
+        shape, gaps = self._layout(lengths, firsts, is_packed, field)
+        if any(gaps):
+            fields = {key: _with_gaps(arrays, gaps) for key, arrays in fields.items()}
+        starts = [0, *accumulate(map(operator.add, lengths, gaps))]
 
         def joined(key: str, is_ids: bool) -> Array:
             return _joined(fields[key], shape, is_ids, f"{field}[{key!r}]")
 
         # One place more, so that the end is the last boundary.
-        is_start = np.zeros(total + 1, bool)
-        is_start[[0, *accumulate(lengths)]] = True
-        is_padding = np.zeros(total, bool)
+        is_start = np.zeros(starts[-1] + 1, bool)
+        is_start[starts] = True
+        is_padding = np.zeros(starts[-1], bool)
         if is_packed:
             segments = np.concatenate(fields["segment_ids"])
             is_start[1:-1] |= segments[1:] != segments[:-1]
             is_padding = segments == 0
-        if filler := _filler_in(values):
-            is_padding[sum(lengths[:-filler]) :] = True
+        elif any(gaps):
+            for end, gap in zip(starts[1:], gaps, strict=True):
+                is_start[end - gap] = is_padding[end - gap : end] = True
+        if self._eos is not None:
+            is_start[1:] |= (np.concatenate(fields[name]) == self._eos) & ~is_padding
+        is_padding[starts[real] :] = True
         boundaries = is_start.nonzero()[0]
         sizes = (boundaries[1:] - boundaries[:-1]).tolist()
         batch: dict[str, Any] = {
@@ -126,7 +175,69 @@ class Packed(FieldBatchify):
                 batch[key] = joined(key, key == "shift_labels")
                 if key in LABEL_FIELDS or key in MASK_FIELDS:
                     batch[key][is_padding.reshape(shape)] = IGNORED if key in LABEL_FIELDS else 0
+        for key in self._concat:
+            column = [sample.get(key) for sample in samples]
+            if (array := _concatenated(column, f"{field}[{key!r}]")) is not None:
+                batch[key] = array
         return batch
+
+    def _layout(
+        self, lengths: list[int], firsts: list[int], is_packed: bool, field: str
+    ) -> tuple[tuple[int, int], list[int]]:
+        """The batch's shape, and the padding after each sample. `firsts` are the rows' bounds."""
+        rows, gaps = [sum(lengths[a:b]) for a, b in pairwise(firsts)], [0] * len(lengths)
+        if not self._pad_to:
+            if len(set(rows)) > 1:
+                found = [f"has {length} tokens" for length in rows]
+                remedy = "Give every pack the same length." if is_packed else "Pass pad_to."
+                raise mismatch(field, rows, found, remedy)
+            return (len(rows), rows[0]), gaps
+        for (first, stop), length in zip(pairwise(firsts), rows, strict=True):
+            if length > self._pad_to:
+                raise BatchError(
+                    f"a row has {length} tokens, which is over pad_to={self._pad_to}. Raise that, "
+                    "or make the rows with pack_samples and a size_fn that counts every token.",
+                    row=first,
+                )
+            if stop == first:
+                raise BatchError(f"{self!r} got an empty list. Filter out empty lists before it.")
+            gaps[stop - 1] = self._pad_to - length
+        return (len(rows), self._pad_to), gaps
+
+
+def _is_list_of_samples(value: Any) -> bool:
+    """As opposed to a list of tokens."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return isinstance(value[0], Mapping | list) or bool(getattr(value[0], "ndim", 0))
+
+
+def _with_gaps(arrays: Sequence[Array], gaps: list[int]) -> list[Array]:
+    """So many zeros after each array."""
+    dtype = next((array.dtype for array in arrays if array.size), np.dtype(np.int64))
+    pairs = zip(arrays, gaps, strict=True)
+    return [piece for array, gap in pairs for piece in (array, np.zeros(gap, dtype))]
+
+
+def _concatenated(column: list[Any], field: str) -> Array | None:
+    """None if no sample has anything in this field."""
+    arrays = as_arrays([() if value is None else value for value in column], field)
+    filled = {row: np.atleast_1d(array) for row, array in enumerate(arrays) if array.size}
+    if not filled:
+        return None
+    first, *_ = parts = list(filled.values())
+    for row, array in filled.items():
+        if array.shape[1:] != first.shape[1:]:
+            raise BatchError(
+                f"{field} has shape {array.shape} in row {row} of the batch, and {first.shape} in "
+                "an earlier one. concat joins along the first axis, so make the others equal with "
+                "a map.",
+                row=row,
+            )
+    shape = sum(map(len, parts)), *first.shape[1:]
+    joined = slots.empty(shape, common_dtype(parts, field))
+    np.concatenate(parts, out=joined, casting="unsafe")
+    return joined
 
 
 def _masked(fields: Mapping[str, Sequence[Array]], is_ignored: Array) -> Array:
@@ -138,12 +249,17 @@ def _masked(fields: Mapping[str, Sequence[Array]], is_ignored: Array) -> Array:
     return is_ignored
 
 
-def _fields(values: Sequence[Any], field: str) -> dict[str, Sequence[Array]]:
-    samples = [value if isinstance(value, Mapping) else {"tokens": value} for value in values]
+def _fields(
+    samples: Sequence[Mapping[str, Any]], concat: Sequence[str], field: str
+) -> dict[str, Sequence[Array]]:
+    """Those with one value a token."""
+    if concat:
+        samples = [{key: each[key] for key in each if key not in concat} for each in samples]
     if any(sample.keys() != samples[0].keys() for sample in samples):
         keys = [frozenset(sample) for sample in samples]
         found = [f"has the fields {list(sample)}" for sample in samples]
-        raise mismatch(field, keys, found, "Give all samples the same fields with a map.")
+        remedy = "Give all samples the same fields with a map, or name the others in concat."
+        raise mismatch(field, keys, found, remedy)
     columns = {key: [sample[key] for sample in samples] for key in samples[0]}
     return {key: as_arrays(column, f"{field}[{key!r}]") for key, column in columns.items()}
 
@@ -166,7 +282,7 @@ def _lengths(fields: Mapping[str, Sequence[Array]], name: str, field: str) -> li
                 raise BatchError(
                     f"{field}[{key!r}] has shape {array.shape} in row {row} of the batch, and "
                     f"batchify.Packed needs one value a token, {(length,)}. Reshape or drop it "
-                    "with a map.",
+                    "with a map, or name it in concat.",
                     row=row,
                 )
     return lengths
