@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from feedline.columns.values import safe_copy
 from feedline.errors import ArgumentError
 from feedline.graph import error_policy
 from feedline.graph.contexts import EpochContext, TaskContext
+from feedline.graph.failure import BadSampleError
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.origins import BatchOrigin, as_origins
@@ -18,6 +20,7 @@ from feedline.graph.random_keys import Indices, derive
 from feedline.graph.reader import Item, Run
 from feedline.graph.rows import Rows, join
 from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceOp, SequenceState, Stream
+from feedline.ops.balance import Balance, balance_before, dealing_order
 from feedline.ops.held_rows import as_batches
 from feedline.ops.maps import Call
 from feedline.ops.slicing import size_or_endless
@@ -91,6 +94,10 @@ class Batch(IndexOp):
     def order_arguments(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size, "last": self.last}
 
+    @property
+    def balance(self) -> Balance | None:
+        return balance_before(self.input)
+
     def size(self, epoch: EpochContext) -> int | None:
         return self.steps(self.samples(epoch, 1), 1)
 
@@ -115,6 +122,11 @@ class Batch(IndexOp):
             count = min(samples - start, self.batch_size)
             return Share(start, count, self.batch_size - count)
         return share_of(samples, rank, world_size, 1 if self.last == "keep" else self.batch_size)
+
+    def balanced(self, epoch: EpochContext, costs: Sequence[float], world_size: int) -> Indices:
+        """The order of a step's samples in which the ranks' shares have about equal costs."""
+        shares = (self.share(epoch, len(costs), rank, world_size) for rank in range(world_size))
+        return dealing_order(costs, [share.samples for share in shares])
 
     def _carried(self, epoch: EpochContext, world_size: int) -> int:
         if self.last != "rollover" or self.endless:
@@ -146,6 +158,15 @@ class Batch(IndexOp):
         """
         length = context.epoch.length(self.input)
         start, index, padding = self._members(context.epoch, first, most, ranks or (0, 1))
+        if ranks and ranks[1] > 1 and self.balance:
+            try:
+                positions = self._balanced_step(context, first, most, pass_key, ranks[1])
+            except BadSampleError as error:
+                keys = np.zeros(1, np.uint64)
+                return Rows(keys, as_origins([BatchOrigin(index)]), [error.failure])
+            offset = start - self._step(context.epoch, first, most, ranks[1]).start
+            index[: len(index) - padding] = positions[offset : offset + len(index) - padding]
+            ahead = None  # the next step's share isn't known yet
 
         def substitute(key: int) -> Rows:
             return self.input.read(context, np.array([key % length]), pass_key)
@@ -167,13 +188,33 @@ class Batch(IndexOp):
         self, epoch: EpochContext, first: int, most: int, ranks: tuple[int, int]
     ) -> tuple[int, Indices, int]:
         """Where the rank's share starts, its input positions, and how many of them are filler."""
-        length = epoch.length(self.input)
-        first -= self._carried(epoch, ranks[1])
-        start, count, padding = self.share(epoch, max(min(most, length - first), 0), *ranks)
-        index = np.arange(first + start, first + start + count)
+        step = self._step(epoch, first, most, ranks[1])
+        start, count, padding = self.share(epoch, len(step), *ranks)
+        index = np.arange(step.start + start, step.start + start + count)
         if padding:
-            index = np.concatenate([index, np.arange(padding) % length])
-        return first + start, index, padding
+            index = np.concatenate([index, np.arange(padding) % epoch.length(self.input)])
+        return step.start + start, index, padding
+
+    def _step(self, epoch: EpochContext, first: int, most: int, world_size: int) -> range:
+        """The input positions of all ranks' samples."""
+        first -= self._carried(epoch, world_size)
+        return range(first, min(first + most, epoch.length(self.input)))
+
+    def _balanced_step(
+        self, context: TaskContext, first: int, most: int, pass_key: int, world_size: int
+    ) -> Indices:
+        """`_step`, in the order of dealing. One batch of its samples is in memory at a time."""
+        balance, step = self.balance, self._step(context.epoch, first, most, world_size)
+        assert balance
+
+        def read(index: Indices) -> Rows:
+            with context.seeding(derive(pass_key, int(index[0]))):
+                return _read_group(balance.input, context, index, pass_key)
+
+        positions, size, costs = np.array(step, np.int64), self._at_once or self.batch_size, []
+        for start in range(0, len(step), size):
+            costs += balance.read_costs(context, partial(read, positions[start : start + size]))
+        return positions[self.balanced(context.epoch, costs, world_size)]
 
     def full_steps(
         self, epoch: EpochContext, first: int, most: int, rank: int, world_size: int
@@ -234,7 +275,7 @@ class Batch(IndexOp):
     ) -> Rows:
         """Slow files of the later groups are on their way while the first are decoded."""
         if not self._at_once:
-            return self._read_group(context, index, pass_key)
+            return _read_group(self.input, context, index, pass_key)
         groups, begun = self._groups(index), ahead.begun if ahead else overlap.Begun()
         unannounced, parts = iter(groups), list[Rows]()
         with overlap.reading_ahead(begun):
@@ -244,19 +285,20 @@ class Batch(IndexOp):
                 is_near_end = len(groups) - len(parts) + _GROUPS_OF_NEXT <= _GROUPS_AHEAD
                 if ahead and begun.has_slow_reads and is_near_end:
                     ahead.begin_next()
-                parts.append(self._read_group(context, group, pass_key))
+                parts.append(_read_group(self.input, context, group, pass_key))
         return join(parts)
 
-    def _read_group(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
-        if index[0] >= 0:
-            return self.input.read(context, index, pass_key)
-        # Negative positions were rolled over from the end of earlier epochs.
-        back, index = np.divmod(index, context.epoch.length(self.input))
-        by_epoch = []
-        for epochs in np.unique(back).tolist():
-            then = context.at_epoch(context.epoch.number + epochs)
-            by_epoch.append(self.input.read(then, index[back == epochs], pass_key))
-        return join(by_epoch)
+
+def _read_group(source: Node, context: TaskContext, index: Indices, pass_key: int) -> Rows:
+    if index[0] >= 0:
+        return source.read(context, index, pass_key)
+    # Negative positions were rolled over from the end of earlier epochs.
+    back, index = np.divmod(index, context.epoch.length(source))
+    by_epoch = []
+    for epochs in np.unique(back).tolist():
+        then = context.at_epoch(context.epoch.number + epochs)
+        by_epoch.append(source.read(then, index[back == epochs], pass_key))
+    return join(by_epoch)
 
 
 class Grouping(SequenceOp):

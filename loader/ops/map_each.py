@@ -17,6 +17,7 @@ from feedline.graph.random_keys import derive_each
 from feedline.graph.rows import Rows, join
 from feedline.ops.batch import Batch, Grouping
 from feedline.ops.maps import Call, Map
+from feedline.ops.packing.samples import PackSamples
 from feedline.ops.slicing import Counting
 from feedline.ops.transforming import map_node, refuse_concurrent_transform, taking_arrays
 from feedline.transforms.base import RandomTransform
@@ -64,6 +65,7 @@ class MapEach(Call):
         super().__init__(source, function, concurrency)
         self.varies = isinstance(function, RandomTransform)
         self._is_traceable = _keeps_members(source)
+        self._has_full_lists = _are_packed(source)
 
     @property
     def can_move(self) -> bool:  # type: ignore[override]
@@ -89,7 +91,8 @@ class MapEach(Call):
         if not isinstance(values, list):
             error = TypeError(
                 f"it needs a list, not a {type(values).__name__}. Put it after batch, "
-                "batch_by_size, bucket_by_length or groupby without keep_key, and before collate."
+                "batch_by_size, pack_samples, bucket_by_length or groupby without keep_key, and "
+                "before collate."
             )
             return row.with_values([failure(context, error, self, origin)])
         if not values:
@@ -103,7 +106,11 @@ class MapEach(Call):
             for place, bad in members.failures().items():
                 text = f"{bad.message} (in item {place} of a list that was made from this sample)"
                 members.values[place] = replace(bad, message=text)
+        on_error = context.on_error
+        if self._has_full_lists and on_error == "replace":  # a copy of another might not fit
+            context.on_error = "skip"
         batch = error_policy.list_of(context, members, origin.padding if is_traced else 0)
+        context.on_error = on_error
         return batch if is_traced else row.with_values(batch.values)
 
     def _results(self, context: TaskContext, members: Rows) -> Rows:
@@ -112,6 +119,12 @@ class MapEach(Call):
             return self._call_drawing(context, function._apply_random, members)
         call = function.apply if isinstance(function, transforms.Transform) else function
         return members.with_values(call_each(context, self, call, members))
+
+
+def _are_packed(node: Node) -> bool:
+    if isinstance(node, Batch | Grouping) or not node.batched:
+        return isinstance(node, PackSamples)
+    return any(map(_are_packed, node.inputs))
 
 
 def _keeps_members(node: Node) -> bool:

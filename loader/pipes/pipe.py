@@ -36,9 +36,11 @@ from feedline.ops import (
     windowing,
     zipping,
 )
+from feedline.ops.balance import Balance
 from feedline.ops.batched import BatchedFilter, BatchedMap
 from feedline.ops.mixing.mix import Mix, Stop
 from feedline.ops.packing import best_fit, documents, pack
+from feedline.ops.packing.samples import PackSamples
 from feedline.ops.rewrites import rewritten
 from feedline.plan.plan import Plan, explain
 from feedline.transforms import Transform
@@ -315,6 +317,18 @@ class Pipe:
             return Pipe(pack.Pack(self._node, length, eos, pad, last))
         return Pipe(best_fit.BestFit(self._node, length, eos, pad, buffer_size))
 
+    def pack_samples(
+        self, size_fn: Callable[[Any], int], max_size: int, *, buffer_size: int = 1000
+    ) -> "Pipe":
+        """Lists of whole samples whose sizes add up to at most `max_size`, for `batchify.Packed`.
+
+        It takes those that fit best among `buffer_size`. Sizes are whole numbers, and a sample
+        that is larger than `max_size` is a bad sample.
+        """
+        max_size = arguments.integer("pack_samples: max_size", max_size, 1)
+        buffer_size = arguments.integer("pack_samples: buffer_size", buffer_size, 1)
+        return Pipe(PackSamples(self._node, size_fn, max_size, buffer_size))
+
     def interleave(
         self, fn: Callable[[Any], Iterable[Any]], cycle_length: int, block_length: int = 1
     ) -> "Pipe":
@@ -415,11 +429,15 @@ class Pipe:
         last: batch.Last = "keep",
         *,
         wrapper_class: Callable[[list[Any]], Any] = list,
+        balance: Callable[[Any], float] | None = None,
     ) -> "Pipe":
         """Gather elements into lists of `batch_size`.
 
         `last` says what becomes of a short final batch: "keep", "drop", "pad" (fill it with
         earlier samples) or "rollover" (open the next epoch with its samples).
+
+        With `balance`, each step's samples are dealt so that the ranks' sums of `balance(sample)`
+        are about equal. Each rank keeps its count, and on one rank the function isn't called.
         """
         batch_size = arguments.integer("batch: batch_size", batch_size, 1)
         arguments.choice("batch: drop_last", drop_last, (False, True))
@@ -429,7 +447,8 @@ class Pipe:
         if last == "pad":
             name, remedy = 'batch: with last="pad", batch_size', 'Lower it, or use last="keep".'
             arguments.at_most(name, batch_size, _LARGEST_PADDED_BATCH, remedy)
-        batches = Pipe(batch.Batch(self._node, batch_size, "drop" if drop_last else last))
+        source = self._node if balance is None else Balance(self._node, balance)
+        batches = Pipe(batch.Batch(source, batch_size, "drop" if drop_last else last))
         return batches if wrapper_class is list else batches.map(wrapper_class)
 
     def window(
@@ -663,8 +682,11 @@ class FramePipe(TracedFrame, Pipe):
         last: batch.Last = "keep",
         *,
         wrapper_class: Callable[[list[Any]], Any] = list,
+        balance: Callable[[Any], float] | None = None,
     ) -> Pipe:
         """Lists of rows, each with the attribute `frame`."""
+        if balance is not None:
+            raise ArgumentError("batch: balance needs plain rows. Use dataframes_as_tuples first.")
         records = self.as_datapipe().flat_map(rows.records)
         batches = records.batch(batch_size, drop_last, last).map(rows.frame_batch)
         return batches if wrapper_class is list else batches.map(wrapper_class)

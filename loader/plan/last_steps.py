@@ -13,6 +13,7 @@ from feedline.ops.batch import share_of
 from feedline.ops.combining import Merge
 from feedline.ops.elements import Filter
 from feedline.ops.map_each import MapEach
+from feedline.ops.packing.samples import PackSamples
 from feedline.ops.sampling import Shuffle
 from feedline.ops.size_batches import Buckets, SizeBatches
 from feedline.ops.slicing import Counting
@@ -69,7 +70,7 @@ def has_divisible_lists(node: Node) -> bool:
         return node.order_arguments().get("drop_remainder") is False
     if isinstance(node, Counting | Shuffle | Merge | Filter | MapEach):
         return all(map(has_divisible_lists, node.inputs))
-    return isinstance(node, SizeBatches)
+    return isinstance(node, SizeBatches | PackSamples)
 
 
 def members_in(lists: Rows) -> int:

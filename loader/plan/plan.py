@@ -10,9 +10,11 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
+from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, Remix, Settings, Shortcuts
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node, OneToOne, Selection
+from feedline.ops.balance import Balance
 from feedline.ops.batch import Batch, Share, share_of
 from feedline.ops.batched import runs_with_reader
 from feedline.ops.growth import settings_of_pass
@@ -92,6 +94,10 @@ class Plan:
             samples, tail = of_rank[-1].input if of_rank else output, of_rank
         rank, world_size = (0, 1) if output.sharded else (settings.rank, settings.world_size)
         share_maps, stream = ((), None) if samples.random_access else chain_to(samples, _can_move)
+        if isinstance(stream, Balance):  # with any world size, since states name the stages
+            stream = stream.input
+        if settings.world_size > 1:
+            _refuse_idle_balance(graph, batch)
         # With one rank and no batch, the last maps gain nothing from running after the split, so
         # they join the filter's stage. Not after an expansion: there they would add a stage, which
         # appears in states, so a state saved with one rank wouldn't load with more.
@@ -360,6 +366,16 @@ def _can_move(node: Node) -> bool:
     return isinstance(node, OneToOne) and node.can_move
 
 
+def _refuse_idle_balance(graph: Graph, split: Batch | None) -> None:
+    used = split.balance if split and not graph.output.sharded else None
+    if any(isinstance(node, Balance) and node is not used for node in graph.nodes):
+        raise ArgumentError(
+            "batch: balance deals each step among the ranks, so it belongs to the last batch, "
+            "with only maps, collate, take, skip and repeat after it and no sharding_filter in "
+            "the pipe. Move or remove those operations, or leave out balance."
+        )
+
+
 def explain(plan: Plan) -> str:
     """A line for each stage, and then for each place where a rule of the optimizer applies."""
     lines = [
@@ -399,6 +415,8 @@ def _stages(plan: Plan) -> str:
         return add("workers, by index range", [], read + labels)
 
     split = [f"{plan.batch.label} (the split)" if plan.batch else "(dealt to the ranks in turn)"]
+    if plan.stream and plan.batch and (balance := plan.batch.balance):
+        split.insert(0, balance.label)
     split += [node.label for node in reversed(plan.rank_counting + plan.counting)]
     maps = [node.label for node in plan.share_maps + plan.step_maps]
     if plan.stream is None:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.errors import DataError, FeedlineError
-from feedline.graph.contexts import EpochContext, Runtime
+from feedline.graph.calls import redo_as_needed
+from feedline.graph.contexts import EpochContext, Runtime, TaskContext
 from feedline.graph.failure import BadSampleError, Failure
 from feedline.graph.node import ENDLESS
 from feedline.graph.random_keys import derive
@@ -26,6 +27,7 @@ from feedline.plan.tasks import StepInput
 from feedline.stream.epoch_readers import EpochReaders
 from feedline.stream.lane import Executor, LaneOptions
 from feedline.stream.snapshot_log import SnapshotLog, require_mark
+from feedline.workers.job import TaskResources
 
 
 class Split:
@@ -229,6 +231,8 @@ class WholeSteps:
     ) -> None:
         self._plan = plan
         self._number = number
+        self._runtime = runtime
+        self._balance = plan.batch.balance if plan.batch and plan.world_size > 1 else None
         self._readers_for = partial(EpochReaders, runtime=runtime, executor=executor, lanes=lanes)
         self._splits: list[Split] = []
         # By shard: the readers that are looking for its filler, and what they have found.
@@ -253,6 +257,8 @@ class WholeSteps:
             return self._ending
         try:
             found = next(self._ranges, None)
+            if self._balance and isinstance(found, StepRange):
+                found = self._balanced(found)
         except Exception as error:  # it is for after the steps before it, which may be read ahead
             return self._end(error.failure if isinstance(error, BadSampleError) else error)
         if found is None:
@@ -268,6 +274,16 @@ class WholeSteps:
         for readers, _ in self._searches.values():
             readers.close()
         self._ranges, self._splits, self._searches, self._fillers = iter(()), [], {}, {}
+
+    def _balanced(self, step: StepRange) -> StepRange:
+        """Done here once, for all the ranks that will cut their shares from this step."""
+        plan, balance, samples = self._plan, self._balance, step.samples
+        assert plan.batch and balance and samples and samples.rows
+        context = TaskContext(self._splits[0].readers.epoch, self._runtime, TaskResources())
+        with self._runtime.rngs.preserved():
+            costs = redo_as_needed(partial(balance.costs, context, samples.rows))
+        order = plan.batch.balanced(context.epoch, costs, plan.world_size)
+        return step._replace(samples=samples._replace(rows=samples.rows.select(order)))
 
     def _rank_ranges(self, position: EpochPosition) -> Ranges:
         plan = self._plan

@@ -630,6 +630,18 @@ class Builder:
 
         return case.then(pipe.map(lambda row: row["tokens"].tolist()), step)
 
+    def op_pack_samples(self, case):
+        length, room = self.number(4, 9), self.number(1, 12)
+
+        def size(x):
+            return 1 + digest(x) % 4
+
+        def step(xs):
+            rows = best_fit([[x] * size(x) for x in xs], length, room)
+            return [[piece[0] for piece in row] for row in rows]
+
+        return case.then(case.pipe.pack_samples(size, length, buffer_size=room), step)
+
     def op_interleave(self, case):
         lengths = self.number(1, 4), self.number(1, 3)
         pipe = case.pipe.interleave(spread, *lengths)

@@ -1,8 +1,9 @@
-"""`pack(split=False)`: filling rows with whole documents."""
+"""Best fit, and `pack(split=False)`, which fills rows with whole documents by it."""
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from feedline.graph.node import Node
 from feedline.graph.reader import Item, copied
 from feedline.graph.sequence import Planned, SequenceState, Stream
 from feedline.graph.snapshot import Addresses
-from feedline.ops.packing.documents import ByField, length_of
+from feedline.ops.packing.documents import ByField, Document, length_of
 from feedline.ops.packing.pack import Pack, are_alike
 
 # Trying more costs time, and uses up the small sizes that later rows need.
@@ -82,7 +83,61 @@ def fill_rows(sizes: Sequence[int], length: int, urgent: int) -> list[list[int]]
 _FULL_ENOUGH_PERCENT, _KEPT_DIVISOR = 99, 4
 
 # A document, after the size of its last piece: all of it, if it fits a row.
-_Held = tuple[int, Item]
+Held = tuple[int, Item]
+
+
+class Rounds(NamedTuple):
+    """Fills a buffer and divides it among rows of `length`, again and again.
+
+    A buffer that is topped up after each row packs worse: the sizes in demand leave as they come.
+    """
+
+    length: int
+    buffer_size: int
+
+    def stream(
+        self,
+        state: SequenceState,
+        size_of: Callable[[Any], int],
+        put_out: Callable[[deque[Held]], Stream],
+    ) -> Stream:
+        """`put_out` takes rows off the front of those that leave. A size of 0 is passed over."""
+        held = yield state.restore()
+        held = [(size_of(item.value), item) for item in held]
+        count, source = len(held) - state.counters.get("kept", 0), state.input()
+        leaving, buffer = deque(held[:count]), held[count:]
+        del held
+        state.holds(lambda: (document for _, document in chain(leaving, buffer)))
+        while True:
+            while leaving:
+                yield from put_out(leaving)
+            kept = len(buffer)
+            while len(buffer) < self.buffer_size and (item := (yield source)):
+                if size := size_of(item.value):
+                    buffer.append((size, copied(item)))
+            if not buffer:
+                return
+            leaving, buffer = self._arrange(buffer, kept)
+            state.counters["kept"] = len(buffer)
+
+    def _arrange(self, buffer: list[Held], kept: int) -> tuple[deque[Held], list[Held]]:
+        """The documents that leave, row after row, and those that stay.
+
+        The first `kept` have stayed once, and leave now.
+        """
+        sizes = [size for size, _ in buffer]
+        rows = fill_rows(sizes, self.length, kept)
+        places = len(buffer) // _KEPT_DIVISOR if len(buffer) == self.buffer_size else 0
+        leaving, staying = [], list[int]()
+        for filled, row in sorted((sum([sizes[n] for n in row]), row) for row in rows):
+            is_poor = 100 * filled < _FULL_ENOUGH_PERCENT * self.length
+            if is_poor and min(row) >= kept and len(staying) + len(row) <= places:
+                staying += row
+            else:
+                leaving.append(row)
+        # By their first documents' arrival, so that a shuffled input doesn't leave sorted by size.
+        order = chain.from_iterable(sorted(leaving))
+        return deque(buffer[n] for n in order), [buffer[n] for n in sorted(staying)]
 
 
 class _Row(NamedTuple):
@@ -96,7 +151,6 @@ class _Row(NamedTuple):
 class BestFit(Pack):
     """Divides a buffer of documents among rows. Any row may be padded, so none is dropped.
 
-    A buffer that is topped up after each row packs worse: the sizes in demand leave as they come.
     Of a document longer than a row, only the end is packed; full rows of the rest go before it.
     """
 
@@ -110,44 +164,14 @@ class BestFit(Pack):
         return super().order_arguments() | {"split": False, "buffer_size": self._buffer_size}
 
     def stream(self, state: SequenceState) -> Stream:
-        held = yield state.restore()
-        held = [((length_of(item.value) - 1) % self._length + 1, item) for item in held]
-        count, source = len(held) - state.counters.get("kept", 0), state.input()
-        leaving, buffer = deque(held[:count]), held[count:]
-        del held
-        state.holds(lambda: (document for _, document in chain(leaving, buffer)))
-        while True:
-            while leaving:
-                yield from self._next_rows(state, leaving)
-            kept = len(buffer)
-            while len(buffer) < self._buffer_size and (item := (yield source)):
-                if size := length_of(item.value):
-                    buffer.append(((size - 1) % self._length + 1, copied(item)))
-            if not buffer:
-                return
-            leaving, buffer = self._arrange(buffer, kept)
-            state.counters["kept"] = len(buffer)
+        rounds = Rounds(self._length, self._buffer_size)
+        return rounds.stream(state, self._size_of_end, partial(self._next_rows, state))
 
-    def _arrange(self, buffer: list[_Held], kept: int) -> tuple[deque[_Held], list[_Held]]:
-        """The documents that leave, row after row, and those that stay.
+    def _size_of_end(self, document: Document) -> int:
+        size = length_of(document)
+        return size and (size - 1) % self._length + 1
 
-        The first `kept` have stayed once, and leave now.
-        """
-        sizes = [size for size, _ in buffer]
-        rows = fill_rows(sizes, self._length, kept)
-        places = len(buffer) // _KEPT_DIVISOR if len(buffer) == self._buffer_size else 0
-        leaving, staying = [], list[int]()
-        for filled, row in sorted((sum([sizes[n] for n in row]), row) for row in rows):
-            is_poor = 100 * filled < _FULL_ENOUGH_PERCENT * self._length
-            if is_poor and min(row) >= kept and len(staying) + len(row) <= places:
-                staying += row
-            else:
-                leaving.append(row)
-        # By their first documents' arrival, so that a shuffled input doesn't leave sorted by size.
-        order = chain.from_iterable(sorted(leaving))
-        return deque(buffer[n] for n in order), [buffer[n] for n in sorted(staying)]
-
-    def _next_rows(self, state: SequenceState, leaving: deque[_Held]) -> Stream:
+    def _next_rows(self, state: SequenceState, leaving: deque[Held]) -> Stream:
         """Put out some of the rows of the documents that leave."""
         done = state.counters.get("cut", 0)
         rows = list(islice(self._rows_of(leaving), done, done + max(done, _ROWS_AT_ONCE)))
@@ -171,7 +195,7 @@ class BestFit(Pack):
         bounds, starts = offsets_of(list(map(len, origins))), np.array([row.start for row in rows])
         yield Planned(state.assembled_run(made, addresses, bounds[:-1], bounds[1:], starts), settle)
 
-    def _rows_of(self, leaving: deque[_Held]) -> Iterator[_Row]:
+    def _rows_of(self, leaving: deque[Held]) -> Iterator[_Row]:
         """Each row of as many documents as fit, after the full rows that are cut from them."""
         row, room, cut, start = list[Item](), self._length, 0, 0
         for size, document in leaving:
