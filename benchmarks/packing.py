@@ -1,4 +1,4 @@
-"""How full the rows of `pack(split=False)` are, beside those of TRL's best fit."""
+"""How full packed rows are, beside those of TRL's best fit, and how even `balance` makes ranks."""
 
 import time
 from collections.abc import Callable
@@ -12,6 +12,12 @@ from benchmarks.agreement import Disagreement
 from benchmarks.ranks.benchmark import Benchmark, Figure, Setup, ratios
 
 _DOCUMENTS, _WINDOW, _SHORTEST = 20_000, 1000, 10
+
+_SAMPLE_ROW, _IMAGE_TOKENS = 2048, 256
+_RANKS, _ROWS_A_RANK, _LONG_ROW, _STEPS = 64, 4, 32_768, 8
+# A 7B model's operations for a token, and for the square of a document's length under causal
+# attention, with 32 layers that are 4,096 wide.
+_A_TOKEN, _A_SQUARE = 6 * 7e9, 6 * 32 * 4096
 
 
 class _Chats(NamedTuple):
@@ -59,6 +65,54 @@ def _trl(pack_dataset: Any, table: Any, length: int) -> list[int]:
     return [sum(sizes) for sizes in rows.data["seq_lengths"].to_pylist()]
 
 
+def _samples_with_images(setup: Setup) -> list[Figure]:
+    rng, count = np.random.default_rng(0), setup.scaled(_DOCUMENTS)
+    text = rng.lognormal(np.log(150), 0.9, count).astype(int) + 1
+    images = rng.choice(4, count, p=[0.2, 0.5, 0.2, 0.1])
+    lengths = np.minimum(text + _IMAGE_TOKENS * images, _SAMPLE_ROW)
+    samples = fl.source(lengths.tolist())
+
+    def result(lists: fl.Pipe) -> _Result:
+        return _timed(lambda: list(map(sum, lists)), lengths, _SAMPLE_ROW)
+
+    fitted = result(samples.pack_samples(int, _SAMPLE_ROW))
+    similar = result(samples.batch_by_size(int, _SAMPLE_ROW, padded=False))
+    name = f"pack_samples, with images (lists of {_SAMPLE_ROW}): % full"
+    return [
+        Figure(name, [fitted.percent_full], at_least=98),
+        Figure("  batch_by_size's % full", [similar.percent_full]),
+        Figure("  CPU microseconds a sample", [fitted.microseconds_a_document]),
+    ]
+
+
+def _cost(row: dict[str, Any]) -> float:
+    lengths = np.bincount(row["segment_ids"])[1:]
+    return float(_A_TOKEN * lengths.sum() + _A_SQUARE * (lengths**2).sum())
+
+
+def _balance(setup: Setup) -> list[Figure]:
+    count = setup.scaled(_STEPS) * _RANKS * _ROWS_A_RANK
+    # Twice as many documents as fill the rows.
+    lengths = np.random.default_rng(0).lognormal(np.log(1000), 1.5, 22 * count).astype(int)
+    rows = fl.source(lengths).map(partial(np.ones, dtype=np.uint8)).pack(_LONG_ROW).take(count)
+    start = time.process_time()
+    costs = fl.source(list(map(_cost, rows)))  # packed once, and not again for each rank
+    seconds = time.process_time() - start
+
+    def percent_over_mean(balance: Callable[[Any], float] | None) -> float:
+        pipe = costs.batch(_ROWS_A_RANK, balance=balance)
+        ranks = (fl.Loader(pipe, workers=0, rank=n, world_size=_RANKS) for n in range(_RANKS))
+        sums = np.array([list(map(sum, loader)) for loader in ranks])
+        return float(100 * (sums.max(0).sum() / sums.mean(0).sum() - 1))
+
+    name = f"balance, {_RANKS} ranks with {_ROWS_A_RANK} rows of {_LONG_ROW}: slowest, % over mean"
+    return [
+        Figure(name, [percent_over_mean(float)], at_most=3),
+        Figure("  Without balance", [percent_over_mean(None)]),
+        Figure("  CPU microseconds to pack a row and take its cost", [1e6 * seconds / count]),
+    ]
+
+
 def _measure(setup: Setup) -> list[Figure]:
     import datasets
     from trl.data_utils import pack_dataset
@@ -83,7 +137,7 @@ def _measure(setup: Setup) -> list[Figure]:
             Figure("  CPU microseconds a document", our_cpu),
             Figure("  TRL's CPU microseconds a document, within Arrow", their_cpu),
         ]
-    return figures
+    return [*figures, *_samples_with_images(setup), *_balance(setup)]
 
 
 PACKING = Benchmark(

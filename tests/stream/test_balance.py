@@ -11,6 +11,7 @@ from rank_steps import ranks_of, samples_in, steps_of
 from support import epoch_of, through_json
 
 import feedline as fl
+from feedline.batchify import Packed
 
 FORMS = {
     "indexed": lambda pipe: pipe,
@@ -76,6 +77,24 @@ def test_a_state_loads_on_another_world_size(form, first, second):
     steps_of(stopped := ranks_of(before, first), 7)
     resumed = steps_of(ranks_of(after, second, through_json(stopped[0])))
     assert resumed == steps_of(ranks_of(after, second))[7:]
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_rows_of_pack_are_dealt_whole(split):
+    def attention(row):
+        return (np.bincount(row["segment_ids"])[1:] ** 2).sum()
+
+    def steps(balance):
+        rows = fl.source([[n] * (1 + n * 7 % 16) for n in range(99)]).pack(16, split=split)
+        ranks = ranks_of(rows.batch(3, balance=balance).collate(Packed()), 3)
+        return [
+            [np.hstack([each["labels"], each["position_ids"]]).tolist() for each in step]
+            for step in zip(*ranks, strict=True)
+        ]
+
+    for even, plain in zip(dealt := steps(attention), written := steps(None), strict=True):
+        assert sorted(itertools.chain(*even)) == sorted(itertools.chain(*plain))
+    assert dealt != written
 
 
 @in_each_form
