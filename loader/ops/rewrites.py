@@ -20,6 +20,7 @@ from feedline.ops.iterables import IterableSource
 from feedline.ops.map_each import MapEach
 from feedline.ops.maps import Fork
 from feedline.ops.packing.pack import Pack
+from feedline.ops.packing.samples import PackSamples
 from feedline.ops.sampling import Sample, Shuffle
 from feedline.ops.sharding import BlockReader, ShardingFilter, dealt_within_mixtures
 from feedline.ops.size_batches import Buckets, SizeBatches
@@ -121,6 +122,8 @@ def _regroups(node: Node, is_unbatched: bool) -> bool:
     """
     if isinstance(node, Batch):
         return is_unbatched
+    if isinstance(node, PackSamples):
+        return True
     return isinstance(node, Buckets | Expansion | Interleave | Merge | Pack | Shuffle | SizeBatches)
 
 
