@@ -13,6 +13,7 @@ import numpy as np
 from feedline.columns.kinds import Ragged, joined, offsets_of
 from feedline.lazy import require
 from feedline.text.definitions import Definition
+from feedline.text.exactness import is_exact_on
 
 Encoder = Callable[[list[str]], Ragged]
 
@@ -29,7 +30,8 @@ def encoder_of(definition: Definition, add_special_tokens: bool) -> Encoder:
 
     def encode(texts: list[str]) -> Ragged:
         with _passing_over_failure():
-            return fast(texts)
+            if is_exact_on(texts):
+                return fast(texts)
         # It refuses a byte that the vocabulary lacks, for example, which tokenizers leaves out.
         if len(texts) < 2:
             return _by_tokenizers(definition, add_special_tokens)(texts)

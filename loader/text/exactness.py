@@ -1,8 +1,7 @@
 """Which tokenizers fastokens may stand in for.
 
 tests/text/test_exactness.py compares it with tokenizers on each kind that is named here. Other
-kinds are left to tokenizers: fastokens is known to differ on o200k's pattern, and on some added
-tokens.
+kinds are left to tokenizers: fastokens is known to differ on some added tokens, for example.
 """
 
 from typing import Any, NamedTuple
@@ -61,6 +60,11 @@ def trial_of(fields: dict[str, Any], content: bytes) -> Trial | None:
     encode = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode
     ids = ([encode(text, add_special_tokens=adds).ids for text in texts] for adds in (False, True))
     return Trial(kind, texts, tuple(ids))
+
+
+def is_exact_on(texts: list[str]) -> bool:
+    """A pattern's case-blind `'s` also matches a long s in tokenizers, but not in fastokens."""
+    return not any("\u017f" in text and "'\u017f" in text for text in texts)
 
 
 def kind_of(fields: dict[str, Any]) -> str | None:
