@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import unicodedata
 
@@ -22,7 +21,7 @@ NAMES = [
     "FacebookAI/xlm-roberta-base",
     "google-bert/bert-base-uncased",
 ]
-TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json"]
+TOKENIZER_FILES = "config.json tokenizer.json tokenizer_config.json"
 # Runs of one character have equally good splits, between which a score's last bit decides.
 RUNS = [f"{word} {c * n}" for word in ("", "x") for c in "-.=*_0a!w" for n in range(2, 24)]
 
@@ -34,16 +33,17 @@ def fresh_encoders():
     encoders.encoder_of.cache_clear()
 
 
-def downloaded(name):
-    """By another process, since this one keeps the Hub's client offline."""
+@pytest.fixture(params=NAMES)
+def name(request, monkeypatch):
+    """That of a tokenizer in the user's own cache, for which other tests have an empty one."""
     from huggingface_hub import constants, try_to_load_from_cache
 
-    if not isinstance(try_to_load_from_cache(name, "tokenizer.json"), str):
-        call = f"snapshot_download({name!r}, allow_patterns={TOKENIZER_FILES})"
-        script = f"from huggingface_hub import snapshot_download; {call}"
-        online = os.environ | {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": constants.HF_HUB_CACHE}
-        subprocess.run([sys.executable, "-c", script], env=online, check=True)
-    return name
+    home = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", os.environ.get("HF_HUB_CACHE", f"{home}/hub"))
+    if not isinstance(try_to_load_from_cache(request.param, "tokenizer.json"), str):
+        remedy = f"Run `hf download {request.param} {TOKENIZER_FILES}`."
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(remedy)
+    return request.param
 
 
 def ids_by(function, texts):
@@ -58,11 +58,10 @@ def assert_exact(tokenizer, texts, is_fast):
     assert [text for text, a, b in zip(texts, found, due, strict=True) if a != b] == []
 
 
-@pytest.mark.parametrize("name", NAMES)
 def test_the_ids_are_those_of_transformers(name):
     from transformers import AutoTokenizer
 
-    reference = AutoTokenizer.from_pretrained(downloaded(name))
+    reference = AutoTokenizer.from_pretrained(name)
     texts = awkward_texts(1000, reference.all_special_tokens[:8]) + RUNS
     # Reading it by name again would take seconds, and only SmolLM2's is rebuilt differently.
     function = Tokenize(name if "Smol" in name else reference)
