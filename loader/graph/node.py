@@ -166,6 +166,10 @@ class Node(ABC):
         """If it gives origins: the file of the sample with this code, and its row there."""
         return None, index
 
+    def origins_at(self, index: int, detail: int) -> Sequence[tuple[str | None, str | None, int]]:
+        """The same with a mix's input first. A saved element may have one, or join samples."""
+        return [(None, *self.origin_at(index, detail))]
+
     def describe(self, index: int, detail: int) -> tuple[str, str]:
         """If it gives origins: what a message calls that sample, and its file or key if known."""
         return f"sample {index}", ""

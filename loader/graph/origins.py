@@ -87,6 +87,10 @@ class Origin(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
+# An origin's input and file.
+Place = tuple[str | None, str | None]
+
+
 class OriginCodes:
     """Gives each sample of one graph an integer, its code, and reads such codes.
 
@@ -153,9 +157,26 @@ class OriginCodes:
     def origins(self, origin: OriginCode) -> list[Origin]:
         """Those of all samples in an element. It may read files, to count their rows."""
         return [
-            Origin(name, *node.origin_at(index, detail))
+            Origin(f"{name}/{inner}" if name and inner else name or inner, path, row)
             for node, name, index, detail in self._traced(codes_in(origin))
+            for inner, path, row in node.origins_at(index, detail)
         ]
+
+    def resolved(
+        self, origins: Origins, places: dict[Place, int]
+    ) -> tuple[Indices, NDArray[np.int32], Indices]:
+        """How many origins each element has, and for each origin its place's number and its row.
+
+        New places are added to `places`.
+        """
+        by_row = list(map(self.origins, origins.tolist()))
+        found = [origin for row in by_row for origin in row]
+        numbers = [places.setdefault(origin[:2], len(places)) for origin in found]
+        return (
+            np.array(list(map(len, by_row)), np.int64),
+            np.array(numbers, np.int32),
+            np.array([origin.index for origin in found], np.int64),
+        )
 
     def describe(self, origin: OriginCode) -> tuple[str, str]:
         """What a message calls the element's first sample, and that sample's file or key."""

@@ -65,6 +65,8 @@ class FileList(NamedTuple):
     sizes: Sequence[int | None] = ()
     # They bring its `storage_options` to the workers. No state knows of them.
     carriers: tuple[Any, ...] = ()
+    # Of each file's content, where the format keeps them.
+    checksums: Sequence[int] = ()
 
 
 class FromFiles(ABC):

@@ -196,7 +196,9 @@ def _of_files(files: FileList, count: int) -> str:
     folder = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
     words = f"{count} {_hash_of(path[folder:] for path in paths)}"
     sizes = files.sizes[:count]
-    return f"{words} {_hash_of(sizes)}" if sizes and None not in sizes else words
+    if not sizes or None in sizes:
+        return words
+    return f"{words} {_hash_of([*sizes, *files.checksums[:count]])}"
 
 
 def _spread(count: int, most: int) -> Sequence[int]:

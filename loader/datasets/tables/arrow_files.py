@@ -11,6 +11,9 @@ from typing import NamedTuple
 from feedline.columns.kinds import Table
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import Recent, checked_columns
+from feedline.datasets.saved.layout import DESCRIPTION
+from feedline.datasets.saved.manifest import MANIFEST, read_manifest
+from feedline.datasets.saved.source import SavedSource
 from feedline.datasets.tables import arrow_ipc as ipc
 from feedline.datasets.tables.arrow_index import ArrowIndex
 from feedline.datasets.tables.arrow_ipc import Batch, Layout, Part, Span, next_header, survey
@@ -19,6 +22,7 @@ from feedline.datasets.tables.arrow_schemas import CommonSchema
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.failure import BadRow
 from feedline.ops.sources import Source
+from feedline.pipes.pipe import Pipe
 from feedline.storage import files
 
 BLOCK_BYTES = 4 << 20
@@ -30,6 +34,7 @@ class Arrow(BlockRows):
     """A dict for each row of Arrow IPC files or streams, or of a folder from `save_to_disk`.
 
     It has random access if all files are local and uncompressed, and is streamed otherwise.
+    A folder from `pipe.save` gives its elements as they were saved, always with random access.
     """
 
     def __init__(
@@ -40,9 +45,14 @@ class Arrow(BlockRows):
         storage_options: files.StorageOptions = None,
     ) -> None:
         columns = checked_columns("Arrow", columns)
-        matches = _matched(files.as_listed("Arrow", paths, storage_options))
+        listed = files.as_listed("Arrow", paths, storage_options)
+        if saved := _saved_source(listed, columns):
+            Pipe.__init__(self, saved)
+            return
+        matches = _matched(listed)
         layouts = files.each(partial(survey, {}), [path for path, _ in matches])
         schemas = [layout.schema for layout in layouts]
+        _refuse_saved_files(layouts)
         damage = [batch.damage for x in layouts for batch in x.batches or () if batch.damage]
         common = CommonSchema("Arrow", matches, schemas, damage, columns)
         reader = _Blocks([layout.part for layout in layouts], common)
@@ -51,6 +61,32 @@ class Arrow(BlockRows):
         else:
             blocks = [block for pair in enumerate(layouts) for block in _blocks(*pair)]
             super().__init__(blocks, reader)
+
+
+def _may_be_folder(path: str) -> bool:
+    return not _URL_OF_FILES.search(path) if files.is_url(path) else os.path.isdir(path)
+
+
+def _saved_source(listed: list[str], columns: list[str] | None) -> SavedSource | None:
+    folder = files.located("Arrow", listed[0]).rstrip("/") if len(listed) == 1 else ""
+    manifest = read_manifest(folder) if _may_be_folder(folder) else None
+    return None if manifest is None else SavedSource(folder, manifest, columns)
+
+
+def _refuse_saved_files(layouts: list[Layout]) -> None:
+    """Without their manifest, nothing tells whether they are all of the data."""
+    for layout in layouts:
+        if layout.schema is not None and DESCRIPTION in (layout.schema.metadata or ()):
+            folder = layout.part.path.rpartition("/")[0]
+            if files.exists(f"{folder}/{MANIFEST}"):
+                raise DataError(
+                    f"{files.shown(folder)} was written by save, and is opened as a whole. Pass "
+                    "only that folder, and join several such sources with concat or mix."
+                )
+            raise DataError(
+                f"{files.shown(folder)} is an unfinished save, since it has no {MANIFEST}. Call "
+                "save again, which goes on where it was, or copy the rest of the folder."
+            )
 
 
 def _matched(listed: list[str]) -> list[tuple[str, str]]:
@@ -62,7 +98,7 @@ def _matched(listed: list[str]) -> list[tuple[str, str]]:
 def _saved_files(path: str) -> list[str]:
     """The files of a folder from Hugging Face's `save_to_disk`, if it is one, in its own order."""
     folder = path.rstrip("/")
-    if _URL_OF_FILES.search(folder) if files.is_url(folder) else not os.path.isdir(folder):
+    if not _may_be_folder(folder):
         return []
     state, splits = f"{folder}/state.json", f"{folder}/dataset_dict.json"
     try:

@@ -11,8 +11,8 @@ import numpy as np
 
 from feedline.columns.kinds import Array, joined, offsets_of
 from feedline.datasets.file_sources import Recent, file_list
+from feedline.datasets.tables import addresses, arrow_rows
 from feedline.datasets.tables import arrow_ipc as ipc
-from feedline.datasets.tables import arrow_rows
 from feedline.datasets.tables.arrow_ipc import Layout, Part, Span
 from feedline.datasets.tables.arrow_schemas import CommonSchema
 from feedline.errors import ArgumentError, DataError
@@ -27,8 +27,6 @@ _Open = Callable[[int], tuple[Any, range]]
 _BATCHES_KEPT, _FILES_KEPT = 4096, 16_384
 # Up to this many runs of adjacent rows are quicker to slice than to gather.
 _FEW_RUNS = 32
-# Addresses count from here, since an array can't begin at the null pointer.
-_BASE, _ALL_MEMORY = 8, 1 << 59
 
 
 class ArrowIndex(Stacked, FromFiles):
@@ -164,7 +162,7 @@ class TableRows(Stacked, InMemory):
         batches = self._table.to_batches()
         self._firsts = offsets_of([len(batch) for batch in batches])
         self._columns = tuple(map(_Cells, self._table.columns, self._table.schema))
-        everywhere = range(_BASE, _ALL_MEMORY)  # the table keeps all of its memory
+        everywhere = addresses.EVERYWHERE  # the table keeps all of its memory
         self._reader = _RecordBatches(lambda n: (batches[n], everywhere), len(batches))
 
     def __len__(self) -> int:
@@ -318,15 +316,15 @@ class _FlatColumn:
                 return False
             first = first * (self._list_size or 0) + items.offset
         if column.null_count:
-            if not (valid := _address(buffers[0], 1, lasting)):
+            if not (valid := addresses.of_buffer(buffers[0], 1, lasting)):
                 return False
             self._valid[number], self._has_nulls = valid + row, True
         if self._has_offsets:
-            if not (offsets := _address(buffers[1], self._offset_bits, lasting)):
+            if not (offsets := addresses.of_buffer(buffers[1], self._offset_bits, lasting)):
                 return False
             self._offsets[number] = offsets + row
             self._counts[number] = len(items) if self._is_list else len(values or b"")
-        if address := _address(values, self._bits, lasting):
+        if address := addresses.of_buffer(values, self._bits, lasting):
             self._values[number] = address + first
         return bool(address)
 
@@ -339,11 +337,13 @@ class _FlatColumn:
         if self._has_nulls:
             valid, is_valid = self._valid.take(batches), np.ones(len(rows), np.uint8)
             if (has_bitmap := valid > 0).any():
-                is_valid[has_bitmap] = _at((valid + rows)[has_bitmap], 1)
+                is_valid[has_bitmap] = addresses.integers_at((valid + rows)[has_bitmap], 1)
             buffers = [_bitmap(is_valid)]
         if self._has_offsets:
             at = self._offsets.take(batches) + rows
-            starts, stops = _at(np.stack([at, at + 1]), self._offset_bits).astype(np.int64)
+            starts, stops = addresses.integers_at(np.stack([at, at + 1]), self._offset_bits).astype(
+                np.int64
+            )
             if ((starts < 0) | (stops < starts) | (stops > self._counts.take(batches))).any():
                 raise ValueError("a row's offsets lie outside its record batch")
             data = _runs(values + starts, stops - starts, self._bits // 8)
@@ -353,7 +353,9 @@ class _FlatColumn:
             data = _runs(values + rows * size, np.full(len(rows), size), self._bits // 8)
         else:
             values += rows
-            data = (_bitmap if self._bits == 1 else pa.py_buffer)(_at(values, self._bits))
+            data = (_bitmap if self._bits == 1 else pa.py_buffer)(
+                addresses.integers_at(values, self._bits)
+            )
         if self._is_list:
             count = len(data) * 8 // self._bits
             children = [pa.Array.from_buffers(self._kind.value_type, count, [None, data])]
@@ -362,37 +364,10 @@ class _FlatColumn:
         return pa.Array.from_buffers(self._kind, len(rows), buffers, children=children)
 
 
-def _address(buffer: Any, bits: int, lasting: range) -> int:
-    """In units of `bits`. It is 0 unless the buffer is aligned and its memory will last."""
-    address: int = 0 if buffer is None else buffer.address
-    return (address - _BASE) * 8 // bits if address in lasting and not address * 8 % bits else 0
-
-
-def _at(addresses: Array, bits: int) -> Array:
-    """The integers of so many bits at these addresses, which are in that unit."""
-    if bits == 1:
-        return np.asarray((_at(addresses >> 3, 8) >> (addresses & 7)) & 1)
-    # Most of this isn't mapped. So the array gets no name, lest a debugger try to show it.
-    memory = arrow_rows.arrow().foreign_buffer(_BASE, _ALL_MEMORY)
-    return np.frombuffer(memory, f"i{bits // 8}").take(addresses, mode="clip")
-
-
-def _runs(addresses: Array, lengths: Array, size: int) -> Any:
+def _runs(starts: Array, lengths: Array, size: int) -> Any:
     """A buffer with so many items of `size` bytes from each address, which is in that unit."""
-    arrow_rows.check_row_size(total := int(lengths.sum()) * size)
-    pa, make = arrow_rows.arrow(), arrow_rows.arrow().Array.from_buffers
-    if not total:
-        return pa.py_buffer(b"")
-    # Flattening views of all memory copies each run in C.
-    memory = [None, pa.foreign_buffer(_BASE, _ALL_MEMORY)]
-    views = [None, pa.py_buffer(addresses * size), pa.py_buffer(lengths * size)]
-    kind = pa.large_list_view(pa.uint8())
-    flat = make(
-        kind, len(lengths), views, children=[make(pa.uint8(), _ALL_MEMORY, memory)]
-    ).flatten()
-    # Runs that are all adjacent come back as a slice of the memory itself.
-    data = flat.buffers()[1]
-    return data if data.is_mutable else pa.py_buffer(bytearray(data.slice(flat.offset, total)))
+    arrow_rows.check_row_size(int(lengths.sum()) * size)
+    return addresses.copied_runs(starts * size, lengths * size)
 
 
 def _bitmap(bits: Array) -> Any:

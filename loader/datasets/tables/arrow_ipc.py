@@ -136,6 +136,12 @@ def read_header(read: Callable[[int], Bytes]) -> Header | None:
     return Header(prefix + data, kind, body_size, rows, buffers, dictionary, is_delta)
 
 
+def buffers_of(header: Header) -> list[Span]:
+    """Where a record batch's buffers lie within its body."""
+    start = 8 if header.data.startswith(_CONTINUATION) else 4
+    return list(map(Span._make, _Table(header.data[start:]).table(2).structs(2, "<qq")))
+
+
 def _read_footer(footer: bytes) -> Footer:
     table = _Table(footer)
     dictionaries, batches = (

@@ -1,0 +1,94 @@
+"""Reading runs of bytes from the buffers of many saved files at once.
+
+Local files are mapped, and one call copies from any number of them. Remote ones are read by ranges.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline.columns.kinds import Array
+from feedline.datasets.saved.layout import Buffer, check_size, not_as_saved, read_layout
+from feedline.datasets.saved.manifest import Entry
+from feedline.datasets.saved.structure import Structure
+from feedline.datasets.tables import addresses
+from feedline.datasets.tables.arrow_rows import arrow
+from feedline.graph.random_keys import Indices
+from feedline.storage import files
+
+# A shuffled read of a large folder touches about a file a row, and a check costs more than a row.
+_MOST_CHECKED_A_READ = 64
+_MOST_NONES = 1 << 27
+
+
+class OpenFiles:
+    """The files that a process has read from. They hold no descriptor, and are dropped together."""
+
+    def __init__(self, folder: str, entries: Sequence[Entry], structure: Structure) -> None:
+        self._folder, self._entries, self._structure = folder, entries, structure
+        self._is_local = not files.is_url(folder)
+        # No list is longer, since each item takes a bit or more, unless all are None.
+        self.most_items = max([_MOST_NONES, *(8 * entry.bytes for entry in entries)])
+        self.paths: dict[int, str] = {}
+        self._mappings: dict[int, Any] = {}
+        self._is_open = np.zeros(len(entries), bool)
+        self._reads, self._checked_at = 0, np.zeros(len(entries), np.int64)
+        # For each file, a buffer's address in memory or offset in the remote file, and its size.
+        by_file = partial(np.zeros, len(entries), np.int64)
+        self._starts = defaultdict[Buffer, Indices](by_file)
+        self._sizes = defaultdict[Buffer, Indices](by_file)
+
+    def prepare(self, numbers: Indices) -> None:
+        """Opens these files, or checks that they are unchanged. One thread may do so at a time."""
+        touched = np.unique(numbers)
+        known, new = touched[self._is_open[touched]], touched[~self._is_open[touched]].tolist()
+        if self._is_local:
+            self._reads += 1
+            due = known[self._checked_at[known].argsort()[:_MOST_CHECKED_A_READ]]
+            for number in due.tolist():
+                files.check_mapped(self.paths[number])
+            self._checked_at[due] = self._reads
+        paths = {f"{self._folder}/{self._entries[number].name}": number for number in new}
+        opened = files.each(lambda path: self._open(paths[path], path), list(paths))
+        for number, (base, buffers) in zip(paths.values(), opened, strict=True):
+            for name, (offset, size) in buffers.items():
+                self._starts[name][number], self._sizes[name][number] = base + offset, size
+            self._is_open[number] = True
+
+    def _open(self, number: int, path: str) -> tuple[int, dict[Buffer, Any]]:
+        entry = self._entries[number]
+        if not files.exists(path):
+            check_size(path, entry, None)
+        check_size(path, entry, files.size_of(path := files.pinned(path)))
+        base = 0
+        if self._is_local:
+            with files.retried(path, lambda: arrow().memory_map(str(path))) as file:
+                memory = file.read_buffer()
+            check_size(path, entry, len(memory))
+            self._mappings[number], base = memory, addresses.of_bytes(memory)
+        buffers = read_layout(path, entry, self._structure).buffers
+        self.paths[number] = path
+        return base, buffers
+
+    def sizes(self, buffer: Buffer, numbers: Indices) -> Indices:
+        return self._sizes[buffer].take(numbers)
+
+    def runs(
+        self, buffer: Buffer, dtype: Any, numbers: Indices, starts: Indices, counts: Indices | int
+    ) -> Array:
+        """A new array with so many items from each start, in the file whose number is beside it."""
+        size = np.dtype(dtype).itemsize
+        room = self.sizes(buffer, numbers) // size
+        if (is_outside := (starts < 0) | (counts < 0) | (counts > room - starts)).any():
+            path = self.paths[int(numbers[is_outside.argmax()])]
+            raise not_as_saved(path, "is damaged (a row lies outside its column)")
+        firsts = self._starts[buffer].take(numbers) + starts * size
+        lengths = np.broadcast_to(counts, starts.shape) * size
+        if self._is_local:
+            return np.frombuffer(addresses.copied_runs(firsts, lengths), dtype)
+        wanted = zip(numbers.tolist(), firsts.tolist(), lengths.tolist(), strict=True)
+        ranges = [(self.paths[n], first, first + length) for n, first, length in wanted if length]
+        return np.frombuffer(bytearray().join(files.read_exactly(ranges)), dtype)
