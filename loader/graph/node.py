@@ -7,8 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from feedline.errors import ArgumentError
-from feedline.graph.origins import BatchOrigin, OriginCode, Origins, as_origins, codes_in
+from feedline.graph.origins import BatchOrigin, OriginCode, Origins, Resolved, as_origins, codes_in
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
 
@@ -166,9 +168,16 @@ class Node(ABC):
         """If it gives origins: the file of the sample with this code, and its row there."""
         return None, index
 
-    def origins_at(self, index: int, detail: int) -> Sequence[tuple[str | None, str | None, int]]:
-        """The same with a mix's input first. A saved element may have one, or join samples."""
-        return [(None, *self.origin_at(index, detail))]
+    def origins_at(self, index: list[int], details: list[int]) -> Resolved:
+        """Those of many samples. A source of saved elements gives their earlier ones instead."""
+        paths, rows = zip(*map(self.origin_at, index, details), strict=True)
+        numbers = {path: number for number, path in enumerate(dict.fromkeys(paths))}
+        return Resolved(
+            [(None, path) for path in numbers],
+            np.arange(len(rows)),
+            np.array(list(map(numbers.__getitem__, paths))),
+            np.array(rows),
+        )
 
     def describe(self, index: int, detail: int) -> tuple[str, str]:
         """If it gives origins: what a message calls that sample, and its file or key if known."""

@@ -1,7 +1,7 @@
 """Origins as users see them, and as they travel: integers, and batches and lists of those."""
 
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -91,6 +91,15 @@ class Origin(NamedTuple):
 Place = tuple[str | None, str | None]
 
 
+class Resolved(NamedTuple):
+    """Many origins. Each has its element's number, which ascend, its place's number and its row."""
+
+    places: list[Place]
+    owners: Indices
+    numbers: Indices
+    rows: Indices
+
+
 class OriginCodes:
     """Gives each sample of one graph an integer, its code, and reads such codes.
 
@@ -156,45 +165,51 @@ class OriginCodes:
 
     def origins(self, origin: OriginCode) -> list[Origin]:
         """Those of all samples in an element. It may read files, to count their rows."""
-        return [
-            Origin(f"{name}/{inner}" if name and inner else name or inner, path, row)
-            for node, name, index, detail in self._traced(codes_in(origin))
-            for inner, path, row in node.origins_at(index, detail)
-        ]
+        return self.by_row(as_origins([origin]))[0]
 
-    def resolved(
-        self, origins: Origins, places: dict[Place, int]
-    ) -> tuple[Indices, NDArray[np.int32], Indices]:
-        """How many origins each element has, and for each origin its place's number and its row.
-
-        New places are added to `places`.
-        """
-        by_row = list(map(self.origins, origins.tolist()))
-        found = [origin for row in by_row for origin in row]
-        numbers = [places.setdefault(origin[:2], len(places)) for origin in found]
-        return (
-            np.array(list(map(len, by_row)), np.int64),
-            np.array(numbers, np.int32),
-            np.array([origin.index for origin in found], np.int64),
-        )
+    def resolved(self, origins: Origins) -> Resolved:
+        """Those of all samples in these elements."""
+        owners, codes = np.arange(len(origins)), origins
+        if origins.dtype.hasobject or origins.ndim > 1:
+            lists = list(map(codes_in, origins.tolist()))
+            owners = owners.repeat(list(map(len, lists)))
+            codes = as_origins([code for each in lists for code in each])
+        if self._span >= _INT64_END:
+            codes = codes.astype(object)
+        sources = codes % self._span // self._stride
+        places: list[Place] = []
+        parts = [np.empty((3, 0), np.int64)]
+        for source in set(sources.tolist()) - {len(self._sources)}:
+            (at,), name = (sources == source).nonzero(), self._inputs[source]
+            index, details = (codes[at] % self._stride).tolist(), (codes[at] // self._span).tolist()
+            own = self._sources[source].origins_at(index, details)
+            parts.append(np.stack([at[own.owners], own.numbers + len(places), own.rows]))
+            places += [(_within(name, inner), path) for inner, path in own.places]
+        found = np.concatenate(parts, axis=1)
+        samples, numbers, rows = found[:, found[0].argsort(kind="stable")]
+        return Resolved(places, owners[samples.astype(np.int64)], numbers, rows)
 
     def describe(self, origin: OriginCode) -> tuple[str, str]:
         """What a message calls the element's first sample, and that sample's file or key."""
-        for node, name, index, detail in self._traced([first_code(origin)]):
-            sample, where = node.describe(index, detail)
-            return (sample if name is None else f"{sample} in the input {name!r}"), where
-        return f"sample {self.index(origin)}", ""
-
-    def _traced(self, codes: list[int]) -> "Iterable[tuple[Node, str | None, int, int]]":
-        for code in codes:
-            detail, rest = divmod(code, self._span)
-            if rest < self._untraced:
-                number, index = divmod(rest, self._stride)
-                yield self._sources[number], self._inputs[number], index, detail
+        detail, rest = divmod(first_code(origin), self._span)
+        number, index = divmod(rest, self._stride)
+        if number == len(self._sources):
+            return f"sample {index}", ""
+        (sample, where), name = self._sources[number].describe(index, detail), self._inputs[number]
+        return (sample if name is None else f"{sample} in the input {name!r}"), where
 
     def by_row(self, origins: Any) -> list[list[Origin]]:
         """Those of each row, from an array or what `packed_origins` made of it."""
-        return list(map(self.origins, unpacked_origins(origins).tolist()))
+        found = self.resolved(origins := unpacked_origins(origins))
+        rows: list[list[Origin]] = [[] for _ in range(len(origins))]
+        for owner, number, row in np.stack(found[1:], axis=1).tolist():
+            rows[owner].append(Origin(*found.places[number], row))
+        return rows
+
+
+def _within(name: str | None, inner: str | None) -> str | None:
+    """The name of an input of a mix that was saved, and then mixed again."""
+    return inner if name is None else name if inner is None else f"{name}/{inner}"
 
 
 class Lazy:

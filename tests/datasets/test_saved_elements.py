@@ -5,12 +5,12 @@ from collections import OrderedDict, namedtuple
 import numpy as np
 import pyarrow as pa
 import pytest
+from saved_folders import assert_same, write_elements
 
 import feedline as fl
 from feedline.columns.kinds import Objects, Ragged, Scalars, unstack
 from feedline.datasets import Arrow
 from feedline.errors import AmbiguityError
-from tests.support.saved import assert_same, write_elements
 
 DTYPES = ["bool", "uint8", "uint16", "int32", "uint64", "float16", "float64", "complex64"]
 MAKERS = {

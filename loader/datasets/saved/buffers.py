@@ -5,7 +5,6 @@ Local files are mapped, and one call copies from any number of them. Remote ones
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,9 +36,9 @@ class OpenFiles:
         self._is_open = np.zeros(len(entries), bool)
         self._reads, self._checked_at = 0, np.zeros(len(entries), np.int64)
         # For each file, a buffer's address in memory or offset in the remote file, and its size.
-        by_file = partial(np.zeros, len(entries), np.int64)
-        self._starts = defaultdict[Buffer, Indices](by_file)
-        self._sizes = defaultdict[Buffer, Indices](by_file)
+        zeros = np.zeros(len(entries), np.int64)
+        self._starts = defaultdict[Buffer, Indices](zeros.copy)
+        self._sizes = defaultdict[Buffer, Indices](zeros.copy)
 
     def prepare(self, numbers: Indices) -> None:
         """Opens these files, or checks that they are unchanged. One thread may do so at a time."""
@@ -86,6 +85,9 @@ class OpenFiles:
             path = self.paths[int(numbers[is_outside.argmax()])]
             raise not_as_saved(path, "is damaged (a row lies outside its column)")
         firsts = self._starts[buffer].take(numbers) + starts * size
+        if self._is_local and isinstance(counts, int) and size <= 8:  # far quicker than short runs
+            at = (firsts // size)[:, None] + np.arange(counts)
+            return addresses.integers_at(at.ravel(), 8 * size).view(dtype)
         lengths = np.broadcast_to(counts, starts.shape) * size
         if self._is_local:
             return np.frombuffer(addresses.copied_runs(firsts, lengths), dtype)

@@ -24,12 +24,12 @@ class Selection:
     """Some values of one field: each of `rows`, in the file whose number is beside it."""
 
     def __init__(self, files: OpenFiles, field: Buffer, numbers: Indices, rows: Indices) -> None:
-        self._files, self._field, self._numbers, self._rows = files, field, numbers, rows
+        self._files, self._field, self.numbers, self._rows = files, field, numbers, rows
 
     def columns(self, structure: Structure) -> Any:
         if not len(self._rows) or structure["type"] == "none":
             return Objects([None] * len(self._rows))
-        sizes = self._files.sizes((*self._field, "valid"), self._numbers)
+        sizes = self._files.sizes((*self._field, "valid"), self.numbers)
         if not sizes.any():
             return self._present(structure)
         is_present = sizes == 0
@@ -40,13 +40,13 @@ class Selection:
         return Objects([next(values) if each else None for each in is_present.tolist()])
 
     def _where(self, mask: Array) -> "Selection":
-        return Selection(self._files, self._field, self._numbers[mask], self._rows[mask])
+        return Selection(self._files, self._field, self.numbers[mask], self._rows[mask])
 
     def _child(self, key: Any) -> "Selection":
-        return Selection(self._files, (*self._field, key), self._numbers, self._rows)
+        return Selection(self._files, (*self._field, key), self.numbers, self._rows)
 
     def _runs(self, buffer: str, dtype: Any, starts: Indices, counts: Indices | int) -> Array:
-        return self._files.runs((*self._field, buffer), dtype, self._numbers, starts, counts)
+        return self._files.runs((*self._field, buffer), dtype, self.numbers, starts, counts)
 
     def _bits(self, buffer: str) -> Array:
         octets = self._runs(buffer, np.uint8, self._rows >> 3, 1)
@@ -88,15 +88,20 @@ class Selection:
         numbers = self._bits("values") if is_bool else self._runs("values", dtype, self._rows, 1)
         return numbers if kind == "number" else Scalars(numbers)
 
-    def _lists(self, item: Structure) -> Objects:
+    def items(self) -> tuple["Selection", Indices]:
+        """For lists that aren't None: all of their items, and each list's length."""
         starts, counts = self._extents()
         if counts.min() < 0 or counts.max() > self._files.most_items:
             raise ValueError("a list's length is damaged")
         offsets = offsets_of(counts)
         rows = np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
-        inner = Selection(self._files, (*self._field, None), self._numbers.repeat(counts), rows)
-        items = unstack(inner.columns(item))
-        return Objects([items[start:stop] for start, stop in pairwise(offsets.tolist())])
+        numbers = self.numbers.repeat(counts)
+        return Selection(self._files, (*self._field, None), numbers, rows), counts
+
+    def _lists(self, item: Structure) -> Objects:
+        inner, counts = self.items()
+        items, bounds = unstack(inner.columns(item)), pairwise(offsets_of(counts).tolist())
+        return Objects([items[start:stop] for start, stop in bounds])
 
     def _arrays(self, dtype: str, ndim: int) -> Any:
         if ndim == 1:

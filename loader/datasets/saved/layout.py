@@ -9,7 +9,7 @@ from feedline.datasets.saved.manifest import SAVE_AGAIN, Entry
 from feedline.datasets.saved.structure import Misfit, Structure, check, children, merged
 from feedline.datasets.tables import arrow_ipc as ipc
 from feedline.datasets.tables.arrow_ipc import Span
-from feedline.errors import UnreachableError
+from feedline.errors import AmbiguityError, UnreachableError
 from feedline.storage import files
 
 # The names of columns, and the keys of the schema's metadata.
@@ -36,9 +36,12 @@ class Layout(NamedTuple):
     places: bytes
 
 
-def not_as_saved(path: str, problem: str) -> UnreachableError:
-    """It isn't one sample's fault, so `on_error` leaves nothing out."""
-    return UnreachableError(f"{files.shown(path)} {problem}. {SAVE_AGAIN}")
+class NotAsSaved(UnreachableError, AmbiguityError):
+    """The folder is at fault and no sample, so `on_error` leaves nothing out."""
+
+
+def not_as_saved(path: str, problem: str) -> NotAsSaved:
+    return NotAsSaved(f"{files.shown(path)} {problem}. {SAVE_AGAIN}")
 
 
 def check_size(path: str, entry: Entry, size: int | None) -> None:
@@ -66,7 +69,7 @@ def read_layout(path: str, entry: Entry, structure: Structure) -> Layout:
             raise ValueError("it is no Arrow file with a record batch")
         metadata = ipc.decode_schema(schema.data).metadata
         description = json.loads(metadata[DESCRIPTION])
-        if description["checksum"] == entry.checksum and batch.rows == entry.rows:
+        if int(description["checksum"], 16) == entry.checksum and batch.rows == entry.rows:
             check(own := description["structure"])
             merged(structure, own)
             names = list(_buffers(own, (VALUE,)))[description["flat"] :]

@@ -13,6 +13,8 @@ from feedline.errors import AmbiguityError, DataError, UnreachableError
 from feedline.storage import files
 
 MANIFEST = "feedline.json"
+# In a folder while a save is under way. Its content is the writer's own.
+UNFINISHED = ".unfinished.json"
 FORMAT, VERSION = "feedline.saved", 1
 # Ends the name of a file while it is written. One that a killed writer left can be deleted.
 TEMPORARY = ".tmp"
@@ -52,6 +54,13 @@ def common_structure(entries: Iterable[Entry], known: Structure = NONE) -> Struc
             sample = f"{entry.first_sample}, or the first after it with a value there,"
             raise refusal(sample, misfit) from None
     return known
+
+
+def unfinished(folder: str) -> DataError:
+    return DataError(
+        f"{files.shown(folder)} is an unfinished save, since it has no {MANIFEST}. Call save "
+        "again, which goes on where it was, or copy the rest of the folder."
+    )
 
 
 def refusal(sample: str, misfit: Misfit) -> AmbiguityError:

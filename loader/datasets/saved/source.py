@@ -3,12 +3,11 @@
 import json
 import os
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline.columns.kinds import offsets_of, unstack
+from feedline.columns.kinds import offsets_of
 from feedline.datasets.file_sources import Recent, chosen
 from feedline.datasets.saved.buffers import OpenFiles
 from feedline.datasets.saved.decoding import Selection
@@ -17,7 +16,7 @@ from feedline.datasets.saved.manifest import Manifest
 from feedline.datasets.saved.structure import Structure
 from feedline.datasets.tables.arrow_rows import naming_damage
 from feedline.errors import ArgumentError
-from feedline.graph.origins import Origin
+from feedline.graph.origins import Place, Resolved
 from feedline.graph.random_keys import Indices
 from feedline.ops.sources import FileList, FromFiles, Source, Stacked
 from feedline.storage import files, options
@@ -41,6 +40,7 @@ class SavedRows(Stacked, FromFiles):
             [entry.checksum for entry in self._entries],
         )
         self._process = Recent(_Process, 1)
+        self._places = Recent(SavedRows._read_places, _PLACE_LISTS_KEPT)
         for entry in () if files.is_url(folder) else self._entries:
             path = f"{folder}/{entry.name}"
             check_size(path, entry, _local_size(path))
@@ -49,37 +49,40 @@ class SavedRows(Stacked, FromFiles):
         return int(self._firsts[-1])
 
     def _read_stacked(self, index: Indices) -> Any:
-        return self._read(VALUE, self._wanted, index)
+        # An error is shown only when its row is read alone.
+        with naming_damage(self._locate(int(index[0])) if len(index) == 1 else "", "saved data"):
+            return self._selection(VALUE, index).columns(self._wanted)
 
-    def _read(self, column: str, structure: Structure, index: Indices) -> Any:
+    def _selection(self, column: str, index: Indices) -> Selection:
         numbers = self._firsts.searchsorted(index, "right") - 1
         process = self._process.get()
         with process.lock:
             if process.files is None or len(process.files.paths) > _FILES_KEPT:
                 process.files = OpenFiles(self._folder, self._entries, self._structure)
             (opened := process.files).prepare(numbers)
-        selection = Selection(opened, (column,), numbers, index - self._firsts[numbers])
-        # An error is shown only when its row is read alone.
-        with naming_damage(self._locate(int(index[0])) if len(index) == 1 else "", "saved data"):
-            return selection.columns(structure)
+        return Selection(opened, (column,), numbers, index - self._firsts[numbers])
 
     def _file_and_row(self, index: int) -> tuple[str, int]:
         number = int(self._firsts.searchsorted(index, "right")) - 1
         path = f"{self._folder}/{self._entries[number].name}"
         return files.shown(path), index - int(self._firsts[number])
 
-    def origins(self, index: int) -> list[Origin]:
-        """Those that the element had when it was saved."""
-        (pairs,) = unstack(self._read(ORIGINS, ORIGIN_STRUCTURE, np.array([index])))
-        number = int(self._firsts.searchsorted(index, "right")) - 1
-        known = self._process.get().places
-        if (places := known.get(number)) is None:
-            if len(known) >= _PLACE_LISTS_KEPT:
-                known.clear()
-            entry = self._entries[number]
-            layout = read_layout(f"{self._folder}/{entry.name}", entry, self._structure)
-            places = known[number] = json.loads(layout.places)
-        return [Origin._make([*places[pair["place"]], pair["row"]]) for pair in pairs]
+    def origins(self, index: Indices) -> Resolved:
+        """Those that these elements had when they were saved."""
+        with naming_damage(f"An origin in {files.shown(self._folder)}", "saved data"):
+            pairs, counts = self._selection(ORIGINS, index).items()
+            owners = np.arange(len(index)).repeat(counts)
+            if not len(owners):
+                return Resolved([], owners, owners, owners)
+            fields = pairs.columns(ORIGIN_STRUCTURE["item"])
+            used, numbers = np.unique(pairs.numbers << 32 | fields["place"], return_inverse=True)
+            places = [self._places.get(self, key >> 32)[key % 2**32] for key in used.tolist()]
+        return Resolved(places, owners, numbers, fields["row"].array)
+
+    def _read_places(self, number: int) -> list[Place]:
+        entry = self._entries[number]
+        layout = read_layout(f"{self._folder}/{entry.name}", entry, self._structure)
+        return list(map(tuple, json.loads(layout.places)))
 
 
 class _Process:
@@ -88,7 +91,6 @@ class _Process:
     def __init__(self) -> None:
         self._locks: dict[int, threading.Lock] = {}
         self.files: OpenFiles | None = None
-        self.places: dict[int, list[Any]] = {}
 
     @property
     def lock(self) -> threading.Lock:
@@ -119,6 +121,6 @@ class SavedSource(Source):
     def __init__(self, folder: str, manifest: Manifest, columns: list[str] | None = None) -> None:
         super().__init__(SavedRows(folder, manifest, columns), "Arrow")
 
-    def origins_at(self, index: int, detail: int) -> Sequence[Origin]:
-        origins: list[Origin] = self._data.origins(index)
+    def origins_at(self, index: list[int], details: list[int]) -> Resolved:
+        origins: Resolved = self._data.origins(np.array(index))
         return origins

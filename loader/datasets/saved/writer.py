@@ -43,8 +43,11 @@ class FileWriter:
         except Misfit:
             self._refuse_first_misfit(rows, codes)
             raise
-        counts, places, numbers = codes.resolved(rows.origins, self._places)
-        pairs = arrow().StructArray.from_arrays([places, numbers], ["place", "row"])
+        found, known = codes.resolved(rows.origins), self._places
+        numbers = np.array([known.setdefault(each, len(known)) for each in found.places], np.int32)
+        fields = [numbers[found.numbers], found.rows.astype(np.int64)]
+        pairs = arrow().StructArray.from_arrays(fields, ["place", "row"])
+        counts = np.bincount(found.owners, minlength=len(rows))
         origins = arrow().LargeListArray.from_arrays(offsets_of(counts), pairs)
         self._values.append(values)
         self._origins.append(origins)
@@ -76,7 +79,7 @@ class FileWriter:
         checksum = zlib.crc32(f"{self.structure}{places}".encode())
         for buffer in filter(None, [*values.buffers(), *origins.buffers()]):
             checksum = zlib.crc32(buffer, checksum)
-        description = {"structure": self.structure, "flat": is_flat, "checksum": checksum}
+        description = {"structure": self.structure, "flat": is_flat, "checksum": f"{checksum:08x}"}
         metadata = {DESCRIPTION: json.dumps(description), PLACES: places}
         batch = pa.record_batch(columns | {ORIGINS: origins}, metadata=metadata)
         options = arrow("ipc").IpcWriteOptions(allow_64bit=True)

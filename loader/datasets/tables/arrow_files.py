@@ -11,8 +11,8 @@ from typing import NamedTuple
 from feedline.columns.kinds import Table
 from feedline.datasets.blocks import BlockRows
 from feedline.datasets.file_sources import Recent, checked_columns
-from feedline.datasets.saved.layout import DESCRIPTION
-from feedline.datasets.saved.manifest import MANIFEST, read_manifest
+from feedline.datasets.saved.layout import ORIGINS
+from feedline.datasets.saved.manifest import MANIFEST, UNFINISHED, read_manifest, unfinished
 from feedline.datasets.saved.source import SavedSource
 from feedline.datasets.tables import arrow_ipc as ipc
 from feedline.datasets.tables.arrow_index import ArrowIndex
@@ -69,24 +69,26 @@ def _may_be_folder(path: str) -> bool:
 
 def _saved_source(listed: list[str], columns: list[str] | None) -> SavedSource | None:
     folder = files.located("Arrow", listed[0]).rstrip("/") if len(listed) == 1 else ""
-    manifest = read_manifest(folder) if _may_be_folder(folder) else None
-    return None if manifest is None else SavedSource(folder, manifest, columns)
+    if not _may_be_folder(folder):
+        return None
+    if manifest := read_manifest(folder):
+        return SavedSource(folder, manifest, columns)
+    if files.exists(f"{folder}/{UNFINISHED}"):
+        raise unfinished(folder)
+    return None
 
 
 def _refuse_saved_files(layouts: list[Layout]) -> None:
     """Without their manifest, nothing tells whether they are all of the data."""
     for layout in layouts:
-        if layout.schema is not None and DESCRIPTION in (layout.schema.metadata or ()):
+        if layout.schema is not None and ORIGINS in layout.schema.names:
             folder = layout.part.path.rpartition("/")[0]
             if files.exists(f"{folder}/{MANIFEST}"):
                 raise DataError(
                     f"{files.shown(folder)} was written by save, and is opened as a whole. Pass "
                     "only that folder, and join several such sources with concat or mix."
                 )
-            raise DataError(
-                f"{files.shown(folder)} is an unfinished save, since it has no {MANIFEST}. Call "
-                "save again, which goes on where it was, or copy the rest of the folder."
-            )
+            raise unfinished(folder)
 
 
 def _matched(listed: list[str]) -> list[tuple[str, str]]:

@@ -8,6 +8,7 @@ import feedline as fl
 from feedline.datasets.saved.manifest import Manifest, common_structure, write_manifest
 from feedline.datasets.saved.writer import FileWriter
 from feedline.graph.graph import Graph
+from feedline.graph.origins import unpacked_origins
 from feedline.graph.rows import Rows
 
 
@@ -32,6 +33,15 @@ def write_elements(folder, elements, rows_a_file=4, rows_a_run=2, columns=None):
         rows = rows.with_columns(columns)
     files = [_cut(part, rows_a_run) for part in _cut(rows, rows_a_file)]
     return write_folder(folder, files, Graph(fl.source(range(len(rows)))._node).codes)
+
+
+def write_pipe(folder, pipe, rows_a_file=4):
+    loader, files = fl.Loader(pipe.batch(rows_a_file), workers=0), []
+    for values in loader:
+        info = loader.info
+        origins = info.index if info._origins is None else unpacked_origins(info._origins)
+        files.append([Rows(np.zeros(len(values), np.uint64), origins, values)])
+    return write_folder(folder, files, info._codes)
 
 
 def _cut(rows, size):
