@@ -203,7 +203,8 @@ class OriginCodes:
         found = self.resolved(origins := unpacked_origins(origins))
         rows: list[list[Origin]] = [[] for _ in range(len(origins))]
         for owner, number, row in np.stack(found[1:], axis=1).tolist():
-            rows[owner].append(Origin(*found.places[number], row))
+            name, path = found.places[number]
+            rows[owner].append(Origin(name, path, row))
         return rows
 
 

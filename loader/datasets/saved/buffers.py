@@ -87,7 +87,7 @@ class OpenFiles:
         firsts = self._starts[buffer].take(numbers) + starts * size
         if self._is_local and isinstance(counts, int) and size <= 8:  # far quicker than short runs
             at = (firsts // size)[:, None] + np.arange(counts)
-            return addresses.integers_at(at.ravel(), 8 * size).view(dtype)
+            return np.asarray(addresses.integers_at(at.ravel(), 8 * size).view(dtype))
         lengths = np.broadcast_to(counts, starts.shape) * size
         if self._is_local:
             return np.frombuffer(addresses.copied_runs(firsts, lengths), dtype)

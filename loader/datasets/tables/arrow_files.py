@@ -1,5 +1,6 @@
 """`Arrow`, and its reader for files that can't be mapped into memory."""
 
+import glob
 import io
 import json
 import os
@@ -75,6 +76,9 @@ def _saved_source(listed: list[str], columns: list[str] | None) -> SavedSource |
         return SavedSource(folder, manifest, columns)
     if files.exists(f"{folder}/{UNFINISHED}"):
         raise unfinished(folder)
+    # A copy that broke off has neither of those.
+    if first := min(glob.iglob(f"{glob.escape(folder)}/*.arrow"), default=None):
+        _refuse_saved_files([survey({}, first)])
     return None
 
 
