@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import feedline as fl
+from benchmarks.language.megatron import write_megatron
 from benchmarks.ranks.benchmark import Benchmark, Figure, Setup, ratios
 from benchmarks.ranks.corpus import EOS, SHUFFLE_BUFFER
 from benchmarks.ranks.runs import require_same
 from benchmarks.workload import WORKERS
 from feedline import datasets
-from feedline.datasets.arrays.token_files import write_megatron
 
 # The early steps all resume from one save point near the start, so there is a later step too.
 _EARLY, _SETTLED, _LATE = 100, 3000, 100_000
