@@ -3,10 +3,12 @@
 import os
 import pickle
 import random
+import runpy
 import shutil
 import struct
 import tracemalloc
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +16,10 @@ from write_with_peers import FOLDER, sequences_of_document
 
 import feedline as fl
 from feedline.datasets import Npy, Tokens
-from feedline.datasets.arrays.token_files import write_megatron
 from feedline.datasets.arrays.tokens import TokenWindows
 
+WRITER = Path(__file__).parents[2] / "benchmarks/language/megatron.py"
+write_megatron = runpy.run_path(str(WRITER))["write_megatron"]
 WRITTEN = FOLDER / "megatron"
 DOCUMENTS = [[t for sequence in sequences_of_document(n) for t in sequence] for n in range(8)]
 TOKENS = [token for document in DOCUMENTS for token in document]
@@ -178,7 +181,7 @@ def test_windows_run_on_from_one_file_into_the_next(tmp_path, length, overlap):
 
 def test_the_writer_refuses_ids_that_its_type_cannot_hold(tmp_path):
     for ids in np.array([128000, 5]), [-1], [0.5]:
-        with pytest.raises(fl.ArgumentError, match=r"document 1 .*uint16"):
+        with pytest.raises(ValueError, match=r"document 1 .*uint16"):
             write_megatron(tmp_path / "o", [[], ids])
     write_megatron(tmp_path / "o", [np.array([128000, 5])], np.int32)
     assert lists(Tokens(tmp_path / "o")) == [[128000, 5]]

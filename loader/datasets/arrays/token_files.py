@@ -5,16 +5,14 @@ and the number of the sequence at each boundary between documents. Only the need
 """
 
 import io
-import os
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from feedline.datasets.arrays.array_files import NPY_HEADER_ERRORS, read_npy_header
-from feedline.errors import ArgumentError, DataError
+from feedline.errors import DataError
 from feedline.storage import compression, files
 from feedline.storage.files import Range, read_exactly
 
@@ -204,31 +202,3 @@ def _too_large(index: Index, row: int) -> DataError:
         f"{files.shown(index.data.path)}: document {row:,} is over the limit of 1 GiB. Split it, "
         "or pass length= to read windows."
     )
-
-
-def write_megatron(
-    prefix: files.Path, documents: Iterable[ArrayLike], dtype: DTypeLike = np.uint16
-) -> None:
-    """Write PREFIX.bin and PREFIX.idx, with each document as one sequence."""
-    stored = np.dtype(dtype).newbyteorder("<")
-    codes = {np.dtype(name): code for code, name in _INDEX_TYPES.items()}
-    if stored not in codes:
-        raise ValueError(f"Megatron's files can't hold {stored}. Use uint16 or int32.")
-
-    def packed(number: int, document: ArrayLike) -> bytes:
-        with np.errstate(invalid="ignore"):
-            tokens = (given := np.asarray(document)).astype(stored)
-        if (changed := given[tokens != given]).size:
-            raise ArgumentError(
-                f"write_megatron: document {number:,} has the token {changed[0]}, which "
-                f"{stored.name} can't hold. For a larger vocabulary, pass dtype=np.int32."
-            )
-        return tokens.tobytes()
-
-    with open(f"{os.fspath(prefix)}.bin", "wb") as file:
-        sizes = np.array([file.write(packed(*pair)) for pair in enumerate(documents)], np.int64)
-    with open(f"{os.fspath(prefix)}.idx", "wb") as file:
-        file.write(_HEADER.pack(_INDEX_MAGIC, 1, codes[stored], len(sizes), len(sizes) + 1))
-        file.write((sizes // stored.itemsize).astype("<i4").tobytes())
-        file.write((sizes.cumsum() - sizes).astype("<i8").tobytes())
-        file.write(np.arange(len(sizes) + 1, dtype="<i8").tobytes())
