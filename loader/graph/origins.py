@@ -1,7 +1,7 @@
 """Origins as users see them, and as they travel: integers, and batches and lists of those."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -191,12 +191,17 @@ class OriginCodes:
 
     def describe(self, origin: OriginCode) -> tuple[str, str]:
         """What a message calls the element's first sample, and that sample's file or key."""
-        detail, rest = divmod(first_code(origin), self._span)
-        number, index = divmod(rest, self._stride)
-        if number == len(self._sources):
-            return f"sample {index}", ""
-        (sample, where), name = self._sources[number].describe(index, detail), self._inputs[number]
-        return (sample if name is None else f"{sample} in the input {name!r}"), where
+        for node, name, index, detail in self._traced([first_code(origin)]):
+            sample, where = node.describe(index, detail)
+            return (sample if name is None else f"{sample} in the input {name!r}"), where
+        return f"sample {self.index(origin)}", ""
+
+    def _traced(self, codes: list[int]) -> "Iterable[tuple[Node, str | None, int, int]]":
+        for code in codes:
+            detail, rest = divmod(code, self._span)
+            if rest < self._untraced:
+                number, index = divmod(rest, self._stride)
+                yield self._sources[number], self._inputs[number], index, detail
 
     def by_row(self, origins: Any) -> list[list[Origin]]:
         """Those of each row, from an array or what `packed_origins` made of it."""
