@@ -87,6 +87,19 @@ class Origin(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
+# An origin's input and file.
+Place = tuple[str | None, str | None]
+
+
+class Resolved(NamedTuple):
+    """Many origins. Each has its element's number, which ascend, its place's number and its row."""
+
+    places: list[Place]
+    owners: Indices
+    numbers: Indices
+    rows: Indices
+
+
 class OriginCodes:
     """Gives each sample of one graph an integer, its code, and reads such codes.
 
@@ -152,10 +165,29 @@ class OriginCodes:
 
     def origins(self, origin: OriginCode) -> list[Origin]:
         """Those of all samples in an element. It may read files, to count their rows."""
-        return [
-            Origin(name, *node.origin_at(index, detail))
-            for node, name, index, detail in self._traced(codes_in(origin))
-        ]
+        return self.by_row(as_origins([origin]))[0]
+
+    def resolved(self, origins: Origins) -> Resolved:
+        """Those of all samples in these elements."""
+        owners, codes = np.arange(len(origins)), origins
+        if origins.dtype.hasobject or origins.ndim > 1:
+            lists = list(map(codes_in, origins.tolist()))
+            owners = owners.repeat(list(map(len, lists)))
+            codes = as_origins([code for each in lists for code in each])
+        if self._span >= _INT64_END:
+            codes = codes.astype(object)
+        sources = codes % self._span // self._stride
+        places: list[Place] = []
+        parts = [np.empty((3, 0), np.int64)]
+        for source in set(sources.tolist()) - {len(self._sources)}:
+            (at,), name = (sources == source).nonzero(), self._inputs[source]
+            index, details = (codes[at] % self._stride).tolist(), (codes[at] // self._span).tolist()
+            own = self._sources[source].origins_at(index, details)
+            parts.append(np.stack([at[own.owners], own.numbers + len(places), own.rows]))
+            places += [(_within(name, inner), path) for inner, path in own.places]
+        found = np.concatenate(parts, axis=1)
+        samples, numbers, rows = found[:, found[0].argsort(kind="stable")]
+        return Resolved(places, owners[samples.astype(np.int64)], numbers, rows)
 
     def describe(self, origin: OriginCode) -> tuple[str, str]:
         """What a message calls the element's first sample, and that sample's file or key."""
@@ -173,7 +205,17 @@ class OriginCodes:
 
     def by_row(self, origins: Any) -> list[list[Origin]]:
         """Those of each row, from an array or what `packed_origins` made of it."""
-        return list(map(self.origins, unpacked_origins(origins).tolist()))
+        found = self.resolved(origins := unpacked_origins(origins))
+        rows: list[list[Origin]] = [[] for _ in range(len(origins))]
+        for owner, number, row in np.stack(found[1:], axis=1).tolist():
+            name, path = found.places[number]
+            rows[owner].append(Origin(name, path, row))
+        return rows
+
+
+def _within(name: str | None, inner: str | None) -> str | None:
+    """The name of an input of a mix that was saved, and then mixed again."""
+    return inner if name is None else name if inner is None else f"{name}/{inner}"
 
 
 class Lazy:
