@@ -28,18 +28,26 @@ def fingerprint(graph: Graph, timeout: float | None) -> bytes:
 
     One that has a `gap` is equal to no other.
     """
-    describer = Describer(graph)
-    operations, gaps = [], list[str]()
+    operations, missing = described_operations(graph, Describer(graph))
+    gaps = [missing, secrets.token_hex(16)] if missing else []
+    loader = {"timeout": repr(timeout and float(timeout)), "torch's default dtype": default_dtype()}
+    return zlib.compress(json.dumps([loader, operations, gaps], sort_keys=True).encode())
+
+
+def described_operations(graph: Graph, describer: Describer) -> tuple[list[Any], str | None]:
+    """Each operation's label and parts, and the first thing that couldn't be described."""
+    operations, missing = [], None
     for number, node in enumerate(graph.nodes):
         label = graph.operations[node].label
         operations.append([label, describer.operation(node)])
-        if describer.gaps and not gaps:
-            what = f"operation {number}, {label}, reaches {describer.gaps[0]}"
-            gaps = [what, secrets.token_hex(16)]
+        if describer.gaps and not missing:
+            missing = f"operation {number}, {label}, reaches {describer.gaps[0]}"
+    return operations, missing
+
+
+def default_dtype() -> str:
     torch = sys.modules.get("torch")
-    dtype = str(torch.get_default_dtype()) if torch else "torch.float32"
-    loader = {"timeout": repr(timeout and float(timeout)), "torch's default dtype": dtype}
-    return zlib.compress(json.dumps([loader, operations, gaps], sort_keys=True).encode())
+    return str(torch.get_default_dtype()) if torch else "torch.float32"
 
 
 def gap(fingerprint: bytes) -> str | None:
@@ -68,14 +76,19 @@ def _opened(fingerprint: bytes) -> Any:
 
 def _difference(theirs: bytes, ours: bytes) -> str:
     (their_loader, there, _), (our_loader, here, _) = _opened(theirs), _opened(ours)
-    pairs: Any = zip_longest(there, here, fillvalue=("nothing", {}))
+    in_operations = operations_difference(there, here, "there", "here")
+    return in_operations or difference(their_loader, our_loader, "there", "here")
+
+
+def operations_difference(theirs: Any, ours: Any, there: str, here: str) -> str | None:
+    """`there` and `here` are what the message calls the two sides."""
+    pairs: Any = zip_longest(theirs, ours, fillvalue=("nothing", {}))
     for number, ((their_label, their_parts), (label, parts)) in enumerate(pairs):
         if their_label != label:
-            return f"operation {number} is {their_label} there, and {label} here"
+            return f"operation {number} is {their_label} {there}, and {label} {here}"
         if their_parts != parts:
-            part = difference(their_parts, parts, "there", "here")
-            return f"in operation {number}, {label}, {part}"
-    return difference(their_loader, our_loader, "there", "here")
+            return f"in operation {number}, {label}, {difference(their_parts, parts, there, here)}"
+    return None
 
 
 # Files in different folders often have equal names, so the first few are also known by their heads.

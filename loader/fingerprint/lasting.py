@@ -1,0 +1,259 @@
+"""The fingerprint that is stored with a pipe's saved elements, and compared in later runs.
+
+Between runs, files are edited and libraries are upgraded. So beyond what a shared job's fingerprint
+has, it holds the version of every file that the pipe names, and of every library that it uses.
+"""
+
+import contextlib
+import json
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property, lru_cache
+from importlib import metadata
+from itertools import chain
+from typing import Any
+
+from feedline.fingerprint import of_pipes
+from feedline.fingerprint.descriptions import Describer
+from feedline.fingerprint.digests import Description, difference, digest
+from feedline.graph.graph import Graph
+from feedline.ops.sources import Source
+from feedline.storage import files, threads, versions
+from feedline.workers.own_code import is_library
+
+# As JSON data.
+Fingerprint = dict[str, Any]
+
+# Further files are in one digest, so that the manifest stays small.
+_NAMED_FILES = 1000
+_LONGEST_PATH = 1024
+_NO_DATA = "/proc/", "/sys/", "/dev/std", "/dev/fd/"
+# The distributions that Feedline's own modules call, which a pipe's objects don't show.
+_CALLED_BY = {
+    "feedline.vision": ("pillow", "opencv-python", "opencv-python-headless"),
+    "feedline.decoding": ("pillow", "soundfile", "av"),
+    "feedline.audio": ("soundfile", "soxr", "av"),
+    "feedline.video": ("av",),
+    "feedline.text": ("tokenizers", "transformers"),
+}
+
+
+class _Files:
+    """The versions of files, without regard to the order in which they are met."""
+
+    def __init__(self) -> None:
+        self.named: dict[str, str] = {}
+        self.others = 0
+
+    def add(self, path: str, version: str) -> None:
+        if path in self.named or len(self.named) < _NAMED_FILES:
+            self.named[path] = digest(version)
+        else:
+            self.others += int(digest(f"{path}\0{version}"), 16)
+
+
+class _LastingDescriber(Describer):
+    """Takes every string for a possible path. It notes files and libraries beside the tree."""
+
+    def __init__(self, graph: Graph, output: str, is_output: Callable[[str], bool]) -> None:
+        super().__init__(graph)
+        self.files = _Files()
+        self.urls: dict[str, None] = {}
+        self.modules: set[str] = set()
+        # A file in the output folder that a source reads.
+        self.own_input: str | None = None
+        self._output, self._is_output = os.path.realpath(output), is_output
+        self._real = lru_cache(1024)(os.path.realpath)
+        self._walked: set[str] = set()
+        # Names in Feedline's own objects are fields, and never folders.
+        self._is_in_feedline = False
+
+    def describe(self, value: Any) -> Description:
+        if type(value) is str:
+            self._note_url(value)
+        return super().describe(value)
+
+    def _column(self, values: list[Any], depth: int) -> str:
+        for value in values if self._is_in_reader else ():
+            if type(value) is str:
+                self._note_url(value)
+        return super()._column(values, depth)
+
+    def _note_url(self, text: str) -> None:
+        """Only a source's own files are asked for. The user's code may name any server."""
+        if self._is_in_reader and files.is_url(text) and files.shown(text) in self._listed:
+            self.urls[text] = None
+
+    @cached_property
+    def _listed(self) -> set[str]:
+        lists = (node.files for node in self._graph.nodes if isinstance(node, Source))
+        paths: Any = (each.paths for each in lists if each)
+        return set(filter(files.is_url, chain.from_iterable(paths)))
+
+    def _instance(self, value: Any) -> Description:
+        with self._within("_is_in_feedline", type(value).__module__.startswith("feedline.")):
+            return super()._instance(value)
+
+    def _function(self, function: Any) -> Description:
+        with self._within("_is_in_feedline", False):
+            return super()._function(function)
+
+    def _string(self, text: str) -> str:
+        return f"a string#{digest(text + self._place(text))}"
+
+    def _strings(self, texts: list[str]) -> list[str]:
+        # A vocabulary has words that are also names in the working folder.
+        for text in dict.fromkeys(texts):
+            if "/" in text or "." in text:
+                self._place(text)
+        return texts
+
+    def _place(self, text: str) -> str:
+        if len(text) > _LONGEST_PATH or not text.strip("./") or text.startswith(_NO_DATA):
+            return ""
+        try:
+            found = os.stat(text)
+        except (OSError, ValueError):
+            return ""
+        if stat.S_ISREG(found.st_mode):
+            folder, name = os.path.split(text)
+            self._note_file(self._real(folder), name, found)
+        elif stat.S_ISDIR(found.st_mode) and not (self._is_in_reader or self._is_in_feedline):
+            self._walk(self._real(text))
+        return ""
+
+    def _file(self, path: str) -> str:
+        return path + super()._file(path)
+
+    def _note_file(self, folder: str, name: str, found: os.stat_result) -> None:
+        path = os.path.join(folder, name)
+        if folder == self._output:
+            self.own_input = path
+        self.files.add(path, f"{found.st_size} {found.st_mtime_ns}")
+
+    def _walk(self, top: str) -> None:
+        """The user's code may read any file under a folder that it names."""
+        waiting = [top]
+        while waiting:
+            folder = waiting.pop()
+            is_saved = folder == self._output or (folder != top and self._is_output(folder))
+            if is_saved or folder in self._walked:
+                continue
+            self._walked.add(folder)
+            for entry in _entries(folder):
+                with contextlib.suppress(OSError):  # as for a broken link
+                    if entry.is_dir():
+                        waiting.append(self._real(entry.path))
+                    elif entry.is_file():
+                        self._note_file(folder, entry.name, entry.stat())
+
+    def _library_name(self, module: str, name: str) -> str:
+        self.modules.add(module)
+        return super()._library_name(module, name)
+
+    def _version(self, package: str) -> str:
+        return ""
+
+    def _import(self, name: str, names: Sequence[str]) -> Description:
+        self.modules.add(name)
+        return super()._import(name, names)
+
+
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    with contextlib.suppress(OSError), os.scandir(folder) as found:
+        shown = (each for each in found if each.name[0] != "." and each.name != "__pycache__")
+        yield from sorted(shown, key=lambda each: each.name)
+
+
+def fingerprint(
+    graph: Graph, output: str, is_output: Callable[[str], bool]
+) -> tuple[Fingerprint, str | None]:
+    """The fingerprint, and a file in the folder `output` that the pipe reads, if there is one.
+
+    `is_output` tells the folders of other saves, which don't count as part of a folder above them.
+    """
+    describer = _LastingDescriber(graph, output, is_output)
+    operations, gap = of_pipes.described_operations(graph, describer)
+    urls = list(describer.urls)
+    for url, version in zip(urls, threads.each(_remote_version, urls), strict=True):
+        describer.files.add(files.shown(url), version or "")
+        if version is None:
+            gap = gap or f"its server gives no version or time of {files.shown(url)}"
+    found = {
+        "operations": operations,
+        "files": describer.files.named,
+        "other files": digest(str(describer.files.others)),
+        "libraries": _libraries(describer.modules),
+        "settings": {"torch's default dtype": of_pipes.default_dtype()},
+        "gap": gap,
+    }
+    return json.loads(json.dumps(found)), describer.own_input
+
+
+def _remote_version(url: str) -> str | None:
+    found = versions.current(url)
+    return found.version and f"{found.size} {found.version}"
+
+
+def _libraries(modules: set[str]) -> dict[str, str]:
+    """By what is installed, since one run may have imported more than another."""
+    packages = {module.partition(".")[0] for module in modules} | {"numpy"}
+    names = {
+        name
+        for package in packages - sys.stdlib_module_names
+        if is_library(package)
+        for name in _distributions(package)
+    }
+    for own, called in _CALLED_BY.items():
+        if any(module.startswith(own) for module in modules):
+            names.update(called)
+    found = {name: version for name in sorted(names) if (version := _installed(name))}
+    return {"Python": f"{sys.version_info.major}.{sys.version_info.minor}", **found}
+
+
+def _distributions(package: str) -> Sequence[str]:
+    is_own_name = package == "feedline" or _installed(package)
+    return [package] if is_own_name else _by_package().get(package, ())
+
+
+# It reads every installed distribution's list of files.
+_by_package = cache(metadata.packages_distributions)
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def change(then: Fingerprint, now: Fingerprint) -> str | None:
+    """Why elements that were saved under one can't stand for the other's. None if they can."""
+    if gap := now["gap"] or then.get("gap"):
+        return f"the two can't be compared, since {gap}"
+    if then == now:
+        return None
+    if then.keys() != now.keys():
+        return "it was saved by another release of Feedline"
+    for name in sorted(then["libraries"].keys() & now["libraries"].keys()):
+        if (old := then["libraries"][name]) != (new := now["libraries"][name]):
+            return f"{name} was {old} then, and is {new} now"
+    old_files, new_files = then["files"], now["files"]
+    for path in sorted(old_files.keys() & new_files.keys()):
+        if old_files[path] != new_files[path]:
+            return f"{path} has changed"
+    in_operations = of_pipes.operations_difference(
+        then["operations"], now["operations"], "in the folder", "here"
+    )
+    # Past the limit, one file more or less shifts which others are named.
+    are_all_named = max(len(old_files), len(new_files)) < _NAMED_FILES
+    if are_all_named and (paths := sorted(old_files.keys() ^ new_files.keys())):
+        which = f"{paths[0]} is {'new' if paths[0] in new_files else 'no longer'} among its files"
+        return f"{in_operations}; {which}" if in_operations else which
+    if in_operations:
+        return in_operations
+    if old_files != new_files or then["other files"] != now["other files"]:
+        return "some of its files have changed, come or gone"
+    return difference(then, now, "in the folder", "here")
