@@ -40,10 +40,11 @@ bench-gpu: $(BENCH_VENV)/.peers $(BENCH_VENV)/.linked
 bench-scale: $(DEMO_VENV)/.linked
 	$(DEMO_VENV)/bin/python -m benchmarks.scale
 
-soak: $(DEMO_VENV)/.linked
+soak: $(DEMO_VENV)/.linked $(VENV)/.linked
 	$(DEMO_VENV)/bin/python tests/support/soak.py $(ARGS)
 	$(DEMO_VENV)/bin/python tests/support/soak.py --share $(ARGS)
 	$(DEMO_VENV)/bin/python tests/support/soak.py --overlap $(ARGS)
+	$(VENV)/bin/python tests/support/soak.py --save $(ARGS)
 
 $(ENVIRONMENTS:=/bin/pip): %/bin/pip:
 	$(PYTHON) -m venv $*

@@ -13,6 +13,7 @@ from feedline.cli.demo import demo
 from feedline.cli.inspect import inspect
 from feedline.cli.list_entries import list_entries
 from feedline.cli.preview import preview
+from feedline.cli.save import save
 from feedline.cli.service import keygen, scale, serve, worker
 from feedline.cli.status import status, top
 from feedline.errors import FeedlineError
@@ -37,7 +38,7 @@ class _Scrubbing(logging.Formatter):
         return scrubbed(super().format(record))
 
 
-_PIPE_COMMANDS = [bench, count, explain, inspect, preview]
+_PIPE_COMMANDS = [bench, count, explain, inspect, preview, save]
 _SERVICE_COMMANDS = [keygen, scale, serve, status, top, worker]
 
 

@@ -24,7 +24,7 @@ LOADER_LAYERS = [
     *["columns", "batchify", "transforms", "audio", "vision", "video"],
     *["graph", "ops", "decoding", "frames", "plan", "stream", "state"],
     *["coordinator", "fingerprint", "service", "pipes", "client"],
-    *["datasets", "iterators", "registry"],
+    *["datasets", "saving", "iterators", "registry"],
     *["torch", "accelerate", "transformers", "ray"],
 ]
 EXTRAS = {"torch", "pandas", "pyarrow", "cv2", "PIL", "fsspec", "scipy", "ray"}

@@ -19,7 +19,7 @@ from feedline.fingerprint import of_pipes
 from feedline.fingerprint.descriptions import Describer
 from feedline.fingerprint.digests import Description, difference, digest
 from feedline.graph.graph import Graph
-from feedline.ops.sources import Source
+from feedline.ops.sources import FileList, Source
 from feedline.storage import files, threads, versions
 from feedline.workers.own_code import is_library
 
@@ -60,7 +60,8 @@ class _LastingDescriber(Describer):
     def __init__(self, graph: Graph, output: str, is_output: Callable[[str], bool]) -> None:
         super().__init__(graph)
         self.files = _Files()
-        self.urls: dict[str, None] = {}
+        # By how a URL is shown, the URL with its options and signature.
+        self.urls: dict[str, str] = {}
         self.modules: set[str] = set()
         # A file in the output folder that a source reads.
         self.own_input: str | None = None
@@ -84,7 +85,13 @@ class _LastingDescriber(Describer):
     def _note_url(self, text: str) -> None:
         """Only a source's own files are asked for. The user's code may name any server."""
         if self._is_in_reader and files.is_url(text) and files.shown(text) in self._listed:
-            self.urls[text] = None
+            shown = files.shown(text)
+            self.urls[shown] = max(text, self.urls.get(shown, ""), key=len)
+
+    def _object(self, value: Any) -> Description:
+        # Such a list has URLs only as they are shown, which may lead to another server.
+        with self._within("_is_in_reader", self._is_in_reader and type(value) is not FileList):
+            return super()._object(value)
 
     @cached_property
     def _listed(self) -> set[str]:
@@ -176,7 +183,7 @@ def fingerprint(
     """
     describer = _LastingDescriber(graph, output, is_output)
     operations, gap = of_pipes.described_operations(graph, describer)
-    urls = list(describer.urls)
+    urls = list(describer.urls.values())
     for url, version in zip(urls, threads.each(_remote_version, urls), strict=True):
         describer.files.add(files.shown(url), version or "")
         if version is None:

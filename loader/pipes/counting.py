@@ -125,7 +125,7 @@ def count(node: Node, size: Size | None) -> float:
     runtime, total = Runtime(plan.graph), 0
     with contextlib.ExitStack() as closing:
         closing.callback(runtime.stores.clear)
-        closing.callback((executor := _started(plan, runtime)).close)
+        closing.callback((executor := started(plan, runtime)).close)
         closing.callback((epoch := open_epoch(plan, runtime, executor, 0, EpochPosition())).close)
         while step_and_position := epoch.next():
             if isinstance(value := step_and_position[0].value, Failure):
@@ -134,9 +134,11 @@ def count(node: Node, size: Size | None) -> float:
     return total
 
 
-def _started(plan: Plan, runtime: Runtime) -> Executor:
+def started(plan: Plan, runtime: Runtime, workers: int | None = None) -> Executor:
+    """A service for one pass, with forked workers where fresh ones can't have the pipe."""
+
     def with_workers(start_method: str) -> Executor:
-        placement = Placement.checked(None, None, start_method)
+        placement = Placement.checked(workers, None, start_method)
         return launch(plan, runtime, placement, Meter(), lambda: None, False)
 
     # Within an import, a fresh process would import that module too, and count again without end.

@@ -1,7 +1,9 @@
 """`Pipe`: the methods with which users build a graph."""
 
+import importlib
 import itertools
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar, get_args
 
@@ -566,6 +568,28 @@ class Pipe:
 
         return counting.count(rewritten(self._node), size)
 
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        workers: int | None = None,
+        address: str | None = None,
+        overwrite: bool = False,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_errors: int | float | None = 100,
+    ) -> "Pipe":
+        """Run this pipe once into the folder `path`, and return a source of what was saved.
+
+        The work is done on all cores, by so many `workers`, or by the service at `address`. A save
+        that was stopped goes on where it was, a finished one returns at once, and ranks that call
+        it together do the work once. A folder that another pipe or other data made is refused, or
+        with `overwrite` made anew. Random operations draw once, as in epoch 0 under seed 0.
+        """
+        # By name, since it builds on `datasets`, whose sources are pipes themselves.
+        save = importlib.import_module("feedline.saving.save").save
+        saved: Pipe = save(self._node, path, workers, address, overwrite, on_error, max_errors)
+        return saved
+
     def _shuffled_by_default(self) -> "Pipe":
         """For a trainer that shuffles its data sets: this pipe, with a `shuffle` if it has none."""
         node = self._node
@@ -606,7 +630,7 @@ class Pipe:
         setattr(Pipe, name, operation)
 
 
-_NO_OPERATIONS = "count", "explain", "register_datapipe_as_function"
+_NO_OPERATIONS = "count", "explain", "save", "register_datapipe_as_function"
 Pipe.functions = {
     name: method
     for name, method in vars(Pipe).items()

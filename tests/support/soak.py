@@ -15,6 +15,7 @@ from pathlib import Path
 import click
 import numpy as np
 import psutil
+import soak_save
 from sharing import clients, history, ranks
 
 import feedline as fl
@@ -121,9 +122,13 @@ def report(readings, limits):
 @click.option("--seed", default=0)
 @click.option("--share", is_flag=True, help="Read with three clients of one shared job.")
 @click.option("--overlap", is_flag=True, help="Make calls concurrently, in threads and async.")
-def main(seconds, gap, seed, share, overlap):
+@click.option("--save", is_flag=True, help="Kill saves, and compare their files.")
+def main(seconds, gap, seed, share, overlap, save):
     """Compare the stream with that of workers=0, and watch memory, descriptors and threads."""
     logging.getLogger("feedline").setLevel(logging.ERROR)
+    if save:
+        soak_save.soak(seconds, random.Random(seed))
+        return
     rng, done, readings, over = random.Random(seed), Counter(), [], threading.Event()
 
     def make_trouble():
