@@ -11,6 +11,7 @@ import re
 from typing import Any, NamedTuple
 
 from feedline.datasets.saved.manifest import (
+    FORMAT,
     MANIFEST,
     TEMPORARY,
     Entry,
@@ -60,11 +61,20 @@ def require_own(folder: str) -> None:
         raise ArgumentError(f"save: {folder} is a file. Give the path of a folder.")
     names = os.listdir(folder) if os.path.isdir(folder) else []
     others = sorted(name for name in names if name not in _NOBODYS and not _IS_TEMPORARY(name))
-    if others and not is_of_a_save(folder):
+    if others and not _has_own_record(folder, any(map(_IS_PART, names))):
         raise ArgumentError(
-            f"save: {folder} has {others[0]} and no {MANIFEST}, so it is no save's folder, and "
-            "even overwrite=True leaves it alone. Empty it, or give another path."
+            f"save: {folder} has {others[0]}, and is no save's folder, so even overwrite=True "
+            "leaves it alone. Empty it, or give another path."
         )
+
+
+def _has_own_record(folder: str, has_parts: bool) -> bool:
+    """A manifest may be damaged, or be the user's own file of that name."""
+    if os.path.exists(os.path.join(folder, RECORD)):
+        return True
+    with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, MANIFEST), "rb") as file:
+        return has_parts or FORMAT.encode() in file.read(100)
+    return False
 
 
 def read_record(folder: str) -> Record | None:

@@ -1,6 +1,7 @@
 """The progress bar of a save, which only a terminal gets."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -31,7 +32,10 @@ def progress_bar(path: str, done: int, total: int | None) -> Iterator[Callable[[
         redirect_stdout=False,
         redirect_stderr=False,
     ) as bar:
-        task, due = bar.add_task(f"Saving {path}", total=total, completed=done), 0.0
+        task, due = (
+            bar.add_task(f"Saving {os.path.basename(path)}", total=total, completed=done),
+            0.0,
+        )
 
         def show(count: int) -> None:
             nonlocal due

@@ -51,21 +51,23 @@ PIPES = {
     "buffered": lambda: numbers().filter(bool).skip(0).shuffle(40).map(ids),
     "drawn": lambda: numbers().shuffle().map(lambda n: np.full(n % 9, random.random())),
     "batched": lambda: numbers(900).batch(3).collate(),
-    "mixed": lambda: fl.mix({"a": numbers(), "b": numbers().filter(bool)}, {"a": 1, "b": 2}).map(ids),
+    "mixed": lambda: fl.mix({"a": numbers(), "b": numbers().filter(bool)}, {"a": 1, "b": 2}).map(
+        ids
+    ),
 }
 
 
 def fill_disk_at(monkeypatch, count):
-    """The disk is full at that call of fsync. Returns the calls so far."""
-    calls, real = [], os.fsync
+    """The disk is full when that file would get its name. Returns the files so far."""
+    calls = []
 
-    def fsync(descriptor):
-        calls.append(descriptor)
+    def replace(source, target):
+        calls.append(target)
         if len(calls) == count:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        real(descriptor)
+        os.rename(source, target)
 
-    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "replace", replace)
     return calls
 
 
@@ -76,7 +78,7 @@ def test_a_save_has_the_pipes_elements_and_goes_on_after_a_full_disk(name, monke
     calls = fill_disk_at(monkeypatch, 0)
     assert plain(pipe.save("whole", workers=0)) == plain(pipe)
     assert len(data("whole")) > 2
-    for count in range(1, len(calls) - 1, 1 if name == "random access" else 7):
+    for count in range(len(calls), 0, -1 if name == "random access" else -5):
         with monkeypatch.context() as patch, pytest.raises(fl.DataError, match="No space"):
             fill_disk_at(patch, count)
             pipe.save(f"cut{count}", workers=0)
@@ -92,6 +94,33 @@ def test_workers_give_the_same_bytes(name):
     PIPES[name]().save("alone", workers=0)
     PIPES[name]().save("out", workers=2)
     assert data("out") == data("alone")
+
+
+def test_finished_files_are_not_made_again(monkeypatch):
+    pipe = numbers().map(ids)
+    with monkeypatch.context() as patch, pytest.raises(fl.DataError):
+        fill_disk_at(patch, 4)
+        pipe.save("out", workers=0)
+    with pytest.raises(fl.ArgumentError, match="unfinished"):
+        numbers().save("out", workers=0)
+    before, first = times("out"), "part-000000.arrow"
+    assert plain(pipe.save("out", workers=0)) == plain(pipe)
+    assert times("out")[first] == before[first]
+
+
+def test_overwrite_mends_a_damaged_folder():
+    numbers().save("out", workers=0)
+    os.unlink("out/part-000000.arrow")
+    with pytest.raises(fl.DataError, match="overwrite=True"):
+        numbers().save("out", workers=0)
+    assert list(numbers().save("out", workers=0, overwrite=True)) == list(range(300))
+
+
+def test_origins_are_the_pipes():
+    Path("lines.txt").write_text("a\nbb\nccc\n")
+    saved = fl.datasets.TextLines("lines.txt").skip(1).map(len).save("out", workers=0)
+    ((_, info),) = fl.Loader(saved.batch(2), workers=0, with_info=True)
+    assert info.origins == [[(None, os.path.abspath("lines.txt"), row)] for row in (1, 2)]
 
 
 def test_an_empty_pipe_is_saved():
@@ -186,7 +215,10 @@ def test_overwrite_keeps_other_files_and_the_pipes_input():
     Path("theirs/notes.arrow").write_text("kept")
     with pytest.raises(fl.ArgumentError, match=r"notes\.arrow"):
         numbers().save("theirs", workers=0, overwrite=True)
-    assert os.listdir("theirs") == ["notes.arrow"]
+    Path("theirs/feedline.json").write_text("{}")
+    with pytest.raises(fl.ArgumentError, match="no save's folder"):
+        numbers().save("theirs", workers=0, overwrite=True)
+    assert sorted(os.listdir("theirs")) == ["feedline.json", "notes.arrow"]
 
     saved = numbers().map(ids).save("out", workers=0)
     Path("out/notes.txt").write_text("kept")
