@@ -70,7 +70,7 @@ def save_under_kills(folder, expected, rng, done):
                 fl.datasets.Arrow(folder)
                 if digests(folder) != expected:
                     raise click.ClickException("A folder that isn't whole has opened.")
-        if any([each.wait() for each in writers]):
+        if any(each.wait() for each in writers):
             raise click.ClickException("A save that wasn't killed has failed.")
     finally:
         for writer in writers:
