@@ -30,6 +30,7 @@ Fingerprint = dict[str, Any]
 _NAMED_FILES = 1000
 _LONGEST_PATH = 1024
 _NO_DATA = "/proc/", "/sys/", "/dev/std", "/dev/fd/"
+_SCRATCH = "/tmp", "/var/tmp", "/dev/shm"
 # The distributions that Feedline's own modules call, which a pipe's objects don't show.
 _CALLED_BY = {
     "feedline.vision": ("pillow", "opencv-python", "opencv-python-headless"),
@@ -127,9 +128,15 @@ class _LastingDescriber(Describer):
         if stat.S_ISREG(found.st_mode):
             folder, name = os.path.split(text)
             self._note_file(self._real(folder), name, found)
-        elif stat.S_ISDIR(found.st_mode) and not (self._is_in_reader or self._is_in_feedline):
+        elif stat.S_ISDIR(found.st_mode) and self._may_be_read(text):
             self._walk(self._real(text))
         return ""
+
+    def _may_be_read(self, folder: str) -> bool:
+        if self._is_in_reader or self._is_in_feedline or folder.rstrip("/") in _SCRATCH:
+            return False
+        # Vocabularies and texts have such words as "/usr".
+        return not self._is_in_bulk or "/" in folder.strip("./")
 
     def _file(self, path: str) -> str:
         return path + super()._file(path)
