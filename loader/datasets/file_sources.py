@@ -122,6 +122,9 @@ class WholeFiles(Overlapping):
     def _read(self, indices: list[int]) -> list[Any]:
         return overlap.gathered(self.__getitem__, indices, self._place(indices[0]))
 
+    def _sample_files(self) -> Iterable[str]:
+        return map(self._path, range(len(self)))
+
     def _contents(self, path: str) -> bytes:
         count_read(len(data := files.read(path)))
         return data

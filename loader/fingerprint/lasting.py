@@ -10,17 +10,19 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache, partial
 from importlib import metadata
 from itertools import chain
 from typing import Any
 
+from feedline.errors import UnreachableError
 from feedline.fingerprint import of_pipes
 from feedline.fingerprint.descriptions import Describer
 from feedline.fingerprint.digests import Description, difference, digest
 from feedline.graph.graph import Graph
-from feedline.ops.sources import FileList, Source
+from feedline.ops.sources import FileList, FromFiles, Source
 from feedline.storage import files, threads, versions
+from feedline.storage.urls import Stat
 from feedline.workers.own_code import is_library
 
 # As JSON data.
@@ -63,6 +65,7 @@ class _LastingDescriber(Describer):
         self.files = _Files()
         # By how a URL is shown, the URL with its options and signature.
         self.urls: dict[str, str] = {}
+        self.listed = _remote_files(graph)
         self.modules: set[str] = set()
         # A file in the output folder that a source reads.
         self.own_input: str | None = None
@@ -70,37 +73,36 @@ class _LastingDescriber(Describer):
         self._real = lru_cache(1024)(os.path.realpath)
         self._walked: set[str] = set()
         # Names in Feedline's own objects are fields, and never folders.
-        self._is_in_feedline = False
+        self._is_in_feedline = self._is_in_file_list = False
 
     def describe(self, value: Any) -> Description:
-        if type(value) is str:
+        if self.listed and type(value) is str:
             self._note_url(value)
         return super().describe(value)
 
     def _column(self, values: list[Any], depth: int) -> str:
-        for value in values if self._is_in_reader else ():
+        for value in values if self.listed else ():
             if type(value) is str:
                 self._note_url(value)
         return super()._column(values, depth)
 
     def _note_url(self, text: str) -> None:
         """Only a source's own files are asked for. The user's code may name any server."""
-        if self._is_in_reader and files.is_url(text) and files.shown(text) in self._listed:
-            shown = files.shown(text)
+        is_wanted = not self._is_in_file_list and files.is_url(text)
+        if is_wanted and (shown := files.shown(text)) in self.listed:
             self.urls[shown] = max(text, self.urls.get(shown, ""), key=len)
 
     def _object(self, value: Any) -> Description:
         # Such a list has URLs only as they are shown, which may lead to another server.
-        with self._within("_is_in_reader", self._is_in_reader and type(value) is not FileList):
+        with self._within("_is_in_file_list", self._is_in_file_list or type(value) is FileList):
             return super()._object(value)
 
-    @cached_property
-    def _listed(self) -> set[str]:
-        lists = (node.files for node in self._graph.nodes if isinstance(node, Source))
-        paths: Any = (each.paths for each in lists if each)
-        return set(filter(files.is_url, chain.from_iterable(paths)))
-
     def _instance(self, value: Any) -> Description:
+        for path in value._sample_files() if isinstance(value, FromFiles) else ():
+            if files.is_url(path):
+                self.urls[files.shown(path)] = path
+            else:
+                self._place(path)
         with self._within("_is_in_feedline", type(value).__module__.startswith("feedline.")):
             return super()._instance(value)
 
@@ -120,6 +122,8 @@ class _LastingDescriber(Describer):
 
     def _place(self, text: str) -> str:
         if len(text) > _LONGEST_PATH or not text.strip("./") or text.startswith(_NO_DATA):
+            return ""
+        if self._is_in_reader and text[0] != "/":  # it counts from the source's own root
             return ""
         try:
             found = os.stat(text)
@@ -175,6 +179,13 @@ class _LastingDescriber(Describer):
         return super()._import(name, names)
 
 
+def _remote_files(graph: Graph) -> set[str]:
+    """The sources' URLs as they are shown, but for those whose checksums are in the tree."""
+    lists = (node.files for node in graph.nodes if isinstance(node, Source))
+    paths: Any = (each.paths for each in lists if each and not each.checksums)
+    return set(map(files.shown, filter(files.is_url, chain.from_iterable(paths))))
+
+
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
     with contextlib.suppress(OSError), os.scandir(folder) as found:
         shown = (each for each in found if each.name[0] != "." and each.name != "__pycache__")
@@ -191,7 +202,11 @@ def fingerprint(
     describer = _LastingDescriber(graph, output, is_output)
     operations, gap = of_pipes.described_operations(graph, describer)
     urls = list(describer.urls.values())
-    for url, version in zip(urls, threads.each(_remote_version, urls), strict=True):
+    if unasked := describer.listed - describer.urls.keys():
+        gap = gap or f"the version of {min(unasked)} is unknown"
+    # For very many files, what the source's listing has just said spares a request for each.
+    ask = partial(_remote_version, versions.recent if len(urls) > _NAMED_FILES else versions.current)
+    for url, version in zip(urls, threads.each(ask, urls), strict=True):
         describer.files.add(files.shown(url), version or "")
         if version is None:
             gap = gap or f"its server gives no version or time of {files.shown(url)}"
@@ -206,8 +221,13 @@ def fingerprint(
     return json.loads(json.dumps(found)), describer.own_input
 
 
-def _remote_version(url: str) -> str | None:
-    found = versions.current(url)
+def _remote_version(ask: Callable[[str], Stat], url: str) -> str | None:
+    try:
+        found = ask(url)
+    except UnreachableError as error:
+        if vars(error).get("kind") != "missing":
+            raise
+        return "missing"  # and so a bad sample
     return found.version and f"{found.size} {found.version}"
 
 

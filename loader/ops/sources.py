@@ -96,6 +96,10 @@ class FromFiles(ABC):
         """`__getitems__` will soon be given these."""
         return
 
+    def _sample_files(self) -> Iterable[str]:
+        """The full paths, where each sample is a file of its own."""
+        return ()
+
     def _check_for_zip(self) -> None:
         """Raises if the samples don't line up with the lines of the files."""
         return

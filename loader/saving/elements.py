@@ -29,7 +29,7 @@ from feedline.stream.snapshot_log import SnapshotLog, require_mark
 
 
 class _Streamed(Selection):
-    """Ends random access, so that workers make the elements in tasks of a fitting size."""
+    """Ends random access, and keeps a last `batch` from being the split."""
 
     name = "save"
 
@@ -38,7 +38,7 @@ class _Streamed(Selection):
 
 
 class _Finished(OneToOne):
-    """Keeps a stream's last maps before the split."""
+    """Keeps a stream's last maps before the split. Unlike `_Streamed`, it costs no stage."""
 
     name = "save"
     is_auxiliary = True
@@ -60,7 +60,8 @@ def plan_of(node: Node, settings: Settings) -> Plan:
             "save: this pipe has fixed shards, and a folder holds one sequence for all ranks. Put "
             "sharding_filter after save."
         )
-    return Plan.of(Graph(_Streamed(node) if node.random_access else _Finished(node)), settings)
+    plan = Plan.of(Graph(_Finished(node)), settings)
+    return plan if plan.stream is plan.graph.output else Plan.of(Graph(_Streamed(node)), settings)
 
 
 class Elements:
