@@ -76,14 +76,15 @@ class _LastingDescriber(Describer):
         self._is_in_feedline = self._is_in_file_list = False
 
     def describe(self, value: Any) -> Description:
+        value = str(value) if type(value) is versions.PinnedPath else value
         if self.listed and type(value) is str:
             self._note_url(value)
         return super().describe(value)
 
     def _column(self, values: list[Any], depth: int) -> str:
         for value in values if self.listed else ():
-            if type(value) is str:
-                self._note_url(value)
+            if isinstance(value, str):
+                self._note_url(str(value))
         return super()._column(values, depth)
 
     def _note_url(self, text: str) -> None:

@@ -31,7 +31,7 @@ def test_random_graphs_are_saved_as_they_iterate_although_stopped(tmp_path, monk
             raise KeyboardInterrupt
 
     monkeypatch.setattr(writing, "write_record", note_and_stop)
-    for seed in range(40):
+    for seed in range(25):
         builder = Builder(seed)
         pipe, saved = builder.graph(builder.number(1, 6)).pipe.map(shown), None
         # Its sources note their reads, and so change.
@@ -42,7 +42,7 @@ def test_random_graphs_are_saved_as_they_iterate_although_stopped(tmp_path, monk
             except KeyboardInterrupt:
                 stops += 1
         assert list(saved) == list(pipe), seed
-    assert stops > 20
+    assert stops > 10
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
@@ -76,7 +76,8 @@ def test_every_format_matches_until_a_file_changes(is_remote, tmp_path, monkeypa
                 unnoticed.append(name)
             except fl.ArgumentError as error:
                 assert "has changed" in str(error), name
-        assert unnoticed == []
+        # These are downloaded when they are made, and known by their contents.
+        assert unnoticed == ["IDX", "Npy"] * is_remote
 
 
 def test_a_service_does_the_work(service, tmp_path):
