@@ -120,6 +120,10 @@ class DeferredRows(Unfinished):
         self.shape, self.dtype = (len(rows), length), dtype
         self._fill, self._rows = fill, rows
 
+    @property
+    def descriptions(self) -> list[Any]:
+        return self._rows
+
     def __getitem__(self, rows: slice | NDArray[np.int64]) -> "DeferredRows":
         chosen = self._rows[rows] if isinstance(rows, slice) else [self._rows[n] for n in rows]
         return DeferredRows(self._fill, chosen, self.shape[1], self.dtype)

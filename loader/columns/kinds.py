@@ -32,6 +32,8 @@ Choice = slice | NDArray[np.int64]
 
 # From this mean length on, copying row by row is quicker than an index for every number.
 _LONG_ROW = 128
+# Shorter texts are quicker to send in the message, which decodes them all in one call.
+_LONG_TEXT = 512
 _TREES = dict, tuple
 
 
@@ -90,23 +92,45 @@ class Scalars(Column):
 
 
 class Objects(Column):
-    __slots__ = ("items",)
+    """Long texts may be held as UTF-8 until they are read, so that passing them on is cheap."""
 
-    def __init__(self, items: list[Any]) -> None:
-        self.items = items
+    __slots__ = ("_items",)
+
+    def __init__(self, items: "list[Any] | Ragged") -> None:
+        self._items = items
+
+    @property
+    def items(self) -> list[Any]:
+        if isinstance(self._items, Ragged):
+            data, bounds = self._items.values.data, pairwise(self._items.offsets.tolist())
+            self._items = [str(data[a:b], "utf-8", "surrogatepass") for a, b in bounds]
+        return self._items
+
+    @items.setter
+    def items(self, items: list[Any]) -> None:
+        self._items = items
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self._items)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.items)
 
     def __getitem__(self, rows: Choice) -> "Objects":
+        if type(rows) is slice:
+            return Objects(self._items[rows])
         items = self.items
-        return Objects(items[rows] if type(rows) is slice else [items[n] for n in rows.tolist()])
+        return Objects([items[n] for n in rows.tolist()])
+
+    def copy(self) -> "Objects":
+        return Objects(safe_copy(self.items))
 
     def _parts(self) -> tuple[Any, ...]:
-        return (self.items,)
+        return self._items._parts() if isinstance(self._items, Ragged) else (self._items,)
+
+    @classmethod
+    def _of(cls, *parts: Any) -> "Objects":
+        return cls(parts[0] if len(parts) == 1 else Ragged._of(*parts))
 
 
 class Ragged(Column):
@@ -301,6 +325,8 @@ def joined(parts: Sequence[Any], rows: Choice | None = None) -> Any:
             column = Ragged._of(array, offsets_of(np.concatenate([p.lengths for p in parts])))
     elif kind is not Objects:
         column = _concatenated(parts)
+    elif all(type(part._items) is Ragged for part in parts):
+        column = Objects(joined([part._items for part in parts]))
     if column is None:
         column = Objects(list(chain.from_iterable(map(unstack, parts))))
     # Column by column, so that the rows are picked while it is still in the processor's cache.
@@ -318,6 +344,20 @@ def _concatenated(arrays: Sequence[Any]) -> Array | None:
         with slots.writing_to(None):
             arrays = list(map(evaluated, arrays))
     return np.concatenate(arrays, out=slots.empty((length, *inner), dtype))
+
+
+def with_texts_encoded(column: Any) -> Any:
+    """Long texts in one array, which travels in a slot. Any other column stays as it is."""
+    if type(column) is not Objects or not isinstance(texts := column._items, list):
+        return column
+    if set(map(type, texts)) != {str} or sum(map(len, texts)) < _LONG_TEXT * len(texts):
+        return column
+    encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
+    offsets = offsets_of(list(map(len, encoded)))
+    data = (values := slots.empty((int(offsets[-1]),), np.uint8)).data
+    for text, (start, stop) in zip(encoded, pairwise(offsets.tolist()), strict=True):
+        data[start:stop] = text
+    return Objects(Ragged._of(values, offsets))
 
 
 def packed(columns: Any) -> Any:

@@ -14,7 +14,7 @@ from feedline.text.encoders import encoder_of
 
 
 class Tokenize(BulkFunction):
-    """Replace each text by its token ids, as a 1-D int32 array: `pipe.map(Tokenize("gpt2"))`.
+    """Replace each text by its token ids, as a 1-D int32 array: `pipe.map(Tokenize(name))`.
 
     An element is a string, or a row whose `field` is one. To keep a row's other fields, use
     `pipe.map(Tokenize(name), input_col="text", output_col="input_ids")`. A row that has no text,
@@ -26,7 +26,12 @@ class Tokenize(BulkFunction):
 
     The ids are those of `AutoTokenizer.from_pretrained(name)(text, add_special_tokens=...)`. Texts
     are never truncated or padded. Where transformers isn't installed, a name or folder stands for
-    its `tokenizer.json`.
+    its `tokenizer.json`. A tokenizer with BPE dropout, or one written in Python, is refused.
+
+    It needs the `text` extra. Byte-level BPE tokenizers such as those of GPT-2, SmolLM2, Llama 3
+    and Qwen 2 run in fastokens, at tens of times the speed. SentencePiece, WordPiece and all other
+    kinds run in tokenizers, which is as fast only from its release 1.0 on. Each process uses one
+    thread.
     """
 
     def __init__(

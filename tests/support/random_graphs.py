@@ -97,6 +97,15 @@ class Case(NamedTuple):
         return self.pipe._node.sharded
 
 
+@cache
+def digit_tokens():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({str(digit): digit for digit in range(10)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return fl.text.Tokenize(tokenizer)
+
+
 def spread(x):
     return [digest((x, n)) for n in range(digest(x) % 4)]
 
@@ -374,6 +383,9 @@ class Builder:
         case = case.map(digest)
         pipe = case.pipe.filter(lambda xs: xs % 4 > 0, batched=True)
         pipe = pipe.map(lambda xs: xs // 2, batched=True)
+        # To ids and back, since `Tokenize` too takes whole tasks.
+        pipe = pipe.map(lambda x: " ".join(str(x))).map(digit_tokens())
+        pipe = pipe.map(lambda ids: int("".join(map(str, ids))))
         return case.then(pipe, lambda xs: [x // 2 for x in xs if x % 4])
 
     def op_window(self, case):
