@@ -13,6 +13,7 @@ import numpy as np
 from feedline import arguments
 from feedline.batchify.arrays import Array, as_arrays, common_dtype
 from feedline.batchify.base import FieldBatchify, mismatch
+from feedline.columns.deferred import DeferredRows
 from feedline.errors import ArgumentError, BatchError
 from feedline.protocol import slots
 
@@ -123,6 +124,26 @@ class Packed(FieldBatchify):
                 error.row = bisect_right(firsts, error.row) - 1
             raise
 
+    def combine_column(self, column: Any, field: str) -> Any:
+        """Rows straight from `pack` list their pieces, so no segment ids are made and searched."""
+        is_plain = self._eos is None and not self._pad_to and not self._concat
+        if not (is_plain and type(column) is dict and column.keys() == {"tokens", *PACKED_FIELDS}):
+            return super().combine_column(column, field)
+        tokens, segments = column["tokens"], column["segment_ids"]
+        is_ids = type(tokens) is np.ndarray and tokens.dtype.kind in "iu"
+        if not is_ids or type(segments) is not DeferredRows or tokens.shape != segments.shape:
+            return super().combine_column(column, field)
+        ids, labels = slots.empty(tokens.shape, np.int64), slots.empty(tokens.shape, np.int64)
+        ids[...] = tokens
+        labels[...] = ids
+        sizes = [size for row in segments.descriptions for size in row if size]
+        boundaries = np.array([0, *accumulate(sizes)])
+        labels.put(boundaries[:-1], IGNORED)
+        for row, (*_, padding) in enumerate(segments.descriptions):
+            if padding:
+                labels[row, -padding:] = IGNORED
+        return _arguments(ids, labels, boundaries)
+
     def _batch(
         self, values: Sequence[Any], firsts: list[int] | None, real: int, field: str
     ) -> dict[str, Any]:
@@ -158,18 +179,9 @@ class Packed(FieldBatchify):
         if self._eos is not None:
             is_start[1:] |= (np.concatenate(fields[name]) == self._eos) & ~is_padding
         is_padding[starts[real] :] = True
-        boundaries = is_start.nonzero()[0]
-        sizes = (boundaries[1:] - boundaries[:-1]).tolist()
-        batch: dict[str, Any] = {
-            "input_ids": joined(name, True),
-            "labels": joined("labels" if "labels" in fields else name, True),
-            "position_ids": slots.empty(shape, np.int64),
-        }
-        batch["labels"][_masked(fields, is_start[:-1] | is_padding).reshape(shape)] = IGNORED
-        fill_positions(batch["position_ids"].ravel(), sizes)
-        longest = max(sizes, default=0)
-        batch |= {key: boundaries.astype(np.int32) for key in ("cu_seq_lens_q", "cu_seq_lens_k")}
-        batch |= {"max_length_q": longest, "max_length_k": longest, "use_cache": False}
+        ids, labels = joined(name, True), joined("labels" if "labels" in fields else name, True)
+        labels[_masked(fields, is_start[:-1] | is_padding).reshape(shape)] = IGNORED
+        batch = _arguments(ids, labels, is_start.nonzero()[0])
         for key in fields:
             if key not in _REPLACED and key not in batch:
                 batch[key] = joined(key, key == "shift_labels")
@@ -203,6 +215,15 @@ class Packed(FieldBatchify):
                 raise BatchError(f"{self!r} got an empty list. Filter out empty lists before it.")
             gaps[stop - 1] = self._pad_to - length
         return (len(rows), self._pad_to), gaps
+
+
+def _arguments(ids: Array, labels: Array, boundaries: Array) -> dict[str, Any]:
+    sizes = (boundaries[1:] - boundaries[:-1]).tolist()
+    positions, longest = slots.empty(ids.shape, np.int64), max(sizes, default=0)
+    fill_positions(positions.ravel(), sizes)
+    batch: dict[str, Any] = {"input_ids": ids, "labels": labels, "position_ids": positions}
+    batch |= {key: boundaries.astype(np.int32) for key in ("cu_seq_lens_q", "cu_seq_lens_k")}
+    return batch | {"max_length_q": longest, "max_length_k": longest, "use_cache": False}
 
 
 def _is_list_of_samples(value: Any) -> bool:

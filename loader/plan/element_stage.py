@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from feedline.batchify.stack import Stack, alike_fields
-from feedline.columns.kinds import map_columns
+from feedline.columns.kinds import map_columns, with_texts_encoded
 from feedline.graph import calls, strands
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
@@ -60,6 +60,9 @@ class ElementTask:
         with slots.writing_to(context.resources.writer):
             if context.resources.writer and is_small(rows):
                 rows = _in_columns(rows, may_stack)
+            # On their way to a later stage, texts pass through the sequencer unread.
+            if context.resources.writer and self.stage.distance and rows.columns is not None:
+                rows = rows.with_columns(map_columns(with_texts_encoded, rows.columns))
             return Outcome((rows.packed(), tuple(self._within.items())), position, skip)
 
     def _run(self, chunk: ChunkSize, generators: dict[int, OpenGenerator]) -> tuple[Rows, int, int]:
