@@ -206,7 +206,9 @@ def fingerprint(
     if unasked := describer.listed - describer.urls.keys():
         gap = gap or f"the version of {min(unasked)} is unknown"
     # For very many files, what the source's listing has just said spares a request for each.
-    ask = partial(_remote_version, versions.recent if len(urls) > _NAMED_FILES else versions.current)
+    ask = partial(
+        _remote_version, versions.recent if len(urls) > _NAMED_FILES else versions.current
+    )
     for url, version in zip(urls, threads.each(ask, urls), strict=True):
         describer.files.add(files.shown(url), version or "")
         if version is None:
