@@ -15,7 +15,7 @@ import msgpack
 from feedline.protocol.errors import ProtocolError
 from feedline.protocol.totals import Totals
 
-VERSION = 3
+VERSION = 4
 LONGEST_MESSAGE = 16 << 20
 LONGEST_LIST = 1 << 14
 NO_SLOT = -1
@@ -59,6 +59,24 @@ class OpenJob(NamedTuple):
     world_size: int = 0
     host: str = ""
     pid: int = 0
+
+
+class PoolPart(NamedTuple):
+    """Client to coordinator: the workers that it adds to a pool which its clients' parts make up.
+
+    With a `ceiling` the pool sizes itself, and all such parts together start with at most so many.
+    """
+
+    workers: int
+    ceiling: int = 0
+
+
+class PoolParts(NamedTuple):
+    """Coordinator to pool: the sum of the clients' parts, and how many clients gave one."""
+
+    processes: int
+    is_auto: bool
+    ranks: int
 
 
 class OtherPipe(NamedTuple):

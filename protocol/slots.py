@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import cached_property
 from itertools import accumulate, count
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -39,7 +39,7 @@ _MOST_MAPPINGS, _MOST_MAPPINGS_OF_ALL_CLIENTS = 128, 512
 _MAP_FIXED, MADV_POPULATE_WRITE = 0x10, 23
 
 # A store's file is sparse: two words of state, a word for each record's offset, then the records.
-_USED, _IS_FULL, _FIRST_OFFSET = 0, 1, 2
+_USED, _FULL_AT, _FIRST_OFFSET = 0, 1, 2
 # The bytes of that file that stand for two locks. The kernel frees one if its holder dies.
 _RESERVING, _WRITING = 0, 1
 _WORD = struct.Struct("Q")
@@ -302,6 +302,9 @@ class Store:
     arrives empty.
     """
 
+    # Set in the process of a job that has each of its ranks' room. It says how many they are now.
+    count_ranks: ClassVar[Callable[[], int] | None] = None
+
     def __init__(self, max_bytes: int | None) -> None:
         self._max_bytes = max_bytes
         self._descriptor = system.anonymous_file("feedline-cache")
@@ -309,16 +312,17 @@ class Store:
         if max_bytes is None:
             max_bytes = system.free_memory() // 2 // system.local_ranks()
         most = system.mappable_bytes()
-        self._room = min(max_bytes, most - most // 8)
-        table_bytes = min(most - self._room, _LARGEST_TABLE_BYTES)
+        self._room_each, ranks = max_bytes, system.local_ranks() if Store.count_ranks else 1
+        self._most_room = min(max_bytes * ranks, most - most // 8)
+        table_bytes = min(most - self._most_room, _LARGEST_TABLE_BYTES)
         self._start = max(table_bytes - table_bytes % ALIGNMENT, ALIGNMENT)
         self._most_records = self._start // _WORD.size - _FIRST_OFFSET
         try:
-            os.ftruncate(self._descriptor, self._start + self._room)
+            os.ftruncate(self._descriptor, self._start + self._most_room)
             self._mapping = mmap.mmap(self._descriptor, 0)
         except OSError as error:
             raise FeedlineError(
-                f"cache can't set aside {self._start + self._room:,} bytes of shared memory "
+                f"cache can't set aside {self._start + self._most_room:,} bytes of shared memory "
                 f"({error.strerror}). Pass a smaller max_bytes, raise `ulimit -v` and `ulimit -f`, "
                 "or leave the cache out."
             ) from None
@@ -327,6 +331,11 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._max_bytes,)
+
+    @property
+    def _room(self) -> int:
+        ranks = Store.count_ranks() if Store.count_ranks else 1
+        return min(self._room_each * ranks, self._most_room)
 
     @property
     def fill(self) -> tuple[int, int]:
@@ -346,7 +355,8 @@ class Store:
     def put(self, number: int, make_frames: Callable[[], list[Frame]]) -> None:
         """Keep a record if there is room."""
         words = self._words
-        if words[_IS_FULL] or number >= self._most_records or words[_FIRST_OFFSET + number]:
+        is_full = words[_FULL_AT] and words[_FULL_AT] >= self._room
+        if is_full or number >= self._most_records or words[_FIRST_OFFSET + number]:
             return
         frames = make_frames()
         sizes = list(map(len, frames))
@@ -391,9 +401,9 @@ class Store:
     def _reserve(self, size: int) -> int | None:
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, _RESERVING)
         try:
-            used = self._words[_USED]
-            if used + size > self._room:
-                self._words[_IS_FULL] = size < self._room // 100
+            used, room = self._words[_USED], self._room
+            if used + size > room:
+                self._words[_FULL_AT] = room if size < room // 100 else 0
                 return None
             self._words[_USED] = used + size
             return self._start + used

@@ -22,15 +22,15 @@ _FEWEST_THREADS = 3
 class Gauge:
     """Measures the host, and one worker, which stands for all since they take tasks in turn."""
 
-    def __init__(self) -> None:
-        self._ranks = system.local_ranks()
+    def __init__(self, served_ranks: int = 1) -> None:
+        self._ranks = max(system.local_ranks() / served_ranks, 1)
         self._read_at, self._weighed_at = time.monotonic(), -math.inf
         self._unused = system.unused_cpu_seconds()
         self._worker_seconds: dict[int, float] = {}
         self._memory_each = 0
 
     def read(self, worker: int, with_memory: bool) -> Room:
-        """This rank's part of the room since the last reading. `worker` is a process id.
+        """Its ranks' part of the room since the last reading. `worker` is a process id.
 
         Memory and threads cost more to measure, and have no limit unless `with_memory`.
         """
@@ -75,7 +75,7 @@ class LocalSizing:
         if not running:
             return
         if not self._gauge:
-            self._gauge = Gauge()
+            self._gauge = Gauge(self._pool_size.ranks or 1)
             self._gauge.read(worker, with_memory=False)
         elif window:
             size = self.sizer.size

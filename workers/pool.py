@@ -44,6 +44,7 @@ class Pool:
         self._processes, self._is_auto = processes, is_auto
         self._number = secrets.randbits(64)
         self._is_draining = False
+        self._ranks = 0
         self._jobs: dict[str, _Job] = {}
         self._next_usage = self._next_sign_of_life = 0.0
 
@@ -57,8 +58,16 @@ class Pool:
 
     def _start_job(self, name: str, frames: list[messages.Frame]) -> None:
         size = PoolSize.of(self._processes, self._number)
+        size.note_ranks(self._ranks)
         process = JobProcess(self._endpoint, name, frames, size)
         self._jobs[name] = _Job(process, size, LocalSizing(size, most_for(self._processes)))
+
+    def _take_parts(self, parts: messages.PoolParts) -> None:
+        self._processes, self._is_auto, self._ranks = parts
+        for name, job in self._jobs.items():
+            job.size.note_ranks(parts.ranks)
+            job.size.set(parts.processes)
+            self._jobs[name] = job._replace(sizing=LocalSizing(job.size, most_for(parts.processes)))
 
     def _stop_job(self, name: str) -> None:
         job = self._jobs.pop(name)
@@ -123,6 +132,9 @@ class Pool:
                 jobs = [(name, *job.process.usage()) for name, job in self._jobs.items()]
                 link.send(messages.Usage(tuple(jobs)))
                 self._next_usage = time.monotonic() + _USAGE_SECONDS
+            case messages.PoolParts() as parts, _ if not self._is_draining:
+                self._take_parts(parts)
+                self._introduce(link)
             case messages.Scale(processes), _ if not self._is_draining:
                 self._processes, self._is_auto = processes, False
                 self._resize_jobs(processes)

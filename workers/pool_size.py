@@ -15,6 +15,7 @@ CLOSE = -2
 _PAIR, _CUT = struct.Struct("qq"), struct.Struct("qq?")
 _POOL_OFFSET, _RUNNING_OFFSET, _CUT_OFFSET = 16, 24, 40
 _CLEANUP_OFFSET = _CUT_OFFSET + _CUT.size
+_RANKS_OFFSET = _CLEANUP_OFFSET + 1
 
 
 class Cut(NamedTuple):
@@ -80,10 +81,18 @@ class PoolSize:
     @property
     def has_cleanup(self) -> bool:
         """Whether the workers must exit by themselves, since killing them would lose something."""
-        return bool(os.pread(self.descriptor, 1, _CLEANUP_OFFSET))
+        return any(os.pread(self.descriptor, 1, _CLEANUP_OFFSET))
 
     def note_cleanup(self) -> None:
         os.pwrite(self.descriptor, b"\1", _CLEANUP_OFFSET)
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks' parts of the host the job has now, or 0 if it isn't made up of parts."""
+        return int.from_bytes(os.pread(self.descriptor, 4, _RANKS_OFFSET))
+
+    def note_ranks(self, ranks: int) -> None:
+        os.pwrite(self.descriptor, ranks.to_bytes(4), _RANKS_OFFSET)
 
     def close(self) -> None:
         self._file.close()

@@ -21,6 +21,7 @@ from feedline.protocol import messages, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import NOWHERE, SEQUENCER
+from feedline.protocol.slots import Store
 from feedline.protocol.sockets import Link
 from feedline.workers import bundle, lifetime
 from feedline.workers.job import CALLS, KEY, LANE, LEAVE, SITE, TASK_EDGES, Job, new_call_marker
@@ -145,7 +146,9 @@ class SequencedJob(Protocol):
 
 
 def supervise(endpoint: Endpoint, name: str, descriptor: int, pool_size: int) -> None:
-    endpoint = Endpoint(*endpoint)
+    endpoint, size = Endpoint(*endpoint), PoolSize(pool_size)
+    if size.ranks:
+        Store.count_ranks = lambda: size.ranks
     try:
         if (frames := bundle.read(descriptor)) is None:
             return  # the parent died while it wrote, which is no fault of the job's
@@ -153,7 +156,7 @@ def supervise(endpoint: Endpoint, name: str, descriptor: int, pool_size: int) ->
             job, codec = bundle.load(frames)
     except Exception:
         _report_failure(endpoint, name, traceback.format_exc())
-    run_workers(endpoint, name, job, codec, PoolSize(pool_size))
+    run_workers(endpoint, name, job, codec, size)
 
 
 def run_workers(endpoint: Endpoint, name: str, job: Job, codec: Codec, pool_size: PoolSize) -> None:

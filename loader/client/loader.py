@@ -36,6 +36,7 @@ from feedline.plan.step_ranges import EpochPosition, advanced
 from feedline.plan.tasks import LEFT_OUT
 from feedline.protocol.messages import Progress
 from feedline.protocol.totals import Totals
+from feedline.service import default_share
 from feedline.service.launch import Cluster, Placement, launch
 from feedline.service.session import CLOSED, Session
 from feedline.state import checkpoint, earlier_order
@@ -62,7 +63,8 @@ class Loader:
     can't be pickled. `output` is "numpy", "torch" or "jax", and `device` where those arrays go.
     `on_device(batch, generator)` changes each batch there, with a keyed `torch.Generator`.
     Loaders with the same `share` name use one pool, and do the work that they have in common once;
-    `share=True` names the ranks of one launcher's run.
+    `share=True` names the ranks of one launcher's run. By default a host's ranks share where they
+    would repeat work and their pipes are surely the same; `share=False` never shares.
     `equal_steps=False` lets ranks that use no collectives end apart after `sharding_filter`.
     `with_info` yields `(batch, info)`, since `loader.info` moves on when a framework reads ahead.
     With `epochs`, nothing is made for later ones, and a loop over them is empty.
@@ -101,6 +103,7 @@ class Loader:
         self._placement = Placement.checked(
             workers, address, start_method, key, modules, cluster, share
         )
+        self._share = share
         is_for_service = bool(self._placement.endpoint or self._placement.cluster)
         self._disk = DiskOptions.checked(cache_dir, cache_bytes, is_for_service)
         self._seed = arguments.integer("Loader: seed", seed, None)
@@ -177,6 +180,9 @@ class Loader:
         if self._plan.settings.as_written and isinstance(placement.share, str):
             # The clients of a named job may change to today's order at different times.
             placement = placement._replace(share=f"{placement.share} as written")
+        if self._share is None and placement.has_own_interpreters:
+            name = default_share.job_name(self._plan, (self._check.place, self._disk))
+            placement = placement._replace(default_job=name)
         feeds_gpu = self._hand_over.feeds_gpu(placement.forks)
         executor = launch(
             self._plan, self._runtime, placement, self._meter, self._require_open, feeds_gpu
@@ -341,7 +347,7 @@ class Loader:
         self._require_open()
         if self._stop_executor or self._placement.cluster:
             assert isinstance(self._executor, Session)
-            self._executor.service.scale(workers)
+            self._executor.scale(workers)
         self._placement = self._placement._replace(workers=workers)
 
     def stats(self) -> Stats:
@@ -471,7 +477,10 @@ class Loader:
             if session.is_shared:
                 return
         if not self._has_advised:
-            self._has_advised = stats.warn_of_repeated_work(self._plan, self._meter)
+            is_decided = self._share is False or (
+                not self._placement.endpoint and default_share.has_ranks_beside(self._plan)
+            )
+            self._has_advised = is_decided or stats.warn_of_repeated_work(self._plan, self._meter)
 
 
 def _steps_in_epoch(plan: Plan, cursor: Cursor) -> int | None:

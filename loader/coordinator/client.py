@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from feedline.coordinator.lane import Cost, LaneState, SharedBudget
-from feedline.protocol.messages import NO_SLOT, OpenJob, Progress, Request
+from feedline.protocol.messages import NO_SLOT, OpenJob, PoolPart, Progress, Request
 from feedline.protocol.totals import Totals
 
 # Beyond this, a worker's free slots go to whoever needs one.
@@ -113,6 +113,7 @@ class ClientState:
     slots: SlotTable = field(default_factory=SlotTable)
     groups: "dict[int, LaneGroup]" = field(default_factory=dict)
     progress: Progress = _NOT_BEGUN
+    pool_part: PoolPart | None = None
 
     def lane_number(self, own_number: int) -> int:
         """Each client numbers its lanes from 0, and workers must tell them all apart."""

@@ -201,6 +201,9 @@ class Coordinator:
                 for peer, pool in self._pools.items():
                     if pool.ready.is_auto:
                         self._send(peer, job.demand_on(pool.ready.pool))
+            case messages.PoolPart(workers) if workers > 0:
+                client.pool_part = message
+                self._send_parts(job, self._pools)
             case messages.Bundle() if client.opening:
                 self._bundles[job.name].arrived(frames)
             case messages.Probe():
@@ -208,6 +211,11 @@ class Coordinator:
             case messages.Leaving():
                 return self._lose(client.peer)
         return self._carry_on(job)
+
+    def _send_parts(self, job: JobState, pools: Collection[bytes]) -> None:
+        if parts := job.pool_parts():
+            for pool in pools:
+                self._send(pool, parts)
 
     def _open_job(self, peer: bytes, opening: messages.OpenJob, bundle: Sequence[Frame]) -> None:
         for job in self.jobs.values() if opening.share else ():
@@ -231,6 +239,8 @@ class Coordinator:
                 self._open_job(peer, message, frames)
             case messages.PoolReady():
                 self._pools[peer] = _Pool(message)
+                for job in self.jobs.values():
+                    self._send_parts(job, [peer])
                 for bundle in self._bundles.values():
                     bundle.start_in(peer)
             case messages.WorkerReady(name):
@@ -263,7 +273,10 @@ class Coordinator:
         self._pools.pop(peer, None)
         if not (job := self._jobs_by_peer.get(peer)):
             return
+        was_loader = peer in job.loaders
         job.lose(peer)
+        if was_loader:
+            self._send_parts(job, self._pools)
         if job.opening and not job.loaders:
             for other in [*job.workers, *job.clients]:
                 job.dismiss(other)

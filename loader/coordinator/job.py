@@ -111,6 +111,15 @@ class JobState:
         others = sum(worker.ready.pool != pool for worker in self.workers.values())
         return messages.Demand(self.name, others, self._totals)
 
+    def pool_parts(self) -> messages.PoolParts | None:
+        """None unless the pool's size is left to the loaders."""
+        if not (parts := [each.pool_part for each in self.loaders.values() if each.pool_part]):
+            return None
+        ceiling = max(part.ceiling for part in parts)
+        fixed = sum(part.workers for part in parts if not part.ceiling)
+        workers = fixed + min(sum(part.workers for part in parts if part.ceiling), ceiling)
+        return messages.PoolParts(min(workers, messages.MOST_PROCESSES), ceiling > 0, len(parts))
+
     def close_lane(self, number: int) -> None:
         self._server_of(number).close_lane(number)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
-from feedline.protocol.messages import Frame
+from feedline.protocol.messages import Frame, PoolPart
 from feedline.protocol.totals import Totals
 from feedline.workers.sizing import Limit
 
@@ -14,6 +14,8 @@ class Service:
 
     # What the coordinator passes to its pools.
     bundle: Sequence[Frame] = ()
+    # What this client adds to the pool, where each does.
+    pool_part: PoolPart | None = None
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint

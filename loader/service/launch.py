@@ -28,7 +28,7 @@ from feedline.protocol import addresses, sockets, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.errors import ServiceError
-from feedline.protocol.messages import Frame, OpenJob
+from feedline.protocol.messages import Frame, OpenJob, PoolPart
 from feedline.protocol.totals import Totals
 from feedline.service import Service
 from feedline.service.sequencer import SequencedPipeJob, SharedSequencedJob
@@ -133,6 +133,59 @@ class EmbeddedService(OwnCoordinator):
         super().close()
 
 
+class DefaultSharedService(Service):
+    """A shared service that nobody asked for, so its failure only brings back a loader's own.
+
+    The loader adds to its pool the workers that it would have had alone.
+    """
+
+    def __init__(self, opening: OpenJob, workers: int | None, bundle: Sequence[Frame]) -> None:
+        # Copied, since a later service must get the arrays as they are now, like its forerunner.
+        self.bundle, self._job = [bytes(frame) for frame in bundle], opening.job
+        ceiling = 0 if workers else default_workers(True)
+        self._part = PoolPart(workers or default_workers(False), ceiling)
+        self.pool_part = self._part
+        size = self._part.workers, not workers
+        self._service: Service = SharedService(opening.share, *size, self.bundle, is_whole=False)
+        super().__init__(self._service.endpoint)
+
+    def after_silence(self, seconds: float, is_connected: bool) -> None:
+        try:
+            self._service.after_silence(seconds, is_connected)
+        except (OSError, ServiceError) as error:
+            if not self.pool_part:
+                raise
+            _log.debug("The shared service has failed, so this loader starts its own: %s", error)
+            self._go_alone()
+
+    def _go_alone(self) -> None:
+        self._service.close()
+        workers, is_auto = self._part
+        self._service = EmbeddedService(
+            lambda at, count: JobProcess(at, self._job, self.bundle, count),
+            Child,
+            workers,
+            most_for(workers) if is_auto else workers,
+        )
+        self.endpoint, self.pool_part = self._service.endpoint, None
+
+    def after_answer(self) -> None:
+        self._service.after_answer()
+
+    def follow(self, totals: Totals) -> Limit | None:
+        return self._service.follow(totals)
+
+    def scale(self, workers: int) -> None:
+        self._part = PoolPart(workers)
+        if self.pool_part:
+            self.pool_part = self._part
+        else:
+            self._service.scale(workers)
+
+    def close(self) -> None:
+        self._service.close()
+
+
 def _wait_for_service(endpoint: Endpoint, require_open: Callable[[], None]) -> None:
     """It may have been started at the same moment as the trainer."""
     waited, has_told, looked_at = 0.0, False, time.monotonic()
@@ -195,6 +248,12 @@ class Placement(NamedTuple):
     modules: Sequence[str | ModuleType] = ()
     cluster: Cluster | None = None
     share: str | bool = False
+    # The job of the host's ranks that a loader joins although it was given no `share`.
+    default_job: str = ""
+
+    @property
+    def has_own_interpreters(self) -> bool:
+        return not (self.workers == 0 or self.endpoint or self.forks or self.cluster)
 
     @property
     def is_shared(self) -> bool:
@@ -258,16 +317,24 @@ def launch(
     if placement.workers == 0:
         return LocalExecutor(plan, runtime, meter)
     settings = plan.settings
-    opening = _shared_job(plan, placement.share) if placement.is_shared else _new_job()
-    opening = opening._replace(rank=settings.rank, world_size=settings.world_size)
-    kind, has_sequencer = PipeJob, plan.needs_sequencer(bool(opening.share), feeds_gpu)
-    if has_sequencer:
-        kind = SharedSequencedJob if opening.share else SequencedPipeJob
-    job = kind(plan.graph, settings.timeout, runtime)
     parts = [(operation.label, node) for node, operation in plan.graph.operations.items()]
-    session = start(job, parts, placement, require_open, opening)
-    session.meter, session.has_sequencer = meter, has_sequencer
-    return session
+
+    def open_job(opening: OpenJob) -> Session:
+        opening = opening._replace(rank=settings.rank, world_size=settings.world_size)
+        kind, has_sequencer = PipeJob, plan.needs_sequencer(bool(opening.share), feeds_gpu)
+        if has_sequencer:
+            kind = SharedSequencedJob if opening.share else SequencedPipeJob
+        job = kind(plan.graph, settings.timeout, runtime)
+        session = start(job, parts, placement, require_open, opening)
+        session.meter, session.has_sequencer = meter, has_sequencer
+        return session
+
+    if name := placement.default_job:
+        try:
+            return open_job(OpenJob(name, share=f"run-{name}"))
+        except Exception as error:  # a job of its own raises again what isn't due to sharing
+            _log.debug("This loader shares no job: %s", error)
+    return open_job(_shared_job(plan, placement.share) if placement.is_shared else _new_job())
 
 
 def _new_job() -> OpenJob:
@@ -292,7 +359,7 @@ def start(
 ) -> Session:
     """`parts` are the job's pieces with their labels, inputs first."""
     opening = (opening or _new_job())._replace(graph=tuple(label for label, _ in parts))
-    name, workers = opening.job, placement.workers or default_workers(bool(opening.share))
+    name, workers = opening.job, placement.workers or default_workers(placement.is_shared)
     most = placement.workers or most_for(workers)
     service: Service
     if placement.forks:
@@ -313,6 +380,9 @@ def start(
             service = placement.cluster._start(frames)
         elif placement.endpoint:
             service = RunningService(placement.endpoint, frames, require_open)
+        elif opening.share and placement.default_job:
+            sockets.check_sizes(frames)
+            service = DefaultSharedService(opening, placement.workers, frames)
         elif opening.share:
             service = SharedService(opening.share, workers, most > workers, frames)
         else:

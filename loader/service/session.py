@@ -154,7 +154,8 @@ class Session:
 
     def _connect(self) -> None:
         # A new arena too: workers that the last coordinator knew may still write to the old one.
-        self.link, self.slots = Link(self.service.endpoint), HeldSlots()
+        self._endpoint = self.service.endpoint
+        self.link, self.slots = Link(self._endpoint), HeldSlots()
         self._is_torn, self._has_heard = False, True
         # For each group, the lane that the coordinator knows it to wait for.
         self._awaited: dict[int, int] = {}
@@ -165,6 +166,13 @@ class Session:
     def _introduce(self) -> None:
         opening = self._opening._replace(arena=self.slots.locator)
         self.send(opening, () if opening.share else self.service.bundle)
+        if self.service.pool_part:
+            self.send(self.service.pool_part)
+
+    def scale(self, workers: int) -> None:
+        self.service.scale(workers)
+        if self.service.pool_part:
+            self.send(self.service.pool_part)
 
     def send(self, message: messages.Message, frames: Sequence[Frame] = ()) -> None:
         self._require_owner()
@@ -231,7 +239,7 @@ class Session:
 
     def _wait(self, awaited: messages.Request) -> None:
         with self._noting_faults():
-            if self._is_torn:
+            if self._is_torn or self._endpoint != self.service.endpoint:
                 return self._reconnect()
             self._announce(awaited)
             return self._take_in(self.link.receive(_SILENCE_SECONDS))

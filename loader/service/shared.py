@@ -48,10 +48,18 @@ def launcher_run() -> str:
 class SharedService(Service):
     """Each loader with the same name has one of these, and all use the same processes."""
 
-    def __init__(self, name: str, workers: int, is_auto: bool, bundle: Sequence[Frame]) -> None:
+    def __init__(
+        self,
+        name: str,
+        workers: int,
+        is_auto: bool,
+        bundle: Sequence[Frame],
+        is_whole: bool = True,
+    ) -> None:
+        """Unless it `is_whole`, the pool has only those ranks' parts of the host that join it."""
         super().__init__(addresses.shared_endpoint(name))
         self.bundle = bundle
-        self._size = workers, is_auto
+        self._size, self._is_whole = (workers, is_auto), is_whole
         self._lock = Path(f"{self.endpoint.path}.lock")
         self._child: Child | None = None
         self._starts = 0
@@ -99,7 +107,8 @@ class SharedService(Service):
         if self._child:
             self._child.stop()
         addresses.prepare(self.endpoint)
-        self._child = Child("coordinator", serve_shared, self.endpoint, self._lock, *self._size)
+        arguments = self.endpoint, self._lock, *self._size, self._is_whole
+        self._child = Child("coordinator", serve_shared, *arguments)
 
     def _holder(self) -> int | None:
         """The process that holds the service's lock. Asking doesn't take it."""
@@ -158,10 +167,13 @@ class _Binding:
             system.bind_family(cpus)
 
 
-def serve_shared(endpoint: Endpoint, lock: str, workers: int, is_auto: bool) -> None:
+def serve_shared(
+    endpoint: Endpoint, lock: str, workers: int, is_auto: bool, is_whole: bool
+) -> None:
     """Run a coordinator and a pool until `WAKE`, unless another process does so already."""
     signal.signal(WAKE, lambda *_: sys.exit())
-    os.environ[system.LOCAL_RANKS_VARIABLE] = "1"  # its caches serve all ranks, so take their room
+    if is_whole:  # its caches serve all ranks, so take their room
+        os.environ[system.LOCAL_RANKS_VARIABLE] = "1"
     binding = _Binding()
     with contextlib.ExitStack() as stack:
         try:

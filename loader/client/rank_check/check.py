@@ -197,10 +197,10 @@ class RankCheck:
 
     def __init__(self, plan: Callable[[], Plan]) -> None:
         self.plan = plan
-        self._place = _calling_lines()
+        self.place = _calling_lines()
         self._comparison: _Comparison | None = None
         self._ranks: tuple[int, int] | None = None
-        _unread[self._place].add(self)
+        _unread[self.place].add(self)
 
     def begin(self, group: Any) -> None:
         """Before an epoch. Raises if the stream is refused."""
@@ -209,7 +209,7 @@ class RankCheck:
         if ranks == self._ranks:
             return self.poll()
         self.close()
-        self._comparison, self._ranks = _Comparison(plan, group, self._place), ranks
+        self._comparison, self._ranks = _Comparison(plan, group, self.place), ranks
         is_alone = plan.settings.world_size == 1
         return self._comparison.go_on(_PATIENCE_ALONE_SECONDS if is_alone else _PATIENCE_SECONDS)
 
@@ -219,7 +219,7 @@ class RankCheck:
             self._comparison.go_on(0)
 
     def close(self) -> None:
-        _unread[self._place].discard(self)
+        _unread[self.place].discard(self)
         if self._comparison:
             self._comparison.drop_readings()
 
