@@ -3,8 +3,8 @@
 FILE is the checkpoint. Stop the run at any time, and start it again on another number of ranks.
 `--way` chooses who filters and packs the documents:
 
-- each: every rank does, for all ranks. This is fine where that work is light.
-- share: each host does it once. The batches and checkpoints are those of `each`.
+- share: each host does it once, which is what a loader does by default.
+- each: every rank does, for all ranks. The batches and checkpoints are those of `share`.
 - shards: every rank does its own part, so it reads only that. The ranks must divide `SHARDS`.
 """
 
@@ -34,7 +34,7 @@ def make_loader(way: str) -> fl.Loader:
         documents, batch_size = documents.sharding_filter(shards=SHARDS), GLOBAL_BATCH // SHARDS
     rows = documents.map(tokenize).filter(lambda tokens: len(tokens) > 3).pack(LENGTH)
     pipe = rows.batch(batch_size).collate().take(STEPS)
-    return fl.Loader(pipe, workers=1, share=way == "share", output="torch")
+    return fl.Loader(pipe, workers=1, share=False if way == "each" else None, output="torch")
 
 
 def save(checkpoint: Path, model, optimizer, loader: fl.Loader) -> None:
