@@ -28,7 +28,7 @@ _log = logging.getLogger("feedline")
 # The variables that launchers, shells and experiment trackers set apart for each rank. All others
 # must be equal.
 _OF_ONE_RANK = re.compile(
-    r"(\w+_)?RANK|(SLURM|PMI|PMIX|OMPI|MPI|MV2|HYDRA|RAY)_\w+|\w+_VISIBLE_DEVICES"
+    r"(\w+_)?RANK|(SLURM|PMI|PMIX|OMPI|MPI|MV2|HYDRA|RAY)_\w*|\w+_VISIBLE_DEVICES"
     r"|TORCHELASTIC_ERROR_FILE|(TRITON|TORCHINDUCTOR)_CACHE_DIR|PL_GLOBAL_SEED|SHLVL|_"
     r"|_?(WANDB|MLFLOW|COMET|CLEARML|NEPTUNE)_\w+"
 )
@@ -36,7 +36,7 @@ _VARIABLE = re.compile(r"\w+")
 # Attributes and modules through which code learns its rank, or takes that rank's device.
 _RANK_NAMES = frozenset(
     {"get_rank", "get_node_local_rank", "process_index", "distributed", "cuda", "getppid"}
-    | {"argv", "parse_args", "parse_known_args", "environb", "getenvb"}
+    | {"argv", "parse_args", "parse_known_args", "environb", "getenvb", "system", "popen"}
 )
 # A library's code isn't read, so it may ask for the rank unseen. These don't while they make
 # samples. Other programs and C functions are unseen too, and multiprocessing's finalizers are due
@@ -125,10 +125,15 @@ class _WaryDescriber(Describer):
         yield from sorted(names & _RANK_NAMES)
         yield from (word for word in self._words if word.startswith("cuda"))
         if not names.isdisjoint(("environ", "getenv", "expandvars")):
-            parts = {part for word in self._words for part in _VARIABLE.findall(word)}
+            parts = {part for word in self._words for part in _VARIABLE.findall(word.upper())}
             yield from filter(_is_of_one_rank, parts - {"_"})
         if getattr(sys.modules.get("fsspec.config"), "conf", None):
             yield "fsspec's settings, which only a loader's own workers get"
+
+    def _string(self, text: str) -> str:
+        if text.startswith("cuda") or _is_of_one_rank(text):  # also within a constant tuple
+            self._words.add(text)
+        return super()._string(text)
 
     def _library_name(self, module: str, name: str) -> str:
         self._names.update(module.split("."), name.split("."))

@@ -65,6 +65,7 @@ def holding(value):
 DOUBTFUL = {
     "the rank's variable": lambda: lambda n: n + int(os.environ["RANK"]),
     "that under another name": lambda: lambda n: n + int(setting("LOCAL_RANK")),
+    "that among others": lambda: lambda n: [os.getenv(name) for name in ("A", "RANK")],
     "that in a path": lambda: lambda n: os.path.expandvars("/data/$SLURM_PROCID"),
     "the process group": lambda: lambda n: n + torch.distributed.get_rank(),
     "an import of that": lambda: imports_get_rank,
