@@ -150,7 +150,7 @@ class Worker:
 class World:
     """It is also the client's service and codec."""
 
-    bundle = ()
+    bundle, pool_part = (), None
     worker_kind = Worker
     sequencers = ()
 

@@ -22,7 +22,7 @@ _STEP = Step(None, np.zeros(1, np.int64), 0, ())
 class TimedService:
     """A step takes a worker `step_seconds()`. It is also the client's link, codec and arena."""
 
-    bundle, locator, was_admitted = (), "arena", True
+    bundle, pool_part, locator, was_admitted = (), None, "arena", True
 
     def __init__(self, workers, step_seconds, step_bytes):
         self.endpoint = self
