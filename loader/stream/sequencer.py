@@ -30,6 +30,8 @@ _PART_BYTES, _WHOLE_PART_BYTES = 1 << 20, 64 << 20
 # Messages cost the trainer more than steps do, so even an urgent part waits this long for more. It
 # is also the longest turn of one lane.
 _PART_SECONDS = 0.02
+# Ranks that share a stream each get their own messages, so theirs wait up to so many times as long.
+_MOST_PATIENCE = 5
 
 # Opens an epoch's steps, given its number and the position to go on from.
 OpenSteps = Callable[[Plan, int, EpochPosition], WholeSteps]
@@ -234,7 +236,8 @@ class Sequencer:
     def add_task(self, task: Task, now: float) -> None:
         lane = self.lanes[task.lane]
         # The first step goes out alone, so that training starts at once.
-        soon = now + _PART_SECONDS * (task.start > 1)
+        patience = min(lane.plan.world_size, _MOST_PATIENCE) if self._window.most_bytes else 1
+        soon = now + _PART_SECONDS * patience * (task.start > 1)
         lane.task, lane.due_at = task, soon if task.is_urgent else math.inf
 
     def hurry(self, number: int, now: float) -> None:
