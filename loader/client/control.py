@@ -155,6 +155,18 @@ class PipeControl(Control):
         return self._loader._epochs.current is not None
 
     @property
+    def is_endless(self) -> bool:
+        """Whether a new iterator goes on where the last one was left."""
+        return self._loader._node.endless
+
+    def put_back(self) -> None:
+        """If the next iterator would go on: have it begin with the latest batch again."""
+        loader = self._loader
+        if self.is_endless and self.has_open_epoch and loader._chosen is None:
+            loader._cursor = loader._cursor_before
+            loader._drop_current()
+
+    @property
     def is_at_raised_take(self) -> bool:
         """Whether a state was just loaded whose epoch a lower final `take` had ended."""
         return self._loader._cursor.is_at_raised_take
@@ -189,6 +201,8 @@ class LightningSampler:
         self._loader = weakref.proxy(loader)
         # Lightning names a fit's first epoch when the loader is in it already.
         self.ignores_next_epoch = False
+        # None until Lightning has been given the loader.
+        self.is_for_training: bool | None = None
 
     @property
     def batch_size(self) -> int:
@@ -196,5 +210,11 @@ class LightningSampler:
 
     def set_epoch(self, epoch: int) -> None:
         is_ignored, self.ignores_next_epoch = self.ignores_next_epoch, False
-        if not is_ignored:
+        control = control_of(self._loader)
+        if self.is_for_training is not None and control.is_endless:
+            # Training goes on through Lightning's epochs. An evaluation begins afresh, since no
+            # checkpoint holds its position.
+            if not self.is_for_training:
+                control.go_to_epoch(epoch)
+        elif not is_ignored:
             self._loader.set_epoch(epoch)

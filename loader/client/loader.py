@@ -239,7 +239,10 @@ class Loader:
         self._mix_meter = MixMeter(Cursor())
 
     def __iter__(self) -> Iterator[Any]:
-        """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator."""
+        """One epoch, chosen at the first `next`. It cancels an earlier, unfinished iterator.
+
+        Over an endless pipe it goes on with the next step, unless another epoch was chosen.
+        """
         hooks.attach()
         return _Batches(self)
 
@@ -259,10 +262,13 @@ class Loader:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next epoch. Choosing the one that a loaded state is in keeps its position."""
+        """Choose the next epoch. Choosing the one that a loaded state is in keeps its position.
+
+        So does choosing the one that an endless pipe is in.
+        """
         epoch = arguments.integer("set_epoch: epoch", epoch)
         if self._epochs.current:
-            self._chosen = epoch
+            self._chosen = None if self._node.endless and epoch == self._cursor.epoch else epoch
         elif epoch != self._cursor.epoch:
             self._go_to_epoch(epoch)
 
@@ -381,8 +387,15 @@ class Loader:
         ranks.require_known(self._rank, self._world_size)
         self._find_ranks_again()
         is_new = not self._epochs.skip
-        if self._epochs.current:
-            self._end_epoch()
+        if current := self._epochs.current:
+            if not self._node.endless or self._chosen is not None:
+                self._end_epoch()
+            elif current.has_failed:
+                self._drop_current()
+            elif self._changes.need_new_job():
+                self._end_job()
+            else:
+                return current
         if self._cursor.epoch >= self._epoch_count:
             raise StopIteration
         if is_new:
@@ -503,10 +516,9 @@ class _Batches:
         self._epoch = self._epoch or loader._begin()
         if self._has_failed or self._epoch is not loader._epochs.current:
             why = "an error" if self._has_failed else "a later iterator, a loaded state or close()"
-            raise FeedlineError(
-                f"This iterator was ended by {why}. Call iter(loader) for the next epoch; to go "
-                "on in this one, load a state_dict() from it first."
-            )
+            remedy = "for the next epoch; to go on in this one, load a state_dict() from it first"
+            remedy = "to go on" if loader._node.endless else remedy
+            raise FeedlineError(f"This iterator was ended by {why}. Call iter(loader) {remedy}.")
         try:
             batch = loader._next(self._epoch)
             if (now := time.perf_counter()) >= loader._report_at:

@@ -45,10 +45,20 @@ def _prepare_dataloader(theirs: "functools.partial[Any]", connector: Any) -> Any
         rank, world_size = split["rank"], split["num_replicas"]
         if world_size != trainer.world_size or not running_distributed():
             control_of(loader).set_data_ranks(rank, world_size)
-    # Lightning doesn't validate after an epoch that ends short of its length.
-    if theirs.keywords.get("mode") == "train" and has_pipe(loader):
-        control_of(loader).keep_steps()
+    if has_pipe(loader):
+        loader.sampler.is_for_training = theirs.keywords.get("mode") == "train"
+        # Lightning doesn't validate after an epoch that ends short of its length.
+        if loader.sampler.is_for_training:
+            control_of(loader).keep_steps()
     return loader
+
+
+def _drop_fetched(theirs: Method, fetcher: Any) -> None:
+    """Without a length, Lightning holds a batch that it hasn't trained on, and now drops it."""
+    if getattr(fetcher, "batches", None):
+        for loader in filter(has_pipe, fetcher.combined_loader.flattened):
+            control_of(loader).put_back()
+    theirs()
 
 
 def _load_loader_states(theirs: Method, loop: Any) -> None:
@@ -74,6 +84,7 @@ def _on_run_start(theirs: Method, loop: Any) -> None:
 
 _WRAPPERS: dict[str, Method] = {
     "trainer.connectors.data_connector._DataConnector._prepare_dataloader": _prepare_dataloader,
+    "loops.fetchers._PrefetchDataFetcher.reset": _drop_fetched,
     "loops.fit_loop._FitLoop._load_combined_loader_states": _load_loader_states,
     "loops.fit_loop._FitLoop.run": _run,
     "loops.fit_loop._FitLoop.reset": resume.reset,

@@ -47,7 +47,8 @@ def _is_within_epoch(loader: Any) -> bool:
 def enter_current_epoch(loop: Any) -> None:
     """Lightning may take a batch before it names the epoch. A position of the user's is kept."""
     for loader in _pipe_loaders(loop):
-        if control_of(loader).has_open_epoch or not _is_within_epoch(loader):
+        control = control_of(loader)
+        if (control.has_open_epoch and not control.is_endless) or not _is_within_epoch(loader):
             loader.set_epoch(loop.epoch_progress.current.processed)
 
 
@@ -71,7 +72,8 @@ def begin(loop: Any) -> bool:
     if not is_between_epochs:
         length = max(loop._combined_loader.limits)
         is_alone = len(controls) == len(loop._combined_loader.flattened) == 1
-        if is_alone and positions.length not in (None, length):  # as on another world size
+        has_other_length = positions.length not in (None, length)  # as on another world size
+        if is_alone and has_other_length and not controls[0].is_endless:
             trained = controls[0].steps_behind
         _go_within_epoch(loop, max(epochs.processed - has_ended, 0), trained)
     elif not has_open_end:
@@ -154,8 +156,8 @@ def _rewind(loop: Any, resume: _Resume, next_epoch: int) -> None:
         if not has_pipe(loader):
             if resume.positions.is_over:
                 control_of(loader).end_epoch()
-        elif checkpoint.opened(state)["epoch"] >= next_epoch:  # it was cycled beside a longer one
-            control_of(loader).go_to_epoch(next_epoch)
+        elif checkpoint.opened(state)["epoch"] >= next_epoch and not control_of(loader).is_endless:
+            control_of(loader).go_to_epoch(next_epoch)  # it was cycled beside a longer one
 
 
 def finish(loop: Any) -> None:
