@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError
-from feedline.graph.contexts import EpochContext, TaskContext, plain_epoch
+from feedline.graph.contexts import EpochContext, Settings, TaskContext, plain_epoch
 from feedline.graph.graph import Graph
 from feedline.graph.node import (
     ENDLESS,
@@ -108,6 +108,14 @@ class BlockReader(FlatMap):
     def shuffled(self, options: ShuffleOptions) -> Node:
         """A reader of the same rows, which permutes the blocks and mixes their rows."""
 
+    @abstractmethod
+    def samples_at(self, details: list[int]) -> list[Any]:
+        """The rows whose origins have these details, read again. A bad one is a `BadRow`."""
+
+    @abstractmethod
+    def detail_of(self, row: int) -> int:
+        """If it reads one file: the detail of that file's row."""
+
     def with_window(self, rows: int) -> Node:
         """If it is shuffled: the same reader, with so many rows in each window."""
         return self
@@ -143,35 +151,55 @@ def fixed_shards(graph: Graph, world_size: int = 1) -> int | None:
 def _dealt_early(output: Node, shards: int) -> Node:
     """Moves the filter towards the sources, so that no shard reads what belongs to another."""
     epoch = plain_epoch(output)
+    graph, counted = epoch.graph, EpochContext(epoch.graph, Settings(counts_stored_rows=True), 0)
 
-    def filtered(node: Node, what: str, remedy: str) -> Node:
-        if what and (size := epoch.size(node)) is not None and size < shards:
+    def require_enough(node: Node, size: int | None, what: str, remedy: str) -> None:
+        if size is not None and size < shards:
             raise ArgumentError(
-                f"sharding_filter: {size:,} {what} can't be dealt to {shards:,} shards. Pass "
-                f"fewer shards, or {remedy}."
+                f"sharding_filter: {size:,} {what} can't be dealt to {shards:,} shards. They are "
+                f"those of {_corpus_name(graph, node)}. Pass fewer shards, or {remedy}."
             )
-        return ShardingFilter(node, shards)
 
-    def deal_blocks(blocks: Node) -> Node:
-        return filtered(blocks, "files or blocks", "split the data into more files")
+    def is_dealt_by_rows(node: Node) -> bool:
+        """Whether it ends the reading of a mixture's input that has too few blocks."""
+        reader = node
+        while isinstance(reader, Selection) and reader.reads_ordinals:
+            reader = reader.input
+        return isinstance(reader, BlockReader) and reader.count < shards and node in mixed
 
     @cache
     def deal(node: Node) -> Node:
-        if isinstance(node, BlockReader):
-            return node.dealt(deal_blocks)
-        if _is_mixture(node) or _passes_through(node):
-            return node.with_inputs(*map(deal, node.inputs))
-        user = needed_by.get(node)
-        return filtered(node, f"elements before {user.name}" if user else "", "repeat them first")
+        if not is_dealt_by_rows(node):
+            if isinstance(node, BlockReader):
+                require_enough(node, node.count, "files or blocks", "split it into more files")
+                return node.dealt(lambda blocks: ShardingFilter(blocks, shards))
+            if _is_mixture(node) or _passes_through(node):
+                return node.with_inputs(*map(deal, node.inputs))
+        if user := needed_by.get(node):
+            size = (counted if is_dealt_by_rows(node) else epoch).size(node)
+            require_enough(node, size, f"elements before {user.name}", "repeat them first")
+        return ShardingFilter(node, shards)
 
     # A shard that got nothing of such an input would lack the mixture, or would end too soon.
     needed_by: dict[Node, Node] = {}
-    for node in reversed(epoch.graph.nodes):
+    mixed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if _is_mixture(node) or node in mixed:
+            mixed.update(node.inputs)
         is_needy = _is_mixture(node) or (isinstance(node, Repeat) and _passes_through(node))
         user = node if is_needy else needed_by.get(node)
         if user and not isinstance(node, Concat):
             needed_by |= dict.fromkeys(node.inputs, user)
     return deal(output)
+
+
+def _corpus_name(graph: Graph, node: Node) -> str:
+    """Its name in a mix, or else its source and that source's first file."""
+    if names := graph.scopes[node]:
+        return f"the input {'/'.join(names)!r}"
+    source = Graph(node).nodes[0]
+    label, files = graph.operations[source].label, getattr(source, "files", None)
+    return f"{label}, which begins with {files.paths[0]}" if files and len(files.paths) else label
 
 
 def dealt_within_mixtures(node: Node) -> Node:

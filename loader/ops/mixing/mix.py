@@ -204,7 +204,8 @@ class Mix(Merge):
 def _gave_nothing(name: str) -> DataError:
     return DataError(
         f"mix: a whole pass over input {name!r} gave nothing, or only elements of size 0, so it "
-        "can't have its share. Check its files and filters, or give it the weight 0."
+        "can't have its share. Check its files and filters, and that it has an element for every "
+        "shard after sharding_filter, or give it the weight 0."
     )
 
 
