@@ -180,7 +180,7 @@ class _Reader:
         return block.path, block.row
 
     def scan(self, paths: list[str]) -> list[Block]:
-        """Settle the types by every row, and cut the files into blocks."""
+        """Settle the types that aren't given by every row, and cut the files into blocks."""
         options = [astuple(self._layout), self._columns, sorted(self._types), self._missing]
         found = scans.scanned("CSV", paths, self._survey, self._note, options)
         self._settle(paths[0])
@@ -235,6 +235,9 @@ class _Reader:
                 csv_types.tally_strings(kinds, strings, run_numbers, self._missing)
             return run
 
+        # A streamed file is one block whatever it holds, so its scan is only for the types.
+        if not untyped and text.is_streamed(path, self._layout.encoding):
+            most = FIRST_ROWS
         rows = csv_rows.rows(path, lines, marks, len(names), None if most else take_run)
         try:
             for row in islice(rows, most):

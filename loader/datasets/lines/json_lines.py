@@ -12,7 +12,7 @@ import numpy as np
 from feedline import arguments
 from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64
 from feedline.datasets.file_sources import checked_columns, chosen
-from feedline.datasets.lines import text
+from feedline.datasets.lines import scans, text
 from feedline.datasets.lines.line_rows import LineFormat, LineRows
 from feedline.datasets.lines.scans import Facts
 from feedline.datasets.lines.text import Block, Record, Span
@@ -78,7 +78,13 @@ class _Format(LineFormat):
     def survey(self, path: str, facts: Facts) -> Iterator[Record]:
         kinds = facts["kinds"] = dict[str, int]()
         wanted, count, value = set(self._columns or ()), 0, None
-        for record in super().survey(path, facts):
+
+        def is_settled() -> bool:
+            # Without `columns`, any line may bring a key that all samples must get.
+            return bool(wanted) and all(_stays_as_written(kinds.get(name, 0)) for name in wanted)
+
+        lines = super().survey(path, facts)
+        for record in scans.as_far_as_needed(path, self.encoding, lines, is_settled):
             count += 1
             try:
                 value = None if record.problem else _loaded(record.text)
@@ -191,6 +197,11 @@ def _converter(kind: int) -> Callable[[Any], Any]:
     if own == _LIST and items | _INT == _INT | _FLOAT:
         return _floats
     return _integers if own == _LIST and items == _INT else _as_is
+
+
+def _stays_as_written(kind: int) -> bool:
+    """Whether a column of this kind gets no converter, whatever other values it has."""
+    return bool(kind & (_OTHER | (_OTHER | _LIST) << _ITEMS))
 
 
 def _as_is(value: Any) -> Any:

@@ -9,7 +9,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, takewhile
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -149,6 +149,20 @@ def of_right_kind(path: str, records: Iterator[Record]) -> Iterator[Record]:
             raise faults[0]
 
     return chain(first_records(), records)
+
+
+def as_far_as_needed(
+    path: str, encoding: str, records: Iterator[Record], is_settled: Callable[[], bool]
+) -> Iterator[Record]:
+    """A streamed file is one block whatever it holds, so its scan is only for the types.
+
+    `is_settled` says that no later record could change those. The first records are always read,
+    since they show a file of the wrong kind.
+    """
+    if not text.is_streamed(path, encoding):
+        return records
+    rest = takewhile(lambda _: not is_settled(), records)
+    return chain(islice(records, _FIRST_RECORDS), rest)
 
 
 def _places(records: Iterator[Record], is_indexed: bool, progress: "Progress") -> Places:
