@@ -224,6 +224,37 @@ class _Rows(BlockReader):
         path, first = self._blocks.counted_start(block)
         return path, first + row
 
+    def detail_of(self, row: int) -> int:
+        block = 0
+        while block + 1 < self.count and self._blocks.counted_start(block + 1)[1] <= row:
+            block += 1
+        return block + self.count * (row - self._blocks.counted_start(block)[1])
+
+    def samples_at(self, details: list[int]) -> list[Any]:
+        found: dict[int, Any] = {}
+        for block in {detail % self.count for detail in details}:
+            wanted = {detail for detail in details if detail % self.count == block}
+            error: Any = DataError("the file no longer has this row. Restore it.")
+            try:
+                for output, at in _numbered(
+                    self._read, self._blocks.listed[block], block, self.count
+                ):
+                    if type(output) is Table:
+                        rows = np.flatnonzero(np.isin(at, list(wanted)))
+                        found.update(
+                            zip(
+                                at[rows].tolist(), unstack(output.select(rows).columns), strict=True
+                            )
+                        )
+                    elif at in wanted:
+                        found[at] = output
+                    if wanted <= found.keys():
+                        break
+            except OutputError as failure:
+                error = failure.__cause__
+            found |= dict.fromkeys(wanted - found.keys(), BadRow(error))
+        return [found[detail] for detail in details]
+
     def describe(self, index: int, detail: int) -> tuple[str, str]:
         row, block = divmod(detail, self.count)
         path, first = self._blocks.start(block)
