@@ -1,0 +1,112 @@
+"""Reading samples again from where their origins point, as their sources gave them."""
+
+import reprlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from feedline import datasets
+from feedline.client.stats import BatchInfo
+from feedline.errors import DataError, FeedlineError
+from feedline.graph.failure import BadRow, described
+from feedline.graph.node import Node
+from feedline.graph.origins import Origin, codes_in, unpacked_origins
+from feedline.ops.sharding import BlockReader
+from feedline.pipes.pipe import Pipe
+from feedline.protocol.errors import scrubbed
+from feedline.storage import compression
+from feedline.stream.epoch import element
+
+_TEXT_FIELD = "text"
+_SHORT = reprlib.Repr()
+_SHORT.maxstring, _SHORT.maxother, _SHORT.maxdict, _SHORT.maxlist = 10_000, 200, 100, 100
+
+
+class Document(NamedTuple):
+    """One sample of a step, and how its source finds it."""
+
+    origin: Origin
+    source: Node
+    position: int
+    detail: int
+
+
+def documents_by_row(info: BatchInfo) -> list[list[Document]]:
+    """Call it before anything has read `info.origins`."""
+    codes = info._codes
+    assert codes
+    rows = unpacked_origins(info.index if info._origins is None else info._origins).tolist()
+    traced = (codes._traced(codes_in(row)) for row in rows)
+    return [
+        [
+            Document(origin, source, index, detail)
+            for origin, (source, _, index, detail) in zip(codes.origins(row), found, strict=True)
+        ]
+        for row, found in zip(rows, traced, strict=True)
+    ]
+
+
+def texts_of(documents: Iterable[Document], field: str | None) -> dict[Document, dict[str, str]]:
+    """For each, its "text", or the "error" that kept it from being read."""
+    groups: dict[tuple[Node, str | None], list[Document]] = defaultdict(list)
+    for document in dict.fromkeys(documents):
+        groups[document.source, document.origin.path].append(document)
+    texts: dict[Document, dict[str, str]] = {}
+    for (source, path), group in groups.items():
+        try:
+            samples = list(_samples(source, path, group))
+        except FeedlineError as error:
+            samples = [BadRow(error)] * len(group)
+        texts.update(zip(group, (_text(sample, field) for sample in samples), strict=True))
+    return texts
+
+
+def _samples(source: Node, path: str | None, group: list[Document]) -> Iterator[Any]:
+    if isinstance(source, BlockReader):
+        yield from source.samples_at([document.detail for document in group])
+    elif path and _was_saved_from(source, path):
+        reader = _reader_of(path)
+        yield from reader.samples_at([reader.detail_of(each.origin.index) for each in group])
+    elif not source.random_access:
+        raise DataError("an iterable can't be asked for one sample. Print it in the pipe's code.")
+    else:
+        for document in group:
+            try:
+                yield element(source, document.position)
+            except FeedlineError as error:
+                yield BadRow(error)
+
+
+def _was_saved_from(source: Node, path: str) -> bool:
+    """Whether the source is a saved folder, whose origins name the files that it was made of."""
+    files = getattr(source, "files", None)
+    return bool(files and path not in files.paths)
+
+
+def _reader_of(path: str) -> BlockReader:
+    """The pipe that read this file is gone, so its name has to say what it is."""
+    json_lines = partial(datasets.JSONLines, scan=False)
+    csv = partial(datasets.CSV, scan=False)
+    readers: dict[str, Callable[[list[str]], Pipe]] = {
+        **dict.fromkeys([".parquet", ".pq"], datasets.Parquet),
+        **dict.fromkeys([".jsonl", ".ndjson", ".json"], json_lines),
+        **dict.fromkeys([".csv", ".tsv"], csv),
+        ".txt": partial(datasets.TextLines, scan=False),
+    }
+    if not (read := readers.get(PurePosixPath(compression.inner_name(path)).suffix.lower())):
+        raise DataError(f"only {', '.join(readers)} files are read behind a saved folder.")
+    reader = read([path])._node
+    assert isinstance(reader, BlockReader)
+    return reader
+
+
+def _text(sample: Any, field: str | None) -> dict[str, str]:
+    if isinstance(sample, BadRow):
+        return {"error": scrubbed(described(sample.error))}
+    if isinstance(sample, Mapping) and (field or _TEXT_FIELD) in sample:
+        sample = sample[field or _TEXT_FIELD]
+    elif isinstance(sample, Mapping) and field:
+        return {"error": f"it has {_SHORT.repr(list(sample))}, not {field!r}. Check --field."}
+    return {"text": sample if isinstance(sample, str) else _SHORT.repr(sample)}
