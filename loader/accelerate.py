@@ -109,7 +109,8 @@ def _as_drop_in(shard: Any, service: dict[str, Any]) -> DataLoader[Any]:
 class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
     """A Feedline loader with the interface of one that Accelerate has prepared.
 
-    It reads one batch ahead, since Accelerate must know of the last one while it is in use.
+    It reads one batch ahead, since Accelerate must know of the last one while it is in use. An
+    endless pipe has none, and the next loop over it would miss that batch.
     """
 
     _is_accelerate_prepared = True
@@ -131,7 +132,9 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
             self._control.set_data_ranks(rank, self._data_ranks)
         # The processes that get each batch.
         self.peers: int = accelerator.num_processes // self._data_ranks
+        self.is_endless = bool(self._pipe_control and self._pipe_control.is_endless)
         self._epoch = 0
+        # Whether an epoch is being read, one batch ahead.
         self._is_reading = False
         # What `set_epoch` was given while an epoch was being read.
         self._chosen: int | None = None
@@ -205,21 +208,21 @@ class Prepared(data_loader.DataLoaderStateMixin):  # type: ignore[misc]
             if hasattr(self.dataset, "set_epoch"):
                 self.loader.dataset.set_epoch(self._epoch)
         self.begin()
-        self.remainder, self._is_reading = self._remainder, True
+        self.remainder, self._is_reading = self._remainder, not self.is_endless
         with_info = self._pipe_control and self._pipe_control.with_info
         try:
             batches = iter(self.loader)
             batch: Any = next(batches, _END)
             while batch is not _END:
                 self.info = getattr(self.loader, "info", None)
-                following = next(batches, _END)
+                following = None if self.is_endless else next(batches, _END)
                 if following is _END:
                     self._note_end()
                 if with_info:
                     yield self._on_device(batch[0]), batch[1]
                 else:
                     yield self._on_device(batch)
-                batch = following
+                batch = next(batches, _END) if self.is_endless else following
             self._end_epoch()
         finally:
             self.end()

@@ -227,6 +227,8 @@ class FeedlinePosition(transformers.TrainerCallback, ExportableState):  # type: 
         self._loader, self._gathered, name = train_dataloader, None, type(self).__name__
         saved = state.stateful_callbacks.setdefault(name, {"attributes": {"position": None}})
         if not state.global_step:
+            # An endless pipe goes on if a callback ends an epoch.
+            train_dataloader.ignores_set_epoch = train_dataloader.is_endless
             return
         position = saved["attributes"]["position"]
         if args.ignore_data_skip and (has_length(train_dataloader) or not position):
