@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from feedline import datasets
 from feedline.client.stats import BatchInfo
+from feedline.datasets.saved.source import SavedSource
 from feedline.errors import DataError, FeedlineError
 from feedline.graph.failure import BadRow, described
 from feedline.graph.node import Node
@@ -38,14 +39,13 @@ def documents_by_row(info: BatchInfo) -> list[list[Document]]:
     codes = info._codes
     assert codes
     rows = unpacked_origins(info.index if info._origins is None else info._origins).tolist()
-    traced = (codes._traced(codes_in(row)) for row in rows)
-    return [
-        [
-            Document(origin, source, index, detail)
-            for origin, (source, _, index, detail) in zip(codes.origins(row), found, strict=True)
-        ]
-        for row, found in zip(rows, traced, strict=True)
-    ]
+
+    def documents(code: int) -> Iterator[Document]:
+        for source, _, index, detail in codes._traced([code]):
+            # A saved element may join several samples.
+            yield from (Document(origin, source, index, detail) for origin in codes.origins(code))
+
+    return [[each for code in codes_in(row) for each in documents(code)] for row in rows]
 
 
 def texts_of(documents: Iterable[Document], field: str | None) -> dict[Document, dict[str, str]]:
@@ -66,7 +66,7 @@ def texts_of(documents: Iterable[Document], field: str | None) -> dict[Document,
 def _samples(source: Node, path: str | None, group: list[Document]) -> Iterator[Any]:
     if isinstance(source, BlockReader):
         yield from source.samples_at([document.detail for document in group])
-    elif path and _was_saved_from(source, path):
+    elif path and isinstance(source, SavedSource):
         reader = _reader_of(path)
         yield from reader.samples_at([reader.detail_of(each.origin.index) for each in group])
     elif not source.random_access:
@@ -77,12 +77,6 @@ def _samples(source: Node, path: str | None, group: list[Document]) -> Iterator[
                 yield element(source, document.position)
             except FeedlineError as error:
                 yield BadRow(error)
-
-
-def _was_saved_from(source: Node, path: str) -> bool:
-    """Whether the source is a saved folder, whose origins name the files that it was made of."""
-    files = getattr(source, "files", None)
-    return bool(files and path not in files.paths)
 
 
 def _reader_of(path: str) -> BlockReader:

@@ -5,12 +5,16 @@ import json
 import sys
 from itertools import islice
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
+from saved import write_folder
 
 import feedline as fl
 from feedline.cli.inspect import inspect
 from feedline.cli.options import load_pipe
+from feedline.graph.origins import as_origins
+from feedline.graph.rows import Rows
 
 PIPES = """
 import feedline as fl
@@ -30,6 +34,9 @@ def lines():
 def tables():
     sources = datasets.Parquet("c.parquet"), datasets.CSV("d.csv")
     return mixed(*sources).sharding_filter(shards=2).batch(3)
+
+def saved():
+    return datasets.Arrow("saved").batch(2)
 
 odd = fl.source([{"text": "[red]a\\x1b[2J\\x9b\\n" + "z" * 400, "id": "first"}])
 iterated = fl.source(lambda: iter(["a"]))
@@ -76,6 +83,31 @@ def test_the_text_is_what_each_rank_was_given(name, folder):
     output = run(name, "--step 3-5 --rank all --world-size 2 --text --json")
     found = [(s["step"], s["rank"], texts(s)) for s in map(json.loads, output.splitlines())]
     assert found == [(step, rank, given[rank][step]) for step in (3, 4, 5) for rank in (0, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "name", "word"),
+    [
+        ("Parquet", "c.parquet", "row"),
+        ("JSONLines", "b.jsonl.gz", "object"),
+        ("TextLines", "a.txt", "line"),
+        ("CSV", "d.csv", "cell"),
+    ],
+)
+def test_a_saved_folder_shows_the_original_files(source, name, word, folder):
+    write_table(folder)
+    loader = fl.Loader(getattr(fl.datasets, source)(name).batch(30), workers=0)
+    next(iter(loader))
+    info = loader.info
+    codes = (info.index if info._origins is None else info._origins).tolist()
+    origins = as_origins([[codes[29], codes[0]], [codes[14]]])
+    rows = Rows(np.arange(2, dtype=np.uint64), origins, [1, 2])
+    write_folder(folder / "saved", [[rows]], info._codes)
+    step = json.loads(run("saved", "--step 0 --text --json"))
+    assert texts(step) == [f"{word} {n}" for n in (29, 0, 14)]
+    (folder / name).unlink()
+    assert run("saved", "--step 0 --text").count("Can't be read") == 3
 
 
 def test_text_stays_text():
