@@ -1,72 +1,62 @@
-"""Fine-tuning a tiny Llama on packed conversations: `python examples/fine_tuning.py`."""
+"""Fine-tuning SmolLM2 on packed conversations with TRL: `python examples/fine_tuning.py OUTPUT`.
 
-import random
+Run it again to go on from the last checkpoint, also under `torchrun` on 2 or 4 ranks. Each update
+has the rows that it would have had in an unbroken run.
+"""
+
+import os
+import sys
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM
+from transformers.trainer_utils import get_last_checkpoint
+from trl import SFTConfig
 
 import feedline as fl
-from feedline import batchify
+from feedline.trl import SFTTrainer
 
-EOS, IGNORED = 256, -100
-WORDS = ["red", "green", "blue", "one", "two", "three"]
-
-
-def conversations(count: int) -> list[dict[str, str]]:
-    """No two are alike, so a held-out one is new to the model."""
-    rng, texts = random.Random(0), {}
-    while len(texts) < count:
-        texts[" ".join(rng.choices(WORDS, k=rng.randint(1, 8)))] = None
-    return [{"prompt": f"Shout {text}: ", "answer": text.upper()} for text in texts]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS_AN_UPDATE = 4
 
 
-def tokenize(chat: dict[str, str]) -> dict[str, list[int]]:
-    """One token a byte. Only the answer is learned."""
-    prompt, answer = list(chat["prompt"].encode()), list(chat["answer"].encode())
-    return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
+def conversation(number: int) -> dict[str, list[dict[str, str]]]:
+    """Stands in for a row of `fl.datasets.JSONLines("chats/*.jsonl")`."""
+    turns = [
+        ("system", "Answer like a pirate."),
+        ("user", f"What is {number} plus {number % 7}?"),
+        ("assistant", "Arr" + ", matey" * (number % 3) + f"! That be {number + number % 7}."),
+    ]
+    return {"messages": [{"role": role, "content": content} for role, content in turns]}
 
 
-def packed(chats: fl.Pipe) -> fl.Pipe:
-    return chats.map(tokenize).pack(256, eos=EOS, split=False).batch(4).collate(batchify.Packed())
-
-
-def training_pipe(chats: fl.Pipe | list[dict[str, str]]) -> fl.Pipe:
-    return packed(fl.source(chats).shuffle())
-
-
-@torch.no_grad()
-def loss_per_token(model: LlamaForCausalLM, chats: fl.Pipe) -> float:
-    total = tokens = 0
-    for batch in fl.Loader(packed(chats), workers=0, output="torch"):
-        total += model(**batch, num_items_in_batch=1).loss.item()  # the sum, not the mean
-        tokens += int((batch["labels"] != IGNORED).sum())
-    return total / tokens
-
-
-def tiny_model() -> LlamaForCausalLM:
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=EOS + 1,
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=2,
+def fine_tune(output: str) -> None:
+    train, held_out = fl.source(range(32)).map(conversation).random_split([28, 4])
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    # Only the last layer learns, so that a CPU will do.
+    model.requires_grad_(False).model.layers[-1].requires_grad_(True)
+    has_gpu = torch.cuda.is_available()
+    config = SFTConfig(
+        output,
+        assistant_only_loss=True,
+        packing=True,
+        max_length=96,
+        num_train_epochs=1,
+        per_device_train_batch_size=ROWS_AN_UPDATE // int(os.environ.get("WORLD_SIZE", 1)),
+        dataloader_num_workers=1,
+        learning_rate=1e-3,
+        save_steps=2,
+        save_total_limit=1,
+        gradient_checkpointing=False,
+        use_cpu=not has_gpu,
+        bf16=has_gpu,
+        report_to=[],
     )
-    return LlamaForCausalLM(config)
+    trainer = SFTTrainer(model, config, train_dataset=train, eval_dataset=held_out)
+    trainer.train(get_last_checkpoint(output))
+    loss = trainer.evaluate()["eval_loss"]
+    if trainer.is_world_process_zero():
+        print(f"{trainer.state.global_step} updates, held-out loss {loss:.3f}")
 
 
 if __name__ == "__main__":
-    model = tiny_model()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    train, held_out = fl.source(conversations(440)).random_split([400, 40])
-    with fl.Loader(training_pipe(train), seed=0, output="torch") as loader:
-        for epoch in range(2):
-            answers = 0
-            for batch in loader:
-                loss = model(**batch).loss
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                answers += int((batch["labels"] == EOS).sum())
-            validation = loss_per_token(model, held_out)
-            print(f"Epoch {epoch}: {answers} answers, held-out loss {validation:.2f}")
+    fine_tune(sys.argv[1] if len(sys.argv) > 1 else "fine-tuned")

@@ -1,24 +1,36 @@
 """`from feedline.transformers import Trainer`: the Transformers Trainer, on Feedline's workers."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+import itertools
+import math
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 from accelerate import utils
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_callback import ExportableState
 
 from feedline.accelerate import Prepared, adapted, data_ranks
 from feedline.arguments import choice
-from feedline.batchify.packed import IGNORED, PACKED_FIELDS, PackedOrOther
+from feedline.batchify.packed import IGNORED, LABEL_FIELDS, PACKED_FIELDS, PackedOrOther
 from feedline.client.control import control_of, has_length
 from feedline.client.loader import Loader
 from feedline.errors import ArgumentError, StateError
+from feedline.graph.contexts import OnError
+from feedline.graph.node import ENDLESS
+from feedline.pipes.batches import form_of, shuffled_by_default
 from feedline.pipes.pipe import Pipe
 
 __all__ = ["Trainer"]
+
+
+def _are_by_token(labels: Any) -> bool:
+    return bool(torch.is_tensor(labels) and labels.ndim > 1 and labels.dtype == torch.int64)
 
 
 class RealRows:
@@ -34,19 +46,35 @@ class RealRows:
         # Then a loss is repeated for all ranks' rows.
         self._is_split = accelerator.split_batches
         self._count = 0
+        # The sum of this rank's losses, and the tokens or rows that it is over.
+        self._loss = torch.zeros(2, dtype=torch.float64)
 
     @property
-    def _own(self) -> int:
+    def own(self) -> int:
         """The real rows in this rank's batch."""
         assert self._prepared.info
         return len(self._prepared.info.index) - self._prepared.info.padding
 
-    @property
-    def is_filler(self) -> bool:
-        return not self._own
+    def ignore_repeats(self, inputs: Any) -> None:
+        """Takes the labels from the last rows if they are filler, or stand in for bad samples."""
+        assert self._prepared.info
+        rows = len(self._prepared.info.index)
+        for name in LABEL_FIELDS if self.own < rows else ():
+            if _are_by_token(labels := inputs.get(name)) and len(labels) == rows:
+                inputs[name] = labels.clone()
+                inputs[name][self.own :] = IGNORED
 
-    def count_step(self) -> None:
-        self._count += self._own
+    def count_step(self, loss: Any, tokens: int | None) -> None:
+        """`loss` is the mean over this rank's `tokens`, or else over its rows."""
+        self._count += self.own
+        weight = self.own and (self.own if tokens is None else tokens)
+        if loss is not None and weight:
+            self._loss += torch.tensor([loss.item() * weight, weight], dtype=torch.float64)
+
+    def mean_loss(self) -> float:
+        # Not all devices have float64.
+        total, weight = self._accelerator.reduce(self._loss.float().to(self._accelerator.device))
+        return float(total / weight)
 
     def total(self) -> int:
         own = torch.tensor(self._count, device=self._accelerator.device)
@@ -56,42 +84,58 @@ class RealRows:
         """`data` has this batch's results by row. A loss is repeated for a whole batch's rows."""
         if self._gathers_objects:
             return utils.gather_object(self._cut(data))
-        return utils.recursively_apply(self._gather_tensor, data)
+        return utils.recursively_apply(self.gather_tensor, data)
 
     def _cut(self, rows: Any) -> Any:
         if self._accelerator.process_index % self._prepared.peers:
             return rows[:0]
-        is_full = self._own == self._prepared.batch_size and not self._is_split
-        return rows if is_full else rows[: self._own]
+        is_full = self.own == self._prepared.batch_size and not self._is_split
+        return rows if is_full else rows[: self.own]
 
-    def _gather_tensor(self, tensor: Any) -> Any:
+    def gather_tensor(self, tensor: Any) -> Any:
         accelerator, own = self._accelerator, self._cut(torch.atleast_1d(tensor))
         if accelerator.num_processes == 1:
             return own
-        counts = accelerator.gather(torch.tensor([len(own)], device=own.device)).tolist()
+        counts = utils.gather(torch.tensor([len(own)], device=own.device)).tolist()
         padded = own.new_zeros((max(*counts, 1), *own.shape[1:]))
         padded[: len(own)] = own
-        parts = accelerator.gather(padded).chunk(len(counts))
+        parts = utils.gather(padded).chunk(len(counts))
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """It resumes without reading the skipped batches. A data set may be a pipe of examples.
+    """It resumes without reading the skipped batches. A data set may be a pipe.
 
     It shuffles a training pipe that has no `shuffle`, and collates packed rows with `Packed`.
-    `share=True` is passed on to the loaders of pipes.
+    `share`, `on_error` and `max_errors` are passed on to the loaders of pipes.
     """
 
     # While it evaluates a pipe.
     _real_rows: RealRows | None = None
-    _is_loss_shared = False
     gather_function: Callable[[Any], Any]
 
-    def __init__(self, *arguments: Any, share: bool = False, **options: Any) -> None:
-        # One name wouldn't do, since the pipes for training and evaluation differ.
-        self._share = choice("Trainer: share", share, (False, True))
-        super().__init__(*arguments, **options)
+    def __init__(
+        self,
+        *arguments: Any,
+        share: bool | None = None,
+        on_error: OnError = "raise",
+        max_errors: int | float | None = 100,
+        **options: Any,
+    ) -> None:
+        self._loader_options: dict[str, Any] = {
+            # One name wouldn't do, since the pipes for training and evaluation differ.
+            "share": choice("Trainer: share", share, (None, False, True)),
+            "on_error": choice("Trainer: on_error", on_error, get_args(OnError)),
+            "max_errors": max_errors,
+        }
+        # Transformers demands a length or max_steps here, but a pipe's steps are counted later.
+        with mock.patch(
+            "transformers.trainer.has_length", lambda data: isinstance(data, Pipe) or has_length(data)
+        ):
+            super().__init__(*arguments, **options)
         self.add_callback(FeedlinePosition())
+        self._counted_epochs = CountedEpochs()
+        self.add_callback(self._counted_epochs)
 
     if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
 
@@ -104,8 +148,49 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Prepared:
         data = self.train_dataset
         if isinstance(data, Pipe) and self._is_order_random():
-            data = data._shuffled_by_default()
-        return self._fed(data, self._train_batch_size, super().get_train_dataloader)
+            data = shuffled_by_default(data)
+        prepared = self._fed(data, self._train_batch_size, super().get_train_dataloader)
+        if isinstance(prepared.loader, Loader):
+            # The Trainer works out from the length where a resumed epoch ends.
+            control_of(prepared.loader).keep_steps()
+        return prepared
+
+    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+        given = self.args.max_steps
+        try:
+            return super()._inner_training_loop(*arguments, **options)
+        finally:
+            self.args.max_steps, self._counted_epochs.ends = given, []
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
+        is_pipe = isinstance(self.train_dataset, Pipe)
+        if is_pipe and args.max_steps <= 0 and not has_length(dataloader):
+            args.max_steps = self._count_updates(args.num_train_epochs)
+        return super().set_initial_training_values(args, dataloader, *rest)
+
+    def _count_updates(self, epochs: float) -> int:
+        """Each epoch is read, since its order decides how many rows or batches come of it."""
+        if self.train_dataset._node.endless or self.train_dataset._size() == ENDLESS:
+            raise ArgumentError("Trainer: this pipe never ends, so it has no epochs. Set max_steps.")
+        updates = []
+        with self.get_train_dataloader().loader as loader:
+            for epoch in range(math.ceil(epochs)):
+                loader.set_epoch(epoch)
+                steps = loader.skip(sys.maxsize)
+                updates.append(math.ceil(steps / self.args.gradient_accumulation_steps))
+        if not updates or not all(updates):
+            raise ArgumentError(
+                f"Trainer: num_train_epochs={epochs} of this pipe have {updates} updates. Give it "
+                "enough rows for a step on all ranks, and train for more than 0 epochs."
+            )
+        self._counted_epochs.ends = list(itertools.accumulate(updates))
+        return sum(updates[:-1]) + math.ceil((epochs - len(updates) + 1) * updates[-1])
+
+    def get_batch_samples(self, batches: Any, *arguments: Any, **options: Any) -> Any:
+        # Without a length, Transformers would make one more update on resuming a finished run.
+        if self._counted_epochs.ends and self.state.global_step >= self.state.max_steps:
+            batches = iter(())
+        return super().get_batch_samples(batches, *arguments, **options)
 
     def _is_order_random(self) -> bool:
         """Refuses the other orders, whose samplers need all lengths or indices ahead."""
@@ -139,20 +224,31 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _fed(self, data: Any, batch_size: int, their_loader: Callable[[], Any]) -> Prepared:
         if not isinstance(data, Pipe):
             return adapted(self.accelerator, their_loader())
-        args = self.args
-        if self.accelerator.split_batches:
-            batch_size, rest = divmod(batch_size, ranks := data_ranks(self.accelerator)[1])
-            if rest:
-                raise ArgumentError(
-                    f"Trainer: with split_batches, the batch size must be a multiple of the "
-                    f"{ranks} ranks. Change it, or leave split_batches out."
-                )
-        pipe = data.batch(batch_size, args.dataloader_drop_last).collate(self._pipe_collator())
+        args, pipe, form = self.args, data, form_of(data._node)
+        if form == "examples":
+            pipe = pipe.batch(self._size_for_rank(batch_size), args.dataloader_drop_last)
+        elif self.accelerator.split_batches or args.auto_find_batch_size:
+            raise ArgumentError(
+                "Trainer: split_batches and auto_find_batch_size can't change the batches that a "
+                "pipe has made. Leave them out, or the pipe's batching."
+            )
+        if form != "collated":
+            pipe = pipe.collate(self._pipe_collator())
         seed = args.seed if args.data_seed is None else args.data_seed
-        loader = Loader(pipe, workers=args.dataloader_num_workers, seed=seed, share=self._share)
+        workers = args.dataloader_num_workers
+        loader = Loader(pipe, workers=workers, seed=seed, **self._loader_options)
         prepared = adapted(self.accelerator, loader)
         prepared.dataset = data
         return prepared
+
+    def _size_for_rank(self, batch_size: int) -> int:
+        ranks = data_ranks(self.accelerator)[1] if self.accelerator.split_batches else 1
+        if batch_size % ranks:
+            raise ArgumentError(
+                f"Trainer: with split_batches, the batch size must be a multiple of the "
+                f"{ranks} ranks. Change it, or leave split_batches out."
+            )
+        return batch_size // ranks
 
     def _pipe_collator(self) -> Any:
         collator = self.data_collator
@@ -169,37 +265,78 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *arguments, **options)
         control_of(loader).set_short_step("spread")
         rows = RealRows(self.accelerator, dataloader, self.args.eval_use_gather_object)
-        theirs = self.gather_function
+        theirs, is_averaged = self.gather_function, self.args.average_tokens_across_devices
         self._real_rows, self.gather_function = rows, rows.gather
+        # Each rank's loss is then the mean over its own tokens, whatever the model.
+        self.args.average_tokens_across_devices = is_averaged and self.args.world_size == 1
         try:
             output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
             self._real_rows, self.gather_function = None, theirs
+            self.args.average_tokens_across_devices = is_averaged
+        given = inspect.signature(super().evaluation_loop).bind(dataloader, *arguments, **options)
+        name = f"{given.arguments.get('metric_key_prefix', 'eval')}_loss"
+        if name in output.metrics:
+            output.metrics[name] = rows.mean_loss()
         return output._replace(num_samples=rows.total())
 
-    def prediction_step(self, *arguments: Any, **options: Any) -> Any:
-        self._is_loss_shared = False
-        loss, *outputs = super().prediction_step(*arguments, **options)
-        if self._real_rows:
-            self._real_rows.count_step()
-            # Each rank has its part of the step's loss, which the ranks' rows must not weigh again.
-            if self._is_loss_shared and loss is not None:
-                loss = self.accelerator.reduce(loss, "mean")
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        if self._real_rows is None:
+            return super().prediction_step(model, inputs, *arguments, **options)
+        tokens = None
+        if isinstance(inputs, Mapping):
+            self._real_rows.ignore_repeats(inputs)
+            tokens = self._learned_tokens(inputs)
+        loss, *outputs = super().prediction_step(model, inputs, *arguments, **options)
+        self._real_rows.count_step(loss, tokens)
         return loss, *outputs
 
     def _get_num_items_in_batch(self, batches: list[Any], *arguments: Any, **options: Any) -> Any:
-        if self._real_rows and self._real_rows.is_filler and self._shares_loss():
-            for batch in batches:
-                for name in {"labels", "shift_labels"} & batch.keys():
-                    batch[name] = batch[name].new_full(batch[name].shape, IGNORED)
         count = super()._get_num_items_in_batch(batches, *arguments, **options)
-        self._is_loss_shared = count is not None and self._shares_loss()
-        return count
+        if not self._real_rows or not torch.is_tensor(count) or count.ndim:
+            return count
+        # Transformers 4.57 also counts each row's first label, which nothing predicts.
+        tokens = self._learned_tokens(batches[0])
+        peers = self.get_cp_size() if hasattr(self, "get_cp_size") else 1
+        return count if tokens is None else count.new_tensor(max(tokens, 1)) / peers
 
-    def _shares_loss(self) -> bool:
-        """Whether a loss is divided by the labels of all ranks."""
-        takes_count = self.model_accepts_loss_kwargs or self.compute_loss_func
-        return bool(self.args.average_tokens_across_devices and takes_count)
+    def _learned_tokens(self, inputs: Mapping[str, Any]) -> int | None:
+        """The tokens that a batch's loss is over, or None if the labels are by row."""
+        labels = inputs.get("shift_labels", inputs.get("labels"))
+        if not _are_by_token(labels):
+            return None
+        is_shifted = "shift_labels" not in inputs and self._model_shifts_labels()
+        return int((labels[..., int(is_shifted) :] != IGNORED).sum())
+
+    def _model_shifts_labels(self) -> bool:
+        if getattr(self, "_loss_shifts_labels", False):
+            return True
+        # Transformers 4.57 doesn't tell, and later ones miss models with a loss of their own.
+        model = self.accelerator.unwrap_model(self.model)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        names = {kind.__name__ for kind in type(model).__mro__}
+        return not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+
+
+class CountedEpochs(transformers.TrainerCallback):  # type: ignore[misc]
+    """Keeps track of the epochs of a pipe without a length, which Transformers takes for one."""
+
+    def __init__(self) -> None:
+        # The number of updates at the end of each epoch. Empty unless they were counted.
+        self.ends: list[int] = []
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.ends:
+            epochs = range(len(self.ends) + 1)
+            state.epoch = float(np.interp(state.global_step, [0, *self.ends], epochs))
+
+    def on_epoch_end(
+        self, args: Any, state: Any, control: Any, train_dataloader: Prepared, **_: Any
+    ) -> None:
+        # There are fewer updates than were counted if batches were skipped for errors.
+        if self.ends:
+            finished = train_dataloader.iteration + train_dataloader.is_on_last_batch
+            control.should_training_stop |= finished >= len(self.ends)
 
 
 class FeedlinePosition(transformers.TrainerCallback, ExportableState):  # type: ignore[misc]

@@ -25,7 +25,7 @@ LOADER_LAYERS = [
     *["graph", "ops", "decoding", "frames", "plan", "stream", "state"],
     *["coordinator", "fingerprint", "service", "pipes", "client"],
     *["datasets", "iterators", "registry"],
-    *["torch", "accelerate", "transformers", "ray"],
+    *["torch", "accelerate", "transformers", "trl", "ray"],
 ]
 EXTRAS = {"torch", "pandas", "pyarrow", "cv2", "PIL", "fsspec", "scipy", "ray"}
 EXTRAS |= {"av", "soundfile", "soxr", "torchvision", "tokenizers", "fastokens", "transformers"}

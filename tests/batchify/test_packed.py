@@ -10,7 +10,7 @@ import feedline as fl
 from feedline import registry
 from feedline.batchify import Packed
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "fine_tuning.py"
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "packed_training.py"
 
 
 def listed(batch):

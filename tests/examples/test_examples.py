@@ -13,7 +13,7 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
     ("name", "expected"),
     [
         pytest.param("images.py", "Epoch 1: 40 images, 0 skipped", marks=pytest.mark.slow),
-        pytest.param("fine_tuning.py", "Epoch 1: 400 answers", marks=pytest.mark.slow),
+        pytest.param("packed_training.py", "Epoch 1: 400 answers", marks=pytest.mark.slow),
         pytest.param("jax_training.py", "Accuracy: 9", marks=pytest.mark.slow),
     ],
 )
