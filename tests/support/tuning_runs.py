@@ -1,5 +1,6 @@
 """Run under torchrun on two ranks, with FOLDER and `trainer` or `trl`: evaluation and epochs."""
 
+import itertools
 import math
 import sys
 
@@ -108,18 +109,20 @@ def trained(made, checkpoint=None):
 
 
 def epochs_without_a_length_are_whole():
-    pipe = fl.source(examples(36)).pack(12, split=False, buffer_size=2)
+    pipe = fl.source(examples(36)).pack(12, split=False, buffer_size=1)
     options = {"per_device_train_batch_size": 1, "num_train_epochs": 4}
-    made = trainer(pipe, **options | {"save_strategy": "steps", "save_steps": 13})
+    made = trainer(pipe, **options | {"save_strategy": "steps", "save_steps": 1})
     seen = trained(made)
     documents = [n for update in seen.values() for n in update]
     epochs = [documents[start : start + 36] for start in range(0, len(documents), 36)]
     assert [sorted(epoch) for epoch in epochs] == [list(range(1, 37))] * 4
     assert made.state.global_step == made.state.max_steps
-    assert made.state.global_step % 4, "the epochs should differ in their steps"
+    totals = itertools.accumulate(map(len, seen.values()))
+    ends = [0, *(step for step, total in enumerate(totals, 1) if not total % 36)]
+    assert len({end - start for start, end in itertools.pairwise(ends)}) > 1, ends
     assert (made.state.epoch, made.args.max_steps) == (4, -1)
     made.accelerator.wait_for_everyone()
-    for stop in 13, len(seen):
+    for stop in 13, ends[1], len(seen):
         rest = trained(trainer(pipe, **options), f"{FOLDER}/checkpoint-{stop}")
         assert rest == {step: rows for step, rows in seen.items() if step >= stop}, stop
 
