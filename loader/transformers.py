@@ -18,7 +18,7 @@ from transformers.trainer_callback import ExportableState
 from feedline.accelerate import Prepared, adapted, data_ranks
 from feedline.arguments import choice
 from feedline.batchify.packed import IGNORED, LABEL_FIELDS, PACKED_FIELDS, PackedOrOther
-from feedline.client.control import control_of, has_length
+from feedline.client.control import PipeControl, control_of, has_length
 from feedline.client.loader import Loader
 from feedline.errors import ArgumentError, StateError
 from feedline.graph.contexts import OnError
@@ -130,7 +130,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         }
         # Transformers demands a length or max_steps here, but a pipe's steps are counted later.
         with mock.patch(
-            "transformers.trainer.has_length", lambda data: isinstance(data, Pipe) or has_length(data)
+            "transformers.trainer.has_length",
+            lambda data: isinstance(data, Pipe) or has_length(data),
         ):
             super().__init__(*arguments, **options)
         self.add_callback(FeedlinePosition())
@@ -150,9 +151,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if isinstance(data, Pipe) and self._is_order_random():
             data = shuffled_by_default(data)
         prepared = self._fed(data, self._train_batch_size, super().get_train_dataloader)
-        if isinstance(prepared.loader, Loader):
+        if isinstance(control := control_of(prepared.loader), PipeControl):
             # The Trainer works out from the length where a resumed epoch ends.
-            control_of(prepared.loader).keep_steps()
+            control.keep_steps()
         return prepared
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
@@ -171,8 +172,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _count_updates(self, epochs: float) -> int:
         """Each epoch is read, since its order decides how many rows or batches come of it."""
         if self.train_dataset._node.endless or self.train_dataset._size() == ENDLESS:
-            raise ArgumentError("Trainer: this pipe never ends, so it has no epochs. Set max_steps.")
-        updates = []
+            raise ArgumentError(
+                "Trainer: this pipe never ends, so it has no epochs. Set max_steps."
+            )
+        updates: list[int] = []
         with self.get_train_dataloader().loader as loader:
             for epoch in range(math.ceil(epochs)):
                 loader.set_epoch(epoch)

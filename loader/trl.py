@@ -191,6 +191,11 @@ class _OnPipes(Trainer):
         rows = self._as_dataset(dataset)
         if not isinstance(rows, _PipeAsDataset):
             return self._prepared_by_trl(rows, processor, args, *rest)
+        if args.dataset_num_proc and not args.dataloader_num_workers:
+            raise ArgumentError(
+                f"{type(self).__name__}: dataset_num_proc has no effect on a pipe, whose rows are "
+                "prepared by the loader's workers. Set dataloader_num_workers in its place."
+            )
         self._prepared_pipes.append(self._prepared_pipe(rows.each(_as_row), processor, args, *rest))
         return self._prepared_pipes[-1]
 
@@ -211,25 +216,29 @@ class _WithLengths:
         self._collator, self._ignores_prompts = collator, ignores_prompts
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        return self._collator([self._converted(_as_row(sample)) for sample in samples])
-
-    def _converted(self, row: Row) -> Row:
-        if "segment_ids" not in row:
-            return row
-        if not self._ignores_prompts:
-            row.pop("completion_mask", None)
-        packed, length = Packed()([row]), np.count_nonzero(row["segment_ids"])
-        ends = packed["cu_seq_lens_q"]
-        tokens = {name: packed[name][0, :length].tolist() for name in ("input_ids", "labels")}
-        return tokens | {"seq_lengths": np.diff(ends[ends <= length]).tolist()}
+        if not isinstance(samples[0], Mapping) or "segment_ids" not in samples[0]:
+            return self._collator([_as_row(sample) for sample in samples])
+        if not self._ignores_prompts and "completion_mask" in samples[0]:
+            samples = [_selected([*row.keys() - {"completion_mask"}], row) for row in samples]
+        # It makes labels of masks, and takes the labels from a last step's filler.
+        packed, rows = Packed()(samples), []
+        for number, sample in enumerate(samples):
+            length = np.count_nonzero(sample["segment_ids"])
+            starts = np.flatnonzero(packed["position_ids"][number, :length] == 0)
+            row = {name: packed[name][number, :length].tolist() for name in ("input_ids", "labels")}
+            rows.append(row | {"seq_lengths": np.diff(starts, append=length).tolist()})
+        return self._collator(rows)
 
 
 class SFTTrainer(_OnPipes, trl.SFTTrainer):  # type: ignore[misc]
     """TRL's `SFTTrainer`. A data set may be a pipe of raw, tokenized or packed rows."""
 
     def _prepared_pipe(self, rows: _PipeAsDataset, processor: Any, args: Any, *rest: Any) -> Pipe:
-        packing, *rest_of_trl = rest
+        packing, formatting_func, name = rest
         first, length = next(iter(rows)), args.max_length
+        unpacked = False, formatting_func, name
+        if formatting_func and "input_ids" in first:
+            raise ArgumentError("SFTTrainer: formatting_func can't format tokens. Leave it out.")
         if "segment_ids" in first or "seq_lengths" in first:
             if length is not None and len(first["input_ids"]) > length:
                 raise ArgumentError(
@@ -237,9 +246,9 @@ class SFTTrainer(_OnPipes, trl.SFTTrainer):  # type: ignore[misc]
                     f"max_length={length}. Set max_length=None, or pack shorter rows."
                 )
             if "segment_ids" in first:
-                return rows.pipe
+                return (rows.shuffle(args.seed) if args.shuffle_dataset else rows).pipe
         if not packing or "seq_lengths" in first:
-            rows = self._prepared_by_trl(rows, processor, _own_options(args), False, *rest_of_trl)
+            rows = self._prepared_by_trl(rows, processor, _own_options(args), *unpacked)
             return self._used_columns(rows, args, ("input_ids", "labels", "seq_lengths"))
         strategy = args.packing_strategy
         if length is None or rows.is_batched or strategy not in ("bfd", "bfd_split", "wrapped"):
@@ -251,8 +260,8 @@ class SFTTrainer(_OnPipes, trl.SFTTrainer):  # type: ignore[misc]
         options = _own_options(
             args, max_length=length if strategy == "bfd" else None, truncation_mode="keep_start"
         )
-        rows = self._prepared_by_trl(rows, processor, options, False, *rest_of_trl)
-        pipe = rows.select_columns(("input_ids", "labels")).pipe
+        rows = self._prepared_by_trl(rows, processor, options, *unpacked)
+        pipe: Pipe = rows.select_columns(("input_ids", "labels")).pipe
         if strategy == "wrapped":  # whose documents attend to each other in TRL
             return pipe.pack(length).map(_without_padding)
         return pipe.pack(length, split=False)

@@ -2,7 +2,9 @@
 
 import copy
 import importlib.util
+import itertools
 import json
+import operator
 import os
 import re
 from collections.abc import Mapping
@@ -81,7 +83,8 @@ class Chat:
         ids = whole["input_ids"]
         is_learned = np.array(whole.get("assistant_masks", [1] * len(ids)), bool)
         # A token may span the prompt's end, and then belongs to the completion.
-        is_learned[: len(os.path.commonprefix([prompt_ids, ids]))] = False
+        in_prompt = itertools.takewhile(bool, map(operator.eq, prompt_ids, ids))
+        is_learned[: sum(in_prompt)] = False
         return np.array(ids, np.int32), is_learned
 
     def _rendered(
@@ -133,8 +136,9 @@ def _own_tokenizer(tokenizer: Any) -> Any:
             f"{type(tokenizer).__name__}. Of a processor, pass its .tokenizer."
         )
     own = copy.deepcopy(tokenizer)
+    # Calls leave their options and warnings behind, which would change the fingerprint.
+    own.deprecation_warnings = {}
     if backend := getattr(own, "backend_tokenizer", None):
-        # Each call leaves its options behind, which would change the fingerprint.
         backend.no_padding()
         backend.no_truncation()
     return own

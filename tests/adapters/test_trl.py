@@ -62,7 +62,7 @@ def stock(make, rows, *arguments, **options):
     ("rows", "kind", "options"),
     [
         (chats.MESSAGES, "SFT", {"assistant_only_loss": True, "max_length": 48}),
-        (chats.MESSAGES, "SFT", {"max_length": 20, "truncation_mode": "keep_end"}),
+        (chats.MESSAGES, "SFT", {"max_length": 20}),
         (chats.COMPLETIONS, "SFT", {"padding_free": True, "max_length": None}),
         (chats.STRINGS, "SFT", {"completion_only_loss": False}),
         (SHARE_GPT, "SFT", {}),
@@ -105,7 +105,8 @@ def test_tokenized_packed_and_batched_rows_pass(make, tokenizer):
     expected = stock(make, chats.MESSAGES, assistant_only_loss=True)
     assert batches(make(rows)) == batches(make(rows.batch(5))) == expected
     packed = stock(make, chats.MESSAGES, assistant_only_loss=True, packing=True, max_length=256)
-    for options in {}, {"packing": True}, {"dataset_kwargs": {"skip_prepare_dataset": True}}:
+    skipped = {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    for options in {}, {"packing": True}, {"shuffle_dataset": True}, skipped:
         assert documents(batches(make(rows.pack(256, split=False), **options))) == documents(packed)
     (batch,) = batches(make(fl.source([np.array([5, 60000], np.uint16)])))
     assert batch["input_ids"] == batch["labels"] == [[5, 60000]]
@@ -127,6 +128,8 @@ def test_what_cannot_be_honoured_is_refused(make):
         (tokens.pack(8), "SFT", {"max_length": 4}, "max_length=None"),
         (tokens.batch(2), "SFT", {"packing": True}, "isn't batched"),
         (tokens.batch(2).collate(batchify.Packed()), "SFT", {}, "collate"),
+        (tokens, "SFT", {"dataset_num_proc": 2}, "dataloader_num_workers"),
+        (tokens, "SFT", {"own": {"formatting_func": str}}, "formatting_func"),
         (tokens.take(0), "SFT", {}, "is empty"),
         (pairs, "DPO", {"precompute_ref_log_probs": True}, "precompute_ref_log_probs"),
         (pairs.batch(2), "DPO", {}, "batches of one size"),

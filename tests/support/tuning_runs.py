@@ -109,7 +109,7 @@ def trained(made, checkpoint=None):
 
 
 def epochs_without_a_length_are_whole():
-    pipe = fl.source(examples(36)).pack(12, split=False, buffer_size=1)
+    pipe = fl.source(examples(36)).pack(17, split=False, buffer_size=2)
     options = {"per_device_train_batch_size": 1, "num_train_epochs": 4}
     made = trainer(pipe, **options | {"save_strategy": "steps", "save_steps": 1})
     seen = trained(made)

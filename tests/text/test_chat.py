@@ -97,12 +97,13 @@ def test_bad_samples_and_tokenizers_are_told_the_remedy(tokenizer):
         text.Chat(tokenizer.backend_tokenizer)
 
 
-def test_the_fingerprint_is_complete(tokenizer):
+def test_the_fingerprint_is_complete():
     def of(chat):
         found = fingerprint(Graph(fl.source(chats.MESSAGES).map(chat)._node), None)
         assert gap(found) is None
         return found
 
+    tokenizer = chats.smollm2_tokenizer()
     first = of(chat := text.Chat(tokenizer))
     chat(chats.MESSAGES[0])
     other = chats.smollm2_tokenizer()
