@@ -29,6 +29,10 @@ from feedline.pipes.pipe import Pipe
 __all__ = ["Trainer"]
 
 
+def _can_be_counted(data: Any) -> bool:
+    return isinstance(data, Pipe) or bool(transformers.trainer_utils.has_length(data))
+
+
 def _are_by_token(labels: Any) -> bool:
     return bool(torch.is_tensor(labels) and labels.ndim > 1 and labels.dtype == torch.int64)
 
@@ -129,10 +133,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             "max_errors": max_errors,
         }
         # Transformers demands a length or max_steps here, but a pipe's steps are counted later.
-        with mock.patch(
-            "transformers.trainer.has_length",
-            lambda data: isinstance(data, Pipe) or has_length(data),
-        ):
+        with mock.patch("transformers.trainer.has_length", _can_be_counted):
             super().__init__(*arguments, **options)
         self.add_callback(FeedlinePosition())
         self._counted_epochs = CountedEpochs()
