@@ -12,7 +12,10 @@ from benchmarks.chart import draw_chart
 from benchmarks.formats.suite import NAMES as FORMATS
 from benchmarks.formats.suite import run_formats
 from benchmarks.language.late_resume import LATE_RESUME
-from benchmarks.language.pretrain_peers import PRETRAIN_PEERS
+from benchmarks.language.pretrain import PRETRAIN
+from benchmarks.language.pretrain_ranks import PRETRAIN_RANKS
+from benchmarks.language.save import SAVE
+from benchmarks.language.saved_epoch import SAVED_EPOCH
 from benchmarks.language.token_file import TOKEN_FILE
 from benchmarks.packing import PACKING
 from benchmarks.ranks.suite import BENCHMARKS as RANKS
@@ -27,9 +30,10 @@ from benchmarks.workloads import WORKLOADS
 from feedline.protocol.errors import FeedlineError
 
 _LIBRARIES = "numpy", "torch", "grain", "spdl", "tensorflow-cpu", "webdataset", "litdata"
-_LANGUAGE = PACKING, PRETRAIN_PEERS, TOKEN_FILE, LATE_RESUME
+_LANGUAGE = PACKING, TOKEN_FILE, LATE_RESUME
+_TEXT = PRETRAIN, PRETRAIN_RANKS, SAVE, SAVED_EPOCH
 _SLOW_STORAGE = SIZING, MOUNT, HTTP, S3, SECOND_LOADER
-BENCHMARKS = RANKS | {benchmark.name: benchmark for benchmark in _LANGUAGE + _SLOW_STORAGE}
+BENCHMARKS = RANKS | {each.name: each for each in _TEXT + _LANGUAGE + _SLOW_STORAGE}
 
 
 @click.command(context_settings={"show_default": True})
@@ -43,6 +47,7 @@ BENCHMARKS = RANKS | {benchmark.name: benchmark for benchmark in _LANGUAGE + _SL
 @command_line.rounds
 @command_line.seconds
 @command_line.only
+@command_line.scale
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw an SVG here.")
 def main(
     names: tuple[str, ...],
@@ -51,6 +56,7 @@ def main(
     rounds: int,
     seconds: float,
     only: tuple[str, ...],
+    scale: float,
     chart: Path | None,
 ) -> None:
     """Time Feedline and its peers on the named workloads, or on all of them."""
@@ -81,7 +87,7 @@ def main(
         if of_formats := [name for name in names if name in FORMATS]:
             run_formats(of_formats, console, photo_folder, rounds, seconds, only)
         if chosen := [BENCHMARKS[name] for name in names if name in BENCHMARKS]:
-            run_benchmarks(chosen, console, photo_folder, rounds)
+            run_benchmarks(chosen, console, photo_folder, rounds, scale)
 
 
 if __name__ == "__main__":

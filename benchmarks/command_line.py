@@ -17,6 +17,12 @@ rounds = click.option("--rounds", type=click.IntRange(min=1), default=3, help="T
 seconds = click.option(
     "--seconds", type=click.FloatRange(min=0), default=1.5, help="The least time for one turn."
 )
+scale = click.option(
+    "--scale",
+    type=click.FloatRange(min=0, min_open=True),
+    default=1.0,
+    help="Multiplies the data of benchmarks of ranks and text. Below 1, the figures are rough.",
+)
 only = click.option(
     "--only",
     multiple=True,

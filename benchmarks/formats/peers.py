@@ -85,12 +85,12 @@ def _open_windows(windows: Any, setup: Setup, collate: Any) -> OpenLoader:
     return widened(torch_loader(windows, WORKERS, **options), ...)
 
 
-def open_megatron_gpt(setup: Setup) -> OpenLoader:
-    """With no attention mask, as for flash attention. Only the tokens leave the workers."""
-    gpt, prefix = megatron("gpt_dataset"), str(setup.format_folder / "a")
+def gpt_dataset(folder: Path, length: int) -> Any:
+    """With no attention mask, as for flash attention."""
+    gpt, prefix = megatron("gpt_dataset"), str(folder / "a")
     config = gpt.GPTDatasetConfig(
         random_seed=0,
-        sequence_length=WINDOW,
+        sequence_length=length,
         blend=([prefix], None),
         split="1,0,0",
         tokenizer=SimpleNamespace(vocab_size=1 << 16, eod=0, unique_identifiers={}),
@@ -101,7 +101,11 @@ def open_megatron_gpt(setup: Setup) -> OpenLoader:
     )
     indexed = gpt.GPTDataset.build_low_level_dataset(prefix, config)
     documents = np.arange(len(indexed), dtype=np.int32)
-    windows = gpt.GPTDataset(indexed, prefix, documents, None, gpt.Split.train, config)
+    return gpt.GPTDataset(indexed, prefix, documents, None, gpt.Split.train, config)
+
+
+def open_megatron_gpt(setup: Setup) -> OpenLoader:
+    """Only the tokens leave the workers."""
 
     def collate(samples: list[dict[str, Any]]) -> Any:
         batch = np.empty((len(samples), WINDOW + 1), np.uint16)
@@ -109,7 +113,7 @@ def open_megatron_gpt(setup: Setup) -> OpenLoader:
             row[:-1], row[-1] = sample["tokens"].numpy(), sample["labels"].numpy()[-1]
         return batch
 
-    return _open_windows(windows, setup, collate)
+    return _open_windows(gpt_dataset(setup.format_folder, WINDOW), setup, collate)
 
 
 def open_megatron_indexed(setup: Setup) -> OpenLoader:

@@ -1,6 +1,6 @@
 """One pass of the pre-training pipe in each library. A library is imported when it is used.
 
-All call the tokenizer in the same way, its fastest, so what differs is the loader.
+The peers call fastokens, as `text.Tokenize` does, so what differs is the loader.
 """
 
 import multiprocessing
@@ -11,66 +11,72 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import feedline as fl
+from benchmarks.language import gpt2
+from benchmarks.language.gpt2 import EOS, encoded
+from benchmarks.language.packed_rows import Batches, packed_batches
+from benchmarks.language.real_text import RealText
 from benchmarks.ranks.corpus import (
     BATCH_SIZE,
-    EOS,
     ROW_LENGTH,
     SHUFFLE_BUFFER,
-    Corpus,
     is_long_enough,
-    loaded_tokenizer,
     packed,
+    tokenize,
 )
 from benchmarks.workload import WORKERS
-from feedline import datasets
+from feedline import datasets, text
 
-Batches = Iterator[NDArray[Any]]
-
-_TEXTS_A_CALL = 25
-_BATCHES_AHEAD = 4
-
-
-def encoded(tokenizer: Path, texts: list[str]) -> list[NDArray[np.int32]]:
-    encodings = loaded_tokenizer(tokenizer).encode_batch_fast(texts)
-    return [np.array(each.ids, np.int32) for each in encodings]
+TEXTS_A_CALL = 100
+_BATCHES_AHEAD = 16
+# Forked processes find them here, so that no text is sent.
+_texts_in_memory: list[str] = []
 
 
-def _tokens(tokenizer: Path, row: dict[str, str]) -> NDArray[np.int32]:
-    return encoded(tokenizer, [row["text"]])[0]
+def _count(tokenizer: str, start: int) -> int:
+    tokens, bounds = gpt2.flat_tokens(tokenizer, _texts_in_memory[start : start + TEXTS_A_CALL])
+    return len(tokens) + len(bounds) - 1
 
 
-def _count(tokenizer: Path, texts: list[str]) -> int:
-    return sum(len(each) + 1 for each in encoded(tokenizer, texts) if is_long_enough(each))
-
-
-def texts_of(corpus: Corpus) -> list[str]:
-    return [row["text"] for row in datasets.Parquet(corpus.files)]
-
-
-def bare_tokenizer(corpus: Corpus) -> Iterator[int]:
-    """Processes that tokenize texts from memory, and send back only how many tokens were kept."""
-    texts = texts_of(corpus)
-    calls = [texts[n : n + _TEXTS_A_CALL] for n in range(0, len(texts), _TEXTS_A_CALL)]
+def bare_tokenizer(tokenizer: str, texts: list[str]) -> Iterator[int]:
+    """Processes that tokenize texts from memory, and send back only how many tokens they made."""
+    _texts_in_memory[:] = texts
+    starts = range(0, len(texts), TEXTS_A_CALL)
     with multiprocessing.get_context("fork").Pool(WORKERS) as pool:
-        yield from pool.imap_unordered(partial(_count, corpus.tokenizer), calls)
+        yield from pool.imap_unordered(partial(_count, tokenizer), starts)
 
 
-def feedline(corpus: Corpus) -> Batches:
-    documents = datasets.Parquet(corpus.files).map(partial(_tokens, corpus.tokenizer))
-    with fl.Loader(packed(documents), workers=WORKERS) as loader:
+def tokenized(corpus: RealText) -> fl.Pipe:
+    return datasets.Parquet(corpus.files).map(text.Tokenize(gpt2.NAME))
+
+
+def pretraining_pipe(corpus: RealText) -> fl.Pipe:
+    return packed(tokenized(corpus), EOS)
+
+
+def _tokens_of(pipe: fl.Pipe) -> Batches:
+    with fl.Loader(pipe, workers=WORKERS) as loader:
         for batch in loader:
             yield batch["tokens"]
 
 
-def _closed(tokenizer: Path, row: dict[str, str]) -> dict[str, Any] | None:
-    tokens = _tokens(tokenizer, row)
+def feedline(corpus: RealText) -> Batches:
+    return _tokens_of(pretraining_pipe(corpus))
+
+
+def plain_map(corpus: RealText) -> Batches:
+    """Feedline with a function that calls `encode` of tokenizers 0.23 on each text."""
+    documents = datasets.Parquet(corpus.files).map(partial(tokenize, Path(corpus.tokenizer)))
+    return _tokens_of(packed(documents, EOS))
+
+
+def _closed(tokenizer: str, row: dict[str, str]) -> dict[str, Any] | None:
+    (tokens,) = encoded(tokenizer, [row["text"]])
     return {"input_ids": np.append(tokens, np.int32(EOS))} if is_long_enough(tokens) else None
 
 
-def zephon(corpus: Corpus) -> Batches:
+def zephon(corpus: RealText) -> Batches:
     """Threads in a process of its own, as its guide advises for production.
 
     Its process runner and its own `tokenize`, which goes through transformers, cost more.
@@ -81,7 +87,8 @@ def zephon(corpus: Corpus) -> Batches:
 
     files = Dataset.from_path("text", str(corpus.files[0].parent))
     # Several chunks a pass, as a large corpus has, and too few for a flush to drop tokens.
-    work = StaticMixtureWorkSource([files], MixtureSpec({"text": 1.0}), corpus.documents // 4)
+    chunk = len(datasets.Parquet(corpus.files)) // 4
+    work = StaticMixtureWorkSource([files], MixtureSpec({"text": 1.0}), chunk)
     pipeline = (
         Pipeline(work)
         .fetch(parallelism=1)
@@ -95,7 +102,7 @@ def zephon(corpus: Corpus) -> Batches:
         yield batch.to_training(dtype=np.int32)["input_ids"]
 
 
-def grain(corpus: Corpus) -> Batches:
+def grain(corpus: RealText) -> Batches:
     """Each process reads its own files, and packs its own rows."""
     import grain
     from absl import flags
@@ -113,11 +120,11 @@ def grain(corpus: Corpus) -> Batches:
             yield batch["input_ids"]
 
 
-def _kept(tokenizer: Path, texts: list[str]) -> dict[str, Any]:
+def _kept(tokenizer: str, texts: list[str]) -> dict[str, Any]:
     return {"input_ids": list(filter(is_long_enough, encoded(tokenizer, texts)))}
 
 
-def hugging_face(corpus: Corpus) -> Batches:
+def hugging_face(corpus: RealText) -> Batches:
     """Under torch's DataLoader. It has no packing, so that is a generator in each worker."""
     from datasets import config, load_dataset
     from torch.utils.data import DataLoader, IterableDataset
@@ -128,27 +135,20 @@ def hugging_face(corpus: Corpus) -> Batches:
         data_files=list(map(str, corpus.files)),
         split="train",
         streaming=True,
-        cache_dir=str(corpus.tokenizer.parent / "cache"),
+        cache_dir=str(corpus.folder / "streaming"),
     )
     # Shuffling first fills the buffer sooner, and is what its guide does.
     documents = rows.shuffle(seed=0, buffer_size=SHUFFLE_BUFFER).map(
         partial(_kept, corpus.tokenizer),
         batched=True,
-        batch_size=_TEXTS_A_CALL,
+        batch_size=TEXTS_A_CALL,
         input_columns="text",
         remove_columns="text",
     )
 
     class Packed(IterableDataset):
         def __iter__(self) -> Batches:
-            parts, count, size = [], 0, BATCH_SIZE * ROW_LENGTH
-            for document in documents:
-                parts += [document["input_ids"], [np.int32(EOS)]]
-                count += len(document["input_ids"]) + 1
-                while count >= size:
-                    batch, rest = np.split(np.concatenate(parts), [size])
-                    parts, count = [rest], len(rest)
-                    yield batch.reshape(BATCH_SIZE, ROW_LENGTH)
+            return packed_batches((row["input_ids"] for row in documents), np.int32)
 
     options = {"collate_fn": np.asarray, "multiprocessing_context": "fork"}
     yield from DataLoader(Packed(), batch_size=None, num_workers=WORKERS, **options)

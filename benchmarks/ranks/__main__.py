@@ -12,12 +12,7 @@ from benchmarks.ranks.suite import BENCHMARKS, run_benchmarks
 @click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
 @command_line.images
 @command_line.rounds
-@click.option(
-    "--scale",
-    type=click.FloatRange(min=0, min_open=True),
-    default=1.0,
-    help="Multiplies the amount of data. Below 1, the figures are rough.",
-)
+@command_line.scale
 def main(names: tuple[str, ...], images: Path | None, rounds: int, scale: float) -> None:
     """Measure several ranks beside one, on the named benchmarks or on all of them."""
     console = command_line.plain_console()

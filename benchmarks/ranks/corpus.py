@@ -1,7 +1,6 @@
 """Generated text in Parquet files, a tokenizer trained on it, and a pipe for pre-training."""
 
 import os
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 import feedline as fl
-from benchmarks.ranks.calls import count_call
 from feedline import datasets
 
 ROW_LENGTH, BATCH_SIZE, SHUFFLE_BUFFER, EOS = 2048, 8, 1000, 0
@@ -87,30 +85,18 @@ def _tokenize_once(tokenizer: Path, row: dict[str, str]) -> NDArray[np.int32]:
     return _remembered(tokenizer, row["text"]).copy()
 
 
-def tally_of_epoch(tallies: Path, epoch: int) -> Path:
-    return tallies / f"epoch-{epoch}"
-
-
-def _counted(tallies: Path, function: Callable[[Any], Any], row: Any) -> Any:
-    count_call(tally_of_epoch(tallies, fl.context().epoch))
-    return function(row)
-
-
 def is_long_enough(tokens: NDArray[np.int32]) -> bool:
     return len(tokens) >= SHORTEST_TOKENS
 
 
-def packed(documents: fl.Pipe) -> fl.Pipe:
+def packed(documents: fl.Pipe, eos: int = EOS) -> fl.Pipe:
     # After a skip the shuffle stays a buffer of documents, as it is in the peers.
     shuffled = documents.filter(is_long_enough).skip(0).shuffle(SHUFFLE_BUFFER)
-    return shuffled.pack(ROW_LENGTH, eos=EOS, last="drop").batch(BATCH_SIZE).collate()
+    return shuffled.pack(ROW_LENGTH, eos=eos, last="drop").batch(BATCH_SIZE).collate()
 
 
-def pretraining_pipe(corpus: Corpus, tallies: Path | None = None) -> fl.Pipe:
-    """With `tallies`, each epoch's calls of the tokenizer are counted in that folder."""
-    function = partial(tokenize, corpus.tokenizer)
-    rows = datasets.Parquet(corpus.files)
-    return packed(rows.map(partial(_counted, tallies, function) if tallies else function))
+def pretraining_pipe(corpus: Corpus) -> fl.Pipe:
+    return packed(datasets.Parquet(corpus.files).map(partial(tokenize, corpus.tokenizer)))
 
 
 def repeating_pipe(corpus: Corpus) -> fl.Pipe:

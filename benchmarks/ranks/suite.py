@@ -7,7 +7,6 @@ from pathlib import Path
 from rich.console import Console
 
 from benchmarks.ranks.benchmark import Benchmark, Setup
-from benchmarks.ranks.pretrain import PRETRAIN
 from benchmarks.ranks.report import LEGEND, figures_table
 from benchmarks.ranks.sequencer import SEQUENCER
 from benchmarks.ranks.shards import FIXED_SHARDS
@@ -18,7 +17,7 @@ from benchmarks.ranks.trainer_cpu import TRAINER_CPU
 
 BENCHMARKS = {
     benchmark.name: benchmark
-    for benchmark in (PRETRAIN, TRAINER_CPU, SEQUENCER, FIXED_SHARDS, SHARED_CACHE, SWEEP, STATE)
+    for benchmark in (TRAINER_CPU, SEQUENCER, FIXED_SHARDS, SHARED_CACHE, SWEEP, STATE)
 }
 
 

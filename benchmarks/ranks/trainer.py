@@ -42,6 +42,8 @@ class Report:
     rows: int = 0
     # Of its own process, with any threads that the loader has there.
     cpu_seconds: float = 0
+    # The part of it that went into meeting the other trainers.
+    barrier_cpu_seconds: float = 0
     waited_seconds: float = 0
     checksums: list[int] = field(default_factory=list)
     # Of each `state_dict`, and of another straight after it.
@@ -78,7 +80,9 @@ def train(open_: Open, schedule: Schedule, barrier: Barrier, parent: Connection)
                 if schedule.step_seconds:
                     time.sleep(schedule.step_seconds)
                 if barrier.parties > 1:
+                    cpu_before = time.thread_time()
                     barrier.wait()
+                    report.barrier_cpu_seconds += time.thread_time() - cpu_before
                 asked_at = time.perf_counter()
             report.cpu_seconds = time.process_time() - began
             parent.send(report)
