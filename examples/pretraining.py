@@ -1,49 +1,47 @@
-"""Pretrains a tiny transformer on several corpora, and goes on with another mixture.
+"""Goes on pretraining DistilGPT-2 on several corpora, and resumes with another mixture.
 
     python examples/write_corpora.py run
-    torchrun --nproc-per-node 2 examples/pretraining.py run 20 web=6 code=3 books=1
-    torchrun --nproc-per-node 3 examples/pretraining.py run 40 web=2 code=1 books=1 math=4
+    torchrun --nproc-per-node 2 examples/pretraining.py run 3 web=6 code=3 books=1
+    torchrun --nproc-per-node 3 examples/pretraining.py run 6 web=2 code=1 books=1 math=4
 
-The second run has more steps, other weights, a fourth corpus and another world size. Each rank logs
-every step's loss with the documents that it came from. With `--shards 6` in both runs, each rank
-reads only its own files, and takes two rows a step on any world size. Each run ends by validating
-on a held-out part of its corpora.
+Each corpus is tokenized once, into run/tokens, and later runs read those files. The second run has
+more steps, other weights, a fourth corpus and another world size. Each rank logs every step's loss
+with the documents that it came from. With `--shards 6` in both runs, each rank reads only its own
+part, and takes two rows a step on any world size. Each run ends by validating on a held-out part of
+its corpora. The rows are short, so that a CPU is enough.
 """
 
 import argparse
 import json
+from functools import cache
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
-import transformers
 from torch import distributed
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
+from transformers import AutoModelForCausalLM
 
 import feedline as fl
-from feedline import batchify, datasets
+from feedline import batchify, datasets, text
 
-GLOBAL_BATCH, LENGTH, END_OF_TEXT = 12, 128, 256
-FRACTIONS = [0.99, 0.01]
-
-
-def tokenize(row: dict[str, str]) -> np.ndarray:
-    """One token a byte. Open a real tokenizer with `fl.per_worker`."""
-    return np.frombuffer(row["text"].encode(), np.uint8).astype(np.int32)
+TOKENIZER, END_OF_TEXT = "openai-community/gpt2", 50256
+GLOBAL_BATCH, LENGTH = 12, 32
+FRACTIONS = [0.995, 0.005]
 
 
+@cache
 def parts(folder: Path, name: str) -> list[fl.Pipe]:
     """The training and the held-out part, which are the same in every run."""
-    if name == "books":
-        return datasets.Tokens(folder / "books").random_split(FRACTIONS)
-    if name == "web":
-        rows = datasets.Parquet(folder / "web-*.parquet", columns=["text"])
+    if name in ("web", "books"):
+        rows = datasets.Parquet(folder / f"{name}-*.parquet", columns=["text"])
     else:
         rows = datasets.JSONLines(folder / f"{name}-*.jsonl.zst")
-    texts = rows.random_split(FRACTIONS)
-    return [part.map(tokenize).filter(lambda tokens: len(tokens) >= 20) for part in texts]
+    # The ranks do this work once between them, and a finished folder opens at once.
+    tokens = rows.map(text.Tokenize(TOKENIZER)).save(folder / "tokens" / name, workers=1)
+    return tokens.random_split(FRACTIONS)
 
 
 def documents(folder: Path, weights: dict[str, float]) -> fl.Pipe:
@@ -59,17 +57,6 @@ def batches(folder: Path, weights: dict[str, float], ranks: int, shards: int | N
     return rows.batch(GLOBAL_BATCH // (shards or ranks)).collate(batchify.Packed())
 
 
-def make_model() -> torch.nn.Module:
-    config = transformers.LlamaConfig(
-        vocab_size=END_OF_TEXT + 1,
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-    )
-    return torch.nn.parallel.DistributedDataParallel(transformers.LlamaForCausalLM(config))
-
-
 def log_step(folder: Path, loader: fl.Loader, loss: float) -> None:
     rows = [[[o.input, o.path, o.index] for o in row] for row in loader.info.origins]
     with open(folder / f"steps-{distributed.get_rank()}.jsonl", "a") as log:
@@ -82,6 +69,7 @@ def held_out_loss(folder: Path, names: list[str], model: torch.nn.Module) -> flo
     first, *others = (parts(folder, name)[1] for name in names)
     rows = first.concat(*others).pack(LENGTH, eos=END_OF_TEXT)
     sums = torch.zeros(2)
+    model.eval()
     for batch in fl.Loader(rows.batch(4).collate(batchify.Packed()), workers=0, output="torch"):
         sums[0] += model(**batch, num_items_in_batch=1).loss  # the sum, not the mean
         sums[1] += (batch["labels"] != -100).sum()
@@ -109,15 +97,17 @@ def main() -> None:
     parser.add_argument("steps", type=int)
     parser.add_argument("weights", nargs="+", metavar="CORPUS=WEIGHT")
     parser.add_argument("--shards", type=int)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="with GPT-2's tokens")
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
     options = parser.parse_args()
     weights = {name: float(weight) for name, weight in (w.split("=") for w in options.weights)}
     checkpoint = options.folder / "checkpoint"
 
     distributed.init_process_group("gloo")
-    model = make_model()
-    optimizer = AdamW(model.parameters(), lr=0.01)
+    model = DistributedDataParallel(AutoModelForCausalLM.from_pretrained(options.model).train())
+    optimizer = AdamW(model.parameters(), lr=options.learning_rate, fused=True)
     pipe = batches(options.folder, weights, distributed.get_world_size(), options.shards)
-    with fl.Loader(pipe.take(options.steps), workers=1, share=True, output="torch") as loader:
+    with fl.Loader(pipe.take(options.steps), workers=1, output="torch") as loader:
         if checkpoint.exists():
             resume(checkpoint, model, optimizer, loader)
         for batch in loader:

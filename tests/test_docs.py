@@ -20,7 +20,7 @@ def name_of(page):
 
 
 def case(page):
-    is_slow = any("torchvision" in example for example in examples(page))
+    is_slow = re.search(r"torchvision|text\.(Tokenize|Chat)", "".join(examples(page)))
     return pytest.param(page, marks=pytest.mark.slow if is_slow else (), id=name_of(page))
 
 

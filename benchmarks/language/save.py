@@ -29,7 +29,7 @@ def _require_tokens(corpus: RealText, documents: Iterable[Any]) -> None:
 
 
 def _feedline(corpus: RealText, folder: Path) -> float:
-    seconds, saved = _timed(lambda: text_loaders.tokenized(corpus).save(folder, workers=WORKERS))
+    seconds, saved = _timed(partial(text_loaders.tokenized(corpus).save, folder, workers=WORKERS))
     _require_tokens(corpus, saved)
     return seconds
 

@@ -74,5 +74,5 @@ def _measure(setup: Setup) -> list[Figure]:
 
 
 SEQUENCER = Benchmark(
-    "sequencer", "pretrain's pipe with share, on tokens made beforehand; the second epoch", _measure
+    "sequencer", "packed text with share, on tokens made beforehand; the second epoch", _measure
 )

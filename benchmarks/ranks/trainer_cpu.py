@@ -45,6 +45,6 @@ def _measure(setup: Setup) -> list[Figure]:
 
 TRAINER_CPU = Benchmark(
     "trainer-cpu",
-    f"pretrain's pipe with share, tokens remembered; rank 0 alone, a step each {STEP_SECONDS} s",
+    f"packed text with share, tokens remembered; rank 0 alone, a step each {STEP_SECONDS} s",
     _measure,
 )

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -32,6 +33,15 @@ def train(folder, ranks, steps, weights, options=()):
     return [entry for step in zip(*by_rank, strict=True) for entry in step]
 
 
+@pytest.fixture
+def tiny_model(tmp_path):
+    """The example's options for a model that learns in a few steps, and takes many in seconds."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    GPT2LMHeadModel(GPT2Config(n_embd=32, n_layer=1, n_head=2)).save_pretrained(tmp_path / "tiny")
+    return ["--model", tmp_path / "tiny", "--learning-rate", "0.02"]
+
+
 def documents_in(entries):
     """Each document once, although one that is cut lies in several rows."""
     pieces = [tuple(origin) for entry in entries for row in entry["origins"] for origin in row]
@@ -39,9 +49,10 @@ def documents_in(entries):
 
 
 @pytest.mark.slow
-def test_no_document_is_repeated_or_lost(tmp_path):
+def test_no_document_is_repeated_or_lost(tmp_path, tiny_model):
     subprocess.run([sys.executable, EXAMPLES / "write_corpora.py", tmp_path], check=True)
-    before, after = train(tmp_path, 2, 20, FIRST), train(tmp_path, 3, 40, SECOND)
+    before = train(tmp_path, 2, 20, FIRST, tiny_model)
+    after = train(tmp_path, 3, 40, SECOND, tiny_model)
     assert [step for step, _ in groupby(e["step"] for e in before + after)] == list(range(40))
     assert after[-1]["loss"] < before[0]["loss"] / 2
 
@@ -56,7 +67,7 @@ def test_no_document_is_repeated_or_lost(tmp_path):
             assert (origin.input, origin.path, origin.index) == expected
             lengths[expected] = len(tokens)
     # Every token of every document was trained on, up to where the last one is cut.
-    spare = sum(lengths.values()) + len(lengths) - 40 * 12 * 128
+    spare = sum(lengths.values()) + len(lengths) - 40 * 12 * example["LENGTH"]
     assert 0 <= spare <= lengths[trained[-1]]
 
     switch = len(documents_in(before))
@@ -72,12 +83,18 @@ def test_no_document_is_repeated_or_lost(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shards", [None, 6])
-def test_three_ranks_go_on_from_a_distributed_checkpoint_of_two(tmp_path, shards):
+def test_three_ranks_go_on_from_a_distributed_checkpoint_of_two(tmp_path, shards, tiny_model):
+    """Without shards it trains the example's own model, DistilGPT-2."""
     subprocess.run([sys.executable, EXAMPLES / "write_corpora.py", tmp_path], check=True)
-    options = ["--shards", str(shards)] if shards else []
-    entries = train(tmp_path, 2, 7, FIRST, options) + train(tmp_path, 3, 14, FIRST, options)
+    options, steps = (["--shards", str(shards), *tiny_model], 7) if shards else ([], 2)
+    entries = train(tmp_path, 2, steps, FIRST, options)
+    written = {file: file.stat().st_mtime_ns for file in tmp_path.glob("tokens/*/*.arrow")}
+    entries += train(tmp_path, 3, 2 * steps, FIRST, options)
+    assert written and written == {file: file.stat().st_mtime_ns for file in written}
+    # Its folder would be kept for several runs of the tests, and has a gigabyte.
+    shutil.rmtree(tmp_path / "checkpoint")
     trained = [row for entry in entries for row in entry["origins"]]
-    assert len(trained) == (7 * 4 + 7 * 6 if shards else 14 * 12)
+    assert len(trained) == (7 * 4 + 7 * 6 if shards else 4 * 12)
 
     example = runpy.run_path(str(EXAMPLES / "pretraining.py"))
     unbroken = fl.Loader(example["batches"](tmp_path, FIRST, 1, shards), workers=0)
