@@ -16,6 +16,7 @@ from benchmarks.language.pretrain import PRETRAIN
 from benchmarks.language.pretrain_ranks import PRETRAIN_RANKS
 from benchmarks.language.save import SAVE
 from benchmarks.language.saved_epoch import SAVED_EPOCH
+from benchmarks.language.saved_open import SAVED_OPEN
 from benchmarks.language.token_file import TOKEN_FILE
 from benchmarks.packing import PACKING
 from benchmarks.ranks.suite import BENCHMARKS as RANKS
@@ -31,7 +32,7 @@ from feedline.protocol.errors import FeedlineError
 
 _LIBRARIES = "numpy", "torch", "grain", "spdl", "tensorflow-cpu", "webdataset", "litdata"
 _LANGUAGE = PACKING, TOKEN_FILE, LATE_RESUME
-_TEXT = PRETRAIN, PRETRAIN_RANKS, SAVE, SAVED_EPOCH
+_TEXT = PRETRAIN, PRETRAIN_RANKS, SAVE, SAVED_EPOCH, SAVED_OPEN
 _SLOW_STORAGE = SIZING, MOUNT, HTTP, S3, SECOND_LOADER
 BENCHMARKS = RANKS | {each.name: each for each in _TEXT + _LANGUAGE + _SLOW_STORAGE}
 

@@ -1,7 +1,7 @@
 """Whether eight ranks tokenize and pack a corpus for the price of one, without being told to."""
 
 import os
-import uuid
+import socket
 from functools import partial
 
 import feedline as fl
@@ -14,21 +14,24 @@ from benchmarks.ranks.sequencer import RANKS
 from benchmarks.ranks.trainer import Schedule
 
 
-def _open(corpus: RealText, rank: int, world_size: int, run_id: str) -> fl.Loader:
+def _open(corpus: RealText, rank: int, world_size: int, port: int) -> fl.Loader:
     """The loader has no argument, and finds what `torchrun` sets."""
     os.environ.update(
         dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         WORLD_SIZE=str(world_size),
         LOCAL_WORLD_SIZE=str(world_size),
-        TORCHELASTIC_RUN_ID=run_id,
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
     )
     return fl.Loader(pretraining_pipe(corpus))
 
 
 def _run(corpus: RealText, world_size: int) -> Run:
-    run_id = uuid.uuid4().hex
-    loaders = [partial(_open, corpus, rank, world_size, run_id) for rank in range(world_size)]
-    return run_together(loaders, Schedule())
+    # The port only names the run. It is held, so that no other run has it.
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        port = held.getsockname()[1]
+        loaders = [partial(_open, corpus, rank, world_size, port) for rank in range(world_size)]
+        return run_together(loaders, Schedule())
 
 
 def _measure(setup: Setup) -> list[Figure]:

@@ -64,7 +64,7 @@ def rank_of(build: Callable[[], fl.Pipe], rank: int, world_size: int, share: str
     """Ranks that don't share a pool divide its workers among them, but have at least one."""
     workers = WORKERS if share else max(WORKERS // world_size, 1)
     return partial(
-        open_loader, build, rank=rank, world_size=world_size, share=share, workers=workers
+        open_loader, build, rank=rank, world_size=world_size, share=share or False, workers=workers
     )
 
 
