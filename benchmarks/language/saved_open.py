@@ -1,5 +1,6 @@
 """Whether the start and the memory of a saved corpus depend on how many documents it has."""
 
+import math
 import os
 import time
 from functools import partial
@@ -18,7 +19,9 @@ from benchmarks.workload import WORKERS
 from feedline import datasets
 from feedline.datasets.saved.manifest import read_manifest, write_manifest
 
-_SMALL, _LARGE, _WRITTEN = 10**6, 10**8, 40_000
+_SMALL, _LARGE = 10**6, 10**8
+# A save's first files are small. This many documents reach one of the full size.
+_WRITTEN = 80_000
 _DOCUMENT_TOKENS, _STEPS = 500, 1000
 
 
@@ -30,13 +33,13 @@ def _write(folder: Path) -> None:
 
 
 def _linked(written: Path, documents: int) -> Path:
-    """A folder with as many files as `save` would make, which takes no room on the disk."""
+    """At least so many documents, in files of the full size that take no room on the disk."""
     (folder := written.with_name(f"saved-{documents}")).mkdir()
-    manifest, entries = read_manifest(str(written)), []
-    for copy in range(documents // _WRITTEN):
-        for entry in manifest.files:
-            entries.append(entry._replace(name=f"{copy:05}-{entry.name}"))
-            os.link(written / entry.name, folder / entries[-1].name)
+    manifest = read_manifest(str(written))
+    full = max(manifest.files, key=lambda entry: entry.bytes)
+    entries = [full._replace(name=f"{n:06}.arrow") for n in range(math.ceil(documents / full.rows))]
+    for entry in entries:
+        os.link(written / full.name, folder / entry.name)
     write_manifest(str(folder), manifest._replace(files=entries))
     return folder
 
