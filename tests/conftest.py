@@ -97,6 +97,9 @@ def _no_process_is_left_behind():
 
 
 def pytest_configure(config):
+    # Models are read from the real cache, which would otherwise move with XDG_CACHE_HOME.
+    real_caches = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("HF_HOME", os.path.join(real_caches, "huggingface"))
     # For fixtures that outlive a test, which must not write to the real home either.
     caches = tempfile.TemporaryDirectory(prefix="caches-")
     config.add_cleanup(caches.cleanup)
