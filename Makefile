@@ -23,7 +23,7 @@ demo: $(DEMO_VENV)/.linked
 test: $(VENV)/.requirements $(VENV)/.linked
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: $(VENV)/.requirements $(VENV)/.linked
+test-all: $(VENV)/.requirements $(VENV)/.linked $(VENV)/.models
 	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.requirements $(VENV)/.linked
@@ -51,6 +51,10 @@ $(ENVIRONMENTS:=/bin/pip): %/bin/pip:
 
 $(VENV)/.requirements: requirements-dev.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --disable-pip-version-check -r requirements-dev.txt
+	@touch $@
+
+$(VENV)/.models: tests/support/download_models.py | $(VENV)/.requirements
+	$(VENV)/bin/python $<
 	@touch $@
 
 $(BENCH_VENV)/.peers: requirements-bench.txt requirements-bench-no-deps.txt | $(BENCH_VENV)/bin/pip

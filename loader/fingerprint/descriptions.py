@@ -156,7 +156,8 @@ class Describer:
         if issubclass(kind, np.number | np.bool_ | np.dtype):
             return repr(value)
         if issubclass(kind, os.PathLike) and is_library(kind.__module__):
-            return f"{leaf(self.describe(os.fspath(value)))} as a {kind.__name__}"
+            # Without `str`, a path that is itself a string would be described as holding itself.
+            return f"{leaf(self.describe(str(os.fsdecode(value))))} as a {kind.__name__}"
         if issubclass(kind, type):
             return self._class(value)
         if kind is types.FunctionType:

@@ -76,7 +76,6 @@ class _LastingDescriber(Describer):
         self._is_in_feedline = self._is_in_file_list = False
 
     def describe(self, value: Any) -> Description:
-        value = str(value) if type(value) is versions.PinnedPath else value
         if self.listed and type(value) is str:
             self._note_url(value)
         return super().describe(value)

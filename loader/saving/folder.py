@@ -14,6 +14,7 @@ from feedline.datasets.saved.manifest import (
     FORMAT,
     MANIFEST,
     TEMPORARY,
+    UNFINISHED,
     Entry,
     Manifest,
     common_structure,
@@ -24,10 +25,9 @@ from feedline.datasets.saved.manifest import (
 from feedline.errors import ArgumentError
 from feedline.saving.lock import LOCK
 
-RECORD = ".unfinished.json"
 _PART = r"part-\d{6,}\.arrow"
 _IS_PART = re.compile(_PART).fullmatch
-_NAMES = "|".join([_PART, re.escape(MANIFEST), re.escape(RECORD)])
+_NAMES = "|".join([_PART, re.escape(MANIFEST), re.escape(UNFINISHED)])
 _IS_TEMPORARY = re.compile(rf"\.(?:{_NAMES})\.[0-9a-f]+{re.escape(TEMPORARY)}").fullmatch
 # What file systems and desktops put into any folder.
 _NOBODYS = LOCK, "lost+found", ".DS_Store"
@@ -52,7 +52,7 @@ def part_name(number: int) -> str:
 
 def is_of_a_save(folder: str) -> bool:
     # In the order in which they come, so that a save under way is never missed.
-    return any(os.path.exists(os.path.join(folder, name)) for name in (RECORD, MANIFEST))
+    return any(os.path.exists(os.path.join(folder, name)) for name in (UNFINISHED, MANIFEST))
 
 
 def require_own(folder: str) -> None:
@@ -70,7 +70,7 @@ def require_own(folder: str) -> None:
 
 def _has_own_record(folder: str, has_parts: bool) -> bool:
     """A manifest may be damaged, or be the user's own file of that name."""
-    if os.path.exists(os.path.join(folder, RECORD)):
+    if os.path.exists(os.path.join(folder, UNFINISHED)):
         return True
     with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, MANIFEST), "rb") as file:
         return has_parts or FORMAT.encode() in file.read(100)
@@ -80,7 +80,7 @@ def _has_own_record(folder: str, has_parts: bool) -> bool:
 def read_record(folder: str) -> Record | None:
     """None if there is none that can be used. The save then begins again."""
     try:
-        with open(os.path.join(folder, RECORD), "rb") as file:
+        with open(os.path.join(folder, UNFINISHED), "rb") as file:
             record = Record(**json.load(file))
         files = tuple(Entry(*entry) for entry in record.files)
         if any(os.path.getsize(os.path.join(folder, each.name)) != each.bytes for each in files):
@@ -92,7 +92,7 @@ def read_record(folder: str) -> Record | None:
 
 def write_record(folder: str, record: Record) -> None:
     sync_folder(folder)
-    with replacing(os.path.join(folder, RECORD)) as file:
+    with replacing(os.path.join(folder, UNFINISHED)) as file:
         file.write(json.dumps(record._asdict()).encode())
 
 
@@ -112,4 +112,4 @@ def finish(folder: str, record: Record) -> None:
     structure = common_structure(record.files)
     manifest = Manifest(record.files, structure, record.fingerprint, record.bad_samples)
     write_manifest(folder, manifest)
-    os.unlink(os.path.join(folder, RECORD))
+    os.unlink(os.path.join(folder, UNFINISHED))

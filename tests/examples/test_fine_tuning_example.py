@@ -1,13 +1,11 @@
 """examples/fine_tuning.py, on the real model."""
 
 import json
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import chats
 import pytest
 from real_processes import SUPPORT, torchrun
 
@@ -19,15 +17,13 @@ EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "fine_tuning.py"
 def test_it_resumes_on_two_ranks_with_the_same_rows_in_each_update(tmp_path):
     def loss(*python, part):
         command = [*python, SUPPORT / "fine_tuning_runs.py", EXAMPLE, tmp_path, part]
-        environment = os.environ | {"HF_HUB_CACHE": chats.HUB_CACHE}
-        result = subprocess.run(command, capture_output=True, text=True, env=environment)
+        result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[-6000:]
         return float(re.findall(r"held-out loss (\S+)", result.stdout)[0])
 
     def rows(name):
         return json.loads((tmp_path / f"{name}.json").read_text())
 
-    chats.smollm2_folder()
     unbroken, resumed = loss(sys.executable, part="first"), loss(*torchrun(2), part="resume")
     first, second = rows("resumed-0"), rows("resumed-1")
     later = {step: first[step] + second[step] for step in first}

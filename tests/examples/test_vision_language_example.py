@@ -1,9 +1,7 @@
 """examples/vision_language.py."""
 
 import io
-import os
 from itertools import islice
-from pathlib import Path
 
 import pytest
 from example_pipes import names_in, output_of
@@ -17,12 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def _downloaded_models(monkeypatch):
-    """Tests are offline and get empty caches, so these are pointed at the user's own models."""
-    home = os.environ.get("HF_HOME", Path.home() / ".cache" / "huggingface")
-    cache = os.environ.get("HF_HUB_CACHE", str(Path(home, "hub")))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", cache)
-    monkeypatch.setenv("HF_HUB_CACHE", cache)
+def _one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # torch's threads spin on a busy machine
 
 

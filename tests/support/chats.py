@@ -1,29 +1,14 @@
 """Conversations, and TRL's own preparation of them to compare with."""
 
 import json
-import os
-from pathlib import Path
-
-import pytest
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The tests' own cache is empty.
-HUB_CACHE = os.environ.get("HF_HUB_CACHE") or str(
-    Path(os.environ.get("HF_HOME", Path.home() / ".cache" / "huggingface"), "hub")
-)
-
-
-def smollm2_folder():
-    found = sorted(Path(HUB_CACHE).glob(f"models--{SMOLLM2.replace('/', '--')}/snapshots/*"))
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Run `hf download {SMOLLM2}`.")
-    return str(found[-1])
 
 
 def smollm2_tokenizer():
     import transformers
 
-    return transformers.AutoTokenizer.from_pretrained(smollm2_folder())
+    return transformers.AutoTokenizer.from_pretrained(SMOLLM2)
 
 
 def turns(**contents):

@@ -64,7 +64,7 @@ def test_tools_are_rendered_as_in_trl(tokenizer, tmp_path):
 
 def test_a_name_reaches_workers_and_takes_any_field(tokenizer):
     expected = listed(map(text.Chat(tokenizer), chats.MESSAGES))
-    chat = text.Chat(chats.smollm2_folder(), "turns")
+    chat = text.Chat(chats.SMOLLM2, "turns")
     rows = [{"turns": row["messages"]} for row in chats.MESSAGES]
     with fl.Loader(fl.source(rows).map(chat), workers=1) as loader:
         assert listed(loader) == expected

@@ -1,7 +1,6 @@
 """A faster library may only ever change the speed."""
 
 import json
-import os
 import sys
 import unicodedata
 
@@ -21,7 +20,6 @@ NAMES = [
     "FacebookAI/xlm-roberta-base",
     "google-bert/bert-base-uncased",
 ]
-TOKENIZER_FILES = "config.json tokenizer.json tokenizer_config.json"
 # Runs of one character have equally good splits, between which a score's last bit decides.
 RUNS = [f"{word} {c * n}" for word in ("", "x") for c in "-.=*_0a!w" for n in range(2, 24)]
 
@@ -31,19 +29,6 @@ def fresh_encoders():
     encoders.encoder_of.cache_clear()
     yield
     encoders.encoder_of.cache_clear()
-
-
-@pytest.fixture(params=NAMES)
-def name(request, monkeypatch):
-    """That of a tokenizer in the user's own cache, for which other tests have an empty one."""
-    from huggingface_hub import constants, try_to_load_from_cache
-
-    home = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", os.environ.get("HF_HUB_CACHE", f"{home}/hub"))
-    if not isinstance(try_to_load_from_cache(request.param, "tokenizer.json"), str):
-        remedy = f"Run `hf download {request.param} {TOKENIZER_FILES}`."
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(remedy)
-    return request.param
 
 
 def ids_by(function, texts):
@@ -58,6 +43,7 @@ def assert_exact(tokenizer, texts, is_fast):
     assert [text for text, a, b in zip(texts, found, due, strict=True) if a != b] == []
 
 
+@pytest.mark.parametrize("name", NAMES)
 def test_the_ids_are_those_of_transformers(name):
     from transformers import AutoTokenizer
 
