@@ -5,16 +5,12 @@ import json
 import sys
 from itertools import islice
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
-from saved import write_folder
 
 import feedline as fl
 from feedline.cli.inspect import inspect
 from feedline.cli.options import load_pipe
-from feedline.graph.origins import as_origins
-from feedline.graph.rows import Rows
 
 PIPES = """
 import feedline as fl
@@ -97,17 +93,39 @@ def test_the_text_is_what_each_rank_was_given(name, folder):
 )
 def test_a_saved_folder_shows_the_original_files(source, name, word, folder):
     write_table(folder)
-    loader = fl.Loader(getattr(fl.datasets, source)(name).batch(30), workers=0)
-    next(iter(loader))
-    info = loader.info
-    codes = (info.index if info._origins is None else info._origins).tolist()
-    origins = as_origins([[codes[29], codes[0]], [codes[14]]])
-    rows = Rows(np.arange(2, dtype=np.uint64), origins, [1, 2])
-    write_folder(folder / "saved", [[rows]], info._codes)
-    step = json.loads(run("saved", "--step 0 --text --json"))
-    assert texts(step) == [f"{word} {n}" for n in (29, 0, 14)]
+    rows = getattr(fl.datasets, source)(name).shuffle()
+    rows.map(lambda row: row if isinstance(row, str) else row["text"]).batch(5).save(
+        "saved", workers=0
+    )
+    steps = map(json.loads, run("saved", "--step 0-2 --text --json").splitlines())
+    shown = [text for step in steps for text in texts(step)]
+    assert shown == [text for batch in fl.datasets.Arrow("saved") for text in batch]
+    assert sorted(shown) == sorted(f"{word} {n}" for n in range(30))
     (folder / name).unlink()
-    assert run("saved", "--step 0 --text").count("Can't be read") == 3
+    assert run("saved", "--step 0 --text").count("Can't be read") == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "name", "options"),
+    [
+        ("TextLines", "a.txt", {"keep_blank": True}),
+        ("TextLines", "a.txt", {"keep_blank": True, "scan": False}),
+        ("TextLines", "d.csv", {}),
+        ("CSV", "d.csv", {"skip_rows": 1}),
+        ("CSV", "d.csv", {"names": ["n", "text"], "types": {"n": str}}),
+    ],
+)
+def test_a_saved_folder_shows_no_row_that_was_counted_otherwise(source, name, options):
+    getattr(fl.datasets, source)(name, **options).save("saved", workers=0)
+    assert run("saved", "--step 1 --text").count("may have counted rows otherwise") == 2
+
+
+@pytest.mark.slow
+def test_a_saved_folder_shows_no_row_of_a_changed_file(folder):
+    fl.datasets.TextLines("a.txt").save("saved", workers=0)
+    (folder / "a.txt").write_text("a new line\n" + (folder / "a.txt").read_text())
+    assert run("saved", "--step 1 --text").count("has changed since the save") == 2
 
 
 def test_text_stays_text():
