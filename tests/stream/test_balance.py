@@ -137,6 +137,16 @@ def test_bad_samples_are_left_out_and_listed(form, on_error, is_before):
     assert {bad.index for loader in loaders for bad in loader.errors} == set(range(0, 50, 10))
 
 
+@pytest.mark.parametrize("on_error", ["skip", "replace"])
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_a_stream_drops_a_bad_sample_before_the_steps_on_any_world_size(on_error, world_size):
+    good = [n for n in range(28) if n % 7]
+    pipe = FORMS["streamed"](fl.source(range(28))).map(lambda n: n * (n % 7) // (n % 7))
+    loaders = ranks_of(pipe.batch(6 // world_size, balance=cost), world_size, on_error=on_error)
+    steps = [sorted(samples_in([step])) for step in steps_of(loaders)]
+    assert steps == [good[first : first + 6] for first in range(0, 24, 6)]
+
+
 def test_a_map_of_packed_lists_after_the_batch_loses_only_the_bad_sample():
     lists = fl.source(range(24)).pack_samples(lambda _: 1, 3).batch(2, balance=sum)
     pipe = lists.map_each(lambda row: [n * (n - 7) // (n - 7) for n in row])
