@@ -2,9 +2,12 @@
 
 import inspect
 import itertools
+import json
 import math
+import os
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, get_args
 from unittest import mock
 
@@ -21,6 +24,7 @@ from feedline.batchify.packed import IGNORED, LABEL_FIELDS, PACKED_FIELDS, Packe
 from feedline.client.control import PipeControl, control_of, has_length
 from feedline.client.loader import Loader
 from feedline.errors import ArgumentError, StateError
+from feedline.fingerprint.digests import digest
 from feedline.graph.contexts import OnError
 from feedline.graph.node import ENDLESS
 from feedline.pipes.batches import form_of, shuffled_by_default
@@ -44,11 +48,13 @@ class RealRows:
     short instead. A rank gets a filler only if it would get nothing.
     """
 
-    def __init__(self, accelerator: Any, prepared: Prepared, gathers_objects: bool) -> None:
+    def __init__(
+        self, accelerator: Any, prepared: Prepared, gathers_objects: bool, parts: int
+    ) -> None:
         self._accelerator, self._prepared = accelerator, prepared
-        self._gathers_objects = gathers_objects
-        # Then a loss is repeated for all ranks' rows.
-        self._is_split = accelerator.split_batches
+        self._gathers_objects, self._parts = gathers_objects, parts
+        # Transformers gathers a step's loss first, repeated for the rows of a whole batch.
+        self._is_loss_next = False
         self._count = 0
         # The sum of this rank's losses, and the tokens or rows that it is over.
         self._loss = torch.zeros(2, dtype=torch.float64)
@@ -71,6 +77,7 @@ class RealRows:
     def count_step(self, loss: Any, tokens: int | None) -> None:
         """`loss` is the mean over this rank's `tokens`, or else over its rows."""
         self._count += self.own
+        self._is_loss_next = loss is not None
         weight = self.own and (self.own if tokens is None else tokens)
         if loss is not None and weight:
             self._loss += torch.tensor([loss.item() * weight, weight], dtype=torch.float64)
@@ -85,26 +92,34 @@ class RealRows:
         return int(self._accelerator.reduce(own, "sum")) // self._prepared.peers
 
     def gather(self, data: Any) -> Any:
-        """`data` has this batch's results by row. A loss is repeated for a whole batch's rows."""
+        """`data` has this batch's loss, or its results by row."""
+        parts = self._parts
+        if self._is_loss_next:
+            data, parts, self._is_loss_next = data[:1].repeat(self.own), 1, False
         if self._gathers_objects:
-            return utils.gather_object(self._cut(data))
-        return utils.recursively_apply(self.gather_tensor, data)
+            return utils.gather_object(self._cut(data, parts))
+        return utils.recursively_apply(self.gather_tensor, data, parts)
 
-    def _cut(self, rows: Any) -> Any:
+    def _cut(self, rows: Any, parts: int) -> Any:
+        """A collator may make any number of rows, so nothing is cut unless there is filler."""
+        assert self._prepared.info
         if self._accelerator.process_index % self._prepared.peers:
             return rows[:0]
-        is_full = self.own == self._prepared.batch_size and not self._is_split
-        return rows if is_full else rows[: self.own]
+        if not self._prepared.info.padding:
+            return rows
+        if parts == 1:
+            return rows[: self.own]
+        return torch.cat([part[: self.own] for part in rows.chunk(parts)])
 
-    def gather_tensor(self, tensor: Any) -> Any:
-        accelerator, own = self._accelerator, self._cut(torch.atleast_1d(tensor))
+    def gather_tensor(self, tensor: Any, parts: int = 1) -> Any:
+        accelerator, own = self._accelerator, self._cut(torch.atleast_1d(tensor), parts)
         if accelerator.num_processes == 1:
             return own
         counts = utils.gather(torch.tensor([len(own)], device=own.device)).tolist()
         padded = own.new_zeros((max(*counts, 1), *own.shape[1:]))
         padded[: len(own)] = own
-        parts = utils.gather(padded).chunk(len(counts))
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        by_rank = utils.gather(padded).chunk(len(counts))
+        return torch.cat([rows[:count] for rows, count in zip(by_rank, counts, strict=True)])
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -116,6 +131,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     # While it evaluates a pipe.
     _real_rows: RealRows | None = None
+    # A batch has so many parts, one after the other, each with a row for every sample.
+    _parts_of_batch = 1
+    # The folder from which it is resuming.
+    _checkpoint: str | None = None
     gather_function: Callable[[Any], Any]
 
     def __init__(
@@ -135,8 +154,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # Transformers demands a length or max_steps here, but a pipe's steps are counted later.
         with mock.patch("transformers.trainer.has_length", _can_be_counted):
             super().__init__(*arguments, **options)
-        self.add_callback(FeedlinePosition())
         self._counted_epochs = CountedEpochs()
+        self.add_callback(FeedlinePosition(self._counted_epochs))
         self.add_callback(self._counted_epochs)
 
     if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
@@ -158,7 +177,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return prepared
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
-        given = self.args.max_steps
+        given, self._checkpoint = self.args.max_steps, options.get("resume_from_checkpoint")
         try:
             return super()._inner_training_loop(*arguments, **options)
         finally:
@@ -171,24 +190,40 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().set_initial_training_values(args, dataloader, *rest)
 
     def _count_updates(self, epochs: float) -> int:
-        """Each epoch is read, since its order decides how many rows or batches come of it."""
+        """Each epoch is read, since its order decides how many rows or batches come of it.
+
+        A checkpoint has the counts of its run, which hold for the same data and steps.
+        """
         if self.train_dataset._node.endless or self.train_dataset._size() == ENDLESS:
             raise ArgumentError(
                 "Trainer: this pipe never ends, so it has no epochs. Set max_steps."
             )
-        updates: list[int] = []
-        with self.get_train_dataloader().loader as loader:
-            for epoch in range(math.ceil(epochs)):
+        prepared, args = self.get_train_dataloader(), self.args
+        with prepared.loader as loader:
+            steps_of = [data_ranks(self.accelerator)[1], self._train_batch_size]
+            options = [args.gradient_accumulation_steps, self._loader_options["on_error"]]
+            basis = digest(json.dumps([prepared.state_dict(), steps_of, options], sort_keys=True))
+            updates = self._counted_before().get(basis, [])[: math.ceil(epochs)]
+            for epoch in range(len(updates), math.ceil(epochs)):
                 loader.set_epoch(epoch)
                 steps = loader.skip(sys.maxsize)
-                updates.append(math.ceil(steps / self.args.gradient_accumulation_steps))
+                updates.append(math.ceil(steps / args.gradient_accumulation_steps))
         if not updates or not all(updates):
             raise ArgumentError(
                 f"Trainer: num_train_epochs={epochs} of this pipe have {updates} updates. Give it "
                 "enough rows for a step on all ranks, and train for more than 0 epochs."
             )
         self._counted_epochs.ends = list(itertools.accumulate(updates))
+        self._counted_epochs.updates = {basis: updates}
         return sum(updates[:-1]) + math.ceil((epochs - len(updates) + 1) * updates[-1])
+
+    def _counted_before(self) -> dict[str, list[int]]:
+        path = os.path.join(self._checkpoint or "", transformers.trainer.TRAINER_STATE_NAME)
+        if not self._checkpoint or not os.path.isfile(path):
+            return {}
+        callbacks = transformers.TrainerState.load_from_json(path).stateful_callbacks
+        saved = callbacks.get(FeedlinePosition.__name__, {"attributes": {}})
+        return dict(saved["attributes"].get("updates", {}))
 
     def get_batch_samples(self, batches: Any, *arguments: Any, **options: Any) -> Any:
         # Without a length, Transformers would make one more update on resuming a finished run.
@@ -268,13 +303,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not isinstance(loader, Loader):
             return super().evaluation_loop(dataloader, *arguments, **options)
         control_of(loader).set_short_step("spread")
-        rows = RealRows(self.accelerator, dataloader, self.args.eval_use_gather_object)
+        gathers_objects = self.args.eval_use_gather_object
+        rows = RealRows(self.accelerator, dataloader, gathers_objects, self._parts_of_batch)
         theirs, is_averaged = self.gather_function, self.args.average_tokens_across_devices
         self._real_rows, self.gather_function = rows, rows.gather
         # Each rank's loss is then the mean over its own tokens, whatever the model.
         self.args.average_tokens_across_devices = is_averaged and self.args.world_size == 1
+        # Not an override, since a subclass's step may change the loss or never call this class's.
+        step = partial(self._counted_step, rows, self.prediction_step)
         try:
-            output = super().evaluation_loop(dataloader, *arguments, **options)
+            with mock.patch.object(self, "prediction_step", step):
+                output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
             self._real_rows, self.gather_function = None, theirs
             self.args.average_tokens_across_devices = is_averaged
@@ -284,15 +323,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             output.metrics[name] = rows.mean_loss()
         return output._replace(num_samples=rows.total())
 
-    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        if self._real_rows is None:
-            return super().prediction_step(model, inputs, *arguments, **options)
+    def _counted_step(
+        self, rows: RealRows, step: Any, model: Any, inputs: Any, *arguments: Any, **options: Any
+    ) -> Any:
         tokens = None
         if isinstance(inputs, Mapping):
-            self._real_rows.ignore_repeats(inputs)
+            rows.ignore_repeats(inputs)
             tokens = self._learned_tokens(inputs)
-        loss, *outputs = super().prediction_step(model, inputs, *arguments, **options)
-        self._real_rows.count_step(loss, tokens)
+        loss, *outputs = step(model, inputs, *arguments, **options)
+        rows.count_step(loss, tokens)
         return loss, *outputs
 
     def _get_num_items_in_batch(self, batches: list[Any], *arguments: Any, **options: Any) -> Any:
@@ -328,6 +367,8 @@ class CountedEpochs(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         # The number of updates at the end of each epoch. Empty unless they were counted.
         self.ends: list[int] = []
+        # Each epoch's updates, under a digest of all that they depend on.
+        self.updates: dict[str, list[int]] = {}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.ends:
@@ -350,11 +391,14 @@ class FeedlinePosition(transformers.TrainerCallback, ExportableState):  # type: 
     # Only rank 0 is asked for `state`, but with fixed shards all ranks must take part in it.
     _gathered: dict[str, Any] | None = None
 
+    def __init__(self, counted: CountedEpochs | None = None) -> None:
+        self._counted = counted or CountedEpochs()
+
     def state(self) -> dict[str, Any]:
         loader, position = self._loader, None
         if loader is not None:
             position = [self._gathered or loader.own_state(), loader.is_on_last_batch]
-        return {"args": {}, "attributes": {"position": position}}
+        return {"args": {}, "attributes": {"position": position, "updates": self._counted.updates}}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         loader = self._loader

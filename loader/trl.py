@@ -280,6 +280,9 @@ class SFTTrainer(_OnPipes, trl.SFTTrainer):  # type: ignore[misc]
 class DPOTrainer(_OnPipes, trl.DPOTrainer):  # type: ignore[misc]
     """TRL's `DPOTrainer`. A data set may be a pipe of raw or tokenized pairs."""
 
+    # The chosen rows, and then the rejected ones.
+    _parts_of_batch = 2
+
     def _prepared_pipe(self, rows: _PipeAsDataset, processor: Any, args: Any, *rest: Any) -> Pipe:
         if args.precompute_ref_log_probs:
             raise ArgumentError(

@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -71,6 +72,22 @@ def the_loss_is_exact_by_token():
     assert made.evaluate(flat)["eval_loss"] == expected
 
 
+def every_row_of_a_collator_is_predicted():
+    pipe = fl.source(examples(7))
+    made = trainer(None, lambda rows: padded(rows * 3), per_device_eval_batch_size=2)
+    assert sorted(made.predict(pipe).label_ids[:, 0].tolist()) == sorted([*range(1, 8)] * 3)
+
+
+def a_subclass_may_have_its_own_step():
+    class Own(Trainer):
+        def prediction_step(self, model, inputs, *_, **__):
+            return 2 * model(**inputs).loss.detach(), None, None
+
+    made = Own(llama(), trainer(per_device_eval_batch_size=2).args, padded)
+    expected = pytest.approx(2 * loss_by_token(examples(7)), rel=1e-5)
+    assert made.evaluate(fl.source(examples(7)))["eval_loss"] == expected
+
+
 def not_the_third(row):
     assert row["input_ids"][0] != 3, "a bad row"
     return row
@@ -108,6 +125,10 @@ def trained(made, checkpoint=None):
     return seen
 
 
+def counted_epochs():
+    return mock.patch.object(fl.Loader, "skip", autospec=True, side_effect=fl.Loader.skip)
+
+
 def epochs_without_a_length_are_whole():
     pipe = fl.source(examples(36)).pack(17, split=False, buffer_size=2)
     options = {"per_device_train_batch_size": 1, "num_train_epochs": 4}
@@ -123,8 +144,14 @@ def epochs_without_a_length_are_whole():
     assert (made.state.epoch, made.args.max_steps) == (4, -1)
     made.accelerator.wait_for_everyone()
     for stop in 13, ends[1], len(seen):
-        rest = trained(trainer(pipe, **options), f"{FOLDER}/checkpoint-{stop}")
+        with counted_epochs() as counted:
+            rest = trained(trainer(pipe, **options), f"{FOLDER}/checkpoint-{stop}")
         assert rest == {step: rows for step, rows in seen.items() if step >= stop}, stop
+        assert not counted.call_count, stop
+    for changes, count in ({"num_train_epochs": 5}, 1), ({"gradient_accumulation_steps": 2}, 4):
+        with counted_epochs() as counted:
+            trainer(pipe, **options | changes).train(f"{FOLDER}/checkpoint-{len(seen)}")
+        assert counted.call_count == count, changes
 
     filtered = fl.source(examples(20)).filter(bool)
     made = trainer(filtered, padded, num_train_epochs=1.5)
@@ -174,6 +201,15 @@ def trl_evaluates_exactly():
     assert losses == pytest.approx([sum(alone) / 7] * 3, rel=1e-5)
     assert made.train().global_step == 2
 
+    # Each pair has a chosen and a rejected row, also in a short batch and beside a bad pair.
+    made = DPOTrainer(
+        llama(), llama(seed=1), config, None, fl.source(pairs), None, tokenizer, on_error="replace"
+    )
+    bad = fl.source([*pairs[:2], None, *pairs[2:]]).map(dict)
+    for pipe in fl.source(pairs), bad:
+        found = sorted(made.predict(pipe).label_ids[:, :2].tolist())
+        assert found == sorted([n, second] for n in range(1, 8) for second in (n, 2)), found
+
 
 if __name__ == "__main__":
     # On several CPU ranks, Transformers 4.57 loads its optimizer to "cpu:0", which torch refuses.
@@ -181,6 +217,8 @@ if __name__ == "__main__":
         1, lambda _: None, lambda storage, device: storage if device == "cpu:0" else None
     )
     the_loss_is_exact_by_token()
+    every_row_of_a_collator_is_predicted()
+    a_subclass_may_have_its_own_step()
     bad_rows_are_skipped_on_request()
     epochs_without_a_length_are_whole()
     batched_pipes_are_shuffled_and_not_batched_again()
