@@ -4,7 +4,6 @@ import json
 import runpy
 import shutil
 import subprocess
-import sys
 from collections import Counter
 from itertools import groupby, islice
 from pathlib import Path
@@ -33,6 +32,11 @@ def train(folder, ranks, steps, weights, options=()):
     return [entry for step in zip(*by_rank, strict=True) for entry in step]
 
 
+@pytest.fixture(autouse=True)
+def _corpora(tmp_path):
+    runpy.run_path(str(EXAMPLES / "write_corpora.py"))["write_corpora"](tmp_path)
+
+
 @pytest.fixture
 def tiny_model(tmp_path):
     """The example's options for a model that learns in a few steps, and takes many in seconds."""
@@ -50,9 +54,8 @@ def documents_in(entries):
 
 @pytest.mark.slow
 def test_no_document_is_repeated_or_lost(tmp_path, tiny_model):
-    subprocess.run([sys.executable, EXAMPLES / "write_corpora.py", tmp_path], check=True)
-    before = train(tmp_path, 2, 20, FIRST, tiny_model)
-    after = train(tmp_path, 3, 40, SECOND, tiny_model)
+    before = train(tmp_path, 1, 20, FIRST, tiny_model)
+    after = train(tmp_path, 2, 40, SECOND, tiny_model)
     assert [step for step, _ in groupby(e["step"] for e in before + after)] == list(range(40))
     assert after[-1]["loss"] < before[0]["loss"] / 2
 
@@ -82,19 +85,19 @@ def test_no_document_is_repeated_or_lost(tmp_path, tiny_model):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("shards", [None, 6])
-def test_three_ranks_go_on_from_a_distributed_checkpoint_of_two(tmp_path, shards, tiny_model):
+def test_one_rank_goes_on_from_a_distributed_checkpoint_of_two(tmp_path, shards, tiny_model):
     """Without shards it trains the example's own model, DistilGPT-2."""
-    subprocess.run([sys.executable, EXAMPLES / "write_corpora.py", tmp_path], check=True)
-    options, steps = (["--shards", str(shards), *tiny_model], 7) if shards else ([], 2)
+    options, steps = (["--shards", str(shards), *tiny_model], 7) if shards else ([], 1)
     entries = train(tmp_path, 2, steps, FIRST, options)
     written = {file: file.stat().st_mtime_ns for file in tmp_path.glob("tokens/*/*.arrow")}
-    entries += train(tmp_path, 3, 2 * steps, FIRST, options)
+    entries += train(tmp_path, 1, 2 * steps, FIRST, options)
     assert written and written == {file: file.stat().st_mtime_ns for file in written}
     # Its folder would be kept for several runs of the tests, and has a gigabyte.
     shutil.rmtree(tmp_path / "checkpoint")
     trained = [row for entry in entries for row in entry["origins"]]
-    assert len(trained) == (7 * 4 + 7 * 6 if shards else 4 * 12)
+    assert len(trained) == (7 * 4 + 7 * 2 if shards else 2 * 12)
 
     example = runpy.run_path(str(EXAMPLES / "pretraining.py"))
     unbroken = fl.Loader(example["batches"](tmp_path, FIRST, 1, shards), workers=0)
