@@ -26,8 +26,7 @@ from feedline.client.loader import Loader
 from feedline.errors import ArgumentError, StateError
 from feedline.fingerprint.digests import digest
 from feedline.graph.contexts import OnError
-from feedline.graph.node import ENDLESS
-from feedline.pipes.batches import form_of, shuffled_by_default
+from feedline.pipes.batches import form_of, never_ends, shuffled_by_default
 from feedline.pipes.pipe import Pipe
 
 __all__ = ["Trainer"]
@@ -194,7 +193,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
         A checkpoint has the counts of its run, which hold for the same data and steps.
         """
-        if self.train_dataset._node.endless or self.train_dataset._size() == ENDLESS:
+        if never_ends(self.train_dataset):
             raise ArgumentError(
                 "Trainer: this pipe never ends, so it has no epochs. Set max_steps."
             )
@@ -263,7 +262,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _fed(self, data: Any, batch_size: int, their_loader: Callable[[], Any]) -> Prepared:
         if not isinstance(data, Pipe):
             return adapted(self.accelerator, their_loader())
-        args, pipe, form = self.args, data, form_of(data._node)
+        args, pipe, form = self.args, data, form_of(data)
         if form == "examples":
             pipe = pipe.batch(self._size_for_rank(batch_size), args.dataloader_drop_last)
         elif self.accelerator.split_batches or args.auto_find_batch_size:

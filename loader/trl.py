@@ -103,7 +103,7 @@ class _PipeAsDataset(datasets.IterableDataset):  # type: ignore[misc]
 
     @classmethod
     def of(cls, pipe: Pipe, on_error: OnError) -> "_PipeAsDataset":
-        form = form_of(pipe._node)
+        form = form_of(pipe)
         if form == "collated":
             raise ArgumentError("TRL's trainers collate the rows. Leave out the pipe's collate.")
         with Loader(pipe, workers=0, rank=0, world_size=1, on_error=on_error) as loader:

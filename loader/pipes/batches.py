@@ -1,8 +1,8 @@
-"""Whether a pipe has made its batches, for a trainer that would otherwise make them."""
+"""What a trainer must know of a pipe: whether it ends, and whether it has made its batches."""
 
 from typing import Literal
 
-from feedline.graph.node import Node, OneToOne, Selection
+from feedline.graph.node import ENDLESS, Node, OneToOne, Selection
 from feedline.ops.batch import Batch, Grouping
 from feedline.ops.grouping import GroupBy
 from feedline.ops.map_each import MapEach
@@ -12,9 +12,13 @@ from feedline.ops.slicing import Counting, Repeat, Take
 from feedline.pipes.pipe import Pipe
 
 
-def form_of(node: Node) -> Literal["examples", "lists", "collated"]:
+def never_ends(pipe: Pipe) -> bool:
+    return pipe._node.endless or pipe._size() == ENDLESS
+
+
+def form_of(pipe: Pipe) -> Literal["examples", "lists", "collated"]:
     """A `map` of lists is taken to make an example of each, unless a `collate` follows it."""
-    is_mapped = False
+    node, is_mapped = pipe._node, False
     while isinstance(node, OneToOne | Selection | Counting | Reorder):
         if isinstance(node, Collate):
             return "collated"
@@ -30,7 +34,7 @@ def _makes_batches(node: Node) -> bool:
 def shuffled_by_default(pipe: Pipe) -> Pipe:
     """With a `shuffle` if it has none. That goes before any batching, so that the batches vary."""
     shuffled, node, tail = pipe._shuffled_by_default(), pipe._node, []
-    if shuffled is pipe or form_of(node) == "examples":
+    if shuffled is pipe or form_of(pipe) == "examples":
         return shuffled
     while isinstance(node, OneToOne | Selection | Repeat) or _ends_endless(node):
         tail.append(node)

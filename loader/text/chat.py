@@ -92,6 +92,7 @@ class Chat:
     ) -> Any:
         tools = row.get("tools")
         tools = json.loads(tools) if isinstance(tools, str) else tools
+        tools = tools.tolist() if isinstance(tools, np.ndarray) else tools  # as pandas has lists
         # Some templates announce an empty list of tools.
         options |= {"chat_template": self._template, "tools": tools or None}
         options |= row.get("chat_template_kwargs") or {}

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 
 import chats
+import numpy as np
 import pytest
 
 import feedline as fl
@@ -57,6 +58,8 @@ def test_tools_are_rendered_as_in_trl(tokenizer, tmp_path):
     assert [row] == chats.as_trl_prepares(
         chats.WITH_TOOLS, tokenizer, tmp_path, assistant_only_loss=True
     )
+    as_array = chats.WITH_TOOLS[0] | {"tools": np.array([{"name": "a"}, {"name": "b"}])}
+    assert '"name": "b"' in tokenizer.decode(text.Chat(tokenizer)(as_array)["input_ids"])
     learned = tokenizer.decode([label for label in row["labels"] if label != -100])
     assert "<tool_call>" in learned and "Adds." not in learned
     assert "Adds." in tokenizer.decode(row["input_ids"])
