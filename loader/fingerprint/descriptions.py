@@ -101,6 +101,10 @@ class Describer:
         """Whether the user's code loads one of these variables or, after a dot, attributes."""
         return any(name in self._uses for name in names)
 
+    def reflects(self) -> bool:
+        """Whether the user's code may read attributes that it doesn't name."""
+        return self.reads(_REFLECTION)
+
     def reads_environment(self, names: Iterable[str]) -> bool:
         return self.reads(_ENVIRONMENT) and not self._words.isdisjoint(names)
 
@@ -317,9 +321,12 @@ class Describer:
                 return Parts({**parts, "its state": self.describe(state)})
             is_own = not self._is_in_bulk and kinds.has_only_users_code(kind)
             for name in sorted(state.keys() - {_HUB_CACHE}):
-                field = state[name]
-                parts[name] = self._holding(f".{name}", field) if is_own else self.describe(field)
+                parts[name] = self._attribute(value, name, state[name], is_own)
         return Parts(parts)
+
+    def _attribute(self, holder: Any, name: str, value: Any, is_own: bool) -> Description:
+        """`is_own` says that only the user's code reads the holder's attributes."""
+        return self._holding(f".{name}", value) if is_own else self.describe(value)
 
     def _named(self, value: Any, name: str) -> Description:
         """One that pickle would look up by its name, such as a function under `lru_cache`."""
@@ -435,7 +442,7 @@ class Describer:
             is_installed = is_module and is_library(value.__name__)
             is_whole = (
                 not all(kinds.is_only_data(value, field) for field in fields)
-                or (name.startswith(".") and self.reads(_REFLECTION))
+                or (name.startswith(".") and self.reflects())
                 or (is_module and "__getattr__" in attributes)
             )
             wanted: Sequence[str | None] = sorted(attributes.keys() & fields, key=str)

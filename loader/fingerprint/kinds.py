@@ -83,6 +83,10 @@ def is_importable(definition: Any) -> bool:
     return getattr(found, "__func__", found) is definition
 
 
+def is_made_by_dataclass(function: types.FunctionType) -> bool:
+    return function.__name__.startswith("__") and function.__code__.co_filename == "<string>"
+
+
 def members_of(namespace: Any) -> dict[str, Any]:
     """Those of a class or module, without the notes that Python keeps on it."""
     return {name: each for name, each in vars(namespace).items() if not _is_note(name, each)}

@@ -7,6 +7,7 @@ has, it holds the version of every file that the pipe names, and of every librar
 import contextlib
 import json
 import os
+import re
 import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,23 +17,28 @@ from itertools import chain
 from typing import Any
 
 from feedline.errors import UnreachableError
-from feedline.fingerprint import of_pipes
+from feedline.fingerprint import kinds, named_paths, of_pipes
 from feedline.fingerprint.descriptions import Describer
 from feedline.fingerprint.digests import Description, difference, digest
 from feedline.graph.graph import Graph
 from feedline.ops.sources import FileList, FromFiles, Source
 from feedline.storage import files, threads, versions
 from feedline.storage.urls import Stat
-from feedline.workers.own_code import is_library
+from feedline.workers.own_code import is_library, names_in
+from feedline.workers.reach import is_options
 
 # As JSON data.
 Fingerprint = dict[str, Any]
 
 # Further files are in one digest, so that the manifest stays small.
 _NAMED_FILES = 1000
-_LONGEST_PATH = 1024
 _NO_DATA = "/proc/", "/sys/", "/dev/std", "/dev/fd/"
 _SCRATCH = "/tmp", "/var/tmp", "/dev/shm"
+# Options that differ between the ranks and restarts of one training run.
+_OF_THE_RUN = re.compile(
+    r"((local|global|node)_)?rank|(local_)?world_size|resume(_from\w*)?"
+    r"|(out|output|log|logging|save|checkpoint|ckpt)_?(dir|folder|path)"
+)
 # The distributions that Feedline's own modules call, which a pipe's objects don't show.
 _CALLED_BY = {
     "feedline.vision": ("pillow", "opencv-python", "opencv-python-headless"),
@@ -74,6 +80,12 @@ class _LastingDescriber(Describer):
         self._walked: set[str] = set()
         # Names in Feedline's own objects are fields, and never folders.
         self._is_in_feedline = self._is_in_file_list = False
+        # Those objects have read the folder that they name, to which training adds checkpoints.
+        self._is_in_transformers = False
+        # All that may be an attribute's name in the user's code.
+        self._names: set[str] = set()
+        # Values that count only once the user's code has one of their names.
+        self._unless_named: list[tuple[tuple[str, ...], Any]] = []
 
     def describe(self, value: Any) -> Description:
         if self.listed and type(value) is str:
@@ -93,6 +105,10 @@ class _LastingDescriber(Describer):
             self.urls[shown] = max(text, self.urls.get(shown, ""), key=len)
 
     def _object(self, value: Any) -> Description:
+        if not self._is_in_reader:
+            with self._within("_is_in_bulk"):
+                for texts in named_paths.strings_in(value):
+                    self._strings(texts)
         # Such a list has URLs only as they are shown, which may lead to another server.
         with self._within("_is_in_file_list", self._is_in_file_list or type(value) is FileList):
             return super()._object(value)
@@ -103,11 +119,40 @@ class _LastingDescriber(Describer):
                 self.urls[files.shown(path)] = path
             else:
                 self._place(path)
-        with self._within("_is_in_feedline", type(value).__module__.startswith("feedline.")):
+        with (
+            self._within("_is_in_feedline", type(value).__module__.startswith("feedline.")),
+            self._within("_is_in_transformers", type(value).__module__.startswith("transformers.")),
+        ):
             return super()._instance(value)
 
+    def _attribute(self, holder: Any, name: str, value: Any, is_own: bool) -> Description:
+        kind = type(holder)
+        if is_options(kind) and not kinds.is_foreign(kind) and _OF_THE_RUN.fullmatch(name):
+            self._unless_named.append(((name,), value))
+            return "of the run"
+        # Each call of a transformers tokenizer leaves its arguments and warnings in these two.
+        if self._is_in_transformers and name == "deprecation_warnings":
+            return "of the last call"
+        if self._is_in_transformers and name == "_tokenizer" and hasattr(value, "to_str"):
+            fields = json.loads(value.to_str())
+            of_last_call = fields.pop("truncation", None), fields.pop("padding", None)
+            self._unless_named.append((("backend_tokenizer", name), of_last_call))
+            return f"a tokenizer#{digest(json.dumps(fields))}"
+        return super()._attribute(holder, name, value, is_own)
+
+    def _fields_read(self) -> Iterator[tuple[str, Description]]:
+        yield from super()._fields_read()
+        waiting, self._unless_named = self._unless_named, []
+        for names, value in waiting:
+            if self.reflects() or not self._names.isdisjoint(names):
+                yield names[0], self.describe(value)
+            else:
+                self._unless_named.append((names, value))
+
     def _function(self, function: Any) -> Description:
-        with self._within("_is_in_feedline", False):
+        if not kinds.is_made_by_dataclass(function):  # which names every field
+            self._names.update(names_in(function.__code__))
+        with self._within("_is_in_feedline", False), self._within("_is_in_transformers", False):
             return super()._function(function)
 
     def _string(self, text: str) -> str:
@@ -121,23 +166,40 @@ class _LastingDescriber(Describer):
         return texts
 
     def _place(self, text: str) -> str:
-        if len(text) > _LONGEST_PATH or not text.strip("./") or text.startswith(_NO_DATA):
+        if len(text) > named_paths.LONGEST or not text.strip("./") or text.startswith(_NO_DATA):
             return ""
         if self._is_in_reader and text[0] != "/":  # it counts from the source's own root
             return ""
-        try:
-            found = os.stat(text)
-        except (OSError, ValueError):
+        path = os.path.expanduser(text) if text.startswith("~/") else text
+        if self._note_path(path) or self._is_in_bulk or self._names_no_folders():
             return ""
-        if stat.S_ISREG(found.st_mode):
-            folder, name = os.path.split(text)
-            self._note_file(self._real(folder), name, found)
-        elif stat.S_ISDIR(found.st_mode) and self._may_be_read(text):
-            self._walk(self._real(text))
+        for each in named_paths.completions(path):
+            # The output folder is missing only in the first run, and is no beginning of a path.
+            if not any(map(self._is_saved, map(self._real, (path, each, os.path.dirname(each))))):
+                self._note_path(each)
         return ""
 
+    def _note_path(self, path: str) -> bool:
+        """Whether it exists."""
+        try:
+            found = os.stat(path)
+        except (OSError, ValueError):
+            return False
+        if stat.S_ISREG(found.st_mode):
+            folder, name = os.path.split(path)
+            self._note_file(self._real(folder), name, found)
+        elif stat.S_ISDIR(found.st_mode) and self._may_be_read(path):
+            self._walk(self._real(path))
+        return True
+
+    def _names_no_folders(self) -> bool:
+        return self._is_in_reader or self._is_in_feedline or self._is_in_transformers
+
+    def _is_saved(self, folder: str) -> bool:
+        return folder == self._output or self._is_output(folder)
+
     def _may_be_read(self, folder: str) -> bool:
-        if self._is_in_reader or self._is_in_feedline or folder.rstrip("/") in _SCRATCH:
+        if self._names_no_folders() or folder.rstrip("/") in _SCRATCH:
             return False
         # Vocabularies and texts have such words as "/usr".
         return not self._is_in_bulk or "/" in folder.strip("./")
@@ -156,7 +218,7 @@ class _LastingDescriber(Describer):
         waiting = [top]
         while waiting:
             folder = waiting.pop()
-            is_saved = folder == self._output or (folder != top and self._is_output(folder))
+            is_saved = folder == self._output if folder == top else self._is_saved(folder)
             if is_saved or folder in self._walked:
                 continue
             self._walked.add(folder)
