@@ -9,7 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from feedline.fingerprint import kinds
+
 LONGEST = 1024
+# It is pickled as bytes, which hide its arrays. Its package is above this one.
+_TABLE_SOURCE = "feedline.datasets.tables.arrow_index.TableRows"
 _CHUNK = 4096
 # A field of `str.format` or of `%`, or wildcards.
 _BLANK = re.compile(r"(?:\{[^{}]*\}|%(?:\(\w+\))?[\d.]*[dis]|\[[^][]+\]|[*?])+")
@@ -28,13 +32,17 @@ def completions(text: str) -> list[str]:
 
 
 def strings_in(value: Any) -> Iterator[list[str]]:
-    """Those of a NumPy or Arrow array in memory, a chunk at a time. Other values have none."""
+    """Those of an array or a table in memory, a chunk at a time. Other values have none."""
     arrow = sys.modules.get("pyarrow")
     if type(value) is np.ndarray and value.dtype.kind in "US":
         for start in range(0, value.size, _CHUNK):
             yield list(map(os.fsdecode, value.flat[start : start + _CHUNK].tolist()))
     elif arrow and issubclass(type(value), arrow.Array):
         yield from _arrow_strings(arrow, value)
+    elif arrow and kinds.full_name(type(value)) == _TABLE_SOURCE:
+        for column in value._table.columns:
+            for chunk in column.chunks:
+                yield from _arrow_strings(arrow, chunk)
 
 
 def _arrow_strings(arrow: Any, array: Any) -> Iterator[list[str]]:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import glob
-import os
 from functools import partial
 from pathlib import Path
 
