@@ -31,7 +31,7 @@ PACKED_FIELDS = frozenset({"segment_ids", "positions"})
 # With any attention mask, transformers lets the documents of a row attend to each other.
 _REPLACED = {*TOKEN_FIELDS, *PACKED_FIELDS, "position_ids", "attention_mask"}
 # From this average size on, filling piece by piece is quicker than computing with `repeat`.
-LONG_PIECE = 100
+_LONG_PIECE = 100
 
 # The batch's length, its count of filler, and those samples if the function may move them.
 _current: ContextVar[tuple[int, int, list[Any]]] = ContextVar("filler", default=(0, 0, []))
@@ -62,7 +62,7 @@ def _numbers(count: int, dtype: np.dtype[Any]) -> Array:
 
 def fill_positions(out: Array, sizes: list[int]) -> None:
     """Write each token's position within its piece, for consecutive pieces of these sizes."""
-    if sizes and len(out) >= LONG_PIECE * len(sizes):
+    if sizes and len(out) >= _LONG_PIECE * len(sizes):
         # A memoryview is sliced in half the time of an array.
         numbers, memory, start = _numbers(1 << max(sizes).bit_length(), out.dtype).data, out.data, 0
         for size in sizes:

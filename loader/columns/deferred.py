@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
@@ -123,6 +123,14 @@ class DeferredRows(Unfinished):
     @property
     def descriptions(self) -> list[Any]:
         return self._rows
+
+    @classmethod
+    def joined(cls, parts: Sequence["DeferredRows"]) -> "DeferredRows | None":
+        """None unless all are filled alike."""
+        if len(forms := {(part._fill, part.shape[1], part.dtype) for part in parts}) > 1:
+            return None
+        fill, length, dtype = forms.pop()
+        return cls(fill, [row for part in parts for row in part._rows], length, dtype)
 
     def __getitem__(self, rows: slice | NDArray[np.int64]) -> "DeferredRows":
         chosen = self._rows[rows] if isinstance(rows, slice) else [self._rows[n] for n in rows]

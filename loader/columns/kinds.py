@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Self, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline.columns.deferred import deferred, evaluated
+from feedline.columns.deferred import DeferredRows, deferred, evaluated
 from feedline.columns.values import like, safe_copy, weigh
 from feedline.errors import ArgumentError
 from feedline.protocol import slots
@@ -299,6 +299,8 @@ def joined(parts: Sequence[Any], rows: Choice | None = None) -> Any:
     elif kind is Ragged:
         if (array := _concatenated([part.values for part in parts])) is not None:
             column = Ragged._of(array, offsets_of(np.concatenate([p.lengths for p in parts])))
+    elif kind is DeferredRows:
+        column = DeferredRows.joined(parts) or _concatenated(parts)
     elif kind is not Objects:
         column = _concatenated(parts)
     if column is None:

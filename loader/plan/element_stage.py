@@ -15,6 +15,7 @@ from feedline.graph.failure import Failure
 from feedline.graph.node import Node
 from feedline.graph.random_keys import position_keys
 from feedline.graph.rows import Rows, join
+from feedline.ops.packing.documents import Documents
 from feedline.ops.sizes import as_columns, is_small
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
 from feedline.plan.expansion import BatchFailed, Mending, OpenGenerator, PartBuilder
@@ -42,6 +43,8 @@ class ElementTask:
         if context.on_error != "raise":
             context.on_error = "skip"
         context.mend = mended_read
+        # Its one copy can go straight to the slot, where no user's code may get to keep it.
+        context.outgoing = self.stage.output if type(self.stage.output) is Documents else None
         # A call that stalls or kills will end the stream. That mustn't wait for later positions,
         # which may do the same, so they are read one at a time.
         self._nears_end = calls.has_fatal_calls(self.task) and context.on_error == "raise"

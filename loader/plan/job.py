@@ -125,8 +125,7 @@ class PipeJob:
             return self._last_stage_of(plan).perform(context, task, spec, inputs)
 
         def one_step(*arguments: Any) -> Step:
-            made = perform(*arguments).outputs
-            return next(made.unstacked() if isinstance(made, StackedSteps) else iter(made))
+            return next(tasks.each_step(perform(*arguments).outputs))
 
         def step_of_shard(given: StepInput) -> Step:
             return one_step(

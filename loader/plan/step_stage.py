@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.columns.kinds import Column, as_array, leaves, map_columns
+from feedline.columns.kinds import Column, Objects, Ragged, as_array, leaves, map_columns
 from feedline.graph import error_policy
 from feedline.graph.calls import timed
 from feedline.graph.concurrent_calls import overlaps
@@ -273,14 +273,21 @@ class StepStage:
             return self._dealt(context, fetched)
         if not parts:
             return []
+        stack = self._collate if self._collate and self._collate.only_stacks else None
         if not plan.stream:
             (rows,) = parts
             if rows.columns is None:  # only a list can hold a failure
                 self._joins_batches = False
                 return []
-            if self._collate and self._collate.only_stacks and _are_stackable(rows.columns):
-                return self._stacked(context, self._collate, rows)
+            if stack and _are_stackable(rows.columns):
+                return self._stacked(context, stack, rows)
             parts = [rows.cut(start, start + size) for start in range(0, len(rows), size)]
+        elif stack and len(parts) > 1 and not any(paddings) and _are_full_and_dense(parts, size):
+            # Joining is the one copy, which also parts the batches from the stream's own memory.
+            with timed(context, stack), slots.writing_to(context.resources.writer):
+                rows = join(parts)
+            if rows.columns is not None and _are_stackable(rows.columns):
+                return self._stacked(context, stack, rows)
         batches = applied(context, plan.step_maps, join(list(map(as_batch, parts, paddings))))
         return list(map(self._step, batches.values, batches.origins, repeat(())))
 
@@ -295,7 +302,7 @@ class StepStage:
         with timed(context, collate), slots.writing_to(context.resources.writer):
             columns = map_columns(by_step, rows.columns)
         indices = self._plan.graph.codes.indices(rows.origins)
-        origins = None if indices is rows.origins else by_step(rows.origins)
+        origins = None if indices is rows.origins else packed_origins(rows.origins)
         return StackedSteps(columns, indices.reshape(shape), origins)
 
     def _dealt(self, context: TaskContext, fetched: _Fetched) -> list[Step]:
@@ -336,6 +343,13 @@ def overlaps_steps(plan: Plan, runtime: Runtime, task: Task) -> bool:
 def _are_stackable(columns: Any) -> bool:
     """It leaves deferred arrays as they are."""
     return all(as_array(each) is not None for each in leaves(columns) if isinstance(each, Column))
+
+
+def _are_full_and_dense(shares: list[Rows], size: int) -> bool:
+    """Whether they are worth joining. Only that shows if their fields and shapes agree."""
+    if any(share.columns is None or len(share) != size for share in shares):
+        return False
+    return not any(isinstance(each, Ragged | Objects) for each in leaves(shares[0].columns))
 
 
 def _follows_lists(node: Node) -> bool:

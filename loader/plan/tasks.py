@@ -17,6 +17,7 @@ from feedline.graph import strands
 from feedline.graph.calls import RedoTask, redo_as_needed
 from feedline.graph.contexts import Remix, Settings, TaskContext, TooLarge
 from feedline.graph.failure import Failure
+from feedline.graph.origins import unpacked_origins
 from feedline.graph.random_keys import Indices
 from feedline.protocol.messages import Task
 
@@ -93,12 +94,20 @@ class StackedSteps(NamedTuple):
 
     columns: Any
     indices: Indices
+    # Those of all steps' rows, from `packed_origins`. None if they are the indices.
     origins: Any = None
 
     def unstacked(self) -> Iterator[Step]:
-        origins = repeat(None) if self.origins is None else self.origins
+        origins: Iterable[Any] = repeat(None)
+        if self.origins is not None:
+            flat = unpacked_origins(self.origins)
+            origins = flat.reshape(self.indices.shape + flat.shape[1:])
         fields = zip(unstack(self.columns), self.indices, repeat(0), repeat(()), origins)
         return map(tuple.__new__, repeat(Step), fields)
+
+
+def each_step(outputs: list[Step] | StackedSteps) -> Iterator[Step]:
+    return outputs.unstacked() if isinstance(outputs, StackedSteps) else iter(outputs)
 
 
 class LEFT_OUT:

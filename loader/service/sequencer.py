@@ -191,13 +191,14 @@ class SequencerProcess:
 
     def _finished(
         self, reply: Reply, inputs: list[StepInput], resources: TaskResources
-    ) -> list[tuple[Any, ...]]:
+    ) -> list[Any]:
         plan, spec = reply.lane.plan, reply.lane.spec._replace(base=0)
-        steps: list[tuple[Any, ...]] = []
-        while len(steps) < len(inputs):
-            rest = reply.task._replace(start=len(steps), stop=len(inputs))
-            steps += map(tuple, self._job.steps(plan, rest, spec, inputs, resources).outputs)
-        return steps
+        outputs, done = [], 0
+        while done < len(inputs):
+            rest = reply.task._replace(start=done, stop=len(inputs))
+            steps, done, _ = self._job.steps(plan, rest, spec, inputs, resources)
+            outputs.append(steps)
+        return outputs
 
     def _timing(
         self, lane: ServedLane, resources: TaskResources, tasks: list[Timing], seconds: float

@@ -31,7 +31,7 @@ from feedline.plan import step_ranges
 from feedline.plan.overlapping import fewest_positions
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, Ranges, StepRange
-from feedline.plan.tasks import LEFT_OUT, StackedSteps, Step, StepInput
+from feedline.plan.tasks import LEFT_OUT, Step, StepInput, each_step
 from feedline.stream.lane import Executor, Lane, LaneOptions, Meter, ReadAhead, opened
 from feedline.stream.local import LocalExecutor
 from feedline.stream.rank_steps import RankStep, SequencedSteps, stream_number
@@ -115,8 +115,7 @@ class Epoch(ABC):
         self._ready.clear()
 
     def _receive(self) -> None:
-        steps = self._finisher.receive()
-        self._ready += steps.unstacked() if isinstance(steps, StackedSteps) else steps
+        self._ready += each_step(self._finisher.receive())
 
     def _after_last_step(self) -> tuple[Step, EpochPosition] | None:
         (left_out, error), no_rows = self._ending, np.empty(0, np.int64)

@@ -4,6 +4,7 @@ import pickle
 import zlib
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from feedline.graph.failure import Failure
@@ -12,7 +13,7 @@ from feedline.graph.reader import Pending
 from feedline.graph.snapshot import MixPosition, StoredSavePoint
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, ShardPosition
-from feedline.plan.tasks import Step, StepInput
+from feedline.plan.tasks import StackedSteps, Step, StepInput, each_step
 from feedline.protocol.messages import SEQUENCER_PARTS
 from feedline.protocol.timing import Timing
 from feedline.stream.lane import Executor, LaneOptions
@@ -33,9 +34,9 @@ class Opening(NamedTuple):
 class SequencedPart(NamedTuple):
     """Some consecutive steps of one rank."""
 
-    # As plain tuples: a `StepInput` for each step, or if the sequencer finishes them, a `Step`.
+    # A `StepInput` for each step as a plain tuple, unless the sequencer finishes the steps.
     inputs: list[tuple[Any, ...]]
-    finished: list[tuple[Any, ...]]
+    finished: list[list[Step] | StackedSteps]
     # The position after each step, as a change from the position before it.
     positions: list[Any]
     left_out: list[tuple[Failure, ...]]
@@ -155,7 +156,8 @@ class SequencedSteps:
 
     def _receive(self) -> None:
         part = SequencedPart._make(self._lane.receive())
-        inputs, finished = map(StepInput._make, part.inputs), map(Step._make, part.finished)
+        inputs = map(StepInput._make, part.inputs)
+        finished = chain.from_iterable(map(each_step, part.finished))
         for data, left_out in zip(part.positions, part.left_out, strict=True):
             self._position = changed(self._position, data)
             step = RankStep(self._position, left_out, next(inputs, None), next(finished, None))

@@ -27,6 +27,9 @@ _FEWEST_STEPS = 8
 # A part is full at this size, or once all ranks' samples of its steps have the second. The window
 # grows to hold twice the parts that a rank may be ahead.
 _PART_BYTES, _WHOLE_PART_BYTES = 1 << 20, 64 << 20
+# Each part wakes three processes. So few ranks get parts so many times as large, as far as all
+# ranks' samples stay within the second size, which the window holds without growing.
+_LARGER_PARTS, _WHOLE_LARGER_BYTES = 4, 32 << 20
 # Messages cost the trainer more than steps do, so even an urgent part waits this long for more. It
 # is also the longest turn of one lane.
 _PART_SECONDS = 0.02
@@ -226,6 +229,7 @@ class Sequencer:
     def open_lane(self, number: int, plan: Plan, spec: TaskSpec, opening: Opening) -> None:
         # A lone rank gets larger parts, which halves the messages and takes little memory.
         part_bytes = min(_PART_BYTES * max(plan.world_size, 2), _WHOLE_PART_BYTES)
+        part_bytes = max(part_bytes, min(_LARGER_PARTS * part_bytes, _WHOLE_LARGER_BYTES))
         if window_bytes := self._window.most_bytes:
             self._window.most_bytes = max(window_bytes, 2 * SEQUENCER_PARTS * part_bytes)
         start = changed(EpochPosition(), opening.position)

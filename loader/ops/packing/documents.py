@@ -18,6 +18,7 @@ from feedline.graph.contexts import TaskContext
 from feedline.graph.node import Node
 from feedline.graph.rows import Rows
 from feedline.ops.maps import Annotate
+from feedline.protocol import slots
 
 Document = Array | dict[str, Array]
 # A token, or one number for each field.
@@ -86,7 +87,9 @@ class Documents(Annotate):
         pieces: list[Any] = [end] * (2 * len(arrays))
         pieces[::2] = arrays
         lengths = np.fromiter(map(len, arrays), np.int64, len(arrays)) + len(end)
-        return Ragged._of(np.concatenate(pieces), offsets_of(lengths))
+        offsets = offsets_of(lengths)
+        tokens = slots.empty((int(offsets[-1]),), end.dtype)
+        return Ragged._of(np.concatenate(pieces, out=tokens), offsets)
 
     def annotated(self, value: Any) -> Document:
         tokens: Array = value

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batchify.arrays import Array, dtype_of
-from feedline.batchify.packed import LONG_PIECE, fill_positions
+from feedline.batchify.packed import fill_positions
 from feedline.columns.deferred import DeferredRows
 from feedline.columns.kinds import Ragged, offsets_of
 from feedline.errors import FeedlineError
@@ -30,22 +30,21 @@ from feedline.ops.packing.documents import (
 from feedline.ops.sizes import as_columns
 
 _INT32 = np.dtype(np.int32)
+# So many segment ids are made in the processor's cache and then copied, which is twice as quick
+# as filling shared memory piece by piece.
+_BLOCK_TOKENS = 1 << 15
 
 
 def _fill_segment_ids(out: Array, rows: list[list[int]]) -> None:
     """Each row has the sizes of its pieces, and last that of its padding."""
-    if len(out) < LONG_PIECE * sum(map(len, rows)):
+    length = len(out) // len(rows)
+    count = _BLOCK_TOKENS // length + 1
+    for first in range(0, len(rows), count):
         numbers, sizes = list[int](), list[int]()
-        for row in rows:
+        for row in rows[first : first + count]:
             numbers += *range(1, len(row)), 0
             sizes += row
-        out[:] = np.array(numbers, _INT32).repeat(np.array(sizes))
-        return
-    start = 0
-    for row in rows:
-        for number, size in enumerate(row, 1):
-            out[start : start + size] = number % len(row)
-            start += size
+        out[first * length : (first + count) * length] = np.array(numbers, _INT32).repeat(sizes)
 
 
 def _fill_positions(out: Array, rows: list[list[int]]) -> None:
