@@ -45,12 +45,17 @@ from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
     _LISTS,
     # Long bytes lie in the payload, as arrays do, so they are copied less and can use a slot.
     _BYTES,
-) = range(16)
+    # So does a list of long strings, end to end.
+    _TEXTS,
+) = range(17)
 
 _PLAIN = frozenset({type(None), bool, float, str, bytes})
 _SMALLEST_INT, _LARGEST_INT = -(1 << 63), (1 << 64) - 1
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bhilBHILefdFD")
 _LONG_LIST = 4
+# From this mean length on, copying strings costs more than a call for each.
+_LONG_TEXT = 512
+_UTF8 = "utf-8", "surrogatepass"
 _dtype_of = attrgetter("dtype")
 _is_contiguous = attrgetter("flags.c_contiguous")
 
@@ -210,6 +215,10 @@ class _Encoder:
         kinds = set(map(type, items))
         if kinds == {bytes} and max(map(len, items)) >= SMALL_BYTES:
             return [_LIST, *map(self.tree, items)]
+        if kinds == {str} and sum(map(len, items)) >= max(_LONG_TEXT * len(items), SMALL_BYTES):
+            encoded = [item.encode(*_UTF8) for item in items]
+            joined = np.frombuffer(b"".join(encoded), np.uint8)
+            return [_TEXTS, self._array(joined), list(map(len, encoded))]
         if kinds <= _PLAIN or (
             kinds == {int} and min(items) >= _SMALLEST_INT and max(items) <= _LARGEST_INT
         ):
@@ -323,6 +332,10 @@ class _Decoder:
         joined = self._items(items)
         return [joined[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
 
+    def _texts(self, array: Any, lengths: list[int]) -> list[str]:
+        joined = memoryview(self.value(array))
+        return [str(joined[a:b], *_UTF8) for a, b in pairwise(accumulate(lengths, initial=0))]
+
     def _vectors(self, array: Any, lengths: list[int]) -> list[NDArray[Any]]:
         joined = self.value(array)
         if len(set(lengths)) == 1:
@@ -347,4 +360,5 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     _TRANSPOSED: lambda decoder, array, axes: decoder.value(array).transpose(axes),
     _LISTS: _Decoder._lists,
     _BYTES: lambda decoder, *place: decoder._payload.get_bytes(*place),
+    _TEXTS: _Decoder._texts,
 }

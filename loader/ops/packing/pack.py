@@ -150,7 +150,8 @@ class Pack(SequenceOp):
             return None
         first, last = int(cuts[0]), int(cuts[-1])
         tokens = {name: field.values[first:last] for name, field in fields.items()}
-        bounds = np.array(sorted({*cuts.tolist(), *starts[firsts[0] + 1 : stops[-1]].tolist()}))
+        bounds = np.sort(np.concatenate([cuts, starts[firsts[0] + 1 : stops[-1]]]))
+        bounds = bounds[np.diff(bounds, prepend=-1) > 0]
         pieces, origins = np.diff(bounds).tolist(), documents.origins.tolist()
         sizes = [[*pieces[a:b], 0] for a, b in pairwise(bounds.searchsorted(cuts).tolist())]
         spans = zip(firsts.tolist(), stops.tolist(), strict=True)
