@@ -223,3 +223,9 @@ def test_long_bytes_travel_outside_the_tree():
     frames = Codec().encode(value)
     assert len(frames[0]) < 1000
     assert repr(Codec().decode(frames)) == repr(value)
+
+
+def test_long_texts_come_back_equal_and_lie_outside_the_tree(send):
+    texts = ["", "a" * 20_000, "é\0\U0001f600" * 999, "\ud83d", "\ude00\ud83d\ude00"]
+    assert send(texts) == texts
+    assert len(CODEC.encode(texts)[0]) < 100

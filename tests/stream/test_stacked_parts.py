@@ -112,3 +112,18 @@ def test_alike_samples_are_taken_apart():
 )
 def test_other_samples_are_left_alone(pair):
     assert alike_fields([(0, field) for field in pair]) is None
+
+
+def document(n):
+    return np.arange(n, n + n % 900, dtype=np.uint16 if n // 500 % 2 else np.int32)
+
+
+@pytest.mark.parametrize("workers", one_quick([0, 2]))
+def test_packed_steps_that_are_stacked_together_are_those_made_one_by_one(workers):
+    batches = fl.source(range(1500)).map(document).pack(700, eos=1).batch(4, last="pad")
+
+    def steps(pipe):
+        with fl.Loader(pipe, workers=workers, with_info=True, rank=1, world_size=2) as loader:
+            return [(frozen(batch), info.origins, info.padding) for batch, info in loader]
+
+    assert steps(batches.collate()) == steps(batches.collate(lambda rows: batchify.Stack()(rows)))
