@@ -88,7 +88,7 @@ class Documents(Annotate):
         pieces[::2] = arrays
         lengths = np.fromiter(map(len, arrays), np.int64, len(arrays)) + len(end)
         offsets = offsets_of(lengths)
-        tokens = slots.empty((int(offsets[-1]),), end.dtype.newbyteorder("="))
+        tokens = slots.empty((int(offsets[-1]),), arrays[0].dtype.newbyteorder("="))
         return Ragged._of(np.concatenate(pieces, out=tokens), offsets)
 
     def annotated(self, value: Any) -> Document:
