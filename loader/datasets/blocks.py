@@ -21,7 +21,7 @@ from feedline.graph.contexts import EpochContext
 from feedline.graph.failure import BadRow, OutputError, may_differ_by_host
 from feedline.graph.graph import Graph
 from feedline.graph.node import UNKNOWN, Node, function_name
-from feedline.graph.origins import OriginCodes, Origins, row_origins
+from feedline.graph.origins import OriginCodes, Origins, Resolved, as_origins, row_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.user_context import skips_any_failure
 from feedline.ops.sampling import USUAL_BUFFER, Shuffle, ShuffleOptions
@@ -219,10 +219,17 @@ class _Rows(BlockReader):
             origins[row] = codes.untraced(origins[row])
         return origins
 
-    def origin_at(self, index: int, detail: int) -> tuple[str | None, int]:
-        row, block = divmod(detail, self.count)
-        path, first = self._blocks.counted_start(block)
-        return path, first + row
+    def origins_at(self, index: list[int], details: list[int]) -> Resolved:
+        codes = as_origins(details)
+        blocks, which = np.unique(codes % self.count, return_inverse=True)
+        paths, firsts = zip(*map(self._blocks.counted_start, blocks.tolist()), strict=True)
+        numbers = {path: number for number, path in enumerate(dict.fromkeys(paths))}
+        return Resolved(
+            [(None, path) for path in numbers],
+            np.arange(len(codes)),
+            np.array([numbers[path] for path in paths]).take(which),
+            np.array(firsts).take(which) + codes // self.count,
+        )
 
     def detail_of(self, row: int) -> int:
         block = 0

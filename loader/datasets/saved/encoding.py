@@ -1,4 +1,7 @@
-"""Columns as Arrow arrays of their own memory, laid out as their structure says."""
+"""Columns as Arrow arrays of their own memory, laid out as their structure says.
+
+They are made from buffers, since `pyarrow.array` imports pandas, which takes half a second.
+"""
 
 import math
 from itertools import chain
@@ -30,23 +33,25 @@ def encoded(structure: Structure, columns: Any, field: Field = ()) -> Any:
     if isinstance(columns, Objects) and type(None) in map(type, columns.items):
         is_none = np.array([value is None for value in columns])
         present = Objects([value for value in columns if value is not None])
-        places = pa.array(np.cumsum(~is_none) - 1, mask=is_none)
+        places = plain(np.cumsum(~is_none) - 1, ~is_none)
         return encoded(structure, present, field).take(places)
     if "fields" in structure:
         return _struct(structure, columns, field)
     if kind == "list":
         items = Objects(list(chain.from_iterable(columns)))
-        return _lists(list(map(len, columns)), encoded(structure["item"], items, (*field, None)))
+        return lists(list(map(len, columns)), encoded(structure["item"], items, (*field, None)))
     if kind in ("array", "tensor"):
         return _arrays(structure, columns)
     if kind in ("str", "bytes"):
         try:
-            return pa.array(
-                columns.items, pa.large_string() if kind == "str" else pa.large_binary()
-            )
+            pieces = list(map(str.encode, columns.items)) if kind == "str" else columns.items
         except UnicodeError:
             remedy = 'Replace it, as text.encode(errors="replace").decode() does'
             raise Misfit(field, "has a lone surrogate, which UTF-8 lacks", remedy) from None
+        offsets = offsets_of(np.fromiter(map(len, pieces), np.int64, len(pieces)))
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(pieces))]
+        stored = pa.large_string() if kind == "str" else pa.large_binary()
+        return pa.Array.from_buffers(stored, len(pieces), buffers)
     return _numbers(structure, columns, field)
 
 
@@ -57,12 +62,26 @@ def _struct(structure: Structure, columns: Any, field: Field) -> Any:
         column = Objects([value[key] for value in columns]) if is_listed else columns[key]
         arrays[str(key)] = encoded(child, column, (*field, key))
     if not arrays:
-        return arrow().array([{}] * len(columns), arrow().struct([]))
+        return arrow().Array.from_buffers(arrow().struct([]), len(columns), [None], children=[])
     return arrow().StructArray.from_arrays(list(arrays.values()), list(arrays))
 
 
-def _lists(lengths: Any, items: Any) -> Any:
-    return arrow().LargeListArray.from_arrays(offsets_of(np.asarray(lengths, np.int64)), items)
+def plain(numbers: Array, is_valid: Array | None = None) -> Any:
+    """An Arrow array that may keep the memory of these numbers, which have one axis."""
+    pa = arrow()
+    validity = None if is_valid is None else _bitmap(is_valid)
+    is_bool = numbers.dtype.kind == "b"
+    data = _bitmap(numbers) if is_bool else pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [validity, data])
+
+
+def _bitmap(bits: Array) -> Any:
+    return arrow().py_buffer(np.packbits(bits, bitorder="little"))
+
+
+def lists(lengths: Any, items: Any) -> Any:
+    offsets = plain(offsets_of(np.asarray(lengths, np.int64)))
+    return arrow().LargeListArray.from_arrays(offsets, items)
 
 
 def _numbers(structure: Structure, column: Any, field: Field) -> Any:
@@ -77,8 +96,8 @@ def _numbers(structure: Structure, column: Any, field: Field) -> Any:
         raise Misfit(field, "is an int that 64 bits with a sign can't hold", remedy) from None
     if numbers.dtype.kind == "c":
         parts = numbers.view(STORAGE[dtype])
-        return arrow().FixedSizeListArray.from_arrays(arrow().array(parts), 2)
-    return arrow().array(numbers)
+        return arrow().FixedSizeListArray.from_arrays(plain(parts), 2)
+    return plain(numbers)
 
 
 def _arrays(structure: Structure, column: Any) -> Any:
@@ -96,10 +115,10 @@ def _arrays(structure: Structure, column: Any) -> Any:
     else:
         flat = np.empty(0, storage)
     parts = math.ceil(flat.itemsize / storage.itemsize)
-    data = _lists(shapes.prod(axis=1) * parts, arrow().array(flat.view(storage)))
+    data = lists(shapes.prod(axis=1) * parts, plain(flat.view(storage)))
     if ndim == 1:
         return data
-    shape = _lists(np.full(len(shapes), ndim), arrow().array(shapes.ravel()))
+    shape = lists(np.full(len(shapes), ndim), plain(shapes.ravel()))
     return arrow().StructArray.from_arrays([data, shape], ["data", "shape"])
 
 

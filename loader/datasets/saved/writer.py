@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from feedline.columns.deferred import evaluated
-from feedline.columns.kinds import Column, Objects, map_columns, offsets_of
-from feedline.datasets.saved.encoding import encoded
+from feedline.columns.kinds import Column, Objects, map_columns
+from feedline.datasets.saved.encoding import encoded, lists, plain
 from feedline.datasets.saved.layout import DESCRIPTION, ORIGINS, PLACES, VALUE
 from feedline.datasets.saved.manifest import Entry, refusal, replacing
 from feedline.datasets.saved.structure import NONE, Misfit, Structure, merged, structure_of
@@ -45,10 +45,9 @@ class FileWriter:
             raise
         found, known = codes.resolved(rows.origins), self._places
         numbers = np.array([known.setdefault(each, len(known)) for each in found.places], np.int32)
-        fields = [numbers[found.numbers], found.rows.astype(np.int64)]
+        fields = [plain(numbers[found.numbers]), plain(found.rows.astype(np.int64))]
         pairs = arrow().StructArray.from_arrays(fields, ["place", "row"])
-        counts = np.bincount(found.owners, minlength=len(rows))
-        origins = arrow().LargeListArray.from_arrays(offsets_of(counts), pairs)
+        origins = lists(np.bincount(found.owners, minlength=len(rows)), pairs)
         self._values.append(values)
         self._origins.append(origins)
         self._first_sample = self._first_sample or codes.describe(rows.origins[0])[0]
