@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.columns.kinds import Array
-from feedline.datasets.saved.layout import Buffer, check_size, not_as_saved, read_layout
+from feedline.datasets.saved.layout import ALL_NONE, Buffer, Form, Layout, Layouts, check_size, not_as_saved
 from feedline.datasets.saved.manifest import Entry
 from feedline.datasets.saved.structure import Structure
 from feedline.datasets.tables import addresses
@@ -27,7 +27,7 @@ class OpenFiles:
     """The files that a process has read from. They hold no descriptor, and are dropped together."""
 
     def __init__(self, folder: str, entries: Sequence[Entry], structure: Structure) -> None:
-        self._folder, self._entries, self._structure = folder, entries, structure
+        self._folder, self._entries, self._layouts = folder, entries, Layouts(structure)
         self._is_local = not files.is_url(folder)
         # No list is longer, since each item takes a bit or more, unless all are None.
         self.most_items = max([_MOST_NONES, *(8 * entry.bytes for entry in entries)])
@@ -52,25 +52,37 @@ class OpenFiles:
             self._checked_at[due] = self._reads
         paths = {f"{self._folder}/{self._entries[number].name}": number for number in new}
         opened = files.each(lambda path: self._open(paths[path], path), list(paths))
-        for number, (base, buffers) in zip(paths.values(), opened, strict=True):
-            for name, (offset, size) in buffers.items():
-                self._starts[name][number], self._sizes[name][number] = base + offset, size
-            self._is_open[number] = True
+        alike = defaultdict[Form, dict[int, Layout]](dict)
+        for number, layout in zip(new, opened, strict=True):
+            alike[layout.form][number] = layout
+        for form, layouts in alike.items():
+            self._note(form, layouts)
 
-    def _open(self, number: int, path: str) -> tuple[int, dict[Buffer, Any]]:
+    def _note(self, form: Form, layouts: dict[int, Layout]) -> None:
+        numbers = np.array(list(layouts))
+        _, bodies, offsets, sizes, _ = zip(*layouts.values(), strict=True)
+        starts = np.array(offsets).T + bodies
+        for name, start, size in zip(form.stored, starts, np.array(sizes).T, strict=True):
+            self._starts[name][numbers], self._sizes[name][numbers] = start, size
+        for name in form.all_none:
+            self._sizes[name][numbers] = ALL_NONE
+        self._is_open[numbers] = True
+
+    def _open(self, number: int, path: str) -> Layout:
+        """In a local file's layout, `body` is an address."""
         entry = self._entries[number]
         if not files.exists(path):
             check_size(path, entry, None)
-        check_size(path, entry, files.size_of(path := files.pinned(path)))
-        base = 0
+        path, base = files.pinned(path), 0
+        check_size(path, entry, path.stat.size if self._is_local else files.size_of(path))
         if self._is_local:
             with files.retried(path, lambda: arrow().memory_map(str(path))) as file:
                 memory = file.read_buffer()
             check_size(path, entry, len(memory))
             self._mappings[number], base = memory, addresses.of_bytes(memory)
-        buffers = read_layout(path, entry, self._structure).buffers
+        form, body, offsets, sizes, _ = self._layouts.read(path, entry)
         self.paths[number] = path
-        return base, buffers
+        return Layout(form, base + body, offsets, sizes, b"")
 
     def sizes(self, buffer: Buffer, numbers: Indices) -> Indices:
         return self._sizes[buffer].take(numbers)

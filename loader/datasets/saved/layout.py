@@ -1,14 +1,14 @@
 """Where each field's buffers lie in a saved file, which holds one record batch."""
 
-import io
 import json
+import math
 from collections.abc import Iterator
+from operator import add
 from typing import Any, NamedTuple
 
 from feedline.datasets.saved.manifest import SAVE_AGAIN, Entry
 from feedline.datasets.saved.structure import Misfit, Structure, check, children, merged
 from feedline.datasets.tables import arrow_ipc as ipc
-from feedline.datasets.tables.arrow_ipc import Span
 from feedline.errors import AmbiguityError, UnreachableError
 from feedline.storage import files
 
@@ -30,8 +30,19 @@ ALL_NONE = -1
 _USUAL_HEAD_BYTES = 16 << 10
 
 
+class Form(NamedTuple):
+    """A file's buffers in Arrow's order, and the bitmaps of its fields that have only None."""
+
+    stored: tuple[Buffer, ...]
+    all_none: tuple[Buffer, ...]
+
+
 class Layout(NamedTuple):
-    buffers: dict[Buffer, Span]
+    form: Form
+    # The stored buffers' offsets count from here.
+    body: int
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
     # JSON, which may be long.
     places: bytes
 
@@ -51,43 +62,59 @@ def check_size(path: str, entry: Entry, size: int | None) -> None:
         raise not_as_saved(path, f"has {size:,} bytes, and was saved with {entry.bytes:,}")
 
 
-def read_layout(path: str, entry: Entry, structure: Structure) -> Layout:
-    """It checks that the file is the manifest's, and that each buffer lies within it."""
-    head = io.BytesIO(files.read(path, 0, min(entry.bytes, _USUAL_HEAD_BYTES)))
+class Layouts:
+    """Reads the layouts of a folder's files. A shuffled read opens a file for nearly each row."""
 
-    def read(size: int) -> bytes:
-        if (missing := (start := head.tell()) + size - head.getbuffer().nbytes) > 0:
-            head.write(files.read(path, head.seek(0, io.SEEK_END), missing + _USUAL_HEAD_BYTES))
-            head.seek(start)
-        return head.read(size)
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        self._forms: dict[str, Form] = {}
 
-    try:
-        is_arrow = read(ipc.STREAM_START).startswith(ipc.MAGIC)
-        if not (
-            is_arrow and (schema := ipc.read_header(read)) and (batch := ipc.read_header(read))
-        ):
-            raise ValueError("it is no Arrow file with a record batch")
-        metadata = ipc.decode_schema(schema.data).metadata
-        description = json.loads(metadata[DESCRIPTION])
-        if int(description["checksum"], 16) == entry.checksum and batch.rows == entry.rows:
-            check(own := description["structure"])
-            merged(structure, own)
-            names = list(_buffers(own, (VALUE,)))[description["flat"] :]
+    def read(self, path: str, entry: Entry) -> Layout:
+        """It checks that the file is the manifest's, and that each buffer lies within it."""
+        head, body = files.read(path, 0, min(entry.bytes, _USUAL_HEAD_BYTES)), 0
+
+        def read(size: int) -> bytes:
+            nonlocal head, body
+            if (missing := body + size - len(head)) > 0:
+                head += files.read(path, len(head), missing + _USUAL_HEAD_BYTES)
+            start, body = body, body + size
+            return head[start:body]
+
+        try:
+            is_arrow = read(ipc.STREAM_START).startswith(ipc.MAGIC)
+            if not (
+                is_arrow and (schema := ipc.read_header(read)) and (batch := ipc.read_header(read))
+            ):
+                raise ValueError("it is no Arrow file with a record batch")
+            metadata = ipc.decode_schema(schema.data).metadata
+            description = json.loads(metadata[DESCRIPTION].decode())
+            if int(description["checksum"], 16) == entry.checksum and batch.rows == entry.rows:
+                form = self._form(description["structure"], description["flat"])
+                offsets, sizes = ipc.buffers_of(batch)
+                if len(offsets) != len(form.stored):
+                    raise ValueError("its buffers are not those of its structure")
+                is_within = body + max(map(add, offsets, sizes)) <= entry.bytes
+                if not is_within or min(offsets + sizes) < 0 or math.gcd(body, *offsets) % 8:
+                    raise ValueError("a buffer lies outside the file")
+                return Layout(form, body, offsets, sizes, metadata[PLACES])
+        except UnreachableError:
+            raise
+        except (ValueError, LookupError, TypeError, OSError, RuntimeError, Misfit) as error:
+            raise not_as_saved(path, f"is damaged ({error!r})") from error
+        raise not_as_saved(path, "is another file than the one that was saved under this name")
+
+    def _form(self, own: Structure, is_flat: bool) -> Form:
+        # As text, since the order of the fields counts.
+        if (key := repr((own, is_flat))) not in self._forms:
+            check(own)
+            merged(self._structure, own)
+            names = list(_buffers(own, (VALUE,)))[is_flat:]
             names += _buffers(ORIGIN_STRUCTURE, (ORIGINS,))
-            spans = [Span(head.tell() + at, size) for at, size in ipc.buffers_of(batch)]
-            return Layout(_placed(names, spans, entry.bytes), metadata[PLACES])
-    except UnreachableError:
-        raise
-    except (ValueError, LookupError, TypeError, OSError, RuntimeError, Misfit) as error:
-        raise not_as_saved(path, f"is damaged ({error!r})") from error
-    raise not_as_saved(path, "is another file than the one that was saved under this name")
-
-
-def _placed(names: list[Buffer], spans: list[Span], length: int) -> dict[Buffer, Span]:
-    if any(min(span) < 0 or span.offset % 8 or sum(span) > length for span in spans):
-        raise ValueError("a buffer lies outside the file")
-    placed = dict(zip((name for name in names if name[-1] != "none"), spans, strict=True))
-    return placed | {(*n[:-1], "valid"): Span(0, ALL_NONE) for n in names if n[-1] == "none"}
+            self._forms[key] = Form(
+                tuple(name for name in names if name[-1] != "none"),
+                tuple((*name[:-1], "valid") for name in names if name[-1] == "none"),
+            )
+        return self._forms[key]
 
 
 def _buffers(structure: Structure, field: Buffer) -> Iterator[Buffer]:

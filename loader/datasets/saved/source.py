@@ -11,7 +11,7 @@ from feedline.columns.kinds import offsets_of
 from feedline.datasets.file_sources import Recent, chosen
 from feedline.datasets.saved.buffers import OpenFiles
 from feedline.datasets.saved.decoding import Selection
-from feedline.datasets.saved.layout import ORIGIN_STRUCTURE, ORIGINS, VALUE, check_size, read_layout
+from feedline.datasets.saved.layout import ORIGIN_STRUCTURE, ORIGINS, VALUE, Layouts, check_size
 from feedline.datasets.saved.manifest import Manifest
 from feedline.datasets.saved.structure import Structure
 from feedline.datasets.tables.arrow_rows import naming_damage
@@ -81,7 +81,7 @@ class SavedRows(Stacked, FromFiles):
 
     def _read_places(self, number: int) -> list[Place]:
         entry = self._entries[number]
-        layout = read_layout(f"{self._folder}/{entry.name}", entry, self._structure)
+        layout = Layouts(self._structure).read(f"{self._folder}/{entry.name}", entry)
         return list(map(tuple, json.loads(layout.places)))
 
 

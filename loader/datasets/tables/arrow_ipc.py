@@ -69,9 +69,13 @@ class _Table:
         self._count = self._at("<H", self._fields) // 2 - 2
 
     def _at(self, layout: str, offset: int) -> int:
-        if not 0 <= offset <= len(self._data) - struct.calcsize(layout):
-            raise ValueError("a header is damaged")
-        return int(struct.unpack_from(layout, self._data, offset)[0])
+        try:
+            if offset >= 0:
+                number: int = struct.unpack_from(layout, self._data, offset)[0]
+                return number
+        except struct.error:
+            pass
+        raise ValueError("a header is damaged")
 
     def place_of(self, field: int) -> int:
         """0 if the field is left out."""
@@ -84,14 +88,17 @@ class _Table:
     def table(self, field: int) -> "_Table":
         return _Table(self._data, self.place_of(field) or -1)
 
-    def structs(self, field: int, layout: str) -> Iterable[tuple[Any, ...]]:
+    def vector(self, field: int, item_size: int) -> bytes:
         if not (place := self.place_of(field)):
-            return ()
+            return b""
         start = place + self._at("<I", place) + 4
-        stop = start + self._at("<I", start - 4) * struct.calcsize(layout)
+        stop = start + self._at("<I", start - 4) * item_size
         if stop > len(self._data):
             raise ValueError("a header is damaged")
-        return struct.iter_unpack(layout, self._data[start:stop])
+        return self._data[start:stop]
+
+    def structs(self, field: int, layout: str) -> Iterable[tuple[Any, ...]]:
+        return struct.iter_unpack(layout, self.vector(field, struct.calcsize(layout)))
 
 
 def exactly(read: Callable[[int], Bytes], size: int) -> Bytes:
@@ -136,10 +143,12 @@ def read_header(read: Callable[[int], Bytes]) -> Header | None:
     return Header(prefix + data, kind, body_size, rows, buffers, dictionary, is_delta)
 
 
-def buffers_of(header: Header) -> list[Span]:
-    """Where a record batch's buffers lie within its body."""
+def buffers_of(header: Header) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offsets of a record batch's buffers within its body, and their sizes."""
     start = 8 if header.data.startswith(_CONTINUATION) else 4
-    return list(map(Span._make, _Table(header.data[start:]).table(2).structs(2, "<qq")))
+    pairs = _Table(header.data[start:]).table(2).vector(2, 16)
+    numbers = struct.unpack(f"<{len(pairs) // 8}q", pairs)
+    return numbers[::2], numbers[1::2]
 
 
 def _read_footer(footer: bytes) -> Footer:
