@@ -25,12 +25,13 @@ _THREADS = "FASTOKENS_BPE_THREADS"
 def encoder_of(definition: Definition, add_special_tokens: bool) -> Encoder:
     """The fastest that gives the ids of tokenizers."""
     fast = _by_fastokens(definition, add_special_tokens)
-    if fast is None:
+    if fast is None or definition.trial is None:
         return _by_tokenizers(definition, add_special_tokens)
+    kind = definition.trial.kind
 
     def encode(texts: list[str]) -> Ragged:
         with _passing_over_failure():
-            if is_exact_on(texts):
+            if is_exact_on(kind, texts):
                 return fast(texts)
         # It refuses a byte that the vocabulary lacks, for example, which tokenizers leaves out.
         if len(texts) < 2:

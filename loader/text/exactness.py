@@ -30,6 +30,7 @@ PRE_TOKENIZERS = {
     "Llama 3": [_split(_LLAMA_3), _bytes(use_regex=False)],
     "Qwen 2": [_split(_QWEN_2), _bytes(use_regex=False)],
 }
+_CASE_BLIND = {kind for kind, steps in PRE_TOKENIZERS.items() if "(?i" in str(steps)}
 _BPE_OPTIONS = "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"
 _TOKEN_OPTIONS = "single_word", "lstrip", "rstrip"
 _TRIED_TEXTS = (
@@ -62,8 +63,10 @@ def trial_of(fields: dict[str, Any], content: bytes) -> Trial | None:
     return Trial(kind, texts, tuple(ids))
 
 
-def is_exact_on(texts: list[str]) -> bool:
+def is_exact_on(kind: str, texts: list[str]) -> bool:
     """A pattern's case-blind `'s` also matches a long s in tokenizers, but not in fastokens."""
+    if kind not in _CASE_BLIND:
+        return True
     return not any("\u017f" in text and "'\u017f" in text for text in texts)
 
 

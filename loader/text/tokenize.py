@@ -1,6 +1,7 @@
 """`Tokenize`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,14 @@ class Tokenize(BulkFunction):
             "Tokenize: add_special_tokens", add_special_tokens, (False, True)
         )
         self._definition = definition_of("Tokenize", tokenizer)
+
+    def __setstate__(self, state: Any) -> None:
+        """A job is unpickled before its workers are forked, so they share one loaded tokenizer."""
+        for attributes in state if isinstance(state, tuple) else [state]:  # a subclass's slots too
+            for name, value in attributes.items():
+                object.__setattr__(self, name, value)
+        with suppress(Exception):  # the first text raises it again, as that sample's error
+            encoder_of(self._definition, self.add_special_tokens)
 
     def __call__(self, element: Any) -> NDArray[np.int32]:
         text = self._text_of(element)
