@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from feedline.columns.kinds import Array
-from feedline.datasets.saved.layout import ALL_NONE, Buffer, Form, Layout, Layouts, check_size, not_as_saved
+from feedline.datasets.saved.layout import (
+    ALL_NONE,
+    Buffer,
+    Form,
+    Layout,
+    Layouts,
+    check_size,
+    not_as_saved,
+)
 from feedline.datasets.saved.manifest import Entry
 from feedline.datasets.saved.structure import Structure
 from feedline.datasets.tables import addresses
