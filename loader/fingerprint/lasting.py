@@ -32,6 +32,7 @@ Fingerprint = dict[str, Any]
 
 # Further files are in one digest, so that the manifest stays small.
 _NAMED_FILES = 1000
+_RANK_CALLS = frozenset({"get_rank", "get_world_size", "process_index", "process_count"})
 _NO_DATA = "/proc/", "/sys/", "/dev/std", "/dev/fd/"
 _SCRATCH = "/tmp", "/var/tmp", "/dev/shm"
 # Options that differ between the ranks and restarts of one training run.
@@ -73,6 +74,7 @@ class _LastingDescriber(Describer):
         self.urls: dict[str, str] = {}
         self.listed = _remote_files(graph)
         self.modules: set[str] = set()
+        self._called: set[str] = set()
         # A file in the output folder that a source reads.
         self.own_input: str | None = None
         self._output, self._is_output = os.path.realpath(output), is_output
@@ -229,7 +231,11 @@ class _LastingDescriber(Describer):
                     elif entry.is_file():
                         self._note_file(folder, entry.name, entry.stat())
 
+    def asks_for_rank(self) -> bool:
+        return not _RANK_CALLS.isdisjoint(self._called | {name.lstrip(".") for name in self._uses})
+
     def _library_name(self, module: str, name: str) -> str:
+        self._called.add(name)
         self.modules.add(module)
         return super()._library_name(module, name)
 
@@ -255,11 +261,12 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
 
 
 def fingerprint(
-    graph: Graph, output: str, is_output: Callable[[str], bool]
+    graph: Graph, output: str, is_output: Callable[[str], bool], rank: tuple[int, int] | None = None
 ) -> tuple[Fingerprint, str | None]:
     """The fingerprint, and a file in the folder `output` that the pipe reads, if there is one.
 
     `is_output` tells the folders of other saves, which don't count as part of a folder above them.
+    `rank` is the rank and the world size, if a framework would give them to the user's code.
     """
     describer = _LastingDescriber(graph, output, is_output)
     operations, gap = of_pipes.described_operations(graph, describer)
@@ -274,12 +281,15 @@ def fingerprint(
         describer.files.add(files.shown(url), version or "")
         if version is None:
             gap = gap or f"its server gives no version or time of {files.shown(url)}"
+    settings = {"torch's default dtype": of_pipes.default_dtype()}
+    if rank and describer.asks_for_rank():  # and so may make only that rank's part of the data
+        settings["the rank that the code reads"] = "{} of {}".format(*rank)
     found = {
         "operations": operations,
         "files": describer.files.named,
         "other files": digest(str(describer.files.others)),
         "libraries": _libraries(describer.modules),
-        "settings": {"torch's default dtype": of_pipes.default_dtype()},
+        "settings": settings,
         "gap": gap,
     }
     return json.loads(json.dumps(found)), describer.own_input

@@ -22,7 +22,7 @@ from feedline.saving import folder as folders
 from feedline.saving import writing
 from feedline.saving.elements import plan_of
 from feedline.saving.folder import Record
-from feedline.saving.lock import locked
+from feedline.saving.lock import is_used_by_another, locked, note_use
 from feedline.service.launch import Placement
 from feedline.storage import files
 
@@ -46,14 +46,18 @@ def save(
     settings = Settings(on_error=on_error, max_errors=checked_limit(max_errors))
     plan = plan_of(node := rewritten(node), settings)
     arrow()
-    fingerprint, own_input = lasting.fingerprint(Graph(node), folder, folders.is_of_a_save)
+    is_known = ranks.running_distributed() or ranks.running_jax()
+    rank = ranks.find_ranks(None, None) if is_known else None
+    fingerprint, own_input = lasting.fingerprint(Graph(node), folder, folders.is_of_a_save, rank)
+    has_other_ranks = ranks.find_ranks(0, None)[1] > 1
     if own_input:
         raise ArgumentError(
             f"save: this pipe reads {own_input}, which saving to that folder would replace. Give "
             "another path."
         )
-    _require_comparable(fingerprint)
-    wanted = _Wanted(folder, fingerprint, settings, overwrite)
+    if has_other_ranks:
+        _require_comparable(fingerprint)
+    wanted = _Wanted(folder, fingerprint, settings, overwrite, has_other_ranks)
     # Without the lock, since a finished folder may be read-only.
     if saved := wanted.finished():
         return saved
@@ -63,11 +67,17 @@ def save(
         with locked(folder):
             if saved := wanted.finished():
                 return saved
+            if is_used_by_another(folder):
+                raise ArgumentError(
+                    f"save: another rank or run is reading {folder}, which it saved from another "
+                    "pipe. Build the same pipe, with all of the data, on every rank, or give "
+                    "another path."
+                )
             folders.begin(folder, record := wanted.start())
             folders.finish(folder, writing.write(plan, placement, folder, record))
             manifest = read_manifest(folder)
             assert manifest
-            return Pipe(SavedSource(folder, manifest))
+            return wanted.opened(manifest)
     except OSError as error:
         if error.errno not in _DISK_ERRORS:
             raise
@@ -91,7 +101,7 @@ def _checked_folder(path: Any) -> str:
 
 def _require_comparable(fingerprint: lasting.Fingerprint) -> None:
     """Each rank would be refused the first one's folder, or replace it under the others."""
-    if fingerprint["gap"] and ranks.find_ranks(0, None)[1] > 1:
+    if fingerprint["gap"]:
         raise ArgumentError(
             f"save: the ranks can't tell that they save the same pipe, since {fingerprint['gap']}. "
             "Keep that out of the pipe's reach; or save in one process first, as with `feedline "
@@ -107,13 +117,19 @@ class _Wanted:
     fingerprint: lasting.Fingerprint
     settings: Settings
     overwrite: bool
+    has_other_ranks: bool
+
+    def opened(self, manifest: Manifest) -> Pipe:
+        if self.has_other_ranks:
+            note_use(self.folder)
+        return Pipe(SavedSource(self.folder, manifest))
 
     def finished(self) -> Pipe | None:
         try:
             manifest = read_manifest(self.folder) if os.path.isdir(self.folder) else None
             if manifest is None or not self._accepts(manifest, "other elements"):
                 return None
-            return Pipe(SavedSource(self.folder, manifest))
+            return self.opened(manifest)
         except DataError:  # it is damaged
             if self.overwrite:
                 return None

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import glob
+from collections import UserDict
 from functools import partial
 from pathlib import Path
 
@@ -125,3 +126,10 @@ def test_a_transformers_tokenizer_counts_by_what_decides_its_ids():
     tokenizer.add_tokens(["b"])
     with pytest.raises(fl.ArgumentError, match="other elements"):
         saved(pipe)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_tokenizers_kind_of_dict_is_saved_as_a_plain_one(workers):
+    pipe = fl.source(range(3)).map(lambda n: UserDict(input_ids=[n] * n))
+    rows = list(pipe.save("out", workers=workers))
+    assert rows == [{"input_ids": [n] * n} for n in range(3)] and type(rows[0]) is dict

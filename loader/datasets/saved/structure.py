@@ -3,6 +3,7 @@
 It is plain JSON, such as `{"type": "list", "item": {"type": "int"}}`. Any value may also be None.
 """
 
+from collections import UserDict
 from collections.abc import Iterator
 from functools import reduce
 from itertools import chain
@@ -113,11 +114,11 @@ def _of_one_type(kind: type, values: list[Any], field: Field) -> Iterator[Struct
     elif kind is list:
         items = list(chain.from_iterable(values))
         yield {"type": "list", "item": _of_values(items, (*field, None))}
-    elif kind is dict:
+    elif kind is dict or issubclass(kind, UserDict):  # such as what a tokenizer returns
         for keys in dict.fromkeys(map(tuple, values)):
             alike = [each for each in values if len(each) == len(keys) and tuple(each) == keys]
             columns = {key: Objects([each[key] for each in alike]) for key in keys}
-            yield _of_container(kind, columns, field)
+            yield _of_container(dict, columns, field)
     elif kind in TUPLES.values():
         for length in dict.fromkeys(map(len, values)):
             members = zip(*(each for each in values if len(each) == length), strict=True)
