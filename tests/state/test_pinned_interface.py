@@ -16,6 +16,7 @@ BROKEN = [
     r"CSV\]?: the default of quote",
     r"Parquet\]?: partitions",
     r"imagehandler: the default of apply_exif_orientation",
+    r"the default of share is no longer False",
 ]
 INTERFACES = {
     name: each for name, each in stored("interface").items() if name.partition("/")[2] not in GONE
