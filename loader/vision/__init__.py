@@ -3,6 +3,7 @@
 from feedline.vision.adapters import Albumentations, Torchvision
 from feedline.vision.color import ColorJitter
 from feedline.vision.decode import Decode
+from feedline.vision.erasing import RandomErasing
 from feedline.vision.geometry import (
     CenterCrop,
     RandomCrop,
@@ -11,6 +12,7 @@ from feedline.vision.geometry import (
     Resize,
 )
 from feedline.vision.mixing import CutMix, MixUp
+from feedline.vision.policies import RandAugment, TrivialAugmentWide
 from feedline.vision.tensor import NormalizeOnDevice, ToTensor
 
 __all__ = [
@@ -21,10 +23,13 @@ __all__ = [
     "Decode",
     "MixUp",
     "NormalizeOnDevice",
+    "RandAugment",
     "RandomCrop",
+    "RandomErasing",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
     "Resize",
     "ToTensor",
     "Torchvision",
+    "TrivialAugmentWide",
 ]
