@@ -19,7 +19,8 @@ from feedline.graph.rows import Rows
 from feedline.ops.batch import Batch
 from feedline.ops.maps import Call, Collate, Columns, Map, RandomMap
 from feedline.transforms.base import RandomTransform
-from feedline.transforms.compose import has_only_array_images, ignores_arrays
+from feedline.transforms.compose import applied_together, has_only_array_images, ignores_arrays
+from feedline.transforms.field_names import DATA_NAMES
 
 _LAMBDAS = transforms.Lambda, transforms.TensorLambda, transforms.BatchLambda
 
@@ -104,7 +105,9 @@ def _may_hold_deferred(value: Any) -> bool:
     if isinstance(value, tuple):
         return not (value and isinstance(value[0], list))
     if isinstance(value, dict):
-        return not isinstance(value.get("data"), list)
+        if "data" in value:
+            return not isinstance(value["data"], list)
+        return not any(isinstance(value.get(name), list) for name in DATA_NAMES)
     return not isinstance(value, (list, Mapping))
 
 
@@ -159,7 +162,8 @@ def _on_columns(
 ) -> Any:
     """The sample after a transform of these fields. `one` transforms a single field."""
     if columns.are_several and hasattr(function, "_apply_together"):
-        return columns.put_each(sample, function._apply_together(columns.pick_named(sample), rng))
+        results = applied_together([function], columns.pick_named(sample), rng)
+        return columns.put_each(sample, results)
     fields = columns.pick(sample)
     for step in function.steps if transforms.Compose in type(function).__mro__ else (function,):
         # A second map, for the mask, would draw differently.

@@ -13,7 +13,8 @@ import numpy as np
 from feedline.batchify.containers import rebuild
 from feedline.errors import AmbiguityError, ArgumentError, DataError
 from feedline.transforms import companions
-from feedline.transforms.companions import Path
+from feedline.transforms.companions import Path, ViewTuple
+from feedline.transforms.field_names import DATA_NAMES, data_key
 
 # Some of a sample's fields, by name or position.
 Fields = dict[Any, Any]
@@ -53,8 +54,8 @@ class Transform(BatchTransform):
 class TensorTransform(Transform):
     """Changes only an example's data. Subclasses define `__call__`, from array to array.
 
-    The data is the first field of a tuple or list (`data` of an `Example`), the key "data" of a
-    mapping, or the example itself if that is an array or tensor.
+    The data is the first field of a tuple or list (`data` of an `Example`), a mapping's key
+    such as "data" or "image", or the example itself if that is an array or tensor.
     """
 
     # Whether what fits the data, such as a mask, boxes or a paired sound, doesn't fit its result.
@@ -76,9 +77,16 @@ class TensorTransform(Transform):
         """The example with `change(data, *rest)` in place of its data."""
         if self._extensions and is_file_list(example):
             return [change(file, *rest) for file in example]
+        if type(example) is ViewTuple:
+            return ViewTuple(self._with_data_changed(view, change, *rest) for view in example)
         key = self._data_key(example)
         if key is None:
             return change(example, *rest)
+        if type(example[key]) is ViewTuple:
+            if self._moves_data:
+                self._check_others(example, [(key, 0), (key,)])
+            changed = self._with_data_changed(example[key], change, *rest)
+            return companions.replaced(example, (key,), changed)
         if self._extensions and is_file_list(example[key]):
             files = [change(file, *rest) for file in example[key]]
             return companions.replaced(example, (key,), files)
@@ -137,9 +145,10 @@ class TensorTransform(Transform):
         if isinstance(example, Mapping):
             if is_file_struct(example):
                 return None
-            if "data" in example:
-                return "data"
-            found = f'a mapping with the keys {list(example)} and no "data"'
+            if (key := data_key(example, self)) is not None:
+                return key
+            others = ", ".join(DATA_NAMES[1:])
+            found = f'a mapping with the keys {list(example)} and no "data" (nor {others})'
         elif hasattr(example, "__array_interface__"):  # Pillow's images have only this.
             return None
         else:

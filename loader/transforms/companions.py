@@ -21,6 +21,12 @@ _MASK_WORDS = {"mask", "masks", "seg", "segmentation", "label", "labels", "annot
 _LONGEST_LIST = 16
 
 
+class ViewTuple(tuple[Any, ...]):
+    """What `vision.Views` gives. A plain tuple may be a stereo pair, or an image and its mask."""
+
+    __slots__ = ()
+
+
 def has_only_labels(sample: Any) -> bool:
     """Whether it is data with numbers or text, where a search would cost as much as a flip."""
     if not isinstance(sample, tuple) or isinstance(sample[0], (tuple, list)):
@@ -74,8 +80,20 @@ def row_axis(shape: tuple[int, ...]) -> int:
     return len(shape) - 2 - is_channels_last
 
 
+def has_bands(shape: tuple[int, ...]) -> bool:
+    """Whether it ends in rows, columns and more channels than colours have, as a satellite's do.
+
+    The channels must stand out from the sides, or (13, H, W) would pass for such an image.
+    """
+    if len(shape) < 3 or min(shape[-3], shape[-1]) <= MOST_CHANNELS:
+        return False
+    rows, columns, channels = shape[-3:]
+    return channels < min(rows, columns) or rows == columns
+
+
 def size_of(image: Any) -> tuple[int, ...]:
-    return (shape := shape_of(image))[row_axis(shape) :][:2]
+    shape = shape_of(image)
+    return shape[-3:-1] if has_bands(shape) else shape[row_axis(shape) :][:2]
 
 
 def channels_of(image: Any) -> int:

@@ -12,7 +12,7 @@ from feedline import arguments, batchify
 from feedline.batchify import BatchifyFunction
 from feedline.errors import ArgumentError
 from feedline.transforms.base import BatchTransform, Fields, TensorTransform, Transform
-from feedline.transforms.companions import fields_in, is_pillow
+from feedline.transforms.companions import ViewTuple, fields_in, is_pillow
 
 V2 = "torchvision.transforms.v2"
 _TAKE_ARRAYS = "ToImage", "ToPILImage", "ToTensor", "Lambda", "Identity"
@@ -116,13 +116,7 @@ class Compose(Transform):
         return example
 
     def _apply_together(self, fields: Fields, rng: None) -> list[Any]:
-        for step in self.steps:
-            if isinstance(step, TensorTransform):
-                values = step._apply_together(fields, None)
-            else:
-                values = list(map(Compose(step).apply, fields.values()))
-            fields = dict(zip(fields, values, strict=True))
-        return list(fields.values())
+        return applied_together(self.steps, fields, None)
 
     def apply_batch(self, batch: Any) -> Any:
         collated = False
@@ -142,6 +136,22 @@ class Compose(Transform):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.steps))})"
+
+
+def applied_together(steps: Sequence[Any], fields: Fields, rng: Any) -> list[Any]:
+    """Each field after the steps. A step draws once for all fields, and anew for each view."""
+    for step in steps:
+        values = list(fields.values())
+        if all(type(value) is ViewTuple for value in values):
+            views = (dict(zip(fields, view, strict=True)) for view in zip(*values, strict=True))
+            results = [applied_together([step], view, rng) for view in views]
+            values = list(map(ViewTuple, zip(*results, strict=True)))
+        elif hasattr(step, "_apply_together"):
+            values = step._apply_together(fields, rng)
+        else:
+            values = list(map(Compose(step).apply, values))
+        fields = dict(zip(fields, values, strict=True))
+    return list(fields.values())
 
 
 def _steps_of(transform: Any) -> tuple[BatchTransform, ...]:

@@ -1,17 +1,19 @@
 """Image transforms, on OpenCV and libjpeg-turbo. An image is an HWC uint8 RGB array."""
 
 from feedline.vision.adapters import Albumentations, Torchvision
-from feedline.vision.color import ColorJitter
+from feedline.vision.color import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from feedline.vision.decode import Decode
 from feedline.vision.geometry import (
     CenterCrop,
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
+    RandomVerticalFlip,
     Resize,
 )
 from feedline.vision.mixing import CutMix, MixUp
 from feedline.vision.tensor import NormalizeOnDevice, ToTensor
+from feedline.vision.views import Views
 
 __all__ = [
     "Albumentations",
@@ -19,12 +21,17 @@ __all__ = [
     "ColorJitter",
     "CutMix",
     "Decode",
+    "GaussianBlur",
     "MixUp",
     "NormalizeOnDevice",
     "RandomCrop",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
+    "RandomSolarize",
+    "RandomVerticalFlip",
     "Resize",
     "ToTensor",
     "Torchvision",
+    "Views",
 ]

@@ -10,8 +10,16 @@ import numpy as np
 from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.transforms.base import Fields, RandomTransform, globally_seeded, with_one_draw
-from feedline.transforms.companions import Path, field_at, has_only_labels, is_pillow, replaced
+from feedline.transforms.companions import (
+    Path,
+    ViewTuple,
+    field_at,
+    has_only_labels,
+    is_pillow,
+    replaced,
+)
 from feedline.transforms.compose import V2
+from feedline.transforms.field_names import data_key
 from feedline.vision import together
 from feedline.vision.images import Image, as_image, opencv
 
@@ -107,10 +115,16 @@ class Torchvision(_Adapter):
         return self.apply(sample)
 
     def _apply_random(self, example: Any, rng: np.random.Generator, checks: bool = True) -> Any:
+        if type(example) is ViewTuple:
+            return ViewTuple(self._apply_random(view, rng) for view in example)
         paths = {role: self._path(example, role) for role in self._fields}
         if len(set(paths.values())) < len(paths):
             raise ArgumentError(f"Torchvision: {self._fields} names one field twice.")
         values = {role: field_at(example, path) for role, path in paths.items()}
+        if type(values["image"]) is ViewTuple and len(values) == 1:
+            if self._moves_data:
+                self._check_others(example, [(*paths["image"], 0), paths["image"]])
+            return replaced(example, paths["image"], self._apply_random(values["image"], rng))
         if paths["image"] and checks and not has_only_labels(example):
             self._check_others(example, list(paths.values()))
         for role, value in self._draw_values(values, rng).items():
@@ -140,7 +154,7 @@ class Torchvision(_Adapter):
             for position, target in enumerate(sample):
                 if isinstance(target, Mapping) and field in target:
                     return position, field
-        if role == field == "image" and (not isinstance(sample, Mapping) or "data" in sample):
+        if role == field == "image" and (not isinstance(sample, Mapping) or data_key(sample, self)):
             return () if (key := self._data_key(sample)) is None else (key,)
         found = f"the keys {list(sample)}" if isinstance(sample, Mapping) else type(sample).__name__
         raise ArgumentError(

@@ -1,28 +1,44 @@
-"""Random changes of brightness, contrast, saturation and hue."""
+"""Random changes of colour and sharpness. A clip's frames share one draw."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from feedline.errors import AmbiguityError
+from feedline.errors import AmbiguityError, ArgumentError
 from feedline.transforms.base import Fields, RandomTransform
 from feedline.vision import images
-from feedline.vision.images import Image, as_image, opencv
+from feedline.vision.images import Image, Size, as_image_or_clip, each_frame, opencv
 from feedline.vision.together import image_and_masks
 
 Amount = float | tuple[float, float]
 _GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
 # Bicubic resizing takes floats somewhat beyond 0 and 1.
 _OVERSHOOT = 0.5
+_LEVELS = np.arange(256.0)
+_VISIBLE_SIGMAS = 3
 
 
-class ColorJitter(RandomTransform):
+class _Photometric(RandomTransform):
+    """Changes the pixels' values, and leaves them in their places."""
+
+    _augments = True
+
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        if masks := image_and_masks(self, fields, blends=False)[1]:
+            raise AmbiguityError(
+                f"{type(self).__name__} would change the classes in the field {masks[0]!r}, which "
+                "looks like a mask. Give it a map of its own, whose input_col names only images."
+            )
+        return super()._apply_together(fields, rng)
+
+
+class ColorJitter(_Photometric):
     """Each argument is how far a factor may stray from 1 (hue: a shift from 0), or (least, most).
 
     The four changes are made in a random order.
     """
-
-    _augments = True
 
     def __init__(
         self, brightness: Amount = 0, contrast: Amount = 0, saturation: Amount = 0, hue: Amount = 0
@@ -35,35 +51,112 @@ class ColorJitter(RandomTransform):
         ]
         self._changes = [(change, span) for change, span, none in changes if span != (none, none)]
 
-    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
-        if masks := image_and_masks(self, fields, blends=False)[1]:
-            raise AmbiguityError(
-                f"ColorJitter would change the classes in the field {masks[0]!r}, which looks like "
-                "a mask. Give it a map of its own, whose input_col names only images."
-            )
-        return super()._apply_together(fields, rng)
+    @images.keeping_layout
+    def _draw(self, image: Any, rng: np.random.Generator) -> Image:
+        pixels = _as_levels(image)
+        if pixels.dtype == np.float32:
+            pixels = pixels.clip(0, 1)
+        for number in rng.permutation(len(self._changes)).tolist():
+            change, span = self._changes[number]
+            pixels = each_frame(_changed, pixels, change, rng.uniform(*span))
+        return pixels
+
+
+class GaussianBlur(_Photometric):
+    """Blurs with a deviation drawn from `sigma`. `kernel_size` is odd, or (width, height)."""
+
+    def __init__(self, kernel_size: Size, sigma: Amount = (0.1, 2.0)) -> None:
+        self._kernel = images.height_and_width("GaussianBlur: kernel_size", kernel_size)
+        if not all(side % 2 for side in self._kernel):
+            raise ArgumentError(f"GaussianBlur: kernel_size must be odd, not {kernel_size!r}.")
+        sigmas = list(sigma) if isinstance(sigma, tuple | list) else [sigma]
+        span = sigmas * 2 if len(sigmas) == 1 else sigmas
+        self._sigma = images.interval("GaussianBlur: sigma", span, 1e-6, 1e6)
 
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
-        result = original = as_image(image)
-        is_float = result.dtype == np.float32
-        if not (is_float or result.dtype == np.uint8) or result.shape[2:] not in ((), (1,), (3,)):
-            raise TypeError(
-                f"it needs a uint8 or float32 image in grey or RGB, not {result.dtype} in the "
-                f'shape {result.shape}. Decode it as "RGB" or "L".'
+        pixels, sigma = as_image_or_clip(image), rng.uniform(*self._sigma)
+        if pixels.dtype not in (np.uint8, np.uint16, np.int16, np.float32, np.float64):
+            raise TypeError(f"it can't blur {pixels.dtype}. Convert the image to float32.")
+        return each_frame(partial(images.in_channel_groups, self._blurred), pixels, sigma)
+
+    def _blurred(self, image: Image, sigma: float) -> Image:
+        # The taps further out weigh too little to show in 8 bits, and cost as much as the others.
+        reach = int(_VISIBLE_SIGMAS * sigma + 0.5) if image.dtype == np.uint8 else max(self._kernel)
+        sides = [min(side, 2 * reach + 1) for side in self._kernel]
+        blurred: Image = opencv().GaussianBlur(image, sides, sigma)
+        return blurred
+
+
+class RandomGrayscale(_Photometric):
+    """With probability `p`, gives all three channels the image's grey."""
+
+    def __init__(self, p: float = 0.1) -> None:
+        self._p = images.number("RandomGrayscale: p", p, 0, 1)
+
+    @images.keeping_layout
+    def _draw(self, image: Any, rng: np.random.Generator) -> Image:
+        pixels = _as_grey_or_rgb(image)
+        return each_frame(_grey, pixels) if rng.random() < self._p else pixels
+
+
+class RandomSolarize(_Photometric):
+    """With probability `p`, inverts the values from `threshold` up: to 255, or for floats to 1."""
+
+    def __init__(self, threshold: float, p: float = 0.5) -> None:
+        self._threshold = images.number("RandomSolarize: threshold", threshold, 0, 255)
+        self._p = images.number("RandomSolarize: p", p, 0, 1)
+        self._table = np.where(self._threshold <= _LEVELS, 255 - _LEVELS, _LEVELS).astype(np.uint8)
+
+    @images.keeping_layout
+    def _draw(self, image: Any, rng: np.random.Generator) -> Image:
+        pixels = _as_levels(image)
+        if pixels.dtype == np.float32 and self._threshold > 1:
+            raise ValueError(
+                f"the threshold {self._threshold:g} is beyond floats from 0 to 1. Divide it by "
+                "255, or apply this before ToTensor."
             )
-        if is_float:
-            if result.min() < -_OVERSHOOT or result.max() > 1 + _OVERSHOOT:
-                raise ValueError(
-                    f"it needs floats from 0 to 1, not from {result.min():g} to {result.max():g}. "
-                    "Scale them, or apply it before they are normalized."
-                )
-            result = result.clip(0, 1)
-        for number in rng.permutation(len(self._changes)):
-            change, span = self._changes[number]
-            result = change(result, rng.uniform(*span))
-            result = result.clip(0, 1) if is_float else result
-        return images.shaped_like(result, original)
+        return each_frame(self._solarized, pixels) if rng.random() < self._p else pixels
+
+    def _solarized(self, image: Image) -> Image:
+        if image.dtype == np.uint8:
+            return images.shaped_like(opencv().LUT(image, self._table), image)
+        return np.where(image >= self._threshold, 1 - image, image)
+
+
+def _as_grey_or_rgb(image: Any) -> Image:
+    pixels = as_image_or_clip(image)
+    is_grey_or_rgb = pixels.ndim == 2 or pixels.shape[-1] in (1, 3)
+    if not is_grey_or_rgb or not (pixels.dtype == np.uint8 or pixels.dtype == np.float32):
+        raise TypeError(
+            f"it needs a uint8 or float32 image in grey or RGB, not {pixels.dtype} in the "
+            f'shape {pixels.shape}. Decode it as "RGB" or "L".'
+        )
+    return pixels
+
+
+def _as_levels(image: Any) -> Image:
+    """A grey or RGB image or clip whose values run from black to white."""
+    pixels = _as_grey_or_rgb(image)
+    if pixels.dtype == np.float32 and (pixels.min() < -_OVERSHOOT or pixels.max() > 1 + _OVERSHOOT):
+        raise ValueError(
+            f"it needs floats from 0 to 1, not from {pixels.min():g} to {pixels.max():g}. "
+            "Scale them, or apply it before they are normalized."
+        )
+    return pixels
+
+
+def _changed(image: Image, change: Callable[[Image, float], Image], amount: float) -> Image:
+    result = images.shaped_like(change(image, amount), image)
+    return result if result.dtype == np.uint8 else result.clip(0, 1)
+
+
+def _grey(image: Image) -> Image:
+    if not _is_rgb(image):
+        return image
+    cv2 = opencv()
+    grey: Image = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    return grey
 
 
 def _range(name: str, amount: Amount, none: float, low: float, high: float) -> tuple[float, float]:

@@ -10,6 +10,7 @@ import numpy as np
 from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.transforms.base import Fields, RandomTransform, TensorTransform, with_one_draw
+from feedline.transforms.companions import MOST_CHANNELS
 from feedline.vision import images, together
 from feedline.vision.images import Image, Size, as_image_or_clip, each_frame, frame_size, window
 
@@ -35,6 +36,8 @@ class Resampler:
 
     def __call__(self, image: Image, height: int, width: int, out: Image | None = None) -> Image:
         cv2, source = images.opencv(), image
+        if image.shape[2:] > (MOST_CHANNELS,):
+            return images.in_channel_groups(self, image, height, width)
         if image.dtype == np.int32 and "NEAREST" not in self._filter:
             if image.shape[:2] == (height, width):
                 return image.copy()
@@ -235,13 +238,18 @@ class RandomResizedCrop(_Geometric, RandomTransform):
         return (rows - height) // 2, (columns - width) // 2, height, width
 
 
-class RandomHorizontalFlip(_Geometric, RandomTransform):
-    """Mirrors the image with probability `p`."""
-
+class _Flip(_Geometric, RandomTransform):
     _needs_one_size = False
 
     def __init__(self, p: float = 0.5) -> None:
-        self._p = images.number("RandomHorizontalFlip: p", p, 0, 1)
+        self._p = images.number(f"{type(self).__name__}: p", p, 0, 1)
+
+    def _flips(self, rng: np.random.Generator) -> bool:
+        return rng.random() < self._p
+
+
+class RandomHorizontalFlip(_Flip):
+    """Mirrors the image with probability `p`."""
 
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
@@ -249,10 +257,16 @@ class RandomHorizontalFlip(_Geometric, RandomTransform):
         if not self._flips(rng):
             return image  # type: ignore[no-any-return]
         rows = image.reshape(-1, *image.shape[2:]) if image.ndim == 4 else image
-        return flipped(rows).reshape(image.shape)
+        return images.in_channel_groups(flipped, rows).reshape(image.shape)
 
-    def _flips(self, rng: np.random.Generator) -> bool:
-        return rng.random() < self._p
+
+class RandomVerticalFlip(_Flip):
+    """Turns the image upside down with probability `p`."""
+
+    @images.keeping_layout
+    def _draw(self, image: Any, rng: np.random.Generator) -> Image:
+        pixels = as_image_or_clip(image)
+        return np.flip(pixels, int(pixels.ndim == 4)).copy() if self._flips(rng) else pixels
 
 
 def flipped(image: Image, out: Image | None = None) -> Image:

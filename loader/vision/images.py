@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from feedline import arguments, lazy
 from feedline.errors import ArgumentError
 from feedline.transforms.base import is_file_struct
+from feedline.transforms.companions import MOST_CHANNELS, has_bands
 
 Image = NDArray[Any]
 Size = int | tuple[int, int] | list[int]
@@ -95,13 +96,19 @@ def as_image(value: Any) -> Image:
         if getattr(value, "mode", None) in ("P", "CMYK", "1"):
             value = value.convert("RGB")
         value = np.asarray(value)
-    if not value.size or not (value.ndim == 2 or (value.ndim == 3 and value.shape[2] <= 4)):
+    if not value.size or not (
+        value.ndim == 2 or (value.ndim == 3 and _ends_in_channels(value.shape))
+    ):
         raise TypeError(
             f"it needs one image as (height, width, channels), not the shape {value.shape}. "
             + _layout_remedy(value)
         )
     image: Image = value
     return image
+
+
+def _ends_in_channels(shape: tuple[int, ...]) -> bool:
+    return shape[-1] <= MOST_CHANNELS or has_bands(shape)
 
 
 def _layout_remedy(array: Image) -> str:
@@ -112,7 +119,10 @@ def _layout_remedy(array: Image) -> str:
         )
     if array.ndim > 3:
         return "If that is a batch, or a clip with its channels first, apply this earlier."
-    return "Check that it is given the sample's image, or name the field with input_col."
+    remedy = "Check that it is given the sample's image, or name the field with input_col."
+    if array.ndim == 3 and array.size:
+        remedy += " Over 4 channels come last, and are fewer than either side unless it is square."
+    return remedy
 
 
 def is_channels_first(value: Any) -> bool:
@@ -167,7 +177,7 @@ def interval(name: str, value: Any, low: float, high: float = np.inf) -> tuple[f
 
 def as_image_or_clip(value: Any) -> Image:
     shape: Any = getattr(value, "shape", ())
-    is_clip = len(shape) == 4 and shape[3] <= 4 and all(shape)
+    is_clip = len(shape) == 4 and _ends_in_channels(shape) and all(shape)
     return np.asarray(value) if is_clip else as_image(value)
 
 
@@ -181,6 +191,14 @@ def each_frame(change: Callable[..., Image], image: Image, *arguments: Any) -> I
     if image.ndim < 4:
         return change(image, *arguments)
     return np.stack([change(frame, *arguments) for frame in image])
+
+
+def in_channel_groups(change: Callable[..., Image], image: Image, *arguments: Any) -> Image:
+    """`change(image, *arguments)`, for as many channels at a time as all of OpenCV takes."""
+    if image.shape[2:] <= (MOST_CHANNELS,):
+        return shaped_like(change(image, *arguments), image)
+    starts = range(0, image.shape[2], MOST_CHANNELS)
+    return np.dstack([change(image[..., n : n + MOST_CHANNELS], *arguments) for n in starts])
 
 
 def window(image: Image, top: int, left: int, height: int, width: int) -> Image:

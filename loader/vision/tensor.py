@@ -13,7 +13,15 @@ from feedline.columns.deferred import Operation
 from feedline.columns.values import is_tensor
 from feedline.errors import ArgumentError
 from feedline.transforms.base import TensorTransform
-from feedline.transforms.companions import Path, field_at, replaced, views_in
+from feedline.transforms.companions import (
+    MOST_CHANNELS,
+    Path,
+    field_at,
+    holds_images,
+    replaced,
+    views_in,
+)
+from feedline.transforms.field_names import data_key
 from feedline.transforms.normalize import Normalize
 from feedline.vision.images import Image, as_image_or_clip, channels_last, opencv
 
@@ -60,9 +68,13 @@ def planes(
 def _channels(image: Image) -> list[Image]:
     if image.ndim == 4:
         return [channel for frame in image for channel in _channels(frame)]
-    if image.dtype == np.uint8:
+    if image.dtype == np.uint8 and image.shape[2:] <= (MOST_CHANNELS,):
         return list(opencv().split(image))
     return list(np.moveaxis(np.atleast_3d(image), 2, 0))
+
+
+def _are_images(value: Any) -> bool:
+    return holds_images(value) or getattr(value, "ndim", 0) == 4
 
 
 class NormalizeOnDevice:
@@ -104,8 +116,11 @@ class NormalizeOnDevice:
 
     def _paths(self, fields: dict[Any, Any]) -> list[Path]:
         if self._columns is None:
-            # As with the other transforms, a batch that names its "data" has no other.
-            return views_in(self, {"data": fields["data"]} if "data" in fields else fields)
+            if "data" in fields:  # As with the other transforms, such a batch has no other.
+                return views_in(self, {"data": fields["data"]})
+            if not _are_images(next(iter(fields.values()))) and (key := data_key(fields, self)):
+                fields = {key: fields[key]} | fields
+            return views_in(self, fields)
         keys = dict(enumerate(fields)) | {key: key for key in fields}
         if unknown := [column for column in self._columns if column not in keys]:
             raise ArgumentError(

@@ -15,6 +15,8 @@ def image_and_masks(owner: Any, fields: Fields, blends: bool) -> tuple[Any, list
     """The main image, and the names of the fields whose values are classes, never to be blended."""
     unmarked = [value for name, value in fields.items() if not companions.is_mask_name(name)]
     image = max(unmarked or fields.values(), key=_likeness_to_image)
+    if unmarked and _is_multiband(unmarked[0]) and not _likeness_to_image(image)[0]:
+        image = unmarked[0]
     masks, own = [], next(name for name, value in fields.items() if value is image)
     for name, value in fields.items():
         if name == own:
@@ -29,7 +31,7 @@ def image_and_masks(owner: Any, fields: Fields, blends: bool) -> tuple[Any, list
         if companions.is_mask_name(name):
             masks.append(name)
         elif not companions.is_like(value, image):
-            if not all(_likeness_to_image(value)):
+            if not all(_likeness_to_image(value)) and not _has_same_bands(value, image):
                 masks.append(name)
         elif blends and companions.channels_of(image) == 1 and not isinstance(name, str):
             raise AmbiguityError(
@@ -44,6 +46,19 @@ def _likeness_to_image(value: Any) -> tuple[bool, bool]:
     dtype = np.asarray(value).dtype
     has_levels = dtype.kind == "f" or dtype == np.uint8
     return has_levels and companions.channels_of(value) > 2, has_levels
+
+
+def _is_multiband(value: Any) -> bool:
+    """Sensors give floats or up to 16 bits, so wider integers are classes."""
+    array = np.asarray(value)
+    has_levels = array.dtype.kind == "f" or array.dtype in (np.uint8, np.uint16, np.int16)
+    return has_levels and companions.has_bands(array.shape)
+
+
+def _has_same_bands(value: Any, image: Any) -> bool:
+    if not (_is_multiband(value) and _is_multiband(image)):
+        return False
+    return bool(value.dtype == image.dtype and value.shape[-1] == image.shape[-1])
 
 
 def check_one_size(owner: Any, fields: Fields, image: Any) -> None:

@@ -1,0 +1,41 @@
+"""Several views of one image, for self-supervised training."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ArgumentError
+from feedline.transforms.base import Fields, globally_seeded
+from feedline.transforms.chance import Branching, Entry, Steps
+from feedline.transforms.companions import ViewTuple
+from feedline.transforms.compose import applied_together
+
+
+class Views(Branching):
+    """Replaces the image by a tuple with a view for each entry: a transform, `Compose` or list.
+
+    Each view has its own draws, and later transforms apply to each.
+    """
+
+    def __init__(self, transforms: Sequence[Entry]) -> None:
+        super().__init__(transforms)
+        if self._takes_batches:
+            raise ArgumentError(
+                f"{self!r} holds a transform of whole batches. Map that after batch and collate."
+            )
+        self._are_builtin = [all(step.builtin for step in steps) for steps in self._branches]
+
+    def _draw(self, image: Any, rng: np.random.Generator) -> ViewTuple:
+        return ViewTuple(self._run(steps, own, rng) for steps, own in self._with_inputs(image))
+
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        rng = rng or globally_seeded()
+        views = [applied_together(steps, own, rng) for steps, own in self._with_inputs(fields)]
+        return list(map(ViewTuple, zip(*views, strict=True)))
+
+    def _with_inputs(self, value: Any) -> list[tuple[Steps, Any]]:
+        """A user's function may work in place, which the other views must not see."""
+        pairs = zip(self._branches, self._are_builtin, strict=True)
+        return [(steps, value if builtin else copy.deepcopy(value)) for steps, builtin in pairs]
