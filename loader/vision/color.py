@@ -17,6 +17,7 @@ _GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
 # Bicubic resizing takes floats somewhat beyond 0 and 1.
 _OVERSHOOT = 0.5
 _LEVELS = np.arange(256.0)
+_IDENTITY = np.eye(3)
 _VISIBLE_SIGMAS = 3
 
 
@@ -83,8 +84,10 @@ class GaussianBlur(_Photometric):
     def _blurred(self, image: Image, sigma: float) -> Image:
         # The taps further out weigh too little to show in 8 bits, and cost as much as the others.
         reach = int(_VISIBLE_SIGMAS * sigma + 0.5) if image.dtype == np.uint8 else max(self._kernel)
-        sides = [min(side, 2 * reach + 1) for side in self._kernel]
-        blurred: Image = opencv().GaussianBlur(image, sides, sigma)
+        cv2, depth = opencv(), opencv().CV_64F if image.dtype == np.float64 else opencv().CV_32F
+        taps = [cv2.getGaussianKernel(min(n, 2 * reach + 1), sigma, depth) for n in self._kernel]
+        # OpenCV's own GaussianBlur works in fixed point, which takes twice as long.
+        blurred: Image = cv2.sepFilter2D(image, -1, *taps)
         return blurred
 
 
@@ -174,7 +177,8 @@ def _is_rgb(image: Image) -> bool:
 def _blended(image: Image, factor: float, level: float) -> Image:
     if image.dtype != np.uint8:
         return image * np.float32(factor) + np.float32(level * (1 - factor))
-    table = np.clip(np.rint(np.arange(256) * factor + level * (1 - factor)), 0, 255)
+    table = np.rint(_LEVELS * factor + level * (1 - factor))
+    table = np.minimum(np.maximum(table, 0.0), 255.0)  # `clip` takes as long as a small image
     blended: Image = opencv().LUT(image, table.astype(np.uint8))
     return blended
 
@@ -189,7 +193,7 @@ def _contrast(image: Image, factor: float) -> Image:
 
 
 def _saturation(image: Image, factor: float) -> Image:
-    mixing = factor * np.eye(3) + (1 - factor) * _GREY_WEIGHTS
+    mixing = factor * _IDENTITY + (1 - factor) * _GREY_WEIGHTS
     return opencv().transform(image, mixing) if _is_rgb(image) else image
 
 
@@ -199,7 +203,9 @@ def _hue(image: Image, shift: float) -> Image:
     cv2 = opencv()
     hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
     if image.dtype == np.uint8:
-        hsv[..., 0] += np.uint8(round(shift * 256) % 256)
+        # Adding to whole rows is several times as fast as adding to every third byte.
+        row = bytes((round(shift * 256) % 256, 0, 0)) * hsv.shape[1]
+        hsv += np.frombuffer(row, np.uint8).reshape(-1, 3)
     else:
         hsv[..., 0] = (hsv[..., 0] + shift * 360) % 360
     shifted: Image = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)

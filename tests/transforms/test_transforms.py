@@ -76,7 +76,7 @@ class TestBaseClasses:
         assert result == make(-1)
         assert example == make(1)
 
-    @pytest.mark.parametrize("example", [{"image": 1}, (), "text", None])
+    @pytest.mark.parametrize("example", [{"picture": 1}, (), "text", None])
     def test_data_that_is_not_found_points_to_input_col(self, example):
         with pytest.raises(ArgumentError, match="input_col"):
             Negate().apply(example)
