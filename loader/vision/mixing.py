@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from feedline.errors import AmbiguityError
 from feedline.transforms.base import Fields, RandomTransform, globally_seeded
 from feedline.transforms.companions import MOST_CHANNELS, left_behind
 from feedline.transforms.device_draws import drawn_from
+from feedline.transforms.field_names import data_key, target_key
 from feedline.vision import images
 from feedline.vision.images import Image
 
@@ -53,14 +55,15 @@ class _Mixing(RandomTransform):
     def _draw(self, batch: Any, rng: np.random.Generator) -> Any:
         if isinstance(batch, list) and isinstance(batch[0], tuple | dict):
             batch = Stack()(batch)
-        fields = dict(batch) if isinstance(batch, dict) else dict(enumerate(batch))
-        data, target = ("data", "target") if isinstance(batch, dict) else (0, 1)
+        fields = dict(batch) if isinstance(batch, Mapping) else dict(enumerate(batch))
+        data, target = data_key(batch, self), target_key(batch, self)
         pixels: Any = fields.get(data)
         is_array = isinstance(pixels, np.ndarray) or is_tensor(pixels)
         if not is_array or pixels.ndim != 4 or target not in fields:
             raise TypeError(
                 "it needs a batch of images, (N, C, H, W) or (N, H, W, C), and their labels, as a "
-                'pair or as the keys "data" and "target". Put it after batch and collate.'
+                'pair or under keys such as "image" and "label". Put it after batch and collate, '
+                "and name other keys with input_col=[images, labels]."
             )
         if len(fields) > 2 and (name := left_behind(batch, [(data,), (target,)])) is not None:
             raise AmbiguityError(

@@ -19,7 +19,6 @@ Fill = float | tuple[float, ...] | list[float] | None
 Step = tuple[str, float]
 
 _GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
-_SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 _FILTERS = {
     "nearest": "INTER_NEAREST",
     "nearest-exact": "INTER_NEAREST",
@@ -29,7 +28,7 @@ _FILTERS = {
 
 
 def _scaled(image: Image, factor: float, offset: float) -> Image:
-    """Several times as fast as a look-up table, since it takes many pixels at a time."""
+    """Faster than a look-up table, since it takes many pixels at a time."""
     scaled: Image = opencv().addWeighted(image, factor, image, 0, offset)
     return scaled
 
@@ -54,9 +53,10 @@ def _color(image: Image, change: float) -> Image:
 
 
 def _sharpness(image: Image, change: float) -> Image:
-    kernel = _SMOOTHING * np.float32(-change)
-    kernel[1, 1] += 1 + change
-    result: Image = opencv().filter2D(image, -1, kernel)
+    # The smoothing counts each of 8 neighbours once and the pixel 5 times. A box filter is faster.
+    cv2, weight = opencv(), -change * 9 / 13
+    box = cv2.blur(image, (3, 3))
+    result: Image = cv2.addWeighted(image, 1 - weight, box, weight, 0, box)
     # torchvision and Pillow leave the outermost pixels as they are.
     result[0], result[-1] = image[0], image[-1]
     result[:, 0], result[:, -1] = image[:, 0], image[:, -1]

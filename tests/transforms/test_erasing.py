@@ -5,7 +5,7 @@ import pytest
 
 import feedline as fl
 from feedline import vision
-from feedline.errors import AmbiguityError, ArgumentError
+from feedline.errors import ArgumentError
 from feedline.transforms import Normalize
 
 WHITE = np.full((24, 40, 3), 255, np.uint8)
@@ -57,7 +57,9 @@ def test_noise_is_normal_for_floats_and_uniform_for_bytes():
     noise = vision.RandomErasing(1, value="random")
     floats = np.array(results(WHITE, vision.ToTensor(), Normalize(0, 0.01), noise, count=30))
     assert floats.dtype == np.float32
-    assert (floats[floats < 99].mean(), floats[floats < 99].std()) == pytest.approx((0, 1), abs=0.05)
+    assert (floats[floats < 99].mean(), floats[floats < 99].std()) == pytest.approx(
+        (0, 1), abs=0.05
+    )
     levels = np.array(results(WHITE, noise, count=30))
     assert levels[levels < 255].mean() == pytest.approx(127, abs=3)
     for first, second in results(np.stack([WHITE] * 2), noise):
@@ -67,7 +69,7 @@ def test_noise_is_normal_for_floats_and_uniform_for_bytes():
 def test_a_mask_beside_the_image_is_kept_and_a_listed_one_refused():
     sample, erasing = (WHITE, np.ones((24, 40), np.int64)), vision.RandomErasing(1)
     assert all(mask.all() and not image.all() for image, mask in results(sample, erasing))
-    with pytest.raises(AmbiguityError, match="looks like a mask"):
+    with pytest.raises(fl.SampleError, match="looks like a mask"):
         results(sample, erasing, input_col=[0, 1])
 
 

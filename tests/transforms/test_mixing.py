@@ -8,11 +8,13 @@ from support import through_json
 
 import feedline as fl
 from feedline import vision
+from feedline.transforms import RandomChoice
 
 MIXERS = vision.MixUp, vision.CutMix
 # Each image is filled with 80 times its label.
 SAMPLES = [(np.full((8, 8, 3), n % 4 * 80, np.uint8), n % 4) for n in range(48)]
 BATCHES = fl.source(SAMPLES).batch(4).collate()
+EITHER = RandomChoice([vision.MixUp(0.8, 4), vision.CutMix(1, 4)])
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 6, 7, 3), dtype=np.uint8)
 
 
@@ -36,6 +38,24 @@ def test_floats_are_blended_to_the_last_bit_as_whole_arrays_are(dtype):
     mixed, _ = vision.MixUp(1, 4)._draw((pixels, np.arange(4)), np.random.default_rng(1))
     share = float(np.random.default_rng(1).beta(1, 1))
     assert mixed.tobytes() == (np.roll(pixels, 1, 0) * (1 - share) + pixels * share).tobytes()
+
+
+def test_a_choice_gives_mixup_or_cutmix_for_each_whole_batch():
+    blends = 0
+    for images, labels in fl.source(SAMPLES[:4] * 200).batch(4).collate().map(EITHER):
+        check_labels_fit(images, labels)
+        assert np.allclose(labels.diagonal(), labels[0, 0])
+        blends += bool((images % 80).any())
+    assert blends == pytest.approx(100, abs=20)
+
+
+@pytest.mark.parametrize("names", [("data", "target"), ("image", "label")])
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_fields_are_found_by_their_usual_names(mixer, names):
+    samples = [{"id": 7, **dict(zip(names, sample, strict=True))} for sample in SAMPLES]
+    mixed = fl.source(samples).batch(4).collate().map(mixer(1, 4))[0]
+    assert list(mixed) == ["id", *names]
+    check_labels_fit(*map(mixed.get, names))
 
 
 def test_p_is_the_share_of_batches_that_are_mixed():
@@ -79,7 +99,7 @@ def test_no_value_is_read_back_from_the_device(mixer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mix", [mixer(1, 4) for mixer in MIXERS], ids=repr)
+@pytest.mark.parametrize("mix", [*(mixer(1, 4) for mixer in MIXERS), EITHER], ids=repr)
 def test_draws_on_the_device_are_keyed_and_resume(mix):
     pytest.importorskip("torch")
 
@@ -96,7 +116,7 @@ def test_draws_on_the_device_are_keyed_and_resume(mix):
     assert len(set(first)) > 5
     assert second != first != frozen(loader(seed=1))
     assert frozen(islice(stopped, 5)) == first[:5]
-    resumed.load_state_dict(through_json(stopped.state_dict()))
+    resumed.load_state_dict(through_json(stopped))
     assert (frozen(resumed), frozen(resumed)) == (first[5:], second)
 
 

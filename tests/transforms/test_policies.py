@@ -6,7 +6,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline import vision
-from feedline.errors import AmbiguityError, ArgumentError
+from feedline.errors import ArgumentError
 
 _rng = np.random.default_rng(0)
 _smooth = Image.fromarray(_rng.integers(60, 200, (6, 8, 3), np.uint8)).resize((72, 56))
@@ -25,7 +25,7 @@ CHANGES = {
     "Identity": ((0,), 0),
     "Brightness": ((-0.99, 0.27, 0.99), 1),
     "Color": ((-0.99, 0.27, 0.99), 2),
-    "Contrast": ((-0.99, 0.27, 0.99), 1),
+    "Contrast": ((-0.99, 0.27, 0.99), 2),
     "Sharpness": ((-0.99, 0.27, 0.99), 1),
     "Posterize": ((2, 7, 8), 0),
     "Solarize": ((0, 0.5, 0.7, 1), 0),
@@ -136,7 +136,7 @@ def test_a_mask_moves_with_its_image_and_keeps_its_classes():
 
 @pytest.mark.parametrize("other", [np.zeros((56, 72), np.int64), np.zeros((2, 4))])
 def test_masks_and_boxes_are_not_left_behind(other):
-    with pytest.raises(AmbiguityError, match="RandAugment would leave the field 1"):
+    with pytest.raises(fl.SampleError, match="RandAugment would leave the field 1"):
         results((PICTURE, other), vision.RandAugment())
 
 
