@@ -75,6 +75,8 @@ class TensorTransform(Transform):
 
     def _with_data_changed(self, example: Any, change: Callable[..., Any], *rest: Any) -> Any:
         """The example with `change(data, *rest)` in place of its data."""
+        if type(example) is np.ndarray:  # as for each step of each view
+            return change(example, *rest)
         if self._extensions and is_file_list(example):
             return [change(file, *rest) for file in example]
         if type(example) is ViewTuple:

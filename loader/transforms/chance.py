@@ -23,6 +23,7 @@ from feedline.transforms.base import (
 )
 from feedline.transforms.companions import ViewTuple
 from feedline.transforms.compose import Compose, Lambda, Step, applied_together
+from feedline.transforms.device_draws import drawn_from
 from feedline.transforms.field_names import DATA_NAMES
 
 Steps = tuple[BatchTransform, ...]
@@ -66,8 +67,8 @@ def _takes_batches(step: BatchTransform) -> bool:
 
 
 def _applied(step: BatchTransform, value: Any, rng: np.random.Generator) -> Any:
-    if isinstance(step, RandomTransform):
-        return step._apply_random(value, rng)
+    if draw := getattr(step, "_apply_random", None):  # `isinstance` is slow with abstract classes
+        return draw(value, rng)
     return step.apply(value) if isinstance(step, Transform) else step.apply_batch(value)
 
 
@@ -95,14 +96,9 @@ class _ByChance(Branching):
             return self.apply(value)
         for step in self._steps:  # all, so that the error doesn't wait for a rare draw
             self._check_takes_generator(step)
-        # Drawing from a GPU's generator would wait for the GPU. Its new seeds keep the draws of
-        # the members, and of whatever is given it next, apart from this one.
-        rng = np.random.default_rng([generator.initial_seed(), *b"chance"])
-        for step in self._chosen(rng):
-            generator.manual_seed(int(rng.integers(1 << 63)))
+        for step in self._chosen(drawn_from(generator)):
             function: Any = step.fn if isinstance(step, Lambda) else step
             value = function(value, generator)
-        generator.manual_seed(int(rng.integers(1 << 63)))
         return value
 
     def _check_takes_generator(self, step: BatchTransform) -> None:

@@ -57,9 +57,12 @@ class ColorJitter(_Photometric):
         pixels = _as_levels(image)
         if pixels.dtype == np.float32:
             pixels = pixels.clip(0, 1)
-        for number in rng.permutation(len(self._changes)).tolist():
-            change, span = self._changes[number]
-            pixels = each_frame(_changed, pixels, change, rng.uniform(*span))
+        changes = self._changes.copy()
+        rng.shuffle(changes)
+        for (change, (least, most)), share in zip(
+            changes, rng.random(len(changes)).tolist(), strict=True
+        ):
+            pixels = each_frame(_changed, pixels, change, least + (most - least) * share)
         return pixels
 
 
