@@ -123,12 +123,12 @@ class RandomApply(_ByChance):
 
     def __init__(self, transforms: Entry, p: float = 0.5) -> None:
         super().__init__([transforms])
-        if not isinstance(p, numbers.Real) or not 0 <= p <= 1:
+        if not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
             raise ArgumentError(
                 f"RandomApply: p must be a number from 0 to 1, not {reprlib.repr(p)}. "
                 "Give several transforms as one list."
             )
-        self._p = float(p)
+        self._p: float = float(p)
 
     def _chosen(self, rng: np.random.Generator) -> Steps:
         return self._branches[0] if rng.random() < self._p else ()
