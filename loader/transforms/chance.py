@@ -141,8 +141,8 @@ class RandomChoice(_ByChance):
         super().__init__(transforms)
         weights: Any = [1] * len(transforms) if p is None else p
         is_list = isinstance(weights, list | tuple | np.ndarray) and len(weights) == len(transforms)
-        are_numbers = is_list and all(isinstance(w, numbers.Real) and w >= 0 for w in weights)
-        if not are_numbers or not 0 < sum(weights) < math.inf:
+        are_numbers = is_list and all(isinstance(w, numbers.Real) for w in weights)
+        if not are_numbers or min(weights) < 0 or not 0 < sum(weights) < math.inf:
             raise ArgumentError(
                 f"RandomChoice: p must be {len(transforms)} weights, one for each transform, that "
                 f"are not negative and not all 0, not {reprlib.repr(p)}."
