@@ -12,6 +12,7 @@ from feedline.batchify import Stack
 from feedline.batchify.containers import rebuild
 from feedline.columns.values import is_tensor, loaded_torch
 from feedline.errors import AmbiguityError
+from feedline.protocol import slots
 from feedline.transforms.base import Fields, RandomTransform, globally_seeded
 from feedline.transforms.companions import MOST_CHANNELS, left_behind
 from feedline.transforms.device_draws import drawn_from
@@ -111,6 +112,14 @@ def _rolled(rows: Any) -> Any:
     return rows.roll(1, 0) if is_tensor(rows) else np.roll(rows, 1, 0)
 
 
+def _copied(pixels: Any) -> Any:
+    if is_tensor(pixels):
+        return pixels.clone()
+    copy = slots.empty(pixels.shape, pixels.dtype)
+    copy[...] = pixels
+    return copy
+
+
 def _blend(rows: Any, share: float) -> Any:
     blended = _rolled(rows)
     blended *= 1 - share
@@ -120,7 +129,7 @@ def _blend(rows: Any, share: float) -> Any:
 
 def _blend_images(pixels: Image, share: float) -> Image:
     """One image at a time, which stays in the processor's cache as a batch wouldn't."""
-    mixed = np.empty(pixels.shape, pixels.dtype)
+    mixed = slots.empty(pixels.shape, pixels.dtype)
     for number, place in enumerate(mixed):
         own, other = pixels[number], pixels[number - 1]
         if pixels.dtype == np.uint8:
@@ -187,7 +196,6 @@ class CutMix(_Mixing):
             middle, half = int(rng.integers(side)), int(reach * side)
             box.append(slice(max(middle - half, 0), middle + half))
         region = (slice(None), *box) if channels_last else (slice(None), slice(None), *box)
-        mixed = pixels.clone() if is_tensor(pixels) else pixels.copy()
-        patch = _rolled(pixels[region])
+        mixed, patch = _copied(pixels), _rolled(pixels[region])
         mixed[region] = patch
         return mixed, 1 - math.prod(patch.shape) / math.prod(pixels.shape)
