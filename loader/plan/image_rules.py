@@ -20,6 +20,7 @@ from feedline.transforms import Normalize
 from feedline.transforms.base import encoded_bytes
 from feedline.vision import tensor
 from feedline.vision.decode import Decode, opencv_header, top_rows
+from feedline.vision.erasing import RandomErasing
 from feedline.vision.geometry import RandomCrop, RandomHorizontalFlip, RandomResizedCrop, flipped
 from feedline.vision.images import Image, window
 
@@ -118,7 +119,7 @@ def _crop_now(crop: RandomCrop | RandomResizedCrop, image: Any, rng: Rng) -> Any
 
 
 def _write_into_batch(optimizer: "Optimizer") -> "Places":
-    """The last flips, `ToTensor` and `Normalize` write each image to its place in the batch."""
+    """The last flips, `ToTensor`, `Normalize` and erasing write to each image's batch row."""
     nodes = [n for n in optimizer.maps_of(*_LATER) if _is_only_stacked(optimizer, n)]
     chosen: list[TransformCall] = []
     for node in nodes:
@@ -134,9 +135,11 @@ def _is_only_stacked(optimizer: "Optimizer", node: TransformCall) -> bool:
     reader = optimizer.reader(node)
     if not isinstance(reader, TransformCall) or reader not in optimizer.maps_of(*_LATER):
         return bool(optimizer.stack_of(reader))
-    # `Normalize` can wait only as a part of `ToTensor`, and nothing else can after those.
+    # `Normalize` can wait only as a part of `ToTensor`, and after those only a last erasing can.
     gives_floats = isinstance(node.function, tensor.ToTensor | Normalize)
     can_follow = gives_floats == isinstance(reader.function, Normalize)
+    if isinstance(reader.function, RandomErasing) and optimizer.stack_of(optimizer.reader(reader)):
+        can_follow = True
     return can_follow and reader.takes_result_of(node) and _is_only_stacked(optimizer, reader)
 
 
@@ -166,6 +169,21 @@ def _normalize_later(normalize: Normalize, image: Any) -> Any:
     return DeferredArray(image.source, compute, shape, image.dtype, image.owners)
 
 
+def _erase_later(erasing: RandomErasing, image: Any, rng: Rng) -> Any:
+    if type(image) is not DeferredArray:
+        return erasing._draw(image, rng)
+    if not (patch := erasing._patch(image.shape, image.dtype, rng)):
+        return image
+
+    def compute(source: Any, out: Image | None) -> Image:
+        # Without a place of its own, the result could be the cache's array.
+        result = image.compute(source, np.empty(image.shape, image.dtype) if out is None else out)
+        result[patch[0]] = patch[1]
+        return result
+
+    return DeferredArray(image.source, compute, image.shape, image.dtype, image.owners)
+
+
 def _is_rgb(image: Any) -> bool:
     """Whether it is what `Decode` gives, on which no work that is put off can fail."""
     is_array = type(image) is np.ndarray and image.size > 0
@@ -176,6 +194,7 @@ _LATER: dict[type, Callable[..., Any]] = {
     RandomHorizontalFlip: _flip_later,
     tensor.ToTensor: _to_tensor_later,
     Normalize: _normalize_later,
+    RandomErasing: _erase_later,
 }
 
 RULES: "dict[str, Rule]" = {

@@ -6,7 +6,7 @@ import pytest
 import feedline as fl
 from feedline import vision
 from feedline.errors import ArgumentError
-from feedline.transforms import Normalize
+from feedline.transforms import Compose, Normalize
 
 WHITE = np.full((24, 40, 3), 255, np.uint8)
 
@@ -64,6 +64,37 @@ def test_noise_is_normal_for_floats_and_uniform_for_bytes():
     assert levels[levels < 255].mean() == pytest.approx(127, abs=3)
     for first, second in results(np.stack([WHITE] * 2), noise):
         assert np.array_equal(first, second)
+
+
+ERASE, FLIP = vision.RandomErasing(0.7, value="random"), vision.RandomHorizontalFlip()
+TO_TENSOR, NORMALIZE = vision.ToTensor(), Normalize([0.4, 0.5, 0.6], 0.3)
+# The steps, and one that must write into the batch.
+ORDERS = {
+    "last": ([FLIP, TO_TENSOR, NORMALIZE, ERASE], "ToTensor"),
+    "before Normalize": ([TO_TENSOR, ERASE, NORMALIZE], None),
+    "before a flip of floats": ([TO_TENSOR, ERASE, FLIP], None),
+    "on bytes": ([FLIP, ERASE], "RandomHorizontalFlip"),
+    "before ToTensor": ([FLIP, ERASE, TO_TENSOR, NORMALIZE], "RandomHorizontalFlip"),
+    "from the cache": ([vision.RandomCrop(99), ERASE, FLIP, TO_TENSOR], "RandomErasing"),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_it_writes_into_the_batch_and_gives_the_same_bytes(order, monkeypatch, capsys):
+    # Large enough for a cache to lend them.
+    pixels = np.random.default_rng(0).integers(256, size=(6, 160, 150, 3), dtype=np.uint8)
+    pipe, (steps, writer) = fl.source(list(pixels)).cache(), ORDERS[order]
+    pipe = pipe.map(Compose(steps)).batch(3).collate()
+
+    def three_epochs(optimize):
+        monkeypatch.setenv("FEEDLINE_OPTIMIZE", optimize)
+        with fl.Loader(pipe, workers=0, seed=0) as loader:
+            return [batch.tobytes() for _ in range(3) for batch in loader]
+
+    assert three_epochs("0") == three_epochs("1")
+    if writer:
+        pipe.explain()
+        assert writer in capsys.readouterr().out.partition("write into the batch")[2]
 
 
 def test_a_mask_beside_the_image_is_kept_and_a_listed_one_refused():
