@@ -56,7 +56,8 @@ class RandomErasing(RandomTransform):
         return super()._apply_together(fields, rng)
 
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
-        is_array = hasattr(image, "shape") and np.ndim(image) > 2 and companions.channels_of(image)
+        # Unlike `as_image`, this takes what `ToTensor` gives for clips and for many channels.
+        is_array = len(getattr(image, "shape", ())) in (3, 4)
         pixels = np.asarray(image) if is_array else images.as_image(image)
         if patch := self._patch(pixels.shape, pixels.dtype, rng):
             pixels = pixels.copy()
@@ -66,7 +67,7 @@ class RandomErasing(RandomTransform):
     def _patch(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], rng: np.random.Generator
     ) -> Patch | None:
-        axis = companions.row_axis(shape)
+        axis = len(shape) - 3 if companions.has_bands(shape) else companions.row_axis(shape)
         is_planar = axis > 0 and axis == len(shape) - 2
         channels = 1 if len(shape) == 2 else shape[-3 if is_planar else -1]
         self._check(channels, dtype)

@@ -53,6 +53,13 @@ def test_each_layout_gets_the_same_box_and_a_value_for_each_channel():
     assert np.array_equal(results(WHITE[..., 0], vision.RandomErasing(1, value=1)), plain[..., 0])
 
 
+def test_any_number_of_channels_gets_the_same_box():
+    erasing, bands = vision.RandomErasing(1), np.ones((24, 40, 13), np.float32)
+    expected = np.array(results(WHITE, erasing))[..., :1].repeat(13, 3) > 0
+    assert np.array_equal(results(bands, erasing), expected)
+    assert np.array_equal(np.moveaxis(results(bands, vision.ToTensor(), erasing), 1, 3), expected)
+
+
 def test_noise_is_normal_for_floats_and_uniform_for_bytes():
     noise = vision.RandomErasing(1, value="random")
     floats = np.array(results(WHITE, vision.ToTensor(), Normalize(0, 0.01), noise, count=30))
