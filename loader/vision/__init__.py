@@ -3,6 +3,7 @@
 from feedline.vision.adapters import Albumentations, Torchvision
 from feedline.vision.color import ColorJitter
 from feedline.vision.decode import Decode
+from feedline.vision.encode import Encode
 from feedline.vision.geometry import (
     CenterCrop,
     RandomCrop,
@@ -19,6 +20,7 @@ __all__ = [
     "ColorJitter",
     "CutMix",
     "Decode",
+    "Encode",
     "MixUp",
     "NormalizeOnDevice",
     "RandomCrop",
