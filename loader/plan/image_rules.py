@@ -18,9 +18,15 @@ from feedline.graph.rows import Rows
 from feedline.ops.transforming import TransformCall
 from feedline.transforms import Normalize
 from feedline.transforms.base import encoded_bytes
-from feedline.vision import tensor
-from feedline.vision.decode import Decode, opencv_header, top_rows
-from feedline.vision.geometry import RandomCrop, RandomHorizontalFlip, RandomResizedCrop, flipped
+from feedline.vision import jpeg, tensor
+from feedline.vision.decode import Decode
+from feedline.vision.geometry import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    flipped,
+)
 from feedline.vision.images import Image, window
 
 if TYPE_CHECKING:
@@ -36,24 +42,27 @@ def _use(optimizer: "Optimizer", node: TransformCall, change: Callable[..., Any]
 
 
 def _decode_within_crop(optimizer: "Optimizer") -> "Places":
-    """A JPEG is decoded only as far down as its crop reaches."""
+    """A JPEG is decoded only around its crop, or without restart markers only down to it."""
+    crops = optimizer.maps_of(RandomResizedCrop, RandomCrop, CenterCrop)
     for node in optimizer.maps_of(Decode):
         crop = optimizer.next_transform(node)
         is_plain = node.function._mode == "RGB" and not node.function._min_size
-        if is_plain and crop in optimizer.maps_of(RandomResizedCrop) and crop.takes_result_of(node):
+        if is_plain and crop in crops and crop.takes_result_of(node):
             _use(optimizer, node, _undecoded)
             optimizer.shortcuts.apply[crop] = partial(_decode_and_crop, node, crop)
             yield [node, crop]
 
 
 def _undecoded(decode: Decode, data: Any) -> Image | DeferredArray:
-    header = opencv_header(data := encoded_bytes(data, "an image"))
-    if not header or not header.is_top_down:
+    header = jpeg.opencv_header(data := encoded_bytes(data, "an image"))
+    if not header or not jpeg.can_be_cut(data, header):
         return decode(data)
 
-    def compute(data: bytes, out: Any, rows: int = header.height) -> Image:
-        top = top_rows(data, header, rows)
-        return decode(data) if top is None else top
+    def compute(data: bytes, out: Any, box: jpeg.Box | None = None) -> Image:
+        if box is None:
+            return decode(data)
+        part = jpeg.area(data, header, box)
+        return window(decode(data), *box) if part is None else part
 
     return DeferredArray(data, compute, (header.height, header.width, 3), _UINT8)
 
@@ -66,12 +75,20 @@ def _decode_and_crop(decode: Node, crop: TransformCall, context: TaskContext, ro
     return rows
 
 
-def _cropped_jpeg(crop: RandomResizedCrop, image: Any, rng: Rng) -> Image:
-    if type(image) is not DeferredArray:
-        return crop._draw(image, rng)
-    top, left, height, width = crop._box(image.shape[0], image.shape[1], rng)
-    image.compute = partial(image.compute, rows=top + height)  # type: ignore[call-arg]
-    return crop._resized(window(finished(image), top, left, height, width))
+def _cropped_jpeg(crop: Any, image: Any, *rng: Rng) -> Any:
+    if type(image) is not DeferredArray or _pads(crop, *image.shape[:2]):
+        return crop._draw(finished(image), *rng) if rng else crop(finished(image))
+    image.compute = partial(image.compute, box=crop._box(*image.shape[:2], *rng))
+    part = finished(image)
+    return crop._resized(part) if isinstance(crop, RandomResizedCrop) else part.copy()
+
+
+def _pads(crop: CenterCrop | RandomCrop | RandomResizedCrop, rows: int, columns: int) -> bool:
+    """Whether the crop may reach beyond an image of this size."""
+    if isinstance(crop, RandomResizedCrop):
+        return False
+    has_padding = isinstance(crop, RandomCrop) and any(crop._padding)
+    return has_padding or crop._size[0] > rows or crop._size[1] > columns
 
 
 def _crop_from_cache(optimizer: "Optimizer") -> "Places":

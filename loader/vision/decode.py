@@ -1,10 +1,6 @@
-"""Encoded bytes to pixels.
+"""Encoded bytes to pixels. Ordinary JPEGs go through OpenCV, and other files through Pillow."""
 
-Ordinary JPEGs go through OpenCV, which can stop decoding after the rows that a crop needs.
-"""
-
-import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,61 +9,9 @@ from feedline.errors import ArgumentError, DataError
 from feedline.transforms.base import TensorTransform, encoded_bytes
 from feedline.vision.image_file import ImageFile, check_size
 from feedline.vision.images import EXTENSIONS, Image, decoded, opencv, pillow
+from feedline.vision.jpeg import Header, opencv_header
 
-_BASELINE, _FRAMES = 0xC0, {0xC0, 0xC1, 0xC2}
-_SCAN, _RESTARTS, _EXIF = 0xDA, 0xDD, 0xE1
-_SEGMENT = struct.Struct(">xBHBHHB")
-_END = b"\xff\xd9"
-# A row's colours are interpolated from the next row of colour samples, which stands for two.
-_MARGIN_ROWS = 2
 _MODES = "RGB", "L", "RGBA", "unchanged"
-
-
-class Header(NamedTuple):
-    height: int
-    width: int
-    channels: int
-    # Where the height is stored, and where the pixels begin.
-    height_at: int
-    scan_at: int
-    # Whether the pixels are stored once, from top to bottom, and need no turning.
-    is_top_down: bool
-
-
-def opencv_header(data: bytes) -> Header | None:
-    """None for what Pillow does better: other formats, CMYK, and saying what is wrong.
-
-    Pillow would take twenty times as long to tell.
-    """
-    offset = 2 if data.startswith(b"\xff\xd8") else len(data)
-    frame, markers = None, set()
-    while offset + _SEGMENT.size <= len(data) and data[offset] == 0xFF:
-        marker, length, first, height, width, channels = _SEGMENT.unpack_from(data, offset)
-        if marker == _SCAN and frame:
-            is_plain = _BASELINE in markers and markers.isdisjoint((_RESTARTS, _EXIF))
-            header = Header(*frame, offset + 2 + length, is_plain and first == frame[2])
-            check_size(header.height, header.width)
-            is_ordinary = header.channels != 4 and header.height and header.width
-            # An end marker before the pixels is only a thumbnail's, and the file is truncated.
-            return header if is_ordinary and data.rfind(_END) >= header.scan_at else None
-        if marker in _FRAMES:
-            frame = height, width, channels, offset + 5
-        markers.add(marker)
-        offset += 2 + length
-    return None
-
-
-def top_rows(data: bytes, header: Header, rows: int) -> Image | None:
-    """An RGB image whose first `rows` are the file's. None if the whole file must be decoded."""
-    if (rows := rows + _MARGIN_ROWS) >= header.height:
-        return None
-    # Without its end marker, or libjpeg would complain of the bytes left over.
-    scan = np.frombuffer(data, np.uint8, offset=header.scan_at)
-    end = int(((scan[:-1] == _END[0]) & (scan[1:] == _END[1])).argmax())  # `find` is slow
-    shorter = bytearray(memoryview(data)[: header.scan_at + end])
-    shorter += bytes(64)
-    struct.pack_into(">H", shorter, header.height_at, rows)
-    return decoded(shorter, opencv().IMREAD_COLOR_RGB)
 
 
 class Decode(TensorTransform):

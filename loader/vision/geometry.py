@@ -151,9 +151,11 @@ class CenterCrop(_Geometric):
         image, (height, width) = as_image_or_clip(image), self._size
         rows, columns = _shortfall(image, height, width)
         image = _padded(image, (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2))
-        rows, columns = frame_size(image)
-        top, left = round((rows - height) / 2), round((columns - width) / 2)
-        return window(image, top, left, height, width).copy()
+        return window(image, *self._box(*frame_size(image))).copy()
+
+    def _box(self, rows: int, columns: int) -> tuple[int, int, int, int]:
+        height, width = self._size
+        return round((rows - height) / 2), round((columns - width) / 2), height, width
 
 
 class RandomCrop(_Geometric, RandomTransform):
@@ -191,9 +193,12 @@ class RandomCrop(_Geometric, RandomTransform):
                 "before it, or pass pad_if_needed=True."
             )
         image = _padded(image, (columns, rows, columns, rows), *self._border)
-        rows, columns = frame_size(image)
-        top, left = rng.integers((rows - height + 1, columns - width + 1))
-        return window(image, top, left, height, width)
+        return window(image, *self._box(*frame_size(image), rng))
+
+    def _box(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+        height, width = self._size
+        top, left = rng.integers((rows - height + 1, columns - width + 1)).tolist()
+        return top, left, height, width
 
 
 class RandomResizedCrop(_Geometric, RandomTransform):
