@@ -54,17 +54,17 @@ def _decode_within_crop(optimizer: "Optimizer") -> "Places":
 
 
 def _undecoded(decode: Decode, data: Any) -> Image | DeferredArray:
-    header = jpeg.opencv_header(data := encoded_bytes(data, "an image"))
-    if not header or not jpeg.can_be_cut(data, header):
+    areas = jpeg.areas_of(data := encoded_bytes(data, "an image"))
+    if areas is None:
         return decode(data)
 
     def compute(data: bytes, out: Any, box: jpeg.Box | None = None) -> Image:
         if box is None:
             return decode(data)
-        part = jpeg.area(data, header, box)
+        part = areas.decoded(box)
         return window(decode(data), *box) if part is None else part
 
-    return DeferredArray(data, compute, (header.height, header.width, 3), _UINT8)
+    return DeferredArray(data, compute, areas.shape, _UINT8)
 
 
 def _decode_and_crop(decode: Node, crop: TransformCall, context: TaskContext, rows: Rows) -> Rows:
@@ -78,7 +78,8 @@ def _decode_and_crop(decode: Node, crop: TransformCall, context: TaskContext, ro
 def _cropped_jpeg(crop: Any, image: Any, *rng: Rng) -> Any:
     if type(image) is not DeferredArray or _pads(crop, *image.shape[:2]):
         return crop._draw(finished(image), *rng) if rng else crop(finished(image))
-    image.compute = partial(image.compute, box=crop._box(*image.shape[:2], *rng))
+    box = crop._box(*image.shape[:2], *rng)
+    image.compute = partial(image.compute, box=box)  # type: ignore[call-arg]
     part = finished(image)
     return crop._resized(part) if isinstance(crop, RandomResizedCrop) else part.copy()
 

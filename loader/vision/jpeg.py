@@ -8,12 +8,14 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.vision.image_file import check_size
 from feedline.vision.images import Image, decoded, opencv, window
 
 # Top, left, height and width.
 Box = tuple[int, int, int, int]
+Offsets = NDArray[np.intp]
 
 _BASELINE, _FRAMES = 0xC0, {0xC0, 0xC1, 0xC2}
 _SCAN, _RESTARTS, _EXIF = 0xDA, 0xDD, 0xE1
@@ -67,68 +69,73 @@ def opencv_header(data: bytes) -> Header | None:
     return None
 
 
-def can_be_cut(data: bytes, header: Header) -> bool:
-    """Whether the pixels are stored in the order in which they are shown."""
-    may_turn = header.has_exif and any(tag.search(data, 0, header.scan_at) for tag in _TURNED)
-    return header.is_top_down and not may_turn
+class Tiles(NamedTuple):
+    """The runs of blocks between restart markers, each of which depends on no other."""
+
+    block_height: int
+    block_width: int
+    # Each tile's first byte in the file and the byte after its marker, by row and column.
+    starts: Offsets
+    ends: Offsets
 
 
-def area(data: bytes, header: Header, box: Box) -> Image | None:
-    """The box's RGB pixels, as in the whole image. None if the whole file must be decoded."""
-    top, left, height, width = box
-    cut = _blocks_around if header.restart_interval else _rows_down_to
-    if (part := cut(data, header, box)) is None:
+class Areas:
+    """Decodes areas of one file, to the RGB pixels that they have in the whole image."""
+
+    def __init__(self, data: bytes, header: Header, tiles: Tiles | None) -> None:
+        self._data, self._header, self._tiles = data, header, tiles
+        self.shape = header.height, header.width, 3
+
+    def decoded(self, box: Box) -> Image | None:
+        """None if the whole file must be decoded."""
+        data, header, (top, left, height, _) = self._data, self._header, box
+        if self._tiles:
+            file, part = _tiles_around(data, header, self._tiles, box)
+        elif (rows := top + height + _MARGIN_ROWS) < header.height:
+            file, part = _without_end(data, header), (0, 0, rows, header.width)
+        else:
+            return None
+        struct.pack_into(">HH", file, header.height_at, *part[2:])
+        image = decoded(file, opencv().IMREAD_COLOR_RGB)
+        return None if image is None else window(image, top - part[0], left - part[1], *box[2:])
+
+
+def areas_of(data: bytes) -> Areas | None:
+    """None for a file that can only be decoded whole."""
+    header = opencv_header(data)
+    if not header or not header.is_top_down:
         return None
-    file, (first_row, first_column, rows, columns) = part
-    struct.pack_into(">HH", file, header.height_at, rows, columns)
-    if (image := decoded(file, opencv().IMREAD_COLOR_RGB)) is None:
+    if header.has_exif and any(tag.search(data, 0, header.scan_at) for tag in _TURNED):
         return None
-    return window(image, top - first_row, left - first_column, height, width)
+    if not header.restart_interval:
+        return Areas(data, header, None)
+    return Areas(data, header, tiles) if (tiles := _tiles_of(data, header)) else None
 
 
-def _rows_down_to(data: bytes, header: Header, box: Box) -> tuple[bytearray, Box] | None:
-    """A file that ends below the box, and the part of the image that it is to give."""
-    if (rows := box[0] + box[2] + _MARGIN_ROWS) >= header.height:
-        return None
-    # Without its end marker, or libjpeg would complain of the bytes left over.
+def _without_end(data: bytes, header: Header) -> bytearray:
+    """With its end marker, libjpeg would complain of the bytes that a shorter image leaves over."""
     scan = np.frombuffer(data, np.uint8, offset=header.scan_at)
     end = int(((scan[:-1] == _END[0]) & (scan[1:] == _END[1])).argmax())  # `find` is slow
-    file = bytearray(memoryview(data)[: header.scan_at + end])
-    file += bytes(64)
-    return file, (0, 0, rows, header.width)
+    return bytearray().join((memoryview(data)[: header.scan_at + end], bytes(64)))
 
 
-def _blocks_around(data: bytes, header: Header, box: Box) -> tuple[bytearray, Box] | None:
-    """A file of the tiles that the box touches, and their part of the image.
-
-    A tile is the blocks between two restart markers, which depend on no others.
-    """
+def _tiles_of(data: bytes, header: Header) -> Tiles | None:
+    """None unless they form a grid, and every marker is as it should be."""
     block_height, block_width = _block_size(data, header)
     if not block_height or not block_width:
         return None
     across, rest = divmod(-(-header.width // block_width), header.restart_interval)
-    down, tile_width = -(-header.height // block_height), block_width * header.restart_interval
-    if rest or (edges := _tile_edges(data, header.scan_at, down * across)) is None:
+    if rest:
         return None
-    top, left, height, width = box
-    # Subsampled colours are interpolated from their neighbours, so those are decoded too.
-    above, beside = int(block_height > 8), int(block_width > 8)
-    rows = _tiles(top - above, top + height + above, block_height, down)
-    start = min(left - beside, header.width - _LEAST_WIDTH)
-    columns = _tiles(start, left + width + beside, tile_width, across)
-
-    starts = edges[:-1].reshape(down, across)[rows, columns.start]
-    ends = edges[1:].reshape(down, across)[rows, columns]
-    view, spans = memoryview(data), zip(starts.tolist(), ends[:, -1].tolist(), strict=True)
-    file = bytearray().join([view[: header.scan_at], *[view[start:end] for start, end in spans]])
-    # Each tile ends with its marker, and the markers must count up from the first again.
-    moves = (ends[:, -1] - starts).cumsum() - ends[:, -1] + (header.scan_at - 1)
-    np.frombuffer(file, np.uint8)[(ends + moves[:, None]).ravel()] = _markers(ends.size)
-
-    top, left = rows.start * block_height, columns.start * tile_width
-    bottom = min(rows.stop * block_height, header.height)
-    right = min(columns.stop * tile_width, header.width)
-    return file, (top, left, bottom - top, right - left)
+    count = across * -(-header.height // block_height)
+    scan = np.frombuffer(data, np.uint8, offset=header.scan_at)
+    # Among the pixels, a zero follows each 0xFF that begins no marker.
+    found = ((scan[:-1] == 0xFF) & (scan[1:] != 0)).nonzero()[0][:count]
+    if len(found) < count or scan[1:][found].tobytes() != _markers(count):
+        return None
+    edges = np.concatenate(([header.scan_at], found + (header.scan_at + 2)))
+    starts, ends = edges[:-1].reshape(-1, across), edges[1:].reshape(-1, across)
+    return Tiles(block_height, block_width, starts, ends)
 
 
 def _block_size(data: bytes, header: Header) -> tuple[int, int]:
@@ -140,22 +147,39 @@ def _block_size(data: bytes, header: Header) -> tuple[int, int]:
     return 8 * down, 8 * (max(samplings, default=0) >> 4)
 
 
-def _tiles(start: int, stop: int, size: int, count: int) -> slice:
+def _tiles_around(data: bytes, header: Header, tiles: Tiles, box: Box) -> tuple[bytearray, Box]:
+    """A file of the tiles that the box touches, and their part of the image."""
+    top, left, height, width = box
+    tile_height, tile_width = tiles.block_height, tiles.block_width * header.restart_interval
+    # Subsampled colours are interpolated from their neighbours, so those are decoded too.
+    above, beside = int(tiles.block_height > 8), int(tiles.block_width > 8)
+    rows = _covering(top - above, top + height + above, tile_height)
+    start = min(left - beside, header.width - _LEAST_WIDTH)
+    columns = _covering(start, left + width + beside, tile_width)
+
+    ends, view = tiles.ends[rows, columns], memoryview(data)
+    pieces, moves, length = [view[: header.scan_at]], [], header.scan_at
+    spans = zip(tiles.starts[rows, columns.start].tolist(), ends[:, -1].tolist(), strict=True)
+    for start, end in spans:
+        pieces.append(view[start:end])
+        moves.append(length - start - 1)
+        length += end - start
+    file = bytearray().join(pieces)
+    # Each tile ends with its marker, and the markers must count up from the first again.
+    numbers_at = (ends + np.array(moves)[:, None]).ravel()
+    np.frombuffer(file, np.uint8)[numbers_at] = np.frombuffer(_markers(ends.size), np.uint8)
+
+    top, left = rows.start * tile_height, columns.start * tile_width
+    bottom = min(rows.stop * tile_height, header.height)
+    right = min(columns.stop * tile_width, header.width)
+    return file, (top, left, bottom - top, right - left)
+
+
+def _covering(start: int, stop: int, size: int) -> slice:
     """The tiles that hold these pixels, along one axis."""
-    return slice(max(start // size, 0), min(-(-stop // size), count))
+    return slice(max(start // size, 0), -(-stop // size))
 
 
-def _tile_edges(data: bytes, scan_at: int, tiles: int) -> Image | None:
-    """Where each tile begins, and the last ends. None unless every marker is as it should be."""
-    scan = np.frombuffer(data, np.uint8, offset=scan_at)
-    # Among the pixels, a zero follows each 0xFF that begins no marker.
-    found = ((scan[:-1] == 0xFF) & (scan[1:] != 0)).nonzero()[0][:tiles]
-    if len(found) < tiles or scan[1:][found].tobytes() != _markers(tiles).tobytes():
-        return None
-    return np.concatenate(([scan_at], found + (scan_at + 2)))
-
-
-def _markers(tiles: int) -> Image:
-    """The second byte of the marker after each tile."""
-    restarts = _RESTART_CYCLE * (tiles // len(_RESTART_CYCLE) + 1)
-    return np.frombuffer(restarts[: tiles - 1] + _END[1:], np.uint8)
+def _markers(count: int) -> bytes:
+    """The second byte of the marker after each of so many tiles."""
+    return (_RESTART_CYCLE * (count // len(_RESTART_CYCLE) + 1))[: count - 1] + _END[1:]

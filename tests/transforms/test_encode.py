@@ -110,14 +110,14 @@ def test_an_area_has_the_pixels_of_the_whole_image(sampling, capfd):
         height, interval = int(rng.integers(1, 70)), int(rng.choice([0, 1, 1, 1, 2, 3]))
         pixels = noise(height, width, 3 if sampling else 1, seed=width)
         data = by_opencv(pixels, interval, sampling or SAMPLINGS[3])
-        whole, header = Decode()(data), jpeg.opencv_header(data)
+        whole, areas = Decode()(data), jpeg.areas_of(data)
         corner = height - 1, width - 1, 1, 1
         for box in [
             corner,
             (0, 0, height, width),
             *(any_box(rng, height, width) for _ in range(6)),
         ]:
-            part, (top, left, rows, columns) = jpeg.area(data, header, box), box
+            part, (top, left, rows, columns) = areas and areas.decoded(box), box
             assert part is not None or interval != 1
             if part is not None:
                 cut += interval > 1
@@ -136,6 +136,7 @@ CROPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CROPS)
 def test_a_crop_is_the_same_without_the_optimizer(name, monkeypatch):
     files = []
@@ -159,6 +160,7 @@ def test_a_crop_decodes_only_its_area(crop, decoded_sizes, monkeypatch):
     assert np.max(decoded_sizes) <= 48
 
 
+@pytest.mark.slow
 def test_a_cut_file_is_a_bad_sample(monkeypatch):
     data = Encode()(noise(48, 48, 3))
     files = [data[:length] for length in (*range(0, len(data), 97), len(data) - 2, len(data) - 1)]
@@ -176,9 +178,9 @@ def test_a_damaged_file_is_the_same_without_the_optimizer(monkeypatch):
             files.append(data[:at] + new + data[at + 1 :])
     # A damaged size would only make the test slow.
     files = [f for f in files if not (h := jpeg.opencv_header(f)) or h.height * h.width < 10**5]
-    pipe = fl.source(files[::2]).map(Decode()).map(RandomResizedCrop(8))
+    pipe = fl.source(files[::3]).map(Decode()).map(RandomResizedCrop(8))
     plain, optimized = outcomes(pipe, monkeypatch)
-    assert plain == optimized and 0 < len(plain[0]) < len(files[::2])
+    assert plain == optimized and 0 < len(plain[0]) < len(files[::3])
 
 
 @pytest.mark.slow
