@@ -18,9 +18,16 @@ from feedline.graph.rows import Rows
 from feedline.ops.transforming import TransformCall
 from feedline.transforms import Normalize
 from feedline.transforms.base import encoded_bytes
-from feedline.vision import tensor
-from feedline.vision.decode import Decode, opencv_header, top_rows
-from feedline.vision.geometry import RandomCrop, RandomHorizontalFlip, RandomResizedCrop, flipped
+from feedline.vision import jpeg, tensor
+from feedline.vision.decode import Decode
+from feedline.vision.erasing import RandomErasing
+from feedline.vision.geometry import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    flipped,
+)
 from feedline.vision.images import Image, window
 
 if TYPE_CHECKING:
@@ -36,26 +43,29 @@ def _use(optimizer: "Optimizer", node: TransformCall, change: Callable[..., Any]
 
 
 def _decode_within_crop(optimizer: "Optimizer") -> "Places":
-    """A JPEG is decoded only as far down as its crop reaches."""
+    """A JPEG is decoded only around its crop, or without restart markers only down to it."""
+    crops = optimizer.maps_of(RandomResizedCrop, RandomCrop, CenterCrop)
     for node in optimizer.maps_of(Decode):
         crop = optimizer.next_transform(node)
         is_plain = node.function._mode == "RGB" and not node.function._min_size
-        if is_plain and crop in optimizer.maps_of(RandomResizedCrop) and crop.takes_result_of(node):
+        if is_plain and crop in crops and crop.takes_result_of(node):
             _use(optimizer, node, _undecoded)
             optimizer.shortcuts.apply[crop] = partial(_decode_and_crop, node, crop)
             yield [node, crop]
 
 
 def _undecoded(decode: Decode, data: Any) -> Image | DeferredArray:
-    header = opencv_header(data := encoded_bytes(data, "an image"))
-    if not header or not header.is_top_down:
+    areas = jpeg.areas_of(data := encoded_bytes(data, "an image"))
+    if areas is None:
         return decode(data)
 
-    def compute(data: bytes, out: Any, rows: int = header.height) -> Image:
-        top = top_rows(data, header, rows)
-        return decode(data) if top is None else top
+    def compute(data: bytes, out: Any, box: jpeg.Box | None = None) -> Image:
+        if box is None:
+            return decode(data)
+        part = areas.decoded(box)
+        return window(decode(data), *box) if part is None else part
 
-    return DeferredArray(data, compute, (header.height, header.width, 3), _UINT8)
+    return DeferredArray(data, compute, areas.shape, _UINT8)
 
 
 def _decode_and_crop(decode: Node, crop: TransformCall, context: TaskContext, rows: Rows) -> Rows:
@@ -66,12 +76,21 @@ def _decode_and_crop(decode: Node, crop: TransformCall, context: TaskContext, ro
     return rows
 
 
-def _cropped_jpeg(crop: RandomResizedCrop, image: Any, rng: Rng) -> Image:
-    if type(image) is not DeferredArray:
-        return crop._draw(image, rng)
-    top, left, height, width = crop._box(image.shape[0], image.shape[1], rng)
-    image.compute = partial(image.compute, rows=top + height)  # type: ignore[call-arg]
-    return crop._resized(window(finished(image), top, left, height, width))
+def _cropped_jpeg(crop: Any, image: Any, *rng: Rng) -> Any:
+    if type(image) is not DeferredArray or _pads(crop, *image.shape[:2]):
+        return crop._draw(finished(image), *rng) if rng else crop(finished(image))
+    box = crop._box(*image.shape[:2], *rng)
+    image.compute = partial(image.compute, box=box)  # type: ignore[call-arg]
+    part = finished(image)
+    return crop._resized(part) if isinstance(crop, RandomResizedCrop) else part.copy()
+
+
+def _pads(crop: CenterCrop | RandomCrop | RandomResizedCrop, rows: int, columns: int) -> bool:
+    """Whether the crop may reach beyond an image of this size."""
+    if isinstance(crop, RandomResizedCrop):
+        return False
+    has_padding = isinstance(crop, RandomCrop) and any(crop._padding)
+    return has_padding or crop._size[0] > rows or crop._size[1] > columns
 
 
 def _crop_from_cache(optimizer: "Optimizer") -> "Places":
@@ -118,7 +137,7 @@ def _crop_now(crop: RandomCrop | RandomResizedCrop, image: Any, rng: Rng) -> Any
 
 
 def _write_into_batch(optimizer: "Optimizer") -> "Places":
-    """The last flips, `ToTensor` and `Normalize` write each image to its place in the batch."""
+    """The last flips, `ToTensor`, `Normalize` and erasing write to each image's batch row."""
     nodes = [n for n in optimizer.maps_of(*_LATER) if _is_only_stacked(optimizer, n)]
     chosen: list[TransformCall] = []
     for node in nodes:
@@ -134,9 +153,11 @@ def _is_only_stacked(optimizer: "Optimizer", node: TransformCall) -> bool:
     reader = optimizer.reader(node)
     if not isinstance(reader, TransformCall) or reader not in optimizer.maps_of(*_LATER):
         return bool(optimizer.stack_of(reader))
-    # `Normalize` can wait only as a part of `ToTensor`, and nothing else can after those.
+    # `Normalize` can wait only as a part of `ToTensor`, and after those only a last erasing can.
     gives_floats = isinstance(node.function, tensor.ToTensor | Normalize)
     can_follow = gives_floats == isinstance(reader.function, Normalize)
+    if isinstance(reader.function, RandomErasing) and optimizer.stack_of(optimizer.reader(reader)):
+        can_follow = True
     return can_follow and reader.takes_result_of(node) and _is_only_stacked(optimizer, reader)
 
 
@@ -166,6 +187,21 @@ def _normalize_later(normalize: Normalize, image: Any) -> Any:
     return DeferredArray(image.source, compute, shape, image.dtype, image.owners)
 
 
+def _erase_later(erasing: RandomErasing, image: Any, rng: Rng) -> Any:
+    if type(image) is not DeferredArray:
+        return erasing._draw(image, rng)
+    if not (patch := erasing._patch(image.shape, image.dtype, rng)):
+        return image
+
+    def compute(source: Any, out: Image | None) -> Image:
+        # Without a place of its own, the result could be the cache's array.
+        result = image.compute(source, np.empty(image.shape, image.dtype) if out is None else out)
+        result[patch[0]] = patch[1]
+        return result
+
+    return DeferredArray(image.source, compute, image.shape, image.dtype, image.owners)
+
+
 def _is_rgb(image: Any) -> bool:
     """Whether it is what `Decode` gives, on which no work that is put off can fail."""
     is_array = type(image) is np.ndarray and image.size > 0
@@ -176,6 +212,7 @@ _LATER: dict[type, Callable[..., Any]] = {
     RandomHorizontalFlip: _flip_later,
     tensor.ToTensor: _to_tensor_later,
     Normalize: _normalize_later,
+    RandomErasing: _erase_later,
 }
 
 RULES: "dict[str, Rule]" = {
