@@ -15,7 +15,6 @@ from real_processes import FEEDLINE
 import feedline as fl
 from feedline import transforms, vision
 from feedline.protocol.slots import Store
-from feedline.vision import decode
 
 MODULE = """
 import os, time
@@ -126,7 +125,7 @@ def test_decoding_within_a_crop_is_booked_to_decode(clock):
     file = io.BytesIO()
     Image.new("RGB", (64, 64)).save(file, "JPEG")
     pipe = fl.source([file.getvalue()] * 4).map(vision.Decode()).shuffle()
-    clock(decode, "decoded")
+    clock(cv2, "imdecode")
     seconds = seconds_of(pipe.map(vision.RandomResizedCrop(8)).batch(2).collate())
     assert 400 <= seconds["map(Decode)"] < 450 and 0 < seconds["map(RandomResizedCrop)"] < 50
 
