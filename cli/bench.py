@@ -10,7 +10,7 @@ import click
 from rich.console import Console
 from rich.progress import Progress
 
-from feedline.cli.options import PIPE_HELP, PROCESSES, load_pipe, own_loader, table
+from feedline.cli.options import PIPE_HELP, PROCESSES, load_pipe, own_loader
 from feedline.client.loader import Loader
 from feedline.client.stats import Stats, operation_names
 from feedline.errors import ArgumentError
@@ -19,6 +19,7 @@ from feedline.plan.plan import explain as explained
 from feedline.protocol import system
 from feedline.protocol.timing import ENCODING, SEQUENCING, Timing
 from feedline.stream.lane import Wait
+from feedline.terminal import table
 
 _MOST_WORKERS_TRIED = 64
 # A count is worth its workers if it is this much faster than a smaller one.

@@ -3,7 +3,7 @@
 import click
 from rich.console import Console
 
-from feedline.cli.options import PIPE_HELP, PROCESSES, Row, load_named, load_pipe, own_loader, table
+from feedline.cli.options import PIPE_HELP, PROCESSES, load_named, load_pipe, own_loader
 from feedline.client.loader import Loader
 from feedline.graph.node import ENDLESS, Node
 from feedline.ops.batch import Batch
@@ -11,6 +11,7 @@ from feedline.ops.slicing import Skip, Take
 from feedline.pipes.counting import Measure, Size, ones, require_end
 from feedline.pipes.pipe import Pipe
 from feedline.plan.plan import Plan
+from feedline.terminal import Row, table
 
 
 @click.command(epilog=PIPE_HELP)

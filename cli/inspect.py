@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, get_args
 import click
 
 from feedline.cli.documents import Document, documents_by_row, texts_of
-from feedline.cli.options import PIPE_HELP, given, load_pipe, own_loader, plain
+from feedline.cli.options import PIPE_HELP, given, load_pipe, own_loader
 from feedline.client.loader import Loader
 from feedline.client.stats import BadSample, BatchInfo
 from feedline.graph.contexts import OnError, Settings
 from feedline.graph.node import ENDLESS
 from feedline.pipes.pipe import Pipe
 from feedline.state import checkpoint
+from feedline.terminal import plain
 
 _NATURAL = click.IntRange(0)
 _ALL = "all"

@@ -1,4 +1,4 @@
-"""What commands share: options, loading the user's pipe or loader, and printing tables."""
+"""What commands share: options, and loading the user's pipe or loader."""
 
 import functools
 import importlib
@@ -11,17 +11,12 @@ from typing import Any
 
 import click
 from click.core import ParameterSource
-from rich.console import OverflowMethod
-from rich.table import Column, Table
-from rich.text import Text
 
 from feedline.client.loader import Loader
 from feedline.errors import ArgumentError
 from feedline.pipes.pipe import Pipe
 from feedline.protocol import addresses, messages
 
-# A table's cells by their headings.
-Row = dict[str, Any]
 PIPE_HELP = "PIPE is module:name or file.py:name, of a pipe, a Loader or a function giving either."
 PROCESSES = click.IntRange(0, messages.MOST_PROCESSES)
 
@@ -115,20 +110,3 @@ def given(**options: Any) -> dict[str, Any]:
     """Those that are on the command line, and so go before a named loader's settings."""
     source = click.get_current_context().get_parameter_source
     return {name: v for name, v in options.items() if source(name) is not ParameterSource.DEFAULT}
-
-
-def plain(text: str) -> str:
-    """With escapes for control characters: users' code and data must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def table(
-    rows: list[Row], if_empty: str = "", overflow: OverflowMethod = "ellipsis"
-) -> Table | str:
-    if not rows:
-        return if_empty
-    columns = (Column(Text(plain(heading)), overflow=overflow) for heading in rows[0])
-    filled = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        filled.add_row(*(Text(plain(str(cell))) for cell in row.values()))
-    return filled

@@ -14,11 +14,12 @@ from rich.live import Live
 from rich.text import Text
 
 from feedline import lazy
-from feedline.cli.options import Row, connect, table
+from feedline.cli.options import connect
 from feedline.protocol import addresses
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.errors import ServiceError
 from feedline.protocol.sockets import fetch_report
+from feedline.terminal import Row, table
 
 Report = dict[str, Any]
 # What gives the cells of a job's or a pool's row that only one of the commands shows.

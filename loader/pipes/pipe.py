@@ -609,6 +609,14 @@ class Pipe:
         saved: Pipe = save(self._node, path, workers, address, overwrite, on_error, max_errors)
         return saved
 
+    def preview(self, count: int = 16, *, seed: int = 0) -> Any:
+        """The first `count` samples, which a notebook shows as a picture, or else as a table.
+
+        Batches are taken apart, and `Normalize` is undone. The result's `save(path)` writes a file.
+        """
+        # By name, since it runs a loader, which builds on pipes.
+        return importlib.import_module("feedline.preview.first_samples").of_pipe(self, count, seed)
+
     def _shuffled_by_default(self) -> "Pipe":
         """For a trainer that shuffles its data sets: this pipe, with a `shuffle` if it has none."""
         node = self._node
@@ -649,7 +657,7 @@ class Pipe:
         setattr(Pipe, name, operation)
 
 
-_NO_OPERATIONS = "count", "explain", "save", "register_datapipe_as_function"
+_NO_OPERATIONS = "count", "explain", "preview", "save", "register_datapipe_as_function"
 Pipe.functions = {
     name: method
     for name, method in vars(Pipe).items()

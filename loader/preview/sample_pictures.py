@@ -1,4 +1,4 @@
-"""Drawing one sample: an image with its mask and boxes, a strip of frames, or a waveform."""
+"""Drawing one sample: images with a mask and boxes, strips of frames, or a waveform."""
 
 import colorsys
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.cli.media_fields import Array, Marks
+from feedline.preview.media_fields import Array, Marks
 from feedline.transforms import Normalize
 from feedline.vision.images import pillow
 
@@ -40,7 +40,39 @@ def as_bytes(pictures: Sequence[Array], normalize: Normalize | None) -> list[Arr
     return [np.rint((picture - low) * scale).astype(np.uint8) for picture in rgb]
 
 
-def draw_image(pixels: Array, marks: Marks, side: int, name_of: Callable[[Any], str]) -> Any:
+def draw_images(
+    views: Sequence[Array], marks: Marks, side: int, name_of: Callable[[Any], str]
+) -> list[Any]:
+    """The marks go on the first."""
+    first, *sides = _sides([view.shape[:2] for view in views], side)
+    return [_marked(views[0], marks, first, name_of), *map(_scaled, views[1:], sides)]
+
+
+def _sides(sizes: Sequence[tuple[int, ...]], largest: int) -> list[int]:
+    """The longer side at which to draw each view. All are on one scale, unless one would vanish."""
+    longest = max(map(max, sizes))
+    return [max(largest * max(size) // longest, largest // 4) for size in sizes]
+
+
+def side_by_side(views: Sequence[Any], names: Sequence[str]) -> Any:
+    """Several views in a row, each under the part of its name that tells it from the others."""
+    if len(views) == 1:
+        return views[0]
+    parents = {name.rpartition(".")[0] for name in names}
+    names = [name.rpartition(".")[2] for name in names] if len(parents) == 1 else names
+    width = sum(view.width + _GAP for view in views) - _GAP
+    height = max(view.height for view in views) + _LINE
+    row, left = pillow().new("RGB", (width, height), "white"), 0
+    for view, name in zip(views, names, strict=True):
+        heading = pillow().new("RGB", (view.width, _LINE), "white")
+        _tag(heading, (0, 0), name, "white")
+        row.paste(heading, (left, height - view.height - _LINE))
+        row.paste(view, (left, height - view.height))
+        left += view.width + _GAP
+    return row
+
+
+def _marked(pixels: Array, marks: Marks, side: int, name_of: Callable[[Any], str]) -> Any:
     image = _scaled(pixels if marks.regions is None else _tinted(pixels, marks.regions), side)
     if marks.boxes is None:
         return image
@@ -80,8 +112,14 @@ def shown_frames(frames: int) -> list[int]:
     return [round(at) for at in np.linspace(0, frames - 1, min(frames, _MOST_FRAMES))]
 
 
-def draw_strip(frames: Array, numbers: Sequence[int]) -> Any:
-    images = [_scaled(frame, _FRAME) for frame in frames]
+def draw_strips(views: Sequence[Array], lengths: Sequence[int]) -> list[Any]:
+    """Each view has the `shown_frames` of a clip of that length."""
+    sides = _sides([frames.shape[1:3] for frames in views], _FRAME)
+    return list(map(_strip, views, map(shown_frames, lengths), sides))
+
+
+def _strip(frames: Array, numbers: Sequence[int], side: int) -> Any:
+    images = [_scaled(frame, side) for frame in frames]
     across = images[0].width + _FRAME_GAP
     strip = pillow().new("RGB", (across * len(images) - _FRAME_GAP, images[0].height), "white")
     for place, (image, number) in enumerate(zip(images, numbers, strict=True)):

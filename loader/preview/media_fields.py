@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline import Ragged, vision
+from feedline import vision
+from feedline.columns.kinds import Ragged
 from feedline.columns.values import is_tensor, to_array
 
 Sample = dict[str, Any]
@@ -31,6 +32,16 @@ def fields_of(element: Any, prefix: str = "") -> Sample:
         return {prefix.rstrip(".") or "value": element}
     parts = (fields_of(value, f"{prefix}{name}.") for name, value in element.items())
     return {name: value for part in parts for name, value in part.items()}
+
+
+def with_listed_views(sample: Sample) -> Sample:
+    """With a field for each item of a list of images that differ in size, and so are no clip."""
+    fields: Sample = {}
+    for name, value in sample.items():
+        shapes = {getattr(item, "shape", ()) for item in value} if isinstance(value, list) else ()
+        are_views = len(shapes) > 1 and all(len(shape) > 2 for shape in shapes)
+        fields |= fields_of(tuple(value), f"{name}.") if are_views else {name: value}
+    return fields
 
 
 def rows_of(batch: Any, rows: int, is_by_user: bool) -> list[Sample] | None:
@@ -121,6 +132,21 @@ def _channels_last(array: Array) -> Array | None:
     if array.shape[0] in (1, 3, 4):
         array = array.transpose(1, 2, 0)
     return array if array.shape[2] in (1, 3, 4) and min(array.shape[:2]) >= _SMALLEST_SIDE else None
+
+
+def is_mask(name: str, value: Any, pictures: list[Array], image: Array, has_views: bool) -> bool:
+    """Whether a field that looks like pictures belongs to `image`, rather than being another view.
+
+    `value` is the field in the first sample, and `has_views` whether the pipe makes views.
+    """
+    if is_named(name, "mask|seg"):
+        return True
+    has_colours = pictures[0].shape[2] == 3 and any(len(np.unique(p)) > 2 for p in pictures)
+    if has_colours or (has_views and not is_named(name.rpartition(".")[2], MASK_WORDS)):
+        return False
+    is_plane = pictures[0].shape[2] == 1 and pictures[0].dtype.kind != "f"
+    is_drawn_over = marks_of({name: value}, image.shape[:2]).regions is not None
+    return is_drawn_over or (is_plane and is_named(name, MASK_WORDS))
 
 
 def marks_of(others: Sample, size: tuple[int, ...]) -> Marks:
