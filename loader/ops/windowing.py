@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.columns import kinds
 from feedline.columns.values import safe_copy
 from feedline.graph.calls import redo_as_needed
 from feedline.graph.contexts import EpochContext, Runtime, TaskContext, plain_epoch
@@ -20,7 +21,8 @@ from feedline.graph.sequence import IndexOp, SequenceOp, SequenceState, Stream
 from feedline.ops.grouping import Keyed
 from feedline.workers.job import TaskResources
 
-_KEYS_AT_ONCE = 64
+# Elements are read for their keys in groups, which grow while the elements are small.
+_FEWEST_KEYS, _MOST_KEYS, _SMALL_BYTES = 64, 1024, 4096
 
 
 class Shape(NamedTuple):
@@ -44,8 +46,9 @@ def _starts_of_runs(pairs: Node) -> Indices:
     epoch, starts, last = plain_epoch(pairs), list[int](), None
     context, length = TaskContext(epoch, Runtime(epoch.graph), TaskResources()), epoch.length(pairs)
     with context.runtime.rngs.preserved():
-        for first in range(0, length, _KEYS_AT_ONCE):
-            index = np.arange(first, min(first + _KEYS_AT_ONCE, length))
+        first, count = 0, _FEWEST_KEYS
+        while first < length:
+            index = np.arange(first, min(first + count, length))
             rows = redo_as_needed(partial(pairs.read, context, index, 0))
             for position, pair in enumerate(rows.values, first):
                 if type(pair) is not Failure:
@@ -55,7 +58,23 @@ def _starts_of_runs(pairs: Node) -> Indices:
                 # Such an element might be read later, and would then lie in the wrong run.
                 elif pair.stage == pairs.label or not pair.is_in_data:
                     raise pair.error(epoch.graph.codes, "window needs its key to find the runs.")
+            first += count
+            is_small = rows.weigh() < _SMALL_BYTES * count
+            count = min(2 * count, _MOST_KEYS) if is_small else _FEWEST_KEYS
     return np.array([0, *starts[1:]], np.int64)
+
+
+def _dense_if_even(column: Any) -> Any:
+    """A table's lists, such as a robot's states, are far quicker to cut and stack as one array."""
+    dense = kinds.as_array(column) if type(column) is kinds.Ragged else None
+    return column if dense is None else dense
+
+
+def _may_share_values(selected: Rows) -> bool:
+    """Selecting a row twice copies its numbers, but not its objects."""
+    if selected.columns is None:
+        return True
+    return any(type(column) is kinds.Objects for column in kinds.leaves(selected.columns))
 
 
 class _Window(SequenceOp):
@@ -141,9 +160,13 @@ class _IndexedWindow(_Window, IndexOp):
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         size = self._shape.size
         wanted, places = np.unique(self._members(context.epoch, index).ravel(), return_inverse=True)
-        rows = self.input.read(context, wanted, pass_key).select(places)
+        rows = self.input.read(context, wanted, pass_key)
+        if rows.columns is not None:
+            rows = rows.with_columns(kinds.map_columns(_dense_if_even, rows.columns))
+        rows = rows.select(places)
         # An element that several windows hold is read once, and each gets a copy.
-        rows = rows.copied() if len(wanted) < len(places) else rows
+        if len(wanted) < len(places) and _may_share_values(rows):
+            rows = rows.copied()
         windows = [rows.cut(start, start + size) for start in range(0, len(rows), size)]
         if rows.origins.ndim == 1 and not rows.origins.dtype.hasobject:
             origins = rows.origins.reshape(-1, size)
