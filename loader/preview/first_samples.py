@@ -80,9 +80,9 @@ def of_loader(loader: Loader, count: int) -> Preview:
     """It also prints what the preview doesn't show."""
     preview = Preview(list(islice(_samples(loader), count)), loader._plan.graph)
     if bad := loader.errors:
-        print(f"Bad samples were skipped or replaced: {len(bad)}.", file=sys.stderr)
+        print(f"Bad samples were skipped or replaced: {len(bad)}.", file=sys.stderr, flush=True)
     for doubt in preview.doubts:
-        print(doubt, file=sys.stderr)
+        print(doubt, file=sys.stderr, flush=True)
     return preview
 
 

@@ -25,8 +25,9 @@ def _within(function: Any, fields: str) -> Iterator[tuple[Any, str]]:
         for step in function.steps:
             yield from _within(step, fields)
     elif isinstance(function, Views):
-        for number, view in enumerate(function.transforms):
-            yield from _within(view, rf"{fields}.*(^|\.){number}$")
+        for number, steps in enumerate(function._branches):
+            for step in steps:
+                yield from _within(step, rf"{fields}.*(^|\.){number}$")
 
 
 def has_views(graph: Graph) -> bool:
