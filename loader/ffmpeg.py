@@ -9,22 +9,33 @@ import io
 import struct
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, BinaryIO, Protocol
 
 from feedline import lazy
 from feedline.errors import DataError
 
 EBML, SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 FIRST_BOXES = b"ftyp", b"moov", b"mdat", b"free", b"skip", b"wide"
-_NEEDED_BOXES = b"mdat", b"moov", b"moof"
+NEEDED_BOXES = b"mdat", b"moov", b"moof"
 _ASF = bytes.fromhex("3026b2758e66cf11")
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _FLV_SIZE = b"\0\x08filesize\0"
 
 
+class Unreadable(DataError):
+    """FFmpeg has refused the file."""
+
+
+class Sliceable(Protocol):
+    """Bytes, or a file that reads them when they are asked for."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, part: slice, /) -> bytes: ...
+
+
 @contextlib.contextmanager
 def opened(
-    data: bytes,
+    data: bytes | BinaryIO | io.RawIOBase,
     kind: str,
     extra: str,
     decoder_options: Mapping[str, str],
@@ -37,10 +48,13 @@ def opened(
     `options` are the demuxer's. Without `format`, the content decides.
     """
     av = lazy.require("av", extra)
-    problem = f"file begins with {data[:12]!r}, and FFmpeg can't read it as one whole file"
+    file = io.BytesIO(data) if isinstance(data, bytes) else data
+    problem = f"file begins with {file.read(12)!r}, and FFmpeg can't read it as one whole file"
+    file.seek(0)
     try:
         with av.open(
-            io.BytesIO(data),
+            file,
+            "r",
             format=format,
             # Playlists, concat lists and SDP reach other files and URLs only through a protocol.
             container_options=options | {"protocol_whitelist": "none"},
@@ -50,7 +64,7 @@ def opened(
             problem = "can't be decoded"
             yield container
     except av.FFmpegError as error:
-        raise DataError(f"the {kind} {problem}: {error.strerror}. Replace or remove it.") from None
+        raise Unreadable(f"the {kind} {problem}: {error.strerror}. Replace or remove it.") from None
 
 
 def video_streams(container: Any) -> list[Any]:
@@ -77,20 +91,24 @@ def kind_of(data: bytes) -> str | None:
 
 
 def check_whole(data: bytes, kind: str) -> None:
-    if (size := _stated_size(data)) > len(data):
+    check_length(len(data), stated_size(data), kind)
+
+
+def check_length(length: int, stated: int, kind: str) -> None:
+    if stated > length:
         raise DataError(
-            f"the {kind} file is cut short: it has {len(data):,} of at least {size:,} bytes. "
+            f"the {kind} file is cut short: it has {length:,} of at least {stated:,} bytes. "
             "Replace or remove it."
         )
 
 
-def _stated_size(data: bytes) -> int:
+def stated_size(data: bytes) -> int:
     """The least size that the file's headers give it; 0 if they give none."""
     if data.startswith(EBML) and (at := data.find(SEGMENT, 0, 256)) > 0:
         _, start, length = matroska_element(data, at)
         return start + (length or 0)
     if data[4:8] in FIRST_BOXES:
-        return max((end for name, _, end in mp4_boxes(data) if name in _NEEDED_BOXES), default=0)
+        return max((end for name, _, end in mp4_boxes(data) if name in NEEDED_BOXES), default=0)
     # Recorders leave this size wrong in a WAV. An AVI that was written to a pipe has all bits set.
     if data.startswith(b"RIFF") and not data.startswith(b"WAVE", 8):
         return (int.from_bytes(data[4:8], "little") + 1) % (1 << 32)
@@ -106,10 +124,10 @@ def _stated_size(data: bytes) -> int:
     return 0
 
 
-def mp4_boxes(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+def mp4_boxes(data: Sliceable) -> Iterator[tuple[bytes, int, int]]:
     """The name, start and stated end of each outermost box."""
-    at = 0
-    while at + 8 <= len(data):
+    at, length = 0, len(data)
+    while at + 8 <= length:
         if (size := int.from_bytes(data[at : at + 4])) == 1:
             size = int.from_bytes(data[at + 8 : at + 16])
         if size < 8:

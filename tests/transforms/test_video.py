@@ -14,8 +14,8 @@ from video_files import COUNT, KINDS, OTHER_KINDS, all_frames, encoded, file_of,
 
 import feedline as fl
 from feedline import datasets, transforms, video, vision
-from feedline.video import clip as clip_module
-from feedline.video.clip import from_key_frame
+from feedline.video import decoding, demuxing, index
+from feedline.video.decoding import from_key_frame
 
 QUICK = "B-frames", "variable rate", "count too high", "VP9"
 UNPREDICTABLE = "no display times", "no first key frame", "equal times", "intra refresh"
@@ -94,7 +94,7 @@ def test_the_header_of_a_miscounted_file_is_wrong(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in UNPREDICTABLE])
 def test_decoding_begins_at_the_key_frame_before_the_clip(kind, monkeypatch):
-    decoded, counts = clip_module._decoded, []
+    decoded, counts = decoding._decoded, []
 
     def counting(codec, packets):
         counts.append(0)
@@ -102,7 +102,7 @@ def test_decoding_begins_at_the_key_frame_before_the_clip(kind, monkeypatch):
             counts[-1] += 1
             yield frame
 
-    monkeypatch.setattr(clip_module, "_decoded", counting)
+    monkeypatch.setattr(decoding, "_decoded", counting)
     results(video.Clip(2), file_of(kind), 30)
     assert 2 <= max(counts) <= 18
 
@@ -145,12 +145,12 @@ def test_frames_of_another_size_are_scaled_to_the_first():
 def test_no_thread_is_started(monkeypatch):
     data, process, counts = encoded(size=(256, 256), times=range(4)), psutil.Process(), []
 
-    def watching(*arguments):
-        for frame in from_key_frame(*arguments):
+    def watching(*arguments, **options):
+        for frame in from_key_frame(*arguments, **options):
             counts.append(process.num_threads())
             yield frame
 
-    monkeypatch.setattr(clip_module, "from_key_frame", watching)
+    monkeypatch.setattr(decoding, "from_key_frame", watching)
     before = process.num_threads()
     video.Clip(4)(data)
     assert len(counts) == 4
@@ -194,7 +194,8 @@ def only_sound():
         (lambda: scrambled(file_of()), "can't be decoded|damaged"),
         (lambda: encoded(times=range(3)), "has 3 frames, and 20 at a stride of 2 need 39"),
         (only_sound, "no video stream"),
-        (lambda: ("a.mp4", 0), "needs a video file's bytes, not a str"),
+        (lambda: (1.5, 0), "needs a video file's bytes, not a float"),
+        (lambda: ("missing.mp4", 0), "missing.mp4"),
     ],
 )
 def test_a_bad_file_is_a_named_bad_sample(make, cause):
@@ -220,7 +221,7 @@ def test_any_damage_gives_a_clip_or_a_data_error(kind):
 
 
 def test_limits_are_checked_before_decoding(monkeypatch):
-    monkeypatch.setattr(clip_module, "_decoded", None)
+    monkeypatch.setattr(decoding, "_decoded", None)
     with pytest.raises(fl.DataError, match=r"300000 frames of 48 x 32 pixels .* limit is 1 GiB"):
         video.Clip(300_000)(file_of())
     huge = bytearray(file_of("VP8, live"))
@@ -232,7 +233,8 @@ def test_limits_are_checked_before_decoding(monkeypatch):
 
     with pytest.raises(fl.DataError, match="over the limit of 67,108,864 pixels"):
         video.Clip(1)(remuxed(bytes(huge), "webm", prepare=enlarge))
-    monkeypatch.setattr(clip_module, "MOST_FRAMES", COUNT - 1)
+    index._indexes.clear()
+    monkeypatch.setattr(demuxing, "MOST_FRAMES", COUNT - 1)
     with pytest.raises(fl.DataError, match="over 39 frames, the limit"):
         video.Clip(1)(file_of())
 
