@@ -61,11 +61,9 @@ def to_sample(window: dict[str, Any], starts: dict[tuple[int, str], Any]) -> dic
         # Padding repeats the episode's last row, which the loss should count only once.
         "action_is_pad": frame < frame[0] + np.arange(HORIZON),
     }
-    # In float32, a time late in a long file would be off by a part of a frame.
-    times = window["timestamp"][:OBSERVED].astype(np.float64)
     for camera in CAMERAS:
         path, start = starts[window["episode_index"][0], camera]
-        sample[camera] = path, start + times
+        sample[camera] = path, start + window["timestamp"][:OBSERVED]
     return sample
 
 
