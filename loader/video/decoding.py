@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from feedline.errors import DataError
+from feedline.errors import DataError, UnreachableError
 from feedline.video.demuxing import DECODER_OPTIONS, bad_file, pyav
 from feedline.video.timeline import Choice, Run, Timeline, Times, Unpredictable
 
@@ -96,6 +96,8 @@ def _checked(codec: Any, timeline: Timeline, run: Run) -> Iterator[int]:
 def _frame_at(tick: int, frames: Iterator[Any]) -> Any:
     try:
         frame = next((f for f in frames if f.pts is None or f.pts >= tick), None)
+    except UnreachableError:
+        raise
     except (pyav().FFmpegError, DataError):
         # Not every key frame is a clean start. Real damage shows again from the file's start.
         raise Unpredictable from None

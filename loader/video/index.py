@@ -50,7 +50,7 @@ class Index:
         self._offsets, self._sizes, self._sums = array("q"), array("I"), array("I")
         self._hidden = set[int]()
         self.timeline = self._scan(stream, has_data, len(file))
-        self.matrix = self._container_matrix(file, codec)
+        self._look_at_first_frame(file, codec)
         tables = self._offsets, self._sizes, self._sums
         self.nbytes = self.timeline.nbytes + sum(len(table) * table.itemsize for table in tables)
         self.nbytes += 64 * len(self._hidden) + codec.extradata_size
@@ -82,14 +82,14 @@ class Index:
         are_shown[list(self._hidden)] = False
         return Timeline(ticks, are_keys, are_shown, float(stream.time_base))
 
-    def _container_matrix(self, file: File, codec: Any) -> bytes | None:
+    def _look_at_first_frame(self, file: File, codec: Any) -> None:
         """PyAV shows the container's rotation only on a frame from the container's own decoder."""
         decoder = Decoder(self.setup)
         first = next(self._read(file, decoder, range(1)))
-        matrix = _first_matrix(codec, first)
-        if matrix and _first_matrix(decoder.codec, first):
+        frame = _only_frame(codec, first)
+        self.matrix, self.first_size = display_matrix(frame), (frame.height, frame.width)
+        if self.matrix and display_matrix(_only_frame(decoder.codec, first)):
             raise Unpredictable  # it is the frame's own, and may hide the container's
-        return matrix
 
     def packets(self, file: File, decoder: Decoder, run: Run) -> Iterator[Any]:
         start, count = run.start, len(self._sizes)
@@ -107,11 +107,11 @@ class Index:
             yield decoder.packet(data, tick)
 
 
-def _first_matrix(codec: Any, packet: Any) -> bytes | None:
+def _only_frame(codec: Any, packet: Any) -> Any:
     codec.thread_count, codec.options = 1, dict(DECODER_OPTIONS)
     if not (frames := codec.decode(packet) or codec.decode(None)):
         raise Unpredictable
-    return display_matrix(frames[0])
+    return frames[0]
 
 
 def display_matrix(frame: Any) -> bytes | None:
@@ -136,6 +136,9 @@ class _Outline(io.RawIOBase):
     def digest(self) -> bytes:
         """Files that agree in this have the same index."""
         return hashlib.sha256(b"".join([self._size.to_bytes(8), *self._parts])).digest()
+
+    def readable(self) -> bool:
+        return True
 
     def seekable(self) -> bool:
         return True

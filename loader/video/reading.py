@@ -1,16 +1,16 @@
 """A video file to an array of its chosen frames, by the cheapest way that is sure to be right."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.errors import DataError
+from feedline.errors import DataError, UnreachableError
 from feedline.storage import files
 from feedline.video import decoder, decoding, demuxing
 from feedline.video.demuxing import MOST_PIXELS, pyav
@@ -35,15 +35,32 @@ class Reading:
     window: Window | None = None
 
     def pixels(self) -> Pixels:
-        try:
+        with self._naming_file():
             return self._by_any_way()
+
+    def expected_shape(self) -> tuple[int, ...] | None:
+        """That of the whole frames, if the file has an index and keeps its first frame's size."""
+        with self._naming_file():
+            if not (index := self._index):
+                return None
+        frame = np.broadcast_to(np.uint8(0), index.first_size)
+        return self.count, *(_as_displayed(frame, index.matrix) if index.matrix else frame).shape, 3
+
+    @cached_property
+    def _index(self) -> Index | None:
+        return index_of(self.file)
+
+    @contextlib.contextmanager
+    def _naming_file(self) -> Iterator[None]:
+        try:
+            yield
         except DataError as error:
-            if isinstance(self.file, Stored):
+            if isinstance(self.file, Stored) and not isinstance(error, UnreachableError):
                 raise DataError(f"{files.shown(self.file.path)}: {error}") from None
             raise
 
     def _by_any_way(self) -> Pixels:
-        if index := index_of(self.file):
+        if index := self._index:
             for open_gop in False, True:
                 with contextlib.suppress(Unpredictable, pyav().FFmpegError):
                     return self._by_index(index, open_gop)
