@@ -51,6 +51,10 @@ def optimize(plan: "Plan") -> None:
         from feedline.plan import image_rules  # most pipes have no images
 
         rules = RULES | image_rules.RULES
+    if {"video", "vision"} <= packages:
+        from feedline.plan import video_rules
+
+        rules = rules | video_rules.RULES
     for name, rule in rules.items():
         if places := list(rule(optimizer)):
             plan.shortcuts.applied[name] = places

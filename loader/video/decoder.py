@@ -37,11 +37,14 @@ class Setup(NamedTuple):
 
 class Decoder:
     def __init__(self, setup: Setup) -> None:
+        # Setting one up costs more than converting a frame does.
+        self.converter = pyav().video.reformatter.VideoReformatter()
+        self.start_afresh(setup)
+
+    def start_afresh(self, setup: Setup) -> None:
         self.codec = pyav().CodecContext.create(setup.name, "r")
         for name, value in zip(setup._fields[1:], setup[1:], strict=True):
             setattr(self.codec, name, value)
-        # Setting one up costs more than converting a frame does.
-        self.converter = pyav().video.reformatter.VideoReformatter()
         # Whether it would decode as a new one does, so that no result depends on earlier samples.
         self.is_as_new = True
         self._length_width = 0
@@ -72,8 +75,9 @@ def borrowed(setup: Setup, open_gop: bool) -> Iterator[Decoder]:
     """One that has raised an error isn't used again. `open_gop` is among its fixed options."""
     decoder = _idle.take((setup, open_gop)) or Decoder(setup)
     yield decoder
-    if decoder.is_as_new:
-        codec = decoder.codec
-        codec.skip_frame = "DEFAULT"
-        nbytes = max(codec.width * codec.height * _BYTES_A_PIXEL, _LEAST_BYTES)
-        _idle.put((setup, open_gop), decoder, nbytes)
+    codec = decoder.codec
+    codec.skip_frame = "DEFAULT"
+    nbytes = max(codec.width * codec.height * _BYTES_A_PIXEL, _LEAST_BYTES)
+    if not decoder.is_as_new:
+        decoder.start_afresh(setup)
+    _idle.put((setup, open_gop), decoder, nbytes)

@@ -13,7 +13,7 @@ from feedline.video.demuxing import DECODER_OPTIONS, bad_file, pyav
 from feedline.video.timeline import Choice, Run, Timeline, Times, Unpredictable
 
 Found = Iterator[tuple[Any, list[int]]]
-# The packets from a run's start to the file's end.
+# The packets from a run's start, at least up to its stop.
 Packets = Callable[[Run], Iterable[Any]]
 # FFmpeg's own guess, for a stream that states no rate.
 _USUAL_RATE = 25
@@ -89,7 +89,8 @@ def _checked(codec: Any, timeline: Timeline, run: Run) -> Iterator[int]:
     first, last = min(timeline.first_from(run.start), run.numbers[0]), run.numbers[-1]
     yield from range(first, last + 1)
     # If the times are those of decoding, an open GOP shows only in the frame after its first.
-    if first == last < len(timeline.times) - 1 and not timeline.is_reordered and codec.has_b_frames:
+    has_next = last + 1 < len(timeline.times) and run.last + 1 < run.stop
+    if first == last and has_next and not timeline.is_reordered and codec.has_b_frames:
         yield last + 1
 
 

@@ -92,9 +92,9 @@ class Index:
             raise Unpredictable  # it is the frame's own, and may hide the container's
 
     def packets(self, file: File, decoder: Decoder, run: Run) -> Iterator[Any]:
-        start, count = run.start, len(self._sizes)
-        while start < count:
-            stop = min(max(start, run.last + 1) + _DELAY, start + _MOST_AT_ONCE, count)
+        start = run.start
+        while start < run.stop:
+            stop = min(max(start, run.last + 1) + _DELAY, start + _MOST_AT_ONCE, run.stop)
             yield from self._read(file, decoder, range(start, stop))
             start = stop
 

@@ -44,10 +44,14 @@ Choice = Callable[[Times], Sequence[int]]
 
 @dataclass
 class Run:
-    """The packets from the key frame `start` to `last`, which hold the frames `numbers`."""
+    """The packets from the key frame `start` to `last`, which hold the frames `numbers`.
+
+    The next key frame is `stop`. No packet from there on changes those frames or their order.
+    """
 
     start: int
     last: int
+    stop: int
     numbers: list[int]
 
 
@@ -88,7 +92,12 @@ class Timeline:
             while self.ticks[self._keys[key]] > self.ticks[place]:
                 key -= 1
             if not runs or self._keys[key] > runs[-1].last + 1:
-                runs.append(Run(self._keys[key], place, []))
+                runs.append(Run(self._keys[key], place, 0, []))
             runs[-1].last = max(runs[-1].last, place)
             runs[-1].numbers.append(number)
+        for run in runs:
+            key = bisect_right(self._keys, run.last)
+            # A file without a table of key frames marks every packet as one.
+            is_known = key < len(self._keys) < len(self.ticks)
+            run.stop = self._keys[key] if is_known else len(self.ticks)
         return runs
