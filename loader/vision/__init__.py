@@ -3,6 +3,7 @@
 from feedline.vision.adapters import Albumentations, Torchvision
 from feedline.vision.color import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from feedline.vision.decode import Decode
+from feedline.vision.erasing import RandomErasing
 from feedline.vision.geometry import (
     CenterCrop,
     RandomCrop,
@@ -12,6 +13,7 @@ from feedline.vision.geometry import (
     Resize,
 )
 from feedline.vision.mixing import CutMix, MixUp
+from feedline.vision.policies import RandAugment, TrivialAugmentWide
 from feedline.vision.tensor import NormalizeOnDevice, ToTensor
 from feedline.vision.views import Views
 
@@ -24,7 +26,9 @@ __all__ = [
     "GaussianBlur",
     "MixUp",
     "NormalizeOnDevice",
+    "RandAugment",
     "RandomCrop",
+    "RandomErasing",
     "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
@@ -33,5 +37,6 @@ __all__ = [
     "Resize",
     "ToTensor",
     "Torchvision",
+    "TrivialAugmentWide",
     "Views",
 ]
