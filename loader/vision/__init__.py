@@ -3,6 +3,7 @@
 from feedline.vision.adapters import Albumentations, Torchvision
 from feedline.vision.color import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from feedline.vision.decode import Decode
+from feedline.vision.encode import Encode
 from feedline.vision.erasing import RandomErasing
 from feedline.vision.geometry import (
     CenterCrop,
@@ -23,6 +24,7 @@ __all__ = [
     "ColorJitter",
     "CutMix",
     "Decode",
+    "Encode",
     "GaussianBlur",
     "MixUp",
     "NormalizeOnDevice",
