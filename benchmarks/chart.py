@@ -12,6 +12,7 @@ _COLOURS = {
     "Grain": "#5b8e7d",
     "SPDL": "#edae49",
     "tf.data": "#8d96a3",
+    "timm": "#00798c",
     "WebDataset": "#7b5ea7",
     "LitData": "#a26b47",
 }

@@ -60,9 +60,9 @@ class Over(NamedTuple):
             _name("Grain", parallelism), partial(open_grain, *self, **parallelism), target
         )
 
-    def spdl(self, target: float | None = None, **parallelism: int) -> Contender:
+    def spdl(self, target: float | None = None, note: str = "", **parallelism: int) -> Contender:
         return Contender(
-            _name("SPDL", parallelism), partial(open_spdl, *self, **parallelism), target
+            _name("SPDL", parallelism) + note, partial(open_spdl, *self, **parallelism), target
         )
 
     def tf_data(self, target: float | None = None, **parallelism: int) -> Contender:

@@ -9,6 +9,8 @@ from feedline import datasets, transforms, vision
 
 # Two grey levels, after normalization.
 TOLERANCE = 2 / 255 / min(STDDEV)
+# Where a peer shrinks images without antialiasing.
+UNFILTERED_TOLERANCE = 2 * TOLERANCE
 
 
 def augmentation(setup: Setup) -> tuple[dict[str, Any], float]:

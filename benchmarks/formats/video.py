@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,37 +13,31 @@ from typing import Any
 import av
 import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import DataLoader
 
 import feedline as fl
-from benchmarks.contenders import FEEDLINE, feedline_loader
+from benchmarks.contenders import FEEDLINE, Over, feedline_loader
+from benchmarks.formats.footage import HEIGHT, ORIGINALS, RATE, WIDTH, link_kept, write_footage
 from benchmarks.peers.epochs import Epochs, index_batches
 from benchmarks.peers.spdl import open_spdl
+from benchmarks.peers.torch_batches import open_torch_batches
+from benchmarks.peers.torchcodec import KeptDecoders
 from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Workload
 from feedline import video, vision
 
-FILES, ORIGINALS, BATCH = 64, 4, 4
-# Kinetics' usual size.
-SECONDS, RATE, HEIGHT, WIDTH = 10, 30, 256, 340
+FILES, SECONDS, BATCH = 64, 10, 4
 FRAMES, CROP = 16, 224
 _BATCHES_AHEAD = 8
 
 
 def write_videos(folder: Path, photo_folder: Path) -> None:
-    """The camera circles over a photograph. There are B-frames, and a key frame every 2 s."""
-    photos = sorted(photo_folder.rglob("*.jpg"))
-    for number in range(ORIGINALS):
-        photo = Image.open(photos[number]).convert("RGB").resize((WIDTH + 160, HEIGHT + 120))
-        with av.open(folder / f"{number}.mp4", "w") as file:
-            options = {"g": str(2 * RATE), "preset": "veryfast"}
-            stream = file.add_stream("libx264", RATE, options, height=HEIGHT, width=WIDTH)
-            for time in np.arange(SECONDS * RATE) / RATE:
-                left, top = 80 + 80 * np.cos(time), 60 + 60 * np.sin(time)
-                box = left, top, left + WIDTH, top + HEIGHT
-                view = photo.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR, box)
-                file.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(view))))
-            file.mux(stream.encode())
+    link_kept(folder, _write, photo_folder)
+
+
+def _write(folder: Path, photos: list[Path]) -> None:
+    """There are B-frames, and a key frame every 2 s."""
+    for number, photo in enumerate(photos):
+        write_footage(folder / f"{number}.mp4", photo, SECONDS * RATE, g=str(2 * RATE))
     for number in range(ORIGINALS, FILES):
         os.link(folder / f"{number % ORIGINALS}.mp4", folder / f"{number}.mp4")
 
@@ -93,11 +88,26 @@ class Clips:
         return int(torch.randint(room + 1, ())) if self._random else room // 2
 
 
+class TorchcodecClips(Clips):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._decoders = KeptDecoders()
+
+    def read_many(self, indices: Any, empty: Any = np.empty) -> tuple[Any, Any]:
+        batch = empty((len(indices), FRAMES, CROP, CROP, 3), np.dtype(np.uint8))
+        for index, clip in zip(indices, np.asarray(batch), strict=True):
+            decoder = self._decoders[self.paths[index]]
+            first = self._start(len(decoder) - FRAMES)
+            top, left = self._start(HEIGHT - CROP), self._start(WIDTH - CROP)
+            frames = decoder[first : first + FRAMES].numpy()
+            clip[...] = frames[:, top : top + CROP, left : left + CROP]
+        return batch, indices
+
+
 def open_feedline(setup: Setup) -> OpenLoader:
-    files = fl.source(list(enumerate(Clips(setup).paths)))
+    files = fl.source([(str(path), label) for label, path in enumerate(Clips(setup).paths)])
     pipe = (
         (files.shuffle() if setup.shuffle else files)
-        .map(lambda file: (file[1].read_bytes(), file[0]))
         .map(video.Clip(FRAMES, random=setup.shuffle))
         .map(vision.RandomCrop(CROP) if setup.shuffle else vision.CenterCrop(CROP))
     )
@@ -154,8 +164,14 @@ VIDEO = Workload(
     f"{FRAMES} frames from {SECONDS} s of H.264 at {WIDTH} x {HEIGHT}, cropped to {CROP}",
     Contender(FEEDLINE, open_feedline),
     (
-        Contender(f"torch, {WORKERS} workers", open_torch, 1),
-        Contender(f"SPDL, threads={WORKERS}", open_spdl_threads, 1),
+        Contender(f"torch, {WORKERS} workers, PyAV", open_torch, 1.6),
+        Contender(f"SPDL, threads={WORKERS}, PyAV", open_spdl_threads, 1.6),
+        Contender(
+            f"torch, {WORKERS} workers, torchcodec",
+            partial(open_torch_batches, TorchcodecClips, BATCH),
+            1.6,
+        ),
+        Over(TorchcodecClips, BATCH).spdl(1.6, ", torchcodec", threads=WORKERS),
         Contender(f"PyAV alone, {WORKERS} processes", open_bare, 0.9),
     ),
     pixel_tolerance=0,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.contenders import FEEDLINE
-from benchmarks.formats import data, peers, pipes, speech, table_peers, tables, video
+from benchmarks.formats import data, episodes, peers, pipes, speech, table_peers, tables, video
 from benchmarks.workload import WORKERS, Contender, OpenLoader, Setup, Workload
 
 TARGET, _WINDOWS_TARGET, _TABLE_TARGET = 1.5, 2, 2
@@ -161,5 +161,6 @@ FORMATS = {
         ),
         Format(speech.write_utterances, speech.SPEECH),
         Format(video.write_videos, video.VIDEO),
+        Format(episodes.write_episodes, episodes.EPISODES),
     )
 }

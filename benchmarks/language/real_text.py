@@ -6,25 +6,22 @@ The prose is their documentation and docstrings, and the code is the rest of the
 import hashlib
 import inspect
 import re
-import shutil
 import sysconfig
-import tempfile
 from collections.abc import Iterator
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.isolation import in_bare_process
+from benchmarks.kept_files import CACHE, write_once
 from benchmarks.language import gpt2
 from benchmarks.ranks.benchmark import Setup
 
 _CHARACTERS, _LEAST_CHARACTERS, _FILES, _ROW_GROUP = 150_000_000, 100_000_000, 16, 250
 _MEDIAN_CHARACTERS, _SHORTEST_UNIQUE_LINE = 2500, 16
-_CACHE = Path.home() / ".cache" / "feedline-benchmarks"
 _PATTERNS = "*.py", "*.md", "*.rst", "METADATA"
 _DOCSTRING = re.compile(r'(?<=:\n) *r?"""(.*?)"""\n', re.DOTALL)
 
@@ -50,23 +47,10 @@ def real_text(setup: Setup) -> RealText:
     size, tokenizer = setup.scaled(_CHARACTERS, 4_000_000), gpt2.tokenizer_file()
     installed = sorted({f"{each.name} {each.version}" for each in distributions()})
     key = hashlib.sha256(f"{installed}{Path(__file__).read_text()}".encode()).hexdigest()[:12]
-    folder = _CACHE / f"text-{size}-{key}"
+    folder = CACHE / f"text-{size}-{key}"
     setup.show_progress(f"Gathering text in {folder}")
     write_once(folder, _write, size, tokenizer)
     return RealText(folder, sorted(folder.glob("parquet/*")), tokenizer)
-
-
-def write_once(folder: Path, write: Any, *arguments: Any) -> Path:
-    """Calls `write(a_folder, *arguments)` in a new process, unless an earlier run finished that."""
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
-        try:
-            in_bare_process(write, unfinished, *arguments)
-            unfinished.rename(folder)
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
-    return folder
 
 
 def _prose_and_code(rng: np.random.Generator) -> Iterator[str]:

@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.isolation import in_fresh_process
+from benchmarks.kept_files import write_once
 from benchmarks.language import saved_loaders, text_loaders
 from benchmarks.language.packed_rows import RowCheck
-from benchmarks.language.real_text import RealText, real_text, write_once
+from benchmarks.language.real_text import RealText, real_text
 from benchmarks.ranks.benchmark import Benchmark, Figure, Setup, ratios
 from benchmarks.timing import cpu_seconds, family
 from benchmarks.workload import WORKERS
