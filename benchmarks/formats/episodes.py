@@ -66,12 +66,9 @@ def _repeat(short: Path, long: Path, times: int) -> None:
                         output.mux(packet)
 
 
-def _sample(folder: Path, rows: list[dict[str, Any]]) -> tuple[Any, ...]:
-    return (
-        (f"{folder}/{rows[0]['file']}.mp4", [rows[place]["timestamp"] for place in SEEN]),
-        np.array([rows[place]["state"] for place in SEEN], np.float32),
-        np.array([row["action"] for row in rows], np.float32),
-    )
+def _sample(folder: Path, window: dict[str, Any]) -> tuple[Any, ...]:
+    frames = f"{folder}/{window['file'][0]}.mp4", window["timestamp"][SEEN]
+    return frames, window["state"][SEEN], window["action"]
 
 
 def open_feedline(setup: Setup) -> OpenLoader:
@@ -79,6 +76,7 @@ def open_feedline(setup: Setup) -> OpenLoader:
     windows = rows.window(WINDOW, STRIDE, within=itemgetter("episode"))
     pipe = (
         (windows.shuffle() if setup.shuffle else windows)
+        .collate()
         .map(partial(_sample, setup.format_folder))
         .map(video.Frames(), input_col=0)
     )
