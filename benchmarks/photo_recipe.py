@@ -9,8 +9,8 @@ from feedline import datasets, transforms, vision
 
 # Two grey levels, after normalization.
 TOLERANCE = 2 / 255 / min(STDDEV)
-# Where a peer shrinks images without antialiasing.
-UNFILTERED_TOLERANCE = 2 * TOLERANCE
+# Where a peer shrinks images without antialiasing, or reads JPEGs that were encoded again.
+LOOSE_TOLERANCE = 2 * TOLERANCE
 
 
 def augmentation(setup: Setup) -> tuple[dict[str, Any], float]:

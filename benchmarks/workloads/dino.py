@@ -14,7 +14,7 @@ from benchmarks.contenders import FEEDLINE, Over, feedline_loader
 from benchmarks.opencv_photos import MEAN, STDDEV, OpenCVPhotos
 from benchmarks.peers.albumentations import crop_and_flip, import_albumentations
 from benchmarks.peers.torch_batches import open_torch_batches
-from benchmarks.photo_recipe import UNFILTERED_TOLERANCE, augmentation, normalized
+from benchmarks.photo_recipe import LOOSE_TOLERANCE, augmentation, normalized
 from benchmarks.workload import WORKERS, Batch, Contender, Setup, Workload
 from feedline import datasets, transforms, vision
 
@@ -155,5 +155,5 @@ DINO = Workload(
         ),
         Over(AlbumentationsViews, BATCH_SIZE).spdl(1.3, ", Albumentations", threads=WORKERS),
     ),
-    pixel_tolerance=UNFILTERED_TOLERANCE,
+    pixel_tolerance=LOOSE_TOLERANCE,
 )

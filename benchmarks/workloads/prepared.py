@@ -8,7 +8,7 @@ from benchmarks.contenders import FEEDLINE, feedline_loader
 from benchmarks.opencv_photos import OpenCVPhotos
 from benchmarks.peers.sharded_photos import open_litdata, write_shards
 from benchmarks.peers.spdl import open_spdl
-from benchmarks.photo_recipe import TOLERANCE, cropped_photos, normalized
+from benchmarks.photo_recipe import LOOSE_TOLERANCE, cropped_photos, normalized
 from benchmarks.workload import WORKERS, Contender, OpenLoader, Setup, Workload
 from benchmarks.workloads.photos import BATCH_SIZE
 from feedline import datasets, vision
@@ -57,5 +57,5 @@ PREPARED_PHOTOS = Workload(
         ),
     ),
     write_files=write_prepared,
-    pixel_tolerance=TOLERANCE,
+    pixel_tolerance=LOOSE_TOLERANCE,
 )

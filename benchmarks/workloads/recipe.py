@@ -15,7 +15,7 @@ from benchmarks.contenders import FEEDLINE, Over
 from benchmarks.opencv_photos import MEAN, SIZE, STDDEV, OpenCVPhotos
 from benchmarks.peers.albumentations import crop_and_flip, import_albumentations, rand_augment
 from benchmarks.peers.torch_batches import open_torch_batches
-from benchmarks.photo_recipe import UNFILTERED_TOLERANCE, augmentation, cropped_photos, normalized
+from benchmarks.photo_recipe import LOOSE_TOLERANCE, augmentation, cropped_photos, normalized
 from benchmarks.workload import WORKERS, Contender, OpenLoader, Setup, Workload
 from feedline import transforms, vision
 
@@ -126,5 +126,5 @@ RECIPE = Workload(
         ),
         Over(AlbumentationsPhotos, BATCH_SIZE).spdl(1.3, ", Albumentations", threads=WORKERS),
     ),
-    pixel_tolerance=UNFILTERED_TOLERANCE,
+    pixel_tolerance=LOOSE_TOLERANCE,
 )
