@@ -4,6 +4,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import torch
+
 
 class KeptDecoders(threading.local):
     """Each thread has its own, since a decoder has a position."""
@@ -11,6 +13,8 @@ class KeptDecoders(threading.local):
     def __init__(self) -> None:
         from torchcodec.decoders import VideoDecoder
 
+        # Its copies of frames would start threads that spin on the decoders' cores.
+        torch.set_num_threads(1)
         self._open = VideoDecoder
         self._decoders: dict[Path | str, Any] = {}
 
