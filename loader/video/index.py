@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from feedline import ffmpeg
-from feedline.errors import DataError
 from feedline.video import demuxing
 from feedline.video.decoder import Decoder, Setup
 from feedline.video.demuxing import DECODER_OPTIONS, MOST_PIXELS, pyav

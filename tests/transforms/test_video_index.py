@@ -8,6 +8,7 @@ import av
 import numpy as np
 import pytest
 from example_pipes import check_same_bytes
+from remote_stores import serving_folder
 from video_files import COUNT, KINDS, all_frames, encoded, file_of, remuxed, steady
 
 import feedline as fl
@@ -30,6 +31,12 @@ def write(tmp_path):
     return written
 
 
+@pytest.fixture
+def web(tmp_path):
+    with serving_folder(tmp_path) as web:
+        yield web
+
+
 def seconds_in(data):
     with av.open(io.BytesIO(data)) as container:
         times = np.array([frame.time for frame in container.decode(video=0)])
@@ -39,7 +46,7 @@ def seconds_in(data):
 def check_every_frame(path, data, times):
     whole, rng = all_frames(data), np.random.default_rng(0)
     singles = [[n] for n in rng.permutation(len(whole))]
-    for numbers in *singles, *rng.integers(len(whole), size=(8, 3)), [30, 2, 30]:
+    for numbers in *singles, *rng.integers(len(whole), size=(8, 3)), [25, 2, 25]:
         np.testing.assert_array_equal(video.Frames()((path, times[numbers])), whole[numbers])
 
 
@@ -51,12 +58,10 @@ def test_frames_are_those_of_the_whole_file_which_is_never_held(kind, write, mon
 
 
 @slow
-@pytest.mark.parametrize(("container", "codec"), [("mp4", "libvpx-vp9"), ("mp4", "libsvtav1")])
-def test_the_newer_codecs_are_indexed_in_mp4(container, codec, write, monkeypatch):
+@pytest.mark.parametrize("codec", ["libvpx-vp9", "libsvtav1"])
+def test_the_newer_codecs_are_indexed_in_mp4(codec, write, monkeypatch):
     monkeypatch.setattr(Stored, "whole", None)
-    check_every_frame(
-        write(data := encoded(container, codec, size=(64, 64))), data, seconds_in(data)
-    )
+    check_every_frame(write(data := encoded("mp4", codec, size=(64, 64))), data, seconds_in(data))
 
 
 @slow
@@ -87,6 +92,7 @@ def test_the_containers_colours_are_kept():
         stream.codec_context.colorspace, stream.codec_context.color_range = 1, 2
 
     whole = all_frames(data := remuxed(file_of(), "matroska", prepare=as_full_range))
+    assert not np.array_equal(whole, all_frames(file_of()))
     np.testing.assert_array_equal(video.Clip(COUNT)(data), whole)
 
 
