@@ -12,13 +12,13 @@ from feedline.graph.contexts import TaskContext
 from feedline.graph.node import Node
 from feedline.graph.rows import Rows
 from feedline.ops.transforming import TransformCall
-from feedline.video import Clip
-from feedline.video.reading import Pixels, Reading
 from feedline.vision.geometry import CenterCrop, RandomCrop, RandomResizedCrop
-from feedline.vision.images import each_frame
+from feedline.vision.images import Image, each_frame
 
 if TYPE_CHECKING:
     from feedline.plan.optimize import Optimizer, Places, Rule
+    from feedline.video import Clip
+    from feedline.video.reading import Reading
 
 Crop = CenterCrop | RandomCrop | RandomResizedCrop
 Box = tuple[int, int, int, int]
@@ -27,7 +27,8 @@ Box = tuple[int, int, int, int]
 def _crop_within_clip(optimizer: "Optimizer") -> "Places":
     """Each frame is cropped as it is decoded, while it is in the processor's cache."""
     crops = optimizer.maps_of(CenterCrop, RandomCrop, RandomResizedCrop)
-    for node in optimizer.maps_of(Clip):
+    # By name, since importing it would make every plan depend on the storage layer.
+    for node in (n for n in optimizer.transforms if type(n.function).__name__ == "Clip"):
         crop = optimizer.next_transform(node)
         if crop not in crops or not crop.takes_result_of(node):
             continue
@@ -38,14 +39,14 @@ def _crop_within_clip(optimizer: "Optimizer") -> "Places":
             yield [node, crop]
 
 
-def _undecoded(clip: Clip, data: Any, rng: np.random.Generator) -> Pixels | DeferredArray:
+def _undecoded(clip: "Clip", data: Any, rng: np.random.Generator) -> Image | DeferredArray:
     reading = clip._reading(data, rng)
     if not (shape := reading.expected_shape()):
         return reading.pixels()
     return DeferredArray(reading, _decoded, shape, np.dtype(np.uint8))
 
 
-def _decoded(reading: Reading, _: Any) -> Pixels:
+def _decoded(reading: "Reading", _: Any) -> Image:
     return reading.pixels()
 
 
@@ -57,7 +58,7 @@ def _decode_and_crop(clip: Node, crop: TransformCall, context: TaskContext, rows
     return rows
 
 
-def _cropped(crop: Crop, clip: Any, rng: Any = None) -> Pixels:
+def _cropped(crop: Crop, clip: Any, rng: Any = None) -> Image:
     if type(clip) is DeferredArray:
         state, box = rng and rng.bit_generator.state, None
 
@@ -69,7 +70,7 @@ def _cropped(crop: Crop, clip: Any, rng: Any = None) -> Pixels:
             return box or (0, 0, rows, columns)
 
         clip.source.window = window
-        part: Pixels = finished(clip)
+        part: Image = finished(clip)
         if box:
             return each_frame(crop._resized, part) if isinstance(crop, RandomResizedCrop) else part
         clip = part
