@@ -28,7 +28,7 @@ from feedline.vision.geometry import (
     RandomResizedCrop,
     flipped,
 )
-from feedline.vision.images import Image, window
+from feedline.vision.images import Image, placed, window
 
 if TYPE_CHECKING:
     from feedline.plan.optimize import Optimizer, Places, Rule
@@ -105,14 +105,7 @@ def _crop_from_cache(optimizer: "Optimizer") -> "Places":
 
 def _held(image: Image) -> Image | DeferredArray:
     """The image as one that stays where it is until it is needed."""
-    return DeferredArray(image, _placed, image.shape, _UINT8) if _is_rgb(image) else image
-
-
-def _placed(image: Image, out: Image | None) -> Image:
-    if out is None:
-        return image
-    out[...] = image
-    return out
+    return DeferredArray(image, placed, image.shape, _UINT8) if _is_rgb(image) else image
 
 
 def _crop_later(crop: RandomCrop | RandomResizedCrop, image: Any, rng: Rng) -> Any:
@@ -120,7 +113,7 @@ def _crop_later(crop: RandomCrop | RandomResizedCrop, image: Any, rng: Rng) -> A
         return crop._draw(image, rng)
     if isinstance(crop, RandomCrop):
         part = crop._window(image.source, rng)
-        return DeferredArray(part, _placed, part.shape, _UINT8)
+        return DeferredArray(part, placed, part.shape, _UINT8)
     part = window(image.source, *crop._box(image.shape[0], image.shape[1], rng))
     return DeferredArray(part, partial(_resized_copy, crop), (*crop._size, 3), _UINT8)
 
@@ -166,7 +159,7 @@ def _flip_later(flip: RandomHorizontalFlip, image: Any, rng: Rng) -> Any:
         return flip._draw(image, rng)
     if not flip._flips(rng):
         return image
-    is_held = type(image) is DeferredArray and image.compute is _placed
+    is_held = type(image) is DeferredArray and image.compute is placed
     return DeferredArray(image.source if is_held else image, flipped, image.shape, _UINT8)
 
 

@@ -37,10 +37,10 @@ class Resampler:
     def __call__(self, image: Image, height: int, width: int, out: Image | None = None) -> Image:
         cv2, source = images.opencv(), image
         if image.shape[2:] > (MOST_CHANNELS,):
-            return images.in_channel_groups(self, image, height, width)
+            return images.placed(images.in_channel_groups(self, image, height, width), out)
         if image.dtype == np.int32 and "NEAREST" not in self._filter:
             if image.shape[:2] == (height, width):
-                return image.copy()
+                return images.placed(image.copy(), out)
             raise TypeError(
                 'it can\'t interpolate int32. Pass interpolation="nearest", or convert to floats.'
             )

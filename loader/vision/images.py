@@ -153,6 +153,14 @@ def shaped_like(result: Image, image: Image) -> Image:
     return result[..., None] if result.ndim < image.ndim else result
 
 
+def placed(image: Image, out: Image | None) -> Image:
+    """The image, written to `out` if there is one."""
+    if out is None:
+        return image
+    out[...] = image
+    return out
+
+
 def height_and_width(name: str, size: Size) -> tuple[int, int]:
     sides = list(size) if isinstance(size, tuple | list) else [size]
     if len(sides) not in (1, 2):

@@ -5,6 +5,7 @@ import pytest
 
 import feedline as fl
 from feedline import vision
+from feedline.vision.geometry import Resampler
 
 LEVELS = np.random.default_rng(0).integers(0, 200, (40, 50, 13))
 MASK = (LEVELS[..., 0] % 2 * 100).astype(np.uint8)
@@ -59,3 +60,13 @@ def test_a_mask_is_not_left_and_bands_that_come_first_are_refused():
         changed(GEOMETRIC[3], (LEVELS.astype("f"), MASK))
     with pytest.raises(fl.SampleError, match="Over 4 channels come last"):
         changed(GEOMETRIC[3], np.zeros((13, 40, 40), "f"))
+
+
+@pytest.mark.parametrize(
+    ("image", "size"), [(LEVELS.astype(np.uint8), (9, 9)), (MASK.astype(np.int32), MASK.shape)]
+)
+def test_a_resized_image_is_written_to_its_place(image, size):
+    resample = Resampler("Resize", "bilinear", True)
+    place = np.zeros(size + image.shape[2:], image.dtype)
+    resample(image, *size, place)
+    assert np.array_equal(place, resample(image, *size))
