@@ -89,6 +89,11 @@ class _Mixing(RandomTransform):
         labels = labels if is_tensor(labels) else np.asarray(labels)
         if labels.shape[1:] == (1,) and (self._classes or 0) > 1:  # a column of class numbers
             labels = labels[:, 0]
+        if labels.ndim > 2:
+            raise TypeError(
+                "it needs a class number or a row of probabilities for each image, not labels of "
+                f"the shape {tuple(labels.shape)}. Mix masks in a function of your own."
+            )
         if labels.ndim != 2:
             labels = self._one_hot(labels)
         return labels.float() if is_tensor(labels) else labels.astype(np.float32)

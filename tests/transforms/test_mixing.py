@@ -127,3 +127,10 @@ def test_two_calls_with_one_generator_draw_differently():
     assert not np.array_equal(mix(batch, generator)[1], mix(batch, generator)[1])
     with pytest.raises(TypeError, match="as one pair"):
         mix(*batch)
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_masks_are_not_taken_for_labels(mixer):
+    # As wide as there are classes, so that they can be compared with the classes' numbers.
+    with pytest.raises(TypeError, match=r"labels of the shape \(4, 6, 7\)"):
+        mixer(1, 7)((PIXELS, PIXELS[..., 0] % 7))
