@@ -86,7 +86,7 @@ class TensorTransform(Transform):
             return change(example, *rest)
         if type(example[key]) is ViewTuple:
             if self._moves_data:
-                self._check_others(example, [(key, 0), (key,)])
+                self._check_others(example, [(key,)])
             changed = self._with_data_changed(example[key], change, *rest)
             return companions.replaced(example, (key,), changed)
         if self._extensions and is_file_list(example[key]):
@@ -112,6 +112,14 @@ class TensorTransform(Transform):
         else:
             return []
         return [] if views == [(key,)] else views
+
+    def _check_example(self, example: Any) -> None:
+        """Refuse now an example of which `apply` would leave a field behind."""
+        if self._moves_data or self._augments:
+            self._with_data_changed(example, lambda data: data)
+
+    def _check_fields(self, fields: Fields) -> None:
+        """Refuse now the listed fields that it can't change together."""
 
     def _check_others(self, sample: Any, changed: Sequence[Path]) -> None:
         """Refuse a sample with another field that may have to change with these."""

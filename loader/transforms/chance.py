@@ -7,7 +7,7 @@ import reprlib
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -43,11 +43,22 @@ class Branching(RandomTransform):
         self._branches = [Compose(entry).steps for entry in entries]
         self._steps = [step for branch in self._branches for step in branch]
         self._moves_data = any(getattr(step, "_moves_data", False) for step in self._steps)
+        self._augments = any(getattr(step, "_augments", False) for step in self._steps)
         self._takes_batches = any(map(_takes_batches, self._steps))
+        # After any other step, such as a function, the example may have other fields.
+        self._leading: list[Any] = [
+            step
+            for branch in self._branches
+            for step in takewhile(lambda step: isinstance(step, TensorTransform), branch)
+        ]
 
     @property
     def builtin(self) -> bool:
         return super().builtin and all(step.builtin for step in self._steps)
+
+    def _check_fields(self, fields: Fields) -> None:
+        for step in self._leading:
+            step._check_fields(fields)
 
     def _run(self, steps: Steps, value: Any, rng: np.random.Generator) -> Any:
         for step in steps:
@@ -73,7 +84,10 @@ def _applied(step: BatchTransform, value: Any, rng: np.random.Generator) -> Any:
 
 
 class _ByChance(Branching):
-    """Its steps are given the whole example, and find their fields as they do in `map`."""
+    """Its steps are given the whole example, and find their fields as they do in `map`.
+
+    Steps that aren't drawn check the example too, so that a refusal doesn't wait for a rare draw.
+    """
 
     @abstractmethod
     def _chosen(self, rng: np.random.Generator) -> Steps: ...
@@ -82,11 +96,18 @@ class _ByChance(Branching):
         return self._run(self._chosen(rng), data, rng)
 
     def _apply_random(self, example: Any, rng: np.random.Generator) -> Any:
-        if not self._takes_batches and _has_views(example):
-            return super()._apply_random(example, rng)
+        if not self._takes_batches and type(example) is not np.ndarray:
+            if _has_views(example):
+                return super()._apply_random(example, rng)
+            self._check_example(example)
         return self._draw(example, rng)
 
+    def _check_example(self, example: Any) -> None:
+        for step in self._leading:
+            step._check_example(example)
+
     def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        self._check_fields(fields)
         rng = rng or globally_seeded()
         return applied_together(self._chosen(rng), fields, rng)
 

@@ -151,6 +151,8 @@ def left_behind(sample: Any, paths: Sequence[Path], moves_pixels: bool = True) -
     For a transform that moves no pixels, only another view counts.
     """
     image = field_at(sample, paths[0])
+    while type(image) is ViewTuple:
+        image = image[0]
     for path, name, value in fields_in(sample):
         if any(path[: len(own)] == own for own in paths):
             continue

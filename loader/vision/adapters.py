@@ -123,13 +123,18 @@ class Torchvision(_Adapter):
         values = {role: field_at(example, path) for role, path in paths.items()}
         if type(values["image"]) is ViewTuple and len(values) == 1:
             if self._moves_data:
-                self._check_others(example, [(*paths["image"], 0), paths["image"]])
+                self._check_others(example, [paths["image"]])
             return replaced(example, paths["image"], self._apply_random(values["image"], rng))
-        if paths["image"] and checks and not has_only_labels(example):
-            self._check_others(example, list(paths.values()))
+        if checks:
+            self._check_example(example)
         for role, value in self._draw_values(values, rng).items():
             example = replaced(example, paths[role], value)
         return example
+
+    def _check_example(self, example: Any) -> None:
+        paths = [self._path(example, role) for role in self._fields]
+        if paths[0] and not has_only_labels(example):
+            self._check_others(example, paths)
 
     def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
         if len(self._fields) > 1:  # It has named them itself, by key or by their place in the list.

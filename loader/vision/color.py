@@ -1,5 +1,6 @@
 """Random changes of colour and sharpness. A clip's frames share one draw."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,21 +22,24 @@ _IDENTITY = np.eye(3)
 _VISIBLE_SIGMAS = 3
 
 
-class _Photometric(RandomTransform):
+class Photometric(RandomTransform):
     """Changes the pixels' values, and leaves them in their places."""
 
     _augments = True
 
-    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+    def _check_fields(self, fields: Fields) -> None:
         if masks := image_and_masks(self, fields, blends=False)[1]:
             raise AmbiguityError(
                 f"{type(self).__name__} would change the classes in the field {masks[0]!r}, which "
                 "looks like a mask. Give it a map of its own, whose input_col names only images."
             )
+
+    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
+        self._check_fields(fields)
         return super()._apply_together(fields, rng)
 
 
-class ColorJitter(_Photometric):
+class ColorJitter(Photometric):
     """Each argument is how far a factor may stray from 1 (hue: a shift from 0), or (least, most).
 
     The four changes are made in a random order.
@@ -66,7 +70,7 @@ class ColorJitter(_Photometric):
         return pixels
 
 
-class GaussianBlur(_Photometric):
+class GaussianBlur(Photometric):
     """Blurs with a deviation drawn from `sigma`. `kernel_size` is odd, or (width, height)."""
 
     def __init__(self, kernel_size: Size, sigma: Amount = (0.1, 2.0)) -> None:
@@ -94,7 +98,7 @@ class GaussianBlur(_Photometric):
         return blurred
 
 
-class RandomGrayscale(_Photometric):
+class RandomGrayscale(Photometric):
     """With probability `p`, gives all three channels the image's grey."""
 
     def __init__(self, p: float = 0.1) -> None:
@@ -103,16 +107,15 @@ class RandomGrayscale(_Photometric):
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
         pixels = _as_grey_or_rgb(image)
-        return each_frame(_grey, pixels) if rng.random() < self._p else pixels
+        return each_frame(grey, pixels) if rng.random() < self._p else pixels
 
 
-class RandomSolarize(_Photometric):
+class RandomSolarize(Photometric):
     """With probability `p`, inverts the values from `threshold` up: to 255, or for floats to 1."""
 
     def __init__(self, threshold: float, p: float = 0.5) -> None:
         self._threshold = images.number("RandomSolarize: threshold", threshold, 0, 255)
         self._p = images.number("RandomSolarize: p", p, 0, 1)
-        self._table = np.where(self._threshold <= _LEVELS, 255 - _LEVELS, _LEVELS).astype(np.uint8)
 
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
@@ -122,12 +125,15 @@ class RandomSolarize(_Photometric):
                 f"the threshold {self._threshold:g} is beyond floats from 0 to 1. Divide it by "
                 "255, or apply this before ToTensor."
             )
-        return each_frame(self._solarized, pixels) if rng.random() < self._p else pixels
+        return each_frame(solarized, pixels, self._threshold) if rng.random() < self._p else pixels
 
-    def _solarized(self, image: Image) -> Image:
-        if image.dtype == np.uint8:
-            return images.shaped_like(opencv().LUT(image, self._table), image)
-        return np.where(image >= self._threshold, 1 - image, image)
+
+def solarized(image: Image, threshold: float) -> Image:
+    if image.dtype != np.uint8:
+        return np.where(image >= threshold, 1 - image, image)
+    cv2 = opencv()
+    inverting = cv2.threshold(image, math.ceil(threshold) - 1, 255, cv2.THRESH_BINARY)[1]
+    return images.shaped_like(cv2.bitwise_xor(image, inverting, inverting), image)
 
 
 def _as_grey_or_rgb(image: Any) -> Image:
@@ -157,12 +163,17 @@ def _changed(image: Image, change: Callable[[Image, float], Image], amount: floa
     return result if result.dtype == np.uint8 else result.clip(0, 1)
 
 
-def _grey(image: Image) -> Image:
+def grey(image: Image) -> Image:
     if not _is_rgb(image):
         return image
     cv2 = opencv()
-    grey: Image = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    return grey
+    result: Image = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    return result
+
+
+def mean_grey(image: Image) -> Any:
+    means = opencv().mean(image)
+    return means[:3] @ _GREY_WEIGHTS if _is_rgb(image) else means[0]
 
 
 def _range(name: str, amount: Amount, none: float, low: float, high: float) -> tuple[float, float]:
@@ -191,8 +202,7 @@ def _brightness(image: Image, factor: float) -> Image:
 
 
 def _contrast(image: Image, factor: float) -> Image:
-    means = opencv().mean(image)
-    return _blended(image, factor, means[:3] @ _GREY_WEIGHTS if _is_rgb(image) else means[0])
+    return _blended(image, factor, mean_grey(image))
 
 
 def _saturation(image: Image, factor: float) -> Image:

@@ -6,27 +6,24 @@ from typing import Any
 import numpy as np
 
 from feedline import arguments
-from feedline.errors import AmbiguityError, ArgumentError
+from feedline.errors import ArgumentError
 from feedline.transforms import companions
-from feedline.transforms.base import Fields, RandomTransform
 from feedline.vision import images
+from feedline.vision.color import Photometric
 from feedline.vision.images import Image
-from feedline.vision.together import image_and_masks
 
 _TRIES = 10
 # The index of a box, and what to write there.
 Patch = tuple[tuple[slice, ...], Image]
 
 
-class RandomErasing(RandomTransform):
+class RandomErasing(Photometric):
     """With probability `p`, fills a box of a random share of the area and aspect ratio.
 
     `value` is one number, one for each channel, or "random": normal noise for floats, and any
     level for uint8. Channels may come first or last. The input is never changed, whatever
     `inplace` says, since it may be a data set's own array.
     """
-
-    _augments = True
 
     def __init__(
         self,
@@ -46,14 +43,6 @@ class RandomErasing(RandomTransform):
             self._levels = [images.number("RandomErasing: value", n, -np.inf) for n in levels]
         else:
             raise ArgumentError("RandomErasing: value is empty. Give a number for each channel.")
-
-    def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
-        if masks := image_and_masks(self, fields, blends=False)[1]:
-            raise AmbiguityError(
-                f"RandomErasing would change the classes in the field {masks[0]!r}, which looks "
-                "like a mask. Give it a map of its own, whose input_col names only images."
-            )
-        return super()._apply_together(fields, rng)
 
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
         # Unlike `as_image`, this takes what `ToTensor` gives for clips and for many channels.

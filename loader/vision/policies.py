@@ -1,6 +1,5 @@
 """RandAugment and TrivialAugmentWide: torchvision's fourteen operations, and how each draws."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +10,13 @@ import numpy as np
 from feedline import arguments
 from feedline.errors import ArgumentError
 from feedline.transforms.base import Fields, RandomTransform, globally_seeded
-from feedline.vision import images, together
+from feedline.vision import color, images, together
 from feedline.vision.images import Image, opencv
 
 Fill = float | tuple[float, ...] | list[float] | None
 # An operation's name and its magnitude, in torchvision's units.
 Step = tuple[str, float]
 
-_GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
 _FILTERS = {
     "nearest": "INTER_NEAREST",
     "nearest-exact": "INTER_NEAREST",
@@ -38,17 +36,14 @@ def _brightness(image: Image, change: float) -> Image:
 
 
 def _contrast(image: Image, change: float) -> Image:
-    means = opencv().mean(image)
-    grey = means[:3] @ _GREY_WEIGHTS if image.ndim == 3 else means[0]
-    return _scaled(image, 1 + change, -change * grey)
+    return _scaled(image, 1 + change, -change * color.mean_grey(image))
 
 
 def _color(image: Image, change: float) -> Image:
     if image.ndim == 2:
         return image
-    cv2 = opencv()
-    grey = cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    result: Image = cv2.addWeighted(image, 1 + change, grey, -change, 0, grey)
+    grey = color.grey(image)
+    result: Image = opencv().addWeighted(image, 1 + change, grey, -change, 0, grey)
     return result
 
 
@@ -65,13 +60,6 @@ def _sharpness(image: Image, change: float) -> Image:
 
 def _posterize(image: Image, bits: float) -> Image:
     return image & np.uint8(256 - (256 >> int(bits)))
-
-
-def _solarize(image: Image, threshold: float) -> Image:
-    cv2 = opencv()
-    inverting = cv2.threshold(image, math.ceil(255 * threshold) - 1, 255, cv2.THRESH_BINARY)[1]
-    result: Image = cv2.bitwise_xor(image, inverting, inverting)
-    return result
 
 
 def _each_channel(change: Callable[[Image], Image], image: Image, _: float) -> Image:
@@ -118,7 +106,7 @@ _CHANGES: dict[str, Callable[[Image, float], Image]] = {
     "Contrast": _contrast,
     "Sharpness": _sharpness,
     "Posterize": _posterize,
-    "Solarize": _solarize,
+    "Solarize": lambda image, share: color.solarized(image, 255 * share),
     "AutoContrast": partial(_each_channel, _stretched),
     "Equalize": partial(_each_channel, _equalized),
 }

@@ -1,7 +1,7 @@
 """Several views of one image, for self-supervised training."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,25 @@ class Views(Branching):
         self._are_builtin = [all(step.builtin for step in steps) for steps in self._branches]
 
     def _draw(self, image: Any, rng: np.random.Generator) -> ViewTuple:
-        return ViewTuple(self._run(steps, own, rng) for steps, own in self._with_inputs(image))
+        views = (self._run(steps, own, rng) for steps, own in self._with_inputs(image))
+        return _separate(views, image)
 
     def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:
         rng = rng or globally_seeded()
         views = [applied_together(steps, own, rng) for steps, own in self._with_inputs(fields)]
-        return list(map(ViewTuple, zip(*views, strict=True)))
+        return list(map(_separate, zip(*views, strict=True), fields.values()))
 
     def _with_inputs(self, value: Any) -> list[tuple[Steps, Any]]:
         """A user's function may work in place, which the other views must not see."""
         pairs = zip(self._branches, self._are_builtin, strict=True)
         return [(steps, value if builtin else copy.deepcopy(value)) for steps, builtin in pairs]
+
+
+def _separate(views: Iterable[Any], image: Any) -> ViewTuple:
+    """Views that no step changed are one array, which a later function may change in place."""
+    if not isinstance(image, np.ndarray):
+        return ViewTuple(views)
+    return ViewTuple(
+        view.copy() if isinstance(view, np.ndarray) and np.may_share_memory(view, image) else view
+        for view in views
+    )

@@ -98,3 +98,43 @@ def test_a_mixer_is_chosen_on_the_device():
 def test_wrong_arguments_are_refused(make):
     with pytest.raises(fl.ArgumentError):
         make()
+
+
+MASKED = {"image": IMAGE, "mask": IMAGE[..., 0].astype(int)}
+
+
+@pytest.mark.parametrize(
+    "never",
+    [
+        lambda step: RandomApply([step], 0),
+        lambda step: RandomChoice([[], [vision.RandomGrayscale(0), step]], [1, 0]),
+        lambda step: RandomApply([RandomApply([step])], 0),
+        lambda step: RandomApply([vision.Views([step])], 0),
+    ],
+)
+@pytest.mark.parametrize(
+    ("step", "sample", "options", "message"),
+    [
+        (MIRROR, MASKED, {}, "would leave the field 'mask'"),
+        (vision.Resize(4), (IMAGE, [[0, 0, 2, 2]]), {}, "would leave the field 1"),
+        (vision.GaussianBlur(3), (IMAGE, IMAGE), {}, "second view"),
+        (vision.RandomErasing(), MASKED, {"input_col": list(MASKED)}, "change the classes"),
+    ],
+)
+def test_a_refusal_does_not_wait_for_its_draw(never, step, sample, options, message):
+    with pytest.raises(fl.SampleError, match=message):
+        drawn(never(step), sample, 1, **options)
+
+
+def test_a_function_may_take_away_what_a_later_member_would_refuse():
+    (image,) = drawn(RandomApply([lambda sample: sample["image"], MIRROR], 1), MASKED, 1)
+    assert np.array_equal(image, IMAGE[:, ::-1])
+
+
+@pytest.mark.slow
+def test_a_torchvision_member_is_checked_by_the_fields_that_it_names():
+    flip = pytest.importorskip("torchvision.transforms.v2").RandomHorizontalFlip(1)
+    (sample,) = drawn(RandomApply([vision.Torchvision(flip, mask="mask")], 1), MASKED, 1)
+    assert np.array_equal(sample["mask"], MASKED["mask"][:, ::-1])
+    with pytest.raises(fl.SampleError, match="would leave the field 'mask'"):
+        drawn(RandomApply([vision.Torchvision(flip)], 0), MASKED, 1)

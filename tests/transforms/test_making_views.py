@@ -121,3 +121,21 @@ def test_views_are_normalized_on_the_device(form):
 def test_wrong_entries_are_refused(entries):
     with pytest.raises(fl.ArgumentError, match="Views"):
         vision.Views(entries)
+
+
+def test_a_bare_key_does_not_leave_a_mask_beside_views():
+    pipe = fl.source([{"image": IMAGE, "mask": MASK}]).map(TWINS, input_col="image")
+    with pytest.raises(fl.SampleError, match="would leave the field 'mask'"):
+        read(pipe.map(vision.RandomCrop(6), input_col="image"))
+
+
+@pytest.mark.parametrize("options", [{}, {"input_col": ["image", "mask"]}])
+def test_a_later_function_that_works_in_place_changes_each_view_once(options):
+    def halve(sample):
+        for view in sample["image"]:
+            view //= 2
+        return sample
+
+    pipe = fl.source([0]).map(lambda _: {"image": IMAGE.copy(), "mask": MASK})
+    (sample,) = read(pipe.map(TWINS, **options).map(halve))
+    assert np.array_equal(sample["image"], [IMAGE // 2] * 2)

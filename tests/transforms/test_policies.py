@@ -71,6 +71,20 @@ def test_a_move_is_torchvisions(v2, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["ShearX", "ShearY", "Rotate"])
+def test_a_bicubic_move_is_near_torchvisions_on_pillow_images(v2, name):
+    theirs = v2.RandAugment(interpolation=v2.InterpolationMode.BICUBIC)
+    for magnitude in MOVES[name]:
+        expected = theirs._apply_image_or_video_transform(
+            Image.fromarray(PICTURE), name, magnitude, theirs.interpolation, theirs._fill
+        )
+        policies = (vision.RandAugment(interpolation=each) for each in ("bicubic", "bilinear"))
+        moved = (policy._augmented(PICTURE, [(name, magnitude)]) for policy in policies)
+        cubic, linear = (np.abs(image.astype(int) - expected).mean() for image in moved)
+        assert cubic < min(2, linear)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_draws_are_distributed_as_torchvisions(v2, policy):
     import torch
