@@ -39,8 +39,9 @@ class Stored:
     """One version of the file, which is open only during a read."""
 
     def __init__(self, path: str) -> None:
-        self.identity = str(path), files.version(path)
+        # In this order, a file replaced in between fails its reads. It never gets the old index.
         self.path = files.pinned(path)
+        self.identity = str(path), files.version(path)
         self._held_at, self._held = 0, b""
 
     def __len__(self) -> int:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import DataError, UnreachableError
 from feedline.storage import files
+from feedline.storage.urls import NoRanges
 from feedline.video import decoder, decoding, demuxing
 from feedline.video.demuxing import MOST_PIXELS, pyav
 from feedline.video.file import File, Stored
@@ -55,7 +56,8 @@ class Reading:
         try:
             yield
         except DataError as error:
-            if isinstance(self.file, Stored) and not isinstance(error, UnreachableError):
+            # The storage's own errors name it already.
+            if isinstance(self.file, Stored) and not isinstance(error, UnreachableError | NoRanges):
                 raise DataError(f"{files.shown(self.file.path)}: {error}") from None
             raise
 

@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 from example_pipes import check_same_bytes
-from remote_stores import serving_folder
+from remote_stores import note_pauses, serving_folder
 from video_files import COUNT, KINDS, all_frames, encoded, file_of, remuxed, steady
 
 import feedline as fl
@@ -238,3 +238,68 @@ def test_any_workers_give_the_same(write):
     check_same_bytes(
         fl.source([(path, [n / 10, 0]) for n in range(8)]).map(video.Frames()).batch(2)
     )
+
+
+def test_a_file_replaced_while_it_is_looked_up_is_not_read_by_its_old_index(write, monkeypatch):
+    video.Frames()((path := write(file_of()), [0]))
+    version, new = files.version, file_of("variable rate")
+
+    def replaced_afterwards(path):
+        found = version(path)
+        os.utime(write(new), (1, 1))
+        return found
+
+    with monkeypatch.context() as patch, pytest.raises(fl.DataError, match="changed while"):
+        patch.setattr(files, "version", replaced_afterwards)
+        video.Clip(1, random=False)(path)
+    np.testing.assert_array_equal(video.Clip(COUNT)(path), all_frames(new))
+
+
+def test_misplaced_fields_are_not_quoted():
+    url = "https://127.0.0.1/a.mp4?signature=" + "secret" * 5
+    for sample in url, (url, [0], 3), ([0.0], url), ([0.0], [url]):
+        with pytest.raises((fl.ArgumentError, fl.DataError), match="timestamps") as raised:
+            video.Frames()(sample)
+        assert "secret" not in str(raised.value)
+
+
+def test_frames_come_from_hugging_faces_struct_only_if_it_has_the_bytes(write):
+    def frames_of(struct):
+        rows = fl.source([{"video": struct, "t": [0.4]}])
+        (row,) = rows.map(video.Frames(), input_col=["video", "t"], output_col="frames")
+        return row["frames"]
+
+    found = frames_of({"bytes": file_of(), "path": "other.mp4"})
+    np.testing.assert_array_equal(found, all_frames(file_of())[[10]])
+    with pytest.raises(fl.SampleError, match="holds only a path"):
+        frames_of({"bytes": None, "path": write(file_of())})
+
+
+@slow
+@pytest.mark.parametrize("kind", ["B-frames", "Matroska", "AVI"])
+def test_failed_requests_are_tried_again(kind, web, monkeypatch):
+    pauses, url = note_pauses(monkeypatch), web.write("a", file_of(kind))
+    web.before = lambda method, path: 503 if len(web.requests) % 2 else None
+    np.testing.assert_array_equal(video.Frames()((url, [1])), all_frames(file_of(kind))[[25]])
+    assert len(pauses) >= 2
+
+
+@slow
+@pytest.mark.parametrize("kind", ["B-frames", "Matroska", "AVI"])
+def test_the_disk_cache_serves_a_file_until_it_changes(kind, web, tmp_path):
+    url, clip = web.write("a", file_of(kind)), video.Clip(COUNT)
+    with fl.Loader(fl.source([url]).map(clip), workers=0, cache_dir=tmp_path / "cache") as loader:
+        for _ in range(2):
+            np.testing.assert_array_equal(list(loader), [all_frames(file_of(kind))])
+        assert sum(web.sent) == len(file_of(kind))
+        web.write("a", new := encoded(size=(48, 32)))
+        np.testing.assert_array_equal(list(loader), [all_frames(new)])
+
+
+@slow
+def test_a_server_without_ranges_is_named_once_and_without_its_signature(web):
+    url, web.has_ranges = web.write("a.mp4", file_of()), False
+    with pytest.raises(fl.DataError, match="Download it first") as raised:
+        video.Clip(1)(f"{url}?signature=secret")
+    assert str(raised.value).count(url) == 1
+    assert "secret" not in str(raised.value)
