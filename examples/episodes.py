@@ -63,7 +63,8 @@ def to_sample(window: dict[str, Any], starts: dict[tuple[int, str], Any]) -> dic
     }
     for camera in CAMERAS:
         path, start = starts[window["episode_index"][0], camera]
-        sample[camera] = path, start + window["timestamp"][:OBSERVED]
+        # The sum would be float32 too, which hours into a file is off by up to a millisecond.
+        sample[camera] = path, start + window["timestamp"][:OBSERVED].astype(np.float64)
     return sample
 
 
