@@ -25,7 +25,7 @@ from feedline.ops.held_rows import as_batches
 from feedline.ops.maps import Call
 from feedline.ops.slicing import size_or_endless
 from feedline.storage import overlap
-from feedline.transforms.base import is_decoder
+from feedline.transforms.base import decodes_files
 
 _DECODED_AT_ONCE = 16
 # The files of so many such groups are fetched at a time, which bounds the threads and the memory.
@@ -40,7 +40,7 @@ def samples_at_once(source: Node) -> int | None:
     The optimizer has no say in this, since the global generators are seeded for each such group.
     """
     maps = (node for node in Graph(source).nodes if isinstance(node, Call) and node.name == "map")
-    return _DECODED_AT_ONCE if any(is_decoder(node.function) for node in maps) else None
+    return _DECODED_AT_ONCE if any(decodes_files(node.function) for node in maps) else None
 
 
 Last = Literal["keep", "drop", "pad", "rollover"]

@@ -41,6 +41,9 @@ class BatchTransform(ABC):
 class Transform(BatchTransform):
     """Changes one example at a time. Subclasses define `apply`."""
 
+    # Whether it decodes files without being one of the handlers of `Pipe.decode`.
+    _decodes = False
+
     @abstractmethod
     def apply(self, example: Any) -> Any: ...
 
@@ -190,6 +193,10 @@ class RandomTransform(TensorTransform):
 def is_decoder(function: Any) -> bool:
     """Whether it is a transform that decodes files, such as `audio.Decode`."""
     return isinstance(function, TensorTransform) and bool(function._extensions)
+
+
+def decodes_files(function: Any) -> bool:
+    return is_decoder(function) or (isinstance(function, Transform) and function._decodes)
 
 
 def with_one_draw(fields: Fields, rng: np.random.Generator | None) -> Iterator[tuple[Any, Any]]:

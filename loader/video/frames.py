@@ -27,6 +27,8 @@ class Frames(Transform):
     file's usual time between frames.
     """
 
+    _decodes = True
+
     def __init__(self, *, tolerance: float | None = None) -> None:
         given: Any = tolerance
         if given is not None and not (isinstance(given, numbers.Real) and float(given) >= 0):

@@ -16,6 +16,7 @@ from feedline import video, vision
 from feedline.storage import files
 from feedline.video import decoder, index
 from feedline.video.file import Stored
+from feedline.video.reading import Reading
 
 slow = pytest.mark.slow
 INDEXED = "B-frames", "variable rate", "open groups", "fragments", "edit list", "HEVC", "Matroska"
@@ -303,3 +304,15 @@ def test_a_server_without_ranges_is_named_once_and_without_its_signature(web):
         video.Clip(1)(f"{url}?signature=secret")
     assert str(raised.value).count(url) == 1
     assert "secret" not in str(raised.value)
+
+
+@slow
+def test_frames_are_decoded_once_and_a_few_samples_at_a_time(write, monkeypatch):
+    pixels, events = Reading.pixels, []
+    monkeypatch.setattr(Reading, "pixels", lambda self: events.append("decode") or pixels(self))
+    pipe = fl.source([(write(file_of()), [0])] * 40).map(video.Frames())
+    list(fl.Loader(pipe.batch(40).collate(), workers=0))
+    assert len(events) == 40
+    events.clear()
+    list(fl.Loader(pipe.map(lambda _: events.append("crop") or 0).batch(40), workers=0))
+    assert events.index("crop") <= 16
