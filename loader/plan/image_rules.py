@@ -13,7 +13,6 @@ import numpy as np
 from feedline.batchify.deferred_array import DeferredArray, finished
 from feedline.errors import DataError
 from feedline.graph.contexts import TaskContext
-from feedline.graph.node import Node
 from feedline.graph.rows import Rows
 from feedline.ops.transforming import TransformCall
 from feedline.transforms import Normalize
@@ -49,8 +48,7 @@ def _decode_within_crop(optimizer: "Optimizer") -> "Places":
         crop = optimizer.next_transform(node)
         is_plain = node.function._mode == "RGB" and not node.function._min_size
         if is_plain and crop in crops and crop.takes_result_of(node):
-            _use(optimizer, node, _undecoded)
-            optimizer.shortcuts.apply[crop] = partial(_decode_and_crop, node, crop)
+            decode_late(optimizer, node, _undecoded, crop, _cropped_jpeg)
             yield [node, crop]
 
 
@@ -68,16 +66,29 @@ def _undecoded(decode: Decode, data: Any) -> Image | DeferredArray:
     return DeferredArray(data, compute, areas.shape, _UINT8)
 
 
-def _decode_and_crop(decode: Node, crop: TransformCall, context: TaskContext, rows: Rows) -> Rows:
-    rows = crop.apply_changing(partial(_cropped_jpeg, crop.function), context, rows)
-    for row, failure in rows.failures().items():
-        if failure.stage == crop.label and isinstance(failure.cause, DataError):  # never a crop's
-            rows.values[row] = replace(failure, stage=decode.label)
-    return rows
+def decode_late(
+    optimizer: "Optimizer",
+    decode: TransformCall,
+    put_off: Callable[..., Any],
+    crop: TransformCall,
+    cropped: Callable[..., Any],
+) -> None:
+    """Has the crop's node decode, while bad files are still reported as the decoder's."""
+
+    def decode_and_crop(context: TaskContext, rows: Rows) -> Rows:
+        rows = crop.apply_changing(partial(cropped, crop.function), context, rows)
+        for row, failure in rows.failures().items():
+            # No crop raises a `DataError`.
+            if failure.stage == crop.label and isinstance(failure.cause, DataError):
+                rows.values[row] = replace(failure, stage=decode.label)
+        return rows
+
+    _use(optimizer, decode, put_off)
+    optimizer.shortcuts.apply[crop] = decode_and_crop
 
 
 def _cropped_jpeg(crop: Any, image: Any, *rng: Rng) -> Any:
-    if type(image) is not DeferredArray or _pads(crop, *image.shape[:2]):
+    if type(image) is not DeferredArray or pads(crop, *image.shape[:2]):
         return crop._draw(finished(image), *rng) if rng else crop(finished(image))
     box = crop._box(*image.shape[:2], *rng)
     image.compute = partial(image.compute, box=box)  # type: ignore[call-arg]
@@ -85,7 +96,7 @@ def _cropped_jpeg(crop: Any, image: Any, *rng: Rng) -> Any:
     return crop._resized(part) if isinstance(crop, RandomResizedCrop) else part.copy()
 
 
-def _pads(crop: CenterCrop | RandomCrop | RandomResizedCrop, rows: int, columns: int) -> bool:
+def pads(crop: CenterCrop | RandomCrop | RandomResizedCrop, rows: int, columns: int) -> bool:
     """Whether the crop may reach beyond an image of this size."""
     if isinstance(crop, RandomResizedCrop):
         return False

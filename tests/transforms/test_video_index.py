@@ -213,6 +213,7 @@ def test_a_decoder_that_met_parameter_sets_is_not_used_again():
         vision.RandomCrop((11, 20)),
         vision.RandomCrop(40, pad_if_needed=True),
         vision.RandomCrop(40),
+        vision.RandomCrop(30, padding=3),
         vision.RandomResizedCrop(12),
     ],
     ids=repr,
