@@ -50,9 +50,11 @@ def check_agreement(workload: Workload, setup: Setup) -> None:
 
 
 def _check_pixels(workload: Workload, setup: Setup, tolerance: float) -> None:
-    batches = {c: in_fresh_process(_first_batch, c, setup) for c in workload.contenders}
+    reference = workload.reference or workload.peers[0]
+    checked = dict.fromkeys((*workload.contenders, reference))
+    batches = {c: in_fresh_process(_first_batch, c, setup) for c in checked}
     for contender, batch in batches.items():
-        for ours, theirs in zip(batches[workload.peers[0]], batch, strict=True):
+        for ours, theirs in zip(batches[reference], batch, strict=True):
             who = f"{workload.name}: {contender.name}"
             if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
                 raise Disagreement(f"{who} gives {theirs.dtype} in the shape {theirs.shape}.")

@@ -62,6 +62,8 @@ class Workload:
     # Fills `Setup.format_folder` before the timing, for peers that read files of their own.
     write_files: Callable[[Setup], None] | None = None
     columns: tuple[str, ...] = ("CPU µs/sample", "Trainer µs/batch", "PSS MB", "First ms")
+    # The first peer, which still judges the pixels once `with_only` has left it out of the timing.
+    reference: Contender | None = None
 
     @property
     def contenders(self) -> tuple[Contender, ...]:
@@ -70,4 +72,5 @@ class Workload:
     def with_only(self, words: Sequence[str]) -> "Workload":
         """Keeps the peers whose names have one of `words`, or all if there are no words."""
         peers = (p for p in self.peers if any(word.lower() in p.name.lower() for word in words))
-        return replace(self, peers=tuple(peers)) if words else self
+        first = next(iter(self.peers), None)
+        return replace(self, peers=tuple(peers), reference=first) if words else self
