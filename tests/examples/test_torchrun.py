@@ -108,7 +108,6 @@ def test_two_hosts_share_a_job_through_a_service(hosts, key, tmp_path):
     serve = *FEEDLINE, "serve", "--workers", "1", "--bind", address, "--key", key
     with running("ip", "netns", "exec", hosts[0], *serve) as service:
         assert service.stdout.readline().startswith("Serving")
-        rows, services = train(
-            tmp_path, launchers, "share", 99, workers=None, address=address, key=key
-        )
+        options = {"workers": None, "address": address, "key": key, "share": True}
+        rows, services = train(tmp_path, launchers, "share", 99, **options)
     assert (rows, len(services)) == (unbroken("each", 1), 1)
