@@ -46,8 +46,8 @@ def save(
     settings = Settings(on_error=on_error, max_errors=checked_limit(max_errors))
     plan = plan_of(node := rewritten(node), settings)
     arrow()
-    is_known = ranks.running_distributed() or ranks.running_jax()
-    rank = ranks.find_ranks(None, None) if is_known else None
+    has_process_group = ranks.running_distributed() or ranks.running_jax()
+    rank = ranks.find_ranks(None, None) if has_process_group else None
     fingerprint, own_input = lasting.fingerprint(Graph(node), folder, folders.is_of_a_save, rank)
     has_other_ranks = ranks.find_ranks(0, None)[1] > 1
     if own_input:
