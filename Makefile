@@ -13,7 +13,7 @@ PYTEST := $(VENV)/bin/pytest --numprocesses 3 --dist worksteal
 # Tests and benchmarks start hundreds of interpreters, each of which would compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench bench-gpu bench-scale soak always
+.PHONY: demo test test-all lint bench bench-gpu bench-scale bench-sweep soak always
 # Two runs of pip must not write to one environment or link tree at once.
 .NOTPARALLEL:
 
@@ -39,6 +39,9 @@ bench-gpu: $(BENCH_VENV)/.peers $(BENCH_VENV)/.linked
 
 bench-scale: $(DEMO_VENV)/.linked
 	$(DEMO_VENV)/bin/python -m benchmarks.scale
+
+bench-sweep: $(VENV)/.requirements $(VENV)/.linked
+	$(VENV)/bin/python -m benchmarks.sweep $(ARGS)
 
 soak: $(DEMO_VENV)/.linked $(VENV)/.linked
 	$(DEMO_VENV)/bin/python tests/support/soak.py $(ARGS)

@@ -1,10 +1,13 @@
 """Running a contender where no earlier one has left threads, caches or a warm allocator."""
 
+import contextlib
 import multiprocessing
 import os
-from collections.abc import Callable
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,3 +27,17 @@ def in_bare_process(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
     """The same, in a process that hasn't imported torch."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         return executor.submit(function, *args, **kwargs).result()
+
+
+@contextlib.contextmanager
+def feedline_command(*arguments: Any, is_remote: bool = False) -> Iterator[Any]:
+    """Runs the command `feedline` while the context is open, and gives its output."""
+    command = sys.executable, "-m", "feedline.cli", *map(str, arguments)
+    # As on another machine, where the trainer's shared memory is out of reach.
+    environment = os.environ | {"FEEDLINE_SHARED_MEMORY": "0" if is_remote else "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+        try:
+            yield process.stdout
+        finally:
+            process.terminate()

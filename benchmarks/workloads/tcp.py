@@ -2,19 +2,16 @@
 
 import contextlib
 import multiprocessing
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import zmq
 
 import feedline as fl
+from benchmarks.isolation import feedline_command
 from benchmarks.photo_recipe import cropped_photos
 from benchmarks.user_datasets import LargeImages
 from benchmarks.workload import WORKERS, Batch, Contender, OpenLoader, Setup, Workload
@@ -26,27 +23,14 @@ _BATCHES_AHEAD = 2
 
 
 @contextlib.contextmanager
-def _command(*arguments: Any, is_remote: bool = False) -> Iterator[Any]:
-    command = sys.executable, "-m", "feedline.cli", *map(str, arguments)
-    # As on another machine, where the trainer's shared memory is out of reach.
-    environment = os.environ | {"FEEDLINE_SHARED_MEMORY": "0" if is_remote else "1"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
-        try:
-            yield process.stdout
-        finally:
-            process.terminate()
-
-
-@contextlib.contextmanager
 def open_over_tcp(make_pipe: Callable[[Setup], fl.Pipe], setup: Setup) -> Iterator[fl.Loader]:
     with tempfile.TemporaryDirectory() as folder:
         addresses.write_key(key := Path(folder, "key"))
         binds = "--bind", f"ipc://{folder}/socket", "--bind", "tcp://127.0.0.1:0"
-        with _command("serve", *binds, "--key", key, "--workers", 0) as output:
+        with feedline_command("serve", *binds, "--key", key, "--workers", 0) as output:
             local, tcp = (output.readline().split()[-1] for _ in range(2))
             with (
-                _command(
+                feedline_command(
                     "worker", "--connect", tcp, "--key", key, "--processes", WORKERS, is_remote=True
                 ),
                 fl.Loader(make_pipe(setup).batch(BATCH_SIZE).collate(), address=local) as loader,
