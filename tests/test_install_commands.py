@@ -34,5 +34,5 @@ def test_a_feedline_that_pip_did_not_install_names_the_clone(monkeypatch):
 
 
 def test_no_page_installs_feedline_by_name():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         assert not re.search(r"feedline\[|pip install\W+feedline", page.read_text()), page

@@ -193,7 +193,7 @@ def snapshot_size(snapshot: Snapshot | None) -> int:
     return 1
 
 
-# A save point as the text that a state holds. `docs/state-format.md` specifies it.
+# A save point as the text that a state holds. `docs/reference/state-format.md` specifies it.
 # It is flat, so that no depth of pipe is too much for a JSON library, and it keeps addresses in
 # binary columns, so that a shuffle buffer of 100,000 is quick to write.
 

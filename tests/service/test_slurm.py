@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from real_processes import FEEDLINE, descendants, running, wait_for_exit
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "service.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "reference" / "service.md"
 COMMANDS = {
     "srun": 'test "$1" = --het-group=1 && shift && exec "$@" --processes 1',
     "hostname": "echo 127.0.0.1",
