@@ -1,1 +1,1 @@
-"""The folder that `pipe.save` writes: Arrow files and a manifest. See docs/reference/saved-format.md."""
+"""The folder that `pipe.save` writes, as docs/reference/saved-format.md specifies it."""
