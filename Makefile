@@ -13,7 +13,7 @@ PYTEST := $(VENV)/bin/pytest --numprocesses 3 --dist worksteal
 # Tests and benchmarks start hundreds of interpreters, each of which would compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench bench-gpu bench-scale bench-sweep soak always
+.PHONY: demo test test-all lint bench bench-table bench-gpu bench-scale bench-sweep soak always
 # Two runs of pip must not write to one environment or link tree at once.
 .NOTPARALLEL:
 
@@ -33,6 +33,9 @@ lint: $(VENV)/.requirements $(VENV)/.linked
 
 bench: $(BENCH_VENV)/.peers $(BENCH_VENV)/.linked
 	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+bench-table: $(BENCH_VENV)/.peers $(BENCH_VENV)/.linked
+	$(BENCH_VENV)/bin/python -m benchmarks.standings $(ARGS)
 
 bench-gpu: $(BENCH_VENV)/.peers $(BENCH_VENV)/.linked
 	$(BENCH_VENV)/bin/python -m benchmarks.gpu $(ARGS)

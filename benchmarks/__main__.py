@@ -8,7 +8,6 @@ import click
 
 from benchmarks import command_line, mnist, photos
 from benchmarks.agreement import Disagreement
-from benchmarks.chart import draw_chart
 from benchmarks.formats.suite import NAMES as FORMATS
 from benchmarks.formats.suite import run_formats
 from benchmarks.language.late_resume import LATE_RESUME
@@ -49,7 +48,6 @@ BENCHMARKS = RANKS | {each.name: each for each in _TEXT + _LANGUAGE + _SLOW_STOR
 @command_line.seconds
 @command_line.only
 @command_line.scale
-@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw an SVG here.")
 def main(
     names: tuple[str, ...],
     data: Path | None,
@@ -58,7 +56,6 @@ def main(
     seconds: float,
     only: tuple[str, ...],
     scale: float,
-    chart: Path | None,
 ) -> None:
     """Time Feedline and its peers on the named workloads, or on all of them."""
     console = command_line.plain_console()
@@ -83,8 +80,6 @@ def main(
             console.print(results_table(workload, results[name]))
         if results:
             console.print(LEGEND, end="\n\n")
-            if chart:
-                draw_chart(results, chart)
         if of_formats := [name for name in names if name in FORMATS]:
             run_formats(of_formats, console, photo_folder, rounds, seconds, only)
         if chosen := [BENCHMARKS[name] for name in names if name in BENCHMARKS]:

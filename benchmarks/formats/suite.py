@@ -14,7 +14,7 @@ from benchmarks.formats.remote import REMOTE
 from benchmarks.formats.workloads import FORMATS
 from benchmarks.ranks import benchmark
 from benchmarks.ranks.report import figures_table
-from benchmarks.report import LEGEND, results_table
+from benchmarks.report import LEGEND, Results, results_table
 from benchmarks.runner import run_workload
 from benchmarks.workload import Setup
 from feedline.protocol.errors import FeedlineError
@@ -31,6 +31,21 @@ _LIBRARIES = (
 )
 
 
+def run_format(
+    name: str,
+    only: Sequence[str],
+    photo_folder: Path,
+    rounds: int,
+    seconds: float,
+    show_progress: Callable[[str], None],
+) -> Results:
+    write, workload = FORMATS[name]
+    with tempfile.TemporaryDirectory(prefix="feedline-formats-") as folder:
+        write(Path(folder), photo_folder)
+        setup = Setup(None, photo_folder, format_folder=Path(folder))
+        return run_workload(workload.with_only(only), setup, rounds, seconds, show_progress)
+
+
 def run_formats(
     names: Iterable[str],
     console: Console,
@@ -39,27 +54,19 @@ def run_formats(
     seconds: float,
     only: Sequence[str],
 ) -> None:
-    def table(name: str, folder: Path, show_progress: Callable[[str], None]) -> Table:
-        if name == REMOTE.name:
-            figures = REMOTE.measure(
-                benchmark.Setup(folder, photo_folder, rounds, 1, show_progress)
-            )
-            return figures_table(REMOTE, figures)
-        write, workload = FORMATS[name]
-        workload = workload.with_only(only)
-        write(folder, photo_folder)
-        setup = Setup(None, photo_folder, format_folder=folder)
-        results = run_workload(workload, setup, rounds, seconds, show_progress)
-        return results_table(workload, results)
+    def table(name: str, show_progress: Callable[[str], None]) -> Table:
+        if name != REMOTE.name:
+            results = run_format(name, only, photo_folder, rounds, seconds, show_progress)
+            return results_table(FORMATS[name].workload, results)
+        with tempfile.TemporaryDirectory(prefix="feedline-formats-") as folder:
+            setup = benchmark.Setup(Path(folder), photo_folder, rounds, 1, show_progress)
+            return figures_table(REMOTE, REMOTE.measure(setup))
 
     console.print(", ".join(f"{name} {version(name)}" for name in _LIBRARIES), end="\n\n")
     for name in names:
-        with (
-            tempfile.TemporaryDirectory(prefix="feedline-formats-") as folder,
-            console.status(name, refresh_per_second=1) as status,
-        ):
+        with console.status(name, refresh_per_second=1) as status:
             try:
-                result = table(name, Path(folder), status.update)
+                result = table(name, status.update)
             except (Disagreement, FeedlineError) as error:
                 raise click.ClickException(str(error)) from error
         console.print(result)

@@ -12,7 +12,7 @@ from benchmarks.isolation import in_fresh_process
 from benchmarks.language import text_loaders
 from benchmarks.language.packed_rows import RowCheck
 from benchmarks.language.real_text import RealText, real_text
-from benchmarks.ranks.benchmark import Benchmark, Figure, Setup, ratios
+from benchmarks.ranks.benchmark import Benchmark, Figure, Setup, ratios, token_rate
 from benchmarks.ranks.corpus import is_long_enough
 from benchmarks.timing import cpu_seconds, family
 from benchmarks.workload import WORKERS
@@ -90,7 +90,8 @@ def _measure(setup: Setup) -> list[Figure]:
         Figure("  thousand documents", [len(documents) / 1e3]),
     ]
     for name, own in results.items():
-        figures.append(Figure(f"{name}, million tokens a second", rates[name]))
+        loader = None if name in (_BARE, _PLAIN) else name
+        figures.append(token_rate(name, rates[name], loader))
         if name != _FEEDLINE:
             ratio = ratios(rates[_FEEDLINE], rates[name])
             target = None if name == _BARE else _LOADERS[name][1]

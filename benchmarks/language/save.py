@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.isolation import in_fresh_process
 from benchmarks.language import gpt2, text_loaders
 from benchmarks.language.real_text import RealText, real_text
-from benchmarks.ranks.benchmark import Benchmark, Figure, Setup, ratios
+from benchmarks.ranks.benchmark import Benchmark, Figure, Setup, ratios, token_rate
 from benchmarks.ranks.runs import require_same
 from benchmarks.workload import WORKERS
 
@@ -82,7 +82,8 @@ def _measure(setup: Setup) -> list[Figure]:
     runs = {name: partial(_run, write, corpus, setup.folder) for name, write in writers.items()}
     results, figures = setup.in_turns(runs), []
     for name, seconds, target in zip(runs, results, (None, 0.8, 2), strict=True):
-        figures.append(Figure(f"{name}, million tokens a second", [millions / s for s in seconds]))
+        writer = None if writers[name] is _bare else name
+        figures.append(token_rate(name, [millions / s for s in seconds], writer))
         figures.append(Figure("  seconds", seconds))
         if target:
             ratio = ratios(seconds, results[0])

@@ -9,7 +9,7 @@ from benchmarks.kept_files import write_once
 from benchmarks.language import saved_loaders, text_loaders
 from benchmarks.language.packed_rows import RowCheck
 from benchmarks.language.real_text import RealText, real_text
-from benchmarks.ranks.benchmark import Benchmark, Figure, Setup, ratios
+from benchmarks.ranks.benchmark import Benchmark, Figure, Setup, ratios, token_rate
 from benchmarks.timing import cpu_seconds, family
 from benchmarks.workload import WORKERS
 
@@ -56,7 +56,7 @@ def _measure(setup: Setup) -> list[Figure]:
     figures, rates = [], {}
     for name, rounds in zip(runs, setup.in_turns(runs), strict=True):
         rates[name], cpu = zip(*rounds, strict=True)
-        figures.append(Figure(f"{name}, million tokens a second", rates[name]))
+        figures.append(token_rate(name, rates[name], name))
         if name != _FEEDLINE:
             ratio, target = (
                 ratios(rates[_FEEDLINE], rates[name]),

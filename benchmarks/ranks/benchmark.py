@@ -38,6 +38,9 @@ class Figure(NamedTuple):
     rounds: Sequence[float]
     at_most: float | None = None
     at_least: float | None = None
+    # For the table of all workloads: the loader whose speed this is, in so many things a second.
+    speed_of: str | None = None
+    unit: float = 1
 
 
 class Benchmark(NamedTuple):
@@ -48,3 +51,7 @@ class Benchmark(NamedTuple):
 
 def ratios(values: Sequence[float], baselines: Sequence[float]) -> list[float]:
     return [value / baseline for value, baseline in zip(values, baselines, strict=True)]
+
+
+def token_rate(name: str, millions: Sequence[float], speed_of: str | None) -> Figure:
+    return Figure(f"{name}, million tokens a second", millions, speed_of=speed_of, unit=1e6)

@@ -29,8 +29,9 @@ def _check(name: str, contenders: list[Contender], setup: Setup) -> None:
 
 
 def _figures(contender: Contender, rounds: list[Measurement]) -> tuple[Figure, Figure]:
+    speeds = [each.samples_a_second for each in rounds]
     return (
-        Figure(f"Samples/s, {contender.name}", [each.samples_a_second for each in rounds]),
+        Figure(f"Samples/s, {contender.name}", speeds, speed_of=contender.name),
         Figure("  its CPU µs a sample", [each.cpu_a_sample * 1e6 for each in rounds]),
     )
 
@@ -46,6 +47,7 @@ def _measure_mount(setup: Setup) -> list[Figure]:
     results = setup.in_turns({c.name: partial(_timed, c, setup) for c in contenders})
     ours, spdl, local = map(_figures, contenders, results)
     share = ratios(ours[0].rounds, local[0].rounds)
+    local = local[0]._replace(speed_of=None), local[1]  # a yardstick, and no peer
     return [*ours, *spdl, *local, Figure("Feedline, mount over local", share, at_least=0.9)]
 
 
