@@ -10,12 +10,15 @@ from feedline.cli import main
 
 LIGHT_MODULES = [
     "feedline",
+    "feedline.audio",
     "feedline.batchify",
     "feedline.datasets",
     "feedline.decoding",
     "feedline.iterators",
     "feedline.registry",
+    "feedline.text",
     "feedline.transforms",
+    "feedline.video",
     "feedline.vision",
 ]
 # Each imports a framework, which takes seconds.
@@ -24,6 +27,7 @@ HEAVY_MODULES = [
     "feedline.ray",
     "feedline.torch",
     "feedline.transformers",
+    "feedline.trl",
 ]
 PROTOCOLS = {"__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__", "__next__"}
 # The engine calls these. They have no underscore, but no page of the manual names them.

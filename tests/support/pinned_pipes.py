@@ -9,8 +9,10 @@ give a few hundred.
 import contextlib
 import random
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 import feedline as fl
 from feedline import batchify, datasets, iterators, transforms, vision
@@ -521,6 +523,88 @@ WRITTEN = {
     "hub stream, shuffled": lambda: fl.source(hub_stream().shuffle(0, buffer_size=9)).batch(4),
 }
 
+
+def training_part(pipe, key=None):
+    return pipe.random_split([0.8, 0.2], 3, key)[0]
+
+
+SPLITS = {
+    "indexed": lambda: training_part(ordered(120)).shuffle().batch(8),
+    "held out": lambda: ordered(300).random_split([0.8, 0.2])[1].batch(8),
+    "streamed": lambda: training_part(ordered().filter(is_kept)).shuffle(9).batch(8),
+    "by number": lambda: training_part(ordered(), lambda n: n // 3).shuffle(9).batch(8),
+    "by text": lambda: training_part(ordered(), str).batch(8),
+}
+
+
+def ragged(count=150):
+    rows = list(map(document, range(count)))
+    return fl.source(fl.Ragged(np.concatenate(rows), np.cumsum([0, *map(len, rows)])))
+
+
+def long_rows():
+    return ragged().filter(lambda rows: rows.lengths > 2, batched=True)
+
+
+def negated():
+    return streamed().map(np.negative, batched=True)
+
+
+def arrow_table():
+    return fl.source(pa.table({"n": range(150), "ids": list(map(some, range(150)))}))
+
+
+def jagged(rows):
+    batch = batchify.Jagged()(rows)
+    return batch.values, batch.offsets
+
+
+def stored_folder():
+    saved = datasets.Arrow(Path(__file__).parents[1] / "stored/saved-1")
+    return saved.map(lambda row: row["ids"])
+
+
+async def awaited(n):
+    return -n
+
+
+COLUMNS = {
+    "Ragged": lambda: ragged().shuffle().batch(8).collate(jagged),
+    "table": lambda: arrow_table().shuffle().batch(8),
+    "map": lambda: negated().shuffle(9).batch(8),
+    "filter": lambda: numbers(211).filter(is_kept, batched=True).shuffle(9).batch(8),
+    "filter, pack": lambda: long_rows().shuffle(9).pack(7).batch(4),
+    "saved": lambda: stored_folder().shuffle().repeat(15).pack(5, eos=0).batch(4),
+}
+WINDOWS = {
+    "indexed": lambda: ordered(99).window(3).shuffle().batch(8),
+    "within": lambda: ordered(99).window(4, 2, within=lambda n: n // 7, pad=True).batch(4),
+    "streamed": lambda: ordered().filter(is_kept).window(3, 2).shuffle(9).batch(8),
+}
+CONCURRENT = {
+    "threads": lambda: numbers().random_map(drawn, concurrency=4).batch(8),
+    "coroutine": lambda: streamed().map(awaited).shuffle(9).batch(8),
+}
+DEALT = {
+    "pack_samples": lambda: streamed(400).pack_samples(remainder, 12, buffer_size=30).batch(4),
+    "balance": lambda: numbers().batch(8, balance=remainder),
+    "balance, streamed": lambda: streamed().shuffle(9).batch(8, balance=remainder),
+}
+
+
+def augmented(transform):
+    return pictures().shuffle().map(transform).batch(8).collate()
+
+
+# Only transforms that move or replace pixels, since rounding is no promise.
+AUGMENTED = {
+    "views": lambda: augmented(vision.Views([vision.RandomCrop(3), vision.RandomCrop(2)])),
+    "by chance": lambda: augmented(transforms.RandomApply(vision.RandomVerticalFlip(), 0.7)),
+    "choice": lambda: augmented(
+        transforms.RandomChoice([vision.RandomSolarize(128), vision.RandomErasing(0.9)])
+    ),
+}
+
 FRAMES = {
     "traced": lambda: traced().batch(8).collate({"k": lambda k: k.to_numpy("float32")}),
     "rows": lambda: table().dataframes_as_tuples().shuffle(9).batch(8),
@@ -612,6 +696,8 @@ FILE_SOURCES = {
     "HuggingFace": lambda folder: datasets.HuggingFace(hub_stream()),
 }
 BLOCK_USES = {
+    "buffer by bytes": lambda source: source.shuffle().batch(12),
+    "random_split": lambda source: training_part(source).shuffle(20).batch(12),
     "open_blocks": lambda source: source.shuffle(20, open_blocks=2).batch(12),
     "map, shuffle": lambda source: source.map(str).shuffle(20).batch(12),
     "sharding_filter": lambda source: (
@@ -701,6 +787,16 @@ LOADERS = {
     **{f"shards/{name}": of_pipe(build) for name, build in SHARDS.items()},
     **{f"lists/{name}": of_pipe(build) for name, build in LISTS.items()},
     **{f"written/{name}": of_pipe(build) for name, build in WRITTEN.items()},
+    **{f"splits/{name}": of_pipe(build) for name, build in SPLITS.items()},
+    **{f"columns/{name}": of_pipe(build) for name, build in COLUMNS.items()},
+    **{f"windows/{name}": of_pipe(build) for name, build in WINDOWS.items()},
+    **{f"concurrent/{name}": of_pipe(build) for name, build in CONCURRENT.items()},
+    **{f"dealt/{name}": of_pipe(build) for name, build in DEALT.items()},
+    **{f"augmented/{name}": of_pipe(build) for name, build in AUGMENTED.items()},
+    "read_files": of_files(
+        lambda folder: datasets.Files(glob(folder, "images/*/*.png")),
+        lambda files: files.shuffle().map(lambda file: file[1]).batch(8),
+    ),
     **{f"blocks/{how}": of_files(FILE_SOURCES["Parquet"], use) for how, use in BLOCK_USES.items()},
     **{
         f"files/{name}, small batches": of_files(source, lambda rows: rows.shuffle(5).batch(2))
@@ -744,6 +840,14 @@ CHANGED = {
     "streamed/filter": (of_pipe(lambda: streamed().shuffle(9).batch(8)), {"strict": False}),
     "streamed/shuffle": (of_pipe(lambda: streamed().shuffle(12).random_map(drawn).batch(5)), {}),
     "nested/shuffle of pack": (of_pipe(lambda: MADE["pack"]().shuffle(9).batch(3)), {}),
+    "columns/filter, pack": (
+        of_pipe(lambda: long_rows().shuffle(9).pack(5).batch(4)),
+        {"remix": True},
+    ),
+    "columns/map": (
+        of_pipe(lambda: negated().filter(lambda n: n % 3 > 0).shuffle(9).batch(8)),
+        {"remix": True},
+    ),
     "mixes/never": (of_pipe(lambda: named(THREE).batch(8).take(20)), {"remix": True}),
     "mixes/by size": (of_pipe(lambda: pretraining(THREE)), {"remix": True}),
     "mixes/by size, shards": (of_pipe(lambda: pretraining(THREE, 6)), {"remix": True}),
