@@ -20,8 +20,8 @@ def training_pipe(folder: Path) -> fl.Pipe:
     return (
         fl.source(paths)
         .shuffle()
-        .map(lambda path: (path.read_bytes(), classes.index(path.parent.name)))
-        .map(video.Clip(8, stride=2))
+        .map(lambda path: (path, classes.index(path.parent.name)))
+        .map(video.Clip(8, stride=2))  # given a path, it reads only what the clip needs
         .map(vision.RandomResizedCrop(112, scale=(0.5, 1.0)))  # one crop for all 8 frames
         .map(vision.RandomHorizontalFlip())
         .map(vision.ToTensor())
