@@ -116,9 +116,11 @@ def _keeping_integers(promoted: np.dtype[Any], arrays: Sequence[Array]) -> np.dt
 def is_special(value: Any) -> bool:
     """Whether its batch must be of its type. Torch stacks a Parameter or a tv_tensor as plain."""
     kind = type(value)
+    if kind is np.ndarray:
+        return False
     if isinstance(value, np.ndarray):
         is_foreign = kind.__module__.partition(".")[0] not in _PLAIN_LIBRARIES
-        return kind is not np.ndarray and (is_foreign or isinstance(value, np.ma.MaskedArray))
+        return is_foreign or isinstance(value, np.ma.MaskedArray)
     torch = loaded_torch()
     is_subclass = is_tensor(value) and kind is not torch.Tensor
     return is_subclass and type(torch.stack([value])) is not torch.Tensor

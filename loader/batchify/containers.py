@@ -80,7 +80,8 @@ def by_leaf(samples: list[Any], column_of: Callable[[list[Any]], Any], depth: in
         return None
     if kind not in (tuple, dict):
         return column_of(samples)
-    if not first or not depth or len(set(map(len if kind is tuple else tuple, samples))) > 1:
+    form = len if kind is tuple else list
+    if not first or not depth or countOf(map(form, samples), form(first)) < len(samples):
         return None
     fields = {}
     for key in first if kind is dict else range(len(first)):
@@ -92,6 +93,8 @@ def by_leaf(samples: list[Any], column_of: Callable[[list[Any]], Any], depth: in
 
 def subfield(field: str, container: Any, key: Any) -> str:
     """How a user would write the container's field `key`."""
+    if type(container) is dict:
+        return f"{field}[{key!r}]"
     if isinstance(container, tuple) and hasattr(container, "_fields"):
         return f"{field}.{container._fields[key]}"
     is_dataclass = kind_of(container.__class__) is Kind.DATACLASS

@@ -68,7 +68,9 @@ class Append(FieldBatchify):
         batch = []
         for row, array in enumerate(as_arrays(list(map(arrays.plain, values)), field)):
             shape = self._expanded(array.shape, field, row) if self.expand else array.shape
-            if arrays.is_special(values[row]):
+            if array is values[row] and array.nbytes < slots.SMALL_BYTES:
+                batch.append(array.reshape(shape).copy())
+            elif arrays.is_special(values[row]):
                 view = values[row].reshape(shape)
                 batch.append(view.clone() if is_tensor(view) else view.copy())
             elif must_stay_tensors([values[row]]):

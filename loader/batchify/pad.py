@@ -28,6 +28,8 @@ from feedline.protocol import slots
 
 # Up to this length, one assignment through a mask is faster than one for each row.
 _SHORT_ROW = 256
+# Up to so many bytes a sample, one fill of everything is cheaper than a second assignment a row.
+_SMALL_SAMPLE = 8 << 10
 # Row n begins with n times True. Looking masks up is quicker than computing them.
 _MASKS = np.tri(_SHORT_ROW + 1, _SHORT_ROW, -1, np.bool_)
 
@@ -93,9 +95,12 @@ class Pad(FieldBatchify):
             results.append(lengths)
         if self.return_mask:
             mask = slots.empty((len(arrays), *(batch.shape[1 + axis] for axis in axes)), np.bool_)
-            mask.fill(False)
-            for row, value in zip(mask, given, strict=True):
-                _mark(row, value, axes)
+            if arrays[0].ndim == 1:
+                np.less(np.arange(mask.shape[1]), lengths[:, None], out=mask)
+            else:
+                mask.fill(False)
+                for row, value in zip(mask, given, strict=True):
+                    _mark(row, value, axes)
             results.append(mask)
         return tuple(results) if results[1:] else batch
 
@@ -128,8 +133,11 @@ class Pad(FieldBatchify):
         """
         if type(value) is not list:
             return value
-        with contextlib.suppress(ValueError, TypeError, RuntimeError):  # ragged, or tensors
+        try:
             array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError):
+            pass  # it is ragged, or holds tensors
+        else:
             return array if array.dtype.kind in NUMBER_KINDS else value
         with contextlib.suppress(BatchError):
             inner = as_arrays([self._evened(item, field, depth + 1) for item in value], field)
@@ -151,6 +159,8 @@ class Pad(FieldBatchify):
             )
         padded = {axis % rank - depth for axis in self.axes}
         for axis in set(own) - padded:
+            if len({array.shape[axis] for array in arrays}) == 1:
+                continue
             largest = max(array.shape[axis] for array in arrays)
             # An empty list can't show its other axes.
             sizes = [array.shape[axis] if any(array.shape) else largest for array in arrays]
@@ -204,9 +214,16 @@ class Pad(FieldBatchify):
 
     def _pad_nd(self, arrays: Sequence[Array], axes: Sequence[int], dtype: np.dtype[Any]) -> Array:
         shapes = [array.shape for array in arrays]
-        largest = map(max, zip(*shapes, strict=True))
+        sizes = list(zip(*shapes, strict=True))
+        largest = map(max, sizes)
         full = [self._rounded(size) if axis in axes else size for axis, size in enumerate(largest)]
         batch = slots.empty((len(arrays), *full), dtype)
+        pads_only_first = bool(full) and list(map(min, sizes[1:])) == full[1:]
+        if pads_only_first and batch.nbytes <= _SMALL_SAMPLE * len(arrays):
+            batch.fill(self.val)
+            for number, array in enumerate(arrays):
+                batch[number, : len(array)] = array
+            return batch
         for row, array, shape in zip(batch, arrays, shapes, strict=True):
             inside = tuple(map(slice, shape))
             row[inside] = array

@@ -41,6 +41,7 @@ _SCALAR_DTYPES: dict[type, np.dtype[Any]] = {
     float: np.dtype(np.float64),
     **{np.dtype(code).type: np.dtype(code) for code in "?bhilqBHILQefdFD"},
 }
+_PLAIN_NUMERIC = frozenset({np.ndarray, *_SCALAR_DTYPES})
 
 
 class Stack(FieldBatchify):
@@ -58,6 +59,8 @@ class Stack(FieldBatchify):
 
     def combine(self, values: Sequence[Any], field: str) -> Any:
         types = set(map(type, values))
+        if types <= _PLAIN_NUMERIC:
+            return _stack_numeric(values, types, field)
         if DeferredArray in types:
             if types <= {DeferredArray, np.ndarray} and len(set(map(_form_of, values))) == 1:
                 shape, dtype = _form_of(values[0])
@@ -218,12 +221,10 @@ def _stack_arrays(arrays: Sequence[Array], field: str) -> Array:
 
 def _stack_scalars(scalars: Sequence[Any], dtype: np.dtype[Any]) -> Array | None:
     """None if an int doesn't fit."""
-    batch = slots.empty((len(scalars),), dtype)
     try:
-        batch[:] = scalars
+        return np.fromiter(scalars, dtype, len(scalars))
     except OverflowError:
         return None
-    return batch
 
 
 def _stack_tensors(values: Sequence[Any]) -> Array | None:

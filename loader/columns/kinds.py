@@ -264,6 +264,11 @@ def are_arrays(columns: Any) -> bool:
     return not any(isinstance(column, Column) for column in leaves(columns))
 
 
+def are_stackable(columns: Any) -> bool:
+    """Whether `as_array` makes an array of each column. This leaves deferred arrays as they are."""
+    return all(as_array(each) is not None for each in leaves(columns) if isinstance(each, Column))
+
+
 def as_array(column: Any) -> Array | None:
     """The values stacked on a first axis, if they are numbers or arrays of one shape."""
     if not isinstance(column, Column):

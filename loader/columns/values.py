@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-_NUMPY_SCALARS = np.number, np.bool_
+_NUMPY_SCALARS = {np.dtype(code).type for code in "?bhilqBHILQefdgFDGmM"}
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, *_NUMPY_SCALARS})
 _SMALL_OBJECT_BYTES = 8
+_NUMBER_BYTES: dict[type, int] = {type(number): number.__sizeof__() for number in (1, 1.0, True)}
 
 
 def loaded_torch() -> Any:
@@ -85,12 +86,16 @@ def safe_copy(value: Any) -> Any:
     kind = type(value)
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy("K")
-    if kind is tuple:
-        return tuple(map(safe_copy, value))
-    if kind in _IMMUTABLE or isinstance(value, _NUMPY_SCALARS):
-        return value
     if kind is dict:
-        return {key: safe_copy(field) for key, field in value.items()}
+        other = value.copy()
+        for key, field in value.items():
+            if type(field) not in _IMMUTABLE:
+                other[key] = safe_copy(field)
+        return other
+    if kind in _IMMUTABLE:
+        return value
+    if kind is tuple:
+        return tuple([field if type(field) in _IMMUTABLE else safe_copy(field) for field in value])
     if kind is list:
         return list(value if _IMMUTABLE.issuperset(map(type, value)) else map(safe_copy, value))
     if isinstance(value, tuple) and hasattr(value, "_make"):
@@ -116,14 +121,15 @@ def _weigh(value: Any) -> int:
     kind = type(value)
     if kind is np.ndarray:
         return value.nbytes  # type: ignore[no-any-return]
-    if kind is int or kind is float or kind is bool:
-        return value.__sizeof__()  # type: ignore[no-any-return]
+    if kind is dict or kind is tuple:
+        total = 0
+        for field in value.values() if kind is dict else value:
+            total += _NUMBER_BYTES.get(type(field)) or _weigh(field)
+        return total
+    if kind in _NUMBER_BYTES:
+        return _NUMBER_BYTES[kind]
     if kind is str or kind is bytes:
         return len(value)
-    if kind is tuple:
-        return sum(map(_weigh, value))
-    if kind is dict:
-        return sum(map(_weigh, value.values()))
     if isinstance(size := getattr(value, "nbytes", None), int):
         return size
     if isinstance(value, (str, bytes)):  # a union would be built anew for each row of a file
@@ -131,10 +137,10 @@ def _weigh(value: Any) -> int:
     if isinstance(value, (dict, UserDict)):
         return sum(map(_weigh, value.values()))
     if isinstance(value, tuple):
-        return sum([_weigh(field) for field in value])
+        return sum(map(_weigh, value))
     if isinstance(value, list):
         some = value[:: len(value) // 4 + 1]
-        return sum([_weigh(item) for item in some]) * len(value) // max(len(some), 1)
+        return sum(map(_weigh, some)) * len(value) // max(len(some), 1)
     if hasattr(value, "__dataclass_fields__"):
         return sum([_weigh(getattr(value, name)) for name in value.__dataclass_fields__])
     if hasattr(value, "getbands"):  # a Pillow image

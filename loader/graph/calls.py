@@ -39,7 +39,7 @@ T = TypeVar("T")
 USER_ERRORS = (Exception, SystemExit)
 # Measuring a result's size costs more than a cheap function does, so only one result in this many
 # is measured.
-_WEIGHED_EVERY = 16
+WEIGHED_EVERY = 16
 _NEVER_AWAITED = (
     "it returned a coroutine, which nothing would await. Make it an async def that awaits that, "
     "for map, filter, map_each, random_map or a source's __getitem__."
@@ -114,7 +114,7 @@ def call_each(
                         context.last_failure = results[-1]
                     return results + results[-1:] * (count - len(results))
             if not (until_weighing := until_weighing - 1):
-                until_weighing = min(_WEIGHED_EVERY, count - len(results) + 1)
+                until_weighing = min(WEIGHED_EVERY, count - len(results) + 1)
                 context.count_bytes(node, weigh(results[-1]) * until_weighing)
         if guard and not guard.end():
             raise RedoTask

@@ -12,12 +12,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from operator import countOf
 from typing import Any
 
 import numpy as np
 
 from feedline import arguments
-from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64, NUMBER_KINDS
+from feedline.batchify.arrays import LARGEST_EXACT_IN_FLOAT64, NUMBER_KINDS, dtype_of
 from feedline.columns import kinds
 from feedline.columns.deferred import evaluated
 from feedline.columns.kinds import Objects, Ragged, Scalars, unstack
@@ -301,6 +302,8 @@ def _as_given(column: Any) -> Any:
 def _alike_objects(items: list[Any], opens: bool) -> list[Alike]:
     if _TEXT.issuperset(map(type, items)):
         return [(np.arange(len(items)), Objects(items))]
+    if (column := _of_one_form(items, opens)) is not None:
+        return _alike(column, len(items), opens)
     by_form, values = defaultdict[Any, list[int]](list), []
     for row, item in enumerate(items):
         form, value = _form_of(item, opens)
@@ -314,7 +317,7 @@ def _alike_objects(items: list[Any], opens: bool) -> list[Alike]:
         elif form[0] is Scalars:
             column = np.array(some, form[1])
         elif form[0] is Ragged:
-            column = Ragged._of(np.concatenate(some), kinds.offsets_of(list(map(len, some))))
+            column = _ragged(some)
         else:
             fields = {key: Objects([value[key] for value in some]) for key in form[1]}
             tree = fields if form[0] is dict else like(some[0], fields.values())
@@ -322,6 +325,30 @@ def _alike_objects(items: list[Any], opens: bool) -> list[Alike]:
             continue
         groups.append((np.array(rows), column))
     return groups
+
+
+def _of_one_form(items: list[Any], opens: bool) -> Any:
+    """As columns, if a look at their types shows that `_form_of` says the same of them all."""
+    first, kind, count = items[0], type(items[0]), len(items)
+    if countOf(map(type, items), kind) < count:
+        return None
+    if kind in (bool, float, int):
+        with contextlib.suppress(OverflowError):
+            return np.array(items, kind)
+    elif opens and kind is dict and first and countOf(map(list, items), list(first)) == count:
+        fields = zip(*map(dict.values, items), strict=True)
+        return dict(zip(first, map(Objects, map(list, fields)), strict=True))
+    elif opens and kind is tuple and first and countOf(map(len, items), len(first)) == count:
+        return tuple(map(Objects, map(list, zip(*items, strict=True))))
+    elif kind is np.ndarray and first.ndim and first.dtype.kind in NUMBER_KINDS:
+        with contextlib.suppress(ValueError):  # their other axes differ
+            if countOf(map(dtype_of, items), first.dtype) == count:
+                return _ragged(items)
+    return None
+
+
+def _ragged(arrays: list[Any]) -> Ragged:
+    return Ragged._of(np.concatenate(arrays), kinds.offsets_of(list(map(len, arrays))))
 
 
 def _form_of(value: Any, opens: bool) -> tuple[Any, Any]:

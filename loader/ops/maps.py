@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from feedline import arguments, batchify, transforms
 from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify
 from feedline.batchify.packed import call_with_filler
-from feedline.columns.values import like
+from feedline.columns.kinds import Ragged
+from feedline.columns.values import like, safe_copy
 from feedline.errors import ArgumentError
 from feedline.graph.calls import call_each, call_whole
 from feedline.graph.concurrency import MayOverlap, then
@@ -18,6 +21,9 @@ from feedline.graph.node import Node, OneToOne, function_name
 from feedline.graph.origins import BatchOrigin
 from feedline.graph.random_keys import Indices, keyed_generators
 from feedline.graph.rows import Rows
+
+# A union of the two would be built anew for each sample.
+_SEQUENCES = list, tuple
 
 
 class Columns:
@@ -44,33 +50,36 @@ class Columns:
 
     def pick_named(self, sample: Any) -> dict[Any, Any]:
         names = getattr(sample, "_fields", None) if isinstance(sample, tuple) else None
-        positions = (_position(sample, column) for column in self._inputs)
-        return {names[place] if names else place: sample[place] for place in positions}
+        places = self._positions(sample)
+        return {names[place] if names else place: sample[place] for place in places}
 
     def put_each(self, sample: Any, results: list[Any]) -> Any:
         """A copy of the sample with each result of `pick_named`'s fields in that field's place."""
         if self._output is not None:
             return self.put(sample, tuple(results))
-        is_sequence = isinstance(sample, list | tuple)
-        changed: Any = list(sample) if is_sequence else _changeable(sample)
-        positions = dict.fromkeys(_position(sample, column) for column in self._inputs)
-        for place, result in zip(positions, results, strict=True):
+        changed = _changeable(sample)
+        for place, result in zip(dict.fromkeys(self._positions(sample)), results, strict=True):
             changed[place] = result
-        return like(sample, changed) if is_sequence else changed
+        return like(sample, changed) if isinstance(sample, _SEQUENCES) else changed
 
     def pick(self, sample: Any) -> list[Any]:
-        return [sample[_position(sample, column)] for column in self._inputs]
+        return [sample[place] for place in self._positions(sample)]
+
+    def _positions(self, sample: Any) -> list[Any]:
+        if not isinstance(sample, _SEQUENCES):
+            return self._inputs
+        return [_position(sample, column) for column in self._inputs]
 
     def put(self, sample: Any, result: Any) -> Any:
         """A copy of the sample with the result in its place."""
-        first, *others = (_position(sample, column) for column in self._inputs)
-        is_sequence = isinstance(sample, list | tuple)
-        changed: Any = list(sample) if is_sequence else _changeable(sample)
+        first, *others = self._positions(sample)
+        changed, is_sequence = _changeable(sample), isinstance(sample, _SEQUENCES)
         if self._output is None:
             changed[first] = result
-            spent = [column for column in dict.fromkeys(others) if column != first]
-            for column in sorted(spent, reverse=True) if is_sequence else spent:
-                del changed[column]
+            if others:
+                spent = [column for column in dict.fromkeys(others) if column != first]
+                for column in sorted(spent, reverse=True) if is_sequence else spent:
+                    del changed[column]
         elif is_sequence and self._output == -1:
             changed.append(result)
         else:
@@ -81,12 +90,16 @@ class Columns:
 
 
 def _changeable(sample: Any) -> Any:
+    if type(sample) is dict:
+        return sample.copy()
+    if isinstance(sample, _SEQUENCES):
+        return list(sample)
     is_view = isinstance(sample, Mapping) and not hasattr(sample, "__setitem__")
     return dict(sample) if is_view else copy.copy(sample)
 
 
 def _position(sample: Any, column: Any) -> Any:
-    if not isinstance(sample, list | tuple):
+    if not isinstance(sample, _SEQUENCES):
         return column
     if isinstance(column, str) and column in getattr(sample, "_fields", ()):
         return sample._fields.index(column)  # type: ignore[union-attr]
@@ -225,12 +238,17 @@ class Collate(Call):
         self.only_stacks = type(function) is batchify.Stack
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        shortcuts = context.epoch.shortcuts
+        if rows.columns is not None and self in shortcuts.stacked:
+            return rows
         function, batches = self.function, rows.batches or ()
         takes_columns = isinstance(function, FieldBatchify) and not self.user_code
+        finish = _parted_from_samples if self in shortcuts.uncopied else _unchanged
         if takes_columns and batches and all(batch.columns is not None for batch in batches):
 
             def collate() -> list[Any]:
-                return [function.combine_column(batch.columns, WHOLE_SAMPLE) for batch in batches]
+                columns = (batch.columns for batch in batches)
+                return [finish(function.combine_column(each, WHOLE_SAMPLE)) for each in columns]
 
             # Only `_call_each` tells `Packed` of filler.
             has_filler = any(getattr(origin, "padding", 0) for origin in rows.origins)
@@ -238,7 +256,7 @@ class Collate(Call):
                 collated := call_whole(context, self, collate, rows.keys)
             ):
                 return rows.with_values(collated)
-        return self._call_each(context, self._collate, rows)
+        return self._call_each(context, lambda batch: finish(self._collate(batch)), rows)
 
     def _collate(self, batch: Any) -> Any:
         if not self.user_code and not isinstance(batch, list | tuple):
@@ -247,3 +265,19 @@ class Collate(Call):
                 "Put .batch(n) before it."
             )
         return self.function(batch)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _parted_from_samples(batch: Any) -> Any:
+    """A built-in batchify function makes new arrays of numbers, but passes other objects on."""
+    kind = type(batch)
+    if kind is Ragged or (kind is np.ndarray and not batch.dtype.hasobject):
+        return batch
+    if kind is dict:
+        return {key: _parted_from_samples(field) for key, field in batch.items()}
+    if kind is tuple or (isinstance(batch, tuple) and hasattr(batch, "_make")):
+        return like(batch, map(_parted_from_samples, batch))
+    return safe_copy(batch)

@@ -2,8 +2,10 @@
 
 import contextlib
 import marshal
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,12 +13,12 @@ import numpy as np
 
 from feedline import arguments
 from feedline.columns.deferred import Deferred
-from feedline.columns.kinds import Ragged, leaves, map_columns, unstack
+from feedline.columns.kinds import Objects, Ragged, leaves, map_columns, unstack
 from feedline.columns.values import is_tensor, safe_copy, weigh
 from feedline.errors import ArgumentError
-from feedline.graph.calls import call_each, call_whole
+from feedline.graph.calls import WEIGHED_EVERY, call_each, call_whole
 from feedline.graph.concurrency import MayOverlap
-from feedline.graph.contexts import EpochContext, TaskContext
+from feedline.graph.contexts import EpochContext, TaskContext, TooLarge
 from feedline.graph.node import Node, OpKind
 from feedline.graph.random_keys import Indices, position_keys
 from feedline.graph.rows import Rows
@@ -42,6 +44,12 @@ class CompactList:
     def __getitem__(self, index: int) -> Any:
         index = range(len(self))[index]
         return marshal.loads(self._data[self._starts[index] : self._starts[index + 1]].data)
+
+    def take(self, index: Indices) -> list[Any]:
+        """The items at these positions, which are not negative."""
+        data = self._data.data
+        bounds = zip(self._starts[index].tolist(), self._starts[index + 1].tolist(), strict=True)
+        return [marshal.loads(data[start:stop]) for start, stop in bounds]
 
 
 def compacted(column: Any) -> Any:
@@ -168,6 +176,23 @@ class Sequences(_UserColumns):
     def __getitem__(self, index: int) -> Any:
         return map_columns(lambda column: safe_copy(column[index]), self._columns)
 
+    @cached_property
+    def are_in_memory(self) -> bool:
+        """Whether an item costs no memory until it is copied, unlike a row of an HDF5 file."""
+        kinds = list, range, CompactList, np.ndarray, Ragged
+        return all(isinstance(each, kinds) or is_tensor(each) for each in leaves(self._columns))
+
+    def uncopied(self, index: Indices) -> list[Any]:
+        """Samples that are made of the user's own objects."""
+        rows = index.tolist()
+
+        def items(column: Any) -> Objects:
+            if type(column) is CompactList:
+                return Objects(column.take(index))
+            return Objects([column[row] for row in rows])
+
+        return unstack(map_columns(items, self._columns))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Sequences, (map_columns(compacted, self._columns), self._length)
 
@@ -201,6 +226,11 @@ class Source(Node, MayOverlap):
     def columns(self) -> list[Any]:
         """The arrays and lists in memory that it reads, if it does."""
         return leaves(self._data._columns) if isinstance(self._data, InMemory) else []
+
+    @property
+    def can_lend(self) -> bool:
+        """Whether its samples are objects in memory, which it copies only to protect them."""
+        return type(self._data) is Sequences and self._data.are_in_memory
 
     @property
     def label(self) -> str:
@@ -248,11 +278,27 @@ class Source(Node, MayOverlap):
             columns = call_whole(context, self, lambda: data._read_stacked(index), rows.keys)
             if columns is not None:
                 return rows.with_columns(columns)
+        if self.can_lend:
+            values = call_whole(context, self, lambda: self._items(context, index), rows.keys)
+            if values is not None:
+                return rows.with_values(values)
         if self._reads_many:
             values = call_whole(context, self, lambda: self._many(context, index), rows.keys)
             if isinstance(values, list) and len(values) == len(index):
                 return rows.with_values(values)
         return rows.with_values(call_each(context, self, data.__getitem__, rows, index.tolist()))
+
+    def _items(self, context: TaskContext, index: Indices) -> list[Any]:
+        items: list[Any] = self._data.uncopied(index)
+        if self in context.epoch.shortcuts.uncopied:
+            return items
+        # The limit is checked before the copies take their memory.
+        weights = (
+            WEIGHED_EVERY * weigh(item) for item in items[WEIGHED_EVERY - 1 :: WEIGHED_EVERY]
+        )
+        if context.byte_limit < math.inf and sum(weights) > context.byte_limit:
+            raise TooLarge
+        return list(map(safe_copy, items))
 
     def _many(self, context: TaskContext, index: Indices) -> Any:
         def read() -> Any:

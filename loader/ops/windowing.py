@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.batchify.stack import Stack, alike_fields
 from feedline.columns import kinds
 from feedline.columns.values import safe_copy
-from feedline.graph.calls import redo_as_needed
+from feedline.graph.calls import call_whole, redo_as_needed
 from feedline.graph.contexts import EpochContext, Runtime, TaskContext, plain_epoch
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
@@ -33,11 +34,11 @@ class Shape(NamedTuple):
 
 def window_node(source: Node, shape: Shape, within: Any) -> Node:
     if within is None:
-        return _IndexedWindow(source, shape, None)
+        return IndexedWindow(source, shape, None)
     pairs = Keyed(source, "window", within, "within")
     is_fixed = not (source.endless or source.sharded or any(n.varies for n in Graph(source).nodes))
     if source.random_access and is_fixed:
-        return _IndexedWindow(source, shape, _starts_of_runs(pairs))
+        return IndexedWindow(source, shape, _starts_of_runs(pairs))
     return _Window(pairs, shape, has_keys=True)
 
 
@@ -68,6 +69,23 @@ def _dense_if_even(column: Any) -> Any:
     """A table's lists, such as a robot's states, are far quicker to cut and stack as one array."""
     dense = kinds.as_array(column) if type(column) is kinds.Ragged else None
     return column if dense is None else dense
+
+
+def _stacked(rows: Rows, members: Indices) -> Any:
+    """As columns, what `Stack` makes of each row of `members`. None unless all stack alike."""
+    columns = rows.columns
+    if columns is None:
+        if (fields := alike_fields(rows.values)) is None:
+            return None
+        columns = kinds.map_columns(Stack(), fields)
+    if not kinds.are_stackable(columns):
+        return None
+    return kinds.map_columns(lambda column: _gathered(column, members), columns)
+
+
+def _gathered(column: Any, members: Indices) -> Any:
+    array: Any = kinds.as_array(column)
+    return array.take(members, 0)
 
 
 def _may_share_values(selected: Rows) -> bool:
@@ -126,7 +144,7 @@ class _Window(SequenceOp):
         return list(map(safe_copy, values)), [member.origin for member in members]
 
 
-class _IndexedWindow(_Window, IndexOp):
+class IndexedWindow(_Window, IndexOp):
     """Needs no keys: `starts` has the position at which each run begins, if there are several."""
 
     def __init__(self, source: Node, shape: Shape, starts: Indices | None) -> None:
@@ -163,16 +181,21 @@ class _IndexedWindow(_Window, IndexOp):
         rows = self.input.read(context, wanted, pass_key)
         if rows.columns is not None:
             rows = rows.with_columns(kinds.map_columns(_dense_if_even, rows.columns))
+        keys, origins = rows.keys[places[::size]], rows.origins[places]
+        if origins.ndim == 1 and not origins.dtype.hasobject:
+            origins = origins.reshape(-1, size)
+        else:
+            origins = as_origins([each.tolist() for each in np.split(origins, len(index))])
+        if self in context.epoch.shortcuts.stacked:
+            gather = partial(_stacked, rows, places.reshape(-1, size))
+            if (columns := call_whole(context, self, gather, keys)) is not None:
+                return Rows(keys, origins, columns=columns)
         rows = rows.select(places)
         # An element that several windows hold is read once, and each gets a copy.
         if len(wanted) < len(places) and _may_share_values(rows):
             rows = rows.copied()
         windows = [rows.cut(start, start + size) for start in range(0, len(rows), size)]
-        if rows.origins.ndim == 1 and not rows.origins.dtype.hasobject:
-            origins = rows.origins.reshape(-1, size)
-        else:
-            origins = as_origins([window.origins.tolist() for window in windows])
         if not rows.failures():
-            return Rows(rows.keys[::size].copy(), origins, batches=windows)
+            return Rows(keys, origins, batches=windows)
         values = [next(iter(each.failures().values()), each.values) for each in windows]
-        return Rows(rows.keys[::size].copy(), origins, values)
+        return Rows(keys, origins, values)

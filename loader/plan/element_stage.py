@@ -72,7 +72,9 @@ class ElementTask:
             self._foresee()
             count = 1 if task.skip else task.stop - task.start
             work = partial(self._expand_and_mend, generators)
-            rows, position, skip = chunk.fit(context, count, task.part_bytes, work)[0]
+            (rows, position, skip), read = chunk.fit(context, count, task.part_bytes, work)
+            if (used := position + bool(skip) - task.start) < read:
+                chunk.shrink(used)
         else:
             (rows, position), skip = self._map_and_filter(chunk), 0
         # An input may be read for several parts. Its bad samples go with the one that begins it.

@@ -23,9 +23,14 @@ from feedline.graph.node import Node
 from feedline.graph.rows import Rows
 from feedline.ops.batch import Batch, samples_at_once
 from feedline.ops.cache import Cache
+from feedline.ops.combining import Concat
 from feedline.ops.maps import Collate
 from feedline.ops.sampling import Reorder
+from feedline.ops.sharding import ShardingFilter
+from feedline.ops.slicing import Counting
+from feedline.ops.sources import Source
 from feedline.ops.transforming import TransformCall
+from feedline.ops.windowing import IndexedWindow
 from feedline.transforms import Normalize
 from feedline.transforms.companions import fields_in, shape_of
 
@@ -95,10 +100,17 @@ class Optimizer:
 
     def stack_of(self, batch: Node | None) -> Collate | None:
         """If it is a batch that nothing sees but the default collate, in the same task: that."""
-        if not isinstance(batch, Batch):
+        collate = self.collate_of(batch) if isinstance(batch, Batch) else None
+        return collate if collate and collate.only_stacks else None
+
+    def collate_of(self, lists: Node | None) -> Collate | None:
+        """If it makes batches or windows that nothing sees but a collate in the same task: that."""
+        if not isinstance(lists, Batch | IndexedWindow):
             return None
-        readers = self.plan.step_maps[:1] if batch is self.plan.batch else [self.reader(batch)]
-        return next((n for n in readers if isinstance(n, Collate) and n.only_stacks), None)
+        if isinstance(lists, IndexedWindow) and not lists.random_access:
+            return None
+        readers = self.plan.step_maps[:1] if lists is self.plan.batch else [self.reader(lists)]
+        return next((reader for reader in readers if isinstance(reader, Collate)), None)
 
 
 def _collate_at_the_split(optimizer: Optimizer) -> Places:
@@ -126,6 +138,29 @@ def _read_many_batches(optimizer: Optimizer) -> Places:
     # stacked, and an attempt would decode a task's files twice.
     if plan.batch and not plan.has_user_code and not samples_at_once(plan.samples):
         yield [plan.batch, *plan.step_maps]
+
+
+def _collate_without_copies(optimizer: Optimizer) -> Places:
+    """Samples in memory are copied once, into their batch, if no other code sees them first."""
+    for node in optimizer.plan.graph.nodes:
+        if not (isinstance(node, Source) and node.can_lend):
+            continue
+        batch = optimizer.reader(node)
+        while isinstance(batch, Reorder | Counting | Concat | ShardingFilter):
+            batch = optimizer.reader(batch)
+        collate = optimizer.collate_of(batch)
+        if batch and batch.random_access and collate and not collate.user_code:
+            optimizer.shortcuts.uncopied.update((node, collate))
+            yield [node, collate]
+
+
+def _stack_whole_windows(optimizer: Optimizer) -> Places:
+    """All the windows of a read are gathered as one array for each field."""
+    for node in optimizer.plan.graph.nodes:
+        collate = optimizer.collate_of(node) if isinstance(node, IndexedWindow) else None
+        if collate and collate.only_stacks:
+            optimizer.shortcuts.stacked.update((node, collate))
+            yield [node, collate]
 
 
 def _normalize_columns(optimizer: Optimizer) -> Places:
@@ -177,6 +212,8 @@ RULES: dict[str, Rule] = {
     "collate at the split": _collate_at_the_split,
     "stack before sending": _stack_before_sending,
     "read many batches at once": _read_many_batches,
+    "collate without copies": _collate_without_copies,
+    "stack whole windows": _stack_whole_windows,
     "normalize whole columns": _normalize_columns,
     "read the cache in place": _read_cache_in_place,
 }

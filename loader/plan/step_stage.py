@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.columns.kinds import Column, Objects, Ragged, as_array, leaves, map_columns
+from feedline.batchify.stack import Stack, alike_fields
+from feedline.columns.kinds import Objects, Ragged, are_stackable, as_array, leaves, map_columns
 from feedline.graph import error_policy
 from feedline.graph.calls import timed
 from feedline.graph.concurrent_calls import overlaps
@@ -276,17 +277,22 @@ class StepStage:
         stack = self._collate if self._collate and self._collate.only_stacks else None
         if not plan.stream:
             (rows,) = parts
-            if rows.columns is None:  # only a list can hold a failure
-                self._joins_batches = False
-                return []
-            if stack and _are_stackable(rows.columns):
+            if rows.columns is None:
+                # Other lists hold copies or results, which are best collated while they are fresh.
+                if self._collate not in plan.shortcuts.uncopied or rows.failures():
+                    self._joins_batches = False
+                    return []
+                if stack and len(rows) > size and (fields := alike_fields(rows.values)):
+                    with timed(context, stack), slots.writing_to(context.resources.writer):
+                        rows = rows.with_columns(map_columns(Stack(), fields))
+            if stack and rows.columns is not None and are_stackable(rows.columns):
                 return self._stacked(context, stack, rows)
             parts = [rows.cut(start, start + size) for start in range(0, len(rows), size)]
         elif stack and len(parts) > 1 and not any(paddings) and _are_full_and_dense(parts, size):
             # Joining is the one copy, which also parts the batches from the stream's own memory.
             with timed(context, stack), slots.writing_to(context.resources.writer):
                 rows = join(parts)
-            if rows.columns is not None and _are_stackable(rows.columns):
+            if rows.columns is not None and are_stackable(rows.columns):
                 return self._stacked(context, stack, rows)
         batches = applied(context, plan.step_maps, join(list(map(as_batch, parts, paddings))))
         return list(map(self._step, batches.values, batches.origins, repeat(())))
@@ -338,11 +344,6 @@ def overlaps_steps(plan: Plan, runtime: Runtime, task: Task) -> bool:
     if not plan.concurrent or task.stop - task.start == 1:
         return False
     return any(overlaps(runtime, node) for node in plan.concurrent)
-
-
-def _are_stackable(columns: Any) -> bool:
-    """It leaves deferred arrays as they are."""
-    return all(as_array(each) is not None for each in leaves(columns) if isinstance(each, Column))
 
 
 def _are_full_and_dense(shares: list[Rows], size: int) -> bool:

@@ -132,6 +132,10 @@ class ChunkSize:
         """So many go together whatever they weigh, for their calls to be in flight at once."""
         self._most, self._fewest = sys.maxsize, fewest
 
+    def shrink(self, used: int) -> None:
+        """Only so many of the last positions were used. The others were read in vain."""
+        self._most = max(used, self._fewest)
+
     def fit(
         self, context: TaskContext, count: int, part_bytes: int, work: Callable[[int], T]
     ) -> tuple[T, int]:
