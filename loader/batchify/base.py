@@ -13,7 +13,18 @@ WHOLE_SAMPLE = "sample"
 
 
 class BatchifyFunction(ABC):
-    """Makes one batch out of a list of samples."""
+    """Makes one batch out of a list of samples.
+
+    Subclass it and write `__call__` for a function that has settings. `collate` and `Group` also
+    take any plain function of a list.
+
+    Examples:
+        >>> class Total(batchify.BatchifyFunction):
+        ...     def __call__(self, samples):
+        ...         return sum(samples)
+        >>> list(fl.source([1, 2, 3, 4]).batch(2).collate(Total()))
+        [3, 7]
+    """
 
     @abstractmethod
     def __call__(self, samples: Sequence[Any]) -> Any: ...

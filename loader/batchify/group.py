@@ -17,9 +17,16 @@ Function = Callable[[Any], Any]
 class Group(FieldBatchify):
     """Batches each field with its own function, and keeps the samples' container type.
 
-    `Group(f, g)` goes by position, for tuples, lists and dataclasses. `Group({"a": f, "b": g})`
-    goes by name, for mappings, named tuples and dataclasses. `default` batches the fields that
-    have no function of their own. Without it, every field needs one.
+    Args:
+        *functions: `Group(f, g)` goes by position, for tuples, lists and dataclasses.
+            `Group({"a": f, "b": g})` goes by name, for mappings, named tuples and dataclasses.
+        default: Batches the fields that have no function of their own. Without it, every field
+            needs one.
+
+    Examples:
+        >>> collate = batchify.Group({"ids": batchify.Pad()}, default=batchify.Stack())
+        >>> collate([{"ids": [5, 6], "label": 0}, {"ids": [7], "label": 1}])
+        {'ids': array([[5, 6], [7, 0]]), 'label': array([0, 1])}
     """
 
     def __init__(

@@ -18,14 +18,29 @@ _NO_IDS = np.empty(0, np.int64)
 
 
 class AsList(FieldBatchify):
-    """Keeps the samples as they are, in a list."""
+    """Keeps the samples as they are, in a list.
+
+    Within `Group`, use it for a field that can't be stacked, such as each image's boxes.
+
+    Examples:
+        >>> batchify.Group(batchify.Stack(), batchify.AsList())([(0, [1, 2]), (1, [3])])
+        (array([0, 1]), [[1, 2], [3]])
+    """
 
     def combine(self, values: Sequence[Any], field: str) -> list[Any]:
         return list(values)
 
 
 class Jagged(FieldBatchify):
-    """Joins lists or arrays of any lengths into one `feedline.Ragged`, without padding."""
+    """Joins lists or arrays into one `feedline.Ragged`, without padding.
+
+    Only their first axis may differ.
+
+    Examples:
+        >>> batch = batchify.Jagged()([[5, 6, 7], [8]])
+        >>> batch.values, batch.offsets
+        (array([5, 6, 7, 8]), array([0, 3, 4]))
+    """
 
     def combine(self, values: Sequence[Any], field: str) -> Ragged:
         rows = list(as_arrays(values, field))
@@ -55,9 +70,15 @@ class Jagged(FieldBatchify):
 
 
 class Append(FieldBatchify):
-    """A list with one array a sample, so that their shapes may differ.
+    """Makes a list with one array for each sample, so that their shapes may differ.
 
-    With `expand` each gets an axis of length 1 at `batch_axis`, which makes it a batch of one.
+    Args:
+        expand: Whether each array gets an axis of length 1, which makes it a batch of one.
+        batch_axis: Where that axis goes.
+
+    Examples:
+        >>> batchify.Append()([[5, 6, 7], [8]])
+        [array([[5, 6, 7]]), array([[8]])]
     """
 
     def __init__(self, expand: bool = True, batch_axis: int = 0) -> None:

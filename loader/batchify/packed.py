@@ -75,22 +75,47 @@ def fill_positions(out: Array, sizes: list[int]) -> None:
 
 
 class Packed(FieldBatchify):
-    """Makes a model's arguments of rows from `pack`, for `model(**batch)`.
+    """Makes a transformers model's arguments out of packed documents, for `model(**batch)`.
 
-    `input_ids`, `labels` and `position_ids` are int64, with one row a sample. Labels are the
-    samples' own or else the tokens, unshifted. They are -100 at each document's start, on padding,
-    on the filler of a last step, and where a mask such as `loss_mask` or `assistant_masks` is 0.
-    `cu_seq_lens_q` and `cu_seq_lens_k` are the documents' boundaries in the flattened rows, where
-    a row's padding counts as one, and `max_length_q` and `max_length_k` the longest. `use_cache` is
-    False, or the documents would attend to each other. Other fields are kept, except
-    `attention_mask`.
+    It takes rows from `pack`, lists from `pack_samples`, or single documents. A sample has its
+    tokens in `tokens` or `input_ids`, or is an array of tokens. The batch is a dict:
 
-    Samples without `segment_ids` are one document each, and are joined into a single row. So are
-    the samples of a batch of lists from `pack_samples`, unless `pad_to` makes each list a row.
+    | Key | Type | Content |
+    |---|---|---|
+    | `input_ids` | int64, (rows, length) | The tokens |
+    | `labels` | The same | The field `labels`, or else the tokens. They are not shifted |
+    | `position_ids` | The same | From 0 in each document, and in a row's padding |
+    | `cu_seq_lens_q`, `cu_seq_lens_k` | int32, 1-D | The documents' bounds in the flattened rows |
+    | `max_length_q`, `max_length_k` | `int` | The length of the longest document |
+    | `use_cache` | `False` | With a cache, a row's documents would attend to each other |
 
-    With `eos`, each sample is a row, in which a document ends at each such token. `pad_to` pads
-    each row to that length. The fields in `concat`, such as `pixel_values`, are joined along their
-    first axis. A sample may lack them, and if all do, so does the batch.
+    Labels are -100 at each document's first token, on padding, on the filler rows of a last step,
+    and where a mask is 0. A row's padding counts as one document.
+
+    Args:
+        eos: Makes each sample a row, such as a window of `datasets.Tokens`, in which a document
+            ends at each of these tokens.
+        pad_to: Pads each row to this length, with the token 0. A longer row is an error.
+        concat: Fields that are joined along their first axis, in the samples' order, such as
+            `pixel_values`. A sample may lack one, or have None or an empty array. If all samples
+            do, the batch lacks the field.
+
+    Examples:
+        >>> documents = fl.source([[1, 2, 3], [4, 5], [6, 7, 8]])
+        >>> (batch,) = documents.pack(4).batch(2).collate(batchify.Packed())
+        >>> batch["labels"].tolist()
+        [[-100, 2, 3, -100], [-100, -100, 7, 8]]
+        >>> batch["cu_seq_lens_q"].tolist()
+        [0, 3, 4, 5, 8]
+
+    Notes:
+        Samples that have no `segment_ids`, which `pack` adds, are one document each and are joined
+        into a single row. So are the samples of all the lists from `pack_samples`, unless `pad_to`
+        makes each list a row.
+
+        The masks are `attention_mask`, `loss_mask(s)`, `label(s)_mask`, `completion_mask`,
+        `response_mask` and `assistant_mask(s)`. The batch keeps the samples' other fields, except
+        `attention_mask`. `shift_labels` gets -100 on padding.
     """
 
     def __init__(

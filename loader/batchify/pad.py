@@ -35,15 +35,26 @@ _MASKS = np.tri(_SHORT_ROW + 1, _SHORT_ROW, -1, np.bool_)
 
 
 class Pad(FieldBatchify):
-    """Stacks arrays, filling the end of every axis with `val` up to the batch's largest size.
+    """Stacks arrays or lists of different sizes, padding each to the batch's largest.
 
-    `dtype` is that of the result, by default the samples' own. `round_to` rounds every padded
-    size up to a multiple. With `return_lengths` the result is `(batch, lengths)`, where `lengths`
-    holds each sample's size along its first axis, as int64.
+    The padding goes at the end of every axis. Nested lists are evened out at every depth. The
+    result is the batch, or a tuple of the batch, then any lengths, then any mask.
 
-    `axes` are the samples' axes to pad and round, such as (0, 1) for HWC images; the others must
-    agree. `round_to` needs them for samples of several axes. `return_mask` adds a last result:
-    booleans over the batch's axis and the padded ones, which are False in the padding.
+    Args:
+        val: The number to pad with.
+        dtype: That of the batch, by default the samples' own.
+        round_to: Rounds every padded size up to a multiple of this. Samples of several axes then
+            need `axes`.
+        return_lengths: Adds each sample's size along its first axis, as int64.
+        axes: The axes of a sample to pad and round, such as `(0, 1)` for HWC images. The others
+            must agree.
+        return_mask: Adds booleans over the batch's axis and the padded ones, which are False in the
+            padding.
+
+    Examples:
+        >>> tokens, lengths = batchify.Pad(return_lengths=True)([[5, 6, 7], [8]])
+        >>> tokens.tolist(), lengths.tolist()
+        ([[5, 6, 7], [8, 0, 0]], [3, 1])
     """
 
     _may_round_every_axis = False

@@ -113,6 +113,22 @@ class Ragged(Column):
     """Rows of different lengths in one array: row `i` is `values[offsets[i] : offsets[i + 1]]`.
 
     An integer selects a row. A slice, a mask or an array of row numbers gives another `Ragged`.
+    `fl.source(ragged)` gives its rows, and the workers share its memory. `batchify.Jagged()`
+    collates into one.
+
+    Args:
+        values: The numbers of all rows, end to end along the first axis.
+        offsets: Integers that ascend from 0 to `len(values)`, one more than there are rows.
+
+    Examples:
+        >>> rows = fl.Ragged([5, 6, 7, 8], [0, 3, 4])
+        >>> len(rows), rows.lengths, rows[0]
+        (2, array([3, 1]), array([5, 6, 7]))
+
+    Notes:
+        `numpy.asarray` stacks the rows if they are equally long. From a loader with
+        `output="torch"` or `"jax"`, `values` and `offsets` are that library's arrays, on the
+        loader's `device`.
     """
 
     __slots__ = ("offsets", "values")
@@ -151,6 +167,7 @@ class Ragged(Column):
 
     @property
     def lengths(self) -> NDArray[np.int64]:
+        """The length of each row."""
         return self.offsets[1:] - self.offsets[:-1]
 
     def __len__(self) -> int:
