@@ -25,7 +25,7 @@ from feedline.batchify.base import WHOLE_SAMPLE, FieldBatchify, mismatch
 from feedline.batchify.containers import Kind
 from feedline.batchify.deferred_array import DeferredArray, finished, write_rows
 from feedline.columns.deferred import Unfinished
-from feedline.columns.kinds import as_array
+from feedline.columns.kinds import as_array, map_columns
 from feedline.columns.values import is_tensor, loaded_torch, must_stay_tensors, numpy_dtype
 from feedline.errors import BatchError
 from feedline.protocol import slots
@@ -45,16 +45,32 @@ _PLAIN_NUMERIC = frozenset({np.ndarray, *_SCALAR_DTYPES})
 
 
 class Stack(FieldBatchify):
-    """Stacks each field of the samples on a new first axis.
+    """Stacks each field of the samples on a new first axis. `collate()` uses it by default.
 
     Tuples, mappings and dataclasses are records, and keep their type at any depth. Arrays, tensors
-    and numbers become NumPy arrays, of a dtype wide enough for every value; only tensors of a dtype
-    that NumPy lacks stay tensors. Masked arrays and other subclasses keep their type, those of
-    tensors as in torch's `default_collate`. Strings, None and other objects are gathered in a list.
+    and numbers become NumPy arrays, of a dtype wide enough for every value. Strings, None and other
+    objects are gathered in a list. A field whose shapes differ is an error that names the field.
 
-    A list is one value, so row i of the batch is sample i's list. Rectangles of numbers stack as
-    arrays do, and other lists are gathered in a list. Only a sample that is itself a list of unlike
-    items, such as [image, label], is a record.
+    Examples:
+        >>> batchify.Stack()([{"x": [1, 2], "name": "a"}, {"x": [3, 4], "name": "b"}])
+        {'x': array([[1, 2], [3, 4]]), 'name': ['a', 'b']}
+
+    Notes:
+        A list is one value, at any depth, so row `i` of the batch is sample `i`'s list. To get one
+        array for each position, return a tuple.
+
+        | The samples' lists hold | The batch is |
+        |---|---|
+        | Numbers in one shape, such as `[[1, 2], [3, 4]]` | An array with the batch axis first |
+        | Numbers in shapes that differ between samples | An error. Use `Pad` |
+        | Text, dicts, nulls, ragged lists, or only empty lists | A list of the samples' lists |
+
+        Only a sample that is itself a list of unlike items, such as `[image, label]`, is a record.
+        Arrays are unlike if their shapes or dtypes differ.
+
+        Tensors of a dtype that NumPy lacks stay tensors. Masked arrays keep their masks. Other
+        subclasses of arrays keep their type and their attributes, which must agree. Subclasses of
+        tensors stack as in torch's `default_collate`.
     """
 
     def combine(self, values: Sequence[Any], field: str) -> Any:
@@ -98,13 +114,18 @@ class Stack(FieldBatchify):
         return len({_sort_of(item) for item in sample if item is not None}) > 1
 
 
-def alike_fields(samples: list[Any]) -> Any:
-    """The tuples and dicts of one sample, with a list of all samples' values as each leaf.
+def stacked_if_alike(samples: list[Any]) -> Any:
+    """The samples as columns, which may be made before it is known which of them share a batch.
 
-    None unless the leaves are numeric, and any choice of the samples stacks to the same dtypes and
-    shapes. Then they can be stacked before it is known which of them share a batch.
+    None unless the fields are numeric, and any choice of the samples stacks to the same dtypes and
+    shapes.
     """
-    return containers.by_leaf(samples, _if_alike, _DEEPEST_FIELD)
+    fields = containers.by_leaf(samples, _if_alike, _DEEPEST_FIELD)
+    return None if fields is None else map_columns(_stacked_alike, fields)
+
+
+def _stacked_alike(values: list[Any]) -> Any:
+    return _stack_numeric(values, {type(values[0])}, WHOLE_SAMPLE)
 
 
 def _if_alike(values: list[Any]) -> list[Any] | None:

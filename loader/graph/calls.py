@@ -90,8 +90,7 @@ def call_each(
             seed_each = False
         keys, values = rows.keys.tolist(), rows.values if arguments is None else arguments
         until_weighing = 1 if context.byte_limit < math.inf else -1
-        most = 0 if context.on_error == "raise" else context.epoch.settings.max_errors
-        outages_left = most if isinstance(most, int) else math.inf
+        outages_left = context.most_outages
         for key, argument, call in zip(keys, values, islice(calls, count), strict=True):
             if type(argument) is Failure:
                 results.append(argument)
@@ -108,7 +107,6 @@ def call_each(
             except USER_ERRORS as error:
                 results.append(failure(context, error, node, rows.origins[len(results)]))
                 outages_left -= isinstance(error, OutageError | CrashError)
-                # The loader stops here, and each later sample would wait out its own retries.
                 if outages_left < 0:
                     if context.on_error == "raise" and isinstance(error, CrashError):
                         context.last_failure = results[-1]

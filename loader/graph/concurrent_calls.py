@@ -6,7 +6,6 @@ are decided in one place, and falling back to serial calls only means making non
 """
 
 import contextvars
-import math
 import threading
 import time
 import warnings
@@ -150,8 +149,7 @@ class _Round:
         self.pairs = [calls[:2], calls[:2]]
         self._marker, self._site = context.resources.call_marker, site
         self._lock, self._oldest, self._is_over = threading.Lock(), 0, False
-        most = 0 if context.on_error == "raise" else context.epoch.settings.max_errors
-        self._outages_left = most if isinstance(most, int) else math.inf
+        self._outages_left = context.most_outages
 
     def run(self, concurrency: int, is_async: bool) -> None:
         count = min(concurrency, len(self._calls))
@@ -170,7 +168,6 @@ class _Round:
                 self._is_over, self._marker[SITE] = True, NOWHERE
 
     def _next(self) -> _Call | None:
-        # Past the limit the loader stops, and each later call would wait out its own retries.
         return None if self._is_over or self._outages_left < 0 else next(self._unstarted, None)
 
     def _make_calls(self) -> None:

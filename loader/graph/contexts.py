@@ -221,6 +221,12 @@ class TaskContext:
         other.is_early = True
         return other
 
+    @property
+    def most_outages(self) -> float:
+        """After more the loader stops, and each later call would wait out its own retries."""
+        most = 0 if self.on_error == "raise" else self.epoch.settings.max_errors
+        return most if isinstance(most, int) else math.inf
+
     def writer_for(self, node: Node) -> SlotWriter | None:
         return self.resources.writer if node is self.outgoing else None
 

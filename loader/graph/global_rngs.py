@@ -37,7 +37,7 @@ def _controls(generator: Any) -> _Controls:
             lambda key: generator.seed(key >> 32),
             generator.random_sample,
             lambda: generator.get_state(legacy=False),
-            generator.set_state,
+            lambda state: generator.set_state(_with_listed_key(state)),
         )
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
@@ -57,6 +57,13 @@ def _controls(generator: Any) -> _Controls:
         generator.get_state,
         generator.set_state,
     )
+
+
+def _with_listed_key(state: dict[str, Any]) -> dict[str, Any]:
+    """NumPy reads the Mersenne Twister's words one by one, three times as fast from a list."""
+    if state["bit_generator"] != "MT19937":
+        return state
+    return state | {"state": state["state"] | {"key": state["state"]["key"].tolist()}}
 
 
 def _numbered(reach: Reach) -> dict[int, _Controls]:

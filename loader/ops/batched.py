@@ -302,8 +302,8 @@ def _as_given(column: Any) -> Any:
 def _alike_objects(items: list[Any], opens: bool) -> list[Alike]:
     if _TEXT.issuperset(map(type, items)):
         return [(np.arange(len(items)), Objects(items))]
-    if (column := _of_one_form(items, opens)) is not None:
-        return _alike(column, len(items), opens)
+    if (columns := _of_one_form(items, opens)) is not None:
+        return _alike(columns, len(items), opens)
     by_form, values = defaultdict[Any, list[int]](list), []
     for row, item in enumerate(items):
         form, value = _form_of(item, opens)

@@ -1,14 +1,14 @@
 """`cache`: keeping elements in memory that all of a job's workers on a host share."""
 
+import pickle
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pickle import PicklingError
 from typing import Any
 
 import numpy as np
 
-from feedline.columns.values import like
+from feedline.columns.values import like, safe_copy, weigh
 from feedline.errors import ArgumentError, FeedlineWarning
 from feedline.graph.calls import RedoTask, timed
 from feedline.graph.contexts import TaskContext
@@ -20,9 +20,11 @@ from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import Frame
-from feedline.protocol.slots import Store
+from feedline.protocol.slots import SMALL_BYTES, Store
 
 _FRAMES_WITH_ONE_ARRAY = 3
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_DEEPEST_PLAIN = 4
 
 
 class Cache(OneToOne):
@@ -110,14 +112,35 @@ class Cache(OneToOne):
         for number, entry in zip(numbers, entries, strict=True):
             if type(entry[0]) is not Failure:
                 try:
-                    store.put(number, partial(codec.encode, (*entry, owner)))
-                except (TypeError, PicklingError) as error:
+                    store.put(number, partial(_encoded, (*entry, owner), codec))
+                except (TypeError, pickle.PicklingError) as error:
                     message = f"cache: elements that can't be stored are made each time ({error})."
                     warnings.warn(message, FeedlineWarning, stacklevel=1)
 
 
+def _encoded(entry: tuple[Any, ...], codec: Codec) -> list[Frame]:
+    """Small and plain data is one frame, a pickle, which is read in a fraction of the time."""
+    if _is_plain(entry, _DEEPEST_PLAIN) and weigh(entry) < SMALL_BYTES:
+        # The copy parts an array that occurs twice, and protocol 4 makes every array writable.
+        return [pickle.dumps(safe_copy(entry), 4)]
+    return codec.encode(entry)
+
+
+def _is_plain(value: Any, depth: int) -> bool:
+    """Whether pickle gives what the codec would."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.dtype.kind in "biufc" and value.dtype.isnative and value.flags.c_contiguous
+    if kind not in (tuple, list, dict) or not depth:
+        return kind in _PLAIN
+    items = [*value, *value.values()] if kind is dict else value
+    return _PLAIN.issuperset(map(type, items)) or all(_is_plain(item, depth - 1) for item in items)
+
+
 def _decoded(frames: list[Frame], codec: Codec, lend: Callable[[Any], Any] | None) -> Any:
     """The entry. With `lend`, data that is its only large array stays in the store."""
+    if len(frames) == 1:
+        return pickle.loads(frames[0])
     if lend and len(frames) == _FRAMES_WITH_ONE_ARRAY:
         value, *rest = codec.decode(frames, writable=False)
         is_record = isinstance(value, tuple)

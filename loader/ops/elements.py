@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class Filter(Selection, MayOverlap):
         columns = map_columns(evaluated, rows.columns) if is_stacked else None
         values = rows.values if columns is None else unstack(columns)
         verdicts = call_each(context, self, self.keeps, rows, values)
-        kept = [row for row, verdict in enumerate(verdicts) if verdict]
+        kept = list(compress(range(len(verdicts)), verdicts))
         if Failure in map(type, verdicts):
             pairs = zip(verdicts, values, strict=True)
             values = [verdict if type(verdict) is Failure else value for verdict, value in pairs]
@@ -181,7 +182,9 @@ def _nesting(node: Node) -> int:
 
 
 def _opened(value: Any, levels: int) -> Iterator[Any]:
-    if levels and isinstance(value, list):
+    if levels == 1 and isinstance(value, list):
+        yield from value
+    elif levels and isinstance(value, list):
         for member in value:
             yield from _opened(member, levels - 1)
     elif levels > 0:

@@ -48,6 +48,16 @@ class _Slice(Counting):
     def order_arguments(self) -> dict[str, Any]:
         return {"n": self.count}
 
+    @abstractmethod
+    def _chosen(self, index: Indices) -> Indices:
+        """The input's positions for these."""
+
+    def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
+        return self.input.read(context, self._chosen(index), pass_key)
+
+    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
+        self.input.read_ahead(context, self._chosen(index), pass_key)
+
 
 class Take(_Slice):
     name = "take"
@@ -59,11 +69,8 @@ class Take(_Slice):
     def size_given(self, size: int | None) -> int | None:
         return None if size is None else min(size, self.count)
 
-    def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
-        return self.input.read(context, index, pass_key)
-
-    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
-        self.input.read_ahead(context, index, pass_key)
+    def _chosen(self, index: Indices) -> Indices:
+        return index
 
     def stream(self, state: SequenceState) -> Stream:
         yield from state.relay(state.input(), self.count)
@@ -75,11 +82,8 @@ class Skip(_Slice):
     def size_given(self, size: int | None) -> int | None:
         return size if size is None or size == ENDLESS else max(size - self.count, 0)
 
-    def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
-        return self.input.read(context, index + self.count, pass_key)
-
-    def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
-        self.input.read_ahead(context, index + self.count, pass_key)
+    def _chosen(self, index: Indices) -> Indices:
+        return index + self.count
 
     def input_counts(self, epoch: EpochContext, count: int) -> list[int]:
         return [count and count + self.count]

@@ -5,7 +5,6 @@ import marshal
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -176,7 +175,7 @@ class Sequences(_UserColumns):
     def __getitem__(self, index: int) -> Any:
         return map_columns(lambda column: safe_copy(column[index]), self._columns)
 
-    @cached_property
+    @property
     def are_in_memory(self) -> bool:
         """Whether an item costs no memory until it is copied, unlike a row of an HDF5 file."""
         kinds = list, range, CompactList, np.ndarray, Ragged
@@ -293,11 +292,10 @@ class Source(Node, MayOverlap):
         if self in context.epoch.shortcuts.uncopied:
             return items
         # The limit is checked before the copies take their memory.
-        weights = (
-            WEIGHED_EVERY * weigh(item) for item in items[WEIGHED_EVERY - 1 :: WEIGHED_EVERY]
-        )
-        if context.byte_limit < math.inf and sum(weights) > context.byte_limit:
-            raise TooLarge
+        if context.byte_limit < math.inf:
+            some = items[WEIGHED_EVERY - 1 :: WEIGHED_EVERY]
+            if WEIGHED_EVERY * sum(map(weigh, some)) > context.byte_limit:
+                raise TooLarge
         return list(map(safe_copy, items))
 
     def _many(self, context: TaskContext, index: Indices) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batchify.stack import Stack, alike_fields
+from feedline.batchify.stack import stacked_if_alike
 from feedline.columns import kinds
 from feedline.columns.values import safe_copy
 from feedline.graph.calls import call_whole, redo_as_needed
@@ -73,12 +73,8 @@ def _dense_if_even(column: Any) -> Any:
 
 def _stacked(rows: Rows, members: Indices) -> Any:
     """As columns, what `Stack` makes of each row of `members`. None unless all stack alike."""
-    columns = rows.columns
-    if columns is None:
-        if (fields := alike_fields(rows.values)) is None:
-            return None
-        columns = kinds.map_columns(Stack(), fields)
-    if not kinds.are_stackable(columns):
+    columns = stacked_if_alike(rows.values) if rows.columns is None else rows.columns
+    if columns is None or not kinds.are_stackable(columns):
         return None
     return kinds.map_columns(lambda column: _gathered(column, members), columns)
 

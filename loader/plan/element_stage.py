@@ -1,14 +1,12 @@
 """Doing a task of a stage before the split, whose elements the client orders, groups or batches."""
 
-import contextlib
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
-from feedline.batchify.stack import Stack, alike_fields
-from feedline.columns.kinds import map_columns
+from feedline.batchify.stack import stacked_if_alike
 from feedline.graph import calls, strands
 from feedline.graph.contexts import TaskContext
 from feedline.graph.failure import Failure
@@ -240,8 +238,7 @@ class ElementTask:
 
 def _in_columns(rows: Rows, may_stack: bool) -> Rows:
     """Alike samples as columns, from which batches are cut with no work for each sample."""
-    fields = None
-    with contextlib.suppress(RecursionError):  # the codec names a sample that holds itself
-        fields = alike_fields(rows.values) if may_stack else None
-    columns = as_columns(rows.values) if fields is None else map_columns(Stack(), fields)
+    columns = stacked_if_alike(rows.values) if may_stack else None
+    if columns is None:
+        columns = as_columns(rows.values)
     return rows if columns is None else rows.with_columns(columns)

@@ -98,6 +98,9 @@ class PartBuilder:
     def __post_init__(self) -> None:
         self._traced = self._node.traced(self._context.epoch.graph.codes, self._inputs)
         self._fatal = calls.fatal_calls(self._context, self._node)
+        self._keys = derive_each(0, self._inputs.keys)
+        guard = self._context.runtime.guards.of(self._node)
+        self._readings = guard.readings if guard else None
         self._done: list[Rows] = []
         # The single outputs that follow those, each with its input's row, ordinal and number.
         self._values: list[Any] = []
@@ -122,7 +125,7 @@ class PartBuilder:
         assert inputs.positions is not None
         positions = np.empty((len(ordinals), 2), np.int64)
         positions[:, 0], positions[:, 1] = inputs.positions[:, 0].take(rows), ordinals
-        keys = derive_each(0, derive_each(0, inputs.keys).take(rows) + ordinals.view(np.uint64))
+        keys = derive_each(0, self._keys.take(rows) + ordinals.view(np.uint64))
         return Rows(keys, self._origins(rows, numbers), positions=positions)
 
     def _add_table(
@@ -181,9 +184,8 @@ class PartBuilder:
     def _expand(self, row: int, position: int, skip: int, element: OpenGenerator) -> bool:
         """Add outputs of one element. True if those were its last."""
         node, value = self._node, self._inputs.values[row]
-        key = derive(0, int(self._inputs.keys[row]))
-        guard = self._context.runtime.guards.of(node)
-        if readings := guard.readings if guard else None:
+        key, readings = self._keys.item(row), self._readings
+        if readings:
             readings.before_part(element)
         only = set(self._wanted[position]) if self._wanted else None
         earlier, is_full = self._singles, self._limit.is_reached

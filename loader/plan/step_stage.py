@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batchify.stack import Stack, alike_fields
+from feedline.batchify.stack import stacked_if_alike
 from feedline.columns.kinds import Objects, Ragged, are_stackable, as_array, leaves, map_columns
 from feedline.graph import error_policy
 from feedline.graph.calls import timed
@@ -282,9 +282,10 @@ class StepStage:
                 if self._collate not in plan.shortcuts.uncopied or rows.failures():
                     self._joins_batches = False
                     return []
-                if stack and len(rows) > size and (fields := alike_fields(rows.values)):
+                if stack and len(rows) > size:
                     with timed(context, stack), slots.writing_to(context.resources.writer):
-                        rows = rows.with_columns(map_columns(Stack(), fields))
+                        columns = stacked_if_alike(rows.values)
+                    rows = rows if columns is None else rows.with_columns(columns)
             if stack and rows.columns is not None and are_stackable(rows.columns):
                 return self._stacked(context, stack, rows)
             parts = [rows.cut(start, start + size) for start in range(0, len(rows), size)]
@@ -318,6 +319,11 @@ class StepStage:
         # Bad samples within an element are met only when steps are made one at a time.
         within = (*context.tolerated,)
         rows, failures, are_left_out = error_policy.dealt(context, rows, substitute)
+        are_samples = rows.origins.ndim == 1 and not rows.origins.dtype.hasobject
+        if are_samples and not (within or failures or any(paddings)):
+            indices = self._plan.graph.codes.indices(rows.origins)
+            origins = repeat(None) if indices is rows.origins else rows.origins[:, None]
+            return list(map(Step, rows.values, indices[:, None], repeat(0), repeat(()), origins))
         steps = []
         for row, (value, origin) in enumerate(zip(rows.values, rows.origins.tolist(), strict=True)):
             is_filler = bool(paddings[row])

@@ -10,7 +10,7 @@ from support import epoch_of, frozen
 
 import feedline as fl
 from feedline import batchify, datasets
-from feedline.batchify.stack import alike_fields
+from feedline.batchify.stack import stacked_if_alike
 
 COUNT = 3000
 
@@ -90,9 +90,9 @@ def test_many_batches_made_at_once_are_those_made_one_by_one(workers, tmp_path):
 
 def test_alike_samples_are_taken_apart():
     a, b = np.zeros(2), np.ones(2)
-    fields = alike_fields([{"x": a, "y": (1, 0.5)}, {"x": b, "y": (2, 1.5)}])
-    assert fields["y"] == ([1, 2], [0.5, 1.5])
-    assert fields["x"][0] is a and fields["x"][1] is b
+    columns = stacked_if_alike([{"x": a, "y": (1, 0.5)}, {"x": b, "y": (2, 1.5)}])
+    assert [column.tolist() for column in columns["y"]] == [[1, 2], [0.5, 1.5]]
+    assert columns["x"].tolist() == [[0, 0], [1, 1]]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_alike_samples_are_taken_apart():
     ],
 )
 def test_other_samples_are_left_alone(pair):
-    assert alike_fields([(0, field) for field in pair]) is None
+    assert stacked_if_alike([(0, field) for field in pair]) is None
 
 
 def document(n):
