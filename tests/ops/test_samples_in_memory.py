@@ -144,7 +144,7 @@ def test_inputs_are_not_read_again_and_again_for_an_expansion_with_large_outputs
 
     pipe = fl.source(range(200)).map(noted).flat_map(lambda _: [bytes(1 << 19)])
     assert sum(1 for _ in pipe) == 200
-    assert len(reads) < 500
+    assert 200 <= len(reads) < 500
 
 
 def test_cached_small_arrays_are_writable_and_apart():
