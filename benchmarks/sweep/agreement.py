@@ -1,6 +1,7 @@
 """The check that a pipe and its plain code do the same work."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from itertools import zip_longest
 from typing import Any
 
@@ -52,6 +53,10 @@ def _fields(value: Any) -> Iterator[np.ndarray]:
         yield from _fields((value.values, value.offsets))
     elif isinstance(value, Mapping):
         yield from _fields(value[name] for name in sorted(value))
+    elif is_dataclass(value):
+        yield from _fields(vars(value))
+    elif hasattr(value, "toarray"):  # a sparse matrix
+        yield value.toarray()
     elif isinstance(value, bytes):
         yield np.frombuffer(value, np.uint8)
     elif isinstance(value, str):
