@@ -5,6 +5,8 @@ anything else stands for itself. Arrays' bytes lie outside the tree, in the payl
 have no tag are pickled, so decode only what a trusted peer sent.
 """
 
+import copyreg
+import dataclasses
 import io
 import math
 import pickle
@@ -47,11 +49,17 @@ from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
     _BYTES,
     # So does a list of long strings, end to end.
     _TEXTS,
-) = range(17)
+    # Dataclasses whose fields are single values travel by column too.
+    _RECORDS,
+) = range(18)
 
-_PLAIN = frozenset({type(None), bool, float, str, bytes})
-_SMALLEST_INT, _LARGEST_INT = -(1 << 63), (1 << 64) - 1
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bhilBHILefdFD")
+# With any of these, a class may be pickled as more or less than its instances' `__dict__`.
+_PICKLING_HOOKS = frozenset(
+    {"__new__", "__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
+    | {"__getnewargs__", "__getnewargs_ex__"}
+)
 _LONG_LIST = 4
 # From this mean length on, copying strings costs more than a call for each.
 _LONG_TEXT = 512
@@ -98,7 +106,9 @@ class Codec:
         self, frames: Sequence[Frame], slot: Bytes | None = None, writable: bool = True
     ) -> Any:
         try:
-            tree, tuple_types = msgpack.unpackb(frames[0], unicode_errors="surrogatepass")
+            tree, tuple_types = msgpack.unpackb(
+                frames[0], ext_hook=_unpacked_long_int, unicode_errors="surrogatepass"
+            )
             payload = PayloadReader(frames[1:], slot, writable)
             return _Decoder(self, payload, tuple_types).value(tree)
         except Exception as error:
@@ -131,6 +141,15 @@ class ListEncoder:
         return self._encoder.frames(tree)
 
 
+def _packed_long_int(number: int) -> msgpack.ExtType:
+    """msgpack calls this for an integer beyond 64 bits, so none has to be checked beforehand."""
+    return msgpack.ExtType(0, int.to_bytes(number, number.bit_length() // 8 + 1, signed=True))
+
+
+def _unpacked_long_int(code: int, data: bytes) -> int:
+    return int.from_bytes(data, signed=True)
+
+
 def _axes_in_memory(array: NDArray[Any]) -> list[int] | None:
     """From the slowest to the fastest, or None if that is C's order."""
     if array.flags.c_contiguous or 0 in array.strides:
@@ -143,6 +162,13 @@ def _is_tuple_type(kind: type) -> bool:
     """Whether its fields are all that an instance holds."""
     is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
     return kind is tuple or (is_named and not kind.__dictoffset__)
+
+
+def _is_plain_dataclass(kind: type) -> bool:
+    """Whether pickle would send the `__dict__` of an instance, and nothing else."""
+    if not dataclasses.is_dataclass(kind) or kind in copyreg.dispatch_table:
+        return False
+    return all(_PICKLING_HOOKS.isdisjoint(vars(base)) for base in kind.__mro__[:-1])
 
 
 def _is_plain_dtype(dtype: np.dtype[Any]) -> bool:
@@ -159,14 +185,16 @@ class _Encoder:
         self._tuple_numbers: dict[type, int] = {tuple: 0}
 
     def frames(self, tree: Any) -> list[Frame]:
-        packed = msgpack.packb((tree, self.tuple_types), unicode_errors="surrogatepass")
+        packed = msgpack.packb(
+            (tree, self.tuple_types), default=_packed_long_int, unicode_errors="surrogatepass"
+        )
         return [packed, *self.payload.frames()]
 
     def tree(self, value: Any) -> Any:
         kind = type(value)
         if kind is bytes and len(value) >= SMALL_BYTES:
             return [_BYTES, *self.payload.put(np.frombuffer(value, np.uint8)), len(value)]
-        if kind in _PLAIN or (kind is int and _SMALLEST_INT <= value <= _LARGEST_INT):
+        if kind in _PLAIN:
             return value
         if kind is list:
             return self._list(value)
@@ -201,9 +229,9 @@ class _Encoder:
         return [_ARRAY, *self.payload.put(array), array.shape, array.dtype.str]
 
     def _pickle(self, value: Any) -> list[Any]:
-        file = io.BytesIO()
-        _Pickler(file, self._outside_pickle).dump(value)
-        return [_PICKLE, file.getvalue()]
+        pickler = _Pickler(file := io.BytesIO(), self._outside_pickle)
+        pickler.dump(value)
+        return [_PICKLE, self.tree(file.getvalue()), *pickler.outside_trees]
 
     def _tuple_number(self, kind: type) -> int:
         if kind not in self._tuple_numbers:
@@ -213,15 +241,15 @@ class _Encoder:
 
     def _list(self, items: list[Any]) -> list[Any]:
         kinds = set(map(type, items))
-        if kinds == {bytes} and max(map(len, items)) >= SMALL_BYTES:
-            return [_LIST, *map(self.tree, items)]
+        if bytes in kinds:
+            only_bytes = items if len(kinds) == 1 else [i for i in items if type(i) is bytes]
+            if max(map(len, only_bytes)) >= SMALL_BYTES:
+                return [_LIST, *map(self.tree, items)]
         if kinds == {str} and sum(map(len, items)) >= max(_LONG_TEXT * len(items), SMALL_BYTES):
             encoded = [item.encode(*_UTF8) for item in items]
             joined = np.frombuffer(b"".join(encoded), np.uint8)
             return [_TEXTS, self._array(joined), list(map(len, encoded))]
-        if kinds <= _PLAIN or (
-            kinds == {int} and min(items) >= _SMALLEST_INT and max(items) <= _LARGEST_INT
-        ):
+        if kinds <= _PLAIN:
             return [_PLAIN_LIST, items.copy()]
         columns = self._by_column(items) if len(kinds) == 1 and len(items) >= _LONG_LIST else None
         return columns or [_LIST, *map(self.tree, items)]
@@ -241,7 +269,15 @@ class _Encoder:
             rows = items if kind is tuple else list(map(tuple, items))  # it may index otherwise
             fields = [list(map(itemgetter(field), rows)) for field in range(len(first))]
             return [_TUPLES, self._tuple_number(kind), *map(self._list, fields)]
-        return None
+        return self._records(items) if _is_plain_dataclass(kind) else None
+
+    def _records(self, items: list[Any]) -> list[Any] | None:
+        """None if a field is a container, since only pickle follows shared and circular ones."""
+        states = list(map(vars, items))
+        kinds = set(map(type, chain.from_iterable(map(dict.values, states)))) - _PLAIN - _NUMBERS
+        if not kinds <= {np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None)}:
+            return None
+        return [_RECORDS, self.tree(type(items[0])), self._list(states)]
 
     def _vectors(self, arrays: list[NDArray[Any]]) -> list[Any] | None:
         """Mostly small arrays that differ only in length, joined into one."""
@@ -264,17 +300,28 @@ class _Encoder:
         return [_VECTORS, self._array(joined), lengths]
 
 
+def _outside_value(number: int) -> Any:
+    """In a pickle, this name stands for a look-up among the values that travel outside it."""
+    raise ProtocolError("A sample's pickle was read without the rest of its message.")
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles the objects that have no tag. Those parts that `outside` encodes are left to it."""
+    """Pickles the objects that have no tag. Those parts that `outside` encodes are left to it.
+
+    It has no `persistent_id`, which pickle would call for every number and string too.
+    """
 
     def __init__(self, file: io.BytesIO, outside: Callable[[Any], list[Any] | None]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._outside = outside
-
-    def persistent_id(self, value: Any) -> list[Any] | None:
-        return self._outside(value)
+        self.outside_trees: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
+        if value is _outside_value:
+            return NotImplemented
+        if tree := self._outside(value):
+            self.outside_trees.append(tree)
+            return _outside_value, (len(self.outside_trees) - 1,)
         if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
             return tensors.reduced(value)
         if isinstance(value, np.ndarray) and getattr(value, "__dict__", None):
@@ -285,12 +332,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _Unpickler(pickle.Unpickler):
     """Reads what `_Pickler` wrote."""
 
-    def __init__(self, data: bytes, outside: Callable[[Any], Any]) -> None:
+    def __init__(self, data: bytes, outside_values: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
-        self._outside = outside
+        self._outside_values = outside_values
 
-    def persistent_load(self, tree: Any) -> Any:
-        return self._outside(tree)
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name == _outside_value.__name__:
+            return self._outside_values.__getitem__
+        return super().find_class(module, name)
 
 
 class _Decoder:
@@ -328,6 +377,16 @@ class _Decoder:
         rows = zip(*map(self._items, columns), strict=True)
         return list(map(dict, map(zip, repeat(keys), rows)))
 
+    def _records(self, class_tree: Any, states: Any) -> list[Any]:
+        kind, records = self.value(class_tree), []
+        for state in self._items(states):
+            records.append(record := object.__new__(kind))
+            vars(record).update(state)
+        return records
+
+    def _pickled(self, data: Any, *outside_trees: Any) -> Any:
+        return _Unpickler(self.value(data), list(map(self.value, outside_trees))).load()
+
     def _lists(self, items: Any, lengths: list[int]) -> list[list[Any]]:
         joined = self._items(items)
         return [joined[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
@@ -352,7 +411,7 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     _SCALAR: lambda decoder, dtype, data: np.frombuffer(data, dtype)[0],
     _TENSOR: lambda decoder, data, *layout: tensors.rebuilt(decoder.value(data), *layout),
     _CLASS: lambda decoder, number: decoder._codec.classes[number],
-    _PICKLE: lambda decoder, data: _Unpickler(data, decoder.value).load(),
+    _PICKLE: _Decoder._pickled,
     _TUPLES: _Decoder._tuples,
     _DICTS: _Decoder._dicts,
     _SCALARS: lambda decoder, array: list(decoder.value(array).ravel()),
@@ -361,4 +420,5 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     _LISTS: _Decoder._lists,
     _BYTES: lambda decoder, *place: decoder._payload.get_bytes(*place),
     _TEXTS: _Decoder._texts,
+    _RECORDS: _Decoder._records,
 }

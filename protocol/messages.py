@@ -15,7 +15,7 @@ import msgpack
 from feedline.protocol.errors import ProtocolError
 from feedline.protocol.totals import Totals
 
-VERSION = 4
+VERSION = 5
 LONGEST_MESSAGE = 16 << 20
 LONGEST_LIST = 1 << 14
 NO_SLOT = -1

@@ -229,3 +229,36 @@ def test_long_texts_come_back_equal_and_lie_outside_the_tree(send):
     texts = ["", "a" * 20_000, "é\0\U0001f600" * 999, "\ud83d", "\ude00\ud83d\ude00"]
     assert send(texts) == texts
     assert len(CODEC.encode(texts)[0]) < 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Counted:
+    number: int
+
+    def __setstate__(self, state):
+        vars(self).update(number=state["number"] + 1)
+
+
+def test_integers_of_any_size_travel_among_other_plain_values(send):
+    numbers = [None, 0.5, *(sign * 2**bits for sign in (1, -1) for bits in (63, 64, 71, 72, 999))]
+    assert repr(send([numbers, *numbers])) == repr([numbers, *numbers])
+
+
+def test_flat_dataclasses_travel_by_column(send):
+    boxes = [Box(np.arange(n)) for n in range(99)]
+    assert frozen(send(boxes)) == frozen(boxes)
+    assert len(CODEC.encode(boxes)[0]) < 200
+
+
+def test_dataclasses_keep_their_cycles_and_their_own_way_of_pickling(send):
+    boxes = [Box(None) for _ in range(5)]
+    for box in boxes:
+        box.content = [box]
+    assert all(box.content[0] is box for box in send(boxes))
+    assert send([Counted(1)] * 5) == [Counted(2)] * 5
+
+
+def test_a_long_pickle_and_long_bytes_beside_text_lie_outside_the_tree(send):
+    value = [Box(bytearray(50_000)), {"jpg": bytes(50_000), "name": "a"}]
+    assert send(value) == value
+    assert len(CODEC.encode(value)[0]) < 200
