@@ -97,7 +97,19 @@ def fork(run: Callable[[int], int]) -> popen_fork.Popen:
             _die()
 
     process: Any = SimpleNamespace(_bootstrap=bootstrap)
-    return popen_fork.Popen(process)
+    try:
+        return popen_fork.Popen(process)
+    except OSError as error:
+        _close_pipes_of_launch(error)
+        raise
+
+
+def _close_pipes_of_launch(error: OSError) -> None:
+    """multiprocessing opens two pipes before it forks, and forgets them if the system refuses."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(popen_fork) and frame.f_code.co_name == "_launch":
+            for name in {"parent_r", "parent_w", "child_r", "child_w"} & frame.f_locals.keys():
+                os.close(frame.f_locals[name])
 
 
 def _die() -> NoReturn:

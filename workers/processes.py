@@ -163,10 +163,12 @@ class ForkedChild(Child):
         if opencv := sys.modules.get("cv2"):
             threads = opencv.getNumThreads()
             opencv.setNumThreads(1)
-        with contextlib.closing(lifetime.fork(lambda _: self._run(parent))) as fork:
+        try:
+            with contextlib.closing(lifetime.fork(lambda _: self._run(parent))) as fork:
+                return Fork(fork.pid)
+        finally:
             if opencv:
                 opencv.setNumThreads(threads)
-            return Fork(fork.pid)
 
     def _run(self, parent: int) -> int:
         gc.freeze()  # the parent's garbage is the parent's to finalize
