@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import importlib.util
 import marshal
 import os
@@ -54,6 +55,15 @@ _ENVIRONMENT = ("environ", ".environ", "getenv", ".getenv")
 _HUB_CACHE = "_IterableDataset__hffs_cache"
 
 
+_cached_name = functools.lru_cache(maxsize=256)(str)
+
+
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes longer to write it than a small array takes to digest."""
+    # Two structured dtypes may be equal and yet be written differently.
+    return _cached_name(dtype) if dtype.isbuiltin == 1 else str(dtype)
+
+
 class Describer:
     """Follows data, code and the user's modules. It leaves nothing out without noting a gap."""
 
@@ -61,8 +71,9 @@ class Describer:
         self._graph = graph
         # What couldn't be described, for a message.
         self.gaps: list[str] = []
-        # The top-level packages whose classes and functions were met.
-        self.packages: set[str] = set()
+        # The modules that were met or imported, and the qualified names of classes and functions.
+        self.modules: set[str] = set()
+        self.definitions: set[str] = set()
         # By id, each object with its description. It is kept so that its id isn't used again.
         self._done: dict[int, tuple[Any, Description]] = {}
         self._depth = 0
@@ -96,6 +107,18 @@ class Describer:
             for name in sorted(self._words & os.environ.keys()):
                 parts[f"environ[{name!r}]"] = self.describe(os.environ[name])
         return Parts(parts)
+
+    @property
+    def packages(self) -> set[str]:
+        return {module.partition(".")[0] for module in self.modules}
+
+    @property
+    def names_met(self) -> set[str]:
+        """The variables and attributes that the user's code loads, and all definitions reached.
+
+        A function that is held under another name, as in a `partial`, is among the latter.
+        """
+        return self.definitions | {name.lstrip(".") for name in self._uses}
 
     def reads(self, names: Iterable[str]) -> bool:
         """Whether the user's code loads one of these variables or, after a dot, attributes."""
@@ -225,7 +248,7 @@ class Describer:
             return self._place(path)
 
     def _array(self, array: Any) -> Description:
-        shown = f"a {array.dtype} array {array.shape}"
+        shown = f"a {_dtype_name(array.dtype)} array {array.shape}"
         if array.dtype.hasobject:
             return Parts({"kind": shown, "items": self.describe(array.ravel().tolist())})
         if mapped := mapped_file(array):
@@ -339,7 +362,9 @@ class Describer:
         return Parts(parts)
 
     def _library_name(self, module: str, name: str) -> str:
-        self.packages.add(package := module.partition(".")[0])
+        self.modules.add(module)
+        self.definitions.add(name)
+        package = module.partition(".")[0]
         return f"{module.replace('__mp_main__', '__main__')}.{name}#{self._version(package)}"
 
     def _version(self, package: str) -> str:
@@ -406,6 +431,7 @@ class Describer:
 
     def _import(self, name: str, names: Sequence[str]) -> Description:
         """An import within a function."""
+        self.modules.add(name)
         if is_library(name):
             return "a library"
         module = sys.modules.get(name)

@@ -50,7 +50,7 @@ def digest(data: Any) -> str:
 
 def digest_of_array(array: Any) -> str:
     """Of all its bytes, without a copy of more than a piece at a time."""
-    low, high = np.lib.array_utils.byte_bounds(array)
+    low, high = (0, array.nbytes) if array.flags.forc else np.lib.array_utils.byte_bounds(array)
     if high - low < array.nbytes:  # windows or a broadcast, which may be far larger than memory
         return digest(f"{array.strides} {digest_of_array(spanned_bytes(array))}")
     if array.nbytes <= _PIECE_BYTES or array.size == 1:

@@ -73,8 +73,6 @@ class _LastingDescriber(Describer):
         # By how a URL is shown, the URL with its options and signature.
         self.urls: dict[str, str] = {}
         self.listed = _remote_files(graph)
-        self.modules: set[str] = set()
-        self._called: set[str] = set()
         # A file in the output folder that a source reads.
         self.own_input: str | None = None
         self._output, self._is_output = os.path.realpath(output), is_output
@@ -231,20 +229,8 @@ class _LastingDescriber(Describer):
                     elif entry.is_file():
                         self._note_file(folder, entry.name, entry.stat())
 
-    def asks_for_rank(self) -> bool:
-        return not _RANK_CALLS.isdisjoint(self._called | {name.lstrip(".") for name in self._uses})
-
-    def _library_name(self, module: str, name: str) -> str:
-        self._called.add(name)
-        self.modules.add(module)
-        return super()._library_name(module, name)
-
     def _version(self, package: str) -> str:
         return ""
-
-    def _import(self, name: str, names: Sequence[str]) -> Description:
-        self.modules.add(name)
-        return super()._import(name, names)
 
 
 def _remote_files(graph: Graph) -> set[str]:
@@ -282,7 +268,8 @@ def fingerprint(
         if version is None:
             gap = gap or f"its server gives no version or time of {files.shown(url)}"
     settings = {"torch's default dtype": of_pipes.default_dtype()}
-    if rank and describer.asks_for_rank():  # and so may make only that rank's part of the data
+    # Code that asks for its rank may make only that rank's part of the data.
+    if rank and not _RANK_CALLS.isdisjoint(describer.names_met):
         settings["the rank that the code reads"] = "{} of {}".format(*rank)
     found = {
         "operations": operations,

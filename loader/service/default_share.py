@@ -114,14 +114,13 @@ class _WaryDescriber(Describer):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._inheritance = Inheritance(for_own_workers=True)
-        self._names: set[str] = set()
 
     def doubts(self) -> Iterator[str]:
         yield from self.gaps
         for package in sorted(self.packages - _PLAIN_LIBRARIES):
             if is_library(package):
                 yield f"the library {package}"
-        names = self._names | {name.lstrip(".") for name in self._uses}
+        names = {part for name in self.names_met | self.modules for part in name.split(".")}
         yield from sorted(names & _RANK_NAMES)
         yield from (word for word in self._words if word.startswith("cuda"))
         if not names.isdisjoint(("environ", "getenv", "expandvars")):
@@ -135,21 +134,13 @@ class _WaryDescriber(Describer):
             self._words.add(text)
         return super()._string(text)
 
-    def _library_name(self, module: str, name: str) -> str:
-        self._names.update(module.split("."), name.split("."))
-        return super()._library_name(module, name)
-
     def _import(self, name: str, names: Sequence[str]) -> Description:
-        self._names.update(names)
-        self._library_name(name, "")
         description = super()._import(name, names)
         if isinstance(description, str) and description.startswith("source#"):
             self._gap(f"the module {name}, which only the workers import")
         return description
 
     def _object(self, value: Any) -> Description:
-        if value is os.environ:
-            self._names.add("environ")
         if type(value).__module__ == "_thread" or self._inheritance.holds_shared_memory(value):
             return self._gap(f"a {type(value).__name__} that threads or processes share")
         return super()._object(value)
