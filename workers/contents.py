@@ -5,6 +5,7 @@ import contextlib
 import io
 import math
 import mmap
+import pathlib
 import pickle
 import sys
 import time
@@ -135,6 +136,11 @@ class _Checksum(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and value.size <= _SPOTS and not value.dtype.hasobject:
             return object, (), (value.dtype.str, value.shape, zlib.crc32(value.tobytes()))
+        # Long lists often have one of these in each item, and their own pickles are slow.
+        if issubclass(type(value), np.number):
+            return object, (), (value.dtype.char, value.tobytes())
+        if type(value) is pathlib.PosixPath:
+            return object, (), str(value)
         # As a state, since that may lead back to the object.
         state = NotImplemented if value is object else self._state(value)
         return state if state is NotImplemented else (object, (), state)
