@@ -8,7 +8,6 @@ from typing import Any, Self
 import torch
 from torch._utils import ExceptionWrapper
 from torch.utils import data
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.client.ranks import running_distributed
@@ -38,7 +37,17 @@ from feedline.torch.state import (
 from feedline.torch.workers import Workers
 
 # These take nothing from the global generators once they have begun.
-_SELF_CONTAINED = {BatchSampler, SequentialSampler, RandomSampler, DistributedSampler}
+_SELF_CONTAINED = {
+    data.BatchSampler,
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    list,
+    range,
+    tuple,
+}
 
 
 class EpochIterator:
