@@ -9,18 +9,17 @@ from feedline.cli.options import PIPE_HELP, given, load_pipe, own_loader
 from feedline.preview.first_samples import MOST_SAMPLES, of_loader
 
 
-@click.command(epilog=PIPE_HELP)
+@click.command(context_settings={"show_default": True}, epilog=PIPE_HELP)
 @click.argument("pipe")
 @click.option(
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
     default="grid.png",
-    show_default=True,
     help="Where to draw.",
 )
-@click.option("--count", type=click.IntRange(1, MOST_SAMPLES), default=16, show_default=True)
-@click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--count", type=click.IntRange(1, MOST_SAMPLES), default=16, help="How many samples.")
+@click.option("--seed", type=int, default=0, help="Of the order and the augmentation.")
 def preview(pipe: str, output: Path, count: int, seed: int) -> None:
     """Draw the first images, clips or sounds of PIPE, or print a table of samples."""
     with own_loader(load_pipe(pipe), workers=0, **given(seed=seed)) as loader:

@@ -37,7 +37,34 @@ _WORKER_OPTIONS = (
 
 
 def prepare(accelerator: Any, loader: "Loader | DataLoader[Any]") -> "Prepared":
-    """Use this on a loader in place of `accelerator.prepare`. `save_state` then covers it."""
+    """Prepare a `Loader` or a `DataLoader` for Accelerate, in place of `accelerator.prepare`.
+
+    Batches then go to the accelerator's device, and `gather_for_metrics` and the last gradient sync
+    work. `save_state` and `load_state` cover the position, so leave out `skip_first_batches`,
+    which raises.
+
+    Give a `Loader` `output="torch"` and `device=accelerator.device`, so that its copies overlap
+    with training and `on_device` runs on the GPU.
+
+    | Member of the result | Meaning |
+    |---|---|
+    | `set_epoch(n)` | Chooses the next epoch. Choosing a loaded state's epoch keeps its position. |
+    | `batch_size`, `total_batch_size` | The batch size of this rank, and of all ranks together. |
+    | `info` | Describes the batch that the loop is on, although one more has been read. |
+    | `sampler`, `dataset` and others | The wrapped loader's. |
+
+    Examples:
+        >>> from accelerate import Accelerator
+        >>> from feedline.accelerate import prepare
+        >>> loader = fl.Loader(fl.source(range(4)).batch(2).collate(), workers=0, output="torch")
+        >>> [batch.tolist() for batch in prepare(Accelerator(), loader)]
+        [[0, 1], [2, 3]]
+
+    Notes:
+        With `even_batches`, Accelerate's default, a `Loader` fills each rank's last batch, and
+        `info.padding` counts the filler. A `DataLoader` is sharded as Accelerate shards torch's,
+        but never dispatched from rank 0.
+    """
     prepared = adapted(accelerator, loader)
     accelerator.register_for_checkpointing(prepared)
     return prepared

@@ -47,7 +47,15 @@ _LAST: dict[str, Last] = {"pad": "pad", "discard": "drop", "roll_over": "rollove
 
 @dataclass(eq=False)
 class DataInst:
-    """One sample: its source index, and its fields."""
+    """One sample, as an iterator over a pipe without `batch` gives it.
+
+    `data` lists the sample's fields, and `index` is its index in the source.
+
+    Examples:
+        >>> from feedline.iterators import DataIter
+        >>> next(DataIter(fl.source([("cat", 3)])))
+        DataInst(index=0, data=['cat', 3], extra_data='')
+    """
 
     index: int
     data: list[Any]
@@ -56,9 +64,16 @@ class DataInst:
 
 @dataclass(eq=False)
 class DataBatch:
-    """An array for each field, and a source index for each row.
+    """One batch, as an iterator gives it.
 
-    The last `num_batch_padd` rows are filler.
+    `data` has an array for each field, labels included, and `index` has each row's index in the
+    source. The last `num_batch_padd` rows repeat other samples, only to fill the batch.
+
+    Examples:
+        >>> from feedline.iterators import NDArrayIter
+        >>> _, last = NDArrayIter(np.array([10, 20, 30]), batch_size=2)
+        >>> last.data, last.index.tolist(), last.num_batch_padd
+        ([array([30, 10])], [2, 0], 1)
     """
 
     data: list[Any]
@@ -68,9 +83,24 @@ class DataBatch:
 
 
 class DataIter:
-    """Steps through a pipe, giving a `DataBatch` for each batch or a `DataInst` for each sample.
+    """Gives any pipe the interface of MXNet's iterators.
 
-    `options` are those of `Loader`. Without them it works in this process, as the only rank.
+    Each batch becomes a `DataBatch`, and each single sample a `DataInst`. Call `next` and then
+    `value`, or use a `for` loop, which does both.
+
+    Args:
+        pipe: If it ends in `batch`, the iterator collates the batches.
+        data_names: The fields' names. By default those of the first dict or named tuple.
+        **options: Those of `Loader`, and `prefetch_buffer` for `prefetch`. Without them the
+            iterator works in this process as the only rank, whatever `RANK` says.
+
+    Examples:
+        >>> from feedline.iterators import DataIter
+        >>> with DataIter(fl.source(range(4)).batch(2)) as iterator:
+        ...     while iterator.next():
+        ...         print(iterator.value().data)
+        [array([0, 1])]
+        [array([2, 3])]
     """
 
     _value: DataBatch | DataInst | None
@@ -106,7 +136,7 @@ class DataIter:
         return iterator
 
     def before_first(self) -> None:
-        """Go to the start of the next epoch, unless nothing was asked of this one."""
+        """Go to the start of the next epoch, unless this one is unread. `reset` does the same."""
         if self._value is not None:
             control_of(self._loader).end_epoch()
         self._rewind()
@@ -143,6 +173,7 @@ class DataIter:
         return self._value
 
     def set_data_name(self, name: str) -> None:
+        """Add a name to `data_names`."""
         self.data_names.append(name)
 
     def len_hint(self) -> int:
@@ -150,13 +181,16 @@ class DataIter:
         return len(self._loader) if has_length(self._loader) else -1
 
     def state_dict(self) -> dict[str, Any]:
+        """The position, as `Loader.state_dict` gives it."""
         return self._loader.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Go on from a saved position, as `Loader.load_state_dict` does."""
         self._loader.load_state_dict(state_dict, strict)
         self._rewind()
 
     def close(self) -> None:
+        """End any workers. Leaving a `with` block does so too."""
         self._loader.close()
 
     def __iter__(self) -> Self:
@@ -207,10 +241,26 @@ def _part_of(owner: str, rows: Pipe, num_parts: int, part_index: int) -> Pipe:
 
 
 class NDArrayIter(DataIter):
-    """Batches of the rows of arrays in memory.
+    """Batches of the rows of dense arrays in memory.
 
     `data` and `label` are each an array, or a list or dict of arrays. A batch's `data` holds them
-    all, with the labels last. `last_batch_handle` is "pad", "discard" or "roll_over".
+    all, with the labels last. For ten samples in batches of four, `last_batch_handle` gives:
+
+    | `last_batch_handle` | First epoch | Second epoch |
+    |---|---|---|
+    | `"pad"` | 0123 4567 8901, with 2 fillers | The same |
+    | `"discard"` | 0123 4567 | The same |
+    | `"roll_over"` | 0123 4567 | 8901 2345 6789 |
+
+    Examples:
+        >>> from feedline.iterators import NDArrayIter
+        >>> images, labels = next(NDArrayIter(np.ones((10, 3)), np.arange(10), batch_size=4)).data
+        >>> images.shape, labels
+        ((4, 3), array([0, 1, 2, 3]))
+
+    Notes:
+        With `"roll_over"`, `num_batch_padd` is 0. MXNet counts the samples that are carried in at
+        the front as padding, so code that strips padding loses real rows there.
     """
 
     def __init__(
@@ -261,11 +311,21 @@ def _dense(key: str, given: Any) -> Any:
 
 
 class ImageRecordIter(DataIter):
-    """Batches of float32 (N, C, H, W) images, from 0 to 255 before `(x - mean) * scale / std`.
+    """Batches of float32 (N, C, H, W) images and their labels, from a RecordIO file.
 
-    `resize` sets the shorter side. An image that is then smaller than `data_shape` is enlarged,
-    and cropped in the middle or at random. `preprocess_threads` is the number of workers.
-    Whatever `round_batch` is, the last batch is filled from the start, where each epoch begins.
+    Pixels run from 0 to 255 before `(x - mean) * scale / std`. `resize` sets the shorter side. An
+    image that is then smaller than `data_shape` is enlarged. It is cropped in the middle, or with
+    `rand_crop` at random. `preprocess_threads` is the number of workers.
+
+    Examples:
+        >>> import struct
+        >>> from feedline.iterators import ImageRecordIter
+        >>> header = struct.pack("<IfQQ", 0, 7.0, 0, 0)  # MXNet's, with the label 7
+        >>> with datasets.RecordIOWriter("photos.rec") as writer:
+        ...     _ = writer.write(header + vision.Encode()(np.zeros((40, 60, 3), np.uint8)))
+        >>> images, labels = next(ImageRecordIter("photos.rec", (3, 32, 32), 1)).data
+        >>> images.shape, labels.item()
+        ((1, 3, 32, 32), 7.0)
     """
 
     def __init__(
@@ -341,8 +401,18 @@ def _channels_first(image: Any) -> Any:
 class MNISTIter(DataIter):
     """Batches of float32 pixels divided by 256, and float32 labels, from two IDX files.
 
-    It takes part `part_index` of `num_parts`, shuffles it once for all epochs, and drops a short
-    last batch. `silent` has no effect, since it prints nothing.
+    The files may be gzipped. It shuffles once for all epochs, and drops a short last batch.
+    `silent` has no effect, since it prints nothing.
+
+    Examples:
+        >>> import struct
+        >>> from pathlib import Path
+        >>> from feedline.iterators import MNISTIter
+        >>> _ = Path("images").write_bytes(struct.pack(">4I", 0x803, 2, 28, 28) + bytes(2 * 784))
+        >>> _ = Path("labels").write_bytes(struct.pack(">2I", 0x801, 2) + bytes([4, 9]))
+        >>> images, labels = next(MNISTIter("images", "labels", 2, shuffle=False)).data
+        >>> images.shape, labels.tolist()
+        ((2, 1, 28, 28), [4.0, 9.0])
     """
 
     def __init__(
@@ -385,7 +455,16 @@ _QUOTED = re.compile(r'"([^",]*)"')
 
 
 class CSVIter(DataIter):
-    """Batches from files of comma-separated numbers, with no header. Labels default to zeros."""
+    """Batches from files of comma-separated numbers, with no header.
+
+    Each line becomes an array of `data_shape`. Without `label_csv` the labels are zeros.
+
+    Examples:
+        >>> from feedline.iterators import CSVIter
+        >>> np.savetxt("data.csv", [[1, 2], [3, 4]], delimiter=",")
+        >>> next(CSVIter("data.csv", (2,), batch_size=2)).data[0].tolist()
+        [[1.0, 2.0], [3.0, 4.0]]
+    """
 
     def __init__(
         self,
@@ -412,7 +491,16 @@ class CSVIter(DataIter):
 
 
 class LibSVMIter(DataIter):
-    """Dense batches from a LibSVM file with zero-based indices."""
+    """Dense batches from a LibSVM file with zero-based indices.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from feedline.iterators import LibSVMIter
+        >>> with Path("data.svm").open("w") as file:
+        ...     print("1 0:0.5 2:4", file=file)
+        >>> next(LibSVMIter("data.svm", (3,), batch_size=1)).data[0].tolist()
+        [[0.5, 0.0, 4.0]]
+    """
 
     def __init__(
         self,
@@ -439,7 +527,8 @@ def _arrays(path: files.Path, option: str, shape: Sequence[int], dtype: str) -> 
 
 
 def _array(option: str, shape: tuple[int, ...], dtype: str, line: str) -> Any:
-    cells = _QUOTED.sub(r"\1", line).rstrip().removesuffix(",").split(",")
+    unquoted = _QUOTED.sub(r"\1", line) if '"' in line else line
+    cells = unquoted.rstrip().removesuffix(",").split(",")
     if len(cells) != math.prod(shape):
         wanted = f"{math.prod(shape)} numbers with commas between, as {option}={shape} needs"
         raise ValueError(f"{reprlib.repr(line)} is not {wanted}. Correct the line, or the shape.")

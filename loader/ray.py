@@ -23,13 +23,26 @@ __all__ = ["Cluster"]
 
 
 class Cluster:
-    """`workers` processes in the Ray cluster that `ray.init` has joined.
+    """Workers in the Ray cluster that `ray.init` has joined, for `Loader(cluster=...)`.
 
-    With `workers=(least, most)`, actors are added while they help a trainer that waits, and idle
-    ones are removed.
+    They run in actors, which Ray places and restarts. `loader.scale(n)` adds and removes actors.
 
-    `resources` is what Ray reserves for each worker, by default one CPU. The workers of one actor
-    share a copy of the pipe and its cache. `runtime_env` is Ray's, for the actors.
+    Args:
+        workers: The number of processes. With a pair `(least, most)`, actors are added while they
+            help a trainer that waits, and idle ones are removed.
+        resources: What Ray reserves for each worker. By default one CPU.
+        workers_per_actor: The workers of one actor share a copy of the pipe and its cache.
+        runtime_env: Ray's, for the actors.
+
+    Examples:
+        >>> from feedline.ray import Cluster
+        >>> cluster = Cluster(workers=64, workers_per_actor=8)  # doctest: +SKIP
+        >>> loader = fl.Loader(fl.source(range(1000)).batch(8), cluster=cluster)  # doctest: +SKIP
+
+    Notes:
+        The coordinator runs beside the trainer, with a key made for the job. That key reaches the
+        actors through Ray, so it is as private as your Ray cluster. Ray runs actors at a low
+        priority (nice 15).
     """
 
     def __init__(

@@ -122,10 +122,37 @@ class RealRows:
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """It resumes without reading the skipped batches. A data set may be a pipe.
+    """Transformers' `Trainer`, whose data sets may be pipes, and which resumes without rereading.
 
-    It shuffles a training pipe that has no `shuffle`, and collates packed rows with `Packed`.
-    `share`, `on_error` and `max_errors` are passed on to the loaders of pipes.
+    It takes the same arguments, and gives a data set's samples in the same order.
+    `dataloader_num_workers` sets the workers. The position in the data is saved in
+    `trainer_state.json`, so a resume needn't read up to it.
+
+    To a pipe of examples it adds `batch` and its collator, and for training a `shuffle` if there is
+    none. Remove the fields that the model doesn't take.
+
+    Args:
+        share: Whether the ranks on a host share their workers, as for `Loader`. Sharing needs
+            `dataloader_num_workers` of 1 or more.
+        on_error: What the loaders of pipes do with a bad sample, as for `Loader`.
+        max_errors: How many bad samples they allow, as for `Loader`.
+
+    Examples:
+        >>> import torch
+        >>> from transformers import TrainingArguments
+        >>> from feedline.transformers import Trainer
+        >>> examples = fl.source([{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8)
+        >>> arguments = TrainingArguments("out", per_device_train_batch_size=4)
+        >>> trainer = Trainer(torch.nn.Identity(), arguments, train_dataset=examples)
+        >>> next(iter(trainer.get_train_dataloader()))["input_ids"].shape
+        torch.Size([4, 3])
+
+    Notes:
+        With `ignore_data_skip=True`, a resumed run starts the checkpoint's epoch again, in that
+        epoch's order.
+
+        Transformers 4.57 doesn't end a gradient accumulation with an epoch that has no length. The
+        last batches then join the next epoch's first update, and those of the last epoch join none.
     """
 
     # While it evaluates a pipe.

@@ -231,7 +231,30 @@ class _WithLengths:
 
 
 class SFTTrainer(_OnPipes, trl.SFTTrainer):  # type: ignore[misc]
-    """TRL's `SFTTrainer`. A data set may be a pipe of raw, tokenized or packed rows."""
+    """TRL's `SFTTrainer`, whose data sets may be pipes of raw, tokenized or packed rows.
+
+    | Rows | What becomes of them |
+    |---|---|
+    | `messages`, `text`, or `prompt` and `completion` | TRL's template, end token and labels |
+    | `input_ids`, or an array of ids | TRL's labels. `formatting_func` is refused |
+    | From `pack` | They aren't packed again, and their documents don't attend to each other |
+
+    `max_length`, `assistant_only_loss`, `completion_only_loss` and `formatting_func` work as in
+    TRL. `packing=True` adds `pack` to the pipe, which must not be batched. The strategies `"bfd"`
+    and `"bfd_split"` give the documents that TRL gives, in other rows.
+
+    Examples:
+        >>> from trl import SFTConfig
+        >>> from feedline.trl import SFTTrainer
+        >>> chats = datasets.JSONLines("chats/*.jsonl")  # doctest: +SKIP
+        >>> config = SFTConfig("out", packing=True, dataloader_num_workers=4)  # doctest: +SKIP
+        >>> model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> SFTTrainer(model, config, train_dataset=chats).train()  # doctest: +SKIP
+
+    Notes:
+        The masks of packed rows become labels as in `batchify.Packed`. Packed rows that are longer
+        than `max_length` are refused: set `max_length=None`.
+    """
 
     def _prepared_pipe(self, rows: _PipeAsDataset, processor: Any, args: Any, *rest: Any) -> Pipe:
         packing, formatting_func, name = rest
@@ -278,7 +301,22 @@ class SFTTrainer(_OnPipes, trl.SFTTrainer):  # type: ignore[misc]
 
 
 class DPOTrainer(_OnPipes, trl.DPOTrainer):  # type: ignore[misc]
-    """TRL's `DPOTrainer`. A data set may be a pipe of raw or tokenized pairs."""
+    """TRL's `DPOTrainer`, whose data sets may be pipes of raw or tokenized pairs.
+
+    TRL tokenizes rows with `chosen` and `rejected`. Rows with `prompt_ids`, `chosen_ids` and
+    `rejected_ids` go straight to its collator. The pipe must not be batched.
+
+    Examples:
+        >>> from trl import DPOConfig
+        >>> from feedline.trl import DPOTrainer
+        >>> pairs = fl.source([{"prompt": "2 + 2 =", "chosen": " 4", "rejected": " 5"}] * 64)
+        >>> model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> DPOTrainer(model, DPOConfig("out"), train_dataset=pairs).train()  # doctest: +SKIP
+
+    Notes:
+        With a pipe, `precompute_ref_log_probs=True` is refused. Leave it out, or use a
+        `datasets.Dataset`.
+    """
 
     # The chosen rows, and then the rejected ones.
     _parts_of_batch = 2

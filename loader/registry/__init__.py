@@ -17,7 +17,15 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
 class Registry:
-    """Classes and functions by name. Packages add to it in the entry point group feedline.KIND."""
+    """Classes and functions by name, for configuration files and plug-ins.
+
+    There are three: `fl.registry.datasets`, `fl.registry.batchify` and `fl.registry.iterators`.
+
+    Examples:
+        >>> pad = fl.registry.batchify.create("Pad", round_to="4")
+        >>> pad([[1], [2, 3]]).tolist()
+        [[1, 0, 0, 0], [2, 3, 0, 0]]
+    """
 
     def __init__(self, kind: str, *built_in: Callable[..., Any]) -> None:
         self.kind = kind
@@ -28,7 +36,16 @@ class Registry:
         return f"registry.{self.kind}"
 
     def register(self, name: str) -> Callable[[Factory], Factory]:
-        """A decorator that makes a class or function the entry `name`."""
+        """A decorator that makes a class or function the entry `name`.
+
+        Examples:
+            >>> sources = fl.registry.Registry("sources")  # or fl.registry.datasets
+            >>> @sources.register("Zeros")
+            ... def zeros(count: int, shape: tuple[int, ...]):
+            ...     return fl.source(np.zeros((count, *shape)))
+            >>> sources.create("Zeros", count="10", shape="(3, 28, 28)")[0].shape
+            (3, 28, 28)
+        """
         if not isinstance(name, str) or not name:
             raise ArgumentError(f'{self}: register takes a name, as in @{self}.register("Name").')
 
@@ -41,10 +58,17 @@ class Registry:
         return add
 
     def create(self, name: str, /, **kwargs: Any) -> Any:
-        """Call the entry `name`. Strings are converted to the types in its signature."""
+        """Call the entry `name` with these arguments, which may be given as strings.
+
+        A string is converted to its parameter's annotated type, or to that of its default: bool,
+        int, float, tuple, list, dict, `Literal` or None. A parameter that accepts strings keeps
+        them, except that `"None"` becomes None where that is allowed. An unknown name or argument
+        raises an error that suggests the nearest one.
+        """
         return arguments.call(name, self.find(name), kwargs)
 
     def names(self) -> list[str]:
+        """Those of all entries, including the ones that installed packages offer."""
         return sorted({*self._factories, *entry_points(group=self._group).names})
 
     def find(self, name: str) -> Callable[..., Any]:

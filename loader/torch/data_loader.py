@@ -20,10 +20,25 @@ T = TypeVar("T", covariant=True)
 
 
 class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
-    """torch's DataLoader, with its arguments and its batches, on Feedline's workers.
+    """torch's `DataLoader`, with exact resumes and with workers that are replaced when they die.
 
-    It replaces workers that die, and resumes through `state_dict` and `load_state_dict`. With
-    `address` it uses a running service. Like torch's, it never shards by itself.
+    It is a subclass of torch's, and takes all its arguments. Under the same torch seed it gives
+    torch's batches in torch's order. Like torch's, it never divides the data among ranks by itself.
+
+    Args:
+        address: A running service, whose workers are then used. It is sent the data set for each
+            epoch, unless `persistent_workers` is set.
+        key: The file with that service's key, for a TCP address.
+
+    Examples:
+        >>> from feedline.torch import DataLoader
+        >>> loader = DataLoader(range(6), batch_size=2)
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> resumed = DataLoader(range(6), batch_size=2)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3]), tensor([4, 5])]
     """
 
     def __init__(
@@ -97,11 +112,27 @@ class DataLoader(torch.utils.data.DataLoader[T]):  # type: ignore[misc]
         return vars(self) | unshared | {"_loader_state": replace(self._loader_state)}
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, as JSON data."""
+        """The position after the last batch that was handed out, as JSON data.
+
+        It also holds the generators' states from which this epoch's order was drawn. If later
+        epochs are shuffled by torch's global generator, save and restore that too.
+        """
         return self._loader_state.save(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iterator go on from a saved position, on any number of workers."""
+        """Make the next iterator go on from a saved position, on any number of workers.
+
+        A map-style data set reads nothing again. Rank 0's state loads on other ranks if all were
+        seeded alike. Otherwise let each rank save its own.
+
+        Notes:
+            An iterable data set is read again up to its position, as one copy for each worker that
+            the saving loader had. If that had workers, this loader needs at least one.
+
+            With persistent workers, an iterable data set may keep state between epochs, or draw
+            from the global generators. After a resume or a worker's death, it then gives the same
+            batches only in its first epoch.
+        """
         self._loader_state.load(self, state_dict)
         self._end_iterator()
 
