@@ -271,7 +271,7 @@ class WorkerReady(NamedTuple):
     pool: int
     number: int
     at: int
-    # A sequencer is a client of the workers too, and so has one.
+    # A sequencer is a client of the workers too, and so has an arena.
     arena: str = ""
 
 

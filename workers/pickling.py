@@ -55,7 +55,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.file, 5, buffer_callback=self.buffers.append)
         self.copied_classes: list[type] = []
         self.script_globals: dict[str, Any] = {}
-        # Those that unpickling imports, by their names.
+        # The names of the modules that unpickling imports.
         self.named_modules: set[str] = set()
         self._inheritance = inheritance
         self._is_copied = dict.fromkeys(MAIN, True)

@@ -19,7 +19,7 @@ _RANKS_OFFSET = _CLEANUP_OFFSET + 1
 
 
 class Cut(NamedTuple):
-    """While so many workers are `wanted`, the supervisor has only `kept` fewer.
+    """While so many workers are `wanted`, the supervisor has only `kept` of them.
 
     Either it `was_refused` a process, or the job has rested.
     """

@@ -30,7 +30,7 @@ _NEAR_OBJECTS, _MOST_OBJECTS = 5000, 100_000
 _NOT_RUN = SET_UP | {"__reduce__", "__reduce_ex__", "__getstate__", "__repr__", "__del__"}
 _NOT_RUN |= {"__setattr__", "__delattr__", "__setitem__", "__delitem__", "__init_subclass__"}
 _NOT_RUN |= {"__copy__", "__deepcopy__", "__dir__"}
-# Their objects change by themselves, and in no way that a sample shows.
+# The objects of these packages change by themselves, and in no way that a sample shows.
 _MACHINERY = frozenset(
     {"_io", "_thread", "asyncio", "concurrent", "logging", "multiprocessing", "queue", "socket"}
     | {"threading", "tqdm", "weakref", "_weakrefset", "pyarrow", "fsspec", "botocore", "urllib3"}

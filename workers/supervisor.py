@@ -96,7 +96,7 @@ class WatchedWorker:
             self._hold_to_limits(seconds)
             before, self._task_edges = self._task_edges, self.call_marker[TASK_EDGES]
             is_idle = self._task_edges == before and not before % 2
-            self.idle_seconds = (self.idle_seconds + seconds) * is_idle
+            self.idle_seconds = self.idle_seconds + seconds if is_idle else 0
         elif os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
             self._is_stopped, self._stopped = os.WIFSTOPPED(status), 0
         else:

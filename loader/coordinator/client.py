@@ -16,8 +16,8 @@ from feedline.protocol.totals import Totals
 _MOST_KEPT_A_WORKER = 2
 # Counted in the client's reports, which come once a second, so that a pause clears no slots.
 _REPORTS_A_SWEEP, _MOST_A_SWEEP = 15, 1024
-# What a client of a shared pool goes round in: its credit, the batches that it holds, and a few to
-# keep. It must stay below the 128 slots that a client keeps mapped, and pinned for its GPU.
+# The slots that a client of a shared pool usually needs: for its credit, the batches that it holds,
+# and a few spare ones. They must stay below the 128 that it keeps mapped and pinned for its GPU.
 _USUAL_A_WORKER, _USUAL_BESIDES, _MOST_USUAL = 3, 16, 96
 _LANE_BITS = 40
 _priority = attrgetter("priority")
@@ -56,7 +56,10 @@ class SlotTable:
         if worker not in self.kept and lowest >= self._usual:
             worker = next(iter(self.kept), worker)
         if worker in self.kept:
-            return (self.kept[worker] if self.kept[worker][1:] else self.kept.pop(worker)).pop()
+            slot = self.kept[worker].pop()
+            if not self.kept[worker]:
+                del self.kept[worker]
+            return slot
         if self._spare:
             self._cleared.discard(lowest)
             self._unused.discard(lowest)
@@ -140,7 +143,7 @@ class LaneGroup:
         self.lanes: dict[int, LaneState] = {}
         # The lanes that may have both work to give out and credit for it.
         self.runnable: dict[int, LaneState] = {}
-        # Those whose outputs other clients may ask for too.
+        # The lanes whose outputs other clients may ask for too.
         self.stream_lanes: dict[int, LaneState] = {}
         self._by_stage: defaultdict[int, dict[int, LaneState]] = defaultdict(dict)
 

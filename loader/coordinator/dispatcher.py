@@ -97,7 +97,7 @@ class WorkerRecord:
     # A worker answers them in this order.
     tasks: deque[Assignment] = field(default_factory=deque)
     has_answered: bool = False
-    # If so it gets a second task however long the first is, to begin that one's reads.
+    # A worker that reads ahead gets a second task however long the first is, to begin its reads.
     reads_ahead: bool = False
     is_leaving: bool = False
     # Once it is lost, the slots that it may still write to.
@@ -111,8 +111,8 @@ class WorkerTable:
         self.connected: dict[bytes, WorkerRecord] = {}
         self.largest_size = 1
         self._numbered: dict[int, bytes] = {}
-        # Those with no task, and with room for a second. In a plain dict, finding the first entry
-        # takes as long as there are removed ones.
+        # The workers with no task, and those with room for a second. In a plain dict, finding the
+        # first entry takes as long as there are removed ones.
         self._idle: OrderedDict[bytes, WorkerRecord] = OrderedDict()
         self._nearly_idle: OrderedDict[bytes, WorkerRecord] = OrderedDict()
 
@@ -150,8 +150,10 @@ class WorkerTable:
         Call it only while the table `has_room`.
         """
         number = work.request.worker
-        if holder := work.holder if number < 0 else self._numbered.get(number, b"?"):
-            return self._idle.get(holder) or self._nearly_idle.get(holder)
+        if number >= 0 and number not in self._numbered:
+            return None
+        if only := work.holder if number < 0 else self._numbered[number]:
+            return self._idle.get(only) or self._nearly_idle.get(only)
         free = self._idle or self._nearly_idle
         for peer in preferred:
             if peer in free:

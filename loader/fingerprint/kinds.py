@@ -12,10 +12,10 @@ from feedline.fingerprint.digests import digest_of_file
 from feedline.workers.own_code import is_library, look_up
 
 _IS_HEAP_TYPE = 1 << 9
-# Their objects hold the user's dicts, whose order counts.
+# The objects of these modules hold the user's dicts, whose order counts.
 _CONTAINER_MODULES = ("builtins", "collections", "functools", "argparse", "types", "feedline")
 _CHANNEL_MODULES = ("multiprocessing", "queue", "_queue", "socket")
-# Their base classes read no attribute of a subclass's.
+# The base classes from these modules read no attribute of a subclass's.
 _IDLE_BASES = ("builtins", "abc", "typing", "torch.utils.data.dataset", "feedline.pipes")
 _LONGEST_COLUMN = 1 << 22
 

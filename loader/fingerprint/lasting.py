@@ -80,7 +80,7 @@ class _LastingDescriber(Describer):
         self._walked: set[str] = set()
         # Names in Feedline's own objects are fields, and never folders.
         self._is_in_feedline = self._is_in_file_list = False
-        # Those objects have read the folder that they name, to which training adds checkpoints.
+        # Transformers' objects have read the folder that they name, and training adds checkpoints.
         self._is_in_transformers = False
         # All that may be an attribute's name in the user's code.
         self._names: set[str] = set()

@@ -12,7 +12,7 @@ import numpy as np
 from feedline.fingerprint import kinds
 
 LONGEST = 1024
-# It is pickled as bytes, which hide its arrays. Its package is above this one.
+# This class is pickled as bytes, which hide its arrays. Its layer can't be imported from here.
 _TABLE_SOURCE = "feedline.datasets.tables.arrow_index.TableRows"
 _CHUNK = 4096
 # A field of `str.format` or of `%`, or wildcards.

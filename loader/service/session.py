@@ -112,9 +112,10 @@ class HeldSlots:
             self.discard(slot)
 
     def collect_freed(self) -> tuple[int, ...]:
-        freed = tuple([self._freed.popitem()[0] for _ in range(len(self._freed))][::-1])
-        self._held -= len(freed)
-        return freed
+        # One at a time, since another thread may add a slot meanwhile.
+        latest_first = [self._freed.popitem()[0] for _ in range(len(self._freed))]
+        self._held -= len(latest_first)
+        return tuple(reversed(latest_first))
 
 
 class Session:

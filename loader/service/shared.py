@@ -124,7 +124,7 @@ class SharedService(Service):
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
             is_stopped = process.status() == psutil.STATUS_STOPPED
-            self._stopped_seconds = (self._stopped_seconds + seconds) * is_stopped
+            self._stopped_seconds = self._stopped_seconds + seconds if is_stopped else 0
             # A loader holds the lock for a moment as it closes, and is never ended for it.
             is_overdue = self._stopped_seconds > STOPPED_SECONDS
             if is_overdue and serve_shared.__name__ in process.cmdline()[-1]:

@@ -36,7 +36,7 @@ def _generators(loader: Any) -> list[Any]:
 
 
 def own_state(loader: Any) -> list[str]:
-    """That of the generators which the loader and its samplers hold."""
+    """The states of the generators which the loader and its samplers hold."""
     return [as_text(generator.get_state()) for generator in _generators(loader)]
 
 

@@ -101,7 +101,7 @@ class EpochRecord:
 class LoaderState:
     """What a drop-in keeps from one iterator to the next."""
 
-    # That of the latest epoch.
+    # The key of the latest epoch's draws.
     draw_key: DrawKey | None = None
     # The base seed with which the persistent workers were started.
     persistent_seed: int | None = None
