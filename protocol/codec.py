@@ -273,7 +273,7 @@ class _Encoder:
 
     def _records(self, items: list[Any]) -> list[Any] | None:
         """None if a field is a container, since only pickle follows shared and circular ones."""
-        states = list(map(vars, items))
+        states: list[Any] = list(map(vars, items))
         kinds = set(map(type, chain.from_iterable(map(dict.values, states)))) - _PLAIN - _NUMBERS
         if not kinds <= {np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None)}:
             return None
