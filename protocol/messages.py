@@ -15,7 +15,7 @@ import msgpack
 from feedline.protocol.errors import ProtocolError
 from feedline.protocol.totals import Totals
 
-VERSION = 4
+VERSION = 5
 LONGEST_MESSAGE = 16 << 20
 LONGEST_LIST = 1 << 14
 NO_SLOT = -1
@@ -271,7 +271,7 @@ class WorkerReady(NamedTuple):
     pool: int
     number: int
     at: int
-    # A sequencer is a client of the workers too, and so has one.
+    # A sequencer is a client of the workers too, and so has an arena.
     arena: str = ""
 
 
