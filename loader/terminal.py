@@ -1,10 +1,10 @@
 """Showing users' text in a terminal as text: never as markup or control codes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import OverflowMethod
-from rich.table import Column, Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import OverflowMethod
+    from rich.table import Table
 
 # A table's cells by their headings.
 Row = dict[str, Any]
@@ -16,8 +16,12 @@ def plain(text: str) -> str:
 
 
 def table(
-    rows: list[Row], if_empty: str = "", overflow: OverflowMethod = "ellipsis"
-) -> Table | str:
+    rows: list[Row], if_empty: str = "", overflow: "OverflowMethod" = "ellipsis"
+) -> "Table | str":
+    # Not at the top: workers import this module, and their start would wait for rich.
+    from rich.table import Column, Table
+    from rich.text import Text
+
     if not rows:
         return if_empty
     columns = (Column(Text(plain(heading)), overflow=overflow) for heading in rows[0])

@@ -20,7 +20,8 @@ PACKAGE_OF_FOLDER = {folder: package for package, folder in SETUPTOOLS["package-
 LAYERS = ["cli", "loader", "workers", "protocol"]
 # The folders and modules of loader/, lowest first. Each may import itself and those before it.
 LOADER_LAYERS = [
-    *["errors", "lazy", "arguments", "example", "terminal", "storage", "ffmpeg"],
+    *["errors", "lazy", "arguments", "example", "terminal", "launchers", "progress"],
+    *["storage", "ffmpeg"],
     *["columns", "batchify", "transforms", "audio", "vision", "video", "text"],
     *["graph", "ops", "decoding", "frames", "plan", "stream", "state"],
     *["coordinator", "fingerprint", "service", "pipes", "client"],

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import count
 from types import ModuleType
@@ -34,6 +34,7 @@ from feedline.plan.error_count import BadSamples, checked_limit
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition, advanced
 from feedline.plan.tasks import LEFT_OUT
+from feedline.progress import progress_bar
 from feedline.protocol.messages import Progress
 from feedline.protocol.totals import Totals
 from feedline.service import default_share
@@ -300,7 +301,8 @@ class Loader:
         if self._plan.stream or self._plan.shards:
             epoch = epoch or self._open(start)
             try:
-                self._skip_streamed(epoch, steps)
+                with self._progress_bar("Skipping steps", steps) as show:
+                    self._skip_streamed(epoch, steps, show)
             except BaseException:
                 epoch.close()
                 raise
@@ -333,7 +335,8 @@ class Loader:
         order, state_dict = earlier_order.for_state(self._node, state_dict, self._plan_of)
         plan = self._plan_of(order) if order or self._earlier_order else self._plan
         load = partial(checkpoint.load, saved=state_dict, strict=strict, remix=remix)
-        cursor = load(plan)
+        with self._progress_bar("Loading the loader's state"):  # a remix reads data
+            cursor = load(plan)
         if plan is not self._plan:
             self._follow(plan)
         self._cursor = self._cursor_before = cursor
@@ -431,8 +434,8 @@ class Loader:
         self._epochs.drop_current()
         self._hand_over.drop_ahead()
 
-    def _skip_streamed(self, epoch: Epoch, steps: int) -> None:
-        for _ in range(steps):
+    def _skip_streamed(self, epoch: Epoch, steps: int, show: Callable[[int], None]) -> None:
+        for done in range(1, steps + 1):
             found = epoch.skip_step()
             if isinstance(found, Ending) and not found.error:
                 return
@@ -440,6 +443,7 @@ class Loader:
                 self._bad.add(found.left_out, self._plan, self._cursor.steps)
             if not isinstance(found, Ending):
                 self._move_on(1, found.position)
+                show(done)
             elif isinstance(found.error, Failure):
                 raise sample_error(found.error, self._plan.graph.codes, self._plan.settings)
             elif found.error:
@@ -451,6 +455,19 @@ class Loader:
         self._cursor = Cursor(cursor.epoch, steps, position, cursor.remixes, bad_samples=bad)
         if self._plan.graph.counted:
             self._mix_meter.note(self._cursor)
+
+    def _progress_bar(
+        self, label: str, total: int | None = None
+    ) -> contextlib.AbstractContextManager[Callable[[int], None]]:
+        return progress_bar(label, total, on_this_rank=False if self._plan.settings.rank else None)
+
+    def _first(self, epoch: Epoch) -> Any:
+        """An iterator's first batch. Within an epoch, a stream first reads up to its position."""
+        cursor = self._cursor
+        if not (cursor.steps and self._plan.stream):
+            return self._next(epoch)
+        with self._progress_bar(f"Resuming epoch {cursor.epoch} at step {cursor.steps:,}"):
+            return self._next(epoch)
 
     def _next(self, epoch: Epoch) -> Any:
         self._cursor_before = self._cursor
@@ -522,6 +539,7 @@ class _Batches:
         meter.started_at = meter.started_at or began
         if loader._epochs.was_skipped_in(self._epoch) and not self._has_failed:
             self._epoch = None
+        take = loader._next if self._epoch else loader._first
         self._epoch = self._epoch or loader._begin()
         if self._has_failed or self._epoch is not loader._epochs.current:
             why = "an error" if self._has_failed else "a later iterator, a loaded state or close()"
@@ -529,7 +547,7 @@ class _Batches:
             remedy = "to go on" if loader._node.endless else remedy
             raise FeedlineError(f"This iterator was ended by {why}. Call iter(loader) {remedy}.")
         try:
-            batch = loader._next(self._epoch)
+            batch = take(self._epoch)
             if (now := time.perf_counter()) >= loader._report_at:
                 meter.in_next, began = meter.in_next + now - began, now
                 loader._report(now)

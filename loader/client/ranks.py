@@ -1,43 +1,14 @@
 """Finding out which rank this process is."""
 
 import os
-import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from feedline.errors import ArgumentError, FeedlineError
+from feedline.launchers import launchers_tasks
+from feedline.launchers import running_distributed as running_distributed
+from feedline.launchers import running_jax as running_jax
 from feedline.plan.plan import Plan
-from feedline.protocol.system import is_slurm_task
-
-
-class Tasks(NamedTuple):
-    """The variables in which a launcher numbers its tasks, which may or may not be ranks."""
-
-    launcher: str
-    number: str
-    total: str
-
-
-# MPI's come first, since under Slurm `mpirun` starts its helpers with `srun`.
-TASKS = (
-    Tasks("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    Tasks("mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    Tasks("mpirun", "PMI_RANK", "PMI_SIZE"),
-    Tasks("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    Tasks("srun", "SLURM_PROCID", "SLURM_NTASKS"),
-)
-
-
-def running_distributed() -> Any:
-    """torch.distributed if it has a process group, or else None."""
-    module = sys.modules.get("torch.distributed")
-    return module if module and module.is_available() and module.is_initialized() else None
-
-
-def running_jax() -> Any:
-    """JAX if its distributed runtime is up, or else None."""
-    distributed = sys.modules.get("jax.distributed")
-    return sys.modules["jax"] if getattr(distributed, "is_initialized", bool)() else None
 
 
 def find_ranks(rank: int | None, world_size: int | None, group: Any = None) -> tuple[int, int]:
@@ -80,15 +51,6 @@ def have_changed(plan: Plan, rank: int | None, world_size: int | None, group: An
     if not running_distributed() and (group is not None or (before[1] > 1 and not running_jax())):
         return False
     return find_ranks(rank, world_size, group) != before
-
-
-def launchers_tasks() -> Tasks | None:
-    """The variables of the `srun` or `mpirun` of which this process is a task."""
-    for tasks in TASKS:
-        are_set = all(os.environ.get(name, "").isdecimal() for name in (tasks.number, tasks.total))
-        if are_set and (is_slurm_task() or tasks.launcher != "srun"):
-            return tasks
-    return None
 
 
 def require_known(rank: int | None, world_size: int | None) -> None:

@@ -29,6 +29,7 @@ from feedline.ops.sharding import fixed_shards
 from feedline.ops.sizes import size_of
 from feedline.plan.plan import Plan
 from feedline.plan.step_ranges import EpochPosition
+from feedline.progress import progress_bar
 from feedline.service.launch import Placement, launch
 from feedline.stream.epoch import open_epoch
 from feedline.stream.lane import Executor, Meter
@@ -114,7 +115,8 @@ def require_end(plan: Plan) -> None:
 def count(node: Node, size: Size | None) -> float:
     whole = Plan.of(Graph(node), Settings())
     require_end(whole)
-    if size is None and (length := whole.steps(0)) is not None:
+    length = whole.steps(0)
+    if size is None and length is not None:
         return length
     while size is not None and isinstance(node, Shuffle):  # a sum is the same in any order
         node = node.input
@@ -122,15 +124,18 @@ def count(node: Node, size: Size | None) -> float:
     # With shards a last `take` counts the elements of all, and before a `batch` those of each.
     is_batched = not fixed_shards(whole.graph)
     plan = Plan.of(Graph(Batch(node, _TALLIES_A_STEP, "keep") if is_batched else node), Settings())
-    runtime, total = Runtime(plan.graph), 0
+    runtime, total, elements = Runtime(plan.graph), 0, 0
     with contextlib.ExitStack() as closing:
         closing.callback(runtime.stores.clear)
         closing.callback((executor := started(plan, runtime)).close)
         closing.callback((epoch := open_epoch(plan, runtime, executor, 0, EpochPosition())).close)
+        show = closing.enter_context(progress_bar("Counting", length))
         while step_and_position := epoch.next():
             if isinstance(value := step_and_position[0].value, Failure):
                 raise value.error(plan.graph.codes)
             total += sum(value) if is_batched else value
+            elements += len(value) if is_batched else 1
+            show(elements)
     return total
 
 

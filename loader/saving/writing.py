@@ -5,6 +5,7 @@ workers, and after any kills.
 """
 
 import dataclasses
+import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -15,9 +16,9 @@ from feedline.graph.failure import Failure
 from feedline.graph.origins import OriginCodes
 from feedline.plan.error_count import BadSamples
 from feedline.plan.plan import Plan
+from feedline.progress import progress_bar
 from feedline.saving.elements import Elements
 from feedline.saving.folder import Record, part_name, write_record
-from feedline.saving.progress_bar import progress_bar
 from feedline.service.launch import Placement
 
 # A file is as large as all before it, within these limits, so a kill costs a slow pipe little.
@@ -33,9 +34,11 @@ def write(plan: Plan, placement: Placement, folder: str, record: Record) -> Reco
     bad = BadSamples(_listed, 0, len(earlier))
     structure, written, latest = common_structure(record.files), record.written, Future[Record]()
     latest.set_result(record)
+    label = f"Saving {os.path.basename(folder)}"
     with (
         Elements(plan, placement, record.state) as elements,
-        progress_bar(folder, elements.count, _length(plan)) as show,
+        # Only the rank that has the folder's lock gets here.
+        progress_bar(label, _length(plan), elements.count, on_this_rank=True) as show,
         ThreadPoolExecutor(1) as disk,  # so that the workers get tasks while a file is written
     ):
         has_ended = False

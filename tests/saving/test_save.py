@@ -291,6 +291,7 @@ def test_the_command():
 
 def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr("feedline.progress.DELAY_SECONDS", 0)
     numbers(20).save("out", workers=0)
     assert "20 of 20" in capsys.readouterr().err
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from feedline.client.control import control_of, is_controllable
-from feedline.client.ranks import running_distributed
 from feedline.errors import StateError
 from feedline.graph.global_rngs import global_state
+from feedline.launchers import running_distributed
 
 _KEY = "feedline"
 State = dict[str, Any]

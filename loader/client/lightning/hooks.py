@@ -12,7 +12,7 @@ from typing import Any
 
 from feedline.client.control import control_of, has_pipe, is_controllable
 from feedline.client.lightning import checkpoints, resume
-from feedline.client.ranks import running_distributed
+from feedline.launchers import running_distributed
 
 Method = Callable[..., Any]
 

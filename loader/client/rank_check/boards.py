@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from feedline.client import ranks
+from feedline import launchers
 from feedline.fingerprint.digests import digest
 from feedline.protocol import addresses
 from feedline.service.shared import launcher_run
@@ -42,15 +42,15 @@ class Board(ABC):
 
 def board_for(rank: int, world_size: int, group: Any) -> Board | None:
     """That of whatever has numbered these ranks, if anything has."""
-    if distributed := ranks.running_distributed():
+    if distributed := launchers.running_distributed():
         members = distributed.get_process_group_ranks(group or distributed.group.WORLD)
         return _TorchStore(_group_store, digest(repr(members)), max(len(members) // world_size, 1))
-    if (jax := ranks.running_jax()) and jax.process_count() == world_size:
+    if (jax := launchers.running_jax()) and jax.process_count() == world_size:
         return _JaxStore()
     numbered = str(rank), str(world_size)
     if (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")) == numbered:
         return _TorchStore(_agent_store) if _agent_store() else _HostFiles()
-    tasks = ranks.launchers_tasks()
+    tasks = launchers.launchers_tasks()
     if tasks and (os.environ[tasks.number], os.environ[tasks.total]) == numbered:
         return _HostFiles()
     return None
@@ -83,7 +83,7 @@ class _TorchStore(Board):
 
 
 def _group_store() -> Any:
-    distributed = ranks.running_distributed()
+    distributed = launchers.running_distributed()
     return distributed and distributed.distributed_c10d._get_default_store()
 
 

@@ -15,13 +15,13 @@ from collections.abc import Generator, Iterator, Mapping
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
-from feedline.client.ranks import TASKS
 from feedline.fingerprint.digests import digest, leaf
 from feedline.fingerprint.of_pipes import PortableDescriber
 from feedline.graph.contexts import EpochContext, Runtime, Settings, TaskContext
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.graph.user_context import producing
+from feedline.launchers import TASKS
 from feedline.ops.iterables import IterableSource
 from feedline.protocol import system
 from feedline.stream.epoch import element, elements
