@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, zip_longest
@@ -24,6 +25,12 @@ from feedline.storage.options import OPTIONS_LABEL
 # They leave each sample one sample.
 _KEEPING_SAMPLES = MAPS | {"source", "shuffle", "select", "sample", "take", "skip", "repeat"}
 _MOST_NAMES, _MOST_ROWS, _MOST_VALUES_A_ROW, _MOST_CHARACTERS, _DEEPEST = 100_000, 1024, 32, 256, 4
+# The names in the lines of a streamed file source, which is several operations within.
+_BLOCK_SOURCE = re.compile(
+    r"source (sharding_filter )?"
+    r"(flat_map |(?P<shuffled>shuffle (sharding_filter )?batch source shuffle zip read_blocks ))"
+)
+_WORDS_OF_FILES = 3
 # Not in the nodes, which must stay equal in all processes whether or not those have saved.
 _known: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
 
@@ -74,6 +81,7 @@ def other_operation(plan: Plan, state: dict[str, Any], added: Collection[Node]) 
     for number, (then, now) in enumerate(operations):
         if then != now:
             inner = _within_source(plan, nodes.get(number), then, now)
+            inner = inner or _replaced_stream(plan, state, added)
             return inner or f"its operation {number} was {then}, and is now {now}"
     return None
 
@@ -91,6 +99,26 @@ def _within_source(plan: Plan, node: Node | None, then: str, now: str) -> str | 
         old, new = (line.partition("(")[2].rpartition(")")[0] for line in (then, now))
         return f"{source} was {verb} with {old}, and now is with {new}"
     return f"{source} was another source, or was shuffled or sharded otherwise"
+
+
+def _replaced_stream(plan: Plan, state: dict[str, Any], added: Collection[Node]) -> str | None:
+    """The difference in the user's terms, if it begins within the state's source of blocks."""
+    lines, nodes = state["pipe"], _nodes(plan, added)
+    pairs = enumerate(zip_longest(lines, identity(plan, added)))
+    first_odd = next((number for number, (then, now) in pairs if then != now), len(lines))
+    names = [f"{name_in(line)} " for line in lines]
+    for start, node, digest in zip(range(first_odd + 1), nodes, state["data"], strict=False):
+        found = _BLOCK_SOURCE.match("".join(names[start:])) if digest else None
+        if not found or first_odd >= start + len(found[0].split()):
+            continue
+        # Unshuffled blocks have the lines of any source that the user's own flat_map follows.
+        has_files = len(digest.split()) == _WORDS_OF_FILES
+        is_kept = isinstance(node, Source) and node.files and begins_with(node, digest)
+        if found["shuffled"] or (has_files and not is_kept):
+            now = source_name(node) if isinstance(node, Source) else node.label
+            now = "data in memory" if now == "source" else now
+            return f"it was saved with another source of files, where this pipe has {now}"
+    return None
 
 
 def other_layout(plan: Plan, state: dict[str, Any]) -> str | None:
@@ -122,6 +150,7 @@ def other_kind_of_sample(plan: Plan, state: dict[str, Any]) -> str | None:
     for number, (then, now) in enumerate(zip_longest(before, lines, fillvalue="nothing")):
         if then != now:
             inner = _within_source(plan, nodes.get(number), then, now)
+            inner = inner or _replaced_stream(plan, state, ())
             return inner or f"it had {then} where this pipe has {now}"
     sources = (node for node in plan.graph.saved_nodes if node.name == "source")
     saved = (line for line in state["pipe"] if name_in(line) == "source")

@@ -185,3 +185,21 @@ def test_a_difference_within_a_source_of_blocks_names_that_source(tmp_path, opti
         resumed(rows.shuffle(6).batch(1), state, **options)
     with pytest.raises(fl.StateError, match=r"words\.parquet was another source, or was shuffled"):
         resumed(rows.batch(1), state, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"strict": False}])
+@pytest.mark.parametrize("is_shuffled", [False, True])
+@pytest.mark.parametrize("data", [[1], range(40), lambda: iter(range(40))])
+def test_a_replaced_source_of_blocks_is_not_told_by_its_parts(tmp_path, data, is_shuffled, options):
+    write_parquet(tmp_path / "words.parquet", list("abcdefgh"))
+    rows = datasets.Parquet(tmp_path / "words.parquet")
+    state = saved((rows.shuffle() if is_shuffled else rows).batch(1))
+    with pytest.raises(fl.StateError, match="saved with another source of files, where this pipe"):
+        resumed(fl.source(data).batch(1), state, **options)
+
+
+def test_a_flat_map_of_the_users_that_is_gone_is_named(tmp_path):
+    (tmp_path / "words.txt").write_text("ab\ncd\nef\n")
+    lines = datasets.TextLines(tmp_path / "words.txt")
+    with pytest.raises(fl.StateError, match=r"operation 1 was flat_map\(\)"):
+        resumed(lines.batch(1), saved(lines.flat_map(list).batch(1)))
