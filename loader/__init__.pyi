@@ -24,8 +24,8 @@ from feedline.graph.user_context import context as context
 from feedline.graph.user_context import per_worker as per_worker
 from feedline.ops.grouping import Reducer as Reducer
 from feedline.pipes.dataset import Dataset as Dataset
+from feedline.pipes.mixing import mix as mix
+from feedline.pipes.own_operations import functional_datapipe as functional_datapipe
 from feedline.pipes.pipe import Pipe as Pipe
-from feedline.pipes.pipe import functional_datapipe as functional_datapipe
-from feedline.pipes.pipe import mix as mix
 from feedline.protocol.errors import ServiceError as ServiceError
 from feedline.state.checkpoint import merge_states as merge_states

@@ -206,7 +206,20 @@ def test_a_job_loads_neither_the_client_nor_other_data_sets():
     assert unneeded & loaded == set()
 
 
-@pytest.mark.parametrize("file", ["loader/__init__.pyi", "loader/datasets/__init__.pyi"])
+def test_pipes_reach_up_only_for_save_and_preview():
+    names = imported_names((ROOT / "loader/pipes/__init__.pyi").read_bytes(), "feedline.pipes")
+    assert {name.split(".")[1] for name in names} == {"pipes", "saving", "preview"}
+
+
+def test_no_module_of_the_loader_is_imported_by_a_string():
+    calls = 'import_module("feedline', '__import__("feedline'
+    files = source_files("loader")
+    assert [file.name for file in files if any(call in file.read_text() for call in calls)] == []
+
+
+@pytest.mark.parametrize(
+    "file", ["loader/__init__.pyi", "loader/datasets/__init__.pyi", "loader/pipes/__init__.pyi"]
+)
 def test_type_checkers_see_the_names_that_are_imported_at_first_use(file):
     package = import_module(package_of(ROOT / file))
     seen = set(imported_names((ROOT / file).read_bytes(), package.__name__))

@@ -254,7 +254,7 @@ class Loader:
         return _Batches(self)
 
     def __len__(self) -> int:
-        """The steps in a whole epoch."""
+        """The steps in a whole epoch, also after a resume within it."""
         self._find_ranks_again()
         cursor = self._cursor if self._chosen is None else Cursor(self._chosen)
         plan = self._plan_of(None) if self._is_past_earlier_order(cursor) else self._plan
@@ -264,6 +264,31 @@ class Loader:
             why = "never end" if steps else "can't be counted ahead"
             raise TypeError(f"This loader has no length: its steps {why}.")
         return steps
+
+    def __repr__(self) -> str:
+        if "_wait_advice" not in vars(self):  # `__init__` has raised, or hasn't finished
+            return object.__repr__(self)
+        cursor = self._cursor if self._chosen is None else Cursor(self._chosen)
+        words = [f"epoch {cursor.epoch}", f"step {cursor.steps:,}", self._workers_in_words()]
+        with contextlib.suppress(Exception):  # using the loader will say what is wrong
+            words.append("rank {} of {}".format(*self._present_ranks()))
+        words.append(f"seed {self._seed}")
+        return f"<Loader {', '.join(words)}{', closed' * self._is_closed}>"
+
+    def _workers_in_words(self) -> str:
+        workers = self._placement.workers
+        if self._placement.endpoint:
+            return "a service's workers"
+        if workers is None:
+            return "workers as needed"
+        return f"{workers} worker{'s' * (workers != 1)}"
+
+    def _present_ranks(self) -> tuple[int, int]:
+        """It makes no plan, which would fix the ranks before a framework has set them."""
+        given, plan = (self._rank, self._world_size, self._group), vars(self).get("_plan")
+        if plan and not ranks.have_changed(plan, *given):
+            return plan.settings.rank, plan.settings.world_size
+        return ranks.find_ranks(*given)
 
     def __bool__(self) -> bool:
         return True

@@ -5,7 +5,9 @@ from typing import Any
 from feedline.errors import ArgumentError
 from feedline.graph.node import Node
 from feedline.ops.sources import Source, Stacked
+from feedline.pipes.description import counted
 from feedline.pipes.pipe import Pipe
+from feedline.terminal import plain
 
 
 class Dataset(Pipe):
@@ -29,7 +31,11 @@ class Dataset(Pipe):
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        return object.__repr__(self)
+        try:
+            length = len(self)
+        except Exception:  # its `__len__` is missing, or its `__init__` hasn't finished
+            return object.__repr__(self)
+        return f"<{plain(type(self).__name__)}: {counted(length)}>"
 
     @property
     def _node(self) -> Node:

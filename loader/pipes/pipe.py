@@ -1,19 +1,18 @@
 """`Pipe`: the methods with which users build a graph."""
 
-import importlib
-import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NoReturn, TypeVar, get_args
+from functools import partial
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from feedline import arguments, batchify, decoding
+from feedline import arguments, batchify, decoding, pipes
 from feedline.errors import ArgumentError
 from feedline.frames import rows
-from feedline.frames.tracing import Replay, Trace, Traced, TracedFrame
+from feedline.frames.tracing import Trace, Traced
 from feedline.graph.concurrency import refuse_concurrency
 from feedline.graph.contexts import EpochContext, Settings
 from feedline.graph.graph import Graph
@@ -40,14 +39,13 @@ from feedline.ops import (
 )
 from feedline.ops.balance import Balance
 from feedline.ops.batched import BatchedFilter, BatchedMap
-from feedline.ops.mixing.mix import Mix, Stop
 from feedline.ops.packing import best_fit, documents, pack
 from feedline.ops.packing.samples import PackSamples
 from feedline.ops.rewrites import rewritten
+from feedline.pipes.description import described
 from feedline.plan.plan import Plan, explain
 from feedline.transforms import Transform
 
-Class = TypeVar("Class", bound=type)
 Conversion = Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]]
 
 # Memory for these is taken whatever the data holds, so a slip of the finger would exhaust it.
@@ -72,7 +70,11 @@ class Pipe:
         return self.__node
 
     def __repr__(self) -> str:
-        return f"<Pipe {' > '.join(Graph(self._node).labels())}>"
+        try:
+            size = partial(self._size, counts_stored_rows=True)
+            return f"<Pipe {described(self._node, size)}>"
+        except Exception:  # a debugger may print a pipe that is only half built
+            return object.__repr__(self)
 
     def __iter__(self) -> Iterator[Any]:
         # Not at the top: workers import `Pipe` with a data set, and have no use for the stream.
@@ -522,55 +524,61 @@ class Pipe:
         arguments.at_most("sharding_filter: shards", shards or 0, _MOST_SHARDS, remedy)
         return Pipe(sharding.sharded(self._node, shards))
 
-    def trace_as_dataframe(self, schema_df: Any = None) -> "FramePipe":
+    def trace_as_dataframe(self, schema_df: Any = None) -> "pipes.FramePipe":
         """Treat a pipe of data frames as one frame. `schema_df` has no effect: none is needed."""
         rows.pandas()
-        return FramePipe(Trace(_frames(self)._node))
+        return pipes.FramePipe(Trace(self._as_frames()._node))
 
     def to_dataframes_pipe(
         self, dataframe_size: int = 10, columns: Sequence[Any] | None = None
-    ) -> "FramePipe":
+    ) -> "pipes.FramePipe":
         """Frames of `dataframe_size` rows, with one row for each element."""
         size = arguments.integer("to_dataframes_pipe: dataframe_size", dataframe_size, 1)
         return Pipe(self._node).batch(size).map(rows.FrameBuilder(columns)).trace_as_dataframe()
 
     def dataframes_as_tuples(self) -> "Pipe":
         """The rows of each frame, as named tuples without their labels."""
-        return _frames(self).flat_map(rows.as_tuples)
+        return self._as_frames().flat_map(rows.as_tuples)
 
-    def dataframes_per_row(self) -> "FramePipe":
+    def dataframes_per_row(self) -> "pipes.FramePipe":
         """A frame for each row."""
-        return _frames(self).flat_map(rows.per_row).trace_as_dataframe()
+        return self._as_frames().flat_map(rows.per_row).trace_as_dataframe()
 
-    def dataframes_concat(self, batch: int = 3) -> "FramePipe":
+    def dataframes_concat(self, batch: int = 3) -> "pipes.FramePipe":
         """Join every `batch` frames into one."""
         count = arguments.integer("dataframes_concat: batch", batch, 1)
-        return _frames(self).batch(count).map(rows.joined).trace_as_dataframe()
+        return self._as_frames().batch(count).map(rows.joined).trace_as_dataframe()
 
-    def dataframes_filter(self, filter_fn: Any) -> "FramePipe":
+    def dataframes_filter(self, filter_fn: Any) -> "pipes.FramePipe":
         """The rows for which `filter_fn(row)` or a traced mask holds, in frames like the first."""
         if not isinstance(filter_fn, Traced):
-            kept = _frames(self).flat_map(rows.RowFilter(filter_fn))
-        elif isinstance(self, FramePipe):
+            kept = self._as_frames().flat_map(rows.RowFilter(filter_fn))
+        elif isinstance(self, pipes.FramePipe):
             kept = self[filter_fn].as_datapipe().flat_map(rows.records)
         else:
             raise ArgumentError("dataframes_filter: a traced mask needs the pipe that it is from.")
-        return _regrouped(kept, _frames(self))
+        return pipes.FramePipe._regrouped(kept, self._as_frames())
 
     def dataframes_shuffle(
         self, buffer_size: int | None = None, seed: int | None = None, reshuffle: bool = True
-    ) -> "FramePipe":
+    ) -> "pipes.FramePipe":
         """Permute all rows, or move them within `buffer_size` rows, in frames like the first."""
-        frames = _frames(self)
+        frames = self._as_frames()
         if buffer_size is None and frames._node.endless:
             raise ArgumentError(
                 "dataframes_shuffle reads all of its input first, and this one never ends. Give a "
                 "buffer_size, or shuffle before .repeat()."
             )
         size = ENDLESS if buffer_size is None else buffer_size
-        return _regrouped(frames.flat_map(rows.records).shuffle(size, seed, reshuffle), frames)
+        return pipes.FramePipe._regrouped(
+            frames.flat_map(rows.records).shuffle(size, seed, reshuffle), frames
+        )
 
-    # torch's names for them.
+    def _as_frames(self) -> "Pipe":
+        """The pipe whose elements are the frames. A traced pipe's own elements are rows."""
+        return self
+
+    # torch's names for the operations on frames.
     _to_dataframes_pipe = to_dataframes_pipe
     _dataframes_as_tuples = dataframes_as_tuples
     _dataframes_per_row = dataframes_per_row
@@ -604,18 +612,14 @@ class Pipe:
         it together do the work once. A folder that another pipe or other data made is refused, or
         with `overwrite` made anew. Random operations draw once, as in epoch 0 under seed 0.
         """
-        # By name, since it builds on `datasets`, whose sources are pipes themselves.
-        save = importlib.import_module("feedline.saving.save").save
-        saved: Pipe = save(self._node, path, workers, address, overwrite, on_error, max_errors)
-        return saved
+        return pipes.save(self._node, path, workers, address, overwrite, on_error, max_errors)
 
     def preview(self, count: int = 16, *, seed: int = 0) -> Any:
         """The first `count` samples, which a notebook shows as a picture, or else as a table.
 
         Batches are taken apart, and `Normalize` is undone. The result's `save(path)` writes a file.
         """
-        # By name, since it runs a loader, which builds on pipes.
-        return importlib.import_module("feedline.preview.first_samples").of_pipe(self, count, seed)
+        return pipes.of_pipe(self, count, seed)
 
     def _shuffled_by_default(self) -> "Pipe":
         """For a trainer that shuffles its data sets: this pipe, with a `shuffle` if it has none."""
@@ -665,90 +669,6 @@ Pipe.functions = {
 }
 
 
-# Each of the two classes returns the other, so they share a module.
-class FramePipe(TracedFrame, Pipe):
-    """Stands for each frame of a pipe, and records what is done to it. Its elements are rows.
-
-    Assigning to a column changes this object, but no pipe that was made from it before.
-    """
-
-    @property
-    def _node(self) -> Node:
-        return self.dataframes_as_tuples()._node
-
-    def as_datapipe(self) -> Pipe:
-        """A plain pipe of the frames."""
-        frames, step = self._trace
-        return Pipe(frames).map(Replay(step)) if step else Pipe(frames)
-
-    def raw_iterator(self) -> Iterator[Any]:
-        return iter(self.as_datapipe())
-
-    def _assign(self, indexer: str | None, key: Any, value: Any) -> None:
-        if isinstance(value, Pipe) and not isinstance(value, Traced):
-            raise ArgumentError("A column can't be set to a pipe. Compute it from other columns.")
-        super()._assign(indexer, key, value)
-
-    def map(  # type: ignore[override]
-        self, fn: Callable[..., Any], input_col: Any = None, output_col: Any = None
-    ) -> Pipe:
-        """Replace each frame by the frame `fn(frame)`."""
-        return self.as_datapipe().map(fn, input_col, output_col).trace_as_dataframe()
-
-    filter = Pipe.dataframes_filter  # type: ignore[assignment]
-    shuffle = Pipe.dataframes_shuffle  # type: ignore[assignment]
-
-    def concat(self, *others: Pipe) -> Pipe:
-        if not all(isinstance(other, FramePipe) for other in others):
-            return super().concat(*others)
-        return self.as_datapipe().concat(*map(_frames, others)).trace_as_dataframe()
-
-    def groupby(self, group_key_fn: Callable[[Any], Any], **options: Any) -> Pipe:
-        """Lists of one-row frames with equal keys."""
-        return self.as_datapipe().flat_map(rows.per_row).groupby(group_key_fn, **options)
-
-    def batch(
-        self,
-        batch_size: int = 10,
-        drop_last: bool = False,
-        last: batch.Last = "keep",
-        *,
-        wrapper_class: Callable[[list[Any]], Any] = list,
-        balance: Callable[[Any], float] | None = None,
-    ) -> Pipe:
-        """Lists of rows, each with the attribute `frame`."""
-        if balance is not None:
-            raise ArgumentError("batch: balance needs plain rows. Use dataframes_as_tuples first.")
-        records = self.as_datapipe().flat_map(rows.records)
-        batches = records.batch(batch_size, drop_last, last).map(rows.frame_batch)
-        return batches if wrapper_class is list else batches.map(wrapper_class)
-
-    def collate(self, *positional: Any, **named: Any) -> NoReturn:
-        raise ArgumentError("collate needs batches, not a traced pipe. Put .batch(n) before it.")
-
-
-def _frames(pipe: Pipe) -> Pipe:
-    return pipe.as_datapipe() if isinstance(pipe, FramePipe) else pipe
-
-
-def _regrouped(records: Pipe, frames: Pipe) -> FramePipe:
-    """These records in frames as long as the first of `frames` that has any rows."""
-    sizes = frames.map(len).filter(bool).take(1).flat_map(itertools.repeat)
-    sized = Pipe(zipping.Zip(records._node, sizes._node))
-    windows = sized.group_by_window(operator.itemgetter(1), rows.one_frame, None, int)
-    return windows.trace_as_dataframe()
-
-
-def functional_datapipe(name: str) -> Callable[[Class], Class]:
-    """`Pipe.register_datapipe_as_function` as a class decorator."""
-
-    def register(cls: Class) -> Class:
-        Pipe.register_datapipe_as_function(name, cls)
-        return cls
-
-    return register
-
-
 def _node_if_pipe(value: Any) -> Any:
     return value._node if isinstance(value, Pipe) else value
 
@@ -758,42 +678,11 @@ def _columns(operation: str, input_col: Any, output_col: Any = None) -> maps.Col
     return maps.Columns(operation, input_col, output_col) if has_columns else None
 
 
-def nodes_of(operation: str, pipes: Sequence[Pipe]) -> list[Node]:
-    for pipe in pipes:
+def nodes_of(operation: str, given: Sequence[Pipe]) -> list[Node]:
+    for pipe in given:
         if not isinstance(pipe, Pipe):
             raise ArgumentError(
                 f"{operation} takes pipes, not a {type(pipe).__name__}. "
                 "Wrap it in feedline.source(...)."
             )
-    return [pipe._node for pipe in pipes]
-
-
-def mix(
-    pipes: Sequence[Pipe] | Mapping[str, Pipe],
-    weights: ArrayLike | Mapping[str, float] | Sequence[tuple[float, Mapping[str, float]]],
-    stop: Stop = "first",
-    size: Callable[[Any], float] | None = None,
-) -> Pipe:
-    """Elements from several pipes on a fixed schedule, in proportion to `weights`.
-
-    It ends when the "first" pipe runs out, when "all" have, or "never". Until then a pipe that
-    runs out begins a new pass.
-
-    With dicts the inputs have names. Weights may then count `size(element)`, follow a schedule
-    `[(amount mixed so far, weights), ...]`, and change when a state is loaded with `remix=True`.
-    """
-    arguments.choice("mix: stop", stop, get_args(Stop))
-    if not isinstance(pipes, list | tuple | Mapping) or not pipes:
-        raise ArgumentError("mix takes a list or dict of one or more pipes, then their weights.")
-    if isinstance(pipes, Mapping):
-        if odd := [name for name in pipes if not isinstance(name, str)]:
-            raise ArgumentError(f"mix: an input's name must be a string, not {odd[0]!r}.")
-        nodes = dict(zip(map(str.__str__, pipes), nodes_of("mix", [*pipes.values()]), strict=True))
-        size = None if size is None else arguments.function("mix: size", size)
-        return Pipe(Mix(nodes, weights, stop, size))
-    if size is not None or isinstance(weights, Mapping):
-        raise ArgumentError(
-            "mix: size and weights by name need named inputs, as in "
-            'mix({"web": web, "code": code}, {"web": 3, "code": 1}).'
-        )
-    return Pipe(Mix(nodes_of("mix", pipes), weights, stop, None))
+    return [pipe._node for pipe in given]
