@@ -143,11 +143,27 @@ class _Scrubbed(Exception):
 
 
 class FeedlineError(_Scrubbed):
-    """The base of all errors that Feedline raises."""
+    """The base of all errors that Feedline raises. Its message hides passwords and tokens.
+
+    Examples:
+        >>> try:
+        ...     fl.source([1]).batch(0)
+        ... except fl.FeedlineError as error:
+        ...     print(type(error).__name__)
+        ArgumentError
+    """
 
 
 class ServiceError(FeedlineError):
-    """The coordinator or its workers can't be reached, or can't run the job."""
+    """The coordinator or its workers can't be reached, or can't run the job.
+
+    Examples:
+        >>> loader = fl.Loader(fl.source([1]), workers=0)
+        >>> try:
+        ...     batches = list(loader)
+        ... except fl.ServiceError:
+        ...     state = loader.state_dict()  # it needs no service, and resumes at the next batch
+    """
 
 
 class ProtocolError(FeedlineError):
@@ -155,4 +171,12 @@ class ProtocolError(FeedlineError):
 
 
 class FeedlineWarning(_Scrubbed, UserWarning):
-    """The loader works, but probably not as its user intends."""
+    """The loader works, but probably not as its user intends.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", fl.FeedlineWarning)  # as in a test
+        ...     list(fl.Loader(fl.source([1]), workers=0))
+        [1]
+    """

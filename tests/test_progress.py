@@ -119,6 +119,8 @@ def test_a_skip_and_a_resume_of_a_stream_show_progress(stderr):
 def test_whole_epochs_and_later_ranks_show_nothing(stderr):
     stream = stderr(Terminal())
     list(odd_numbers())
+    endless = fl.Loader(fl.source(range(9)).filter(is_odd).repeat(), workers=0)
+    assert [next(iter(endless)) for _ in range(2)] == [1, 3]
     odd_numbers(rank=1, world_size=2).skip(3)
     assert stream.getvalue() == ""
 

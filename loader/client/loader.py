@@ -51,25 +51,64 @@ _REPORT_SECONDS = 1
 
 
 class Loader:
-    """Iterates over a pipe, one epoch each time, with the work done in other processes.
+    """Gives a pipe's batches to a training loop, with the work done in other processes.
 
-    The batches depend only on the pipe, `seed`, the epoch, `rank` and `world_size`.
+    Each loop over the loader is one epoch. The batches depend only on the pipe, `seed`, the epoch,
+    `rank` and `world_size`. Workers start at the first batch, and stop at `close()`, at the end of
+    a `with` block, or when the loader is dropped.
 
-    `workers` is the size of the loader's own service: by default it sizes itself, and 0 is to
-    work in this process. With `address` it uses a running service instead. `prefetch` limits the
-    batches kept ready. `on_error` is "raise", "skip" or "replace", for up to `max_errors` bad
-    samples an epoch: a number, a fraction of its samples, or None for any. A call that takes a
-    worker over `timeout` seconds is a bad sample too.
-    `start_method="fork"` forks the workers from this process, for a pipe that
-    can't be pickled. `output` is "numpy", "torch" or "jax", and `device` where those arrays go.
-    `on_device(batch, generator)` changes each batch there, with a keyed `torch.Generator`.
-    Loaders with the same `share` name use one pool, and do the work that they have in common once;
-    `share=True` names the ranks of one launcher's run. By default a host's ranks share where they
-    would repeat work and their pipes are surely the same; `share=False` never shares.
-    `equal_steps=False` lets ranks that use no collectives end apart after `sharding_filter`.
-    `with_info` yields `(batch, info)`, since `loader.info` moves on when a framework reads ahead.
-    With `epochs`, nothing is made for later ones, and a loop over them is empty.
-    `cache_dir` keeps remote files on each host's disk, in at most `cache_bytes`.
+    `len(loader)` is the number of steps in a whole epoch. It raises `TypeError` if they can't be
+    counted ahead. A new loop cancels an unfinished one and begins the next epoch, but over an
+    endless pipe it goes on with the next step.
+
+    Args:
+        pipe: What to load.
+        workers: A fixed number of worker processes. 0 works in this process, with the same result.
+            By default the pool sizes itself, from this rank's share of the CPUs.
+        address: Use a running service. By default `FEEDLINE_ADDRESS`, unless `workers` is given.
+        key: That service's key file. By default `FEEDLINE_KEY`.
+        cluster: Run the workers on Ray: see `feedline.ray`.
+        share: By default a host's ranks do their common work once, where that is safe. False never
+            shares, True asks for it, and a name shares with all loaders of that name.
+        seed: The seed of every shuffle and random draw. Pass your run's, the same on all ranks:
+            `torch.manual_seed` doesn't set it.
+        epochs: How many epochs there are. Nothing is made ahead for a later one, and a loop over it
+            is empty.
+        rank: This process's rank. By default torch.distributed's, JAX's, `RANK`, or 0.
+        world_size: The number of ranks. By default torch.distributed's, JAX's, `WORLD_SIZE`, or 1.
+        group: The torch.distributed group whose ranks divide the samples, as with model
+            parallelism.
+        equal_steps: False lets ranks end apart after `sharding_filter`.
+        prefetch: The most batches of an epoch to keep ready. By default about 96 MB of them, but at
+            least two for each worker.
+        on_error: What a bad sample does: `"raise"`, `"skip"` or `"replace"`.
+        max_errors: The most bad samples in an epoch: a number, a fraction of its samples, or None
+            for any.
+        timeout: The seconds that one call of a source or function may take in a worker. It has no
+            effect with `workers=0`.
+        output: The kind of array in a batch: `"numpy"`, `"torch"` or `"jax"`.
+        device: The torch or JAX device to which the arrays go, or its name.
+        on_device: `on_device(batch, generator)` changes each batch on that device. It needs
+            `output="torch"`.
+        with_info: Yield `(batch, info)`. Use it under a framework that reads ahead, where
+            `loader.info` may be the next batch's.
+        start_method: `"fork"` forks the workers from this process, for a pipe that can't be
+            pickled. By default they are fresh interpreters.
+        modules: Your own modules and packages, to send to workers on other machines.
+        cache_dir: A folder in which each host keeps remote files. By default `FEEDLINE_CACHE_DIR`,
+            or none.
+        cache_bytes: The most bytes in that folder. By default `FEEDLINE_CACHE_BYTES`, or half of
+            the free space.
+
+    Examples:
+        >>> pipe = fl.source(np.arange(6)).batch(4).collate()
+        >>> with fl.Loader(pipe, workers=0) as loader:
+        ...     for batch in loader:
+        ...         print(batch, loader.info.step)
+        [0 1 2 3] 0
+        [4 5] 1
+        >>> loader
+        <Loader epoch 1, step 0, 0 workers, rank 0 of 1, seed 0, closed>
     """
 
     def __init__(
@@ -119,12 +158,18 @@ class Loader:
         self._timeout = None if timeout is None else arguments.seconds("Loader: timeout", timeout)
         self._group = group
         self._equal_steps = arguments.choice("Loader: equal_steps", equal_steps, (False, True))
-        self._answers, weak = ranks.Answers(), weakref.proxy(self)
+        self._answers = ranks.Answers()
+        weak = weakref.proxy(self)
         self._check = RankCheck(lambda: weak._plan)
         self._hand_over = HandOver(output, device, on_device)
         self._with_info = arguments.choice("Loader: with_info", with_info, (False, True))
 
         self.info: BatchInfo | None = None
+        """Describes the latest batch. It is None before the first.
+
+        It has the batch's `epoch` and `step`, the source `index` of each row, each row's `origins`,
+        and `padding`: how many of the last rows are filler or replacements.
+        """
         # The two attributes of torch's DataLoader that frameworks look for.
         self.sampler = self.batch_sampler = LightningSampler(self)
         self._short_step: ShortStep = "spread"
@@ -220,7 +265,15 @@ class Loader:
 
     @property
     def errors(self) -> list[BadSample]:
-        """The samples that were skipped or replaced in this epoch, or since a resume in it."""
+        """The samples that were skipped or replaced in this epoch, or since a resume within it.
+
+        Each has `index`, `stage`, `message`, `origins`, and `where`: its file or key, if known.
+
+        Examples:
+            >>> loader = fl.Loader(fl.source(["1", "x"]).map(int), workers=0, on_error="skip")
+            >>> list(loader), [(bad.stage, bad.index) for bad in loader.errors]
+            ([1], [('map(int)', 1)])
+        """
         return self._bad.listed
 
     def _prepare_epoch(self) -> None:
@@ -241,7 +294,7 @@ class Loader:
         self._end_job()
         self._earlier_order = plan.graph.output if plan.settings.as_written else None
         self._plan = plan
-        # Both know the operations by their numbers.
+        # Both meters know the operations by their numbers, which differ between the plans.
         self._meter.in_operations.clear()
         self._mix_meter = MixMeter(Cursor())
 
@@ -294,9 +347,16 @@ class Loader:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next epoch. Choosing the one that a loaded state is in keeps its position.
+        """Choose the epoch of the next loop. Without it, the loops count 0, 1, 2 and so on.
 
-        So does choosing the one that an endless pipe is in.
+        Choosing the epoch that a loaded state or an endless pipe is in keeps its position.
+
+        Examples:
+            >>> loader = fl.Loader(fl.source(range(10)).shuffle(), workers=0)
+            >>> first = list(loader)
+            >>> loader.set_epoch(0)
+            >>> list(loader) == first
+            True
         """
         epoch = arguments.integer("set_epoch: epoch", epoch)
         if self._epochs.current:
@@ -305,10 +365,22 @@ class Loader:
             self._go_to_epoch(epoch)
 
     def skip(self, steps: int) -> int:
-        """Move on by so many steps, without the work after the split, and return how many it was.
+        """Move on as if so many batches had been taken, and return how many were skipped.
 
-        It stops at the end of the epoch. The next batch follows the skipped ones, whether it is
-        taken from the open iterator or from a new one. With random access nothing is read.
+        Call it on every rank. The next batch follows the skipped ones, whether it comes from the
+        open iterator or from a new loop. So it also gets past a step that has raised.
+
+        Examples:
+            >>> loader = fl.Loader(fl.source(range(10)).batch(2), workers=0)
+            >>> loader.skip(3), list(loader)
+            (3, [[6, 7], [8, 9]])
+
+        Notes:
+            - It stops at the end of the epoch. The next loop then yields nothing.
+            - With random access it reads nothing. A stream runs up to its last `batch`, and bad
+              samples there raise or are listed as usual. Within a loop it may also cost a resume.
+            - The functions that a rank runs on its own share aren't called, so their failures
+              aren't seen. What `on_error="skip"` would have left out there counts as a step.
         """
         steps = arguments.integer("skip: steps", steps)
         self._require_open()
@@ -341,19 +413,51 @@ class Loader:
         return self._cursor.steps - start.steps
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, as JSON data. Safe in a signal handler."""
+        """Return the position after the last batch that was handed out, as JSON data.
+
+        It needs no live worker, and is safe in a signal handler.
+
+        Examples:
+            >>> loader = fl.Loader(fl.source(range(10)).batch(2), workers=0)
+            >>> batch = next(iter(loader))
+            >>> state = loader.state_dict()
+            >>> state["epoch"], state["steps"]
+            (0, 1)
+
+        Notes:
+            A state from an epoch's last batch resumes in that epoch, so the first loop yields
+            nothing. One from after the loop resumes with the next epoch.
+        """
         self._answers.note("state_dict", self._plan, partial(checkpoint.save, cursor=self._cursor))
         return checkpoint.save(self._plan, self._cursor)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, *, remix: bool = False
     ) -> None:
-        """Make the next iterator go on from a saved position.
+        """Make the next loop go on from a saved position.
 
-        A state from another seed, pipe or data is refused, but a final `take` may have been raised.
-        With `remix` every source goes on where it stood, under other maps, filters, lengths of
-        `pack`, weights and inputs of a named mix, and with added files. If `strict` is false, the
-        state's epoch and number of samples are applied to another order of the same samples.
+        A state from another seed, pipe or data raises `StateError`, which names the difference.
+
+        Args:
+            state_dict: What `state_dict()` or `merge_states` returned.
+            strict: False keeps the position in files that you have corrected.
+            remix: Have every source go on where it stood, although the pipe has other maps,
+                filters, `pack` lengths or mixture weights, or more files.
+
+        Examples:
+            >>> samples = fl.source(range(10))
+            >>> first = fl.Loader(samples.batch(4), workers=0)
+            >>> next(iter(first))
+            [0, 1, 2, 3]
+            >>> second = fl.Loader(samples.batch(3), workers=0)
+            >>> second.load_state_dict(first.state_dict())
+            >>> list(second)
+            [[4, 5, 6], [7, 8, 9]]
+
+        Notes:
+            With `strict=False` and another order, such as another seed's, only the epoch and the
+            number of samples are kept. So that epoch isn't one exact pass. It is refused where the
+            number would count something else, as after another `pack` length.
         """
         remix = arguments.choice("load_state_dict: remix", remix, (False, True))
         self._find_ranks_again()
@@ -371,7 +475,16 @@ class Loader:
         self._drop_current()
 
     def scale(self, workers: int) -> None:
-        """Fix the size of the loader's own service, at any time. The batches stay the same."""
+        """Set the number of the loader's own workers, at any time. It then stays fixed.
+
+        The batches stay the same. To resize a running service, use `feedline scale`.
+
+        Examples:
+            >>> loader = fl.Loader(fl.source(range(10)))
+            >>> loader.scale(4)
+            >>> loader
+            <Loader epoch 0, step 0, 4 workers, rank 0 of 1, seed 0>
+        """
         workers = arguments.integer("scale: workers", workers, 1)
         if self._placement.workers == 0 or self._placement.endpoint:
             raise ArgumentError(
@@ -385,11 +498,31 @@ class Loader:
         self._placement = self._placement._replace(workers=workers)
 
     def stats(self) -> Stats:
-        """Each operation's time, how long the trainer has waited, and what named mixes gave."""
+        """Return where the time has gone since the first batch. The result prints as a table.
+
+        It has the seconds of each of the `operations`, the seconds that the trainer has `waited` of
+        those `elapsed`, the number of `batches`, and what the `inputs` of named mixes have given.
+
+        Examples:
+            >>> loader = fl.Loader(fl.source(range(10)).map(str).batch(5), workers=0)
+            >>> batches = list(loader)
+            >>> loader.stats().batches, "map(str)" in loader.stats().operations
+            (2, True)
+        """
         return stats.summarize(self._meter, self._plan.graph, self._mix_meter.totals(self._plan))
 
     def close(self) -> None:
-        """Stop the loader's processes. Its batches and `state_dict` stay usable."""
+        """Stop the loader's processes. Any thread may call it.
+
+        The batches that you hold and `state_dict()` stay usable.
+
+        Examples:
+            >>> loader = fl.Loader(fl.source(range(10)), workers=0)
+            >>> loader.close()
+            >>> next(iter(loader))
+            Traceback (most recent call last):
+            feedline.protocol.errors.FeedlineError: This loader is closed...
+        """
         self._is_closed = True
         self._check.close()
         self._hand_over.drop_ahead()
@@ -487,7 +620,7 @@ class Loader:
         return progress_bar(label, total, on_this_rank=False if self._plan.settings.rank else None)
 
     def _first(self, epoch: Epoch) -> Any:
-        """An iterator's first batch. Within an epoch, a stream first reads up to its position."""
+        """The first batch after opening an epoch. A stream first reads up to its position."""
         cursor = self._cursor
         if not (cursor.steps and self._plan.stream):
             return self._next(epoch)
@@ -564,12 +697,16 @@ class _Batches:
         meter.started_at = meter.started_at or began
         if loader._epochs.was_skipped_in(self._epoch) and not self._has_failed:
             self._epoch = None
-        take = loader._next if self._epoch else loader._first
-        self._epoch = self._epoch or loader._begin()
+        take = loader._next
+        if not self._epoch:
+            left_open = loader._epochs.current  # an endless pipe goes on in it
+            self._epoch = loader._begin()
+            take = take if self._epoch is left_open else loader._first
         if self._has_failed or self._epoch is not loader._epochs.current:
             why = "an error" if self._has_failed else "a later iterator, a loaded state or close()"
             remedy = "for the next epoch; to go on in this one, load a state_dict() from it first"
-            remedy = "to go on" if loader._node.endless else remedy
+            if loader._node.endless:
+                remedy = "to go on"
             raise FeedlineError(f"This iterator was ended by {why}. Call iter(loader) {remedy}.")
         try:
             batch = take(self._epoch)

@@ -20,6 +20,7 @@ from feedline.protocol.timing import ENCODING, SEQUENCING
 from feedline.state import mixes
 from feedline.state.cursor import Cursor
 from feedline.stream.lane import Meter
+from feedline.terminal import plain
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Stats:
     def _input_lines(self) -> list[str]:
         if not self.inputs:
             return []
-        names = [repr(name)[1:-1] for name in self.inputs]
+        names = list(map(plain, self.inputs))
         width = max(map(len, ["Input", *names]))
         lines = ["", f"{'Input':{width}} {'Elements':>15} {'Size':>19}  Passes"]
         for name, each in zip(names, self.inputs.values(), strict=True):
@@ -135,7 +136,7 @@ class Stats:
 
 def operation_names(graph: Graph) -> list[str]:
     """By node number, the label of the user's operation, unique and free of control codes."""
-    labels = {node: repr(node.label)[1:-1] for node in graph.operations.values()}
+    labels = {node: plain(node.label) for node in graph.operations.values()}
     counts, seen, names = Counter(labels.values()), Counter[str](), {}
     for node, label in labels.items():
         seen[label] += 1
@@ -152,7 +153,7 @@ def summarize(meter: Meter, graph: Graph, inputs: dict[str, InputStats]) -> Stat
         operations[names[number]] = operations.get(names[number], 0) + measured[number]
     other = meter.in_tasks - encoding - (sequencing or 0) - sum(measured.values())
     in_trainer = max(meter.in_next - meter.blocked - meter.decoding, 0)
-    # They are generators that call each other for every element, so they are timed as one.
+    # Sequence operations are generators that call each other, so they are timed as one.
     ordered = [name for name, node in zip(names, graph.nodes, strict=True) if node.runs_in_order]
     is_in_trainer = bool(ordered) and sequencing is None
     if sequencing is not None:

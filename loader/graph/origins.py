@@ -77,9 +77,19 @@ def unpacked_origins(packed: Origins | bytes) -> Origins:
 
 
 class Origin(NamedTuple):
-    """Where a sample came from: its name in a mix or None, its file or None, and its `index`.
+    """Where a sample came from.
 
-    That is its row in the file, counted from 0, or else its index in the source.
+    Attributes:
+        input: Its input's name in a named mix, or None. Nested names are joined with `/`.
+        path: Its file, or None. A URL has no password or signature.
+        index: Its row in the file, from 0. For other sources and for image files, its index in the
+            source. Bad rows count; headers and skipped blank lines don't.
+
+    Examples:
+        >>> mixed = fl.mix({"web": fl.source(["a", "b"])}, {"web": 1})
+        >>> loader = fl.Loader(mixed.batch(1), workers=0)
+        >>> [loader.info.origins for batch in loader][1]
+        [[Origin(input='web', path=None, index=1)]]
     """
 
     input: str | None

@@ -27,7 +27,17 @@ class Context(NamedTuple):
 
 
 def context() -> Context:
-    """Inside a pipe's function, the epoch being produced, which may be ahead of the trainer's."""
+    """Inside a pipe's function, return an object whose `epoch` is the epoch being made.
+
+    Use it for a schedule, such as images that grow. Workers run ahead, so the trainer may still be
+    in the epoch before.
+
+    Examples:
+        >>> pipe = fl.source([0, 10]).map(lambda n: n + fl.context().epoch)
+        >>> loader = fl.Loader(pipe, workers=0)
+        >>> list(loader), list(loader)
+        ([0, 10], [1, 11])
+    """
     if (task := _current.get()) is None:
         raise FeedlineError(
             "feedline.context() works only while a pipe calls your function. In the training loop, "
@@ -78,8 +88,18 @@ class _PerWorker(Generic[T]):
 
 
 def per_worker(open_fn: Callable[[], T]) -> Callable[[], T]:
-    """A function that returns `open_fn()`, which it calls once in each process.
+    """Return a function that calls `open_fn` once in each process, and then returns that result.
 
-    It is for handles that can't be pickled or shared, such as an HDF5 file or a tokenizer.
+    Use it for a handle that can't be pickled or shared, such as an HDF5 file, an LMDB environment
+    or a database connection.
+
+    Examples:
+        >>> import sqlite3
+        >>> database = fl.per_worker(lambda: sqlite3.connect(":memory:"))
+        >>> def double(number):
+        ...     return database().execute("select 2 * ?", [number]).fetchone()[0]
+        >>> list(fl.source([1, 2]).map(double))
+        [2, 4]
+        >>> database().close()
     """
     return _PerWorker(arguments.function("per_worker: open_fn", open_fn))

@@ -201,10 +201,19 @@ def group_by_window(
 
 
 class Reducer(NamedTuple):
-    """Folds one key's elements: `init_func(key)`, `reduce_func(state, element)`, and at the end
-    `finalize_func(state)`.
+    """The functions with which `Pipe.group_by_reducer` folds one key's elements.
 
-    With `merge_func(earlier, later)`, which joins two states, workers reduce ranges side by side.
+    Attributes:
+        init_func: `init_func(key)` gives the first state.
+        reduce_func: `reduce_func(state, element)` gives the next state.
+        finalize_func: `finalize_func(state)` gives the result.
+        merge_func: `merge_func(earlier, later)` joins two states. With it, workers reduce fixed
+            ranges of 1,024 elements side by side, each from `init_func(key)`.
+
+    Examples:
+        >>> longest = fl.Reducer(lambda key: 0, lambda most, word: max(most, len(word)), int, max)
+        >>> list(fl.source(["a", "bee", "ant"]).group_by_reducer(lambda word: word[0], longest))
+        [3, 3]
     """
 
     init_func: Callable[[Any], Any]

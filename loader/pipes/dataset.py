@@ -11,10 +11,24 @@ from feedline.terminal import plain
 
 
 class Dataset(Pipe):
-    """A data set with all the methods of a pipe. Define `__len__` and `__getitem__`.
+    """The base class of a data set that has all the methods of a pipe.
 
-    A subclass needn't call `super().__init__()`. It may also define `__getitems__(indices)`,
-    which returns a list of samples and is then used to read several at once.
+    Define `__len__` and `__getitem__`. You may also define `__getitems__(indices)`, which returns a
+    list of samples and is then used to read several at once.
+
+    Examples:
+        >>> class Squares(fl.Dataset):
+        ...     def __len__(self):
+        ...         return 4
+        ...
+        ...     def __getitem__(self, index):
+        ...         return index * index
+        >>> list(Squares().batch(2))
+        [[0, 1], [4, 9]]
+
+    Notes:
+        A subclass needn't call `super().__init__()`. An attribute that would hide a pipe's method,
+        such as `self.shuffle`, is refused.
     """
 
     def __init__(self) -> None:

@@ -17,13 +17,26 @@ def mix(
     stop: Stop = "first",
     size: Callable[[Any], float] | None = None,
 ) -> Pipe:
-    """Elements from several pipes on a fixed schedule, in proportion to `weights`.
+    """Take elements from several pipes in proportion to `weights`, on a fixed schedule.
 
-    It ends when the "first" pipe runs out, when "all" have, or "never". Until then a pipe that
-    runs out begins a new pass.
+    Args:
+        pipes: A list of pipes, or a dict that gives them names. A named input's order and draws
+            depend on its name alone, and the mixture can change on a resume with `remix=True`.
+        weights: A list, or with names a dict or a schedule `[(amount mixed so far, dict), ...]`. A
+            name that a phase of the schedule leaves out has weight 0 there.
+        stop: End when the `"first"` input runs out, when `"all"` that still have a weight have, or
+            `"never"`. Until then an input that runs out begins a new pass.
+        size: With names, gives an element's size, such as `len` for tokens. Weights and amounts
+            then count that in place of elements, and the mix is a stream.
 
-    With dicts the inputs have names. Weights may then count `size(element)`, follow a schedule
-    `[(amount mixed so far, weights), ...]`, and change when a state is loaded with `remix=True`.
+    Examples:
+        >>> web, code = fl.source(["w"] * 90), fl.source(["c"] * 40)
+        >>> mixed = fl.mix({"web": web, "code": code}, {"web": 3, "code": 1}, stop="never")
+        >>> list(mixed.take(100)).count("w")
+        75
+
+    Notes:
+        An input that gives nothing in a whole pass raises `DataError`.
     """
     arguments.choice("mix: stop", stop, get_args(Stop))
     if not isinstance(pipes, list | tuple | Mapping) or not pipes:

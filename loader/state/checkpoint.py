@@ -180,12 +180,12 @@ def _cursor_from(plan: Plan, state: dict[str, Any], difference: str | None) -> C
         position = _only_counts(position, plan.rank_counting if plan.shards else plan.counting)
     elif state.get("bookmark"):
         save_point = sealing.from_bookmark(state["bookmark"], plan.graph)
-        # One from after the end would hide the rest of a `take` that has been raised.
+        # A save point from after the end would hide the rest of a `take` that has been raised.
         if not (plan.final_take and isinstance(save_point.snapshot, EndSnapshot)):
             position = position._replace(save_point=StoredSavePoint(save_point))
     if plan.shards or "shards" in state:
         position = _among_shards(plan, state, position, difference)
-    # A merged state has those of all shards, and they go to the workers with every task.
+    # A merged state has all shards' remixes. Only this rank's are kept, since every task has them.
     own = {ALL_SHARDS, *(str(each.shard) for each in position.shards)}
     remixes = [
         Remix(each["node"], each["weights"], {k: n for k, n in each["ends"].items() if k in own})
@@ -243,11 +243,24 @@ def _samples_in_sharded_step(plan: Plan) -> int | None:
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """One state from those that all ranks saved after the same step, in any order.
+    """Make one state of those that all ranks saved after the same step, given in any order.
 
-    After `sharding_filter(shards=n)` it loads on every world size that divides `n`. A rank that
-    has run out of batches gives the state that it has after its loop. Other pipes have the same
-    state on all ranks, which is returned.
+    It is needed after `sharding_filter(shards=n)`, where a rank's state knows only its own shards.
+    The result loads on every world size that divides `n`.
+
+    Examples:
+        >>> pipe = fl.source(range(16)).sharding_filter(shards=4).batch(2)
+        >>> ranks = [fl.Loader(pipe, workers=0, rank=rank, world_size=2) for rank in (0, 1)]
+        >>> [next(iter(loader)) for loader in ranks]
+        [[0, 4], [1, 5]]
+        >>> alone = fl.Loader(pipe, workers=0)
+        >>> alone.load_state_dict(fl.merge_states([loader.state_dict() for loader in ranks]))
+        >>> next(iter(alone))
+        [2, 6]
+
+    Notes:
+        A rank that has run out of batches gives the state that it has after its loop. Other pipes
+        have the same state on all ranks, which is returned.
     """
     listed = () if isinstance(states, Mapping) else states
     if not (saved := [state for each in listed for state in states_of_ranks(each)]):

@@ -8,7 +8,7 @@ from feedline.plan.step_ranges import EpochPosition
 
 
 class Cursor(NamedTuple):
-    """It is all that a state holds, besides what identifies the pipe."""
+    """A loader's position: all that a state holds, besides what identifies the pipe."""
 
     epoch: int = 0
     # The steps handed out in this epoch.
@@ -20,7 +20,7 @@ class Cursor(NamedTuple):
     ended: "Cursor | None" = None
     # Only until the first step after a load, and not saved: the epoch ended here in the old pipe.
     is_at_raised_take: bool = False
-    # Those so far that every rank has met, so that a resume goes on counting.
+    # This epoch's bad samples that every rank has met, so that a resume goes on counting.
     bad_samples: int = 0
 
     def is_at_final_take(self, plan: Plan, count: int | None = None) -> bool:

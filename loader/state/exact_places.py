@@ -35,7 +35,7 @@ class Expanding(NamedTuple):
 
 
 _REFUSED = "remix=True can't make this change within an epoch"
-# They choose the same positions whatever the elements are, unless some are left out.
+# These operations choose the same positions whatever the elements are, unless some are left out.
 _BLIND = "shuffle", "take", "skip", "repeat", "batch", "concat", "mux", "sharding_filter"
 
 

@@ -22,7 +22,7 @@ from feedline.plan.plan import Plan
 from feedline.state.earlier_pipes import MAPS, name_in
 from feedline.storage.options import OPTIONS_LABEL
 
-# They leave each sample one sample.
+# The operations that leave each sample one sample.
 _KEEPING_SAMPLES = MAPS | {"source", "shuffle", "select", "sample", "take", "skip", "repeat"}
 _MOST_NAMES, _MOST_ROWS, _MOST_VALUES_A_ROW, _MOST_CHARACTERS, _DEEPEST = 100_000, 1024, 32, 256, 4
 # The names in the lines of a streamed file source, which is several operations within.
@@ -31,7 +31,7 @@ _BLOCK_SOURCE = re.compile(
     r"(flat_map |(?P<shuffled>shuffle (sharding_filter )?batch source shuffle zip read_blocks ))"
 )
 _WORDS_OF_FILES = 3
-# Not in the nodes, which must stay equal in all processes whether or not those have saved.
+# Digests are kept apart from the nodes, which must stay equal in processes that never save.
 _known: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
 
 
@@ -235,7 +235,7 @@ def _spread(count: int, most: int) -> Sequence[int]:
 
 
 def _is_cheap(column: Any) -> bool:
-    """Others, such as an array in an HDF5 file, would have to be read or decoded."""
+    """Whether its rows are in memory. Those of an HDF5 file, say, would have to be read."""
     is_on_host = is_tensor(column) and column.is_cpu and str(column.layout) == "torch.strided"
     is_of_table = hasattr(type(column), "is_in_memory")
     return is_on_host or is_of_table or isinstance(column, list | range | np.ndarray | Ragged)

@@ -43,7 +43,7 @@ class _OwnPart(NamedTuple):
     """One rank's part of `Positions`."""
 
     states: list[State]
-    # The places of those that may differ among the ranks.
+    # The places of the states that may differ among the ranks.
     differing: list[int]
     has_shards: bool
     is_over: bool
@@ -78,7 +78,7 @@ def advance(theirs: Callable[[], None], epoch_loop: Any) -> None:
 
 
 def _bookmarks(loop: Any) -> dict[int, Callable[[], State]]:
-    """By their places among the stateful loaders."""
+    """The bookmark of each of our loaders, by its place among the stateful ones."""
     # Without a length, Lightning holds one batch that it hasn't trained on.
     is_ahead = bool(getattr(loop._data_fetcher, "batches", None))
     return {
@@ -144,7 +144,7 @@ def on_save_checkpoint(theirs: Callable[[], State], loop: Any) -> State:
 
 
 def take_loaded(loop: Any) -> Positions | None:
-    """Those of the checkpoint that the loop was restored from, if it has any."""
+    """The positions in the checkpoint that the loop was restored from, if it has any."""
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     if not states:
         return _written_by_callback(loop)

@@ -41,7 +41,7 @@ class Board(ABC):
 
 
 def board_for(rank: int, world_size: int, group: Any) -> Board | None:
-    """That of whatever has numbered these ranks, if anything has."""
+    """The board of whatever has numbered these ranks, if anything has."""
     if distributed := launchers.running_distributed():
         members = distributed.get_process_group_ranks(group or distributed.group.WORLD)
         return _TorchStore(_group_store, digest(repr(members)), max(len(members) // world_size, 1))

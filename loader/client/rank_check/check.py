@@ -193,7 +193,7 @@ def _calling_lines() -> str:
 
 
 class RankCheck:
-    """One loader's. It is made with the loader, and `plan` mustn't keep that alive."""
+    """One loader's check. It is made with the loader, and `plan` mustn't keep that alive."""
 
     def __init__(self, plan: Callable[[], Plan]) -> None:
         self.plan = plan

@@ -50,7 +50,7 @@ def differ(first: list[str], second: list[str]) -> bool:
 
 
 class Readings:
-    """Those of some operations, by their numbers. `other_rank` is None where there is only one."""
+    """A fork that reads operations, given by their numbers. On one rank, `other_rank` is None."""
 
     def __init__(self, nodes: Mapping[int, Node], other_rank: int | None) -> None:
         self._numbers = list(nodes)
@@ -60,7 +60,7 @@ class Readings:
         self.close = weakref.finalize(self, _close, self._child, self._file, os.getpid())
 
     def result(self, deadline: float) -> dict[int, Reading] | None:
-        """None if they aren't all there by that time."""
+        """Each operation's reading, or None if the fork hasn't finished by the deadline."""
         while self._child.is_running:
             if time.monotonic() >= deadline:
                 return None
@@ -148,7 +148,7 @@ def _elements(graph: Graph) -> Generator[Any, None, None]:
 
 @contextlib.contextmanager
 def _writes_undone(runtime: Runtime, node: Node) -> Iterator[None]:
-    """As they are for a real reading, so an iterable may shuffle its own list."""
+    """Undoes writes in place as a real reading does, so an iterable may shuffle its own list."""
     runtime.guards.back_up()
     guard = runtime.guards.of(node)
     try:
