@@ -130,3 +130,16 @@ def test_count_shows_progress(stderr):
     stream = stderr(Terminal())
     assert fl.source(["ab"] * 3000).count(len) == 6000
     assert "3,000 of 3,000" in stream.getvalue()
+
+
+@pytest.mark.slow
+def test_a_resume_of_the_drop_in_shows_progress(stderr):
+    pytest.importorskip("torch")
+    from feedline.torch import DataLoader
+
+    stream, loader, resumed = stderr(Terminal()), DataLoader(range(9)), DataLoader(range(9))
+    next(batches := iter(loader))
+    assert stream.getvalue() == ""
+    resumed.load_state_dict(loader.state_dict())
+    assert next(iter(resumed)) == next(batches)
+    assert "Resuming the epoch" in stream.getvalue()

@@ -55,19 +55,6 @@ class Graph:
                 found |= dict.fromkeys(Graph(node).nodes, node)
         return found
 
-    def labels(self) -> list[str]:
-        """The user's operations in order, with those that a source of blocks has taken over."""
-        labels = []
-        for node in dict.fromkeys(self.operations.values()):
-            first = node.input if node.inputs else None
-            prepares = getattr(first, "is_auxiliary", False) or getattr(first, "runs_alone", False)
-            if not (first and prepares and first.name == node.name):  # two nodes of one operation
-                labels.append(node.label)
-            if node.summary:
-                labels += ["shuffle"] * bool(getattr(node, "shuffling", None))
-                labels += ["sharding_filter"] * node.sharded
-        return labels
-
     @cached_property
     def rereaders(self) -> dict[Node, Node]:
         """For each node that may be read out of order or again, an operation that does so."""

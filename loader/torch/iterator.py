@@ -15,6 +15,7 @@ from feedline.client.ranks import running_distributed
 from feedline.errors import FeedlineWarning, SampleError, StateError
 from feedline.graph.global_rngs import global_state, set_global_state
 from feedline.graph.random_keys import name_key
+from feedline.progress import progress_bar
 from feedline.protocol.errors import scrub
 from feedline.torch import samplers
 from feedline.torch.batches import (
@@ -91,10 +92,11 @@ class EpochIterator:
     def _next(self) -> Any:
         if self._is_finished:
             raise StopIteration
+        is_resuming = not self._batches and not isinstance(self._origin, AtIter)
         batches = self._batches or self._begin()
         self._record.position_before = self._record.position
         try:
-            batch = batches.next()
+            batch = _first_after_resume(batches) if is_resuming else batches.next()
         except TimeoutError:
             timeout = self._loader.timeout
             if timeout:
@@ -269,3 +271,9 @@ class EpochIterator:
 
 class WorkerCrashError(SampleError, RuntimeError):
     """torch reports a dead worker as a RuntimeError."""
+
+
+def _first_after_resume(batches: Batches) -> Any:
+    """An iterable data set is read again up to the saved position, which may take long."""
+    with progress_bar("Resuming the epoch"):
+        return batches.next()

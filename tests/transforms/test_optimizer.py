@@ -215,9 +215,10 @@ def test_an_unclear_switch_is_refused(monkeypatch):
 
 
 def test_a_source_of_blocks_is_shown_as_the_user_wrote_it(tars):
-    assert repr(tars.groupby(len)) == "<Pipe source(TarShards) > groupby(len)>"
+    stream = "a stream of unknown length"
+    assert repr(tars.groupby(len)) == f"<Pipe source(TarShards) > groupby(len): {stream}>"
     pipe = tars.shuffle().map(len).batch(2)
-    assert repr(pipe) == "<Pipe source(TarShards) > shuffle > map(len) > batch>"
+    assert repr(pipe) == f"<Pipe source(TarShards) > shuffle > map(len) > batch(2): {stream}>"
     with fl.Loader(pipe, workers=0) as loader:
         list(loader)
     assert list(loader.stats().operations) == [
