@@ -5,14 +5,30 @@ from typing import Any
 from feedline.errors import ArgumentError
 from feedline.graph.node import Node
 from feedline.ops.sources import Source, Stacked
+from feedline.pipes.description import counted
 from feedline.pipes.pipe import Pipe
+from feedline.terminal import plain
 
 
 class Dataset(Pipe):
-    """A data set with all the methods of a pipe. Define `__len__` and `__getitem__`.
+    """The base class of a data set that has all the methods of a pipe.
 
-    A subclass needn't call `super().__init__()`. It may also define `__getitems__(indices)`,
-    which returns a list of samples and is then used to read several at once.
+    Define `__len__` and `__getitem__`. You may also define `__getitems__(indices)`, which returns a
+    list of samples and is then used to read several at once.
+
+    Examples:
+        >>> class Squares(fl.Dataset):
+        ...     def __len__(self):
+        ...         return 4
+        ...
+        ...     def __getitem__(self, index):
+        ...         return index * index
+        >>> list(Squares().batch(2))
+        [[0, 1], [4, 9]]
+
+    Notes:
+        A subclass needn't call `super().__init__()`. An attribute that would hide a pipe's method,
+        such as `self.shuffle`, is refused.
     """
 
     def __init__(self) -> None:
@@ -29,7 +45,11 @@ class Dataset(Pipe):
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        return object.__repr__(self)
+        try:
+            length = len(self)
+        except Exception:  # its `__len__` is missing, or its `__init__` hasn't finished
+            return object.__repr__(self)
+        return f"<{plain(type(self).__name__)}: {counted(length)}>"
 
     @property
     def _node(self) -> Node:
