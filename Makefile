@@ -5,15 +5,16 @@ VENV ?= .venv
 # The demo has an environment of its own, so that trying Feedline doesn't download torch.
 DEMO_VENV ?= .venv-demo
 BENCH_VENV ?= .venv-bench
+DOCS_VENV ?= .venv-docs
 
-ENVIRONMENTS := $(sort $(VENV) $(DEMO_VENV) $(BENCH_VENV))
+ENVIRONMENTS := $(sort $(VENV) $(DEMO_VENV) $(BENCH_VENV) $(DOCS_VENV))
 SOURCE_FOLDERS := cli loader protocol workers
 PYTEST := $(VENV)/bin/pytest --numprocesses 3 --dist worksteal
 
 # Tests and benchmarks start hundreds of interpreters, each of which would compile the source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench bench-table bench-gpu bench-scale bench-sweep soak always
+.PHONY: demo test test-all lint docs bench bench-table bench-gpu bench-scale bench-sweep soak always
 # Two runs of pip must not write to one environment or link tree at once.
 .NOTPARALLEL:
 
@@ -30,6 +31,9 @@ lint: $(VENV)/.requirements $(VENV)/.linked
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy -p feedline
+
+docs: $(DOCS_VENV)/.generator
+	$(DOCS_VENV)/bin/python docs/site/build.py
 
 bench: $(BENCH_VENV)/.peers $(BENCH_VENV)/.linked
 	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
@@ -61,6 +65,10 @@ $(VENV)/.requirements: requirements-dev.txt | $(VENV)/bin/pip
 
 $(VENV)/.models: tests/support/download_models.py | $(VENV)/.requirements
 	$(VENV)/bin/python $<
+	@touch $@
+
+$(DOCS_VENV)/.generator: requirements-docs.txt | $(DOCS_VENV)/bin/pip
+	$(DOCS_VENV)/bin/pip install --disable-pip-version-check -r requirements-docs.txt
 	@touch $@
 
 $(BENCH_VENV)/.peers: requirements-bench.txt requirements-bench-no-deps.txt | $(BENCH_VENV)/bin/pip
