@@ -17,7 +17,8 @@ STAGE = ROOT / "build" / "site-source"
 PAGES = STAGE / "pages"
 SITE = ROOT / "build" / "site"
 
-LINKED_PATH = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
+# Code is matched too, so that nothing in it is taken for a link.
+CODE_OR_LINK = re.compile(r"```.*?```|`[^`]*`|(?<=\]\()(?P<path>[\w./-]+)(?=[#)])", re.DOTALL)
 PICTURES = {".svg", ".png"}
 
 
@@ -28,10 +29,17 @@ def write(file: Path, content: bytes) -> None:
     copy.write_bytes(content)
 
 
-def listing(source: Path) -> bytes:
-    """A page that shows a source file."""
-    title, language = source.relative_to(ROOT), source.suffix.removeprefix(".")
-    return f"# {title}\n\n````{language}\n{source.read_text()}````\n".encode()
+def stage_source(source: Path) -> None:
+    """Makes a page that shows a source file, or that lists a folder's files."""
+    if source.is_dir():
+        files = [file for file in sorted(source.glob("[!.]*")) if file.is_file()]
+        body = "\n".join(f"- [{file.name}]({source.name}/{file.name}.md)" for file in files)
+        for file in files:
+            stage_source(file)
+    else:
+        body = f"````{source.suffix.removeprefix('.')}\n{source.read_text()}````"
+    page = f"# {source.relative_to(ROOT)}\n\n{body}\n"
+    write(source.with_name(f"{source.name}.md"), page.encode())
 
 
 def stage_page(page: Path, staged: set[Path]) -> None:
@@ -40,20 +48,22 @@ def stage_page(page: Path, staged: set[Path]) -> None:
         return
     staged.add(page)
 
-    def link_on_site(link: re.Match[str]) -> str:
-        target = (page.parent / link[0]).resolve()
-        if not target.is_file():
-            return link[0]  # the generator reports it, with its line
-        if target.suffix == ".md":
-            stage_page(target, staged)
+    def link_on_site(match: re.Match[str]) -> str:
+        if not match["path"]:
+            return match[0]
+        target = (page.parent / match["path"]).resolve()
+        is_source = target.suffix not in {".md", *PICTURES}
+        if not target.exists():
+            pass  # the generator reports the link, with its line
+        elif is_source:
+            stage_source(target)
         elif target.suffix in PICTURES:
             write(target, target.read_bytes())
         else:
-            write(target.with_name(f"{target.name}.md"), listing(target))
-            return f"{link[0]}.md"
-        return link[0]
+            stage_page(target, staged)
+        return f"{match['path'].rstrip('/')}.md" if is_source else match["path"]
 
-    text = LINKED_PATH.sub(link_on_site, page.read_text())
+    text = CODE_OR_LINK.sub(link_on_site, page.read_text())
     # GitHub needs a bar in a table's code escaped, but the generator would show the backslash.
     text = re.sub(r"^\|.*", lambda row: re.sub("`[^`]*`", unescaped, row[0]), text, flags=re.M)
     write(page, text.encode())
