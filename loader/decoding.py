@@ -56,7 +56,7 @@ def _image(kind: str, mode: str, keeps_bytes: bool, turns: bool, data: bytes) ->
     if mode == "unchanged":
         return file.unchanged(turns)
     if kind == "pil":
-        return file.converted(mode, turns)
+        return file.converted(mode, turns).copy()  # a plain image, which holds no file
     floats = None if keeps_bytes else file.floats(mode, turns)
     pixels = np.asarray(file.converted(mode, turns)) if floats is None else floats
     if kind:

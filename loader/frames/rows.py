@@ -58,8 +58,9 @@ def __getattr__(qualified_name: str) -> Any:
 
 
 def _row_cells(frame: Any) -> Iterable[tuple[Any, ...]]:
-    has_columns = len(checked_frame(frame).columns) > 0
-    return frame.itertuples(index=False, name=None) if has_columns else [()] * len(frame)
+    """What `itertuples` gives, which takes several times as long to find each column."""
+    columns = [column for _, column in checked_frame(frame).items()]
+    return zip(*columns, strict=True) if columns else [()] * len(frame)
 
 
 def as_tuples(frame: Any) -> Iterator[Any]:
@@ -81,7 +82,10 @@ class FrameBatch(list[Any]):
 
 def frame_batch(rows: Sequence[Record]) -> FrameBatch:
     frame = frame_of(rows)
-    batch = FrameBatch(as_tuples(frame))
+    # Joining frames of different layouts may have converted the cells.
+    has_one_layout = len(set(map(itemgetter(0), rows))) == 1
+    cells = map(itemgetter(2), rows) if has_one_layout else _row_cells(frame)
+    batch = FrameBatch(map(row_type(frame.columns)._make, cells))
     batch.frame = frame
     return batch
 
@@ -106,9 +110,8 @@ def _part(layout: bytes, records: Sequence[Record]) -> Any:
     pd = pandas()
     columns, dtypes, label_dtypes, names = pickle.loads(layout)
     _, labels, rows = zip(*records, strict=True)
-    fields = enumerate(zip(zip(*rows, strict=True), dtypes, strict=True))
-    series = {number: pd.Series(list(field), dtype=dtype) for number, (field, dtype) in fields}
-    frame = pd.DataFrame(series, index=range(len(rows)))
+    cells = map(_column_of, zip(*rows, strict=True), dtypes)
+    frame = pd.DataFrame(dict(enumerate(cells)), index=range(len(rows)))
     frame.columns = columns
     if len(names) > 1:
         levels = map(pd.Index, map(list, zip(*labels, strict=True)), label_dtypes)
@@ -116,6 +119,12 @@ def _part(layout: bytes, records: Sequence[Record]) -> Any:
     else:
         frame.index = pd.Index(list(labels), label_dtypes[0], name=names[0], tupleize_cols=False)
     return frame
+
+
+def _column_of(cells: tuple[Any, ...], dtype: Any) -> Any:
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":  # a tenth of the time of a Series
+        return np.array(cells, dtype)
+    return pandas().Series(list(cells), dtype=dtype)
 
 
 class FrameBuilder:

@@ -19,6 +19,7 @@ from feedline.protocol.errors import public_url
 from feedline.storage import compression
 from feedline.transforms import base
 from feedline.transforms.base import RandomTransform
+from feedline.transforms.field_names import MAPPINGS
 from feedline.vision import images
 
 Handler = Callable[[Any, bytes], Any]
@@ -31,7 +32,18 @@ _STILLS = set(images.EXTENSIONS) - {"gif", "apng"}
 
 def extension(path: Any) -> str:
     """What follows the last dot of a file's name, in lower case."""
-    return os.path.splitext(os.fsdecode(path))[1][1:].lower()
+    return _last_extension(_file_name(path))
+
+
+# These two are called for each field of each sample, where `os.path` takes longer than most
+# handlers do.
+def _file_name(path: Any) -> str:
+    return (path if type(path) is str else os.fsdecode(path)).rpartition("/")[2]
+
+
+def _last_extension(name: str) -> str:
+    stem, _, last = name.rpartition(".")
+    return last.lower() if stem.strip(".") else ""
 
 
 class ByExtension:
@@ -96,7 +108,7 @@ class Decoder:
 
     def __call__(self, element: Any, rng: Rng = None) -> Any:
         sample = _Sample(rng, LARGEST_UNPACKED)
-        if isinstance(element, Mapping) and not base.is_file_struct(element):
+        if isinstance(element, MAPPINGS) and not base.is_file_struct(element):
             stem = element.get("__key__", "sample")
             return {
                 name: data if _is_meta(name) else self._field(f"{stem}.{name}", data, sample)
@@ -117,8 +129,9 @@ class Decoder:
         return path, self._field(path, data, sample)
 
     def _field(self, path: Any, value: Any, sample: _Sample) -> Any:
-        if isinstance(value, bytes | bytearray | memoryview) or hasattr(value, "read"):
-            found = self._decoded(path, data := _read(value), sample)
+        if isinstance(value, (bytes, bytearray, memoryview)) or hasattr(value, "read"):
+            data = value if type(value) is bytes else _read(value)
+            found = self._decoded(path, data, sample)
             return data if found is _UNHANDLED else found
         if not _holds_structs(value):
             return value
@@ -166,16 +179,17 @@ class Decoder:
 
     def _keys(self, path: Any) -> tuple[Any, Any]:
         """What functions are given, and what tables are."""
-        key = self._key_fn(path)
+        if self._key_fn is not extension:
+            return (key := self._key_fn(path)), key
         # Tables see every extension of the name, so that they can tell "seg.png" from "png".
-        name = os.path.basename(os.fsdecode(path)) if self._key_fn is extension else ""
-        return key, name.partition(".")[2] if name else key
+        name = _file_name(path)
+        return _last_extension(name), name.partition(".")[2]
 
     def _handled(self, key: Any, ending: Any, data: bytes, rng: Rng) -> Any:
         for handler in self._handlers:
             if isinstance(handler, ByExtension):
                 if (function := handler.find(ending)) is not None:
-                    return _called(function, data, rng)
+                    return _called(function, data, rng) if rng else function(data)
             elif (value := handler(key, data)) is not None:
                 return value
         return _UNHANDLED

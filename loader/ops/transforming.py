@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,7 @@ class TransformCall(Call):
     """A map of a transform, which the optimizer may give a faster way to its results."""
 
     name = "map"
-    # The transform of one element, and how to call that, with or without a generator.
-    _transform: Callable[..., Any]
+    # How a function of one element is called: with or without a generator.
     _call = Call._call_each
 
     def __init__(self, source: Node, transform: Any, columns: Columns | None) -> None:
@@ -72,11 +72,17 @@ class TransformCall(Call):
         return context.epoch.shortcuts.apply.get(self, self.apply_plainly)(context, rows)
 
     def apply_plainly(self, context: TaskContext, rows: Rows) -> Rows:
-        return self._call(context, self._transform, rows)
+        return self._call(context, self._of_element(), rows)
+
+    def _of_element(self) -> Callable[..., Any]:
+        """What transforms one element. It is chosen once a task, to keep each call short."""
+        raise NotImplementedError
 
     def apply_changing(self, change: Callable[..., Any], context: TaskContext, rows: Rows) -> Rows:
         """With `change` in place of what the transform does to an example's data."""
-        return self._call(context, partial(self._changed, change), rows)
+        if self.columns is None:
+            return self._call(context, partial(_data_changed, self.function, change), rows)
+        return self._call(context, partial(self._columns_changed, self.columns, change), rows)
 
     def takes_result_of(self, earlier: "TransformCall") -> bool:
         """Whether it replaces the very field that the earlier map has written."""
@@ -86,15 +92,16 @@ class TransformCall(Call):
         written = other._inputs if other._output is None else [other._output]
         return own._inputs == written and own._output is None
 
-    def _changed(self, change: Callable[..., Any], example: Any, *rng: Any) -> Any:
-        if self.columns is None:
-            return _data_changed(self.function, change, rng, example)
-        opens = isinstance(example, (tuple, dict))
-        one = partial(_data_changed, self.function, change if opens else None, rng)
-        return _on_columns(self.columns, self.function, example, one, None)
+    def _columns_changed(self, columns: Columns, change: Any, example: Any, *rng: Any) -> Any:
+        change = change if isinstance(example, (tuple, dict)) else None
+
+        def one(value: Any) -> Any:
+            return _data_changed(self.function, change, value, *rng)
+
+        return _on_columns(columns, self.function, example, one, None)
 
 
-def _data_changed(transform: Any, change: Any, rng: tuple[Any, ...], value: Any) -> Any:
+def _data_changed(transform: Any, change: Any, value: Any, *rng: Any) -> Any:
     if change and _may_hold_deferred(value):
         return transform._with_data_changed(value, change, *rng)
     return transform._apply_random(value, *rng) if rng else transform.apply(value)
@@ -107,8 +114,8 @@ def _may_hold_deferred(value: Any) -> bool:
     if isinstance(value, dict):
         if "data" in value:
             return not isinstance(value["data"], list)
-        return not any(isinstance(value.get(name), list) for name in DATA_NAMES)
-    return not isinstance(value, (list, Mapping))
+        return not any(map(isinstance, map(value.get, DATA_NAMES), repeat(list)))
+    return type(value) is np.ndarray or not isinstance(value, (list, Mapping))
 
 
 class TransformMap(TransformCall):
@@ -121,19 +128,22 @@ class TransformMap(TransformCall):
         if any(isinstance(step, RandomTransform) for step in steps):
             self.user_code = (transform,)
 
-    def _transform(self, element: Any) -> Any:
-        if not isinstance(self.function, transforms.Transform):
-            return self.function.apply_batch(element)
-        if self.batched and isinstance(element, list):
-            if self.columns is None:
-                return self.function.apply_batch(element)
-            return [self._transform_example(example) for example in element]
-        return self._transform_example(element)
+    def _of_element(self) -> Callable[..., Any]:
+        transform, columns = self.function, self.columns
+        if not isinstance(transform, transforms.Transform):
+            return transform.apply_batch  # type: ignore[no-any-return]
 
-    def _transform_example(self, example: Any) -> Any:
-        if self.columns is None:
-            return self.function.apply(example)
-        return _on_columns(self.columns, self.function, example, self.function.apply, None)
+        def of_fields(example: Any) -> Any:
+            assert columns
+            return _on_columns(columns, transform, example, transform.apply, None)
+
+        def of_batch(batch: Any) -> Any:
+            if not isinstance(batch, list):
+                return of_example(batch)
+            return list(map(of_fields, batch)) if columns else transform.apply_batch(batch)
+
+        of_example = of_fields if columns else transform.apply
+        return of_batch if self.batched else of_example
 
 
 class RandomTransformMap(TransformCall, RandomMap):
@@ -145,16 +155,20 @@ class RandomTransformMap(TransformCall, RandomMap):
     def key_name(self) -> str:
         return function_name(self.function)
 
-    def _transform(self, value: Any, rng: np.random.Generator) -> Any:
-        if self.batched and isinstance(value, list) and not self.function._takes_batches:
-            return [self._transform_example(example, rng) for example in value]
-        return self._transform_example(value, rng)
+    def _of_element(self) -> Callable[..., Any]:
+        transform, columns, draw = self.function, self.columns, self.function._apply_random
 
-    def _transform_example(self, example: Any, rng: np.random.Generator) -> Any:
-        draw = self.function._apply_random
-        if self.columns is None:
-            return draw(example, rng)
-        return _on_columns(self.columns, self.function, example, lambda v: draw(v, rng), rng)
+        def of_fields(example: Any, rng: np.random.Generator) -> Any:
+            assert columns
+            return _on_columns(columns, transform, example, lambda value: draw(value, rng), rng)
+
+        def of_batch(batch: Any, rng: np.random.Generator) -> Any:
+            if not isinstance(batch, list):
+                return of_example(batch, rng)
+            return [of_example(example, rng) for example in batch]
+
+        of_example = of_fields if columns else draw
+        return of_batch if self.batched and not transform._takes_batches else of_example
 
 
 def _on_columns(

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batchify.containers import rebuild
 from feedline.errors import AmbiguityError, ArgumentError, DataError
 from feedline.transforms import companions
-from feedline.transforms.companions import Path, ViewTuple
-from feedline.transforms.field_names import DATA_NAMES, data_key
+from feedline.transforms.companions import Path, ViewTuple, with_field
+from feedline.transforms.field_names import DATA_NAMES, MAPPINGS, data_key
 
 # Some of a sample's fields, by name or position.
 Fields = dict[Any, Any]
@@ -87,24 +86,21 @@ class TensorTransform(Transform):
         key = self._data_key(example)
         if key is None:
             return change(example, *rest)
-        if type(example[key]) is ViewTuple:
+        data = example[key]
+        if type(data) is ViewTuple:
             if self._moves_data:
                 self._check_others(example, [(key,)])
-            changed = self._with_data_changed(example[key], change, *rest)
-            return companions.replaced(example, (key,), changed)
-        if self._extensions and is_file_list(example[key]):
-            files = [change(file, *rest) for file in example[key]]
-            return companions.replaced(example, (key,), files)
-        if not companions.has_only_labels(example):
+            return with_field(example, key, self._with_data_changed(data, change, *rest))
+        if self._extensions and is_file_list(data):
+            return with_field(example, key, [change(file, *rest) for file in data])
+        if not companions.has_only_labels(example, data):
             if self._takes_views and (views := self._views(example, key)):
                 for path in views:
                     view = companions.field_at(example, path)
                     example = companions.replaced(example, path, self(view))
                 return example
             self._check_others(example, [(key,)])
-        fields = dict(enumerate(example) if key == 0 else example)
-        fields[key] = change(example[key], *rest)
-        return rebuild(example, fields)
+        return with_field(example, key, change(data, *rest))
 
     def _views(self, example: Any, key: int | str) -> list[Path]:
         """The paths of the images to change, unless there is only the data itself."""
@@ -153,10 +149,12 @@ class TensorTransform(Transform):
         """Where the example holds its data; None if it is the data."""
         if isinstance(example, (tuple, list)) and example:  # a union would be built each time
             return 0
-        if hasattr(type(example), "__array__") or isinstance(example, numbers.Number | bytes):
+        if type(example) is not dict and (
+            hasattr(type(example), "__array__") or isinstance(example, (bytes, numbers.Number))
+        ):
             return None
-        if isinstance(example, Mapping):
-            if is_file_struct(example):
+        if isinstance(example, MAPPINGS):
+            if "bytes" in example and is_file_struct(example):
                 return None
             if (key := data_key(example, self)) is not None:
                 return key
@@ -211,8 +209,9 @@ def with_one_draw(fields: Fields, rng: np.random.Generator | None) -> Iterator[t
     """Each value with the generator, which is set back before the next."""
     rng = rng or globally_seeded()
     state = rng.bit_generator.state
-    for value in fields.values():
-        rng.bit_generator.state = state
+    for number, value in enumerate(fields.values()):
+        if number:
+            rng.bit_generator.state = state
         yield value, rng
 
 
@@ -223,7 +222,7 @@ def globally_seeded() -> np.random.Generator:
 def is_file_struct(value: Any) -> bool:
     """Whether it is a file as Hugging Face's data sets store one."""
     return (
-        isinstance(value, Mapping)
+        isinstance(value, MAPPINGS)
         and "bytes" in value
         and len(value) == 1 + ("path" in value)
         # A listing of files has the same keys, with a size.

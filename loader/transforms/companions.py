@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from operator import countOf
 from typing import Any
 
 import numpy as np
 
 from feedline.batchify.containers import rebuild
 from feedline.errors import AmbiguityError
+from feedline.transforms.field_names import MAPPINGS
 
 # The keys that lead from a sample to one of its fields.
 Path = tuple[Any, ...]
@@ -27,8 +29,10 @@ class ViewTuple(tuple[Any, ...]):
     __slots__ = ()
 
 
-def has_only_labels(sample: Any) -> bool:
-    """Whether it is data with numbers or text, where a search would cost as much as a flip."""
+def has_only_labels(sample: Any, data: Any) -> bool:
+    """Whether only numbers and text lie beside the data. A search would cost as much as a flip."""
+    if type(sample) is dict and type(data) is np.ndarray:
+        return countOf(map(_PLAIN.__contains__, map(type, sample.values())), False) == 1
     if not isinstance(sample, tuple) or isinstance(sample[0], (tuple, list)):
         return False
     if len(sample) == 2:
@@ -38,7 +42,7 @@ def has_only_labels(sample: Any) -> bool:
 
 def fields_in(sample: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
     """The path, name and value of each field at any depth, except for numbers and text."""
-    if isinstance(sample, Mapping):
+    if isinstance(sample, MAPPINGS):
         pairs: Any = sample.items()
     else:
         pairs = enumerate(sample[:1] if len(sample) > _LONGEST_LIST else sample)
@@ -46,7 +50,7 @@ def fields_in(sample: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
     for key, value in pairs:
         if type(value) not in _PLAIN:
             yield (*path, key), names[key] if names else key, value
-            if len(path) < 3 and isinstance(value, (Mapping, tuple, list)):
+            if len(path) < 3 and isinstance(value, (tuple, list, dict, Mapping)):
                 yield from fields_in(value, (*path, key))
 
 
@@ -57,8 +61,15 @@ def field_at(sample: Any, path: Path) -> Any:
 def replaced(sample: Any, path: Path, value: Any) -> Any:
     if not path:
         return value
-    fields = dict(sample if isinstance(sample, Mapping) else enumerate(sample))
-    fields[path[0]] = replaced(sample[path[0]], path[1:], value)
+    return with_field(sample, path[0], replaced(sample[path[0]], path[1:], value))
+
+
+def with_field(sample: Any, key: Any, value: Any) -> Any:
+    """A copy of the sample that has this value under the key or position."""
+    if type(sample) is tuple:
+        return (*sample[:key], value, *sample[key + 1 :])
+    fields = dict(enumerate(sample) if isinstance(sample, (tuple, list)) else sample)
+    fields[key] = value
     return rebuild(sample, fields)
 
 
@@ -92,7 +103,10 @@ def has_bands(shape: tuple[int, ...]) -> bool:
 
 
 def size_of(image: Any) -> tuple[int, ...]:
-    shape = shape_of(image)
+    return _size_in(shape_of(image))
+
+
+def _size_in(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[-3:-1] if has_bands(shape) else shape[row_axis(shape) :][:2]
 
 
@@ -106,8 +120,14 @@ def channels_of(image: Any) -> int:
 
 def covered_axis(value: Any, image: Any) -> int | None:
     """Where the value has the image's rows and columns, if it does."""
-    shape, size = shape_of(value), size_of(image)
-    axes = (row_axis(shape), *range(len(shape) - 1)) if len(shape) > 1 == len(size) - 1 else ()
+    return _covered_axis(shape_of(value), shape_of(image))
+
+
+@lru_cache(maxsize=256)  # each sample's fields are asked about several times
+def _covered_axis(shape: tuple[int, ...], image_shape: tuple[int, ...]) -> int | None:
+    if len(shape) < 2 or len(size := _size_in(image_shape)) != 2:
+        return None
+    axes = row_axis(shape), *range(len(shape) - 1)
     return next((axis for axis in axes if shape[axis : axis + 2] == size), None)
 
 
@@ -120,7 +140,7 @@ def is_like(value: Any, image: Any) -> bool:
     )
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096)
 def _words(name: Any) -> frozenset[str]:
     return frozenset(re.findall("[a-z]+", name.lower()) if isinstance(name, str) else ())
 

@@ -20,14 +20,13 @@ _stack = batchify.Stack()
 Step = Callable[[Any], Any]
 
 
-def _is_v2(function: Any) -> bool:
-    return str(type(function).__module__).startswith(V2)
-
-
 def ignores_arrays(function: Any) -> bool:
-    while _is_v2(function) and getattr(function, "transforms", None):
-        function = function.transforms[0]
-    return _is_v2(function) and type(function).__name__ not in _TAKE_ARRAYS
+    """Whether it is a v2 transform of torchvision that passes NumPy images through."""
+    if not str(type(function).__module__).startswith(V2):
+        return False
+    if steps := getattr(function, "transforms", None):
+        return ignores_arrays(steps[0])
+    return type(function).__name__ not in _TAKE_ARRAYS
 
 
 def has_only_array_images(inputs: tuple[Any, ...]) -> bool:

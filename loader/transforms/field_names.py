@@ -8,6 +8,8 @@ from feedline.errors import AmbiguityError
 # The first name of each, which is an `Example`'s, is taken whatever else the sample holds.
 DATA_NAMES = "data", "image", "images", "img", "pixel_values", "video", "audio"
 TARGET_NAMES = "target", "targets", "label", "labels", "cls"
+# For `isinstance`, which takes several times as long over the abstract class as over `dict`.
+MAPPINGS = dict, Mapping
 
 
 def data_key(sample: Any, owner: Any) -> int | str | None:
@@ -23,7 +25,7 @@ def target_key(sample: Any, owner: Any) -> int | str | None:
 def _key(sample: Any, owner: Any, names: tuple[str, ...], position: int) -> int | str | None:
     if isinstance(sample, (tuple, list)):  # a union would be built each time
         return position if position < len(sample) else None
-    if not isinstance(sample, Mapping):
+    if not isinstance(sample, MAPPINGS):
         return None
     if names[0] in sample:
         return names[0]

@@ -133,7 +133,7 @@ class Torchvision(_Adapter):
 
     def _check_example(self, example: Any) -> None:
         paths = [self._path(example, role) for role in self._fields]
-        if paths[0] and not has_only_labels(example):
+        if paths[0] and not has_only_labels(example, field_at(example, paths[0])):
             self._check_others(example, paths)
 
     def _apply_together(self, fields: Fields, rng: np.random.Generator | None) -> list[Any]:

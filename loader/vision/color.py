@@ -14,7 +14,7 @@ from feedline.vision.images import Image, Size, as_image_or_clip, each_frame, op
 from feedline.vision.together import image_and_masks
 
 Amount = float | tuple[float, float]
-_GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
+_GREY_WEIGHTS = np.array(images.GREY_WEIGHTS)
 # Bicubic resizing takes floats somewhat beyond 0 and 1.
 _OVERSHOOT = 0.5
 _LEVELS = np.arange(256.0)

@@ -14,12 +14,6 @@ from feedline.transforms.companions import MOST_CHANNELS
 from feedline.vision import images, together
 from feedline.vision.images import Image, Size, as_image_or_clip, each_frame, frame_size, window
 
-_FILTERS = {
-    "nearest": "INTER_NEAREST_EXACT",
-    "nearest-exact": "INTER_NEAREST_EXACT",
-    "bilinear": "INTER_LINEAR",
-    "bicubic": "INTER_CUBIC",
-}
 _STRONG_SHRINK = 3
 _LONGEST_WARP = 8192
 _CROP_TRIES = 10
@@ -29,16 +23,15 @@ class Resampler:
     """Resizing that follows Pillow's filters closely, at OpenCV's speed."""
 
     def __init__(self, owner: str, interpolation: Any, antialias: bool | None) -> None:
-        name = getattr(interpolation, "value", interpolation)  # torchvision's enum
-        self._filter = _FILTERS[arguments.choice(f"{owner}: interpolation", name, list(_FILTERS))]
-        self._antialias = antialias is not False and "nearest" not in name
-        self.blends = "nearest" not in name
+        self._filter = images.filter_name(owner, interpolation, nearest="INTER_NEAREST_EXACT")
+        self.blends = "NEAREST" not in self._filter
+        self._antialias = antialias is not False and self.blends
 
     def __call__(self, image: Image, height: int, width: int, out: Image | None = None) -> Image:
         cv2, source = images.opencv(), image
         if image.shape[2:] > (MOST_CHANNELS,):
             return images.placed(images.in_channel_groups(self, image, height, width), out)
-        if image.dtype == np.int32 and "NEAREST" not in self._filter:
+        if self.blends and image.dtype == np.int32:
             if image.shape[:2] == (height, width):
                 return images.placed(image.copy(), out)
             raise TypeError(
@@ -81,6 +74,9 @@ def _taps(ratio: float, is_cubic: bool) -> int:
     return 1 if variance < 0.18 else 3 if variance < 0.72 else 5
 
 
+_NEAREST = Resampler("mask", "nearest", False)
+
+
 class _Geometric(TensorTransform):
     """Moves pixels. Masks move with their image, and keep their classes."""
 
@@ -96,10 +92,10 @@ class _Geometric(TensorTransform):
         if self._needs_one_size:
             together.check_one_size(self, fields, image)
         exact, (mode, fill) = copy.copy(self), self._border
-        exact._resample, exact._border = Resampler("mask", "nearest", False), (mode, 0)
+        exact._resample, exact._border = _NEAREST, (mode, 0)
         is_random = isinstance(self, RandomTransform)
         pairs = with_one_draw(fields, rng) if is_random else ((v, None) for v in fields.values())
-        mask_fill = 0 if np.ndim(fill) else fill
+        mask_fill = fill if isinstance(fill, int) or not np.ndim(fill) else 0
         return [
             together.moved_mask(partial(exact._moved, same), value, image, mask_fill)
             if name in masks
@@ -151,9 +147,10 @@ class CenterCrop(_Geometric):
 
     @images.keeping_layout
     def __call__(self, image: Any, /) -> Image:
-        image, (height, width) = as_image_or_clip(image), self._size
-        rows, columns = _shortfall(image, height, width)
-        image = _padded(image, (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2))
+        image = as_image_or_clip(image)
+        if shortfall := _shortfall(image, self._size):
+            rows, columns = shortfall
+            image = _padded(image, (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2))
         return window(image, *self._box(*frame_size(image))).copy()
 
     def _box(self, rows: int, columns: int) -> tuple[int, int, int, int]:
@@ -187,21 +184,22 @@ class RandomCrop(_Geometric, RandomTransform):
         return self._window(image, rng).copy()
 
     def _window(self, image: Any, rng: np.random.Generator) -> Image:
-        height, width = self._size
         image = _padded(as_image_or_clip(image), self._padding, *self._border)
-        rows, columns = _shortfall(image, height, width)
-        if (rows or columns) and not self._pad_if_needed:
-            raise ValueError(
-                f"the crop {self._size} is larger than the image, {frame_size(image)}. Put Resize "
-                "before it, or pass pad_if_needed=True."
-            )
-        image = _padded(image, (columns, rows, columns, rows), *self._border)
+        if shortfall := _shortfall(image, self._size):
+            if not self._pad_if_needed:
+                raise ValueError(
+                    f"the crop {self._size} is larger than the image, {frame_size(image)}. Put "
+                    "Resize before it, or pass pad_if_needed=True."
+                )
+            rows, columns = shortfall
+            image = _padded(image, (columns, rows, columns, rows), *self._border)
         return window(image, *self._box(*frame_size(image), rng))
 
     def _box(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         height, width = self._size
-        top, left = rng.integers((rows - height + 1, columns - width + 1)).tolist()
-        return top, left, height, width
+        # One call with a pair would draw the same, in three times as long.
+        top, left = rng.integers(rows - height + 1), rng.integers(columns - width + 1)
+        return int(top), int(left), height, width
 
 
 class RandomResizedCrop(_Geometric, RandomTransform):
@@ -258,11 +256,11 @@ class RandomHorizontalFlip(_Flip):
 
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
-        image = as_image_or_clip(image)
+        pixels = as_image_or_clip(image)
         if not self._flips(rng):
-            return image  # type: ignore[no-any-return]
-        rows = image.reshape(-1, *image.shape[2:]) if image.ndim == 4 else image
-        return images.in_channel_groups(flipped, rows).reshape(image.shape)
+            return pixels
+        rows = pixels.reshape(-1, *pixels.shape[2:]) if pixels.ndim == 4 else pixels
+        return images.in_channel_groups(flipped, rows).reshape(pixels.shape)
 
 
 class RandomVerticalFlip(_Flip):
@@ -271,7 +269,9 @@ class RandomVerticalFlip(_Flip):
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
         pixels = as_image_or_clip(image)
-        return np.flip(pixels, int(pixels.ndim == 4)).copy() if self._flips(rng) else pixels
+        if not self._flips(rng):
+            return pixels
+        return (pixels[:, ::-1] if pixels.ndim == 4 else pixels[::-1]).copy()
 
 
 def flipped(image: Image, out: Image | None = None) -> Image:
@@ -279,8 +279,11 @@ def flipped(image: Image, out: Image | None = None) -> Image:
     return result
 
 
-def _shortfall(image: Image, height: int, width: int) -> tuple[int, int]:
-    rows, columns = frame_size(image)
+def _shortfall(image: Image, size: tuple[int, int]) -> tuple[int, int] | None:
+    """The rows and columns that the image lacks for this size, or None if it lacks neither."""
+    (rows, columns), (height, width) = frame_size(image), size
+    if rows >= height and columns >= width:
+        return None
     return max(height - rows, 0), max(width - columns, 0)
 
 

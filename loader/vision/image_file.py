@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.vision.images import Image, decoded, opencv, opened, pillow
+from feedline.vision.images import GREY_WEIGHTS, Image, decoded, opencv, opened, pillow
 
 # Above a 150-megapixel photograph, and below what Pillow takes for a decompression bomb.
 MOST_PIXELS = 175_000_000
 
 _WIDTH, _HEIGHT, _BITS, _COLOURS, _CHANNELS, _PLANES = 256, 257, 258, 262, 277, 284  # TIFF's tags
 _PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type
-_GREY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
+_GREY_WEIGHTS = np.array(GREY_WEIGHTS, np.float32)
 ORIENTATION = 0x0112
 PNG = b"\x89PNG\r\n\x1a\n"
 TIFF = b"II*\0", b"MM\0*"
@@ -107,7 +107,8 @@ class ImageFile:
             image = pillow().fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode == "P":
             image = image.convert("RGBA")
-        return _upright(image.convert(mode), self.orientation if turns else 1)
+        image = image if image.mode == mode else image.convert(mode)  # which always copies
+        return _upright(image, self.orientation if turns else 1)
 
     def unchanged(self, turns: bool) -> Image:
         """The stored samples, or a palette's indices, as HW or HWC."""

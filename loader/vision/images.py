@@ -19,6 +19,7 @@ Image = NDArray[Any]
 Size = int | tuple[int, int] | list[int]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+GREY_WEIGHTS = 0.299, 0.587, 0.114
 # A file with one of these is an image, whatever is in it and whether or not Pillow is installed.
 EXTENSIONS = (
     *("jpg", "jpeg", "jfif", "jpe", "mpo", "png", "apng", "webp", "bmp", "gif", "tif", "tiff"),
@@ -128,7 +129,7 @@ def _layout_remedy(array: Image) -> str:
 def is_channels_first(value: Any) -> bool:
     """Whether it is CHW. One that is at most 4 wide can't be told from HWC, and counts as that."""
     shape: tuple[int, ...] = getattr(value, "shape", ())
-    return len(shape) == 3 and 0 < shape[0] <= 4 < shape[2] and shape[1] > 0
+    return len(shape) == 3 and 0 < shape[0] <= MOST_CHANNELS < shape[2] and shape[1] > 0
 
 
 def channels_last(image: Any) -> Any:
@@ -183,15 +184,25 @@ def interval(name: str, value: Any, low: float, high: float = np.inf) -> tuple[f
     return least, number(name, value[1], least, high)
 
 
+def filter_name(owner: str, interpolation: Any, nearest: str) -> str:
+    """OpenCV's name for it. Its resizing and its warping have different ones for `nearest`."""
+    names = dict.fromkeys(["nearest", "nearest-exact"], nearest)
+    names |= {"bilinear": "INTER_LINEAR", "bicubic": "INTER_CUBIC"}
+    chosen = getattr(interpolation, "value", interpolation)  # torchvision's enum
+    return names[arguments.choice(f"{owner}: interpolation", chosen, list(names))]
+
+
 def as_image_or_clip(value: Any) -> Image:
     shape: Any = getattr(value, "shape", ())
+    if type(value) is np.ndarray and len(shape) == 3 and shape[2] <= MOST_CHANNELS and value.size:
+        return value
     is_clip = len(shape) == 4 and _ends_in_channels(shape) and all(shape)
     return np.asarray(value) if is_clip else as_image(value)
 
 
 def frame_size(image: Image) -> tuple[int, int]:
-    rows, columns = image.shape[1:3] if image.ndim == 4 else image.shape[:2]
-    return rows, columns
+    shape = image.shape
+    return (shape[1], shape[2]) if len(shape) == 4 else (shape[0], shape[1])
 
 
 def each_frame(change: Callable[..., Image], image: Image, *arguments: Any) -> Image:

@@ -17,13 +17,6 @@ Fill = float | tuple[float, ...] | list[float] | None
 # An operation's name and its magnitude, in torchvision's units.
 Step = tuple[str, float]
 
-_FILTERS = {
-    "nearest": "INTER_NEAREST",
-    "nearest-exact": "INTER_NEAREST",
-    "bilinear": "INTER_LINEAR",
-    "bicubic": "INTER_CUBIC",
-}
-
 
 def _scaled(image: Image, factor: float, offset: float) -> Image:
     """Faster than a look-up table, since it takes many pixels at a time."""
@@ -170,8 +163,7 @@ class _Policy(RandomTransform):
     def __init__(self, num_magnitude_bins: int, interpolation: Any, fill: Fill) -> None:
         name = type(self).__name__
         self._bins = arguments.integer(f"{name}: num_magnitude_bins", num_magnitude_bins, 2)
-        method = getattr(interpolation, "value", interpolation)  # torchvision's enum
-        self._filter = _FILTERS[arguments.choice(f"{name}: interpolation", method, list(_FILTERS))]
+        self._filter = images.filter_name(name, interpolation, nearest="INTER_NEAREST")
         levels = list(fill) if isinstance(fill, tuple | list) else [0 if fill is None else fill]
         if len(levels) not in (1, 3):
             raise ArgumentError(f"{name}: fill must be one number or three, not {fill!r}.")

@@ -81,7 +81,8 @@ def moved_mask(move: Callable[[Image], Image], value: Any, image: Any, fill: Any
     before, after = mask.shape[:axis], mask.shape[axis + 2 :]
     rows, columns = mask.shape[axis : axis + 2]
     numbers = move(np.arange(1, rows * columns + 1, dtype=np.int32).reshape(rows, columns))
-    moved: Image = mask.reshape(*before, rows * columns, *after).take(numbers - 1, axis)
-    if not numbers.all():  # 0 is padding
+    places = np.subtract(numbers, 1, dtype=np.intp)  # `take` would convert them in a second pass
+    moved: Image = mask.reshape(*before, rows * columns, *after).take(places, axis)
+    if np.count_nonzero(numbers) < numbers.size:  # 0 is padding
         moved[(slice(None),) * axis + (numbers == 0,)] = 0 if mask.dtype == bool else fill
     return moved
