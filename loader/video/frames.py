@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline.transforms.base import Transform
+from feedline.transforms.base import Transform, encoded_bytes
 from feedline.video.demuxing import bad_file, pyav
 from feedline.video.file import is_path, video_file
 from feedline.video.reading import Pixels, Reading
@@ -81,13 +81,17 @@ def _seconds(timestamps: Any) -> list[float]:
 
 
 def _one_file(file: Any) -> Any:
-    """A window of rows names its file once for each row."""
+    """A window of rows has its file once for each row."""
+    if isinstance(file, dict) and isinstance(file.get("bytes"), list):  # collated structs
+        file = [dict(zip(file, row, strict=True)) for row in zip(*file.values(), strict=True)]
     is_column = isinstance(file, list | tuple) or (isinstance(file, np.ndarray) and file.ndim == 1)
-    if not (is_column and len(file) and is_path(file[0])):
+    if not is_column or not len(file) or isinstance(file[0], numbers.Number):
         return file
-    if others := [path for path in file if path != file[0]]:
+    first, *others = (each if is_path(each) else encoded_bytes(each, "a video") for each in file)
+    if differing := len(others) - others.count(first):
         raise DataError(
-            f"it needs one file for all timestamps, and {len(others)} of {len(file)} paths differ "
-            "from the first. Keep each window within one file."
+            f"it needs one file for all timestamps, and {differing} of {len(file)} "
+            f"{'paths' if is_path(first) else 'files'} differ from the first. Keep each window "
+            "within one file."
         )
-    return file[0]
+    return first

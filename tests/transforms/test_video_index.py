@@ -317,3 +317,17 @@ def test_frames_are_decoded_once_and_a_few_samples_at_a_time(write, monkeypatch)
     events.clear()
     list(fl.Loader(pipe.map(lambda _: events.append("crop") or 0).batch(40), workers=0))
     assert events.index("crop") <= 16
+
+
+@pytest.mark.parametrize("is_collated", [False, True])
+@pytest.mark.parametrize("stored", [bytes, lambda data: {"bytes": data, "path": None}])
+def test_a_window_may_repeat_a_files_content(stored, is_collated):
+    data = file_of("B-frames")
+
+    def frames(*contents):
+        column = list(map(stored, contents))
+        return video.Frames()(fl.batchify.Stack()(column) if is_collated else column, [0.0, 0.0])
+
+    assert np.array_equal(frames(data, data), video.Frames()(data, [0.0, 0.0]))
+    with pytest.raises(fl.errors.DataError, match="1 of 2 files differ"):
+        frames(data, data + b"x")
