@@ -14,12 +14,13 @@ from feedline.errors import AmbiguityError, ArgumentError, DataError
 from feedline.transforms import companions
 from feedline.transforms.companions import Path, ViewTuple, with_field
 from feedline.transforms.field_names import DATA_NAMES, MAPPINGS, data_key
+from feedline.transforms.printing import ShowsArguments
 
 # Some of a sample's fields, by name or position.
 Fields = dict[Any, Any]
 
 
-class BatchTransform(ABC):
+class BatchTransform(ShowsArguments, ABC):
     """Turns a batch into anything. Subclasses define `apply_batch`."""
 
     @abstractmethod
@@ -32,9 +33,6 @@ class BatchTransform(ABC):
     def builtin(self) -> bool:
         """Whether applying it runs none of the user's code. False for a user's subclass."""
         return type(self).__module__.startswith("feedline.")
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
 
 
 class Transform(BatchTransform):

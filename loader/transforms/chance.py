@@ -68,10 +68,6 @@ class Branching(RandomTransform):
                 value = _applied(step, value, rng)
         return value
 
-    def __repr__(self) -> str:
-        rows = (", ".join(map(repr, branch)) for branch in self._branches)
-        return f"{type(self).__name__}({', '.join(f'[{row}]' for row in rows)})"
-
 
 def _takes_batches(step: BatchTransform) -> bool:
     return not isinstance(step, Transform) or getattr(step, "_takes_batches", False)

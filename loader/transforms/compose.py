@@ -51,13 +51,6 @@ class _FromFunction(BatchTransform):
             )
         return self.fn(value)
 
-    def __repr__(self) -> str:
-        # A function's own repr holds its address, which differs from run to run.
-        name = getattr(self.fn, "__name__", type(self.fn).__name__)
-        if isinstance(self.fn, BatchTransform | BatchifyFunction):
-            name = repr(self.fn)
-        return f"{type(self).__name__}({name})"
-
 
 class BatchLambda(_FromFunction):
     """Calls `fn` on each batch."""

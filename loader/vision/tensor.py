@@ -23,6 +23,7 @@ from feedline.transforms.companions import (
 )
 from feedline.transforms.field_names import data_key
 from feedline.transforms.normalize import Normalize
+from feedline.transforms.printing import ShowsArguments
 from feedline.vision.images import Image, as_image_or_clip, channels_last, opencv
 
 FLOAT = np.dtype(np.float32)
@@ -77,7 +78,7 @@ def _are_images(value: Any) -> bool:
     return holds_images(value) or getattr(value, "ndim", 0) == 4
 
 
-class NormalizeOnDevice:
+class NormalizeOnDevice(ShowsArguments):
     """For `Loader(on_device=...)`: does the work of `ToTensor` and `Normalize` on a whole batch.
 
     It takes uint8 NHWC images, or a batch whose first field they are, and gives NCHW in
@@ -127,9 +128,6 @@ class NormalizeOnDevice:
                 f"{self!r}: the batch has no field {unknown[0]!r}. Pick from {list(fields)}."
             )
         return [path for n in self._columns for path in views_in(self, {keys[n]: fields[keys[n]]})]
-
-    def __repr__(self) -> str:
-        return f"NormalizeOnDevice({self.mean.tolist()}, {self.stddev.tolist()})"
 
     def _normalized(self, images: Any) -> Any:
         torch = lazy.require("torch", "torch")
