@@ -24,6 +24,7 @@ from feedline.graph.graph import Graph
 from feedline.ops.sources import FileList, FromFiles, Source
 from feedline.storage import files, threads, versions
 from feedline.storage.urls import Stat
+from feedline.text import hugging_face
 from feedline.workers.own_code import is_library, names_in
 from feedline.workers.reach import is_options
 
@@ -132,12 +133,10 @@ class _LastingDescriber(Describer):
         if is_options(kind) and not kinds.is_foreign(kind) and _OF_THE_RUN.fullmatch(name):
             self._unless_named.append(((name,), value))
             return "of the run"
-        # Each call of a transformers tokenizer leaves its arguments and warnings in these two.
-        if self._is_in_transformers and name == "deprecation_warnings":
+        if self._is_in_transformers and name == hugging_face.WARNINGS:
             return "of the last call"
         if self._is_in_transformers and name == "_tokenizer" and hasattr(value, "to_str"):
-            fields = json.loads(value.to_str())
-            of_last_call = fields.pop("truncation", None), fields.pop("padding", None)
+            fields, of_last_call = hugging_face.split_json(value)
             self._unless_named.append((("backend_tokenizer", name), of_last_call))
             return f"a tokenizer#{digest(json.dumps(fields))}"
         return super()._attribute(holder, name, value, is_own)

@@ -1,11 +1,9 @@
 """`Chat`: from conversations to the ids and labels that TRL would train on."""
 
-import copy
 import importlib.util
 import itertools
 import json
 import operator
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -16,11 +14,14 @@ from numpy.typing import NDArray
 from feedline import arguments
 from feedline.batchify.packed import IGNORED
 from feedline.errors import ArgumentError
+from feedline.text import hugging_face
+from feedline.transforms.printing import ShowsArguments
 
+_FORMS = "a transformers tokenizer, or its folder or name on the Hugging Face Hub"
 _GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
-class Chat:
+class Chat(ShowsArguments):
     """Makes `input_ids` and `labels` of a conversation, as TRL's `SFTTrainer` does.
 
     A sample is a list of messages, or a dict that has one in `field`, or has a `prompt` and a
@@ -119,30 +120,13 @@ def _messages(row: Mapping[str, Any], field: str) -> list[Any]:
 
 def _own_tokenizer(tokenizer: Any) -> Any:
     """A copy, which later changes to the user's tokenizer don't reach."""
-    if isinstance(tokenizer, str | os.PathLike):
-        if not importlib.util.find_spec("transformers"):
-            raise ArgumentError("Chat needs transformers. Run `pip install transformers`.")
-        import transformers
-
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(tokenizer))
-        except (OSError, ValueError) as error:
-            raise ArgumentError(
-                f"Chat: can't load the tokenizer {tokenizer!r}. Give a name on the Hugging Face "
-                f"Hub, a folder or a transformers tokenizer. The reason: {error}"
-            ) from error
+    tokenizer = hugging_face.opened("Chat", tokenizer, _FORMS, needs_transformers=True)
     if not hasattr(tokenizer, "apply_chat_template") or not hasattr(tokenizer, "get_vocab"):
         raise ArgumentError(
-            f"Chat: tokenizer must be a transformers tokenizer, or its name or folder, not a "
-            f"{type(tokenizer).__name__}. Of a processor, pass its .tokenizer."
+            f"Chat: tokenizer must be {_FORMS}, not a {type(tokenizer).__name__}. Of a processor, "
+            "pass its .tokenizer."
         )
-    own = copy.deepcopy(tokenizer)
-    # Calls leave their options and warnings behind, which would change the fingerprint.
-    own.deprecation_warnings = {}
-    if backend := getattr(own, "backend_tokenizer", None):
-        backend.no_padding()
-        backend.no_truncation()
-    return own
+    return hugging_face.unused_copy(tokenizer)
 
 
 def _marked_template(tokenizer: Any) -> str | None:

@@ -42,6 +42,21 @@ def encoder_of(definition: Definition, add_special_tokens: bool) -> Encoder:
     return encode
 
 
+class Preload:
+    """Loads an encoder when it is unpickled. A job is, before it forks, so workers share one."""
+
+    def __init__(self, definition: Definition, add_special_tokens: bool) -> None:
+        self.arguments = definition, add_special_tokens
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        with contextlib.suppress(Exception):  # the first text raises it again, as a bad sample
+            encoder_of(*self.arguments)
+
+    def __deepcopy__(self, memo: Any) -> "Preload":
+        return self
+
+
 def _by_fastokens(definition: Definition, add_special_tokens: bool) -> Encoder | None:
     if (trial := definition.trial) is None:
         return None

@@ -1,7 +1,6 @@
-"""`Tokenize`."""
+"""`Tokenize`: from plain text to token ids."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,11 @@ from feedline import arguments
 from feedline.columns.bulk import BulkFunction
 from feedline.columns.kinds import Ragged, unstack
 from feedline.text.definitions import definition_of
-from feedline.text.encoders import encoder_of
+from feedline.text.encoders import Preload, encoder_of
+from feedline.transforms.printing import ShowsArguments
 
 
-class Tokenize(BulkFunction):
+class Tokenize(ShowsArguments, BulkFunction):
     """Replace each text by its token ids, as a 1-D int32 array: `pipe.map(Tokenize(name))`.
 
     An element is a string, or a row whose `field` is one. To keep a row's other fields, use
@@ -43,14 +43,7 @@ class Tokenize(BulkFunction):
             "Tokenize: add_special_tokens", add_special_tokens, (False, True)
         )
         self._definition = definition_of("Tokenize", tokenizer)
-
-    def __setstate__(self, state: Any) -> None:
-        """A job is unpickled before its workers are forked, so they share one loaded tokenizer."""
-        for attributes in state if isinstance(state, tuple) else [state]:  # a subclass's slots too
-            for name, value in attributes.items():
-                object.__setattr__(self, name, value)
-        with suppress(Exception):  # the first text raises it again, as that sample's error
-            encoder_of(self._definition, self.add_special_tokens)
+        self._preload = Preload(self._definition, self.add_special_tokens)
 
     def __call__(self, element: Any) -> NDArray[np.int32]:
         text = self._text_of(element)
