@@ -27,6 +27,7 @@ from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.ops.sources import CompactList, FileList, Sequences, Source
 from feedline.storage.options import OPTIONS_LABEL
+from feedline.transforms.printing import SHOWN_ARGUMENTS
 from feedline.workers import own_code
 from feedline.workers.own_code import is_library
 from feedline.workers.pickling import mapped_file, reduce_unpicklable
@@ -320,7 +321,7 @@ class Describer:
             if type(state) is not dict or len(state) > _CHUNK or set(map(type, state)) - {str}:
                 return Parts({**parts, "its state": self.describe(state)})
             is_own = not self._is_in_bulk and kinds.has_only_users_code(kind)
-            for name in sorted(state.keys() - {_HUB_CACHE}):
+            for name in sorted(state.keys() - {_HUB_CACHE, SHOWN_ARGUMENTS}):
                 parts[name] = self._attribute(value, name, state[name], is_own)
         return Parts(parts)
 
