@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bhilqBHILQefdgFDGmM"}
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, *_NUMPY_SCALARS})
 _SMALL_OBJECT_BYTES = 8
+_EMPTY_FRAME_BYTES = 256
 _NUMBER_BYTES: dict[type, int] = {type(number): number.__sizeof__() for number in (1, 1.0, True)}
 
 
@@ -145,4 +146,10 @@ def _weigh(value: Any) -> int:
         return sum([_weigh(getattr(value, name)) for name in value.__dataclass_fields__])
     if hasattr(value, "getbands"):  # a Pillow image
         return int(value.width * value.height) * len(value.getbands())
+    if hasattr(kind, "itertuples"):  # a pandas frame, whose `getsizeof` takes a millisecond
+        few = value.iloc[:: len(value) // 4 + 1] if len(value) > 4 else value
+        cells = few.to_numpy(object).ravel().tolist()
+        # In a frame a number takes 8 bytes, and not those of a Python object.
+        sizes = (8 if type(cell) in _NUMBER_BYTES else _weigh(cell) for cell in cells)
+        return _EMPTY_FRAME_BYTES + sum(sizes) * len(value) // max(len(few), 1)
     return max(sys.getsizeof(value), _SMALL_OBJECT_BYTES)

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import feedline as fl
+from feedline.columns.values import weigh
 from feedline.lazy import require
 
 ROWS = [(i, i % 3) for i in range(7)]
@@ -214,3 +215,9 @@ def test_a_missing_extra_is_named_with_its_install_command(monkeypatch):
         traced()
     with pytest.raises(fl.FeedlineError):
         require("pandas", "tables")
+
+
+def test_a_frame_is_weighed_by_a_few_of_its_rows():
+    frame = pd.DataFrame({"number": range(1000), "text": ["x" * 92] * 1000})
+    assert 100_000 <= weigh(frame) < 101_000
+    assert 0 < weigh(frame.iloc[:0]) < weigh(frame.iloc[:1]) < 1000
