@@ -34,16 +34,37 @@ _IMAGE_SPECS["unchanged"] = "", "unchanged", True
 
 
 def handle_extension(extensions: str, fn: Callable[[bytes], Any]) -> Handler:
-    """A handler that calls `fn(data)` for these extensions, which spaces separate."""
+    """Makes a handler that calls `fn(data)` for these extensions, which spaces separate.
+
+    The dict `{extensions: fn}` does the same.
+
+    Examples:
+        >>> from feedline.decoding import handle_extension
+        >>> list(fl.source([("a.csv", b"1 2")]).decode(handle_extension("csv tsv", bytes.split)))
+        [('a.csv', [b'1', b'2'])]
+    """
     return ByExtension({extensions: fn})
 
 
 def imagehandler(spec: str, apply_exif_orientation: bool = True) -> Handler:
-    """A handler of images. "l", "rgb" and "rgba" give float32 arrays in [0, 1], channels last.
+    """Makes a handler of images.
 
-    The suffix "8" gives uint8. The prefix "chw" puts channels first, "torch" makes a tensor of
-    that, and "pil" gives a Pillow image. "unchanged" is `vision.Decode(mode="unchanged")`. Images
-    are turned upright, unless `apply_exif_orientation` is False.
+    Args:
+        spec: "l", "rgb" or "rgba" gives float32 in [0, 1], channels last, and the suffix "8" gives
+            uint8. The prefix "chw" puts channels first, "torch" makes a tensor of that, and "pil"
+            gives a Pillow image. A prefix alone means RGB. "unchanged" is
+            `vision.Decode(mode="unchanged")`.
+        apply_exif_orientation: Turns images upright, as in `vision.Decode`.
+
+    Examples:
+        >>> from feedline.decoding import imagehandler
+        >>> list(fl.source([{"pgm": b"P5 2 1 255 ab"}]).decode(imagehandler("l8")))
+        [{'pgm': array([[97, 98]], dtype=uint8)}]
+
+    Notes:
+        Floats keep an image's precision: 16-bit samples are divided by 65,535, and a file's floats
+        keep their values, also outside [0, 1]. Only a colour TIFF in separate planes or as CMYK is
+        cut to 8 bits.
     """
     arguments.choice("imagehandler: spec", spec, list(_IMAGE_SPECS))
     arguments.choice("imagehandler: apply_exif_orientation", apply_exif_orientation, (False, True))

@@ -13,7 +13,16 @@ from feedline.transforms.companions import Path, field_at, fields_in, shape_of
 
 
 class RandomCrop(RandomTransform):
-    """Takes so many samples in a row, from a random place. A shorter sound is a bad sample."""
+    """Takes so many samples in a row, from a random place. A shorter sound is a bad sample.
+
+    Examples:
+        >>> audio.RandomCrop(8000)(np.zeros(16_000, np.float32)).shape
+        (8000,)
+
+    Notes:
+        It refuses to leave behind another array that is as long as the sound. In `map`,
+        `input_col=[0, 1]` crops both at one place, and `input_col=0` or `["key"]` only one.
+    """
 
     _moves_data = True
 

@@ -55,10 +55,20 @@ _DECODER_OPTIONS = {"threads": "1", "err_detect": "crccheck+explode", "max_pixel
 
 
 class Decode(TensorTransform):
-    """Decodes what soundfile or PyAV reads, by content, to float32 with a full scale of 1.
+    """Decodes a sound file's bytes to float32 samples, with a full scale of 1.
 
-    It resamples to `rate`; with None each file keeps its own. With `mono` the channels are averaged
-    to a 1-D array; without it the shape is (samples, channels), in WAV's order.
+    Nothing is clipped, so peaks can pass 1.
+
+    Args:
+        rate: The rate to resample to, at soxr's high quality. It must be given, since files may
+            differ in theirs. With None, each file keeps its own.
+        mono: Averages the channels to a 1-D array. Without it the shape is (samples, channels).
+
+    Examples:
+        >>> import pathlib, soundfile
+        >>> soundfile.write("second.flac", np.zeros((44_100, 2)), 44_100)
+        >>> audio.Decode(16_000)(pathlib.Path("second.flac").read_bytes()).shape
+        (16000,)
     """
 
     _extensions = "wav wave flac mp3 ogg oga opus m4a aac weba wma amr aif aiff caf sph w64 rf64"

@@ -31,7 +31,13 @@ _STILLS = set(images.EXTENSIONS) - {"gif", "apng"}
 
 
 def extension(path: Any) -> str:
-    """What follows the last dot of a file's name, in lower case."""
+    """Returns what follows the last dot of a file's name, in lower case.
+
+    Examples:
+        >>> from feedline.decoding import extension
+        >>> extension("photos/cat.seg.PNG")
+        'png'
+    """
     return _last_extension(_file_name(path))
 
 

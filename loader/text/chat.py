@@ -22,15 +22,28 @@ _GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
 class Chat(ShowsArguments):
-    """Makes `input_ids` and `labels` of a conversation, as TRL's `SFTTrainer` does.
+    """Applies a model's chat template, and makes `input_ids` and `labels` as TRL does.
 
-    A sample is a list of messages, or a dict that has one in `field`, or has a `prompt` and a
-    `completion`, which are both lists of messages or both strings. A dict's `tools` and
-    `chat_template_kwargs` go to the template. Labels are unshifted, and -100 on a prompt and, with
-    `assistant_only`, on all but the assistant's turns. `max_length` keeps the first tokens. A
-    sample that is left with nothing to learn is a bad one.
+    A sample is a list of messages, a dict that has one in `field`, or a dict with a `prompt` and
+    a `completion`, which are both lists of messages or both strings. Labels are unshifted, and
+    -100 where nothing is learned, as on a prompt.
 
-    `tokenizer` is a transformers tokenizer, or its name or folder.
+    Args:
+        tokenizer: A transformers tokenizer, or its folder or name on the Hugging Face Hub.
+        field: Where a dict holds its messages.
+        assistant_only: Learns only the assistant's turns. The template must mark them with
+            `{% generation %}`, unless TRL is installed and has a marked one for the model.
+        max_length: Keeps so many of the first tokens.
+
+    Examples:
+        >>> chat = text.Chat("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+        >>> turns = [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}]
+        >>> sorted(chat(turns))  # doctest: +SKIP
+        ['input_ids', 'labels']
+
+    Notes:
+        A dict's `tools` and `chat_template_kwargs` go to the template. A sample that is left with
+        nothing to learn is a bad sample.
     """
 
     def __init__(

@@ -15,24 +15,33 @@ from feedline.transforms.printing import ShowsArguments
 
 
 class Tokenize(ShowsArguments, BulkFunction):
-    """Replace each text by its token ids, as a 1-D int32 array: `pipe.map(Tokenize(name))`.
+    """Replaces each text by its token ids, as a 1-D int32 array. It never truncates or pads.
 
-    An element is a string, or a row whose `field` is one. To keep a row's other fields, use
-    `pipe.map(Tokenize(name), input_col="text", output_col="input_ids")`. A row that has no text,
-    such as None or a string with a lone surrogate, is a bad sample.
+    The ids are those of `AutoTokenizer.from_pretrained(name)(text, add_special_tokens=...)`. To
+    keep a row's other fields, map it with `input_col="text", output_col="input_ids"`.
 
-    `tokenizer` is a name on the Hugging Face Hub, a folder, a `tokenizer.json`, a
-    `tokenizers.Tokenizer` or a transformers tokenizer. It is read once, here, so workers need
-    neither the Hub nor transformers, and tokens that you add to it later are not seen.
+    Args:
+        tokenizer: A name on the Hugging Face Hub, a folder, a `tokenizer.json`, a
+            `tokenizers.Tokenizer` or a transformers tokenizer. It is read once, here, so workers
+            need neither the Hub nor transformers, and later changes to it are not seen.
+        field: Where a row holds its text. An element may also be a bare string.
+        add_special_tokens: Adds those that the tokenizer puts around a text.
 
-    The ids are those of `AutoTokenizer.from_pretrained(name)(text, add_special_tokens=...)`. Texts
-    are never truncated or padded. Where transformers isn't installed, a name or folder stands for
-    its `tokenizer.json`. A tokenizer with BPE dropout, or one written in Python, is refused.
+    Examples:
+        >>> from tokenizers import Tokenizer, models, pre_tokenizers
+        >>> words = Tokenizer(models.WordLevel({"a": 0, "cat": 1}))
+        >>> words.pre_tokenizer = pre_tokenizers.Whitespace()
+        >>> list(fl.source([{"text": "a cat"}]).map(text.Tokenize(words)))
+        [array([0, 1], dtype=int32)]
 
-    It needs the `text` extra. Byte-level BPE tokenizers such as those of GPT-2, SmolLM2, Llama 3
-    and Qwen 2 run in fastokens, at tens of times the speed. SentencePiece, WordPiece and all other
-    kinds run in tokenizers, which is as fast only from its release 1.0 on. Each process uses one
-    thread.
+    Notes:
+        Byte-level BPE tokenizers, such as those of GPT-2, SmolLM2, Llama 3 and Qwen 2, run in
+        fastokens at tens of times the speed. All others run in tokenizers, which is as fast only
+        from its release 1.0 on. Each process uses one thread.
+
+        A row without text, such as None or a string with a lone surrogate, is a bad sample. Where
+        transformers isn't installed, a name or folder stands for its `tokenizer.json`. A tokenizer
+        with BPE dropout, or one written in Python, is refused.
     """
 
     def __init__(

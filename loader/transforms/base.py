@@ -21,7 +21,17 @@ Fields = dict[Any, Any]
 
 
 class BatchTransform(ShowsArguments, ABC):
-    """Turns a batch into anything. Subclasses define `apply_batch`."""
+    """The base of a transform of whole batches. Define `apply_batch`, which may return anything.
+
+    It needs a `batch` before it in the pipe.
+
+    Examples:
+        >>> class Longest(transforms.BatchTransform):
+        ...     def apply_batch(self, batch):
+        ...         return max(batch, key=len)
+        >>> list(fl.source(["a", "bcd", "ef", "g"]).batch(2).map(Longest()))
+        ['bcd', 'ef']
+    """
 
     @abstractmethod
     def apply_batch(self, batch: Any) -> Any: ...
@@ -36,7 +46,17 @@ class BatchTransform(ShowsArguments, ABC):
 
 
 class Transform(BatchTransform):
-    """Changes one example at a time. Subclasses define `apply`."""
+    """The base of a transform of one sample. Define `apply`.
+
+    Mapped after `batch`, it applies to each sample of the batch.
+
+    Examples:
+        >>> class Swap(transforms.Transform):
+        ...     def apply(self, example):
+        ...         return example[::-1]
+        >>> list(fl.source([(1, "a"), (2, "b")]).batch(2).map(Swap()))
+        [[('a', 1), ('b', 2)]]
+    """
 
     # Whether it decodes files without being one of the handlers of `Pipe.decode`.
     _decodes = False
@@ -52,10 +72,17 @@ class Transform(BatchTransform):
 
 
 class TensorTransform(Transform):
-    """Changes only an example's data. Subclasses define `__call__`, from array to array.
+    """The base of a transform of a sample's data alone. Define `__call__`, from array to array.
 
-    The data is the first field of a tuple or list (`data` of an `Example`), a mapping's key
-    such as "data" or "image", or the example itself if that is an array or tensor.
+    The data is a tuple's first field, a dict's key such as "data" or "image", or the sample
+    itself if that is an array. The other fields are kept.
+
+    Examples:
+        >>> class Negate(transforms.TensorTransform):
+        ...     def __call__(self, data):
+        ...         return -data
+        >>> list(fl.source([{"data": 2, "label": 7}]).map(Negate()))
+        [{'data': -2, 'label': 7}]
     """
 
     # Whether what fits the data, such as a mask, boxes or a paired sound, doesn't fit its result.

@@ -136,7 +136,17 @@ def _has_views(example: Any) -> bool:
 
 
 class RandomApply(_ByChance):
-    """With probability `p` applies all of `transforms` in order, and otherwise none."""
+    """With probability `p` applies all of `transforms` in order, and otherwise none.
+
+    Examples:
+        >>> jitter = transforms.RandomApply([vision.ColorJitter(0.4), vision.GaussianBlur(3)], 0.8)
+        >>> jitter(np.zeros((8, 8, 3), np.uint8)).shape
+        (8, 8, 3)
+
+    Notes:
+        To mix only some batches, use the `p` of `MixUp` or `CutMix` instead. A batch that
+        `RandomApply` passes over keeps its labels as class numbers.
+    """
 
     def __init__(self, transforms: Entry, p: float = 0.5) -> None:
         super().__init__([transforms])
@@ -152,7 +162,14 @@ class RandomApply(_ByChance):
 
 
 class RandomChoice(_ByChance):
-    """Applies one of `transforms`, each of which may be a list. `p` has a weight for each."""
+    """Applies one of `transforms`, each of which may be a list. `p` has a weight for each.
+
+    Examples:
+        >>> mix = transforms.RandomChoice([vision.MixUp(0.8, 10), vision.CutMix(1, 10)], p=[1, 3])
+        >>> pipe = fl.source([(np.zeros((8, 8, 3), np.uint8), 7)] * 4).batch(4).collate().map(mix)
+        >>> [labels.shape for images, labels in pipe]
+        [(4, 10)]
+    """
 
     def __init__(self, transforms: Sequence[Entry], p: Sequence[float] | None = None) -> None:
         super().__init__(transforms)

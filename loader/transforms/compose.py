@@ -53,28 +53,48 @@ class _FromFunction(BatchTransform):
 
 
 class BatchLambda(_FromFunction):
-    """Calls `fn` on each batch."""
+    """Calls `fn` on each batch.
+
+    Examples:
+        >>> list(fl.source(range(4)).batch(2).map(transforms.BatchLambda(sum)))
+        [1, 5]
+    """
 
     def apply_batch(self, batch: Any) -> Any:
         return self._call(batch)
 
 
 class Lambda(_FromFunction, Transform):
-    """Calls `fn` on each example."""
+    """Calls `fn` on each sample, also after `batch`.
+
+    Examples:
+        >>> list(fl.source(range(4)).batch(2).map(transforms.Lambda(str)))
+        [['0', '1'], ['2', '3']]
+    """
 
     def apply(self, example: Any) -> Any:
         return self._call(example)
 
 
 class TensorLambda(_FromFunction, TensorTransform):
-    """Calls `fn` on each example's data."""
+    """Calls `fn` on each sample's data, and keeps its other fields.
+
+    Examples:
+        >>> list(fl.source([(-2, "cat")]).map(transforms.TensorLambda(abs)))
+        [(2, 'cat')]
+    """
 
     def __call__(self, tensor: Any, /) -> Any:
         return self._call(tensor)
 
 
 class Stack(BatchTransform):
-    """Stacks each field of a batch's examples on a new first axis, as `batchify.Stack` does."""
+    """Stacks each field of a batch's samples on a new first axis, as `collate()` does.
+
+    Examples:
+        >>> list(fl.source([(1, 10), (2, 20)]).batch(2).map(transforms.Stack()))
+        [(array([1, 2]), array([10, 20]))]
+    """
 
     def apply_batch(self, batch: Any) -> Any:
         return _stack(batch)
@@ -83,8 +103,15 @@ class Stack(BatchTransform):
 class Compose(Transform):
     """Applies transforms in order: `pipe.map(Compose(a, b))` is `pipe.map(a).map(b)`.
 
-    `steps` holds them, flattened, with a plain function as a `Lambda` and a batchify function as
-    a `BatchLambda`. Called directly it takes a batch if any step does, and otherwise an example.
+    Examples:
+        >>> steps = transforms.Compose(vision.CenterCrop(4), vision.ToTensor())
+        >>> steps(np.zeros((8, 8, 3), np.uint8)).shape
+        (3, 4, 4)
+
+    Notes:
+        The attribute `steps` holds the transforms, flattened. A plain function becomes a `Lambda`,
+        and a batchify function a `BatchLambda`. Called directly, a `Compose` takes a batch if any
+        step does, and otherwise one sample.
     """
 
     def __init__(self, *transforms: Step | Sequence[Step]) -> None:

@@ -19,9 +19,15 @@ class Normalize(TensorTransform):
     """Computes `(data - mean) / stddev` into a new array or tensor of the same shape.
 
     Each argument is one number, or one for each channel. Channels are the third axis from the
-    end (CHW, NCHW, a clip's TCHW), or the last axis of data with fewer than three. The result is
-    float32, or float64 for float64 data. Integers are not scaled to [0, 1] first. It multiplies by
-    `1 / stddev`, which is faster than dividing and can differ from that in the last bit.
+    end, as in CHW, or the last axis of data with fewer than three.
+
+    Examples:
+        >>> transforms.Normalize([1, 2], [2, 4])(np.array([3, 10]))
+        array([1., 2.], dtype=float32)
+
+    Notes:
+        The result is float32, or float64 for float64 data. Integers are not scaled to [0, 1]
+        first. It multiplies by `1 / stddev`, which may differ from dividing in the last bit.
     """
 
     _takes_views = True

@@ -19,12 +19,25 @@ from feedline.video.timeline import Times
 
 
 class Clip(RandomTransform):
-    """Decodes every `stride`-th frame of a video file, `frames` in all, to THWC uint8 RGB.
+    r"""Decodes a run of a video's frames, as uint8 RGB in the shape (T, H, W, 3).
 
-    The file is given as bytes, a path or a URL. With `fps` the frames are those nearest to so many
-    moments a second. The clip starts at a random frame, or with `random=False` lies in the middle
-    of the file. Frames are turned upright. With `pad`, a file that is too short repeats its clip's
-    last frame.
+    Args:
+        frames: How many frames to take.
+        stride: Takes every `stride`-th frame. At a variable frame rate those are unevenly spaced
+            in time.
+        random: Starts at a random frame. With False the clip is the middle of the file.
+        pad: Takes a file that is too short from its start, and repeats the last frame taken.
+        fps: In place of `stride`: takes the frames nearest to so many moments a second. Above the
+            file's own rate, frames repeat.
+
+    Examples:
+        >>> file = b"YUV4MPEG2 W8 H6 F25:1 C444\n" + (b"FRAME\n" + bytes(144)) * 50  # two seconds
+        >>> video.Clip(4, stride=2)(file).shape
+        (4, 6, 8, 3)
+
+    Notes:
+        Without `pad`, a file is a bad sample unless it has `(frames - 1) * stride + 1` frames, or
+        with `fps` lasts `(frames - 1) / fps` seconds.
     """
 
     _extensions = "mp4 m4v mov webm mkv avi divx mpg mpeg ts mts m2ts flv wmv ogv 3gp h264 h265"

@@ -20,11 +20,26 @@ _LEAST_TOLERANCE = 0.001
 
 
 class Frames(Transform):
-    """Decodes `(file, timestamps)` to the nearest frames, in that order, as THWC uint8 RGB.
+    r"""Decodes `(file, timestamps)` to the nearest frames, as uint8 RGB in the shape (T, H, W, 3).
 
-    The file is a path, a URL or bytes, and timestamps are seconds from its first frame. One with no
-    frame within `tolerance` seconds makes a bad sample. By default that is three quarters of the
-    file's usual time between frames.
+    Timestamps are seconds from the file's first frame, in any order and with any repeats. The
+    file may also be given once for each timestamp, as in a window of rows.
+
+    Args:
+        tolerance: A timestamp with no frame within so many seconds makes a bad sample. By default
+            three quarters of the file's median time between frames. Pass `math.inf` for a
+            recording with pauses.
+
+    Examples:
+        >>> file = b"YUV4MPEG2 W8 H6 F25:1 C444\n" + (b"FRAME\n" + bytes(144)) * 50  # two seconds
+        >>> rows = fl.source([{"file": file, "times": [1.0, 0.2]}])
+        >>> (row,) = rows.map(video.Frames(), input_col=["file", "times"], output_col="frames")
+        >>> row["frames"].shape
+        (2, 6, 8, 3)
+
+    Notes:
+        If your timestamps are the file's own presentation times and those don't begin at 0,
+        subtract the first frame's.
     """
 
     _decodes = True

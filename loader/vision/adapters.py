@@ -57,7 +57,19 @@ class _Adapter(RandomTransform):
 
 
 class Albumentations(_Adapter):
-    """Applies an Albumentations transform or `Compose` to the image, seeded for each sample."""
+    """Applies an Albumentations 2 transform or `Compose` to the image, seeded for each sample.
+
+    Examples:
+        >>> import os
+        >>> os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import looks for a new release
+        >>> import albumentations as A
+        >>> vision.Albumentations(A.RandomCrop(8, 8))(np.zeros((40, 60, 3), np.uint8)).shape
+        (8, 8, 3)
+
+    Notes:
+        Albumentations makes new generators for each step when it is seeded, which takes longer
+        than cropping a small image.
+    """
 
     def __init__(self, transform: Any) -> None:
         if not callable(transform) or not hasattr(transform, "set_random_seed"):
@@ -85,9 +97,30 @@ def _is_spatial(transform: Any) -> bool:
 class Torchvision(_Adapter):
     """Applies a torchvision v2 transform to an image, and to its mask, boxes and labels with it.
 
-    The arguments name fields by key or position, also within a dict that is an example's target.
-    A sample without the field "image" has its image where other transforms find their data.
-    Boxes are rows of x1, y1, x2, y2 in pixels. Images stay HWC arrays.
+    It needs torchvision. Images come back as HWC arrays, also after `ToDtype` or `Normalize`. A
+    v2 transform that is given straight to `map` runs as `Torchvision(transform)` on NumPy images.
+
+    Args:
+        transform: Any v2 transform, such as `AutoAugment` or a `Compose`.
+        image: The key or position of the image. Without a field "image", it is where other
+            transforms find their data.
+        mask: That of a mask: (H, W), (H, W, C), or (N, H, W) with one for each box. It keeps its
+            dtype.
+        boxes: That of rows of x1, y1, x2, y2 in pixels, which come back as float32. For another
+            format, let the field hold `tv_tensors.BoundingBoxes`.
+        labels: That of a number or name for each box. `SanitizeBoundingBoxes` drops them with
+            their boxes.
+
+    Examples:
+        >>> from torchvision.transforms import v2
+        >>> sample = {"image": np.zeros((40, 60, 3), np.uint8), "boxes": [[0, 5, 10, 15]]}
+        >>> vision.Torchvision(v2.RandomHorizontalFlip(p=1), boxes="boxes")(sample)["boxes"]
+        array([[50.,  5., 60., 15.]], dtype=float32)
+
+    Notes:
+        A key is also found in the dict of `(image, target)`. Fields that aren't named are kept, so
+        one such as `area` keeps the rows of boxes that were dropped. A clip gets one draw. The
+        trainer's own torch generator is left alone.
     """
 
     def __init__(

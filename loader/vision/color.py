@@ -40,9 +40,14 @@ class Photometric(RandomTransform):
 
 
 class ColorJitter(Photometric):
-    """Each argument is how far a factor may stray from 1 (hue: a shift from 0), or (least, most).
+    """Changes brightness, contrast, saturation and hue by random amounts, in a random order.
 
-    The four changes are made in a random order.
+    Each argument is how far its factor may stray from 1, or (least, most). `hue` is a shift from
+    0 instead, of at most 0.5.
+
+    Examples:
+        >>> vision.ColorJitter(brightness=(2, 2))(np.uint8([[10, 200]])).tolist()
+        [[20, 255]]
     """
 
     def __init__(
@@ -71,7 +76,14 @@ class ColorJitter(Photometric):
 
 
 class GaussianBlur(Photometric):
-    """Blurs with a deviation drawn from `sigma`. `kernel_size` is odd, or (width, height)."""
+    """Blurs with a deviation drawn from `sigma`. `kernel_size` is odd, or (width, height).
+
+    The result is within 1 grey level of torchvision's.
+
+    Examples:
+        >>> vision.GaussianBlur(3, sigma=1)(np.uint8([[0, 0, 90, 0, 0]])).tolist()
+        [[0, 25, 41, 25, 0]]
+    """
 
     def __init__(self, kernel_size: Size, sigma: Amount = (0.1, 2.0)) -> None:
         self._kernel = images.height_and_width("GaussianBlur: kernel_size", kernel_size)
@@ -99,7 +111,14 @@ class GaussianBlur(Photometric):
 
 
 class RandomGrayscale(Photometric):
-    """With probability `p`, gives all three channels the image's grey."""
+    """With probability `p`, gives all three channels the image's grey.
+
+    The result is within 1 grey level of torchvision's.
+
+    Examples:
+        >>> vision.RandomGrayscale(p=1)(np.uint8([[[255, 0, 0]]])).tolist()
+        [[[76, 76, 76]]]
+    """
 
     def __init__(self, p: float = 0.1) -> None:
         self._p = images.number("RandomGrayscale: p", p, 0, 1)
@@ -111,7 +130,14 @@ class RandomGrayscale(Photometric):
 
 
 class RandomSolarize(Photometric):
-    """With probability `p`, inverts the values from `threshold` up: to 255, or for floats to 1."""
+    """With probability `p`, inverts the values from `threshold` up.
+
+    Floats run from 0 to 1, so their threshold is at most 1.
+
+    Examples:
+        >>> vision.RandomSolarize(128, p=1)(np.uint8([[100, 200]])).tolist()
+        [[100, 55]]
+    """
 
     def __init__(self, threshold: float, p: float = 0.5) -> None:
         self._threshold = images.number("RandomSolarize: threshold", threshold, 0, 255)

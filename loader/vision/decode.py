@@ -15,12 +15,35 @@ _MODES = "RGB", "L", "RGBA", "unchanged"
 
 
 class Decode(TensorTransform):
-    """Decodes any image that Pillow reads, by content, to HWC uint8 RGB.
+    """Decodes an image file's bytes to an upright HWC uint8 RGB array.
 
-    `mode` may also be "L" (HW), "RGBA", or "unchanged", which keeps the file's channels, 16 bits,
-    floats and a palette's indices. An image of floats needs it. With `min_size`, a JPEG is decoded
-    at a half, a quarter or an eighth of its size where its shorter side still has that length.
-    `apply_exif_orientation` turns the image upright.
+    It takes whatever Pillow reads, and tells the format by content. A truncated file is a bad
+    sample, and so is one of over 175 million pixels.
+
+    Args:
+        min_size: Decodes a JPEG faster, at a half, a quarter or an eighth of its size, where its
+            shorter side keeps this length.
+        apply_exif_orientation: Turns the image upright. Pass False if your boxes refer to the
+            stored pixels. A TIFF is always turned.
+        mode: "RGB", "RGBA", "L" (grey, as HW), or "unchanged" for masks and depth maps.
+
+    Examples:
+        >>> vision.Decode()(b"P6 1 1 255 abc").tolist()
+        [[[97, 98, 99]]]
+        >>> vision.Decode(mode="unchanged")(b"P5 1 1 65535 dd")
+        array([[25700]], dtype=uint16)
+
+    Notes:
+        "RGB", "RGBA" and "L" give a palette's colours, and drop the lower 8 of 16 bits. They
+        refuse floats and wider integers, since nothing says which value is white.
+
+        "unchanged" keeps the file's channels and dtype: uint8, uint16, int32 or floats. One
+        channel is HW. A palette gives its indices, a 1-bit image 0 and 1, and grey of 2 or 4 bits
+        is scaled to 8. It refuses colours of over 8 bits in separate planes or as CMYK.
+
+        Damaged metadata is passed over, and an image whose EXIF can't be read is not turned. EPS
+        and IPTC are refused, since they can start Ghostscript. A JPEG has no checksum, so damage
+        among its pixels may go unnoticed.
     """
 
     _extensions = " ".join(EXTENSIONS)

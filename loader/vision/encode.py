@@ -14,10 +14,22 @@ _LONGEST_SIDE = 65_500  # libjpeg's limit
 
 
 class Encode(TensorTransform):
-    """A uint8 RGB or grey image as a JPEG, of which a crop after `Decode` decodes only its area.
+    """Encodes a uint8 RGB or grey image as a JPEG that is fast to crop.
 
-    Any decoder reads the file. With `max_size`, an image whose longer side exceeds it is first
-    shrunk to that length.
+    A crop straight after `Decode` then decodes only its own area. Any decoder reads the file.
+
+    Args:
+        quality: From 1 to 100.
+        max_size: An image whose longer side exceeds it is first shrunk to this length.
+
+    Examples:
+        >>> jpeg = vision.Encode(max_size=32)(np.zeros((48, 64, 3), np.uint8))
+        >>> vision.Decode()(jpeg).shape
+        (24, 32, 3)
+
+    Notes:
+        The file has a restart marker after each block of 16 x 16 pixels, or 8 x 8 if grey, which
+        adds about 4% to its size. Colours are stored at half the resolution.
     """
 
     def __init__(self, quality: int = 90, max_size: int | None = None) -> None:

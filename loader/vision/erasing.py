@@ -18,11 +18,23 @@ Patch = tuple[tuple[slice, ...], Image]
 
 
 class RandomErasing(Photometric):
-    """With probability `p`, fills a box of a random share of the area and aspect ratio.
+    """With probability `p`, fills a random box of the image. Masks are left as they are.
 
-    `value` is one number, one for each channel, or "random": normal noise for floats, and any
-    level for uint8. Channels may come first or last. The input is never changed, whatever
-    `inplace` says, since it may be a data set's own array.
+    It takes uint8, or floats after `ToTensor` and `Normalize`. Put it before `batch`: a collated
+    batch looks like a clip, and gets one box.
+
+    Args:
+        p: The probability.
+        scale: The least and the most of the area that the box takes.
+        ratio: The least and the most of its height over its width.
+        value: One number, one for each channel, or "random": normal noise for floats, as in timm,
+            and any level for uint8.
+        inplace: Has no effect. The input is never changed, since it may be a data set's own.
+
+    Examples:
+        >>> erased = vision.RandomErasing(p=1, value=9)(np.zeros((64, 64, 3), np.uint8))
+        >>> np.unique(erased).tolist()
+        [0, 9]
     """
 
     def __init__(

@@ -108,7 +108,19 @@ class _Geometric(TensorTransform):
 
 
 class Resize(_Geometric):
-    """To `(height, width)`, or with one number so that the shorter side has that length."""
+    """Resizes to `(height, width)`, or with one number so that the shorter side has that length.
+
+    Args:
+        size: One number, or (height, width).
+        interpolation: "bilinear", "bicubic" or "nearest". A mask on its own needs "nearest".
+        max_size: With one number as the size, the most that the longer side may have.
+        antialias: Smooths before shrinking. On photographs the result is then within 2 grey
+            levels of Pillow's bilinear filter, on average.
+
+    Examples:
+        >>> vision.Resize(20)(np.zeros((40, 60, 3), np.uint8)).shape
+        (20, 30, 3)
+    """
 
     _needs_one_size = False
 
@@ -140,7 +152,12 @@ class Resize(_Geometric):
 
 
 class CenterCrop(_Geometric):
-    """The middle of the image. A smaller image is padded with black."""
+    """Cuts out the middle of the image. A smaller image is padded with black.
+
+    Examples:
+        >>> vision.CenterCrop((20, 30))(np.zeros((40, 60, 3), np.uint8)).shape
+        (20, 30, 3)
+    """
 
     def __init__(self, size: Size) -> None:
         self._size = images.height_and_width("CenterCrop: size", size)
@@ -159,7 +176,20 @@ class CenterCrop(_Geometric):
 
 
 class RandomCrop(_Geometric, RandomTransform):
-    """A crop at a random place. `padding` is one number, (sides, ends) or (l, t, r, b)."""
+    """Cuts out `size` at a random place.
+
+    Args:
+        size: One number, or (height, width).
+        padding: Pixels to add first: one number, (left and right, top and bottom), or (left, top,
+            right, bottom).
+        pad_if_needed: Pads an image that is too small, which is otherwise a bad sample.
+        fill: The level or colour of "constant" padding.
+        padding_mode: "constant", "edge", "reflect" or "symmetric".
+
+    Examples:
+        >>> vision.RandomCrop(32, padding=4)(np.zeros((32, 32, 3), np.uint8)).shape
+        (32, 32, 3)
+    """
 
     def __init__(
         self,
@@ -203,7 +233,15 @@ class RandomCrop(_Geometric, RandomTransform):
 
 
 class RandomResizedCrop(_Geometric, RandomTransform):
-    """A crop of a random share of the area and a random aspect ratio, resized to `size`."""
+    """Cuts out a random box, and resizes it to `size`.
+
+    The box's share of the area is drawn from `scale`, and its width over its height from `ratio`.
+    The other arguments are as in `Resize`.
+
+    Examples:
+        >>> vision.RandomResizedCrop(24, scale=(0.4, 1))(np.zeros((40, 60, 3), np.uint8)).shape
+        (24, 24, 3)
+    """
 
     def __init__(
         self,
@@ -252,7 +290,12 @@ class _Flip(_Geometric, RandomTransform):
 
 
 class RandomHorizontalFlip(_Flip):
-    """Mirrors the image with probability `p`."""
+    """Mirrors the image with probability `p`.
+
+    Examples:
+        >>> vision.RandomHorizontalFlip(p=1)(np.uint8([[1, 2], [3, 4]])).tolist()
+        [[2, 1], [4, 3]]
+    """
 
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:
@@ -264,7 +307,12 @@ class RandomHorizontalFlip(_Flip):
 
 
 class RandomVerticalFlip(_Flip):
-    """Turns the image upside down with probability `p`."""
+    """Turns the image upside down with probability `p`.
+
+    Examples:
+        >>> vision.RandomVerticalFlip(p=1)(np.uint8([[1, 2], [3, 4]])).tolist()
+        [[3, 4], [1, 2]]
+    """
 
     @images.keeping_layout
     def _draw(self, image: Any, rng: np.random.Generator) -> Image:

@@ -147,9 +147,27 @@ def _blend_images(pixels: Image, share: float) -> Image:
 
 
 class MixUp(_Mixing):
-    """Blends pairs of images, with a weight drawn from Beta(`alpha`, `alpha`) for each batch.
+    """Blends each image of a batch with the one before it, and their labels likewise.
 
-    uint8 images are rounded to uint8 again.
+    Map it after `collate`, or use it as a loader's `on_device`. It takes arrays or tensors, NCHW
+    or NHWC, of floats or uint8, which is rounded to uint8 again. Labels become float32 rows of
+    probabilities, also in a batch that isn't mixed.
+
+    Args:
+        alpha: Each batch's weight is drawn from Beta(`alpha`, `alpha`).
+        num_classes: Needed where the labels are class numbers.
+        p: The probability that a batch is mixed.
+        label_smoothing: The share of each label that is spread over all classes.
+
+    Examples:
+        >>> images, labels = np.zeros((4, 3, 8, 8), np.float32), np.array([0, 1, 2, 9])
+        >>> images, labels = vision.MixUp(0.8, num_classes=10)((images, labels))
+        >>> labels.shape
+        (4, 10)
+
+    Notes:
+        As `on_device` it is called as `mix(batch, generator)`. Its draws repeat after a resume,
+        and it reads nothing back from the device. That is tested on the CPU only.
     """
 
     def _mix(self, pixels: Any, share: float, rng: np.random.Generator) -> tuple[Any, float]:
@@ -166,9 +184,16 @@ class MixUp(_Mixing):
 
 
 class CutMix(_Mixing):
-    """Pastes one random box from each image into the next, and weighs the labels by area.
+    """Pastes one random box from each image of a batch into the next, and weighs labels by area.
 
-    `layout` is "NCHW" or "NHWC". It is needed unless just one of those axes is at most 4 long.
+    It is used as `MixUp` is, with the same arguments. `layout` is "NCHW" or "NHWC", and is needed
+    only if both or neither of the axes that could be the channels are at most 4 long.
+
+    Examples:
+        >>> images, labels = np.zeros((4, 8, 8, 3), np.uint8), np.array([0, 1, 2, 9])
+        >>> images, labels = vision.CutMix(num_classes=10)((images, labels))
+        >>> labels.shape
+        (4, 10)
     """
 
     def __init__(

@@ -210,9 +210,28 @@ class _Policy(RandomTransform):
 
 
 class RandAugment(_Policy):
-    """Applies `num_ops` operations, each drawn from fourteen, at one `magnitude`.
+    """Applies `num_ops` operations at one `magnitude` to a uint8 image, grey or RGB.
 
-    `fill` is the colour of what a shear, shift or rotation uncovers.
+    It has torchvision's fourteen operations, magnitudes and odds, not those of timm's
+    `rand-m9-mstd0.5-inc1`. `fill` is the colour of what a shear, shift or rotation uncovers.
+
+    Examples:
+        >>> vision.RandAugment(2, magnitude=9)(np.zeros((32, 32, 3), np.uint8)).shape
+        (32, 32, 3)
+
+    Notes:
+        | Operations | Difference from torchvision's on tensors |
+        |---|---|
+        | Posterize, solarize, equalize | None |
+        | Brightness, autocontrast | At most 1 level |
+        | Colour, contrast, sharpness | At most 2 levels |
+        | Shears, shifts, rotation: "nearest" | Under 3% of pixels, between equally near sources |
+        | The same: "bilinear", default `fill` | At most 1 level |
+
+        "bicubic" is OpenCV's filter, and about seven times as slow as "bilinear". On average it is
+        within 2 levels of torchvision's on Pillow images, but it blends the edge with `fill`.
+
+        In a clip, contrast, autocontrast and equalize measure each frame, as torchvision's do.
     """
 
     def __init__(
@@ -235,7 +254,12 @@ class RandAugment(_Policy):
 
 
 class TrivialAugmentWide(_Policy):
-    """Applies one operation of fourteen, at a random magnitude."""
+    """Applies one of `RandAugment`'s operations, at a random magnitude from a wider range.
+
+    Examples:
+        >>> vision.TrivialAugmentWide()(np.zeros((32, 32, 3), np.uint8)).shape
+        (32, 32, 3)
+    """
 
     def __init__(
         self, num_magnitude_bins: int = 31, interpolation: Any = "nearest", fill: Fill = None

@@ -31,7 +31,16 @@ _TO_UNIT = (np.multiply, np.array(1 / 255, FLOAT))
 
 
 class ToTensor(TensorTransform):
-    """An HWC image as a CHW float32 array, or a THWC clip as TCHW. uint8 is scaled to [0, 1]."""
+    """Turns an HWC image into a CHW float32 NumPy array, or a THWC clip into TCHW.
+
+    Only uint8 is scaled to [0, 1]. With `Normalize`, `batch` and `collate()` next, all four are
+    done in one pass that writes straight into the batch.
+
+    Examples:
+        >>> planes = vision.ToTensor()(np.full((4, 6, 3), 255, np.uint8))
+        >>> planes.shape, float(planes.max())
+        ((3, 4, 6), 1.0)
+    """
 
     _takes_views = True
 
@@ -79,11 +88,27 @@ def _are_images(value: Any) -> bool:
 
 
 class NormalizeOnDevice(ShowsArguments):
-    """For `Loader(on_device=...)`: does the work of `ToTensor` and `Normalize` on a whole batch.
+    """Does the work of `ToTensor` and `Normalize` on a whole batch, as a loader's `on_device`.
 
-    It takes uint8 NHWC images, or a batch whose first field they are, and gives NCHW in
-    channels-last memory. It computes in float32 and then rounds to `dtype`, a torch dtype. Other
-    views in the batch are changed too. `input_col` names the field or fields instead.
+    It takes uint8 NHWC images, and gives NCHW in channels-last memory. Staying in uint8 until
+    then is the fastest order.
+
+    Args:
+        mean: One number or one for each channel, on the scale from 0 to 1.
+        stddev: The same.
+        dtype: A torch dtype, to which the float32 result is rounded.
+        input_col: The field or fields to change. By default the images, and any other views
+            beside them; in a batch with the field "data", only that.
+
+    Examples:
+        >>> pipe = fl.source([(np.zeros((8, 8, 3), np.uint8), 7)] * 4).batch(4).collate()
+        >>> normalize = vision.NormalizeOnDevice(0.5, 0.25)
+        >>> ((images, labels),) = fl.Loader(pipe, workers=0, output="torch", on_device=normalize)
+        >>> images.shape
+        torch.Size([4, 3, 8, 8])
+
+    Notes:
+        A batch without "data" that begins with images is taken whatever their name.
     """
 
     def __init__(

@@ -14,9 +14,25 @@ from feedline.transforms.compose import applied_together
 
 
 class Views(Branching):
-    """Replaces the image by a tuple with a view for each entry: a transform, `Compose` or list.
+    """Replaces the image by a tuple of views, one for each transform, `Compose` or list given.
 
-    Each view has its own draws, and later transforms apply to each.
+    Each view has its own draws, also in later transforms. Put `ToTensor` and `Normalize` after
+    `Views`, where they write straight into the batch.
+
+    Examples:
+        >>> large, small = vision.RandomResizedCrop(16), vision.RandomResizedCrop(8)
+        >>> pipe = fl.source([(np.zeros((40, 60, 3), np.uint8), 7)] * 4)
+        >>> pipe = pipe.map(vision.Views([large, small])).map(vision.ToTensor())
+        >>> ((views, labels),) = pipe.batch(4).collate()
+        >>> [view.shape for view in views]
+        [(4, 3, 16, 16), (4, 3, 8, 8)]
+
+    Notes:
+        With `input_col=["image", "mask"]` each field becomes a tuple, and a view's mask moves with
+        its image. Otherwise `Views` refuses the samples that its entries would.
+
+        A function in an entry gets a copy of the image. A later function gets the whole tuple. If
+        it builds a new tuple, later transforms no longer know that as views with their own draws.
     """
 
     def __init__(self, transforms: Sequence[Entry]) -> None:
