@@ -67,8 +67,8 @@ class Albumentations(_Adapter):
         (8, 8, 3)
 
     Notes:
-        Albumentations makes new generators for each step when it is seeded, which takes longer
-        than cropping a small image.
+        All steps of a `Compose` get the same seed, so their draws are alike: of two flips with
+        `p=0.5`, both apply or neither does. For independent draws, map each step on its own.
     """
 
     def __init__(self, transform: Any) -> None:
