@@ -191,7 +191,7 @@ def tokenize(given: Input) -> Work:
 def chat(given: Input) -> Work:
     from transformers import PreTrainedTokenizerFast
 
-    tokenizer: Any = PreTrainedTokenizerFast(tokenizer_object=_tokenizer())  # type: ignore[no-untyped-call]
+    tokenizer: Any = PreTrainedTokenizerFast(tokenizer_object=_tokenizer())
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.role }}: {% if m.role == 'assistant' %}{% generation %}"
         "{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
