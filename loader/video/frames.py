@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ArgumentError, DataError
-from feedline.transforms.base import Transform
+from feedline.transforms.base import Transform, encoded_bytes
 from feedline.video.demuxing import bad_file, pyav
 from feedline.video.file import is_path, video_file
 from feedline.video.reading import Pixels, Reading
@@ -20,11 +20,26 @@ _LEAST_TOLERANCE = 0.001
 
 
 class Frames(Transform):
-    """Decodes `(file, timestamps)` to the nearest frames, in that order, as THWC uint8 RGB.
+    r"""Decodes `(file, timestamps)` to the nearest frames, as uint8 RGB in the shape (T, H, W, 3).
 
-    The file is a path, a URL or bytes, and timestamps are seconds from its first frame. One with no
-    frame within `tolerance` seconds makes a bad sample. By default that is three quarters of the
-    file's usual time between frames.
+    Timestamps are seconds from the file's first frame, in any order and with any repeats. The
+    file may also be given once for each timestamp, as in a window of rows.
+
+    Args:
+        tolerance: A timestamp with no frame within so many seconds makes a bad sample. By default
+            three quarters of the file's median time between frames. Pass `math.inf` for a
+            recording with pauses.
+
+    Examples:
+        >>> file = b"YUV4MPEG2 W8 H6 F25:1 C444\n" + (b"FRAME\n" + bytes(144)) * 50  # two seconds
+        >>> rows = fl.source([{"file": file, "times": [1.0, 0.2]}])
+        >>> (row,) = rows.map(video.Frames(), input_col=["file", "times"], output_col="frames")
+        >>> row["frames"].shape
+        (2, 6, 8, 3)
+
+    Notes:
+        If your timestamps are the file's own presentation times and those don't begin at 0,
+        subtract the first frame's.
     """
 
     _decodes = True
@@ -81,13 +96,17 @@ def _seconds(timestamps: Any) -> list[float]:
 
 
 def _one_file(file: Any) -> Any:
-    """A window of rows names its file once for each row."""
+    """A window of rows has its file once for each row."""
+    if isinstance(file, dict) and isinstance(file.get("bytes"), list):  # collated structs
+        file = [dict(zip(file, row, strict=True)) for row in zip(*file.values(), strict=True)]
     is_column = isinstance(file, list | tuple) or (isinstance(file, np.ndarray) and file.ndim == 1)
-    if not (is_column and len(file) and is_path(file[0])):
+    if not is_column or not len(file) or isinstance(file[0], numbers.Number):
         return file
-    if others := [path for path in file if path != file[0]]:
+    first, *others = (each if is_path(each) else encoded_bytes(each, "a video") for each in file)
+    if differing := len(others) - others.count(first):
         raise DataError(
-            f"it needs one file for all timestamps, and {len(others)} of {len(file)} paths differ "
-            "from the first. Keep each window within one file."
+            f"it needs one file for all timestamps, and {differing} of {len(file)} "
+            f"{'paths' if is_path(first) else 'files'} differ from the first. Keep each window "
+            "within one file."
         )
-    return file[0]
+    return first
