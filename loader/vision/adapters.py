@@ -1,6 +1,7 @@
 """Albumentations' and torchvision's v2 transforms on HWC arrays, under Feedline's keyed draws."""
 
 import contextlib
+import random
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -65,16 +66,12 @@ class Albumentations(_Adapter):
         >>> import albumentations as A
         >>> vision.Albumentations(A.RandomCrop(8, 8))(np.zeros((40, 60, 3), np.uint8)).shape
         (8, 8, 3)
-
-    Notes:
-        All steps of a `Compose` get the same seed, so their draws are alike: of two flips with
-        `p=0.5`, both apply or neither does. For independent draws, map each step on its own.
     """
 
     def __init__(self, transform: Any) -> None:
-        if not callable(transform) or not hasattr(transform, "set_random_seed"):
+        if not callable(transform) or not hasattr(transform, "set_random_state"):
             raise ArgumentError(
-                "Albumentations needs a transform with set_random_seed, as in albumentations 2, "
+                "Albumentations needs a transform with set_random_state, as in albumentations 2, "
                 f"not a {type(transform).__name__}."
             )
         self._transform = transform
@@ -84,7 +81,9 @@ class Albumentations(_Adapter):
         return self._draw_together(fields, rng, blends=True)
 
     def _draw_values(self, values: Values, rng: np.random.Generator) -> Any:
-        self._transform.set_random_seed(int(rng.integers(1 << 32)))
+        # Its `set_random_seed` would give each step of a `Compose` the same draws.
+        seed = int(rng.integers(1 << 32))
+        self._transform.set_random_state(np.random.default_rng(seed), random.Random(seed))
         masks = {"mask": np.asarray(values["mask"])} if "mask" in values else {}
         return self._transform(image=as_image(values["image"]), **masks)
 

@@ -417,3 +417,12 @@ def test_an_image_folder_passes_over_no_image(tmp_path):
     (folder / "phone.HEIC").touch()
     with pytest.raises(fl.DataError, match=r"phone\.HEIC.*can't read.*Convert"):
         fl.datasets.ImageFolder(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_steps_of_an_albumentations_compose_draw_independently():
+    import albumentations as a
+
+    flips = vision.Albumentations(a.Compose([a.HorizontalFlip(), a.VerticalFlip()]))
+    images = fl.source([np.arange(12, dtype=np.uint8).reshape(2, 2, 3)] * 64).map(flips)
+    assert {image[0, 0, 0] for image in images} == {0, 3, 6, 9}
