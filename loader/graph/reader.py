@@ -25,7 +25,7 @@ from feedline.graph.node import Node
 from feedline.graph.origins import OriginCode, as_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows, join
-from feedline.graph.snapshot import Address, Addresses, Progress, Snapshot, named
+from feedline.graph.snapshot import Address, Addresses, Progress, Snapshot, named, new_named
 
 Sink = Callable[[Failure], None]
 
@@ -47,7 +47,7 @@ class LeftOut:
         self.add: Sink = lambda failure: self._since_step.add(0, failure)
 
     def take(self) -> list[Failure]:
-        """Those since the last call."""
+        """The bad samples that were added since the last call."""
         if taken := self._since_step.take():
             self._since_step = HeldBack(self)
         return [failure for _, failure in taken]
@@ -78,7 +78,7 @@ class HeldBack:
         self._limit(failure)
 
     def take(self, last: int | None = None) -> list[tuple[int, Failure]]:
-        """Those up to this position, or all."""
+        """Remove and return the bad samples up to position `last`, or all of them."""
         taken = []
         while self._held and (last is None or self._held[0][0] <= last):
             taken.append(self._held.popleft())
@@ -151,9 +151,15 @@ def as_rows(items: Sequence[Item]) -> Rows:
     return Rows(np.array(keys, np.uint64), as_origins(origins), values)
 
 
+def round_by_round(runs: int, length: int) -> Indices:
+    """For so many joined runs of one length: the first element of each, then the second, ..."""
+    return np.arange(runs * length).reshape(runs, length).T.ravel()
+
+
 def copied(item: Item) -> Item:
     """A copy to hold for long. An element as it arrives keeps its task's whole result in memory."""
-    return Item(safe_copy(item.value), item.key, item.origin, item.address)
+    value, key, origin, address = item
+    return new_named(Item, (safe_copy(value), key, origin, address))
 
 
 class Reader(ABC):

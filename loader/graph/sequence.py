@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from itertools import chain, islice, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from feedline import arguments
 from feedline.graph.node import ENDLESS, Node, OpKind
 from feedline.graph.origins import OriginCode
 from feedline.graph.random_keys import Indices, Keys, position_keys
@@ -22,9 +24,11 @@ from feedline.graph.snapshot import (
     SequenceSnapshot,
     Snapshot,
     named,
+    new_named,
 )
 
 _KEY_MASK = (1 << 64) - 1
+_address_of = attrgetter("address")
 
 Settle = Callable[[int, int], object]
 
@@ -157,6 +161,10 @@ class SequenceState(Reader):
             self._inputs[number] = pass_key, self.readers.open(self._node.reads(number), pass_key)
         return self._inputs[number][1]
 
+    def asking(self, reader: Reader) -> Input:
+        """What to yield for the reader's next `Item`, or in bulk for a `Run` that it only shows."""
+        return Asking(reader.peek) if self.in_bulk else reader
+
     def close_input(self, number: int) -> None:
         _, reader = self._inputs.pop(number)
         if self._follows_mix:
@@ -187,20 +195,25 @@ class SequenceState(Reader):
 
     def forwarded(self, item: Item) -> Item:
         """The next output: this element, with a key of its own for later draws."""
+        value, _, origin, member = item
         key = (self.pass_key + self.count) & _KEY_MASK
-        address = ForwardedAddress(self._number, key, _unforwarded(item.address))
-        return Item(item.value, key, item.origin, address)
+        address = new_named(ForwardedAddress, (self._number, key, _unforwarded(member)))
+        return new_named(Item, (value, key, origin, address))
 
     def assembled(self, members: Sequence[Item], detail: int = 0) -> Item:
         """The next output: what the operation's `assemble` makes of these.
 
         `detail` is saved and passed to `assemble`, such as an offset into the first member. It must
-        not be negative.
+        be an integer from 0 to 2**64 - 1.
         """
+        if not isinstance(detail, int) or not 0 <= detail <= _KEY_MASK:
+            name = f"{self._node.name}: the detail of state.assembled"
+            detail = arguments.integer(name, detail)
+            arguments.at_most(name, detail, _KEY_MASK, "A state saves it in 64 bits.")
         value, origin = self._node.assemble(members, detail)
         key = (self.pass_key + self.count) & _KEY_MASK
-        addresses = tuple([member.address for member in members])
-        return Item(value, key, origin, AssembledAddress(self._number, key, detail, addresses))
+        fields = self._number, key, detail, tuple(map(_address_of, members))
+        return new_named(Item, (value, key, origin, new_named(AssembledAddress, fields)))
 
     def next_keys(self, count: int) -> Keys:
         return position_keys(np.arange(self.count, self.count + count), self.pass_key)
@@ -235,7 +248,7 @@ class SequenceState(Reader):
 
     def relay(self, source: Reader, until: int = ENDLESS, forwards: bool = False) -> Stream:
         """Put out the source's elements, until there have been so many outputs in all."""
-        asking = Asking(source.peek) if self.in_bulk else source
+        asking = self.asking(source)
         while self.count < until and (found := (yield asking)):
             if type(found) is Item:
                 yield self.forwarded(found) if forwards else found

@@ -131,9 +131,13 @@ class Addresses(Sequence[Address]):
         return list(map(next, map(made.__getitem__, listed)))
 
 
+# `new_named(kind, fields)` makes a named tuple. Its constructor would take twice as long.
+new_named = tuple.__new__
+
+
 def named(kind: type[Any], *fields: Iterable[Any]) -> list[Any]:
-    """Named tuples from their fields' columns. Their constructor would take twice as long."""
-    return list(map(tuple.__new__, repeat(kind), zip(*fields, strict=False)))
+    """Named tuples from their fields' columns."""
+    return list(map(new_named, repeat(kind), zip(*fields, strict=False)))
 
 
 class StageSnapshot(NamedTuple):
