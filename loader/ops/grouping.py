@@ -1,12 +1,11 @@
 """The operations that gather elements by key: groupby, group_by_window and group_by_reducer."""
 
 import reprlib
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
-from operator import itemgetter
+from heapq import heapify, heappop, heappush
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,13 +27,15 @@ from feedline.ops.replayed import Replayed, Values
 _BYTES_BETWEEN_COPIES, _ITEM_BYTES = 4 << 20, 500
 # Workers reduce ranges of this length, so the result can't depend on how tasks were cut.
 _REDUCED_RANGE = 1024
+_PLAIN_KEYS = frozenset({int, str, bytes, bool})
 
 
 class Keyed(Annotate):
     """Pairs each element with its key, made fit for a dict in another process."""
 
     def annotated(self, value: Any) -> tuple[Hashable, Any]:
-        key = self.function(value)
+        if type(key := self.function(value)) in _PLAIN_KEYS:
+            return key, value
         key = key.item() if getattr(key, "ndim", None) == 0 else key
         if not _can_be_key(key):
             raise TypeError(
@@ -60,6 +61,47 @@ def _ascending(operation: str, keys: Any) -> list[Any]:
             f"{operation} ends with its keys in ascending order, but {error}. Return keys of one "
             "type."
         ) from None
+
+
+class _OpenGroups:
+    """The elements that `groupby` holds, by key, with the oldest group first."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Any, list[Item]] = {}
+        self.held = 0
+        self._ages: dict[Any, int] = {}
+        self._next_age = count().__next__
+        # A heap with an entry for each size that a group has had. It is made when it is needed.
+        self._largest_first: list[tuple[int, int, Any]] = []
+
+    def add(self, key: Any, item: Item) -> int:
+        """Returns the size of the element's group."""
+        if (group := self.by_key.get(key)) is None:
+            group = self.by_key[key] = []
+            self._ages[key] = self._next_age()
+        group.append(item)
+        self.held += 1
+        if self._largest_first:
+            heappush(self._largest_first, (-len(group), self._ages[key], key))
+        return len(group)
+
+    def pop(self, key: Any) -> list[Item]:
+        group = self.by_key.pop(key)
+        del self._ages[key]
+        self.held -= len(group)
+        if len(self._largest_first) > 2 * self.held:  # most entries are of groups that have left
+            self._largest_first = []
+        return group
+
+    def pop_largest(self) -> list[Item]:
+        """Of several groups that are as large, the oldest."""
+        if not (heap := self._largest_first):
+            heap += [(-len(group), self._ages[key], key) for key, group in self.by_key.items()]
+            heapify(heap)
+        while True:
+            _, age, key = heappop(heap)
+            if self._ages.get(key) == age:
+                return self.pop(key)
 
 
 class GroupBy(Grouping):
@@ -104,29 +146,27 @@ class GroupBy(Grouping):
         return list(keys)
 
     def stream(self, state: SequenceState) -> Stream:
-        groups: defaultdict[Any, list[Item]] = defaultdict(list)  # oldest first
+        groups, source, until_copy = _OpenGroups(), state.input(), 1
         for item in (yield state.restore()):
-            groups[item.value[0]].append(item)
-        state.holds(lambda: chain.from_iterable(groups.values()))
-        source, held, until_copy = state.input(), sum(map(len, groups.values())), 1
+            groups.add(item.value[0], item)
+        state.holds(lambda: chain.from_iterable(groups.by_key.values()))
         while item := (yield source):
             # An element keeps its whole part in memory until it is copied. Most leave again too
             # soon for that to matter, so only those that are held at these moments are.
-            if not (until_copy := until_copy - 1):
-                for group in groups.values():
+            until_copy -= 1
+            if not until_copy:
+                for group in groups.by_key.values():
                     group[:] = map(copied, group)
                 few_parts = _BYTES_BETWEEN_COPIES // (weigh(item.value) + _ITEM_BYTES)
-                until_copy = max(few_parts, held, 1)
+                until_copy = max(few_parts, groups.held, 1)
             key = item.value[0]
-            group = groups[key]
-            group.append(item)
-            held += 1
-            if len(group) != self._full_size(key):
-                if held < self._buffer_size:
-                    continue
-                _, key = max(zip(map(len, groups.values()), groups, strict=True), key=itemgetter(0))
-            group = groups.pop(key)
-            held -= len(group)
+            if groups.add(key, item) == self._full_size(key):
+                group = groups.pop(key)
+            elif groups.held >= self._buffer_size:
+                group = groups.pop_largest()
+                key = group[0].value[0]
+            else:
+                continue
             if len(group) >= self._guaranteed:
                 yield state.assembled(group)
             elif not self._drop_remaining:
@@ -136,7 +176,7 @@ class GroupBy(Grouping):
                     "it must. Raise buffer_size, lower guaranteed_group_size, or pass "
                     "drop_remaining=True."
                 )
-        for key in self._last_keys(groups):
+        for key in self._last_keys(groups.by_key):
             yield state.assembled(groups.pop(key))
 
     def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, BatchOrigin]:
@@ -156,7 +196,9 @@ class _WindowKeyed(Keyed):
     def annotated(self, value: Any) -> tuple[Hashable, Any]:
         key, _ = super().annotated(value)
         size = self.size_of_all or self._size_function(key)
-        return (key, arguments.integer(f"the window size of key {key!r}", size, 1)), value
+        if type(size) is not int or size < 1:
+            size = arguments.integer(f"the window size of key {key!r}", size, 1)
+        return (key, size), value
 
 
 class _Windows(GroupBy):
