@@ -1,6 +1,7 @@
 """Taking from several streams: what such operations have in common, concat, mux and interleave."""
 
 from abc import abstractmethod
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -12,13 +13,15 @@ from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.random_keys import Indices, position_keys
-from feedline.graph.reader import Item, Reader
+from feedline.graph.reader import Item, Reader, Run, round_by_round
 from feedline.graph.rows import Rows, gather
-from feedline.graph.sequence import IndexOp, SequenceOp, SequenceState, Stream
+from feedline.graph.sequence import IndexOp, Planned, SequenceOp, SequenceState, Stream
 from feedline.ops.elements import FlatMap
 
 # Each use of a pipe is copied or read by itself, so nested uses cost exponential time.
 MOST_OPERATIONS = 100_000
+# In bulk a run is cut from each input, which costs more than it saves if each has few turns in it.
+MOST_INPUTS_IN_BULK = 16
 
 
 def checked_operations(name: str, inputs: Iterable[Node]) -> int:
@@ -131,6 +134,7 @@ class Mux(Merge):
     def __init__(self, inputs: Sequence[Node], longest: bool) -> None:
         super().__init__(*inputs)
         self._longest = longest
+        self.in_bulk = len(inputs) <= MOST_INPUTS_IN_BULK
         self.endless = (any if longest else all)(node.endless for node in inputs)
 
     def order_arguments(self) -> dict[str, Any]:
@@ -170,18 +174,43 @@ class Mux(Merge):
 
     def stream(self, state: SequenceState) -> Stream:
         readers = [state.input(number) for number in range(len(self.inputs))]
+        asked = [(reader, state.asking(reader)) for reader in readers]
+        # A round is taken from all inputs before its first element leaves, so its rest is held.
         this_round = deque((yield state.restore()))
-        state.holds(lambda: this_round)
         while True:
+            state.holds(lambda: this_round)
             while this_round:
                 yield state.forwarded(this_round.popleft())
-            for reader in readers:
-                if item := (yield reader):
-                    this_round.append(item)
+            shown: dict[Reader, Run] = {}
+            for reader, asking in asked:
+                if type(found := (yield asking)) is Item:
+                    this_round.append(found)
+                elif found:
+                    shown[reader] = found
                 elif not self._longest:
+                    for earlier in shown:
+                        earlier.advance(1)
                     return
-            if not this_round:
+            if shown:
+                yield _whole_rounds(state, shown)
+            elif not this_round:
                 return
+
+
+def _whole_rounds(state: SequenceState, shown: dict[Reader, Run]) -> Planned:
+    """As many rounds of a `mux` as all of these inputs have ready."""
+    width, rounds = len(shown), min(map(len, shown.values()))
+    members = Run.joined([run.cut(0, rounds) for run in shown.values()])
+    members = members.select(round_by_round(width, rounds))
+    readers, addresses = list(shown), members.addresses
+
+    def settle(before: int, after: int) -> None:
+        begun_before, begun = -(-before // width), -(-after // width)
+        for reader in readers:
+            reader.advance(begun - begun_before)
+        state.holds(lambda: addresses.select(slice(after, begun * width)))
+
+    return Planned(state.forwarded_run(members), settle)
 
 
 class _Opening(FlatMap):
@@ -229,18 +258,25 @@ class Interleave(SequenceOp):
                 counters.update(turn=0, taken=0)
                 while len(cycle) < self._cycle_length and (first := (yield source)):
                     fill(len(cycle), first)
-            while cycle:
-                number, item = counters["turn"], None
-                if number in cycle and (item := (yield cycle[number][1])) is None:
-                    del cycle[number]
-                    counters[str(number)] = 0
-                    fill(number, (yield source))
+            numbers = sorted(cycle)
+            while numbers:
+                if (number := counters["turn"]) not in cycle:
+                    # A number that is empty stays so, and its turns go to the next that is open.
+                    number = numbers[bisect(numbers, number) % len(numbers)]
+                    counters["turn"] = number
+                item = yield cycle[number][1]
                 counters["taken"] += 1
                 if item is None or counters["taken"] == self._block_length:
-                    counters.update(turn=(number + 1) % self._cycle_length, taken=0)
+                    counters["turn"], counters["taken"] = (number + 1) % self._cycle_length, 0
                 if item is not None:
                     counters[str(number)] += 1
                     yield state.forwarded(item)
+                    continue
+                del cycle[number]
+                counters[str(number)] = 0
+                fill(number, (yield source))
+                if number not in cycle:
+                    numbers.remove(number)
         finally:
             for _, reader in cycle.values():
                 reader.close()

@@ -21,15 +21,16 @@ from feedline.graph.node import (
     function_name,
 )
 from feedline.graph.random_keys import Indices, uniform
+from feedline.graph.reader import Item
 from feedline.graph.rows import Rows
-from feedline.graph.sequence import IndexOp, SequenceState, Stream
+from feedline.graph.sequence import IndexOp, Planned, SequenceState, Stream
 from feedline.ops.combining import Combine, Concat, Merge
 from feedline.ops.elements import FlatMap
 from feedline.ops.maps import Fork
 from feedline.ops.sampling import Shuffle, ShuffleOptions
 from feedline.ops.slicing import Counting, Repeat
 
-_ROUNDS_AHEAD = 256
+_ROUNDS_AHEAD = 1024
 
 
 class ShardingFilter(IndexOp):
@@ -39,6 +40,7 @@ class ShardingFilter(IndexOp):
     """
 
     name = "sharding_filter"
+    in_bulk = True
 
     def __init__(self, source: Node, shards: int | None = None, rotates: bool = False) -> None:
         """With `rotates`, each round begins at a random rank, so that none follows a pattern."""
@@ -77,14 +79,32 @@ class ShardingFilter(IndexOp):
 
     def stream(self, state: SequenceState) -> Stream:
         source, epoch = state.input(), state.readers.epoch
-        last = int(self._chosen(epoch, np.array([state.count - 1]))[0]) if state.count else -1
+        asking = state.asking(source)
+        # How many elements have been taken from the source, for this rank or for others.
+        taken = int(self._chosen(epoch, np.array([state.count - 1]))[0]) + 1 if state.count else 0
+
+        def take_up_to(place: int) -> None:
+            nonlocal taken
+            source.advance(place - taken)
+            taken = place
+
+        def settle(before: int, after: int) -> None:
+            take_up_to(listed[done + after - 1] + 1)
+
         for start in count(state.count, _ROUNDS_AHEAD):
-            for place in self._chosen(epoch, np.arange(start, start + _ROUNDS_AHEAD)).tolist():
-                for _ in range(place - last):
-                    if not (item := (yield source)):
-                        return
-                last = place
-                yield item
+            places = self._chosen(epoch, np.arange(start, start + _ROUNDS_AHEAD))
+            listed = places.tolist()
+            while (done := state.count - start) < _ROUNDS_AHEAD:
+                if not (found := (yield asking)):
+                    return
+                if type(found) is Item:
+                    taken += 1
+                    if taken > listed[done]:
+                        yield found
+                elif len(own := places[done : places.searchsorted(taken + len(found))] - taken):
+                    yield Planned(found if len(own) == len(found) else found.select(own), settle)
+                else:
+                    take_up_to(taken + len(found))
 
 
 class BlockReader(FlatMap):

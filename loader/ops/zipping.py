@@ -12,10 +12,11 @@ from feedline.graph.failure import BadSampleError, Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.origins import BatchOrigin, OriginCode, Origins, as_origins, codes_in
-from feedline.graph.random_keys import Indices, position_keys
-from feedline.graph.reader import Item, LeftOut, Pending, Reader
+from feedline.graph.random_keys import Indices, Keys, position_keys
+from feedline.graph.reader import Item, LeftOut, Reader, Run, round_by_round
 from feedline.graph.rows import Rows, join
-from feedline.graph.sequence import Input, SequenceState, Stream
+from feedline.graph.sequence import Input, Planned, SequenceState, Stream
+from feedline.graph.snapshot import Addresses
 from feedline.ops.combining import Combine
 from feedline.ops.sources import FromFiles
 
@@ -54,6 +55,7 @@ def _code_to_line_up(node: "Zip") -> list[Any]:
 
 class Zip(Combine):
     name = "zip"
+    in_bulk = True
 
     def __init__(self, *inputs: Node, traced: int | None = None, lines_up: bool = False) -> None:
         """Only the first `traced` inputs hold samples, if it is given.
@@ -95,7 +97,7 @@ class Zip(Combine):
         if len(self._batched) > 1 and self.keeps_pairs(context.epoch):
             return join([self._read_batches(context, one, pass_key) for one in index[:, None]])
         parts = [node.read(context, index, pass_key) for node in self.inputs]
-        return self._tuples(parts, index, pass_key)
+        return self._tuples(parts, position_keys(index, pass_key))
 
     def read_ahead(self, context: TaskContext, index: Indices, pass_key: int) -> None:
         for node in () if self._batched else self.inputs:
@@ -107,15 +109,15 @@ class Zip(Combine):
             earlier = len(context.tolerated)
             parts.append(node.read(context, index, pass_key))
             lost += context.tolerated[earlier:] if number in self._batched else ()
-        zipped = self._tuples(parts, index, pass_key)
+        zipped = self._tuples(parts, position_keys(index, pass_key))
         # Branches of one pipe that have lost the same rows still line up.
         if lost and len({(*codes_in(parts[n].origins[0]),) for n in self._batched}) > 1:
             return zipped.with_values([lost[0].ending_stream(_SHIFTS_PAIRS)])
         return zipped
 
-    def _tuples(self, parts: list[Rows], index: Indices, pass_key: int) -> Rows:
+    def _tuples(self, parts: list[Rows], keys: Keys) -> Rows:
         origins = _side_by_side([part.origins for part in parts[: self._traced]])
-        zipped = Rows(position_keys(index, pass_key), origins)
+        zipped = Rows(keys, origins)
         if all(part.columns is not None for part in parts):
             return zipped.with_columns(tuple(part.columns for part in parts))
         values: list[Any] = list(zip(*(part.values for part in parts), strict=True))
@@ -126,31 +128,39 @@ class Zip(Combine):
 
     def stream(self, state: SequenceState) -> Stream:
         epoch, left_out = state.readers.epoch, state.readers.left_out
-        readers: list[Input] = [state.input(number) for number in range(len(self.inputs))]
+        readers = [state.input(number) for number in range(len(self.inputs))]
+        asked = list(map(state.asking, readers))
         may_fail, watched = self.keeps_pairs(epoch), list[_Watched]()
         for number in self.finite if may_fail and len(self.finite) > 1 else ():
-            watched.append(_Watched(state.input(number), left_out))
-            readers[number] = watched[-1]
+            watched.append(_Watched(asked[number], left_out))
+            asked[number] = watched[-1]
         while True:
             members = []
-            for reader in readers:
-                if (item := (yield reader)) is None:
+            for asking in asked:
+                if (found := (yield asking)) is None:
                     break
-                members.append(item)
+                members.append(found)
             if len(members) < len(readers):
                 break
-            if may_fail:
+            if watched:
                 _require_same_gaps(watched)
-                if bad := next((each for each in members if type(each.value) is Failure), None):
-                    if state.readers.passes_failures:
-                        yield state.assembled(members)._replace(value=bad.value)
-                    else:
-                        left_out.add(error_policy.admitted(epoch, self, bad.value, (bad.key,)))
+            if state.in_bulk:
+                if count := _good_tuples(members):
+                    yield self._planned(state, readers, [run.cut(0, count) for run in members])
                     continue
-            yield state.assembled(members)
+                members = [reader.poll() for reader in readers]
+            bad = may_fail and next((each for each in members if type(each.value) is Failure), None)
+            if not bad:
+                yield state.assembled(members)
+            elif state.readers.passes_failures:
+                yield state.assembled(members)._replace(value=bad.value)
+            else:
+                left_out.add(error_policy.admitted(epoch, self, bad.value, (bad.key,)))
         ended = len(members)
+        for reader in readers[:ended] if state.in_bulk else ():
+            reader.advance(1)
         for number in self.finite if self.checks(epoch) else ():
-            if number < ended or (number > ended and (yield readers[number])):
+            if number < ended or (number > ended and (yield asked[number])):
                 _require_same_gaps(watched)
                 raise DataError(
                     f"zip: input {ended + 1} ended after {state.count} tuples, but input "
@@ -158,25 +168,47 @@ class Zip(Combine):
                     "never ends."
                 )
 
+    def _planned(self, state: SequenceState, readers: list[Reader], runs: list[Run]) -> Planned:
+        """The tuples of these equally long runs."""
+        width, count = len(runs), len(runs[0])
+        tuples = self._tuples([run.rows for run in runs], state.next_keys(count))
+        members = Addresses.joined([run.addresses for run in runs])
+        members = members.select(round_by_round(width, count))
+        starts, details = np.arange(count) * width, np.zeros(count, np.int64)
+
+        def settle(before: int, after: int) -> None:
+            for reader in readers:
+                reader.advance(after - before)
+
+        return Planned(
+            state.assembled_run(tuples, members, starts, starts + width, details), settle
+        )
+
     def assemble(self, members: Sequence[Item], detail: int) -> tuple[Any, OriginCode]:
         origin = _zipped([member.origin for member in members[: self._traced]])
         return tuple([member.value for member in members]), origin
 
 
+def _good_tuples(runs: list[Run]) -> int:
+    """How many tuples the runs make before one of them ends or has a bad sample."""
+    count = min(map(len, runs))
+    return min([count, *(row for run in runs for row in run.rows.cut(0, count).failures())])
+
+
 class _Watched:
     """An input, and the bad samples that have no place in it, such as the rest of a file."""
 
-    def __init__(self, reader: Reader, left_out: LeftOut) -> None:
+    def __init__(self, asked: Input, left_out: LeftOut) -> None:
         self.gaps: list[Failure] = []
-        self._reader = reader
+        self._asked = asked
         self._left_out = left_out
 
-    def poll(self) -> Item | Pending | None:
+    def poll(self) -> Any:
         # `LeftOut.diverted` would cost more than the rest of a tuple.
         left_out, self._outer = self._left_out, self._left_out.add
         left_out.add = self._note
         try:
-            return self._reader.poll()
+            return self._asked.poll()
         finally:
             left_out.add = self._outer
 

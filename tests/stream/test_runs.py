@@ -10,6 +10,7 @@ from support import frozen
 
 import feedline as fl
 from feedline.batchify import Packed, Pad
+from feedline.graph import sequence
 from feedline.ops import grouping
 from feedline.stream import local
 
@@ -31,6 +32,10 @@ def fields(array):
 
 def documents():
     return fl.source(range(COUNT)).map(tokens).filter(lambda array: len(array) != 5)
+
+
+def numbers():
+    return fl.source(np.arange(60)).filter(lambda column: column % 7 > 0, batched=True)
 
 
 def mixed():
@@ -61,6 +66,18 @@ PIPES = {
     "passes": lambda: documents().take(200).concat(documents()).repeat(2).shuffle(40).batch(9),
     "inner batch": lambda: documents().batch(3).shuffle(5).map(len).batch(2),
     "shuffle, buckets": lambda: buckets(documents().map(fields).skip(0).shuffle(30)),
+}
+COMBINED = {
+    "zip": lambda: documents().zip(documents().map(len)).shuffle(7).batch(3),
+    "zip in zip": lambda: (
+        documents().zip(documents()).zip(documents(), numbers().repeat()).batch(2)
+    ),
+    "zip of batches": lambda: documents().take(240).zip(documents().take(240).batch(2).repeat()),
+    "mux": lambda: documents().mux(documents().skip(2), numbers().repeat()).batch(4),
+    "longest mux": lambda: numbers().mux(documents(), numbers().take(9), longest=True).batch(2),
+    "mux, filter": lambda: documents().mux(documents()).filter(np.any).shuffle(5).batch(3),
+    "shards": lambda: documents().sharding_filter().shuffle(4).batch(3),
+    "rotating shards": lambda: documents().mux(documents()).skip(1).sharding_filter().batch(3),
 }
 
 
@@ -105,6 +122,20 @@ def test_batches_and_states_do_not_depend_on_the_cuts(name, seed, cut):
     assert history(pipe, steps[step][2], **options)[0] == steps[step + 1 :]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", COMBINED)
+def test_runs_are_combined_and_dealt_as_single_elements_are(name, seed, cut, monkeypatch):
+    pipe, rng = COMBINED[name](), random.Random(seed)
+    options = {"rank": seed % 2, "world_size": 2, "equal_steps": False}
+    cut(lambda: rng.choice([1, 2, 7, 30, 100]))
+    steps, errors = history(pipe, **options)
+    step = rng.randrange(len(steps) // 2, len(steps))
+    assert history(pipe, steps[step][2], **options)[0] == steps[step + 1 :]
+    monkeypatch.setattr(sequence, "reads_in_bulk", lambda node: False)
+    assert errors and history(pipe, **options) == (steps, errors)
+
+
 @pytest.mark.parametrize("name", ["shuffle, pack", "short rows", "fields", "whole documents"])
 def test_rows_made_together_are_those_made_one_by_one(name):
     rows = PIPES[name]()._node
@@ -132,13 +163,13 @@ def test_a_bad_sample_is_raised_after_the_same_steps(cut):
 
 
 @pytest.mark.parametrize("size", [1, 7, 100, 1000])
-def test_a_buffer_shuffles_runs_as_it_shuffles_single_elements(size, cut):
+def test_a_buffer_shuffles_runs_as_it_shuffles_single_elements(size, cut, monkeypatch):
     """The dtypes and the order of fields change along the stream, and the buffer keeps them."""
     cut(lambda: 13)
-    source = documents().map(fields).skip(0)
-    in_runs, one_by_one = source.shuffle(size, seed=1), source.mux().shuffle(size, seed=1)
-    found, expected = (history(pipe.batch(5))[0] for pipe in (in_runs, one_by_one))
-    assert [step[:2] for step in found] == [step[:2] for step in expected]
+    pipe = documents().map(fields).skip(0).shuffle(size, seed=1).batch(5)
+    in_runs = history(pipe)
+    monkeypatch.setattr(sequence, "reads_in_bulk", lambda node: False)
+    assert in_runs == history(pipe)
 
 
 def test_buckets_reach_pad_as_columns_and_give_the_same(monkeypatch):

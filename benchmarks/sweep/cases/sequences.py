@@ -172,6 +172,25 @@ def mux(given: Input) -> Work:
     )
 
 
+@case("zip or mux of columns", zip=20_000, mux=20_000)
+def columns(given: Input) -> Work:
+    parts = np.random.default_rng(0).random((2, given.count))
+
+    def pipe() -> fl.Pipe:
+        first, second = (fl.source(part).filter(np.isfinite, batched=True) for part in parts)
+        both = first.zip(second) if given.shape == "zip" else first.mux(second)
+        return both.batch(_ROW).collate()
+
+    def plain() -> Iterator[Any]:
+        pairs = np.stack([part[np.isfinite(part)] for part in parts], axis=1)
+        rows = pairs if given.shape == "zip" else pairs.ravel()
+        for start in range(0, len(rows), _ROW):
+            batch = rows[start : start + _ROW].T.copy()
+            yield tuple(batch) if given.shape == "zip" else batch
+
+    return Work(pipe, plain)
+
+
 @case("interleave", long=2000, short=400)
 def interleave(given: Input) -> Work:
     parts = list(lists_of(samples(given), 500 if given.shape == "long" else 10))

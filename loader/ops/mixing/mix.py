@@ -15,9 +15,9 @@ from feedline.graph.origins import OriginCode
 from feedline.graph.random_keys import Indices, derive, name_key
 from feedline.graph.reader import Item, Reader, Run
 from feedline.graph.rows import Rows
-from feedline.graph.sequence import Asking, Planned, SequenceState, Stream
-from feedline.graph.snapshot import InputTotals, MixPosition, Progress, latest_totals
-from feedline.ops.combining import Merge, Routing, checked_operations
+from feedline.graph.sequence import Planned, SequenceState, Stream
+from feedline.graph.snapshot import InputTotals, MixPosition, Progress, latest_totals, new_named
+from feedline.ops.combining import MOST_INPUTS_IN_BULK, Merge, Routing, checked_operations
 from feedline.ops.maps import Annotate
 from feedline.ops.mixing.schedules import PhasedSchedule, SizeSchedule, Weights, named_weights
 from feedline.ops.sampling import checked_weights
@@ -76,6 +76,7 @@ class Mix(Merge):
             nodes = [inputs[int(label)] for label in self.labels]
         self.by_size, self.keeps_random_access = size is not None, size is None
         super().__init__(*(nodes if size is None else [_Size(node, size) for node in nodes]))
+        self.in_bulk = size is None and len(nodes) <= MOST_INPUTS_IN_BULK
         self.stop = stop
         self.varies = bool(self.input_names) or stop == "never"
         self._numbers = {key: number for number, key in enumerate(self.name_keys)}
@@ -89,11 +90,6 @@ class Mix(Merge):
             return {"weights": [round(share / total, 9) for share in shares], "stop": self.stop}
         # States hold the names and weights apart from these, since a remix may change them.
         return {"named": True, "stop": self.stop, "by_size": self.by_size}
-
-    @property
-    def in_bulk(self) -> bool:  # type: ignore[override]
-        # A run is cut from each input, which costs more than it saves if each has few turns in it.
-        return not self.by_size and len(self.inputs) <= 16
 
     def reads(self, number: int) -> Node:
         return self.inputs[self._numbers[number]]
@@ -230,6 +226,7 @@ class _MixPass:
         self._readers: dict[int, Reader] = {}
         self._is_counted = bool(mix.input_names) and mix in self._epoch.graph.counted
         self._log = [each for each in self._totals if each.elements]
+        self._longest_log = 2 * len(self._totals) + 32
         # If weights count elements: whose turn it is at each output from `_first_turn` on.
         self._first_turn, self._turns = 0, np.empty(0, np.int64)
 
@@ -253,9 +250,7 @@ class _MixPass:
             name, elements, given, passes = self._totals[number]
             if number not in readers:
                 readers[number] = self._reader(number, passes := passes or 1)
-            while not (
-                found := (yield Asking(readers[number].peek) if state.in_bulk else readers[number])
-            ):
+            while not (found := (yield state.asking(readers[number]))):
                 if mix.stop == "first" and elements:
                     return
                 if given == counters.get(f"before {name}", 0):
@@ -300,17 +295,17 @@ class _MixPass:
     def _note(self, number: int, count: int, size: float, passes: int, outputs: int) -> None:
         """An input has given `count` more elements of this size, of the mix's `outputs` in all."""
         counters, (name, elements, given, _) = self._counters, self._totals[number]
-        now = elements + count, given + count * size, passes
-        counters[self._keys[number]] = now
+        elements, given = elements + count, given + count * size
+        counters[self._keys[number]] = elements, given, passes
         counters["amount"] += count * size
         if size > counters["largest"]:
             counters["largest"] = size
-        self._totals[number] = totals = InputTotals(name, *now)
+        self._totals[number] = totals = new_named(InputTotals, (name, elements, given, passes))
         if self._is_counted:
-            if len(self._log) > 2 * len(self._totals) + 32:
-                self._log = latest_totals(self._log)
-            self._log.append(totals)
-            self._state.own_progress = (Progress(self._mix, outputs, self._log, len(self._log)),)
+            if len(log := self._log) > self._longest_log:
+                log = self._log = latest_totals(log)
+            log.append(totals)
+            self._state.own_progress = (new_named(Progress, (self._mix, outputs, log, len(log))),)
 
     def _reader(self, number: int, passes: int) -> Reader:
         state, key = self._state, self._mix.name_keys[number]
