@@ -39,7 +39,7 @@ T = TypeVar("T")
 USER_ERRORS = (Exception, SystemExit)
 # Measuring a result's size costs more than a cheap function does, so only one result in this many
 # is measured.
-_WEIGHED_EVERY = 16
+WEIGHED_EVERY = 16
 _NEVER_AWAITED = (
     "it returned a coroutine, which nothing would await. Make it an async def that awaits that, "
     "for map, filter, map_each, random_map or a source's __getitem__."
@@ -90,8 +90,7 @@ def call_each(
             seed_each = False
         keys, values = rows.keys.tolist(), rows.values if arguments is None else arguments
         until_weighing = 1 if context.byte_limit < math.inf else -1
-        most = 0 if context.on_error == "raise" else context.epoch.settings.max_errors
-        outages_left = most if isinstance(most, int) else math.inf
+        outages_left = context.most_outages
         for key, argument, call in zip(keys, values, islice(calls, count), strict=True):
             if type(argument) is Failure:
                 results.append(argument)
@@ -108,13 +107,12 @@ def call_each(
             except USER_ERRORS as error:
                 results.append(failure(context, error, node, rows.origins[len(results)]))
                 outages_left -= isinstance(error, OutageError | CrashError)
-                # The loader stops here, and each later sample would wait out its own retries.
                 if outages_left < 0:
                     if context.on_error == "raise" and isinstance(error, CrashError):
                         context.last_failure = results[-1]
                     return results + results[-1:] * (count - len(results))
             if not (until_weighing := until_weighing - 1):
-                until_weighing = min(_WEIGHED_EVERY, count - len(results) + 1)
+                until_weighing = min(WEIGHED_EVERY, count - len(results) + 1)
                 context.count_bytes(node, weigh(results[-1]) * until_weighing)
         if guard and not guard.end():
             raise RedoTask

@@ -81,6 +81,10 @@ class Shortcuts:
     apply: "dict[Node, Callable[[TaskContext, Rows], Rows]]" = field(default_factory=dict)
     # The caches that give their data uncopied, with the function that each such array goes through.
     lend: dict[Node, Callable[[Any], Any]] = field(default_factory=dict)
+    # The sources that give the user's own objects, and the collates that copy what they pass on.
+    uncopied: set[Node] = field(default_factory=set)
+    # The windows that come stacked where they can, and the collates that then have nothing to do.
+    stacked: set[Node] = field(default_factory=set)
 
 
 class Runtime:
@@ -216,6 +220,12 @@ class TaskContext:
         other = self.for_strand()
         other.is_early = True
         return other
+
+    @property
+    def most_outages(self) -> float:
+        """After more the loader stops, and each later call would wait out its own retries."""
+        most = 0 if self.on_error == "raise" else self.epoch.settings.max_errors
+        return most if isinstance(most, int) else math.inf
 
     def writer_for(self, node: Node) -> SlotWriter | None:
         return self.resources.writer if node is self.outgoing else None
