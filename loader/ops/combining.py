@@ -21,7 +21,7 @@ from feedline.ops.elements import FlatMap
 # Each use of a pipe is copied or read by itself, so nested uses cost exponential time.
 MOST_OPERATIONS = 100_000
 # In bulk a run is cut from each input, which costs more than it saves if each has few turns in it.
-MOST_INPUTS_IN_BULK = 16
+_MOST_INPUTS_IN_BULK = 16
 
 
 def checked_operations(name: str, inputs: Iterable[Node]) -> int:
@@ -46,6 +46,7 @@ class Combine(IndexOp):
     def __init__(self, *inputs: Node) -> None:
         super().__init__(*inputs)
         self.operations = 1 + checked_operations(self.name, inputs)
+        self.in_bulk = len(inputs) <= _MOST_INPUTS_IN_BULK
 
     def size(self, epoch: EpochContext) -> int | None:
         known = [size for size in map(epoch.size, self.inputs) if size is not None]
@@ -89,10 +90,10 @@ class Merge(Combine):
 
 class Concat(Merge):
     name = "concat"
-    in_bulk = True
 
     def __init__(self, *inputs: Node) -> None:
         super().__init__(*inputs)
+        self.in_bulk = True  # however many inputs there are, it reads one at a time
         if any(node.endless for node in inputs[:-1]):
             raise ArgumentError(
                 "concat: an input before the last never ends, so the later ones would never be "
@@ -134,7 +135,6 @@ class Mux(Merge):
     def __init__(self, inputs: Sequence[Node], longest: bool) -> None:
         super().__init__(*inputs)
         self._longest = longest
-        self.in_bulk = len(inputs) <= MOST_INPUTS_IN_BULK
         self.endless = (any if longest else all)(node.endless for node in inputs)
 
     def order_arguments(self) -> dict[str, Any]:

@@ -1,11 +1,10 @@
 """Lists of elements of similar size: `batch_by_size` and `bucket_by_length`."""
 
-import functools
 import math
 import operator
 import reprlib
 from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +18,7 @@ from feedline.graph.calls import timed
 from feedline.graph.contexts import TaskContext
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.random_keys import Indices, derive
-from feedline.graph.reader import Run, copied
+from feedline.graph.reader import Reader, Run
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import Asking, Planned, SequenceState, Stream
 from feedline.graph.snapshot import Addresses
@@ -41,16 +40,53 @@ _ROUNDING = 1e-9
 _BUDGETS = 24
 FEWEST_HELD, _MOST_HELD = 1000, 1_000_000
 
+Sizes = NDArray[np.float64]
 
-class _Sized(Annotate):
+
+class _Measured(Annotate):
+    """Pairs each element with a number that follows from its size. `len` takes whole columns."""
+
+    def apply(self, context: TaskContext, rows: Rows) -> Rows:
+        if self.function is not len or not len(rows) or context.last_failure:
+            return super().apply(context, rows)
+        with timed(context, self), slots.writing_to(context.writer_for(self)):
+            columns = rows.columns if rows.listed is None else small_columns(rows)
+            if (lengths := lengths_of(columns, context.epoch)) is not None:
+                return rows.with_columns((Scalars(self.numbers_for(lengths)), columns))
+        return super().apply(context, rows)
+
+    def numbers_for(self, lengths: Indices) -> Indices:
+        return lengths
+
+
+def _split_pairs(run: Run, dtype: type[np.generic]) -> tuple[NDArray[Any], Run]:
+    """The numbers that `_Measured` gave, and the elements without them."""
+    rows = run.rows
+    if type(rows.columns) is tuple and type(rows.columns[0]) is Scalars:
+        numbers, rows = rows.columns[0].array, rows.with_columns(rows.columns[1])
+    else:
+        numbers, values = zip(*rows.values, strict=True)
+        rows = rows.with_values(list(values))
+    return np.asarray(numbers, dtype), Run(rows, run.addresses)
+
+
+class _Sized(_Measured):
     def annotated(self, value: Any) -> tuple[float, Any]:
-        return float(size_of(self.function, value)), value
+        size = size_of(self.function, value)
+        # An int stays one, so that the pairs can travel as columns.
+        return size if size < ENDLESS else float(size), value
+
+
+def _running_totals(first: float, sizes: Sizes) -> Sizes:
+    """Added in order, unlike by `sum`, so that rounding can't move a round's end after a resume."""
+    with np.errstate(over="ignore"):
+        return np.append(first, sizes).cumsum()
 
 
 class _Runs:
     """Sizes in descending order, and from each of them the longest run that fits the budget."""
 
-    def __init__(self, sizes: NDArray[np.float64], budget: float, padded: bool) -> None:
+    def __init__(self, sizes: Sizes, budget: float, padded: bool) -> None:
         self._budget, self._padded = budget, padded
         # One huge size would swamp the running total, and 0 can't be divided by.
         self._sizes = sizes = sizes.clip(budget * _ROUNDING**2, 2 * budget)
@@ -101,7 +137,7 @@ class SizeBatches(Grouping):
     """
 
     name = "batch_by_size"
-    varies = True
+    varies = in_bulk = True
 
     def __init__(
         self, source: Node, size: Any, max_size: float, buffer_size: int | None, padded: bool
@@ -120,63 +156,87 @@ class SizeBatches(Grouping):
         return {"max_size": self._max_size, "buffer_size": self.buffer_size, "padded": self._padded}
 
     def stream(self, state: SequenceState) -> Stream:
-        held, source, counters = (yield state.restore()), state.input(), state.counters
-        state.holds(lambda: held)
+        kept, source, counters = HeldRows(), state.input(), state.counters
         key = derive(state.readers.epoch.key(self), state.pass_key)
+        # The buffer in the order of arrival: each element's number in `kept`, and its size.
+        numbers, sizes = np.empty(0, np.int64), np.empty(0)
+        if restored := (yield state.restore()):
+            sizes, run = _split_pairs(Run.of(restored), np.float64)
+            numbers = kept.add(run)
+            del run
+        del restored
+        state.holds(lambda: kept.addresses(numbers))
         # The lists that this round has given, and how many elements have left since the `old`
         # ones at the head of the buffer were counted.
         given, old, passed = (counters.get(name, 0) for name in ("given", "old", "passed"))
+
+        def settle(before: int, after: int) -> None:
+            counters.update(given=given + after, old=old, passed=passed)
+
         while True:
-            # Added in the same order after a resume, so that rounding can't move the end.
-            total = functools.reduce(operator.add, (item.value[0] for item in held), 0.0)
-            while not given and not self._is_full(len(held), total) and (item := (yield source)):
-                held.append(copied(item))
-                total += item.value[0]
-            if not held:
+            numbers, sizes, is_full = yield from self._filled(source, kept, numbers, sizes, given)
+            if not len(numbers):
                 return
-            overdue = old if passed >= _PATIENCE * len(held) else 0
-            is_last = not self._is_full(len(held), total)
-            lists = self._lists([item.value[0] for item in held], overdue, is_last)
+            overdue = old if passed >= _PATIENCE * len(numbers) else 0
+            lists = self._lists(sizes, overdue, not is_full)
             order = permute(np.arange(len(lists)), len(lists), derive(key, state.count - given))
-            for number in order[given:].tolist():
-                counters.update(given=(given := given + 1), old=old, passed=passed)
-                yield state.assembled([held[place] for place in lists[number].tolist()])
+            if to_give := [numbers[lists[number]] for number in order[given:].tolist()]:
+                bounds = offsets_of(list(map(len, to_give)))
+                yield Planned(as_batches(state, kept.take(np.concatenate(to_give)), bounds), settle)
             gone = np.concatenate(lists)
-            held = [held[place] for place in np.delete(np.arange(len(held)), gone).tolist()]
+            numbers, sizes = kept.compacted(np.delete(numbers, gone)), np.delete(sizes, gone)
             given, old, passed = 0, old - int((gone < old).sum()), passed + len(gone)
             if not old:
-                old, passed = len(held), 0
+                old, passed = len(numbers), 0
 
-    def _is_full(self, count: int, total: float) -> bool:
+    def _filled(
+        self, source: Reader, kept: HeldRows, numbers: Indices, sizes: Sizes, given: int
+    ) -> Generator[Any, Any, tuple[Indices, Sizes, bool]]:
+        """The buffer after it is topped up, unless its round has begun, and whether it is full."""
+        parts, count = [(numbers, sizes)], len(sizes)
+        total = float(_running_totals(0.0, sizes)[-1])
+        while (
+            not given and not self._is_full(count, total) and (run := (yield Asking(source.peek)))
+        ):
+            more, run = _split_pairs(run.cut(0, self._most_held - count), np.float64)
+            totals = _running_totals(total, more)[1:]
+            is_full = self._is_full(count + 1 + np.arange(len(more)), totals)
+            taken = int(is_full.argmax()) + 1 if is_full.any() else len(more)
+            parts.append((kept.add(run.cut(0, taken)), more[:taken].copy()))
+            source.advance(taken)
+            count, total = count + taken, float(totals[taken - 1])
+            del run, more
+        numbers, sizes = map(np.concatenate, zip(*parts, strict=True))
+        return numbers, sizes, self._is_full(count, total)
+
+    @property
+    def _most_held(self) -> int:
+        return min(self.buffer_size or _MOST_HELD, ENDLESS)
+
+    def _is_full(self, count: Any, total: Any) -> Any:
+        """For a buffer of so many elements and this total size, or for arrays of both."""
         if self.buffer_size:
-            return count >= self.buffer_size
-        return count >= _MOST_HELD or (count >= FEWEST_HELD and total >= _BUDGETS * self._max_size)
+            return count >= self._most_held
+        has_budgets = (count >= FEWEST_HELD) & (total >= _BUDGETS * self._max_size)
+        return has_budgets | (count >= self._most_held)
 
-    def _lists(self, held_sizes: list[float], overdue: int, is_last: bool) -> list[Indices]:
+    def _lists(self, sizes: Sizes, overdue: int, is_last: bool) -> list[Indices]:
         """The places of the elements that leave now. All do once the input has ended."""
-        sizes = np.array(held_sizes)
         places = np.argsort(-sizes, kind="stable")
         runs = _Runs(sizes[places], self._max_size, self._padded)
         leaving = runs.covering() if is_last else runs.fullest(places < overdue)
         return [places[run] for run in leaving]
 
 
-class _Bucket(Annotate):
+class _Bucket(_Measured):
     """For `bucket_by_length`: pairs each element with the number of its bucket."""
 
     def __init__(self, source: Node, name: str, length: Any, boundaries: list[int]) -> None:
         super().__init__(source, name, length, "element_length_func")
         self._boundaries = boundaries
 
-    def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        if self.function is not len or not len(rows) or context.last_failure:
-            return super().apply(context, rows)
-        with timed(context, self), slots.writing_to(context.writer_for(self)):
-            columns = rows.columns if rows.listed is None else small_columns(rows)
-            if (lengths := lengths_of(columns, context.epoch)) is not None:
-                buckets = np.searchsorted(self._boundaries, lengths, "right")
-                return rows.with_columns((Scalars(buckets), columns))
-        return super().apply(context, rows)
+    def numbers_for(self, lengths: Indices) -> Indices:
+        return np.searchsorted(self._boundaries, lengths, "right")
 
     def annotated(self, value: Any) -> tuple[int, Any]:
         return bisect(self._boundaries, measured(self.function, value)), value
@@ -218,8 +278,8 @@ class Buckets(Grouping):
 
         def add(run: Run) -> None:
             nonlocal numbers, buckets
-            found, members = _split_pairs(run.rows)
-            numbers = np.concatenate([numbers, kept.add(Run(members, run.addresses))])
+            found, members = _split_pairs(run, np.int64)
+            numbers = np.concatenate([numbers, kept.add(members)])
             buckets = np.concatenate([buckets, found])
 
         def held() -> Addresses:
@@ -261,10 +321,3 @@ class Buckets(Grouping):
             arrived, gone = len(numbers), gone[:0]
         if len(numbers) and not self._drop_rest:
             yield planned([(buckets == bucket).nonzero()[0] for bucket in np.unique(buckets)])
-
-
-def _split_pairs(rows: Rows) -> tuple[Indices, Rows]:
-    if type(rows.columns) is tuple and type(rows.columns[0]) is Scalars:
-        return rows.columns[0].array, rows.with_columns(rows.columns[1])
-    buckets, values = zip(*rows.values, strict=True)
-    return np.array(buckets, np.int64), rows.with_values(list(values))

@@ -55,7 +55,6 @@ def _code_to_line_up(node: "Zip") -> list[Any]:
 
 class Zip(Combine):
     name = "zip"
-    in_bulk = True
 
     def __init__(self, *inputs: Node, traced: int | None = None, lines_up: bool = False) -> None:
         """Only the first `traced` inputs hold samples, if it is given.

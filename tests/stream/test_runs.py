@@ -50,6 +50,7 @@ PIPES = {
     "shuffle, pack": lambda: documents().shuffle(9).pack(32, eos=1).batch(3).collate(),
     "buckets": lambda: buckets(documents()).collate(Pad(return_lengths=True)),
     "buckets, shuffle": lambda: buckets(documents()).shuffle(4),
+    "by size": lambda: documents().batch_by_size(len, 40, buffer_size=30).collate(Pad()),
     "windows": lambda: documents().group_by_window(len, lambda _, group: [group], window_size=2),
     "short rows": lambda: documents().pack(5, last="pad", pad=7).batch(4, last="pad"),
     "fields": lambda: documents().map(fields).pack(48, eos={"tokens": 0, "weights": 0}).batch(2),

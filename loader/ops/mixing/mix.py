@@ -17,7 +17,7 @@ from feedline.graph.reader import Item, Reader, Run
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import Planned, SequenceState, Stream
 from feedline.graph.snapshot import InputTotals, MixPosition, Progress, latest_totals, new_named
-from feedline.ops.combining import MOST_INPUTS_IN_BULK, Merge, Routing, checked_operations
+from feedline.ops.combining import Merge, Routing, checked_operations
 from feedline.ops.maps import Annotate
 from feedline.ops.mixing.schedules import PhasedSchedule, SizeSchedule, Weights, named_weights
 from feedline.ops.sampling import checked_weights
@@ -76,7 +76,7 @@ class Mix(Merge):
             nodes = [inputs[int(label)] for label in self.labels]
         self.by_size, self.keeps_random_access = size is not None, size is None
         super().__init__(*(nodes if size is None else [_Size(node, size) for node in nodes]))
-        self.in_bulk = size is None and len(nodes) <= MOST_INPUTS_IN_BULK
+        self.in_bulk &= size is None
         self.stop = stop
         self.varies = bool(self.input_names) or stop == "never"
         self._numbers = {key: number for number, key in enumerate(self.name_keys)}
