@@ -206,14 +206,14 @@ class Reader(ABC):
     def peek(self) -> Run | Pending | None:
         """Like `poll`, for all elements that are ready, and without taking them.
 
-        Unless some are `ready`, this reads on. So take at least the first before a snapshot.
+        If no element is `ready`, this reads on. So take at least one before the next snapshot.
         """
         run = self._shown()
         return run.cut(self._taken, len(run)) if type(run) is Run else run
 
     def advance(self, count: int) -> None:
         """Take so many of the elements that `peek` has shown."""
-        if count and self._run is not None:  # it may have been closed before its consumer
+        if count and self._run is not None:  # a reader may be closed before its consumer
             self._items = []
             self._taken += count
             self.ready -= count

@@ -41,10 +41,8 @@ class Balance(Call):
     def costs(self, context: TaskContext, rows: Rows) -> list[float]:
         """A bad sample costs nothing. A failure of the function raises `BadSampleError`."""
         rows = rows.cut(0, len(rows))  # since asking for the values would undo the caller's columns
-        costs, bad = (
-            call_each(context, self, partial(size_of, self.function), rows),
-            rows.failures(),
-        )
+        costs = call_each(context, self, partial(size_of, self.function), rows)
+        bad = rows.failures()
         for row, cost in enumerate(costs):
             if type(cost) is Failure and row not in bad:
                 raise BadSampleError(cost.ending_stream(_NO_COST))
@@ -64,7 +62,7 @@ class Balance(Call):
 
 
 def _with_failures(context: TaskContext, read: Callable[[], Rows]) -> tuple[Rows, list[Failure]]:
-    """They aren't listed here: the rank that gets a bad sample meets it again."""
+    """The rows, and their failures. Those are listed only by the rank that gets the bad sample."""
     listed, context.tolerated = context.tolerated, []
     try:
         rows = read()
@@ -74,7 +72,7 @@ def _with_failures(context: TaskContext, read: Callable[[], Rows]) -> tuple[Rows
 
 
 def balance_before(node: Node) -> Balance | None:
-    """That of the batch which has this input."""
+    """The `Balance` node of the batch whose input is `node`, if that batch has one."""
     while isinstance(node, OneToOne) and not isinstance(node, Balance):
         node = node.input
     return node if isinstance(node, Balance) else None

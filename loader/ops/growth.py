@@ -24,13 +24,13 @@ class Growth(NamedTuple):
     is_streamed: bool = False
 
     def as_remix(self) -> Remix:
-        """It is saved, merged and sent to workers among the epoch's remixes."""
+        """A growth is saved, merged and sent to workers as one of the epoch's remixes."""
         terms = [self.length, self.key, self.is_streamed]
         return Remix(self.node, [terms], {ALL_SHARDS: self.passes})
 
 
 def growths(graph: Graph, settings: Settings) -> list[Growth]:
-    """Oldest first."""
+    """The growths among the epoch's remixes, oldest first."""
     return [
         Growth(node, terms[0][0], ends[ALL_SHARDS], *terms[0][1:])
         for node, terms, ends in settings.remixes
@@ -46,7 +46,7 @@ def earlier_length(epoch: EpochContext, source: Node) -> int | None:
 
 
 def settings_of_pass(graph: Graph, settings: Settings, pass_key: int) -> Settings:
-    """For the stage that is read with this key."""
+    """The settings for the stage that is read with this key: without the growths that are over."""
     streamed = [each for each in growths(graph, settings) if each.is_streamed]
     return _without(settings, [each for each in streamed if pass_key not in _pass_keys(each)])
 

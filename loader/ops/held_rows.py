@@ -58,7 +58,7 @@ class HeldRows:
         return np.arange(used, self._used)
 
     def addresses(self, numbers: Indices) -> Addresses:
-        """They stay after `take`, until `compacted` is called."""
+        """An element's address stays after `take`, until `compacted` is called."""
         if not len(numbers):
             return Addresses.of([])
         return Addresses(*(array[numbers] for array in self._arrays[1:]))

@@ -95,9 +95,9 @@ _PASS_NUMBERS = 1 << 30
 
 
 class IterableSource(Expansion):
-    """One worker iterates over it, a part at a time.
+    """A source without random access, over which one worker iterates a part at a time.
 
-    It is one long task, which is opened again for each epoch, rank, retry and resume.
+    The iteration is one long task, which begins again for each epoch, rank, retry and resume.
     """
 
     name = "source"
@@ -232,7 +232,7 @@ class _Sequence(Replayed):
         super().__init__(*operation.inputs)
         self.name = name
         self.user_code = (operation,)
-        # It may end an endless input.
+        # The user's code may stop reading an endless input.
         self.endless = False
 
     def values(self, read: Values) -> Iterator[Any]:

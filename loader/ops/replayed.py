@@ -78,7 +78,7 @@ class _ReplayReader(Reader):
         # The present run of the user's code, if there is one.
         self._values: Iterator[Any] | None = None
         self._inputs: set[Reader] = set()
-        # One that only passes through the user's code, such as a lost service.
+        # An input's error, such as a lost service, for which the user's code isn't to blame.
         self._input_error: Exception | None = None
         self._codes = readers.epoch.graph.codes
         self._no_origin = self._codes.untraced(0)

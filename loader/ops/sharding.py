@@ -214,7 +214,7 @@ def _dealt_early(output: Node, shards: int) -> Node:
 
 
 def _corpus_name(graph: Graph, node: Node) -> str:
-    """Its name in a mix, or else its source and that source's first file."""
+    """The node's name in a mix, or else its source and that source's first file."""
     if names := graph.scopes[node]:
         return f"the input {'/'.join(names)!r}"
     source = Graph(node).nodes[0]
@@ -263,7 +263,7 @@ def _passes_through(node: Node) -> bool:
     if isinstance(node, Selection) and node.reads_ordinals:
         return isinstance(node.input, BlockReader) or _passes_through(node.input)
     if isinstance(node, Expansion):
-        # One of the user's may have fewer inputs than there are shards.
+        # An expansion of the user's may have fewer inputs than there are shards.
         return _follows_blocks_or_mixture(node)
     if not node.random_access:
         return isinstance(node, OneToOne | Selection | Repeat | Shuffle | Concat)

@@ -63,11 +63,11 @@ def _split_pairs(run: Run, dtype: type[np.generic]) -> tuple[NDArray[Any], Run]:
     """The numbers that `_Measured` gave, and the elements without them."""
     rows = run.rows
     if type(rows.columns) is tuple and type(rows.columns[0]) is Scalars:
-        numbers, rows = rows.columns[0].array, rows.with_columns(rows.columns[1])
+        numbers, rows = rows.columns[0].array.astype(dtype), rows.with_columns(rows.columns[1])
     else:
-        numbers, values = zip(*rows.values, strict=True)
-        rows = rows.with_values(list(values))
-    return np.asarray(numbers, dtype), Run(rows, run.addresses)
+        listed, values = zip(*rows.values, strict=True)
+        numbers, rows = np.array(listed, dtype), rows.with_values(list(values))
+    return numbers, Run(rows, run.addresses)
 
 
 class _Sized(_Measured):
@@ -202,10 +202,10 @@ class SizeBatches(Grouping):
             totals = _running_totals(total, more)[1:]
             is_full = self._is_full(count + 1 + np.arange(len(more)), totals)
             taken = int(is_full.argmax()) + 1 if is_full.any() else len(more)
-            parts.append((kept.add(run.cut(0, taken)), more[:taken].copy()))
+            parts.append((kept.add(run.cut(0, taken)), more[:taken]))
             source.advance(taken)
             count, total = count + taken, float(totals[taken - 1])
-            del run, more
+            del run
         numbers, sizes = map(np.concatenate, zip(*parts, strict=True))
         return numbers, sizes, self._is_full(count, total)
 

@@ -82,7 +82,7 @@ class Zip(Combine):
         return self.checks(epoch) and epoch.settings.on_error != "raise"
 
     def size(self, epoch: EpochContext) -> int | None:
-        """It refuses unequal lengths, which may depend on the epoch and the rank."""
+        """Also refuses inputs of unequal lengths, which may depend on the epoch and the rank."""
         lengths = [size for size in map(epoch.size, self.inputs) if size not in (None, ENDLESS)]
         if len(set(lengths)) > 1 and self.checks(epoch):
             listed = " and ".join(map(str, lengths))

@@ -41,7 +41,7 @@ class EpochReaders:
         # Whether it opens the inputs of a `zip`, or of an operation on the way to one. Bad samples
         # then keep their places wherever a node can pass them on.
         self._for_zip = self.passes_failures = False
-        # With a meter of its own, since its time is counted with that of the sequence operations.
+        # Light stages run here. The meter is unused: their time is the sequence operations'.
         self._in_this_process = LocalExecutor(self.plan, self.runtime, Meter())
         # Unlike sets, these are closed in the same order every time, so a simulation repeats.
         self._opened_lanes: WeakKeyDictionary[Lane, None] = WeakKeyDictionary()

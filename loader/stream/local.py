@@ -93,7 +93,7 @@ class _LocalLane(Lane):
             self._resize(done, seconds)
 
     def _resize(self, done: int, seconds: float) -> None:
-        """It goes by the positions `done`, since a task also ends when its result is large."""
+        """Size the next task by the positions `done`, since a large result ends a task early."""
         fitting = min(int(done * _TASK_SECONDS / max(seconds, 1e-9)), 2 * done, _LARGEST_TASK)
         fitting = min(fitting, self.position // _PARTS_OF_WORK)
         most = _LIGHT_TASK if self._is_light else max(fitting, _USUAL_TASK)

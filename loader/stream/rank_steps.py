@@ -99,7 +99,7 @@ class RankStep(NamedTuple):
 
 
 def stream_number(plan: Plan) -> int:
-    """The same for plans that give the same steps. A collision costs only time."""
+    """A number that is equal for plans that give the same steps. A collision costs only time."""
     return 1 + zlib.crc32(plan.encoded_settings)
 
 
@@ -135,7 +135,7 @@ class SequencedSteps:
         self._ready.clear()
 
     def _open_lane(self) -> None:
-        """Its first position only sets the workers going.
+        """Ask only for the lane's first position, which gives no step but sets the workers going.
 
         So an epoch that is merely prefetched doesn't fill a second shuffle buffer.
         """

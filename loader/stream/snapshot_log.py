@@ -167,7 +167,7 @@ class SnapshotLog:
             missing -= len(found)
         rows, self._gathered = join(self._gathered) if self._gathered else as_rows([]), []
         self.count += len(rows)
-        # None is taken after the end, which a final `take` with a higher count would move.
+        # No snapshot is taken after the end, which a `take` with a higher count would move.
         if (self.count >= self._due or self._is_small) and not missing:
             self._add(self.save_point())
         return rows

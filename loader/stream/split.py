@@ -36,7 +36,7 @@ class Split:
     def __init__(self, plan: Plan, readers: EpochReaders, start: EpochPosition) -> None:
         self.readers = readers
         self._plan = plan
-        # Whether it has read past the step that it gives, and the bad samples from before that.
+        # Whether the reader is past the step that is given, and that step's own bad samples.
         self._is_ahead = False
         self._left_out: tuple[Failure, ...] = ()
         # Opened now, so that workers begin on an epoch that is only being prefetched.
@@ -243,7 +243,7 @@ class WholeSteps:
         try:
             step_ranges.require_equal_steps(plan, number)
             self._ranges = self._rank_ranges(position)
-        except FeedlineError as error:  # it is for the first step: this may be a mere prefetch
+        except FeedlineError as error:  # raised at the first step, since this may be a prefetch
             self._end(error)
 
     @property
@@ -259,7 +259,7 @@ class WholeSteps:
             found = next(self._ranges, None)
             if self._balance and isinstance(found, StepRange):
                 found = self._balanced(found)
-        except Exception as error:  # it is for after the steps before it, which may be read ahead
+        except Exception as error:  # raised only after the earlier steps have been delivered
             return self._end(error.failure if isinstance(error, BadSampleError) else error)
         if found is None:
             return self._end(None)

@@ -50,7 +50,6 @@ PIPES = {
     "shuffle, pack": lambda: documents().shuffle(9).pack(32, eos=1).batch(3).collate(),
     "buckets": lambda: buckets(documents()).collate(Pad(return_lengths=True)),
     "buckets, shuffle": lambda: buckets(documents()).shuffle(4),
-    "by size": lambda: documents().batch_by_size(len, 40, buffer_size=30).collate(Pad()),
     "windows": lambda: documents().group_by_window(len, lambda _, group: [group], window_size=2),
     "short rows": lambda: documents().pack(5, last="pad", pad=7).batch(4, last="pad"),
     "fields": lambda: documents().map(fields).pack(48, eos={"tokens": 0, "weights": 0}).batch(2),
@@ -77,6 +76,7 @@ COMBINED = {
     "mux": lambda: documents().mux(documents().skip(2), numbers().repeat()).batch(4),
     "longest mux": lambda: numbers().mux(documents(), numbers().take(9), longest=True).batch(2),
     "mux, filter": lambda: documents().mux(documents()).filter(np.any).shuffle(5).batch(3),
+    "by size": lambda: documents().batch_by_size(len, 40, buffer_size=30).collate(Pad()),
     "shards": lambda: documents().sharding_filter().shuffle(4).batch(3),
     "rotating shards": lambda: documents().mux(documents()).skip(1).sharding_filter().batch(3),
 }
@@ -133,6 +133,7 @@ def test_runs_are_combined_and_dealt_as_single_elements_are(name, seed, cut, mon
     steps, errors = history(pipe, **options)
     step = rng.randrange(len(steps) // 2, len(steps))
     assert history(pipe, steps[step][2], **options)[0] == steps[step + 1 :]
+    cut(lambda: 1)
     monkeypatch.setattr(sequence, "reads_in_bulk", lambda node: False)
     assert errors and history(pipe, **options) == (steps, errors)
 
