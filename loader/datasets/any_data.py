@@ -14,15 +14,40 @@ from feedline.pipes.pipe import Pipe
 
 
 def source(data: Any, *, concurrency: int | None = None) -> Pipe:
-    """A pipe over anything with `__len__` and `__getitem__`, or else over an iterable.
+    """A pipe over data that you already have: a list, arrays, a table, a data set or an iterable.
 
-    A tuple or dict of equally long arrays is read row by row, and so is a pyarrow or Polars table.
-    `__getitems__(indices)` is used where there is one. An iterable, or a function that returns one,
-    is opened again for each epoch, rank, retry and resume. If it has `set_epoch`, that is called
-    first.
+    | `data` | A sample is |
+    |---|---|
+    | A list, range, array, tensor or `Ragged`, or an HDF5 or Zarr array | One item or row |
+    | A tuple or dict of those, all equally long | A tuple or dict with one row of each |
+    | A pandas, pyarrow or Polars table | A dict for each row |
+    | Any other object with `__len__` and `__getitem__` | `data[index]` |
+    | An iterable, or a function that returns one | Each value that it yields |
 
-    With `concurrency`, each worker has up to so many calls of `__getitem__` in flight, in threads.
-    An `async def __getitem__` runs on an event loop, by default 64 at a time.
+    All but the last have random access, so they have a length and are shuffled whole.
+
+    Args:
+        data: One of the above.
+        concurrency: For your own `__getitem__` that waits, as for a server: how many calls each
+            worker has in flight, in threads. An `async def __getitem__` runs on an event loop, by
+            default 64 at a time.
+
+    Examples:
+        >>> list(fl.source(["a", "b"]))
+        ['a', 'b']
+        >>> rows = fl.source({"x": np.arange(4) / 2, "label": [0, 1, 0, 1]})
+        >>> next(iter(rows.batch(2).collate()))
+        {'x': array([0. , 0.5]), 'label': array([0, 1])}
+
+    Notes:
+        If the data has `__getitems__(indices)`, that is used to read several samples at once.
+
+        An iterable is opened again for each epoch, rank, retry and resume. If it has `set_epoch`,
+        that is called first.
+
+        The rows of a pyarrow `Table` or `RecordBatch`, or of a Polars `DataFrame`, are those that
+        `datasets.Arrow` would give. All workers share one copy of the table. A state recognizes
+        the table by some values of each column.
     """
     pipe = _source(data, concurrency)
     if concurrency is None:

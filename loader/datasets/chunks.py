@@ -19,24 +19,56 @@ Policy = Callable[[list[Any]], Iterable[Any] | None]
 
 
 class ChunkReader(ABC):
-    """Reads chunks by number. Each worker has its own copy, and may be asked for any chunk."""
+    """The base class for your own reader of chunks, which `ChunkDataset` takes.
+
+    Each worker has its own copy of the reader, and may be asked for any chunk.
+
+    Examples:
+        >>> class Pairs(datasets.ChunkReader):
+        ...     def chunk_count(self):
+        ...         return 3
+        ...
+        ...     def read_chunk(self, index):
+        ...         return [2 * index, 2 * index + 1]
+        >>> Pairs().read_chunk(1)
+        [2, 3]
+    """
 
     @abstractmethod
     def read_chunk(self, index: int) -> Iterable[Any]:
         """The examples of one chunk, the same at every call."""
 
     @abstractmethod
-    def chunk_count(self) -> int: ...
+    def chunk_count(self) -> int:
+        """How many chunks there are."""
 
 
 class ChunkDataset(Pipe):
-    """Batches of examples from chunks that workers read side by side. It has no length.
+    """Batches of examples from a format of your own that is read a whole chunk at a time.
 
-    Chunks are joined `cross_chunk_shuffle_count` at a time. `preprocessing_policy` edits that list
-    of examples in place or returns another, and the result is shuffled. Batches span chunks.
+    Workers read chunks side by side, and a batch may span chunks. It has no length.
 
-    At most `cache_size` examples wait for the trainer, in `preloader_count` parts that are made
-    side by side. Neither number changes the batches.
+    Args:
+        reader: A `ChunkReader`.
+        batch_size: The examples in a batch. A batch is a list, until `collate`.
+        shuffle_chunks: Whether the chunks come in a new order in each epoch.
+        shuffle_examples: Whether the examples of chunks that were joined are shuffled.
+        cross_chunk_shuffle_count: How many chunks are joined into one list of examples.
+        preprocessing_policy: A function that edits that list in place or returns another, before
+            it is shuffled.
+        cache_size: The most examples that wait for the trainer. It doesn't change the batches.
+        preloader_count: In how many parts those are made side by side. Nor does this.
+        drop_last: Whether a last, smaller batch is left out.
+
+    Examples:
+        >>> class Pairs(datasets.ChunkReader):
+        ...     def chunk_count(self):
+        ...         return 3
+        ...
+        ...     def read_chunk(self, index):
+        ...         return [2 * index, 2 * index + 1]
+        >>> list(datasets.ChunkDataset(Pairs(), 4, shuffle_chunks=False, shuffle_examples=False))
+        [[0, 1, 2, 3], [4, 5]]
     """
 
     def __init__(

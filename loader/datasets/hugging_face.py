@@ -44,7 +44,43 @@ _BATCH_FUNCTIONS = {"_batch_fn", "_batch_arrow_table"}
 
 
 class HuggingFace(BlockRows):
-    """The rows of a streaming `IterableDataset`, read a shard at a time."""
+    """The rows of a Hugging Face `IterableDataset`, as `load_dataset(..., streaming=True)` returns.
+
+    It is streamed, with the data set's shards as blocks. So workers read shards side by side,
+    `shuffle()` gives a new order in each epoch, and a resume doesn't read finished shards again.
+    `dataset.reshard()` makes a shard of each Parquet row group. For a `Dataset`, which has random
+    access, use `fl.source`.
+
+    The rows are the library's own, with its `map`, `filter`, casts, column selections, formats and
+    `concatenate_datasets`. The library also opens the files, so Feedline's retries and disk cache
+    don't apply. To get those, give the files to `Parquet` or `Arrow`.
+
+    Examples:
+        >>> from datasets import load_dataset  # doctest: +SKIP
+        >>> splits = load_dataset("allenai/c4", "en", streaming=True)  # doctest: +SKIP
+        >>> pipe = datasets.HuggingFace(splits["train"]).shuffle().batch(64)  # doctest: +SKIP
+
+    Notes:
+        Whatever would give other rows when each shard is read by itself is refused:
+
+        | On the data set | Use instead |
+        |---|---|
+        | `split_dataset_by_node` | The whole data set, which the loader divides among the ranks |
+        | `shuffle`, `take`, `skip`, `repeat`, `batch` | The pipe's method of that name |
+        | `interleave_datasets` | `fl.mix` of a `HuggingFace` for each |
+        | `add_column`, `with_indices=True`, `concatenate_datasets(axis=1)` | The pipe's `zip` |
+        | `map` with `drop_last_batch=True` or `batch_size=None` | The pipe's `batch` |
+        | `load_state_dict` | The loader's `load_state_dict` |
+
+        With `sharding_filter(shards=n)`, each rank reads only its own shards. An error ends its
+        shard, and is one bad sample that names the shard's file. The batches of a `map` or `filter`
+        with `batched=True` end with each shard, as they do under the library's own workers. The
+        data set's `set_epoch` has no effect.
+
+        `fl.source(dataset)` reads in this way where it can. Otherwise it reads one stream in one
+        worker, which a resume reads again from the start. A data set that shuffles itself then gets
+        a new order in each epoch and repeat, unless its own `take` or `skip` follows the shuffle.
+    """
 
     def __init__(self, dataset: Any) -> None:
         _check_dataset(dataset)

@@ -53,10 +53,30 @@ class _ImageFiles(WholeFiles, Dataset):
 
 
 class ImageFolder(_ImageFiles):
-    """`Example(encoded bytes, label)` for each image under `root/CLASS/`, in sorted order.
+    """`Example(encoded bytes, label)` for each image under `root/CLASS/`, with random access.
 
-    `classes` holds the folders' names, by label. Hidden files and folders don't count, nor does
-    the original of a converted image, such as `a.psd` beside `a.png`.
+    Each folder in `root` is a class. Classes and images are in sorted order. Map `vision.Decode()`
+    to get pixels.
+
+    Attributes:
+        classes: The folders' names, by label.
+        targets: The label of each sample, as an array.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> for name in ("cat", "dog"):
+        ...     Path("pets", name).mkdir(parents=True)
+        ...     _ = Path("pets", name, "1.jpg").write_bytes(b"a JPEG")
+        >>> pets = datasets.ImageFolder("pets")
+        >>> image, label = pets[1]
+        >>> image, pets.classes[label]
+        (b'a JPEG', 'dog')
+
+    Notes:
+        It takes the extensions of Pillow's images, in any letter case. Hidden files and folders
+        don't count. An image that `vision.Decode` can't read, such as a `.heic`, is refused unless
+        a readable one of the same name lies beside it. An original in a rarer format, such as
+        `a.psd` beside `a.png`, is left out.
     """
 
     def __init__(self, root: files.Path, *, storage_options: files.StorageOptions = None) -> None:
@@ -136,10 +156,22 @@ def _remote_tree(root: str) -> tuple[list[str], list[str]]:
 
 
 class ImageList(_ImageFiles):
-    """`Example(encoded bytes, label)` for each of `paths`, or for each line of a .lst file.
+    """`Example(encoded bytes, label)` for each image in a list, with random access.
 
-    Without `labels`, a path's label is its position. Labels that are strings are numbered by
-    `classes`. Relative paths start at `root`: by default the .lst file's folder, or this one.
+    Args:
+        paths: A list of paths or URLs, without patterns. Or the path of a `.lst` file, in which
+            each line has an id, one or more labels and a path, with tabs between.
+        labels: One for each path, by default its position. Strings are numbered in sorted order,
+            and the attribute `classes` lists them.
+        root: Where relative paths start: by default the `.lst` file's folder, or the working one.
+        encoding: That of the `.lst` file.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("a.jpg").write_bytes(b"a JPEG")
+        >>> images = datasets.ImageList(["a.jpg", "b.jpg"], ["dog", "cat"])
+        >>> tuple(images[0]), images.classes
+        ((b'a JPEG', 1), ['cat', 'dog'])
     """
 
     def __init__(

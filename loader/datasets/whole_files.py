@@ -14,9 +14,19 @@ _PATTERN_SIGN = re.compile(r"[*?\[{]")
 
 
 class Files(WholeFiles, Dataset):
-    """`(path, bytes)` for each file, as `decode` takes them. A URL loses its secrets there.
+    """`(path, bytes)` for each file, of any kind, with random access.
 
-    The plain names in a list aren't looked for until they are read: a missing one is a bad sample.
+    Follow it with `decode()`, or with `map(function, input_col=1)`.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("a.txt").write_text("hello")
+        >>> datasets.Files("*.txt")[0]
+        ('.../a.txt', b'hello')
+
+    Notes:
+        A plain name in a list isn't looked for until it is read, so a missing file is a bad sample.
+        The `path` of a URL has no password or signature.
     """
 
     def __init__(self, paths: files.Paths, *, storage_options: files.StorageOptions = None) -> None:

@@ -116,7 +116,16 @@ def _read_idx_header(stream: BinaryIO, path: str) -> tuple[np.dtype[Any], tuple[
 
 
 class IDX(Pipe):
-    """The rows of an IDX file, plain or gzipped. It is read into memory, which workers share."""
+    """The rows of an IDX file, which is MNIST's format, with random access.
+
+    The file is read into memory, which workers share. It may be gzipped, and then unpack to 2 GiB.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("labels.idx").write_bytes(bytes([0, 0, 8, 1, 0, 0, 0, 3, 7, 8, 9]))
+        >>> [int(label) for label in datasets.IDX("labels.idx")]
+        [7, 8, 9]
+    """
 
     def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
         path = files.located("IDX", path, storage_options)
@@ -124,7 +133,15 @@ class IDX(Pipe):
 
 
 class Npy(Pipe):
-    """The rows of a .npy file. A local one is mapped into memory, and a remote one downloaded."""
+    """The rows of a `.npy` file, with random access.
+
+    A local file is mapped into memory, and a remote one is downloaded.
+
+    Examples:
+        >>> np.save("rows.npy", np.arange(6).reshape(3, 2))
+        >>> datasets.Npy("rows.npy")[1]
+        array([2, 3])
+    """
 
     def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
         path = files.located("Npy", path, storage_options)

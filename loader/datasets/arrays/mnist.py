@@ -20,11 +20,20 @@ _SCALE = np.array(1 / 255, np.float32)
 
 
 class MNIST(StackedDataset, InMemory, FromFiles):
-    """The training or test set of MNIST or Fashion-MNIST, from IDX files, plain or gzipped.
+    """MNIST or Fashion-MNIST, from its IDX files, plain or gzipped. It has random access.
 
-    The files are looked for in `root`, `root/raw`, `root/MNIST/raw` and `root/FashionMNIST/raw`,
-    in that order. A sample is an `Example` of a float32 (1, H, W) image in [0, 1] and an int64
-    label.
+    A sample is an `Example` of a float32 image, of shape (1, H, W) and in [0, 1], and an int64
+    label. Nothing is downloaded.
+
+    Args:
+        root: The files are looked for in `root`, `root/raw`, `root/MNIST/raw` and
+            `root/FashionMNIST/raw`, in that order.
+        train: False gives the test set.
+
+    Examples:
+        >>> image, label = datasets.MNIST("~/data/mnist")[0]  # doctest: +SKIP
+        >>> image.shape  # doctest: +SKIP
+        (1, 28, 28)
     """
 
     def __init__(self, root: str | os.PathLike[str], train: bool = True) -> None:

@@ -27,11 +27,40 @@ from feedline.storage import files
 
 
 class Tokens(Pipe):
-    """1-D arrays from flat, .npy, llm.c or Megatron files, with random access.
+    """Windows or documents of text that is tokenized already, with random access.
 
-    They are the whole windows of `length` tokens in the joined files, of which neighbours share
-    `overlap`; or, without `length`, Megatron's documents. `dtype` is the type of flat files, which
-    have no header.
+    A sample is a 1-D array of the files' own type, or of one that holds them all if they differ.
+    Convert a batch of uint16 with `.long()` once it is on the device.
+
+    | File | Known by | Tokens |
+    |---|---|---|
+    | Megatron | `PREFIX.idx` beside `PREFIX.bin`. Name the prefix or the files. | Any integers |
+    | NumPy | Its header | A 1-D array of integers |
+    | llm.c | Its header | uint16 or uint32 |
+    | Flat, as nanoGPT and OLMo write | Having none of those, whatever its name | `dtype` |
+
+    Args:
+        length: The tokens in a window. The files are joined in order, and only whole windows are
+            samples. Without it, samples are Megatron's documents, for `pack`.
+        dtype: The type of flat files, which have no header.
+        overlap: The tokens that neighbouring windows share. For 1,024 inputs and their shifted
+            targets, pass `length=1025, overlap=1`.
+
+    Examples:
+        >>> np.arange(10, dtype=np.uint16).tofile("train.bin")
+        >>> windows = datasets.Tokens("train.bin", 4, dtype="uint16", overlap=1)
+        >>> [window.tolist() for window in windows]
+        [[0, 1, 2, 3], [3, 4, 5, 6], [6, 7, 8, 9]]
+
+    Notes:
+        A window's origin is the file in which it begins. A document may have up to 1 GiB, and ends
+        with an end-of-text token only if it was written so.
+
+        Making the source reads a few bytes of each file. Neither tokens nor indexes are held in
+        memory, and no file stays open. A header or index that doesn't fit the size of its data is
+        refused. A document whose entries in the index don't add up is a bad sample.
+
+        Without the disk cache, a shuffled remote window costs a request, and a document up to four.
     """
 
     def __init__(

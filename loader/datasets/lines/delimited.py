@@ -29,14 +29,54 @@ _LEAST_TABLE_ROWS = 16
 
 
 class CSV(BlockRows):
-    """A dict for each row. A column is int, float, bool or str in all files alike.
+    r"""A dict for each row of CSV or TSV files. It is streamed.
 
-    Without `delimiter`, each file's name or first lines must show it. `quote=None` reads quotation
-    marks as text. Left unsaid they enclose cells, and a file is refused if they may be either.
+    A column is int, float, bool or str in all files alike. Files may have their columns in any
+    order. With the `tables` extra, pyarrow parses large files ten times as fast, to equal values.
 
-    `names` are the columns of files without a header. `types` maps names to one of those types.
-    `missing` lists words that stand for an empty cell.
-    With `scan=False` the other types come from the first rows, and each file is one block.
+    Args:
+        columns: The columns to keep, by default all.
+        delimiter: By default it is found for each file. It may be given by Excel's `sep=` line or
+            a `.tsv` or `.tab` name. Otherwise it is the one of comma, tab, `;` and `|` that cuts
+            most of the first 100 lines into the columns. If several do, the file is refused.
+        names: The columns of files without a header. To replace a header, add `skip_rows=1`.
+        types: Decides the types of columns, as in `{"zip": str}`.
+        skip_rows: The lines to pass over, such as a title above the header.
+        quote: The mark that encloses cells, or `None` if quotation marks are plain text.
+        missing: Words for an empty cell, such as `["NA"]`. In a column of text they become `""`.
+        scan: False starts at once, with each file as one block. Types then come from `types`, or
+            else from the first file's first 1,000 rows. A later cell that doesn't fit, such as an
+            empty one among integers, is a bad sample.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("reviews.csv").write_text("stars,text\n5,great\nNA,fine\n")
+        >>> list(datasets.CSV("reviews.csv", missing=["NA"]))
+        [{'stars': 5.0, 'text': 'great'}, {'stars': nan, 'text': 'fine'}]
+
+    Notes:
+        | A column has | Its type |
+        |---|---|
+        | Integers | int, or `np.uint64` if one needs that. str if neither type holds them all. |
+        | `true` and `false`, in any letter case | bool, with `None` for an empty cell |
+        | Numbers and empty cells | float, with NaN. str if that would round an integer. |
+        | Digits with leading zeros, dates, amounts such as `$5` | str |
+        | Text that here and there looks like a number | str |
+        | Numbers, and words such as `NA` or `null` | Refused, until `missing` lists the words |
+        | Mostly numbers with other text, or numbers with commas | Refused, until `types` has it |
+
+        Text comes as written, with any spaces around it. Empty files and rows of empty cells give
+        no sample, and empty columns at the end are left out. A row with too few or too many cells
+        is a bad sample. So is one with text after a closing quotation mark, or whose mark isn't
+        closed; the lines after it are still read.
+
+        A file of tabs in which a cell begins with a quotation mark is ambiguous, unless its header
+        is all quoted. So is a file of `|` whose quoted cell spans lines that could each be a row.
+        Such a file is refused until you pass `quote=None`, or `quote='"'` for what pandas writes.
+
+        A row may have 4,194,304 cells, and a source 500,000 columns. A quotation mark that is still
+        open after 1,000,000 lines or 64 MiB refuses the file. Of a compressed file, the scan reads
+        1,000 rows if `types` has every chosen column, and otherwise all.
     """
 
     def __init__(

@@ -34,10 +34,37 @@ _ITEMS = 4
 
 
 class JSONLines(LineRows):
-    """The value on each line, usually a dict. Whatever is nested in it comes as written.
+    r"""The JSON value on each line, which is usually a dict.
 
-    The scan gives every dict the keys of all, makes lists of numbers arrays, and makes integers
-    among floats floats. With `scan=False` nothing is read ahead, and nothing is converted.
+    The scan makes the top level of the dicts a table, so that they collate. Every dict gets every
+    key, and a missing one counts as a null. Nested values come as written.
+
+    | In all files, a key has | Its value |
+    |---|---|
+    | Floats, with or without integers | A float. A null is NaN. |
+    | Lists of numbers | An int64 or float64 array. A list of integers with a null stays a list. |
+    | Anything else, or several kinds | As written |
+
+    Args:
+        columns: The keys to keep, by default all.
+        scan: False starts at once, without a length or random access. All values then come as
+            written, and a key in `columns` that a line lacks is `None`.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("rows.jsonl").write_text('{"text": "a", "ids": [1, 2]}\n{"text": "b"}\n')
+        >>> list(datasets.JSONLines("rows.jsonl"))
+        [{'text': 'a', 'ids': array([1, 2])}, {'text': 'b', 'ids': None}]
+
+    Notes:
+        Every line that `json` reads is a sample. But a file that is one array of objects is
+        refused, and so is a `.json` file that is any one array. An integer that the conversion
+        would change stays as written. The files may have 100,000 keys, and a line 4,194,304 lists
+        and objects.
+
+        Of a compressed file, the scan reads all lines, since any may bring a new key. With
+        `columns` it stops after 100 lines, or once each column has had a string, a boolean, an
+        object or a list of such. A column of numbers takes all lines.
     """
 
     def __init__(

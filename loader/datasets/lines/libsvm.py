@@ -18,7 +18,23 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class LibSVM(LineRows):
-    """`Example(dense float32 features, float32 label)`. Weights and `qid` are not returned."""
+    r"""`Example(dense float32 features, float32 label)` for each line of LibSVM files.
+
+    Args:
+        num_features: The length of the array of features.
+        zero_based: Whether indices start at 0, and not at 1.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("train.svm").write_text("1 1:0.5 3:2\n")
+        >>> features, label = datasets.LibSVM("train.svm", 3)[0]
+        >>> features.tolist(), float(label)
+        ([0.5, 0.0, 2.0], 1.0)
+
+    Notes:
+        Weights, `qid` and comments are not returned. An index that is repeated or out of range
+        makes a bad sample.
+    """
 
     def __init__(
         self,

@@ -188,9 +188,17 @@ def _spans(path: str, size: int | None) -> list[Block | Span]:
 
 
 class TextLines(LineRows):
-    """Each line as a string, without its end. Blank lines are left out unless `keep_blank`.
+    r"""Each line of text files as a string, without its line end.
 
-    With `scan=False` nothing is read ahead, so there is no random access.
+    Args:
+        keep_blank: Whether blank lines are samples. Pass it when `zip` pairs the lines of files.
+        scan: False starts at once, without a length or random access.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("corpus.txt").write_text("one\n\ntwo\n")
+        >>> list(datasets.TextLines("corpus.txt"))
+        ['one', 'two']
     """
 
     def __init__(

@@ -26,9 +26,32 @@ _PAGE_SAMPLES, _KEPT_BYTES = 4096, 16 << 20
 
 
 class MDS(BlockRows):
-    """A dict for each sample in the folder `path`, which holds index.json.
+    """A dict for each sample of Mosaic Streaming's MDS shards.
 
     Plain shards have random access, wherever they are. Compressed ones are streamed.
+
+    | Encoding | Value |
+    |---|---|
+    | `bytes`, `str`, `json`, `int`, `str_int`, `str_float`, `str_decimal` | The Python value |
+    | `uint8` to `float64`, `ndarray` | A NumPy scalar or array |
+    | `jpeg`, `png` | The encoded bytes, for `vision.Decode` |
+    | `pil` | An array of pixels. It needs Pillow. |
+    | `list[jpeg]`, `list[png]`, `list[pil]`, `jpeg_array` | A list of those |
+    | `pkl`, or any other | Refused, since nothing is unpickled. If `columns` names it, its bytes. |
+
+    Args:
+        path: The folder with `index.json`, which may be a merged one. Only that is read at first.
+        columns: The columns to keep, by default all.
+
+    Examples:
+        >>> shards = datasets.MDS("s3://bucket/train", columns=["image", "label"])  # doctest: +SKIP
+        >>> pipe = shards.shuffle().map(vision.Decode(), input_col="image")  # doctest: +SKIP
+
+    Notes:
+        Shards may be compressed with `zstd`, `gz`, `bz2`, `br` or `snappy`. The last two need
+        pyarrow, and such a shard is unpacked whole, up to 1 GiB. A sample may have 1 GiB, a
+        streamed shard 2²⁶ samples, a list 2²⁰ items, and a `pil` image 2²⁸ pixels. A sample that is
+        cut, or whose sizes don't add up, is a bad sample, named by shard and number.
     """
 
     def __init__(

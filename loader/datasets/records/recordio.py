@@ -108,7 +108,15 @@ def unpack_image(payload: bytes) -> Example:
 
 
 class RecordIOWriter:
-    """Writes records to `path`, and their offsets to the .idx file beside it."""
+    """Writes records to the `.rec` file `path`, and their offsets to the `.idx` file beside it.
+
+    Examples:
+        >>> with datasets.RecordIOWriter("data.rec") as writer:
+        ...     writer.write(b"first")
+        ...     writer.write_image(b"a JPEG", label=3)
+        >>> len(datasets.RecordIO("data.rec"))
+        2
+    """
 
     def __init__(self, path: files.Path) -> None:
         stem, extension = os.path.splitext(path)
@@ -121,6 +129,7 @@ class RecordIOWriter:
         self._count = 0
 
     def write(self, payload: bytes) -> None:
+        """Add a record of these bytes."""
         payload = memoryview(payload).tobytes()
         if len(payload) > LONGEST_RECORD:
             raise ArgumentError(f"A record may have {LONGEST_RECORD:,} bytes. Split this one.")
@@ -135,13 +144,14 @@ class RecordIOWriter:
         self._count += 1
 
     def write_image(self, encoded: bytes, label: ArrayLike, id: int | None = None) -> None:
-        """A record for `ImageRecord`, with one label or a vector of them."""
+        """Add a record for `ImageRecord`, with one label or a vector of them."""
         labels, number = np.asarray(label, "<f4"), self._count if id is None else id
         count, scalar = (labels.size, 0) if labels.ndim else (0, labels)
         header = _IMAGE_HEADER.pack(count, scalar, arguments.integer("write_image: id", number), 0)
         self.write(header + (labels.tobytes() if count else b"") + encoded)
 
     def close(self) -> None:
+        """Finish both files. Leaving a `with` block does that too."""
         self._files.close()
 
     def __enter__(self) -> Self:
@@ -152,9 +162,20 @@ class RecordIOWriter:
 
 
 class RecordIO(IndexedFiles, Dataset):
-    """The payloads of one or more .rec files, as bytes in file order.
+    """The bytes of each record of MXNet's `.rec` files, in file order, with random access.
 
-    The .idx file of the same name, or `index`, saves a scan of the file.
+    Args:
+        index: The `.idx` file, if it doesn't lie beside the one `.rec` file under the same name.
+            Without an index, the file is scanned.
+
+    Examples:
+        >>> with datasets.RecordIOWriter("data.rec") as writer:
+        ...     writer.write(b"first")
+        >>> datasets.RecordIO("data.rec")[0]
+        b'first'
+
+    Notes:
+        A record may have up to 512 MiB.
     """
 
     def __init__(
@@ -191,7 +212,17 @@ class RecordIO(IndexedFiles, Dataset):
 
 
 class ImageRecord(RecordIO):
-    """`Example(encoded bytes, label)` from .rec files of images. A label is float32, or several."""
+    """`Example(encoded bytes, label)` for each record of `.rec` files of images.
+
+    A label is a float32, or a vector if the record has several. The arguments are `RecordIO`'s.
+
+    Examples:
+        >>> with datasets.RecordIOWriter("data.rec") as writer:
+        ...     writer.write_image(b"a JPEG", label=3)
+        >>> image, label = datasets.ImageRecord("data.rec")[0]
+        >>> image, float(label)
+        (b'a JPEG', 3.0)
+    """
 
     def _read(self, indices: list[int]) -> list[Example]:
         return list(map(unpack_image, super()._read(indices)))

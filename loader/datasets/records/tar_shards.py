@@ -64,10 +64,34 @@ class _NoSamples(Unsupported):
 
 
 class TarShards(BlockRows):
-    """A dict for each sample: its "__key__", and the bytes of each member by extension.
+    """The samples of WebDataset's tar files: a dict of `"__key__"` and each member's bytes.
 
-    The key ends at the first dot of a member's base name, and extensions are put in lower case.
-    Plain local tars have random access; compressed or remote ones are streamed.
+    Adjacent members with one key are one sample. The key ends at the first dot of the base name,
+    and the rest, in lower case, names the field. Follow it with `decode()`. Plain local tars have
+    random access. Compressed or remote ones are streamed.
+
+    Examples:
+        >>> import tarfile
+        >>> from pathlib import Path
+        >>> with tarfile.open("shard.tar", "w") as tar:
+        ...     for name, content in {"a.txt": "a cat", "a.cls": "3"}.items():
+        ...         _ = Path(name).write_text(content)
+        ...         tar.add(name)
+        >>> datasets.TarShards("shard.tar")[0]
+        {'__key__': 'a', 'txt': b'a cat', 'cls': b'3'}
+
+    Notes:
+        A leading `./` is no part of the key. Folders, hidden files, members without an extension
+        and top-level names such as `__meta__/` are passed over, up to 2 GiB in a row. A shard with
+        nothing else is one bad sample. A cut or a damaged header is one bad sample too, which
+        stands for the sample that it interrupts and the rest of the shard.
+
+        A key that comes again later is another sample. If the two share no extension, they are
+        taken for one sample of an unsorted tar, and refused.
+
+        Also refused are a link or special file with a sample's name, a sparse file, a second tar
+        joined with `cat`, over 16 MiB of headers for one member, and over 64 MiB of zeros after the
+        end. A sample may have 2 GiB, in 100,000 members.
     """
 
     def __init__(self, paths: files.Paths, *, storage_options: files.StorageOptions = None) -> None:

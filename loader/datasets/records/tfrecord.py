@@ -47,10 +47,36 @@ Span = tuple[int, int]
 
 
 class TFRecord(BlockRows):
-    """A dict for each `Example` or `SequenceExample`: numbers as arrays, bytes as lists.
+    """A dict for each `Example` or `SequenceExample` of TFRecord files. It needs no TensorFlow.
 
-    Plain files have random access if they are local or have an index beside them. Others are
-    streamed.
+    Plain files have random access if they are local or have an index. Others are streamed. The
+    format has no scalars and no shapes, so a label is an array of one, and an image is
+    `sample["image"][0]`.
+
+    | Feature | Value |
+    |---|---|
+    | `Int64List`, `FloatList` | A 1-D array of int64 or float32 |
+    | `BytesList` | A list of bytes |
+    | `FeatureList` | A list of those, one for each step |
+
+    Args:
+        columns: The features to keep, by default all. A record that lacks one is a bad sample.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> record = "1200000000000000241f64250a100a0e0a056c6162656c12051a030a0107368c84b9"
+        >>> _ = Path("train.tfrecord").write_bytes(bytes.fromhex(record))
+        >>> datasets.TFRecord("train.tfrecord")[0]
+        {'label': array([7])}
+
+    Notes:
+        An index is a text file with the offset and whole size of each record, as DALI and the
+        `tfrecord` package write it. That of `a.tfrecord` is named `a.tfrecord.idx`, `a.idx` or
+        `a.index`. If one is missing or doesn't fit its file, a warning says so and none is used.
+
+        A damaged record is a bad sample, named by file and byte. Without an index, a damaged length
+        also costs the rest of its file. A record may have 1 GiB, 4,000,000 fields and 64 MiB of
+        stored integers.
     """
 
     def __init__(

@@ -32,10 +32,41 @@ _URL_OF_FILES = re.compile(r"[*?{]|\.(arrows?|feather|ipc)$")
 
 
 class Arrow(BlockRows):
-    """A dict for each row of Arrow IPC files or streams, or of a folder from `save_to_disk`.
+    """A dict for each row of Arrow's IPC files or streams, and so of Feather 2.
 
-    It has random access if all files are local and uncompressed, and is streamed otherwise.
-    A folder from `pipe.save` gives its elements as they were saved, always with random access.
+    | Files | Reading |
+    |---|---|
+    | All local and uncompressed | Random access, through memory maps |
+    | Compressed (Feather's default), or remote files | Streamed, in blocks of 4 MiB or one batch |
+    | Remote streams, as `save_to_disk` writes | Streamed, with each file as one block |
+
+    Args:
+        paths: Files, or a folder with one split from Hugging Face's `save_to_disk`. Or a folder
+            from `pipe.save`, which gives its elements as they were saved, with random access.
+        columns: The columns to read, by default all.
+
+    Examples:
+        >>> import pyarrow.feather
+        >>> table = pyarrow.table({"label": [0, 1], "ids": [[5, 6], [7]]})
+        >>> pyarrow.feather.write_feather(table, "rows.arrow", compression="uncompressed")
+        >>> datasets.Arrow("rows.arrow")[0]
+        {'label': 0, 'ids': array([5, 6])}
+
+    Notes:
+        Hugging Face's features aren't decoded: a `ClassLabel` is an integer, and an `Image` is a
+        dict of `bytes` and `path`. Nothing is unpickled. Partition folders are columns, as in
+        `Parquet`.
+
+        With random access, numbers, times, booleans, text and lists of numbers are gathered a
+        column at a time, from any number of files. For that, a worker notes 8 to 32 bytes for each
+        column of each record batch that it has read from. Other types, such as structs,
+        dictionaries and nested lists, cost a few microseconds a row.
+
+        A streamed record batch is held whole. It may have 2 GiB, packed or unpacked with its
+        dictionaries, and a header or footer 64 MiB. Damage to a value spoils its row with random
+        access, and otherwise its record batch. A damaged header spoils its record batch in the file
+        format, and the rest of the file in the stream format. Either counts as one bad sample, in
+        `len()` too.
     """
 
     def __init__(

@@ -29,9 +29,40 @@ LARGEST_PAGES = 2 << 30
 
 
 class Parquet(BlockRows):
-    """A dict for each row. The row groups are its blocks.
+    """A dict for each row of Parquet files. It is streamed, with row groups as blocks.
 
-    Folders such as `kind=a/` below the pattern's fixed part are columns.
+    Args:
+        paths: A folder stands for all files below it, except names that begin with `_` or `.`. End
+            a remote folder's URL with `/`.
+        columns: The columns to read, by default all.
+
+    Examples:
+        >>> import pyarrow.parquet
+        >>> table = pyarrow.table({"label": [0, 1], "text": ["a", "b"]})
+        >>> pyarrow.parquet.write_table(table, "rows.parquet")
+        >>> list(datasets.Parquet("*.parquet").batch(2).collate())
+        [{'label': array([0, 1]), 'text': ['a', 'b']}]
+
+    Notes:
+        **Length.** `len()` comes from the footers, also after maps, `shuffle` and `batch`. A loader
+        has it with `on_error="raise"`, where no row is left out. There is none with
+        `sharding_filter(shards=n)`.
+
+        **Partitions.** Folders such as `kind=a/` are columns, if they lie below the fixed part that
+        all patterns share. So `data/**/*.parquet` gives `kind`, and `data/kind=a/*.parquet`
+        doesn't. As in pyarrow, they are integers if every value is one, and text otherwise. A
+        file's own column comes before its folder's.
+
+        **Memory.** A row group is decoded about 1 MiB of rows at a time, so a worker holds a page
+        and the dictionary of each column, not the group. For large values such as images, write
+        small pages (`write_batch_size=32` in pyarrow). A footer may have 1 GiB, and the columns'
+        first pages 2 GiB together, unpacked. A row group whose footer shows an average row of over
+        1 GiB is refused; one such row among many is unpacked first.
+
+        **Requests.** Only the chosen columns of a remote file are fetched, adjacent ones together,
+        about 16 MiB at a time. Small row groups share requests of 1 MiB when they are read in
+        order, or when all the files fit in 32 such requests. Only the disk cache reads ahead.
+        Without it, a worker waits for each request.
     """
 
     def __init__(
