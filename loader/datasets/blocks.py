@@ -208,9 +208,11 @@ class _Rows(BlockReader):
         self, codes: OriginCodes, inputs: Origins, rows: Indices, ordinals: Indices
     ) -> Origins:
         blocks = np.zeros((len(inputs), self.together), np.int64)
-        for line, origin in zip(blocks, inputs.tolist(), strict=True):
+        # A task may have many inputs, of which few gave these rows.
+        for number in np.flatnonzero(np.bincount(rows)).tolist():
+            (origin,) = inputs[number : number + 1].tolist()
             group = codes.indices(row_origins(origin))
-            line[: len(group)] = group
+            blocks[number, : len(group)] = group
         numbers, firsts = np.maximum(ordinals, 0), rows * self.together
         in_block = numbers // self.together
         details = blocks.take(firsts + numbers - in_block * self.together) + self.count * in_block
@@ -248,11 +250,8 @@ class _Rows(BlockReader):
                 ):
                     if type(output) is Table:
                         rows = np.flatnonzero(np.isin(at, list(wanted)))
-                        found.update(
-                            zip(
-                                at[rows].tolist(), unstack(output.select(rows).columns), strict=True
-                            )
-                        )
+                        samples = unstack(output.select(rows).columns)
+                        found.update(zip(at[rows].tolist(), samples, strict=True))
                     elif at in wanted:
                         found[at] = output
                     if wanted <= found.keys():

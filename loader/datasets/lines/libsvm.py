@@ -56,28 +56,29 @@ def _content(line: str) -> str:
     return line.partition("#")[0].strip()
 
 
-def _float32(text: str) -> np.float32:
+def _number(text: str) -> float:
     if abs(value := float(text)) > _LARGEST:
         raise ValueError(f"{reprlib.repr(text)} is too large for float32. Scale the data.")
-    return np.float32(value)
+    return value
 
 
 def _parse(width: int, first: int, line: str) -> Example:
     head, *words = _content(line).split()
     if not (label := _LABEL.fullmatch(head)):
         raise ValueError(f"{reprlib.repr(head)} is not a label. Start a comment with #.")
-    row, seen = np.zeros(width, np.float32), set()
+    values: dict[int, float] = {}
     for word in words[1:] if words and words[0].startswith("qid:") else words:
         if not (feature := _FEATURE.fullmatch(word)):
             raise ValueError(f"{reprlib.repr(word)} is not index:value. Correct the line.")
         index = int(feature[1])
-        if not first <= index < first + width:
+        if not 0 <= (place := index - first) < width:
             raise ValueError(
                 f"index {index} is not from {first} to {first + width - 1}. "
                 "Check num_features and zero_based."
             )
-        if index in seen:
+        if place in values:
             raise ValueError(f"index {index} comes twice. Correct the line.")
-        seen.add(index)
-        row[index - first] = _float32(feature[2])
-    return Example(row, _float32(label[1]))
+        values[place] = _number(feature[2])
+    row = np.zeros(width, np.float32)
+    row.put(list(values), list(values.values()))
+    return Example(row, np.float32(_number(label[1])))

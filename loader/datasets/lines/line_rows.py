@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline import arguments
 from feedline.datasets.blocks import BlockRows
-from feedline.datasets.file_sources import IndexedFiles, place_of
+from feedline.datasets.file_sources import IndexedFiles
 from feedline.datasets.lines import scans, text
 from feedline.datasets.lines.scans import Facts, Places
 from feedline.datasets.lines.text import Block, Record, Span
@@ -17,7 +17,7 @@ from feedline.graph.failure import BadRow
 from feedline.graph.user_context import current_epoch
 from feedline.ops.sources import Source
 from feedline.ops.zipping import code_to_line_up
-from feedline.storage import files, overlap
+from feedline.storage import files
 
 SPAN_BYTES = 4 << 20
 
@@ -49,6 +49,12 @@ class LineFormat:
                     yield self._parse(record.text.rstrip("\r\n"))
                 except ValueError as error:
                     yield BadRow(text.fault(block.path, record, error))
+
+    def sound_samples(self, data: bytes) -> list[Any]:
+        """The samples of whole lines, at once. Raises ValueError, without a place, for any fault."""
+        lines = text.sound_lines(data)
+        # `bool` keeps a blank line for its line end, which these lack.
+        return list(map(self._parse, lines if self.keeps is bool else filter(self.keeps, lines)))
 
     def _is_zipped(self) -> bool:
         """Whether the running task's pipe pairs this reader's rows with others."""
@@ -107,16 +113,26 @@ class _LineIndex(IndexedFiles):
         self._lines = np.concatenate([found[path] for path in paths]).reshape(-1, 3)
 
     def _read(self, indices: list[int]) -> list[Any]:
-        """Neighbours in a file take one read."""
-        places, runs, first = self._places(indices), list[tuple[int, int, int]](), 0
-        for (number, row), following, index in zip(places, [*places[1:], ()], indices, strict=True):
-            if following != (number, row + 1):
-                runs.append((number, indices[first], index + 1))
-                first += index + 1 - indices[first]
-        found = overlap.gathered(lambda run: self._samples(*run), runs, place_of(self._paths[0]))
-        return [sample for samples in found for sample in samples]
+        """A run of neighbours in a file takes one read."""
+        rows = np.asarray(indices)
+        numbers = self._firsts.searchsorted(rows, "right") - 1
+        is_bound = np.ones(len(rows) + 1, bool)
+        is_bound[1:-1] = (rows[1:] != rows[:-1] + 1) | (numbers[1:] != numbers[:-1])
+        firsts, lasts = rows[is_bound[:-1]], rows[is_bound[1:]]
+        starts, stops = self._lines[firsts, 0], self._lines[lasts, 0] + self._lines[lasts, 1]
+        runs = np.array([numbers[is_bound[:-1]], firsts, lasts + 1, starts, stops]).T.tolist()
+        found = files.read_ranges([(self._paths[n], start, stop) for n, _, _, start, stop in runs])
+        samples: list[Any] = []
+        for (number, first, end, start, stop), data in zip(runs, found, strict=True):
+            try:
+                own = self._reader.sound_samples(data) if len(data) == stop - start else []
+            except ValueError:
+                own = []
+            samples += own if len(own) == end - first else self._line_by_line(number, first, end)
+        return samples
 
-    def _samples(self, number: int, start: int, stop: int) -> list[Any]:
+    def _line_by_line(self, number: int, start: int, stop: int) -> list[Any]:
+        """Reads a run again, to name its bad line if it has one."""
         block = self._block(number, start, stop)
         samples = list(self._reader(block))
         if len(samples) != stop - start:

@@ -106,6 +106,15 @@ def read(block: Block) -> bytes:
     return data
 
 
+def sound_lines(data: bytes) -> list[str]:
+    """The lines of UTF-8 text, without their ends. Raises ValueError if `decoded` must judge one."""
+    if len(data) > LONGEST_LINE or b"\0" in data or data.startswith(codecs.BOM_UTF8):
+        raise ValueError
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data.decode().removesuffix("\n").split("\n")
+
+
 def changed(block: Block) -> DataError:
     return fault(block.path, block, "the file has shrunk or changed. Make the data set again.")
 

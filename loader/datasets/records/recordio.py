@@ -8,6 +8,7 @@ leaves it out and begins a new part.
 import contextlib
 import os
 import posixpath
+import re
 import struct
 from array import array
 from typing import Any, Self
@@ -21,13 +22,14 @@ from feedline.datasets.lines import scans, text
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.pipes.dataset import Dataset
-from feedline.storage import files, overlap
+from feedline.storage import files
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 LONGEST_RECORD = (1 << 29) - 1
 _PART = struct.Struct("<4sI")
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _IMAGE_HEADER = struct.Struct("<IfQQ")
+_USUAL_INDEX = re.compile(rb"(?:\d++\t\d{1,18}+\n)*+")
 
 
 def _damaged(path: str, offset: int, problem: str) -> DataError:
@@ -64,7 +66,21 @@ def scan(path: str) -> NDArray[np.int64]:
 
 def read_index(index_path: str, path: str) -> NDArray[np.int64]:
     """The same as `scan`, from the lines of a key and an offset in an .idx file."""
-    starts, size = array("q"), files.size_of(path)
+    size, content = files.size_of(path), files.read(index_path)
+    starts = None
+    if _USUAL_INDEX.fullmatch(content):
+        starts = np.fromstring(content, np.int64, sep=" ")[1::2]
+    if starts is None or (starts >= size).any():
+        starts = np.array(_checked_starts(index_path, path, size), np.int64)
+    bounds = np.unique(np.append(starts, size))
+    if bounds[0]:
+        raise _damaged(path, 0, f"{files.shown(index_path)} leaves out the record here")
+    return bounds
+
+
+def _checked_starts(index_path: str, path: str, size: int) -> list[int]:
+    """Line by line, which allows any spacing and names a bad line."""
+    starts = []
     for record in text.lines(text.Block(index_path), "utf-8"):
         if cells := record.text.split():
             if len(cells) != 2 or not cells[1].isdecimal() or len(cells[1]) > 18:
@@ -74,16 +90,13 @@ def read_index(index_path: str, path: str) -> NDArray[np.int64]:
                 problem = f"the offset is past the end of {files.shown(path)}. Copy both again."
                 raise text.fault(index_path, record, problem)
             starts.append(start)
-    bounds = np.unique(np.array([*starts, size], np.int64))
-    if bounds[0]:
-        raise _damaged(path, 0, f"{files.shown(index_path)} leaves out the record here")
-    return bounds
+    return starts
 
 
-def read_record(path: str, start: int, stop: int) -> bytes:
-    if stop - start > 2 * LONGEST_RECORD:
-        raise _damaged(path, start, f"a record would be over the limit of {LONGEST_RECORD:,} bytes")
-    data, pieces, at, is_last = files.read(path, start, stop - start), list[bytes](), 0, False
+def _payload(path: str, start: int, data: bytes) -> bytes:
+    """Of the record `data`, which lies at the offset `start`."""
+    pieces: list[bytes] = []
+    at, is_last = 0, False
     while not is_last:
         length, is_last = _part(path, start + at, data[at : at + _PART.size], not pieces)
         pieces.append(data[at + _PART.size : at + _PART.size + length])
@@ -197,14 +210,19 @@ class RecordIO(IndexedFiles, Dataset):
 
     def _read(self, indices: list[int]) -> list[Any]:
         ranges = self._ranges(indices)
-        return overlap.gathered(lambda each: read_record(*each), ranges, self._place(indices[0]))
+        for path, start, stop in ranges:
+            if stop - start > 2 * LONGEST_RECORD:
+                problem = f"a record would be over the limit of {LONGEST_RECORD:,} bytes"
+                raise _damaged(path, start, problem)
+        found = zip(ranges, files.read_ranges(ranges), strict=True)
+        return [_payload(path, start, data) for (path, start, _), data in found]
 
     def _place(self, index: int) -> str:
         return place_of(self._paths[0])
 
     def _ranges(self, indices: list[int]) -> list[files.Range]:
         places = [(self._paths[n], self._bounds[n], row) for n, row in self._places(indices)]
-        return [(path, int(bounds[row]), int(bounds[row + 1])) for path, bounds, row in places]
+        return [(path, bounds.item(row), bounds.item(row + 1)) for path, bounds, row in places]
 
     def _locate(self, index: int) -> str:
         ((path, start, _),) = self._ranges([index])

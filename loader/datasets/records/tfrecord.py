@@ -142,7 +142,8 @@ def _compression(path: str, file: BinaryIO) -> compression.Compression | None:
 class _Reader:
     def __init__(self, columns: list[str] | None) -> None:
         self.__name__ = "TFRecord"
-        self._columns = columns
+        # A dict, since every feature of every record is looked up in it.
+        self._columns = None if columns is None else dict.fromkeys(columns)
 
     def __call__(self, path: str) -> Iterator[Any]:
         with files.reading(path) as raw:

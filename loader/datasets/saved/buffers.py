@@ -5,6 +5,7 @@ Local files are mapped, and one call copies from any number of them. Remote ones
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,8 @@ class OpenFiles:
         zeros = np.zeros(len(entries), np.int64)
         self._starts = defaultdict[Buffer, Indices](zeros.copy)
         self._sizes = defaultdict[Buffer, Indices](zeros.copy)
+        # The buffers whose size isn't 0 in some open file. A field without None has no bitmap.
+        self.in_use = set[Buffer]()
 
     def prepare(self, numbers: Indices) -> None:
         """Opens these files, or checks that they are unchanged. One thread may do so at a time."""
@@ -72,6 +75,7 @@ class OpenFiles:
         starts = np.array(offsets).T + bodies
         for name, start, size in zip(form.stored, starts, np.array(sizes).T, strict=True):
             self._starts[name][numbers], self._sizes[name][numbers] = start, size
+        self.in_use.update(compress(form.stored, np.any(sizes, axis=0)), form.all_none)
         for name in form.all_none:
             self._sizes[name][numbers] = ALL_NONE
         self._is_open[numbers] = True
@@ -95,15 +99,31 @@ class OpenFiles:
     def sizes(self, buffer: Buffer, numbers: Indices) -> Indices:
         return self._sizes[buffer].take(numbers)
 
+    def items(
+        self, buffers: Sequence[Buffer], dtype: Any, numbers: Indices, rows: Indices
+    ) -> Array:
+        """A new array with a line for each buffer: its item in each of these rows."""
+        size = np.dtype(dtype).itemsize
+        if not self._is_local or size > 8:
+            return np.array([self.runs(buffer, dtype, numbers, rows, 1) for buffer in buffers])
+        sizes = np.array([self._sizes[buffer].take(numbers) for buffer in buffers])
+        self._check_within(sizes.min(axis=0) // size, numbers, rows, 1)
+        starts = np.array([self._starts[buffer].take(numbers) for buffer in buffers])
+        return addresses.integers_at(starts // size + rows, 8 * size).view(dtype)
+
+    def _check_within(
+        self, room: Indices, numbers: Indices, starts: Indices, counts: Indices | int
+    ) -> None:
+        if (is_outside := (starts < 0) | (counts < 0) | (counts > room - starts)).any():
+            path = self.paths[int(numbers[is_outside.argmax()])]
+            raise not_as_saved(path, "is damaged (a row lies outside its column)")
+
     def runs(
         self, buffer: Buffer, dtype: Any, numbers: Indices, starts: Indices, counts: Indices | int
     ) -> Array:
         """A new array with so many items from each start, in the file whose number is beside it."""
         size = np.dtype(dtype).itemsize
-        room = self.sizes(buffer, numbers) // size
-        if (is_outside := (starts < 0) | (counts < 0) | (counts > room - starts)).any():
-            path = self.paths[int(numbers[is_outside.argmax()])]
-            raise not_as_saved(path, "is damaged (a row lies outside its column)")
+        self._check_within(self.sizes(buffer, numbers) // size, numbers, starts, counts)
         firsts = self._starts[buffer].take(numbers) + starts * size
         if self._is_local and isinstance(counts, int) and size <= 8:  # far quicker than short runs
             at = (firsts // size)[:, None] + np.arange(counts)

@@ -1,5 +1,6 @@
 """Rows of saved files as columns. Each field is gathered from all files with a few array calls."""
 
+from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
@@ -20,6 +21,16 @@ from feedline.example import Example
 from feedline.graph.random_keys import Indices
 
 
+def _number_dtype(structure: Structure) -> str:
+    """Empty unless the field is a single number."""
+    kind = structure["type"]
+    return structure["dtype"] if kind == "number" else PYTHON_DTYPES.get(kind, "")
+
+
+def _number_column(structure: Structure, numbers: Array) -> Array | Scalars:
+    return numbers if structure["type"] == "number" else Scalars(numbers)
+
+
 class Selection:
     """Some values of one field: each of `rows`, in the file whose number is beside it."""
 
@@ -29,7 +40,10 @@ class Selection:
     def columns(self, structure: Structure) -> Any:
         if not len(self._rows) or structure["type"] == "none":
             return Objects([None] * len(self._rows))
-        sizes = self._files.sizes((*self._field, "valid"), self.numbers)
+        valid = (*self._field, "valid")
+        if valid not in self._files.in_use:
+            return self._present(structure)
+        sizes = self._files.sizes(valid, self.numbers)
         if not sizes.any():
             return self._present(structure)
         is_present = sizes == 0
@@ -66,7 +80,7 @@ class Selection:
     def _present(self, structure: Structure) -> Any:
         kind = structure["type"]
         if "fields" in structure:
-            fields = {key: self._child(key).columns(child) for key, child in children(structure)}
+            fields = self._fields(structure)
             if not fields:
                 return Objects([{} if kind == "dict" else () for _ in self._rows])
             if kind == "dict":
@@ -83,10 +97,29 @@ class Selection:
             return self._arrays(structure["dtype"], structure["ndim"])
         if kind == "tensor":
             return self._tensors(structure["dtype"], structure["ndim"])
-        dtype = structure.get("dtype") or PYTHON_DTYPES[kind]
+        dtype = _number_dtype(structure)
         is_bool = dtype == "bool"
         numbers = self._bits("values") if is_bool else self._runs("values", dtype, self._rows, 1)
-        return numbers if kind == "number" else Scalars(numbers)
+        return _number_column(structure, numbers)
+
+    def _fields(self, structure: Structure) -> dict[Any, Any]:
+        """Numbers of one dtype are gathered together, since a wide element has many."""
+        structures, fields = dict(children(structure)), dict[Any, Any]()
+        by_dtype = defaultdict[str, list[Any]](list)
+        for key, child in structures.items():
+            dtype = _number_dtype(child)
+            if dtype not in ("", "bool") and (*self._field, key, "valid") not in self._files.in_use:
+                fields[key] = None  # which keeps its place
+                by_dtype[dtype].append(key)
+            else:
+                fields[key] = self._child(key).columns(child)
+        for dtype, keys in by_dtype.items():
+            buffers = [(*self._field, key, "values") for key in keys]
+            found = self._files.items(buffers, dtype, self.numbers, self._rows)
+            for key, numbers in zip(keys, found, strict=True):
+                # A copy, or a field that is kept would keep the others in memory.
+                fields[key] = _number_column(structures[key], numbers.copy())
+        return fields
 
     def items(self) -> tuple["Selection", Indices]:
         """For lists that aren't None: all of their items, and each list's length."""

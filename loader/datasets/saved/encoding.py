@@ -20,7 +20,7 @@ from feedline.datasets.saved.structure import (
     Structure,
     children,
 )
-from feedline.datasets.tables.arrow_rows import arrow
+from feedline.datasets.tables.arrow_rows import arrow, bitmap
 
 
 def encoded(structure: Structure, columns: Any, field: Field = ()) -> Any:
@@ -69,14 +69,10 @@ def _struct(structure: Structure, columns: Any, field: Field) -> Any:
 def plain(numbers: Array, is_valid: Array | None = None) -> Any:
     """An Arrow array that may keep the memory of these numbers, which have one axis."""
     pa = arrow()
-    validity = None if is_valid is None else _bitmap(is_valid)
+    validity = None if is_valid is None else bitmap(is_valid)
     is_bool = numbers.dtype.kind == "b"
-    data = _bitmap(numbers) if is_bool else pa.py_buffer(np.ascontiguousarray(numbers))
+    data = bitmap(numbers) if is_bool else pa.py_buffer(np.ascontiguousarray(numbers))
     return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [validity, data])
-
-
-def _bitmap(bits: Array) -> Any:
-    return arrow().py_buffer(np.packbits(bits, bitorder="little"))
 
 
 def lists(lengths: Any, items: Any) -> Any:

@@ -1,5 +1,6 @@
 """Copying from many mapped files with one call, by addresses that the caller has checked."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,13 @@ def integers_at(addresses: Array, bits: int) -> Array:
     """The integers of so many bits at these addresses, which are in that unit."""
     if bits == 1:
         return np.asarray((integers_at(addresses >> 3, 8) >> (addresses & 7)) & 1)
-    # Most of this isn't mapped. So the array gets no name, lest a debugger try to show it.
-    memory = arrow().foreign_buffer(_BASE, _ALL_MEMORY)
-    return np.frombuffer(memory, f"i{bits // 8}").take(addresses, mode="clip")
+    return _all_memory(bits).take(addresses, mode="clip")
+
+
+@cache
+def _all_memory(bits: int) -> Array:
+    """Most of it isn't mapped. Never put it in a variable, lest a debugger try to show it."""
+    return np.frombuffer(arrow().foreign_buffer(_BASE, _ALL_MEMORY), f"i{bits // 8}")
 
 
 def copied_runs(addresses: Array, lengths: Array) -> Any:

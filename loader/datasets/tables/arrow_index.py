@@ -338,12 +338,11 @@ class _FlatColumn:
             valid, is_valid = self._valid.take(batches), np.ones(len(rows), np.uint8)
             if (has_bitmap := valid > 0).any():
                 is_valid[has_bitmap] = addresses.integers_at((valid + rows)[has_bitmap], 1)
-            buffers = [_bitmap(is_valid)]
+            buffers = [arrow_rows.bitmap(is_valid)]
         if self._has_offsets:
             at = self._offsets.take(batches) + rows
-            starts, stops = addresses.integers_at(np.stack([at, at + 1]), self._offset_bits).astype(
-                np.int64
-            )
+            bounds = addresses.integers_at(np.array([at, at + 1]), self._offset_bits)
+            starts, stops = bounds.astype(np.int64)
             if ((starts < 0) | (stops < starts) | (stops > self._counts.take(batches))).any():
                 raise ValueError("a row's offsets lie outside its record batch")
             data = _runs(values + starts, stops - starts, self._bits // 8)
@@ -352,10 +351,8 @@ class _FlatColumn:
         elif (size := self._list_size) is not None:
             data = _runs(values + rows * size, np.full(len(rows), size), self._bits // 8)
         else:
-            values += rows
-            data = (_bitmap if self._bits == 1 else pa.py_buffer)(
-                addresses.integers_at(values, self._bits)
-            )
+            numbers = addresses.integers_at(values + rows, self._bits)
+            data = arrow_rows.bitmap(numbers) if self._bits == 1 else pa.py_buffer(numbers)
         if self._is_list:
             count = len(data) * 8 // self._bits
             children = [pa.Array.from_buffers(self._kind.value_type, count, [None, data])]
@@ -368,7 +365,3 @@ def _runs(starts: Array, lengths: Array, size: int) -> Any:
     """A buffer with so many items of `size` bytes from each address, which is in that unit."""
     arrow_rows.check_row_size(int(lengths.sum()) * size)
     return addresses.copied_runs(starts * size, lengths * size)
-
-
-def _bitmap(bits: Array) -> Any:
-    return arrow_rows.arrow().py_buffer(np.packbits(bits, bitorder="little"))

@@ -33,6 +33,10 @@ def arrow(module: str = "") -> Any:
     return lazy.require(f"pyarrow.{module}".rstrip("."), "tables")
 
 
+def bitmap(bits: Array) -> Any:
+    return arrow().py_buffer(np.packbits(bits, bitorder="little"))
+
+
 def is_list(kind: Any) -> bool:
     pa = arrow()
     return isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType))
