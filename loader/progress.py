@@ -50,7 +50,7 @@ def progress_bar(
     the start. `on_this_rank` says whether this process is the one to show it, by default rank 0.
     """
     bar = _Bar(sys.stderr, label, total, done)
-    if not _is_watched(sys.stderr):
+    if not is_watched(sys.stderr):
         on_this_rank = False
     elif on_this_rank is None:
         on_this_rank = launchers.is_first_process()
@@ -58,7 +58,7 @@ def progress_bar(
         yield bar.note
 
 
-def _is_watched(stream: TextIO | None) -> bool:
+def is_watched(stream: TextIO | None) -> bool:
     if type(stream).__module__.partition(".")[0] in _NOTEBOOKS:
         return True
     try:

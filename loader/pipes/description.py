@@ -48,10 +48,10 @@ _MOST_USES_FOR_LENGTH = 5000
 
 def described(output: Node, size: Callable[[], int | None]) -> str:
     """`size` gives the length, `ENDLESS` or None. It may raise, for a pipe that can't work."""
-    return plain(scrubbed(f"{_chain(output, 0)}: {_extent(output, size)}"))
+    return plain(scrubbed(f"{_chain(output, 0)}: {extent(output, size)}"))
 
 
-def _extent(output: Node, size: Callable[[], int | None]) -> str:
+def extent(output: Node, size: Callable[[], int | None]) -> str:
     try:
         length = size() if _uses(output) <= _MOST_USES_FOR_LENGTH else None
     except Exception:  # using the pipe will say what is wrong
