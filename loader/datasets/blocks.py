@@ -16,6 +16,7 @@ import numpy as np
 from feedline.columns.kinds import Objects, Table, joined, unstack
 from feedline.columns.values import weigh
 from feedline.datasets.file_sources import file_list
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import DataError, UnreachableError
 from feedline.graph.contexts import EpochContext
 from feedline.graph.failure import BadRow, OutputError, may_differ_by_host
@@ -47,7 +48,7 @@ _TABLE_BYTES = _WINDOW_BYTES
 _SEEDS = range(1 << 40)
 
 
-class BlockRows(Pipe):
+class BlockRows(PrintsFiles):
     """The rows that `read` gives for each block.
 
     A source that also has random access passes the node for it as `indexed`, which is then used

@@ -189,7 +189,6 @@ def scanned(
     owner: str, paths: list[str], extents_of: Callable[[str], Iterator[tuple[int, int]]]
 ) -> list[Scan]:
     """The scan of each file. A disk cache keeps them for other ranks and later runs."""
-    progress = scans.Progress(owner, len(paths), is_optional=False)
 
     def scan(path: str) -> Scan:
         extents, damage, covered = array("q"), "", 0
@@ -200,11 +199,12 @@ def scanned(
                 covered = stop
         except RestIsLost as error:
             damage = str(error)
-        progress.files += 1
+        progress.finish_file()
         return Scan(extents.tobytes(), damage)
 
     escaping = {"unicode_errors": "surrogateescape"}
-    packed = scans.kept(owner, paths, lambda: msgpack.packb(list(map(scan, paths)), **escaping))
+    with scans.showing_progress(owner, len(paths), is_optional=False) as progress:
+        packed = scans.kept(owner, paths, lambda: msgpack.packb(list(map(scan, paths)), **escaping))
     return [Scan(*fields) for fields in msgpack.unpackb(packed, **escaping)]
 
 

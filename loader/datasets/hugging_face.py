@@ -91,6 +91,7 @@ class HuggingFace(BlockRows):
                     f"rows. {refused[1]}"
                 )
         super().__init__(range(dataset.num_shards), _Shards(dataset))
+        self._column_names = dataset.column_names or []
 
 
 def stream_source(dataset: Any) -> Pipe:

@@ -11,10 +11,12 @@ import numpy as np
 
 from feedline.datasets.file_sources import WholeFiles
 from feedline.datasets.lines import scans, text
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.ops.sources import CompactList, FileList
 from feedline.pipes.dataset import Dataset
+from feedline.progress import progress_bar
 from feedline.storage import compression, files, options, urls
 from feedline.vision.images import EXTENSIONS, readable_extensions
 
@@ -29,7 +31,7 @@ _OTHER_IMAGES = re.compile(
 _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. Correct it."
 
 
-class _ImageFiles(WholeFiles, Dataset):
+class _ImageFiles(WholeFiles, PrintsFiles, Dataset):
     """`faults` says, by index, why a sample is bad before it is read."""
 
     def __init__(
@@ -81,7 +83,8 @@ class ImageFolder(_ImageFiles):
 
     def __init__(self, root: files.Path, *, storage_options: files.StorageOptions = None) -> None:
         root = files.located("ImageFolder", root, storage_options).rstrip("/")
-        folders, paths = _remote_tree(root) if files.is_url(root) else _local_tree(root)
+        with progress_bar("ImageFolder: listing files"):
+            folders, paths = _remote_tree(root) if files.is_url(root) else _local_tree(root)
         self.classes = sorted(folders)
         images = _images(root, paths)
         if loose := [path for path in images if "/" not in path]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from feedline.datasets.file_sources import WholeFiles
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import ArgumentError
 from feedline.ops.sources import CompactList, FileList
 from feedline.pipes.dataset import Dataset
@@ -13,7 +14,7 @@ from feedline.storage import files, options
 _PATTERN_SIGN = re.compile(r"[*?\[{]")
 
 
-class Files(WholeFiles, Dataset):
+class Files(WholeFiles, PrintsFiles, Dataset):
     """`(path, bytes)` for each file, of any kind, with random access.
 
     Follow it with `decode()`, or with `map(function, input_col=1)`.

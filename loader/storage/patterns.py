@@ -9,6 +9,7 @@ from functools import partial
 from itertools import islice
 
 from feedline.errors import ArgumentError, DataError, UnreachableError
+from feedline.progress import progress_bar
 from feedline.storage import threads, urls, versions
 from feedline.storage.options import StorageOptions, labelled
 from feedline.storage.urls import Stat, is_http, is_url, shown
@@ -61,7 +62,8 @@ def matched(owner: str, paths: Paths, options: StorageOptions = None) -> list[tu
     if not patterns:
         raise ArgumentError(f"{owner} needs at least one file.")
     found: list[tuple[str, str]] = []
-    matches = threads.each(partial(_matches, owner), [text for text, _ in patterns])
+    with progress_bar(f"{owner}: listing files"):
+        matches = threads.each(partial(_matches, owner), [text for text, _ in patterns])
     for (_, limit), (fixed, names) in zip(patterns, matches, strict=True):
         if limit is not None:
             fixed = "/".join(_common_start(fixed.split("/"), limit.split("/")))

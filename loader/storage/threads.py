@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from feedline.progress import progress_bar
 from feedline.storage.options import job_epoch
 from feedline.storage.urls import is_url
 
@@ -113,10 +115,19 @@ def side_by_side(
 
 def each(function: Callable[[str], T], paths: Sequence[str]) -> list[T]:
     """`function` of each path, in order. If any is remote, the calls run side by side."""
-    token = _is_in_each.set(True)
+    # A task may open files too, and has nobody to show that to.
+    is_shown = None if len(paths) > 1 and job_epoch.get() is None else False
+    token, done = _is_in_each.set(True), count(1)
+
+    def counted(path: str) -> T:
+        result = function(path)
+        show(next(done))
+        return result
+
     try:
-        is_remote = any(map(is_url, paths))
-        return side_by_side(function, paths) if is_remote else list(map(function, paths))
+        with progress_bar("Looking at files", len(paths), on_this_rank=is_shown) as show:
+            is_remote = any(map(is_url, paths))
+            return side_by_side(counted, paths) if is_remote else list(map(counted, paths))
     finally:
         _is_in_each.reset(token)
 

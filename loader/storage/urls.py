@@ -30,6 +30,11 @@ _TAGS = "etag", "generation", "blob_id", "content-md5", "digest"
 _TIMES = "last-modified", "lastmodified", "last_modified", "mtime", "modify", "created"
 
 
+def _version(size: int | None, mark: str) -> str:
+    """An ETag comes with or without its quotation marks."""
+    return " ".join([str(size), mark.strip('"')])
+
+
 class Stat(NamedTuple):
     """`size` and `version` are None if the store doesn't say."""
 
@@ -41,12 +46,12 @@ class Stat(NamedTuple):
     def of(cls, info: Mapping[str, Any], marks: tuple[str, ...]) -> "Stat":
         fields, size = {name.lower(): value for name, value in info.items()}, info.get("size")
         mark = str(next(filter(None, map(fields.get, marks)), "")).strip('"')
-        return cls(size, f"{size} {mark}" if mark else None, info["type"] == "directory")
+        return cls(size, _version(size, mark) if mark else None, info["type"] == "directory")
 
     @classmethod
     def marked(cls, size: int, mark: str) -> "Stat":
         """Of a file of this size, from which a reply came with this ETag or time."""
-        return cls(size, " ".join([str(size), mark.strip('"')]), False)
+        return cls(size, _version(size, mark), False)
 
     @classmethod
     def of_version(cls, version: str) -> "Stat":
@@ -54,7 +59,7 @@ class Stat(NamedTuple):
 
     def has_mark(self, mark: str) -> bool:
         """Whether a reply with this ETag or time is of this version."""
-        return self.version == " ".join([str(self.size), mark.strip('"')])
+        return self.version == _version(self.size, mark)
 
 
 class Reply(NamedTuple):

@@ -319,3 +319,16 @@ def test_memory_does_not_follow_the_size_of_a_file(tmp_path, kind):
     finally:
         tracemalloc.stop()
     assert (count, peak < 4 << 20) == (400, True)
+
+
+@pytest.mark.parametrize("keep_blank", [False, True])
+def test_any_choice_of_lines_is_read_as_in_a_stream(tmp_path, keep_blank):
+    bodies = ["\ufeffa\r\n\r\n \n\ufeffb\rc\x0bd\u2028e\r\r\nf\0g\né", "\nh\ni\r"]
+    paths = [tmp_path / f"{number}.txt" for number in range(len(bodies))]
+    for path, body in zip(paths, bodies, strict=True):
+        path.write_bytes(body.encode())
+    lines = list(TextLines(paths, keep_blank=keep_blank, scan=False))
+    source = TextLines(paths, keep_blank=keep_blank)
+    assert (len(lines), list(source)) == (11 if keep_blank else 7, lines)
+    assert [source[number] for number in range(len(lines))] == lines
+    assert list(source.shuffle()) == list(fl.source(lines).shuffle())

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import ArgumentError, DataError
 from feedline.graph.random_keys import Indices
 from feedline.ops.sources import Source, _Arrays, source_node
-from feedline.pipes.pipe import Pipe
 from feedline.storage import compression, files
 
 # NumPy parses a header as Python, and lets these through if it is damaged.
@@ -115,7 +115,7 @@ def _read_idx_header(stream: BinaryIO, path: str) -> tuple[np.dtype[Any], tuple[
     return _DTYPES[code], struct.unpack(f">{rank}I", read(4 * rank))
 
 
-class IDX(Pipe):
+class IDX(PrintsFiles):
     """The rows of an IDX file, which is MNIST's format, with random access.
 
     The file is read into memory, which workers share. It may be gzipped, and then unpack to 2 GiB.
@@ -132,7 +132,7 @@ class IDX(Pipe):
         super().__init__(_rows(path, read_idx(path)))
 
 
-class Npy(Pipe):
+class Npy(PrintsFiles):
     """The rows of a `.npy` file, with random access.
 
     A local file is mapped into memory, and a remote one is downloaded.

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from feedline import arguments
 from feedline.columns.deferred import Deferred
 from feedline.datasets.arrays.array_files import read_idx
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.ops.sources import FromFiles, InMemory
@@ -19,7 +20,7 @@ _FOLDERS = (".", "raw", "MNIST/raw", "FashionMNIST/raw")
 _SCALE = np.array(1 / 255, np.float32)
 
 
-class MNIST(StackedDataset, InMemory, FromFiles):
+class MNIST(PrintsFiles, StackedDataset, InMemory, FromFiles):
     """MNIST or Fashion-MNIST, from its IDX files, plain or gzipped. It has random access.
 
     A sample is an `Example` of a float32 image, of shape (1, H, W) and in [0, 1], and an int64

@@ -18,15 +18,15 @@ from feedline import arguments
 from feedline.datasets.arrays import token_files
 from feedline.datasets.arrays.token_files import Index, TokenFile, token_file
 from feedline.datasets.file_sources import IndexedFiles
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import ArgumentError, DataError
 from feedline.graph.random_keys import Indices
 from feedline.ops.sources import Source, Stacked
-from feedline.pipes.pipe import Pipe
 from feedline.protocol import slots
 from feedline.storage import files
 
 
-class Tokens(Pipe):
+class Tokens(PrintsFiles):
     """Windows or documents of text that is tokenized already, with random access.
 
     A sample is a 1-D array of the files' own type, or of one that holds them all if they differ.

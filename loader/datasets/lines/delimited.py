@@ -113,6 +113,7 @@ class CSV(BlockRows):
         found = files.expand("CSV", paths, storage_options)
         blocks = reader.scan(files.all_pinned(found)) if scan else reader.glance(found)
         super().__init__(blocks, reader)
+        self._column_names = reader.column_names
 
 
 class _Reader:
@@ -211,6 +212,10 @@ class _Reader:
         kinds = self._types.items()
         columns = {name: csv_types.column_of([r[name] for r in rows], kind) for name, kind in kinds}
         return [Table(columns, len(rows))]
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._types)
 
     @property
     def has_only_numbers(self) -> bool:

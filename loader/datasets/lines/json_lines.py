@@ -81,6 +81,7 @@ class JSONLines(LineRows):
         found = files.expand("JSONLines", paths, storage_options)
         reader = _Format(encoding, names) if scan else _Unscanned(encoding, names, len(found))
         super().__init__(found, reader, scan)
+        self._column_names = reader.column_names
 
 
 class _Format(LineFormat):
@@ -93,6 +94,10 @@ class _Format(LineFormat):
         self._kinds: dict[str, int] = {}
         self._array_path, self._has_lines_of_lists = "", False
         self.options.append(columns)
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._converters)
 
     def _sample(self, line: str) -> Any:
         value = _loaded(line)

@@ -51,7 +51,7 @@ class LineFormat:
                     yield BadRow(text.fault(block.path, record, error))
 
     def sound_samples(self, data: bytes) -> list[Any]:
-        """The samples of whole lines, at once. Raises ValueError, without a place, for any fault."""
+        """The samples of whole lines. For any fault it raises a ValueError that names no line."""
         lines = text.sound_lines(data)
         # `bool` keeps a blank line for its line end, which these lack.
         return list(map(self._parse, lines if self.keeps is bool else filter(self.keeps, lines)))

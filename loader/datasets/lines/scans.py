@@ -4,11 +4,12 @@ import functools
 import hashlib
 import json
 import logging
+import math
 import sys
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import accumulate, chain, islice, takewhile
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from typing import Any, TypeAlias
 from feedline.datasets.lines import text
 from feedline.datasets.lines.text import Block, Record
 from feedline.errors import DataError
+from feedline.progress import is_watched, progress_bar
 from feedline.storage import compression, disk_cache, files
 
 _log = logging.getLogger("feedline")
@@ -55,7 +57,6 @@ def scanned(
     `options` is all that `survey` depends on besides the file.
     """
     paths = list(dict.fromkeys(paths))
-    progress = Progress(owner, len(paths), is_optional)
     seconds_a_byte: list[float] = []
 
     def made(path: str) -> tuple[Facts, Places]:
@@ -79,15 +80,16 @@ def scanned(
         size, is_timed = files.size_of(path), len(seconds_a_byte) >= _TIMED_FILES
         is_quick = is_timed and size * min(seconds_a_byte) < _LEAST_KEPT_SECONDS
         result = made(path) if size < LEAST_KEPT_BYTES or is_quick else cached(path, size)
-        progress.files += 1
+        progress.finish_file()
         return result
 
     found: dict[str, Places] = {}
-    for start in range(0, len(paths), _FILES_AT_ONCE):
-        some = paths[start : start + _FILES_AT_ONCE]
-        for path, (facts, places) in zip(some, files.each(scan, some), strict=True):
-            note(path, facts)
-            found[path] = places
+    with showing_progress(owner, len(paths), is_optional) as progress:
+        for start in range(0, len(paths), _FILES_AT_ONCE):
+            some = paths[start : start + _FILES_AT_ONCE]
+            for path, (facts, places) in zip(some, files.each(scan, some), strict=True):
+                note(path, facts)
+                found[path] = places
     return found
 
 
@@ -185,20 +187,40 @@ def _places(records: Iterator[Record], is_indexed: bool, progress: "Progress") -
     return each if is_indexed else blocks
 
 
+@contextmanager
+def showing_progress(owner: str, total: int, is_optional: bool) -> Iterator["Progress"]:
+    """For a scan of `total` files. Of a single file, the bar counts megabytes."""
+    label = f"{owner}: scanning {'files' if total > 1 else 'MB'}"
+    hint = " (scan=False skips this)" * is_optional
+    with progress_bar(label + hint, total if total > 1 else None) as show:
+        yield Progress(owner, total, is_optional, show)
+
+
 class Progress:
-    def __init__(self, owner: str, total: int, is_optional: bool) -> None:
-        self._owner, self._total, self._is_optional = owner, total, is_optional
-        self.files = self._bytes = 0
+    """Moves the bar. Where nobody sees a bar, it logs a line now and then."""
+
+    def __init__(
+        self, owner: str, total: int, is_optional: bool, show: Callable[[int], None]
+    ) -> None:
+        self._owner, self._total, self._is_optional, self._show = owner, total, is_optional, show
+        self._files = self._bytes = 0
         self._start = time.monotonic()
-        self._next_report: float = _QUIET_SECONDS
+        self._next_report = math.inf if is_watched(sys.stderr) else _QUIET_SECONDS
+
+    def finish_file(self) -> None:
+        self._files += 1
+        if self._total > 1:
+            self._show(self._files)
 
     def advance(self, size: int) -> None:
         self._bytes += size
+        if self._total == 1:
+            self._show(self._bytes // 10**6)
         if (seconds := time.monotonic() - self._start) < self._next_report:
             return
         self._next_report = seconds + _SECONDS_BETWEEN_REPORTS
         _log.warning(
-            f"{self._owner}: scanning file {self.files + 1:,} of {self._total:,}, with "
+            f"{self._owner}: scanning file {self._files + 1:,} of {self._total:,}, with "
             f"{self._bytes / 1e6:,.0f} MB covered in {seconds:,.0f} s."
             f"{' Pass scan=False to start at once.' if self._is_optional else ''}"
         )

@@ -107,7 +107,7 @@ def read(block: Block) -> bytes:
 
 
 def sound_lines(data: bytes) -> list[str]:
-    """The lines of UTF-8 text, without their ends. Raises ValueError if `decoded` must judge one."""
+    """UTF-8 text as lines without their ends. Raises ValueError if `decoded` must judge one."""
     if len(data) > LONGEST_LINE or b"\0" in data or data.startswith(codecs.BOM_UTF8):
         raise ValueError
     if b"\r" in data:

@@ -68,6 +68,7 @@ class MDS(BlockRows):
         is_plain = not any(shard.compression for shard in shards)
         indexed = Source(MDSSamples(shards), "MDS") if is_plain else None
         super().__init__(range(len(shards)), _Reader(shards), indexed)
+        self._column_names = [name for name, _, _ in shards[0].layout.columns] if shards else []
 
 
 class MDSSamples(IndexedFiles):

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from feedline import arguments
 from feedline.datasets.file_sources import IndexedFiles, place_of
 from feedline.datasets.lines import scans, text
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.pipes.dataset import Dataset
@@ -174,7 +175,7 @@ class RecordIOWriter:
         self.close()
 
 
-class RecordIO(IndexedFiles, Dataset):
+class RecordIO(IndexedFiles, PrintsFiles, Dataset):
     """The bytes of each record of MXNet's `.rec` files, in file order, with random access.
 
     Args:

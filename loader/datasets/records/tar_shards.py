@@ -96,12 +96,14 @@ class TarShards(BlockRows):
 
     def __init__(self, paths: files.Paths, *, storage_options: files.StorageOptions = None) -> None:
         shards = files.expand("TarShards", paths, storage_options)
-        is_plain = not any(map(files.is_url, shards)) and all(
-            files.read(shard, _MAGIC_OFFSET, 5) == _PLAIN_MAGIC for shard in shards
-        )
+        is_plain = not any(map(files.is_url, shards)) and all(map(_is_plain, shards))
         shards = files.all_pinned(shards) if is_plain else shards
         indexed = Source(_Index(shards, _is_field), "TarShards") if is_plain else None
         super().__init__(shards, _Reader(), indexed)
+
+
+def _is_plain(shard: str) -> bool:
+    return files.read(shard, _MAGIC_OFFSET, len(_PLAIN_MAGIC)) == _PLAIN_MAGIC
 
 
 class _Reader:

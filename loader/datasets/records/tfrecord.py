@@ -97,6 +97,7 @@ class TFRecord(BlockRows):
         if (scans := _scans(pinned)) is not None:
             indexed = Source(TFRecords(files.all_pinned(pinned), scans, reader), "TFRecord")
         super().__init__(found, reader, indexed)
+        self._column_names = [] if columns is None else list(columns)
 
 
 @cache

@@ -61,6 +61,8 @@ class OpenFiles:
             for number in due.tolist():
                 files.check_mapped(self.paths[number])
             self._checked_at[due] = self._reads
+        if not new:
+            return
         paths = {f"{self._folder}/{self._entries[number].name}": number for number in new}
         opened = files.each(lambda path: self._open(paths[path], path), list(paths))
         alike = defaultdict[Form, dict[int, Layout]](dict)

@@ -30,7 +30,7 @@ class SavedRows(Stacked, FromFiles):
     def __init__(self, folder: str, manifest: Manifest, columns: list[str] | None) -> None:
         self._folder, self._entries = folder, list(manifest.files)
         self._structure = manifest.structure
-        self._wanted = _narrowed(folder, manifest.structure, columns)
+        self.wanted = _narrowed(folder, manifest.structure, columns)
         self._firsts = offsets_of(np.array([entry.rows for entry in self._entries], np.int64))
         shown = files.shown(folder)
         self._file_list = FileList(
@@ -51,7 +51,7 @@ class SavedRows(Stacked, FromFiles):
     def _read_stacked(self, index: Indices) -> Any:
         # An error is shown only when its row is read alone.
         with naming_damage(self._locate(int(index[0])) if len(index) == 1 else "", "saved data"):
-            return self._selection(VALUE, index).columns(self._wanted)
+            return self._selection(VALUE, index).columns(self.wanted)
 
     def _selection(self, column: str, index: Indices) -> Selection:
         numbers = self._firsts.searchsorted(index, "right") - 1
@@ -120,6 +120,12 @@ class SavedSource(Source):
 
     def __init__(self, folder: str, manifest: Manifest, columns: list[str] | None = None) -> None:
         super().__init__(SavedRows(folder, manifest, columns), "Arrow")
+
+    @property
+    def column_names(self) -> list[str]:
+        """The keys, if the elements are dicts."""
+        structure = self._data.wanted
+        return list(structure["fields"]) if structure["type"] == "dict" else []
 
     def origins_at(self, index: list[int], details: list[int]) -> Resolved:
         origins: Resolved = self._data.origins(np.array(index))

@@ -80,6 +80,7 @@ class Arrow(BlockRows):
         listed = files.as_listed("Arrow", paths, storage_options)
         if saved := _saved_source(listed, columns):
             Pipe.__init__(self, saved)
+            self._column_names = saved.column_names
             return
         matches = _matched(listed)
         layouts = files.each(partial(survey, {}), [path for path, _ in matches])
@@ -87,6 +88,7 @@ class Arrow(BlockRows):
         _refuse_saved_files(layouts)
         damage = [batch.damage for x in layouts for batch in x.batches or () if batch.damage]
         common = CommonSchema("Arrow", matches, schemas, damage, columns)
+        self._column_names = common.names
         reader = _Blocks([layout.part for layout in layouts], common)
         if all(layout.is_mappable for layout in layouts):
             super().__init__([], reader, Source(ArrowIndex(layouts, common), "Arrow"))

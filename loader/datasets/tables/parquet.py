@@ -80,6 +80,7 @@ class Parquet(BlockRows):
         common = CommonSchema("Parquet", matches, schemas, damage, columns)
         groups = [(n, group) for n, rows in enumerate(sizes) for group in range(len(rows))]
         super().__init__(groups, _RowGroups(parts, sizes, common))
+        self._column_names = common.names
 
 
 def _matched(listed: list[str]) -> list[tuple[str, str]]:
