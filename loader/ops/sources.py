@@ -143,7 +143,7 @@ class _UserColumns(InMemory):
 
 
 class _Arrays(_UserColumns, Stacked):
-    """Numeric arrays: in memory, `Ragged` or stored."""
+    """Numeric arrays: in memory, `Ragged` or stored. Beside them may be arrays of text."""
 
     def _read_stacked(self, index: Indices) -> Any:
         def read(column: Any) -> Any:
@@ -151,6 +151,8 @@ class _Arrays(_UserColumns, Stacked):
                 return column[index]
             if not isinstance(column, np.ndarray):
                 return _stored_rows(column, index)
+            if column.dtype.hasobject:
+                return Objects(safe_copy(column[index].tolist()))
             # In native byte order, as stacking the samples one by one would give.
             return Deferred(np.asarray(column), index, np.result_type(column.dtype))
 
@@ -357,6 +359,11 @@ def _is_numeric(data: Any) -> bool:
     return False
 
 
+def _holds_plain_objects(data: Any) -> bool:
+    is_flat = type(data) is np.ndarray and data.dtype == object and data.ndim == 1
+    return is_flat and _PLAIN.issuperset(map(type, data))
+
+
 def _are_columns(data: Any) -> bool:
     """Whether it is a column, or a tuple or dict of one or more."""
     if isinstance(data, dict | tuple):
@@ -394,4 +401,7 @@ def source_node(data: Any, concurrency: int | None = None) -> Source:
             f"source: the arrays are read row by row, but their lengths differ: {lengths}. "
             "Cut them to one length, or pass a list if each of them is a sample."
         )
-    return Source((_Arrays if all(map(_is_numeric, columns)) else Sequences)(data, lengths[0]))
+    others = [column for column in columns if not _is_numeric(column)]
+    # A data frame's text mustn't make Python objects of all its numbers.
+    is_stacked = len(others) < len(columns) and all(map(_holds_plain_objects, others))
+    return Source((_Arrays if is_stacked else Sequences)(data, lengths[0]))

@@ -159,3 +159,14 @@ def test_cached_small_arrays_are_writable_and_apart():
             sample["a"] += 1
             assert sample["b"].tolist() == [number] * 2
             assert sample["swapped"].dtype.isnative == (number == 0)
+
+
+@pytest.mark.parametrize("other", ["text", None, ["a list"]])
+def test_an_array_of_objects_beside_numbers_gives_what_its_samples_would(other):
+    objects = np.fromiter(["a", other, "c", other], object)
+    numbers = np.arange(4, dtype=np.float32)
+    samples = [{"x": x, "o": o} for x, o in zip(numbers, objects, strict=True)]
+    pipes = [fl.source(data).shuffle() for data in ({"x": numbers, "o": objects}, samples)]
+    assert repr(list(pipes[0])) == repr(list(pipes[1]))
+    found, expected = (list(fl.Loader(p.batch(3).collate(), workers=0, seed=0)) for p in pipes)
+    assert repr(found) == repr(expected)
