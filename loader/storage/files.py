@@ -186,8 +186,11 @@ def reading(path: str) -> Iterator[BinaryIO]:
         raise UnreachableError(f"{shown(path)} can't be read ({error}). Check its disk.") from error
 
 
-def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
-    """The bytes of each range, which are fewer only at a file's end."""
+def read_ranges(ranges: Sequence[Range], joins: bool = True) -> list[bytes]:
+    """The bytes of each range, which are fewer only at a file's end.
+
+    With `joins`, near ranges of a remote file share a request, which also fetches what is between.
+    """
     results = [b""] * len(ranges)
     by_file: dict[str, list[int]] = {}
     for number, (path, _, _) in enumerate(ranges):
@@ -207,11 +210,13 @@ def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
 
     requests, local = [], {}
     for path, numbers in by_file.items():
-        if is_url(path):
+        if not is_url(path):
+            local[path] = numbers
+        elif joins:
             runs = remote.runs_of([ranges[number][1:] for number in numbers])
             requests += [([numbers[member] for member in run.members], run) for run in runs]
         else:
-            local[path] = numbers
+            requests += [([number], remote.Run(*ranges[number][1:], [0])) for number in numbers]
     _with_each_descriptor(local, read_local)
     threads.side_by_side(read_remote, requests, overlap.MOST_AT_ONCE)
     return results

@@ -215,7 +215,7 @@ class RecordIO(IndexedFiles, PrintsFiles, Dataset):
             if stop - start > 2 * LONGEST_RECORD:
                 problem = f"a record would be over the limit of {LONGEST_RECORD:,} bytes"
                 raise _damaged(path, start, problem)
-        found = zip(ranges, files.read_ranges(ranges), strict=True)
+        found = zip(ranges, files.read_ranges(ranges, joins=False), strict=True)
         return [_payload(path, start, data) for (path, start, _), data in found]
 
     def _place(self, index: int) -> str:

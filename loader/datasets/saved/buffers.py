@@ -111,7 +111,7 @@ class OpenFiles:
         sizes = np.array([self._sizes[buffer].take(numbers) for buffer in buffers])
         self._check_within(sizes.min(axis=0) // size, numbers, rows, 1)
         starts = np.array([self._starts[buffer].take(numbers) for buffer in buffers])
-        return addresses.integers_at(starts // size + rows, 8 * size).view(dtype)
+        return np.asarray(addresses.integers_at(starts // size + rows, 8 * size).view(dtype))
 
     def _check_within(
         self, room: Indices, numbers: Indices, starts: Indices, counts: Indices | int
