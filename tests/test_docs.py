@@ -1,6 +1,5 @@
 """The manual: its examples run, its links lead somewhere, and its reference is complete."""
 
-import doctest
 import inspect
 import re
 import subprocess
@@ -9,8 +8,8 @@ import tomllib
 from importlib import import_module
 from pathlib import Path
 
-import numpy as np
 import pytest
+from real_processes import SUPPORT
 
 import feedline as fl
 
@@ -19,9 +18,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Its blocks are separate files, which test_tutorial.py runs.
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 
-# What the examples in docstrings use without importing it.
-SUBMODULES = ["audio", "batchify", "datasets", "text", "transforms", "video", "vision"]
-LIGHT_MODULES = [*SUBMODULES, "decoding", "iterators", "registry"]
+LIGHT_MODULES = ["audio", "batchify", "datasets", "decoding", "iterators", "registry", "text"]
+LIGHT_MODULES += ["transforms", "video", "vision"]
 # Each imports a framework, which takes seconds.
 HEAVY_MODULES = ["accelerate", "ray", "torch", "transformers", "trl"]
 PUBLIC_MODULES = [
@@ -73,8 +71,14 @@ def public_names(module_name):
         if inspect.isclass(value) or inspect.isroutine(value):
             yield f"{module_name}.{name}", value
         if value is fl.Pipe:
-            methods = inspect.getmembers(value, inspect.isroutine)
-            yield from ((f"feedline.Pipe.{key}", fn) for key, fn in methods if key[0] != "_")
+            yield from pipe_methods()
+
+
+def pipe_methods():
+    for name, method in inspect.getmembers(fl.Pipe, inspect.isroutine):
+        # An operation that another test has registered is a closure.
+        if not name.startswith("_") and "<locals>" not in method.__code__.co_qualname:
+            yield f"feedline.Pipe.{name}", method
 
 
 @pytest.mark.parametrize(
@@ -94,18 +98,12 @@ def test_examples_run(page, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("module_name", list(modules_with_examples()))
-def test_examples_in_docstrings_run(module_name, tmp_path_factory, monkeypatch):
-    names = {"np": np, "fl": fl, **{name: getattr(fl, name) for name in SUBMODULES}}
-    found = doctest.DocTestFinder().find(import_module(module_name), globs=names)
-    assert any(docstring.examples for docstring in found)
-    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    runner, report = doctest.DocTestRunner(verbose=False, optionflags=flags), []
-    for docstring in found:
-        if docstring.examples:
-            monkeypatch.chdir(tmp_path_factory.mktemp("docstring"))
-            runner.run(docstring, out=report.append)
-    assert not runner.failures, "".join(report)
+def test_examples_in_docstrings_run(tmp_path):
+    modules = list(modules_with_examples())
+    assert modules
+    command = [sys.executable, SUPPORT / "docstring_examples.py", *modules]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("module_name", PUBLIC_MODULES)
