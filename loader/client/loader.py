@@ -29,6 +29,7 @@ from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import ENDLESS, Node
 from feedline.ops.rewrites import rewritten
+from feedline.pipes.description import TO_GET_A_LENGTH
 from feedline.pipes.pipe import Pipe, nodes_of
 from feedline.plan.error_count import BadSamples, checked_limit
 from feedline.plan.plan import Plan
@@ -267,7 +268,9 @@ class Loader:
     def errors(self) -> list[BadSample]:
         """The samples that were skipped or replaced in this epoch, or since a resume within it.
 
-        Each has `index`, `stage`, `message`, `origins`, and `where`: its file or key, if known.
+        Each has `stage`, `message`, `origins`, and `where`: its file or key, if known. `index` is
+        its index in a source with random access, or its block in streamed files, where
+        `origins[0].index` is its row.
 
         Examples:
             >>> loader = fl.Loader(fl.source(["1", "x"]).map(int), workers=0, on_error="skip")
@@ -315,7 +318,7 @@ class Loader:
         steps = _steps_in_epoch(plan, cursor)
         if steps is None or steps == ENDLESS:
             why = "never end" if steps else "can't be counted ahead"
-            raise TypeError(f"This loader has no length: its steps {why}.")
+            raise TypeError(f"This loader has no length: its steps {why}. {TO_GET_A_LENGTH}")
         return steps
 
     def __repr__(self) -> str:

@@ -211,8 +211,19 @@ def failure(context: TaskContext, error: BaseException, node: Node, origin: Orig
         bad = replace(Failure.at(codes, origin, node.label, error.reason), trace=error.stack)
     else:
         bad = Failure.of(error, codes, origin, node.label)
+    bad = bad.naming(_files_read_for(context, origin))
     # An iterable can't go on after an error, so skipping it would drop all the rest.
     return bad if node.inputs or node.random_access else replace(bad, can_skip=False)
+
+
+def _files_read_for(context: TaskContext, origin: OriginCode) -> list[str]:
+    found = (
+        path
+        for origins, paths in context.files_read
+        for own, path in zip(origins.tolist(), paths, strict=True)
+        if path and own == origin
+    )
+    return list(dict.fromkeys(found))
 
 
 def fatal_calls(

@@ -203,6 +203,8 @@ class TaskContext:
         # The most bytes that any one operation may produce, and how many each has produced so far.
         self.byte_limit = math.inf
         self.result_bytes: dict[Node, int] = {}
+        # For errors: the origins of the elements that `read_files` has filled, and their paths.
+        self.files_read: list[tuple[Any, list[str | None]]] = []
 
     def at_epoch(self, number: int) -> "TaskContext":
         other, epoch = copy.copy(self), self.epoch

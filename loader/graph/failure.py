@@ -15,6 +15,7 @@ _DECODERS = {"PIL", "bz2", "gzip", "_compression", "compression"}
 _ARROW_READER = "feedline.datasets.tables.arrow_rows"
 # Most libraries have classes of their own for these.
 _NAMES_OF_HOST_ERRORS = ("timeout", "outofmemory")
+_MOST_FILES_NAMED = 3
 
 
 def described(error: BaseException) -> str:
@@ -96,6 +97,14 @@ class Failure:
     def identity(self) -> tuple[str, tuple[int, ...]]:
         """The same each time that an operation fails on an element."""
         return self.stage, self.samples
+
+    def naming(self, paths: list[str]) -> "Failure":
+        """The same, with the files that were read for the sample, unless they are too many."""
+        if not 0 < len(paths) <= _MOST_FILES_NAMED:
+            return self
+        files = scrubbed(" and ".join(paths))
+        where = f"{files}, from {self.where}" if self.where else files
+        return replace(self, where=where, subject=f"{self.subject}, which names {files}")
 
     def ending_stream(self, advice: str) -> "Failure":
         """The same, where leaving it out would lose or mispair good samples."""

@@ -22,6 +22,10 @@ from feedline.storage import files, options, overlap
 _Contents = dict[str, bytes | Exception]
 
 
+def _distinct(paths: list[str | None]) -> list[str]:
+    return [path for path in dict.fromkeys(paths) if path is not None]
+
+
 class ReadFiles(OneToOne):
     """Reads the files of all its elements together, and then deals with each element in turn."""
 
@@ -49,7 +53,7 @@ class ReadFiles(OneToOne):
             return
         key = self, context.epoch.number, pass_key, index.tobytes()
         (rows,) = overlap.keep(key, lambda: [self.input.read(context, index, pass_key)])
-        paths = self._paths(rows)
+        paths = _distinct(self._paths_by_row(rows))
         overlap.begin((self, *paths), partial(self._fetch, paths), self._place(paths))
 
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
@@ -59,7 +63,9 @@ class ReadFiles(OneToOne):
         return context.mend(context, self, rows, index, pass_key) if context.mend else rows
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
-        paths, contents = self._paths(rows), _Contents()
+        by_row = self._paths_by_row(rows)
+        context.files_read.append((rows.origins, [path and files.shown(path) for path in by_row]))
+        paths, contents = _distinct(by_row), _Contents()
 
         def fetch() -> None:
             found = overlap.taken((self, *paths), partial(self._fetch, paths))
@@ -88,14 +94,14 @@ class ReadFiles(OneToOne):
         path = os.fsdecode(named).removeprefix("file://")
         return self._label + path if files.is_url(path) else os.path.expanduser(path)
 
-    def _paths(self, rows: Rows) -> list[str]:
-        """Each once. An element without a path fails when its turn comes."""
-        paths = dict[str, None]()
-        for element in rows.values:
+    def _paths_by_row(self, rows: Rows) -> list[str | None]:
+        """None for an element without a path, which fails when its turn comes."""
+        paths: list[str | None] = [None] * len(rows)
+        for row, element in enumerate(rows.values):
             if type(element) is not Failure:
                 with contextlib.suppress(Exception):
-                    paths[self._path(element)] = None
-        return list(paths)
+                    paths[row] = self._path(element)
+        return paths
 
     def _place(self, paths: list[str]) -> str:
         """Local paths may lie in any number of folders, so they are timed together."""

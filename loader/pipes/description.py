@@ -14,6 +14,9 @@ from feedline.ops.sampling import Shuffle
 from feedline.protocol.errors import scrubbed
 from feedline.terminal import plain
 
+TO_GET_A_LENGTH = (
+    "Count a finite pipe once with pipe.count(), or end a pipe with .repeat().take(n)."
+)
 # By operation, those of its `order_arguments` that are shown by value alone.
 _MAIN_ARGUMENTS = {
     "batch": ["batch_size"],
@@ -31,6 +34,9 @@ _MAIN_ARGUMENTS = {
     "take": ["n"],
     "window": ["size"],
 }
+TO_GET_A_LENGTH = (
+    "Count a finite pipe once with pipe.count(), or end a pipe with .repeat().take(n)."
+)
 # By operation, those that are shown by name unless they have this default.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "batch": {"last": "keep"},

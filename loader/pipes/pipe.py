@@ -42,7 +42,7 @@ from feedline.ops.batched import BatchedFilter, BatchedMap
 from feedline.ops.packing import best_fit, documents, pack
 from feedline.ops.packing.samples import PackSamples
 from feedline.ops.rewrites import rewritten
-from feedline.pipes.description import described
+from feedline.pipes.description import TO_GET_A_LENGTH, described
 from feedline.plan.plan import Plan, explain
 from feedline.transforms import Transform
 
@@ -100,7 +100,7 @@ class Pipe:
         size = self._size(counts_stored_rows=True)
         if size is None or size == ENDLESS:
             why = "never ends" if size else "has an operation whose output can't be counted ahead"
-            raise TypeError(f"This pipe has no length: it {why}.")
+            raise TypeError(f"This pipe has no length: it {why}. {TO_GET_A_LENGTH}")
         return size
 
     def __bool__(self) -> bool:
@@ -676,6 +676,9 @@ class Pipe:
             - With random access and no `key`, the sizes are exact and random access is kept. The
               split then depends on the length, so a remix refuses more data: pass `key`, or make
               the new data another input of a named mix.
+            - With `key`, each key falls into a part by chance, so with few keys the sizes can be
+              far from the fractions. For an exact share of the groups, split the list of keys, and
+              `filter` by each part.
             - Otherwise the sizes are near the fractions. A stream is split by each element's place
               in its files or iterable, so files may be added after the old ones.
             - Where elements have no fixed place, as after `pack`, split earlier or pass `key`.

@@ -154,7 +154,7 @@ def test_wrong_use_names_the_operation(pipe, message):
 def test_the_length_of_a_stream():
     assert len(numbers().repeat().shuffle(4).take(9).batch(2)) == 5
     assert len(fl.Loader(stream().batch(2).repeat().take(7), workers=0)) == 7
-    with pytest.raises(TypeError, match="counted ahead"):
+    with pytest.raises(TypeError, match=r"counted ahead.*count\(\)"):
         len(stream().take(3))
 
 
