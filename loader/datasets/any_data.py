@@ -42,8 +42,12 @@ def source(data: Any, *, concurrency: int | None = None) -> Pipe:
     Notes:
         If the data has `__getitems__(indices)`, that is used to read several samples at once.
 
-        An iterable is opened again for each epoch, rank, retry and resume. If it has `set_epoch`,
-        that is called first.
+        Lists and arrays hand out copies of their items. An HDF5 or Zarr array is read with one call
+        a batch, and workers open a read-only HDF5 file for themselves.
+
+        An iterable is read by one worker, and the maps after it use all workers. It is opened again
+        for each epoch, rank, retry and resume. If it has `set_epoch`, that is first called on a
+        copy, with the epoch, or under `repeat` and `mix` with a number for each pass.
 
         The rows of a pyarrow `Table` or `RecordBatch`, or of a Polars `DataFrame`, are those that
         `datasets.Arrow` would give. All workers share one copy of the table. A state recognizes

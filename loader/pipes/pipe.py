@@ -209,8 +209,8 @@ class Pipe:
         """Keep the elements in memory that the workers share, so that each is made only once.
 
         Put it after costly work that is the same in every epoch, such as decoding. It must come
-        before `shuffle`, random operations and whatever loses random access. It never changes the
-        stream.
+        before `shuffle`, `repeat`, random operations and whatever loses random access. It never
+        changes the stream. Each host has its own cache.
 
         Args:
             max_bytes: Where it stops filling. By default half of the free memory.

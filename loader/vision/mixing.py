@@ -167,7 +167,8 @@ class MixUp(_Mixing):
 
     Notes:
         As `on_device` it is called as `mix(batch, generator)`. Its draws repeat after a resume,
-        and it reads nothing back from the device. That is tested on the CPU only.
+        and it reads nothing back from the device. That is tested on the CPU only. To normalize
+        first, pass `on_device=lambda batch, generator: mix(normalize(batch), generator)`.
     """
 
     def _mix(self, pixels: Any, share: float, rng: np.random.Generator) -> tuple[Any, float]:
