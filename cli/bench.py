@@ -139,7 +139,10 @@ def _diagnosis(stats: Stats) -> str:
     work = {**stats.operations, "transfer": stats.transfer}
     slowest = max(work, key=work.__getitem__)
     share = work[slowest] / (sum(work.values()) + stats.other)
-    return f"The slowest operation is {slowest}, with {share:.0%} of the work."
+    found = f"The slowest operation is {slowest}, with {share:.0%} of the work."
+    if stats.other <= sum(work.values()):
+        return found
+    return f"{found} Most of the work is Feedline's own, which larger batches reduce."
 
 
 def _trace_events(timeline: Sequence[Timing | Wait], names: Sequence[str]) -> list[dict[str, Any]]:

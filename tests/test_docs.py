@@ -76,6 +76,8 @@ def public_names(module_name):
 
 def pipe_methods():
     for name, method in inspect.getmembers(fl.Pipe, inspect.isroutine):
+        if name != method.__name__:  # a second name, which the docstring mentions
+            continue
         # An operation that another test has registered is a closure.
         if not name.startswith("_") and "<locals>" not in method.__code__.co_qualname:
             yield f"feedline.Pipe.{name}", method
