@@ -257,6 +257,26 @@ class Reader(ABC):
     def close(self) -> None: ...
 
 
+class Outputs(Protocol):
+    """What an expansion makes of one element. Its methods are those of a `Reader`."""
+
+    def poll(self) -> Item | Pending | None: ...
+
+    def close(self) -> None: ...
+
+
+class Openings(Protocol):
+    """Opens the outputs of a source's elements, which can then be read in any turns."""
+
+    def open(self, item: Item) -> Outputs:
+        """Must be called for each element, as soon as it is taken from the source."""
+
+    def reopen(self, item: Item, skip: int) -> Outputs:
+        """For an element that was open at a snapshot, and had given so many outputs."""
+
+    def close(self) -> None: ...
+
+
 class ReaderFactory(Protocol):
     """What a sequence operation gets its inputs from."""
 
@@ -268,8 +288,8 @@ class ReaderFactory(Protocol):
 
     def open(self, node: Node, pass_key: int, snapshot: Snapshot | None = None) -> Reader: ...
 
-    def expand(self, node: Node, pass_key: int, item: Item, skip: int) -> Reader:
-        """What the expansion `node` makes of one element, after the first `skip` outputs."""
+    def openings(self, node: Node, pass_key: int, source: Reader) -> Openings:
+        """For reading what the expansion `node` makes of each of the source's elements apart."""
 
     def recompute(self, addresses: Sequence[Address]) -> Remaking:
         """Make these elements again, reading only what they came from."""

@@ -13,7 +13,7 @@ from feedline.errors import ArgumentError
 from feedline.graph.contexts import EpochContext, TaskContext
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.random_keys import Indices, position_keys
-from feedline.graph.reader import Item, Reader, Run, round_by_round
+from feedline.graph.reader import Item, Outputs, Reader, Run, round_by_round
 from feedline.graph.rows import Rows, gather
 from feedline.graph.sequence import IndexOp, Planned, SequenceOp, SequenceState, Stream
 from feedline.ops.elements import FlatMap
@@ -214,7 +214,7 @@ def _whole_rounds(state: SequenceState, shown: dict[Reader, Run]) -> Planned:
 
 
 class _Opening(FlatMap):
-    """The stage that runs the user's function. Each open iterable is read in a lane of its own."""
+    """The stage that runs the user's function. Each open iterable's outputs are read apart."""
 
     name = "interleave"
     runs_alone = True
@@ -240,23 +240,23 @@ class Interleave(SequenceOp):
         # Counters: whose turn it is, how much of its block is taken, and by each number in the
         # cycle, the outputs that have come from the element that is open there.
         counters, source = state.counters, state.input()
-        cycle: dict[int, tuple[Item, Reader]] = {}
+        openings = state.readers.openings(self.input, state.pass_key, source)
+        # By number: the open element, its outputs, and the name of its counter.
+        cycle: dict[int, tuple[Item, Outputs, str]] = {}
+        cycle_length, block_length = self._cycle_length, self._block_length
 
-        def fill(number: int, item: Item | None) -> None:
-            if item is None:
-                counters.pop(str(number), None)
-            else:
-                skip = counters.setdefault(str(number), 0)
-                cycle[number] = item, state.readers.expand(self.input, state.pass_key, item, skip)
+        def fill(number: int, item: Item) -> None:
+            counters[name := str(number)] = 0
+            cycle[number] = item, openings.open(item), name
 
         try:
-            numbers = sorted(int(name) for name in counters if name.isdecimal())
-            for number, held in zip(numbers, (yield state.restore()), strict=True):
-                fill(number, held)
+            names = sorted(filter(str.isdecimal, counters), key=int)
+            for name, held in zip(names, (yield state.restore()), strict=True):
+                cycle[int(name)] = held, openings.reopen(held, counters[name]), name
             state.holds(lambda: [cycle[number][0] for number in sorted(cycle)])
             if "turn" not in counters:
                 counters.update(turn=0, taken=0)
-                while len(cycle) < self._cycle_length and (first := (yield source)):
+                while len(cycle) < cycle_length and (first := (yield source)):
                     fill(len(cycle), first)
             numbers = sorted(cycle)
             while numbers:
@@ -264,19 +264,22 @@ class Interleave(SequenceOp):
                     # A number that is empty stays so, and its turns go to the next that is open.
                     number = numbers[bisect(numbers, number) % len(numbers)]
                     counters["turn"] = number
-                item = yield cycle[number][1]
-                counters["taken"] += 1
-                if item is None or counters["taken"] == self._block_length:
-                    counters["turn"], counters["taken"] = (number + 1) % self._cycle_length, 0
+                _, outputs, name = cycle[number]
+                item = yield outputs
+                if item is None or counters["taken"] + 1 == block_length:
+                    counters["turn"], counters["taken"] = (number + 1) % cycle_length, 0
+                else:
+                    counters["taken"] += 1
                 if item is not None:
-                    counters[str(number)] += 1
+                    counters[name] += 1
                     yield state.forwarded(item)
                     continue
-                del cycle[number]
-                counters[str(number)] = 0
-                fill(number, (yield source))
-                if number not in cycle:
+                del cycle[number], counters[name]
+                if following := (yield source):
+                    fill(number, following)
+                else:
                     numbers.remove(number)
         finally:
-            for _, reader in cycle.values():
-                reader.close()
+            for _, outputs, _ in cycle.values():
+                outputs.close()
+            openings.close()

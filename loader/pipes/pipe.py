@@ -528,7 +528,8 @@ class Pipe:
         """Keep `cycle_length` iterables `fn(element)` open, and take from each in turn.
 
         Each turn takes `block_length` items. Workers read the iterables in parallel, and a resume
-        runs the open ones from their start.
+        runs the open ones from their start. Short iterables are read ahead, many at a time. A long
+        one among them, and those read ahead with it, may then be run a second time.
 
         Examples:
             >>> list(fl.source(["ab", "cde"]).interleave(iter, cycle_length=2))

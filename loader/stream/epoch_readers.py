@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from feedline.graph.contexts import EpochContext, Runtime
 from feedline.graph.failure import Failure
 from feedline.graph.node import Node
-from feedline.graph.reader import Item, LeftOut, Reader, ReaderFactory, Remaking
+from feedline.graph.reader import LeftOut, Openings, Reader, ReaderFactory, Remaking
 from feedline.graph.sequence import IndexOp, SequenceOp
 from feedline.graph.snapshot import Address, Snapshot, StageSnapshot
 from feedline.ops.batch import Batch
@@ -21,6 +21,7 @@ from feedline.plan.plan import Plan
 from feedline.plan.stages import Stage
 from feedline.stream.lane import Executor, Lane, LaneOptions, Meter, opened
 from feedline.stream.local import LocalExecutor
+from feedline.stream.openings import LaneOpenings
 from feedline.stream.recompute import Recomputation
 from feedline.stream.snapshot_log import SnapshotLog
 from feedline.stream.stage_reader import ElementReader, RangeReader, StagePass
@@ -63,9 +64,9 @@ class EpochReaders:
         self._readers[reader] = None
         return reader
 
-    def expand(self, node: Node, pass_key: int, item: Item, skip: int) -> Reader:
-        stage_pass = self._stage_pass(self.plan.stages[node], pass_key, 0, skip, False)
-        return ElementReader(stage_pass, item)
+    def openings(self, node: Node, pass_key: int, source: Reader) -> Openings:
+        stage = self.plan.stages[node]
+        return LaneOpenings(lambda skip: self._stage_pass(stage, pass_key, 0, skip, False), source)
 
     def recompute(self, addresses: Sequence[Address]) -> Remaking:
         again = Recomputation(self.plan, self._view(), self._open_lane, may_fail=self._for_zip)
