@@ -4,9 +4,9 @@ import math
 import operator
 import reprlib
 from bisect import bisect
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from feedline.graph.calls import timed
 from feedline.graph.contexts import TaskContext
 from feedline.graph.node import ENDLESS, Node
 from feedline.graph.random_keys import Indices, derive
-from feedline.graph.reader import Reader, Run
+from feedline.graph.reader import Run
 from feedline.graph.rows import Rows
 from feedline.graph.sequence import Asking, Planned, SequenceState, Stream
 from feedline.graph.snapshot import Addresses
@@ -39,6 +39,8 @@ _ROUNDING = 1e-9
 # With no `buffer_size`, the buffer is full at so many budgets, which keeps padding under 5%.
 _BUDGETS = 24
 FEWEST_HELD, _MOST_HELD = 1000, 1_000_000
+# No further round is planned once so many lists wait.
+_LISTS_AHEAD = 64
 
 Sizes = NDArray[np.float64]
 
@@ -130,6 +132,15 @@ class _Runs:
         return slice(start, stop)
 
 
+class _List(NamedTuple):
+    """The `numbers` of a list's elements, and the operation's state once that list is given."""
+
+    numbers: Indices
+    buffer: Indices
+    arrived: int
+    counters: dict[str, int]
+
+
 class SizeBatches(Grouping):
     """Works in rounds: it fills its buffer, and puts out the fullest lists in shuffled order.
 
@@ -165,49 +176,77 @@ class SizeBatches(Grouping):
             numbers = kept.add(run)
             del run
         del restored
-        state.holds(lambda: kept.addresses(numbers))
         # The lists that this round has given, and how many elements have left since the `old`
         # ones at the head of the buffer were counted.
         given, old, passed = (counters.get(name, 0) for name in ("given", "old", "passed"))
+        # The numbers and sizes of the run that the source shows, how many of those have `arrived`
+        # in the buffer, and how many the outputs that were taken have `needed`.
+        shown, shown_sizes, arrived, needed = numbers[:0], sizes[:0], 0, 0
+        # Several rounds are planned at once, since a small buffer's have few elements.
+        planned: list[_List] = []
+        held, has_ended, total = numbers, False, self._total(0.0, sizes)
+        state.holds(lambda: kept.addresses(held))
 
         def settle(before: int, after: int) -> None:
-            counters.update(given=given + after, old=old, passed=passed)
+            nonlocal held, needed
+            last = planned[after - 1]
+            counters.update(last.counters)
+            source.advance(last.arrived - needed)
+            held, needed = last.buffer, last.arrived
 
         while True:
-            numbers, sizes, is_full = yield from self._filled(source, kept, numbers, sizes, given)
-            if not len(numbers):
-                return
-            overdue = old if passed >= _PATIENCE * len(numbers) else 0
-            lists = self._lists(sizes, overdue, not is_full)
-            order = permute(np.arange(len(lists)), len(lists), derive(key, state.count - given))
-            if to_give := [numbers[lists[number]] for number in order[given:].tolist()]:
-                bounds = offsets_of(list(map(len, to_give)))
-                yield Planned(as_batches(state, kept.take(np.concatenate(to_give)), bounds), settle)
-            gone = np.concatenate(lists)
-            numbers, sizes = kept.compacted(np.delete(numbers, gone)), np.delete(sizes, gone)
-            given, old, passed = 0, old - int((gone < old).sum()), passed + len(gone)
+            if not given and (count := self._room(len(sizes), total, shown_sizes[arrived:])):
+                more = slice(arrived, arrived := arrived + count)
+                numbers = np.concatenate([numbers, shown[more]])
+                sizes = np.concatenate([sizes, shown_sizes[more]])
+                total = self._total(total, shown_sizes[more])
+            is_full = self._is_full(len(sizes), total)
+            has_round = given or is_full or (has_ended and len(sizes))
+            if planned and (not has_round or len(planned) >= _LISTS_AHEAD):
+                lists = [each.numbers for each in planned]
+                bounds = offsets_of(list(map(len, lists)))
+                yield Planned(as_batches(state, kept.take(np.concatenate(lists)), bounds), settle)
+                planned = []
+            if not has_round:
+                source.advance(arrived - needed)
+                numbers, arrived, needed = kept.compacted(numbers), 0, 0
+                if has_ended:
+                    return
+                shown, shown_sizes = shown[:0], shown_sizes[:0]
+                if run := (yield Asking(source.peek)):
+                    shown_sizes, run = _split_pairs(run, np.float64)
+                    shown = kept.add(run)
+                has_ended = not run
+                del run
+                continue
+            lists = self._lists(sizes, old if passed >= _PATIENCE * len(sizes) else 0, not is_full)
+            if len(lists) > 1:
+                round_key = derive(key, state.count + len(planned) - given)
+                lists = [lists[n] for n in permute(np.arange(len(lists)), len(lists), round_key)]
+            for number, places in enumerate(lists[given:], given + 1):
+                after = {"given": number, "old": old, "passed": passed}
+                planned.append(_List(numbers[places], numbers, arrived, after))
+            stays = np.ones(len(sizes), bool)
+            stays[gone := np.concatenate(lists)] = False
+            numbers, sizes = numbers[stays], sizes[stays]
+            given, old, passed = 0, int(np.count_nonzero(stays[:old])), passed + len(gone)
+            total = self._total(0.0, sizes)
             if not old:
                 old, passed = len(numbers), 0
 
-    def _filled(
-        self, source: Reader, kept: HeldRows, numbers: Indices, sizes: Sizes, given: int
-    ) -> Generator[Any, Any, tuple[Indices, Sizes, bool]]:
-        """The buffer after it is topped up, unless its round has begun, and whether it is full."""
-        parts, count = [(numbers, sizes)], len(sizes)
-        total = float(_running_totals(0.0, sizes)[-1])
-        while (
-            not given and not self._is_full(count, total) and (run := (yield Asking(source.peek)))
-        ):
-            more, run = _split_pairs(run.cut(0, self._most_held - count), np.float64)
-            totals = _running_totals(total, more)[1:]
-            is_full = self._is_full(count + 1 + np.arange(len(more)), totals)
-            taken = int(is_full.argmax()) + 1 if is_full.any() else len(more)
-            parts.append((kept.add(run.cut(0, taken)), more[:taken]))
-            source.advance(taken)
-            count, total = count + taken, float(totals[taken - 1])
-            del run
-        numbers, sizes = map(np.concatenate, zip(*parts, strict=True))
-        return numbers, sizes, self._is_full(count, total)
+    def _room(self, count: int, total: float, coming: Sizes) -> int:
+        """How many of the coming elements a buffer with this count and total size takes in."""
+        if self._is_full(count, total):
+            return 0
+        if self.buffer_size:
+            return min(len(coming), self._most_held - count)
+        counts = count + 1 + np.arange(len(coming))
+        is_full = self._is_full(counts, _running_totals(total, coming)[1:])
+        return int(is_full.argmax()) + 1 if is_full.any() else len(coming)
+
+    def _total(self, first: float, sizes: Sizes) -> float:
+        """Only a buffer without a `buffer_size` needs its total size."""
+        return 0.0 if self.buffer_size else float(_running_totals(first, sizes)[-1])
 
     @property
     def _most_held(self) -> int:

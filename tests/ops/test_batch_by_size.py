@@ -11,6 +11,7 @@ from marks import one_quick
 from random_graphs import Counted, sized_lists
 
 import feedline as fl
+from feedline.ops.held_rows import HeldRows
 
 
 def read_speech(rng, count):
@@ -128,3 +129,11 @@ def test_a_bad_size_is_a_bad_sample(size):
 def test_bad_arguments_are_refused(wrong):
     with pytest.raises(fl.ArgumentError, match=f"batch_by_size: {next(iter(wrong))}"):
         fl.source([1]).batch_by_size(**{"size_fn": int, "max_size": 9, **wrong})
+
+
+def test_the_rounds_of_a_small_buffer_are_planned_many_at_a_time(monkeypatch):
+    takes, take = [], HeldRows.take
+    monkeypatch.setattr(HeldRows, "take", lambda *given: takes.append(1) or take(*given))
+    lists = list(fl.source(["ab"] * 400).batch_by_size(len, 4, buffer_size=4))
+    assert len(lists) == 200
+    assert len(takes) < 30
