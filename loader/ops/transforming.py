@@ -205,6 +205,15 @@ class BulkMap(Map):
         super().__init__(source, function, columns)
         if type(function).__module__.startswith("feedline."):
             self.user_code = ()
+        # It takes one field, unless a subclass of the user's has a `__call__` of its own.
+        takes_one = type(function).__call__.__module__.startswith("feedline.")
+        self._calls_for_each = bool(columns and columns.are_several and takes_one)
+
+    def _call_on_columns(self, sample: Any) -> Any:
+        if not (self._columns and self._calls_for_each):
+            return super()._call_on_columns(sample)
+        fields = self._columns.pick_named(sample).values()
+        return self._columns.put_each(sample, list(map(self.function, fields)))
 
     def apply(self, context: TaskContext, rows: Rows) -> Rows:
         # A subclass of the user's may have changed what a single call does.
@@ -218,12 +227,19 @@ class BulkMap(Map):
         elements = kinds.Objects(rows.values) if rows.columns is None else rows.columns
         if self._columns is None:
             return rows.with_columns(self.function.apply_columns(elements))
+        columns, of_column = self._columns, self.function.apply_columns
+
+        def put(sample: Any, *results: Any) -> Any:
+            if columns.are_several:
+                return columns.put_each(sample, list(results))
+            return columns.put(sample, *results)
+
         if isinstance(elements, dict | tuple):
-            results = self.function.apply_columns(*self._columns.pick(elements))
-            return rows.with_columns(self._columns.put(elements, results))
-        fields = [field for (field,) in map(self._columns.pick, rows.values)]
-        results = kinds.unstack(self.function.apply_columns(kinds.Objects(fields)))
-        return rows.with_values(list(map(self._columns.put, rows.values, results)))
+            results = map(of_column, columns.pick_named(elements).values())
+            return rows.with_columns(put(elements, *results))
+        fields = zip(*(columns.pick_named(each).values() for each in rows.values), strict=True)
+        listed = [kinds.unstack(of_column(kinds.Objects(list(field)))) for field in fields]
+        return rows.with_values(list(map(put, rows.values, *listed)))
 
 
 def refuse_concurrent_transform(operation: str, function: Any, concurrency: int | None) -> None:

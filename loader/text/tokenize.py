@@ -1,6 +1,7 @@
 """`Tokenize`: from plain text to token ids."""
 
 from collections.abc import Mapping
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from feedline import arguments
 from feedline.columns.bulk import BulkFunction
-from feedline.columns.kinds import Ragged, unstack
+from feedline.columns.kinds import Objects, Ragged, unstack
 from feedline.text.definitions import definition_of
 from feedline.text.encoders import Preload, encoder_of
 from feedline.transforms.printing import ShowsArguments
@@ -18,7 +19,9 @@ class Tokenize(ShowsArguments, BulkFunction):
     """Replaces each text by its token ids, as a 1-D int32 array. It never truncates or pads.
 
     The ids are those of `AutoTokenizer.from_pretrained(name)(text, add_special_tokens=...)`. To
-    keep a row's other fields, map it with `input_col="text", output_col="input_ids"`.
+    keep a row's other fields, map it with `input_col="text", output_col="input_ids"`. With
+    `input_col=["query", "negatives"]` it tokenizes each of those fields in its place, and a list of
+    texts there becomes a list of arrays.
 
     Args:
         tokenizer: A name on the Hugging Face Hub, a folder, a `tokenizer.json`, a
@@ -54,8 +57,12 @@ class Tokenize(ShowsArguments, BulkFunction):
         self._definition = definition_of("Tokenize", tokenizer)
         self._preload = Preload(self._definition, self.add_special_tokens)
 
-    def __call__(self, element: Any) -> NDArray[np.int32]:
-        text = self._text_of(element)
+    def __call__(self, element: Any) -> NDArray[np.int32] | list[NDArray[np.int32]]:
+        if isinstance(element, list):
+            return list(map(self._ids_of, _checked_texts(element)))
+        return self._ids_of(self._text_of(element))
+
+    def _ids_of(self, text: str) -> NDArray[np.int32]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -66,10 +73,13 @@ class Tokenize(ShowsArguments, BulkFunction):
             ) from None
         return self._encode([text]).values
 
-    def apply_columns(self, columns: Any) -> Ragged:
+    def apply_columns(self, columns: Any) -> Ragged | Objects:
         rows = columns[self.field] if isinstance(columns, dict) else columns
         texts = unstack(rows)
-        if set(map(type, texts)) != {str}:
+        if (types := set(map(type, texts))) == {list} and rows is columns:
+            ids = iter(unstack(self._encode(_checked_texts(list(chain.from_iterable(texts))))))
+            return Objects([list(islice(ids, len(each))) for each in texts])
+        if types != {str}:
             texts = list(map(self._text_of, unstack(columns)))
         return self._encode(texts)
 
@@ -91,8 +101,20 @@ class Tokenize(ShowsArguments, BulkFunction):
             text, name = getattr(element, str(self.field)), f"the field {self.field!r}"
         if not isinstance(text, str):
             kind = "None" if text is None else f"a {type(text).__name__}"
+            lists = " For a list of texts, name its field in input_col." * isinstance(text, list)
             raise TypeError(
-                f"{name} is {kind}, not a string. Filter out such rows, or make them strings in "
-                "an earlier map. Tokenize goes before batch."
+                f"{name} is {kind}, not a string.{lists} Filter out such rows, or make them "
+                "strings in an earlier map. Tokenize goes before batch."
             )
         return text
+
+
+def _checked_texts(items: list[Any]) -> list[str]:
+    for number, item in enumerate(items):
+        if not isinstance(item, str):
+            kind = "None" if item is None else f"a {type(item).__name__}"
+            raise TypeError(
+                f"item {number} of the list is {kind}, not a string. Make each item a string in an "
+                "earlier map. Tokenize goes before batch."
+            )
+    return items

@@ -48,12 +48,24 @@ def test_other_fields_can_be_kept(small):
     assert frozen(found) == frozen([row | {"ids": by_hand(small, row["text"])} for row in rows])
 
 
+@pytest.mark.parametrize("in_bulk", [True, False])
+def test_each_listed_field_and_each_text_of_a_list_is_tokenized(small, in_bulk, monkeypatch):
+    monkeypatch.setattr(Tokenize, "_ids_of" if in_bulk else "apply_columns", None)
+    rows = [{"n": n, "query": TEXTS[n], "others": list(TEXTS[: n % 3])} for n in range(9)]
+    found = list(fl.source(rows).map(Tokenize(small), ["query", "others"]))
+    for row in rows:
+        row["query"] = by_hand(small, row["query"])
+        row["others"] = [by_hand(small, text) for text in row["others"]]
+    assert frozen(found) == frozen(rows)
+
+
 @pytest.mark.parametrize(
     ("bad", "why"),
     [
         (None, "the element is None"),
         ({"text": None}, "the field 'text' is None"),
         ({"text": ["a", "b"]}, "is a list"),
+        (["a", None], "item 1 of the list is None"),
         ({"text": "a\ud83d"}, "lone surrogate .* at character 1"),
         ({"body": "a"}, r"no field 'text', only \['body'\]"),
     ],
