@@ -4,6 +4,7 @@ The decoders of images, sound and video are of the last kind, and take what `enc
 """
 
 import numbers
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -276,8 +277,11 @@ def encoded_bytes(data: Any, kind: str) -> bytes:
         raise DataError(f"it needs {kind} file's bytes, and the value is None. Filter it out.")
     is_byte_array = isinstance(data, np.ndarray) and data.ndim == data.itemsize == 1
     if not is_byte_array and not isinstance(data, bytes | bytearray | memoryview):
-        raise TypeError(
-            f"it needs {kind} file's bytes, not a {type(data).__name__}. Read the file first, or "
-            "name the field with input_col."
-        )
+        remedy = "Read the file first, or name the field with input_col."
+        if isinstance(data, str | os.PathLike):
+            remedy = (
+                "If the sample is (path, bytes), as from datasets.Files or read_files, pass "
+                "input_col=1 to map. If it is only a path, put .read_files() before that map."
+            )
+        raise TypeError(f"it needs {kind} file's bytes, not a {type(data).__name__}. {remedy}")
     return bytes(data)

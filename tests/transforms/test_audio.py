@@ -389,7 +389,7 @@ def test_what_holds_no_sound_is_refused():
     refuses(encoded(tone(0), "wav") + b"LIST\4\0\0\0INFO", "too short")
     refuses(encoded(tone(0), "wav"), "too short")
     refuses(encoded(tone(1), "wav"), "too short", audio.Decode(1000))
-    with pytest.raises(TypeError, match="bytes, not a str"):
+    with pytest.raises(TypeError, match=r"bytes, not a str.*input_col=1"):
         audio.Decode(None)("a.wav")
 
 
