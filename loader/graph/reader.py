@@ -169,7 +169,7 @@ class Reader(ABC):
     those count for its snapshot, so no state depends on where the runs were cut.
     """
 
-    # Whether it has runs of its own. If not, `peek` shows one element, and `poll` is quicker.
+    # Whether it has runs of its own. If not, `poll` is quicker unless some are `ready`.
     in_bulk = False
 
     def __init__(self) -> None:
@@ -222,7 +222,7 @@ class Reader(ABC):
 
     def poll_rows(self, most: int) -> Rows | Pending | None:
         """Take up to `most` elements that are ready, without their addresses."""
-        if self.in_bulk:
+        if self.in_bulk or self.ready:
             if not isinstance(run := self._shown(), Run):
                 return run
             rows = run.rows.cut(self._taken, self._taken + most)
@@ -258,7 +258,9 @@ class Reader(ABC):
 
 
 class Outputs(Protocol):
-    """What an expansion makes of one element. Its methods are those of a `Reader`."""
+    """What an expansion makes of one element. Its members are those of a `Reader`."""
+
+    ready: int
 
     def poll(self) -> Item | Pending | None: ...
 

@@ -21,7 +21,7 @@ from feedline.ops.elements import FlatMap
 # Each use of a pipe is copied or read by itself, so nested uses cost exponential time.
 MOST_OPERATIONS = 100_000
 # In bulk a run is cut from each input, which costs more than it saves if each has few turns in it.
-_MOST_INPUTS_IN_BULK = 16
+_MOST_INPUTS_IN_BULK, _FEWEST_TURNS_IN_BULK = 16, 64
 
 
 def checked_operations(name: str, inputs: Iterable[Node]) -> int:
@@ -220,6 +220,10 @@ class _Opening(FlatMap):
     runs_alone = True
 
 
+# By number in the cycle: the open element, its outputs, and the name of their counter.
+_Cycle = dict[int, tuple[Item, Outputs, str]]
+
+
 class Interleave(SequenceOp):
     """Keeps the iterables of several input elements open, and takes a block from each in turn."""
 
@@ -241,8 +245,7 @@ class Interleave(SequenceOp):
         # cycle, the outputs that have come from the element that is open there.
         counters, source = state.counters, state.input()
         openings = state.readers.openings(self.input, state.pass_key, source)
-        # By number: the open element, its outputs, and the name of its counter.
-        cycle: dict[int, tuple[Item, Outputs, str]] = {}
+        cycle: _Cycle = {}
         cycle_length, block_length = self._cycle_length, self._block_length
 
         def fill(number: int, item: Item) -> None:
@@ -265,6 +268,10 @@ class Interleave(SequenceOp):
                     number = numbers[bisect(numbers, number) % len(numbers)]
                     counters["turn"] = number
                 _, outputs, name = cycle[number]
+                may_plan = number == numbers[0] and outputs.ready and not counters["taken"]
+                if may_plan and (planned := self._whole_rounds(state, cycle)):
+                    yield planned
+                    continue
                 item = yield outputs
                 if item is None or counters["taken"] + 1 == block_length:
                     counters["turn"], counters["taken"] = (number + 1) % cycle_length, 0
@@ -283,3 +290,32 @@ class Interleave(SequenceOp):
             for _, outputs, _ in cycle.values():
                 outputs.close()
             openings.close()
+
+    def _whole_rounds(self, state: SequenceState, cycle: _Cycle) -> Planned | None:
+        """As many rounds as all the open iterables have ready, if those are many."""
+        if len(cycle) > _MOST_INPUTS_IN_BULK:
+            return None
+        block, numbers, readers = self._block_length, sorted(cycle), list[Reader]()
+        for number in numbers:
+            reader = cycle[number][1]
+            if not isinstance(reader, Reader) or reader.ready < max(_FEWEST_TURNS_IN_BULK, block):
+                return None
+            readers.append(reader)
+        width, rounds = len(readers), min(reader.ready for reader in readers) // block
+        runs = [reader.peek().cut(0, rounds * block) for reader in readers]  # type: ignore[union-attr]
+        order = (round_by_round(width, rounds)[:, None] * block + np.arange(block)).ravel()
+
+        def given(place: int, outputs: int) -> int:
+            """How many of the first outputs are from the reader at this place."""
+            whole, rest = divmod(outputs, width * block)
+            return whole * block + min(max(rest - place * block, 0), block)
+
+        def settle(before: int, after: int) -> None:
+            for place, (number, reader) in enumerate(zip(numbers, readers, strict=True)):
+                reader.advance(count := given(place, after) - given(place, before))
+                state.counters[cycle[number][2]] += count
+            last, taken = numbers[(after - 1) // block % width], after % block
+            turn = last if taken else (last + 1) % self._cycle_length
+            state.counters.update(turn=turn, taken=taken)
+
+        return Planned(state.forwarded_run(Run.joined(runs).select(order)), settle)

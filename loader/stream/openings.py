@@ -137,6 +137,9 @@ class _SharedLane:
 class _SharedReader:
     """The outputs of an input that was sent to the shared lane."""
 
+    # They are too few to be taken in bulk.
+    ready = 0
+
     def __init__(self, find: Callable[[], list[Item] | Outputs | Pending]) -> None:
         self._find = find
         self._reader: Outputs | None = None

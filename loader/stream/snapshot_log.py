@@ -124,7 +124,7 @@ class SnapshotLog:
         if self._behind and (pending := self.catch_up()):
             return pending
         reader, trail = self._reader, self.trail
-        found = reader.peek() if reader.in_bulk else reader.poll()
+        found = reader.peek() if reader.in_bulk or reader.ready else reader.poll()
         if type(found) is Item:
             if trail:
                 trail.advance(found.address)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import deque
 from dataclasses import replace
-from itertools import repeat
+from itertools import groupby, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -260,7 +260,11 @@ class ElementReader(StageReader):
         self._progress[self._source.count - self._pass.spec.first] = self._source.progress()
 
     def _send(self, found: list[Any], is_heavy: bool) -> None:
-        run = Run.of(found) if type(found[0]) is Item else Run.joined(found)
+        runs: list[Run] = []
+        for kind, group in groupby(found, type):
+            alike = list(group)
+            runs += [Run.of(alike)] if kind is Item else alike
+        run = Run.joined(runs)
         self._addresses = Addresses.joined([self._addresses, run.addresses])
         self._lane.ask(self._pass.spec, len(run), tuple(StageInputs(run.rows.packed())), is_heavy)
 

@@ -1,15 +1,17 @@
-"""Short iterables of `interleave` share a lane, which changes nothing but the cost."""
+"""`interleave`'s short iterables share a lane and long ones go in bulk, which only saves time."""
 
 import json
 from collections import Counter
 from itertools import count, islice
 
 import pytest
+from random_graphs import interleaved
 
 import feedline as fl
+from feedline.graph.sequence import SequenceState
+from feedline.ops import combining
 from feedline.stream import openings
 from feedline.stream.local import LocalExecutor
-from tests.support.random_graphs import interleaved
 
 
 def outputs(number):
@@ -23,6 +25,14 @@ def fragile(number):
         if number in (17, 33, 34) and output[1] == 1:
             raise ValueError("torn")
         yield output
+
+
+def steps_of(pipe):
+    with fl.Loader(pipe, workers=0, on_error="skip") as loader:
+        return [
+            (batch, list(loader.info.origins), json.dumps(loader.state_dict()), len(loader.errors))
+            for batch in loader
+        ]
 
 
 def test_short_iterables_take_few_lanes_and_are_each_opened_once(monkeypatch):
@@ -50,20 +60,26 @@ def test_an_endless_iterable_holds_up_no_later_one():
 @pytest.mark.parametrize("function", [outputs, fragile])
 def test_states_origins_and_bad_samples_are_those_of_separate_lanes(function, monkeypatch):
     pipe = fl.source(range(70)).interleave(function, 3).shuffle(5).batch(7)
-
-    def steps():
-        with fl.Loader(pipe, workers=0, on_error="skip") as loader:
-            return [
-                (
-                    batch,
-                    list(loader.info.origins),
-                    json.dumps(loader.state_dict()),
-                    len(loader.errors),
-                )
-                for batch in loader
-            ]
-
-    shared = steps()
+    shared = steps_of(pipe)
     assert shared[-1][-1] == (3 if function is fragile else 0)
     monkeypatch.setattr(openings, "_SHORT_IN_A_ROW", 1000)
-    assert shared == steps()
+    assert shared == steps_of(pipe)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block_length", [1, 3])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_long_iterables_go_in_bulk_with_the_same_steps(block_length, is_mapped, monkeypatch):
+    def long(number):
+        yield from range(1000 * number, 1000 * number + 330 + 50 * number)
+        if number == 1:
+            raise ValueError("torn")
+
+    pipe = fl.source(range(4)).interleave(long, 3, block_length)
+    pipe = (pipe.random_map(lambda n, rng: (n, rng.random())) if is_mapped else pipe).batch(37)
+    singles, forwarded = [], SequenceState.forwarded
+    monkeypatch.setattr(SequenceState, "forwarded", lambda *a: singles.append(1) or forwarded(*a))
+    in_bulk = steps_of(pipe)
+    assert len(singles) < 500
+    monkeypatch.setattr(combining, "_MOST_INPUTS_IN_BULK", 0)
+    assert in_bulk == steps_of(pipe)
