@@ -1,7 +1,7 @@
 """The functions that the data-frame operations of `Pipe` apply to frames and their rows.
 
-Rows travel as records: a row's layout, label and cells. A record costs far less to send than a
-one-row frame.
+Rows travel as records: flat tuples of a row's layout, its label and its cells. A record costs far
+less to send, copy and weigh than a one-row frame.
 """
 
 import collections
@@ -19,7 +19,10 @@ from feedline.errors import ArgumentError
 from feedline.graph.node import function_name
 from feedline.lazy import require
 
-Record = tuple[bytes, Any, tuple[Any, ...]]
+Record = tuple[Any, ...]
+
+_cells_in = itemgetter(slice(2, None))
+_KEPT_LAYOUTS = 16
 
 
 def pandas() -> Any:
@@ -57,9 +60,24 @@ def __getattr__(qualified_name: str) -> Any:
     return _row_type(tuple(names))
 
 
+def _is_number(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
+def _are_one_matrix(dtypes: Sequence[Any]) -> bool:
+    """Whether such columns fit one array. pandas spends tens of microseconds on each one alone."""
+    return bool(dtypes) and all(map(_is_number, dtypes)) and len(set(dtypes)) == 1
+
+
+def _columns_in(frame: Any, dtypes: Sequence[Any]) -> list[Any]:
+    if _are_one_matrix(dtypes):
+        return list(frame.to_numpy().T.tolist())
+    return [column for _, column in frame.items()]
+
+
 def _row_cells(frame: Any) -> Iterable[tuple[Any, ...]]:
     """What `itertuples` gives, which takes several times as long to find each column."""
-    columns = [column for _, column in checked_frame(frame).items()]
+    columns = _columns_in(frame, checked_frame(frame).dtypes.tolist())
     return zip(*columns, strict=True) if columns else [()] * len(frame)
 
 
@@ -84,7 +102,7 @@ def frame_batch(rows: Sequence[Record]) -> FrameBatch:
     frame = frame_of(rows)
     # Joining frames of different layouts may have converted the cells.
     has_one_layout = len(set(map(itemgetter(0), rows))) == 1
-    cells = map(itemgetter(2), rows) if has_one_layout else _row_cells(frame)
+    cells = map(_cells_in, rows) if has_one_layout else _row_cells(frame)
     batch = FrameBatch(map(row_type(frame.columns)._make, cells))
     batch.frame = frame
     return batch
@@ -93,8 +111,9 @@ def frame_batch(rows: Sequence[Record]) -> FrameBatch:
 def records(frame: Any) -> Iterator[Record]:
     index = checked_frame(frame).index
     label_dtypes = list(index.dtypes) if index.nlevels > 1 else [index.dtype]
-    layout = pickle.dumps((frame.columns, list(frame.dtypes), label_dtypes, list(index.names)))
-    return zip(repeat(layout), index, _row_cells(frame))
+    dtypes = frame.dtypes.tolist()
+    layout = pickle.dumps((frame.columns, dtypes, label_dtypes, list(index.names)))
+    return zip(repeat(layout), index, *_columns_in(frame, dtypes))
 
 
 def frame_of(records: Sequence[Record]) -> Any:
@@ -106,23 +125,28 @@ def joined(frames: Sequence[Any]) -> Any:
     return pandas().concat(map(checked_frame, frames))
 
 
+_parsed_layout = functools.lru_cache(_KEPT_LAYOUTS)(pickle.loads)
+
+
 def _part(layout: bytes, records: Sequence[Record]) -> Any:
     pd = pandas()
-    columns, dtypes, label_dtypes, names = pickle.loads(layout)
-    _, labels, rows = zip(*records, strict=True)
-    cells = map(_column_of, zip(*rows, strict=True), dtypes)
-    frame = pd.DataFrame(dict(enumerate(cells)), index=range(len(rows)))
-    frame.columns = columns
+    columns, dtypes, label_dtypes, names = _parsed_layout(layout)
+    _, labels, *cells = zip(*records, strict=True)
     if len(names) > 1:
         levels = map(pd.Index, map(list, zip(*labels, strict=True)), label_dtypes)
-        frame.index = pd.MultiIndex.from_arrays(list(levels), names=names)
+        index = pd.MultiIndex.from_arrays(list(levels), names=names)
     else:
-        frame.index = pd.Index(list(labels), label_dtypes[0], name=names[0], tupleize_cols=False)
+        index = pd.Index(list(labels), label_dtypes[0], name=names[0], tupleize_cols=False)
+    columns = columns.copy(deep=True)  # a user may change it in place
+    if _are_one_matrix(dtypes):
+        return pd.DataFrame(np.array(cells, dtypes[0]).T, index, columns, copy=False)
+    frame = pd.DataFrame(dict(enumerate(map(_column_of, cells, dtypes))), range(len(labels)))
+    frame.columns, frame.index = columns, index
     return frame
 
 
 def _column_of(cells: tuple[Any, ...], dtype: Any) -> Any:
-    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":  # a tenth of the time of a Series
+    if _is_number(dtype):  # a tenth of the time of a Series
         return np.array(cells, dtype)
     return pandas().Series(list(cells), dtype=dtype)
 

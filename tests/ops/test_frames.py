@@ -221,3 +221,18 @@ def test_a_frame_is_weighed_by_a_few_of_its_rows():
     frame = pd.DataFrame({"number": range(1000), "text": ["x" * 92] * 1000})
     assert 100_000 <= weigh(frame) < 101_000
     assert 0 < weigh(frame.iloc[:0]) < weigh(frame.iloc[:1]) < 1000
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint64", "float16", "float32"])
+def test_rows_of_one_dtype_become_the_same_frames_without_a_series_for_each_column(
+    dtype, monkeypatch
+):
+    cells = np.array([[0.1, 7], [0, 2], [3, 0], [1, 1]]).astype(dtype)
+    cells[0, 1] = 2**64 - 1 if dtype == "uint64" else 1
+    frame = pd.DataFrame(cells, index=list("wxyz"), columns=["a", "b"])
+    monkeypatch.setattr(pd.DataFrame, "items", None)
+    first, second = (batch.frame for batch in fl.source([frame]).trace_as_dataframe().batch(2))
+    monkeypatch.undo()
+    pd.testing.assert_frame_equal(pd.concat([first, second]), frame, check_exact=True)
+    first.columns.name = "changed"
+    assert second.columns.name is None
