@@ -148,7 +148,7 @@ class _SharedReader:
         if isinstance(found := self._find(), Pending):
             return found
         if isinstance(found, list):
-            self.poll = partial(next, iter(found), None)  # type: ignore[method-assign,assignment]
+            self.poll = partial(next, iter(found), None)  # type: ignore[method-assign]
         else:
             self._reader, self.poll = found, found.poll  # type: ignore[method-assign]
         return self.poll()
@@ -178,7 +178,7 @@ class _ReceivedLane(Lane):
     def __init__(self, rows: Rows) -> None:
         super().__init__()
         assert rows.positions is not None
-        rows.positions = rows.positions * [0, 1]
+        rows.positions = rows.positions * np.array([0, 1], np.int64)
         self._rows = rows
 
     def _request(self, start: int, spec: bytes, inputs: Any) -> None:

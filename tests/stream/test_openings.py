@@ -83,3 +83,16 @@ def test_long_iterables_go_in_bulk_with_the_same_steps(block_length, is_mapped, 
     assert len(singles) < 500
     monkeypatch.setattr(combining, "_MOST_INPUTS_IN_BULK", 0)
     assert in_bulk == steps_of(pipe)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_an_error_in_the_shared_lane_is_raised_in_its_turn(workers):
+    def torn(number):
+        yield from [number] * 3
+        if number == 150:
+            raise ValueError("torn")
+
+    found, pipe = [], fl.source(range(200)).interleave(torn, 4)
+    with fl.Loader(pipe, workers=workers) as loader, pytest.raises(fl.SampleError, match="150"):
+        found.extend(loader)
+    assert found == list(interleaved(([n] * 3 for n in range(152)), 4, 1))
