@@ -134,6 +134,11 @@ def own_copy(value: Any, depth: int = 16) -> Any:
         return value
     if issubclass(kind, np.ndarray):
         return value.copy("K") if value.flags.writeable else value
+    if kind is dict:  # the usual sample, which would otherwise go through every check below
+        return {
+            key: item if type(item) in SCALARS else own_copy(item, depth - 1)
+            for key, item in value.items()
+        }
     if is_array(kind):
         return value.clone()
     if issubclass(kind, tuple):
