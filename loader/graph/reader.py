@@ -169,7 +169,7 @@ class Reader(ABC):
     those count for its snapshot, so no state depends on where the runs were cut.
     """
 
-    # Whether it has runs of its own. If not, `peek` shows one element, and `poll` is quicker.
+    # Whether it has runs of its own. If not, `poll` is quicker unless some are `ready`.
     in_bulk = False
 
     def __init__(self) -> None:
@@ -222,7 +222,7 @@ class Reader(ABC):
 
     def poll_rows(self, most: int) -> Rows | Pending | None:
         """Take up to `most` elements that are ready, without their addresses."""
-        if self.in_bulk:
+        if self.in_bulk or self.ready:
             if not isinstance(run := self._shown(), Run):
                 return run
             rows = run.rows.cut(self._taken, self._taken + most)
@@ -257,6 +257,28 @@ class Reader(ABC):
     def close(self) -> None: ...
 
 
+class Outputs(Protocol):
+    """What an expansion makes of one element. Its members are those of a `Reader`."""
+
+    ready: int
+
+    def poll(self) -> Item | Pending | None: ...
+
+    def close(self) -> None: ...
+
+
+class Openings(Protocol):
+    """Opens the outputs of a source's elements, which can then be read in any turns."""
+
+    def open(self, item: Item) -> Outputs:
+        """Must be called for each element, as soon as it is taken from the source."""
+
+    def reopen(self, item: Item, skip: int) -> Outputs:
+        """For an element that was open at a snapshot, and had given so many outputs."""
+
+    def close(self) -> None: ...
+
+
 class ReaderFactory(Protocol):
     """What a sequence operation gets its inputs from."""
 
@@ -268,8 +290,8 @@ class ReaderFactory(Protocol):
 
     def open(self, node: Node, pass_key: int, snapshot: Snapshot | None = None) -> Reader: ...
 
-    def expand(self, node: Node, pass_key: int, item: Item, skip: int) -> Reader:
-        """What the expansion `node` makes of one element, after the first `skip` outputs."""
+    def openings(self, node: Node, pass_key: int, source: Reader) -> Openings:
+        """For reading what the expansion `node` makes of each of the source's elements apart."""
 
     def recompute(self, addresses: Sequence[Address]) -> Remaking:
         """Make these elements again, reading only what they came from."""
