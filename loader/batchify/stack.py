@@ -32,7 +32,7 @@ from feedline.protocol import slots
 
 _form_of = attrgetter("shape", "dtype")
 _INT64 = np.iinfo(np.int64)
-_DEEPEST_FIELD = 32
+DEEPEST_FIELD = 32
 
 # Scalar types that decide their dtype alone, unlike np.datetime64 with its units.
 _SCALAR_DTYPES: dict[type, np.dtype[Any]] = {
@@ -120,7 +120,7 @@ def stacked_if_alike(samples: list[Any]) -> Any:
     None unless the fields are numeric, and any choice of the samples stacks to the same dtypes and
     shapes.
     """
-    fields = containers.by_leaf(samples, _if_alike, _DEEPEST_FIELD)
+    fields = containers.by_leaf(samples, _if_alike, DEEPEST_FIELD)
     return None if fields is None else map_columns(_stacked_alike, fields)
 
 

@@ -56,7 +56,10 @@ class Unfinished:
 
 
 class Deferred(Unfinished):
-    """`source[index]` as `dtype`, after each `ufunc(array, operand)` in turn."""
+    """`source[index]` as `dtype`, after each `ufunc(array, operand)` in turn.
+
+    With an index of two axes, each row is a window of the source's rows.
+    """
 
     __slots__ = ("_index", "_operations", "_owners", "_source")
 
@@ -68,7 +71,7 @@ class Deferred(Unfinished):
         operations: tuple[Operation, ...] = (),
         owners: tuple[Account, ...] = (),
     ) -> None:
-        self.shape, self.dtype = (len(index), *source.shape[1:]), dtype
+        self.shape, self.dtype = index.shape + source.shape[1:], dtype
         self._source, self._index, self._operations = source, index, operations
         # Who asked for the copy, and for each operation. The new ones are the running operation's.
         self._owners = owners + (running.get(),) * (1 + len(operations) - len(owners))

@@ -8,7 +8,8 @@ import copy
 import functools
 import sys
 from collections import UserDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,17 @@ def safe_copy(value: Any) -> Any:
             return copy.deepcopy(value)
     except TypeError:  # a handle, such as an open file, is no data to protect
         return value
+
+
+def copier_for(values: list[Any]) -> Callable[[Any], Any]:
+    """`safe_copy`, or what does the same to each of these values in less time."""
+    kinds = set(map(type, values))
+    if kinds == {dict}:
+        fields = chain.from_iterable(map(dict.values, values))
+        return dict.copy if _IMMUTABLE.issuperset(map(type, fields)) else safe_copy
+    if kinds == {tuple} and _IMMUTABLE.issuperset(map(type, chain.from_iterable(values))):
+        return tuple
+    return safe_copy
 
 
 def weigh(value: Any) -> int:

@@ -609,7 +609,8 @@ class Pipe:
         """
         given = next(f for f in (collate_fn, fn, conversion, batchify.Stack()) if f is not None)
         function = rows.ByColumn(given) if isinstance(given, Mapping) else given
-        return Pipe(transforming.collate_node(self._node, function))
+        of_windows = windowing.collate_of_windows(self._node, function)
+        return Pipe(of_windows or transforming.collate_node(self._node, function))
 
     def shuffle(
         self,
@@ -736,7 +737,8 @@ class Pipe:
         """Give lists of `size` consecutive elements, such as the steps of a time series.
 
         A window is one sample, with its own copies of its elements. A `shuffle` after it shuffles
-        the windows.
+        the windows. The default `collate` stacks a window's elements field by field, also within a
+        batch of windows.
 
         Args:
             size: The elements in a window.
@@ -749,13 +751,18 @@ class Pipe:
             >>> steps = fl.source(["a0", "a1", "a2", "b0", "b1"])
             >>> list(steps.window(2, within=lambda step: step[0]))
             [['a0', 'a1'], ['a1', 'a2'], ['b0', 'b1']]
+            >>> fl.source({"x": np.arange(4)}).window(3).batch(2).collate()[0]["x"].tolist()
+            [[0, 1, 2], [1, 2, 3]]
 
         Notes:
             - To keep random access, this call reads the pipe once for `within`, in your process. So
               put costly work after it, with `map_each`. After `sharding_filter`, or an operation
               that differs between epochs or passes, `within` makes it a stream instead.
             - With random access, a bad sample makes each window that holds it a bad sample. In a
-              stream it is left out before the windows are cut.
+              stream it is left out before the windows are cut, unless they go to a `zip` and have
+              no `within`.
+            - What a `map` or `map_each` makes of a window is a list like any other. To stack its
+              fields, put a `collate()` before `batch`.
         """
         size = arguments.integer("window: size", size, 1)
         arguments.at_most("window: size", size, _LARGEST_PADDED_BATCH, "Give a window's elements.")

@@ -30,7 +30,8 @@ from feedline.ops.sharding import ShardingFilter
 from feedline.ops.slicing import Counting
 from feedline.ops.sources import Source
 from feedline.ops.transforming import TransformCall
-from feedline.ops.windowing import IndexedWindow
+from feedline.ops.window_rows import StackWindows
+from feedline.ops.windowing import IndexedWindow, Window
 from feedline.transforms import Normalize
 from feedline.transforms.companions import fields_in, shape_of
 
@@ -155,12 +156,20 @@ def _collate_without_copies(optimizer: Optimizer) -> Places:
 
 
 def _stack_whole_windows(optimizer: Optimizer) -> Places:
-    """All the windows of a read are gathered as one array for each field."""
+    """Many windows are gathered as one array for each field, if no other code sees them first."""
     for node in optimizer.plan.graph.nodes:
-        collate = optimizer.collate_of(node) if isinstance(node, IndexedWindow) else None
-        if collate and collate.only_stacks:
+        if isinstance(node, Window) and (collate := _stack_of_windows(optimizer, node)):
             optimizer.shortcuts.stacked.update((node, collate))
             yield [node, collate]
+
+
+def _stack_of_windows(optimizer: Optimizer, node: Node) -> StackWindows | None:
+    """It may run in another task, since it takes stacked windows and lists alike."""
+    while len(readers := optimizer.plan.graph.consumers[node]) == 1:
+        (node,) = readers
+        if not isinstance(node, Reorder | Counting | Concat | ShardingFilter | Batch):
+            return node if isinstance(node, StackWindows) else None
+    return None
 
 
 def _normalize_columns(optimizer: Optimizer) -> Places:
