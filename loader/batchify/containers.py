@@ -21,6 +21,11 @@ _MAKE_ALIKE = (
     "(batchify.Pad evens out only the lengths of arrays)."
 )
 
+_FILL_NULLS = (
+    "Fill the missing values with a map or drop their samples with a filter, before batch. To "
+    "keep them, keep the field as a list with batchify.AsList."
+)
+
 Columns = dict[Any, Sequence[Any]]
 
 
@@ -57,7 +62,8 @@ def common_kind(values: Sequence[Any], types: set[type], field: str) -> Kind:
     if len(kinds) > 1:
         each = list(map(type, values))
         descriptions = [f"has type {cls.__name__}" for cls in each]
-        raise mismatch(field, list(map(kind_of, each)), descriptions, _MAKE_ALIKE)
+        remedy = _FILL_NULLS if type(None) in types else _MAKE_ALIKE
+        raise mismatch(field, list(map(kind_of, each)), descriptions, remedy)
     return kinds.pop()
 
 

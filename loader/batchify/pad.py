@@ -1,10 +1,11 @@
 """Stacking arrays of different sizes."""
 
 import contextlib
+import functools
 import numbers
 import reprlib
-from collections.abc import Sequence
-from operator import countOf
+from collections.abc import Callable, Mapping, Sequence
+from operator import countOf, iadd
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from feedline.batchify.arrays import (
     ndim_of,
 )
 from feedline.batchify.base import FieldBatchify, mismatch
+from feedline.batchify.containers import Kind, common_kind, kind_of, rebuild, split, subfield
 from feedline.columns.kinds import Ragged
 from feedline.columns.values import loaded_torch, must_stay_tensors
 from feedline.errors import ArgumentError, BatchError
@@ -30,6 +32,10 @@ from feedline.protocol import slots
 _SHORT_ROW = 256
 # Up to so many bytes a sample, one fill of everything is cheaper than a second assignment a row.
 _SMALL_SAMPLE = 8 << 10
+# Longer lists are sooner converted one by one.
+_SHORT_LIST = 64
+# A list may hold itself.
+_DEEPEST_LIST = 8
 # Row n begins with n times True. Looking masks up is quicker than computing them.
 _MASKS = np.tri(_SHORT_ROW + 1, _SHORT_ROW, -1, np.bool_)
 
@@ -55,6 +61,12 @@ class Pad(FieldBatchify):
         >>> tokens, lengths = batchify.Pad(return_lengths=True)([[5, 6, 7], [8]])
         >>> tokens.tolist(), lengths.tolist()
         ([[5, 6, 7], [8, 0, 0]], [3, 1])
+        >>> batchify.Pad()([{"a": [5, 6], "b": [1]}, {"a": [7], "b": [2]}])
+        {'a': array([[5, 6], [7, 0]]), 'b': array([[1], [2]])}
+
+    Notes:
+        Each field of a mapping or a dataclass is padded by itself. A tuple is read as one array,
+        whose rows must be equally long. To pad a tuple's fields, use `Group(default=Pad())`.
     """
 
     _may_round_every_axis = False
@@ -86,6 +98,11 @@ class Pad(FieldBatchify):
     def combine(self, values: Sequence[Any], field: str) -> Any:
         given = arrays = values
         if (types := set(map(type, values))) != {np.ndarray}:
+            if types == {list} and (padded := self._pad_lists(values, field)) is not None:
+                return padded
+            if _is_record(values[0]):
+                fields = split(values, types, common_kind(values, types, field), field)
+                return _by_field(values[0], fields, field, self.combine)
             if list in types:
                 with slots.writing_to(None):
                     values = [self._evened(value, field) for value in values]
@@ -116,6 +133,8 @@ class Pad(FieldBatchify):
         return tuple(results) if results[1:] else batch
 
     def combine_column(self, column: Any, field: str) -> Any:
+        if isinstance(column, dict):
+            return _by_field(column, column, field, self.combine_column)
         if type(column) is not Ragged or column.values.ndim > 1 or self.axes or self.return_mask:
             return super().combine_column(column, field)
         lengths, dtype = column.lengths, self._result_dtype([column.values], field)
@@ -136,6 +155,35 @@ class Pad(FieldBatchify):
                 f"round_to={self.round_to} is meant for. Pass axes=, such as 0 for frames of "
                 "features, (0, 1) for HWC images and masks, or (1, 2) for CHW images."
             )
+
+    def _pad_lists(self, values: Sequence[Any], field: str) -> Any:
+        """All samples in one assignment, if they are lists of one depth and one type of number."""
+        if self.axes is not None or self.round_to is not None:
+            return None
+        levels, items, types = list[Array](), values, {list}
+        while types == {list} and len(levels) < _DEEPEST_LIST:
+            levels.append(np.fromiter(map(len, items), np.int64, len(items)))
+            if len(levels) == 1 and levels[0].sum() > _SHORT_LIST * len(values):
+                return None
+            items = functools.reduce(iadd, items, [])
+            types = set(map(type, items))
+        if types not in ({int}, {float}, {bool}):
+            return None
+        try:
+            joined = np.fromiter(items, types.pop(), len(items))
+            dtype = self._result_dtype([joined], field)
+        except (OverflowError, BatchError):  # sample by sample, an error can name its row
+            return None
+        mask = np.ones(len(values), np.bool_)
+        for lengths in levels:
+            placed = np.zeros(mask.shape, np.int64)
+            placed[mask] = lengths
+            mask = np.arange(lengths.max()) < placed[..., None]
+        batch = slots.empty(mask.shape, dtype)
+        batch.fill(self.val)
+        batch[mask] = joined
+        extras = [levels[0]] * self.return_lengths + [mask] * self.return_mask
+        return (batch, *extras) if extras else batch
 
     def _evened(self, value: Any, field: str, depth: int = 1) -> Any:
         """A list as an array, with its own ragged lists padded.
@@ -242,6 +290,18 @@ class Pad(FieldBatchify):
                 if size < full[axis]:
                     row[(*inside[:axis], slice(size, None))] = self.val
         return batch
+
+
+def _is_record(sample: Any) -> bool:
+    """A mapping or a dataclass, unless it converts itself to an array."""
+    has_fields = kind_of(sample.__class__) in (Kind.MAPPING, Kind.DATACLASS)
+    is_sequence = not isinstance(sample, Mapping) and hasattr(type(sample), "__getitem__")
+    return has_fields and not (is_sequence or hasattr(type(sample), "__array__"))
+
+
+def _by_field(like: Any, fields: dict[Any, Any], field: str, pad: Callable[..., Any]) -> Any:
+    padded = {key: pad(values, subfield(field, like, key)) for key, values in fields.items()}
+    return rebuild(like, padded)
 
 
 def _checked_axes(axes: Any) -> tuple[int, ...]:

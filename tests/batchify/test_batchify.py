@@ -326,7 +326,7 @@ class TestPad:
             ([[1], [[1]], [2]], 1, "number of axes"),
             ([[1], "text"], 1, "batchify.AsList"),
             ([([1, 2], 0)], 0, "batchify.Group"),
-            ([{"a": [1]}], 0, "batchify.Group"),
+            ([{"a": "text"}], 0, "batchify.Group"),
             ([1, 2], None, "batchify.Stack"),
         ],
     )
@@ -470,3 +470,8 @@ def test_batches_are_written_straight_into_the_slot(produce):
     assert (batch == 1).all()
     assert writer.place(batch) == 0
     assert writer.size == batch.nbytes
+
+
+def test_a_null_among_numbers_is_to_be_filled_or_filtered():
+    with pytest.raises(BatchError, match=r"\['n'\] has type NoneType in row 1.*Fill.*filter"):
+        Stack()([{"n": 1}, {"n": None}, {"n": 3}])

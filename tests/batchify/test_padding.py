@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import feedline as fl
 from feedline.batchify import Pad
 from feedline.errors import ArgumentError, BatchError
 
@@ -71,3 +72,32 @@ def test_the_other_axes_must_agree():
 def test_bad_axes_are_refused(axes):
     with pytest.raises(ArgumentError, match="axes"):
         Pad(axes=axes)
+
+
+def test_a_dict_is_padded_field_by_field():
+    rows = [{"a": [1, 2], "b": {"c": [[3], []]}}, {"a": [4], "b": {"c": [[5, 6]]}}]
+    batch = Pad(-1)(rows)
+    assert batch["a"].tolist() == [[1, 2], [4, -1]]
+    assert batch["b"]["c"].tolist() == [[[3, -1], [-1, -1]], [[5, 6], [-1, -1]]]
+
+
+def test_a_dict_of_columns_is_padded_field_by_field():
+    (batch,) = fl.source({"a": fl.Ragged([1, 2, 4], [0, 2, 3])}).batch(2).collate(Pad())
+    assert batch["a"].tolist() == [[1, 2], [4, 0]]
+
+
+def test_a_tuple_is_one_array_and_other_records_are_sent_to_group():
+    assert Pad()([([1, 2], [3, 4]), ([1], [3])]).shape == (2, 2, 2)
+    with pytest.raises(fl.BatchError, match=r"batchify\.Group"):
+        Pad()([([1, 2], [3])])
+    with pytest.raises(fl.BatchError, match=r"sample\['label'\] is a single number.*Group"):
+        Pad()([{"ids": [1], "label": 0}])
+
+
+@pytest.mark.parametrize("number", [int, float, bool])
+def test_nested_lists_are_padded_once_and_as_one_by_one(number, monkeypatch):
+    rows = [[[number(n) for n in range(size)] for size in sizes] for sizes in [(2, 0, 3), (), (1,)]]
+    options = {"val": 1, "return_lengths": True, "return_mask": True}
+    expected = Pad(axes=(0, 1), **options)(rows)
+    monkeypatch.delattr(Pad, "_pad_nd")
+    assert repr(Pad(**options)(rows)) == repr(expected)
