@@ -5,11 +5,13 @@ It never imports torch: a process that holds a tensor already has.
 
 import contextlib
 import copy
+import copyreg
 import functools
 import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,10 @@ from numpy.typing import NDArray
 
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bhilqBHILQefdgFDGmM"}
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, *_NUMPY_SCALARS})
+_COPY_PROTOCOL = (
+    *("__deepcopy__", "__new__", "__getattr__", "__reduce__", "__reduce_ex__"),
+    *("__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"),
+)
 _SMALL_OBJECT_BYTES = 8
 _NUMBER_BYTES: dict[type, int] = {type(number): number.__sizeof__() for number in (1, 1.0, True)}
 
@@ -103,11 +109,45 @@ def safe_copy(value: Any) -> Any:
         return like(value, map(safe_copy, value))
     if is_tensor(value):
         return value.clone()  # a deep copy of a slice would copy its whole storage
+    if _is_only_attributes(kind) and (other := _flat_copy(value)) is not None:
+        return other
     try:
         with slices_copied_alone():
             return copy.deepcopy(value)
     except TypeError:  # a handle, such as an open file, is no data to protect
         return value
+
+
+class _Ordinary:
+    pass
+
+
+@functools.lru_cache(maxsize=256)
+def _is_only_attributes(kind: type) -> bool:
+    """Whether `copy.deepcopy` would do no more than copy an object's `__dict__` into a new one."""
+    has_own_way = kind in copyreg.dispatch_table or any(
+        getattr(kind, name, None) is not getattr(object, name, None) for name in _COPY_PROTOCOL
+    )
+    # Any more memory is that of slots, or of a base that is written in C.
+    layout = attrgetter("__basicsize__", "__itemsize__", "__dictoffset__")
+    return not has_own_way and layout(kind) == layout(_Ordinary)
+
+
+def _flat_copy(value: Any) -> Any:
+    """`copy.deepcopy` in a fifth of the time, if all attributes are arrays or can't change."""
+    other = object.__new__(type(value))
+    attributes, copies = vars(other), dict[int, Any]()
+    for name, field in vars(value).items():
+        kind = type(field)
+        if kind in _IMMUTABLE:
+            attributes[name] = field
+        elif kind is np.ndarray and not field.dtype.hasobject:
+            attributes[name] = copies.setdefault(id(field), field.copy("K"))
+        elif kind is list and _IMMUTABLE.issuperset(map(type, field)):
+            attributes[name] = copies.setdefault(id(field), field.copy())
+        else:
+            return None
+    return other
 
 
 def copier_for(values: list[Any]) -> Callable[[Any], Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from feedline import arguments
 from feedline.columns.deferred import Deferred
 from feedline.columns.kinds import Objects, Ragged, leaves, map_columns, unstack
-from feedline.columns.values import is_tensor, safe_copy, weigh
+from feedline.columns.values import copier_for, is_tensor, safe_copy, weigh
 from feedline.errors import ArgumentError
 from feedline.graph.calls import WEIGHED_EVERY, call_each, call_whole
 from feedline.graph.concurrency import MayOverlap
@@ -296,7 +296,7 @@ class Source(Node, MayOverlap):
             some = items[WEIGHED_EVERY - 1 :: WEIGHED_EVERY]
             if WEIGHED_EVERY * sum(map(weigh, some)) > context.byte_limit:
                 raise TooLarge
-        return list(map(safe_copy, items))
+        return list(map(copier_for(items), items))
 
     def _many(self, context: TaskContext, index: Indices) -> Any:
         def read() -> Any:
@@ -339,8 +339,13 @@ def _has_rows(data: Any) -> bool:
 
 
 def _length(data: Any) -> int:
-    """Zarr's arrays have only a shape."""
-    return len(data) if hasattr(type(data), "__len__") else int(data.shape[0])
+    """Zarr's arrays have only a shape, and SciPy's sparse ones refuse `len`."""
+    try:
+        return len(data)
+    except TypeError:
+        if not _has_rows(data):
+            raise
+        return int(data.shape[0])
 
 
 def _is_numeric(data: Any) -> bool:

@@ -159,3 +159,36 @@ def test_cached_small_arrays_are_writable_and_apart():
             sample["a"] += 1
             assert sample["b"].tolist() == [number] * 2
             assert sample["swapped"].dtype.isnative == (number == 0)
+
+
+def test_a_flat_object_is_copied_without_deepcopy(monkeypatch):
+    record = Record(np.ones(2), ["a"])
+    record.again = record.x
+    monkeypatch.delattr(copy, "deepcopy")
+    other = fl.source([record])[0]
+    assert type(other) is Record and repr(other) == repr(record) and other.again is other.x
+    overwrite(other)
+    assert (record.x.tolist(), record.tags) == ([1, 1], ["a"])
+
+
+def test_other_objects_are_still_copied_in_their_own_ways():
+    class OwnWay:
+        def __deepcopy__(self, memo):
+            return "own"
+
+    class Slotted(Record):
+        __slots__ = ("extra",)
+
+    slotted, looped = Slotted(np.ones(1), []), Record(np.ones(1), [])
+    slotted.extra = 7
+    looped.tags.append(looped)
+    own, slots, loop = fl.source([OwnWay(), slotted, looped])
+    assert (own, slots.extra) == ("own", 7)
+    assert loop.tags[0] is loop is not looped
+
+
+@pytest.mark.slow
+def test_a_sparse_matrix_gives_its_rows():
+    sparse = pytest.importorskip("scipy.sparse")
+    batches = fl.source(sparse.csr_matrix(np.eye(4))).batch(2).collate(sparse.vstack)
+    assert np.array_equal(np.concatenate([batch.toarray() for batch in batches]), np.eye(4))
