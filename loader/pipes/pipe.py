@@ -1,6 +1,5 @@
 """`Pipe`: the methods with which users build a graph."""
 
-import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -43,6 +42,7 @@ from feedline.ops.packing import best_fit, documents, pack
 from feedline.ops.packing.samples import PackSamples
 from feedline.ops.rewrites import rewritten
 from feedline.pipes.description import described
+from feedline.pipes.lookup import element_at
 from feedline.plan.plan import Plan, explain
 from feedline.transforms import Transform
 
@@ -107,17 +107,7 @@ class Pipe:
         return True
 
     def __getitem__(self, index: int) -> Any:
-        node = rewritten(self._node)
-        if not node.random_access or (node.sharded and sharding.fixed_shards(Graph(node))):
-            raise TypeError("This pipe has no random access. Iterate over it instead.")
-        if isinstance(index, slice):
-            raise TypeError("A pipe can't be sliced. Use .skip(n), .take(n) or .select(indices).")
-        size, position = self._size() or 0, operator.index(index)
-        if not (0 if size == ENDLESS else -size) <= position < size:
-            raise IndexError(f"Index {position} is outside this pipe.")
-        from feedline.stream import epoch
-
-        return epoch.element(node, position % size)
+        return element_at(self, self._node, index)
 
     def _size(self, counts_stored_rows: bool = False) -> int | None:
         graph = Graph(rewritten(self._node))

@@ -22,7 +22,7 @@ import numpy as np
 
 from feedline.columns.values import weigh
 from feedline.graph.calls import redo_as_needed
-from feedline.graph.contexts import Runtime, Settings, TaskContext, plain_epoch
+from feedline.graph.contexts import EpochContext, Runtime, Settings, TaskContext, plain_epoch
 from feedline.graph.failure import Failure
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
@@ -294,10 +294,12 @@ def elements(node: Node) -> Iterator[Any]:
             yield _checked(step_and_position[0].value, plan.graph)
 
 
-def element(node: Node, index: int) -> Any:
-    epoch = plain_epoch(node)
+def element(node: Node, index: int, epoch: EpochContext | None = None) -> Any:
+    """`epoch` is the node's `plain_epoch`, if the caller has one."""
+    epoch = epoch or plain_epoch(node)
     context = TaskContext(epoch, Runtime(epoch.graph), TaskResources())
-    with context.runtime.rngs.preserved():
+    may_draw = any(each.user_code for each in epoch.graph.nodes)
+    with context.runtime.rngs.preserved() if may_draw else contextlib.nullcontext():
         rows = redo_as_needed(lambda: node.read(context, np.array([index]), 0))
     return _checked(rows.values[0], epoch.graph)
 
