@@ -11,6 +11,7 @@ import io
 import math
 import pickle
 import sys
+import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise, repeat
@@ -24,6 +25,7 @@ from numpy.typing import NDArray
 
 from feedline.protocol import tensors
 from feedline.protocol.errors import ProtocolError
+from feedline.protocol.mapped_files import LARGE_BYTES, FileGone, Place
 from feedline.protocol.messages import Frame
 from feedline.protocol.payload import PayloadReader, PayloadWriter
 from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
@@ -51,7 +53,9 @@ from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
     _TEXTS,
     # Dataclasses whose fields are single values travel by column too.
     _RECORDS,
-) = range(18)
+    # A large array that is mapped from a file, on its way to a later stage of the job.
+    _PLACE,
+) = range(19)
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bhilBHILefdFD")
@@ -72,10 +76,19 @@ class Codec:
     """Turns samples into frames for the wire, and back.
 
     `classes` are those that both sides have but can't import, in the same order on each.
+    `on_one_machine` says that all of the job's processes see the same files.
     """
 
-    def __init__(self, classes: Sequence[type] = (), in_one_process: bool = False) -> None:
+    def __init__(
+        self,
+        classes: Sequence[type] = (),
+        in_one_process: bool = False,
+        on_one_machine: bool = False,
+    ) -> None:
         self.classes = list(classes)
+        self._on_one_machine = on_one_machine
+        # When the job began, in those of its processes that send and map places in files. Else 0.
+        self.maps_files_since = 0
         self._numbers = {id(kind): number for number, kind in enumerate(classes)}
         self._in_one_process = in_one_process
         # Nearly every message holds a named tuple, whose class is slow to pickle.
@@ -90,7 +103,11 @@ class Codec:
             fresh = [kind for kind in type.__subclasses__(waiting.pop()) if id(kind) not in classes]
             classes.update({id(kind): kind for kind in fresh})
             waiting += fresh
-        return cls(list(classes.values()))
+        return cls(list(classes.values()), on_one_machine=True)
+
+    def enter_job_process(self) -> None:
+        """The trainer never calls this, so no message makes it open a file."""
+        self.maps_files_since = time.time_ns() if self._on_one_machine else 0
 
     def number_of(self, kind: type) -> int | None:
         if self._in_one_process and id(kind) not in self._numbers:
@@ -98,8 +115,11 @@ class Codec:
             self.classes.append(kind)
         return self._numbers.get(id(kind))
 
-    def encode(self, value: Any, slot: SlotWriter | None = None) -> list[Frame]:
-        encoder = _Encoder(self, slot)
+    def encode(
+        self, value: Any, slot: SlotWriter | None = None, sends_places: bool = False
+    ) -> list[Frame]:
+        """`sends_places` is for values that the trainer won't look at, and at most passes on."""
+        encoder = _Encoder(self, slot, sends_places)
         return encoder.frames(encoder.tree(value))
 
     def decode(
@@ -111,6 +131,8 @@ class Codec:
             )
             payload = PayloadReader(frames[1:], slot, writable)
             return _Decoder(self, payload, tuple_types).value(tree)
+        except FileGone:
+            raise
         except Exception as error:
             raise ProtocolError(
                 f"A sample can't be rebuilt in this process: {type(error).__name__}: {error}. "
@@ -178,8 +200,9 @@ def _is_plain_dtype(dtype: np.dtype[Any]) -> bool:
 class _Encoder:
     """Builds the msgpack tree of one message, and puts its arrays into the payload."""
 
-    def __init__(self, codec: Codec, slot: SlotWriter | None) -> None:
+    def __init__(self, codec: Codec, slot: SlotWriter | None, sends_places: bool = False) -> None:
         self.payload = PayloadWriter(slot)
+        self._sends_places = sends_places and bool(codec.maps_files_since)
         self.tuple_types: list[Any] = []
         self._codec = codec
         self._tuple_numbers: dict[type, int] = {tuple: 0}
@@ -206,7 +229,16 @@ class _Encoder:
             return [_TUPLE, self._tuple_number(kind), *map(self.tree, value)]
         if kind in _NUMBERS:
             return [_SCALAR, value.dtype.str, value.tobytes()]
+        # Not within a pickle, whose objects may read their arrays as the trainer rebuilds them.
+        if place := value if kind is Place else self._sends_places and self._place_of(value):
+            return [_PLACE, *place.fields]
         return self._outside_pickle(value) or self._pickle(value)
+
+    def _place_of(self, value: Any) -> Place | None:
+        is_large = type(value) in (np.ndarray, np.memmap) and value.nbytes >= LARGE_BYTES
+        if not is_large or not _is_plain_dtype(value.dtype):
+            return None
+        return Place.of(value, self._codec.maps_files_since)
 
     def _outside_pickle(self, value: Any) -> list[Any] | None:
         kind = type(value)
@@ -384,6 +416,9 @@ class _Decoder:
             vars(record).update(state)
         return records
 
+    def _place(self, *fields: Any) -> Any:
+        return Place(*fields).array() if self._codec.maps_files_since else Place(*fields)
+
     def _pickled(self, data: Any, *outside_trees: Any) -> Any:
         return _Unpickler(self.value(data), list(map(self.value, outside_trees))).load()
 
@@ -421,4 +456,5 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     _BYTES: lambda decoder, *place: decoder._payload.get_bytes(*place),
     _TEXTS: _Decoder._texts,
     _RECORDS: _Decoder._records,
+    _PLACE: _Decoder._place,
 }

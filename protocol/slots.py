@@ -16,7 +16,7 @@ import struct
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, count
 from typing import Any, ClassVar
 
@@ -91,23 +91,28 @@ def mapping_of(view: Bytes) -> SlotMapping:
     return mapping
 
 
+@cache
+def _mmap_of_libc() -> Any:
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+    return function
+
+
+def map_over(memory: Bytes, protection: int, flags: int, descriptor: int, offset: int) -> None:
+    """Put a mapping of a file in the place of mapped memory, at the same address."""
+    address, flags = address_of(memory), flags | _MAP_FIXED
+    if _mmap_of_libc()(address, len(memory), protection, flags, descriptor, offset) != address:
+        raise OSError(number := ctypes.get_errno(), f"mmap failed: {os.strerror(number)}")
+
+
 def make_private(memory: Bytes) -> None:
     """Turn an `Arena.view` into a copy at the same address, which no other process can touch."""
     mapping = mapping_of(memory)
     mapping.is_private = True
     # The kernel does the copying, so that no write of another thread is lost meanwhile.
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    address = libc.mmap(
-        ctypes.c_void_p(address_of(memory)),
-        ctypes.c_size_t(len(memory)),
-        mmap.PROT_READ | mmap.PROT_WRITE,
-        mmap.MAP_PRIVATE | _MAP_FIXED,
-        mapping.file.descriptor,
-        ctypes.c_int64(mapping.offset),
-    )
-    if address != address_of(memory):
-        raise OSError(ctypes.get_errno(), "A batch can't be copied out of shared memory")
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    map_over(memory, protection, mmap.MAP_PRIVATE, mapping.file.descriptor, mapping.offset)
     # Until a page is written to, it still shows what others write to the file.
     try:
         mapping.madvise(MADV_POPULATE_WRITE, 0, len(memory))

@@ -90,6 +90,7 @@ def pack(
     modules: bytes = b"",
     shared: Inheritance | None = None,
     parts: Sequence[object] = (),
+    on_one_machine: bool = False,
 ) -> Bundle:
     """`modules` is an archive of source, and `parts` hold the job's code and data.
 
@@ -112,7 +113,7 @@ def pack(
             shared.costly_imports = costly
     values = current_settings(shared.for_own_workers)
     state = sender.assignments, sender.imports
-    process = pickle.dumps((*paths, values, shared.process_state(), state))
+    process = pickle.dumps((*paths, values, shared.process_state(), state, on_one_machine))
     header = msgpack.packb((_PYTHON, process, modules, len(sender.buffers)))
     buffers = (buffer.raw() for buffer in sender.buffers + pickler.buffers)
     return Bundle([header, pickler.file.getvalue(), *buffers], Codec(classes))
@@ -125,7 +126,8 @@ def load(frames: Sequence[Frame]) -> tuple[Job, Codec]:
         raise ServiceError(
             f"The client runs Python {python} and the workers {_PYTHON}. Use one version for both."
         )
-    paths, elsewhere, folder, values, inherited, (assignments, imports) = pickle.loads(process)
+    paths, elsewhere, folder, values, inherited, state, on_one_machine = pickle.loads(process)
+    assignments, imports = state
     first_of_job = 2 + buffers_of_state
     sent = import_path.names_in(modules)
     import_path.adopt(paths, {name: at for name, at in elsewhere.items() if name not in sent})
@@ -152,7 +154,7 @@ def load(frames: Sequence[Frame]) -> tuple[Job, Codec]:
             receiver.assign_in(receiver.modules)
 
     hook.after = after_import
-    return job, Codec(classes)
+    return job, Codec(classes, on_one_machine=on_one_machine)
 
 
 _LENGTH = struct.Struct("<Q")

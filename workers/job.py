@@ -42,6 +42,8 @@ class TaskResources:
     next_task: Callable[[], Task | None] = lambda: None
     # Set by a task whose reads wait, and which would begin those of the next task.
     reads_ahead: bool = False
+    # Set by a task whose outputs the trainer won't look at, so mapped arrays can go by their place.
+    sends_places: bool = False
     seconds: dict[int, float] = field(default_factory=dict)
     # By operation, how often its concurrent calls drew random numbers and had to be made again.
     spoilt_rounds: dict[int, int] = field(default_factory=dict)

@@ -9,7 +9,6 @@ import enum
 import functools
 import importlib
 import io
-import mmap
 import os
 import pickle
 import struct
@@ -25,6 +24,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
+from feedline.protocol.mapped_files import map_array, mapped_file
 from feedline.workers import variables
 from feedline.workers.inheritance import Inheritance
 from feedline.workers.libraries import module_of
@@ -87,7 +87,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.CodeType:  # cloudpickle 3.1.3 drops its file's name, which tracebacks need
             return _code, (*self.dispatch_table[kind](value), value.co_filename)
         if issubclass(kind, np.memmap) and (place := mapped_file(value)):
-            return _map_array, (*place, value.shape, value.dtype, value.strides)
+            return map_array, (*place, value.shape, value.dtype, value.strides)
         if issubclass(kind, np.ndarray | memoryview):
             return self._inheritance.reduce_array(value) or _reduce_view(value) or NotImplemented
         if kind is getattr(sys.modules.get("h5py"), "Dataset", None) and _can_reopen(value):
@@ -298,22 +298,6 @@ def _can_reopen(dataset: Any) -> bool:
 
 def _open_hdf5(path: str, name: str) -> Any:
     return importlib.import_module("h5py").File(path)[name]
-
-
-def mapped_file(array: Any) -> tuple[str, int] | None:
-    """The file that holds the array's bytes, and its offset there."""
-    whole = array
-    while hasattr(whole.base, "base"):  # an array, or what `as_strided` puts between two
-        whole = whole.base
-    if not isinstance(whole, np.memmap) or not isinstance(whole.base, mmap.mmap):
-        return None
-    if whole.mode == "c" or not array.size or not os.path.isfile(path := whole.filename or ""):
-        return None
-    return os.fspath(path), whole.offset + array.ctypes.data - whole.ctypes.data
-
-
-def _map_array(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
 
 
 class _RecordingPickler(Pickler):

@@ -171,6 +171,7 @@ def run_workers(endpoint: Endpoint, name: str, job: Job, codec: Codec, pool_size
     if "cv2" in sys.modules and sys.modules["cv2"].getNumThreads() != 1:
         sys.modules["cv2"].setNumThreads(1)
     system.keep_freed_memory()
+    codec.enter_job_process()
     # The collector writes to every object it visits, which would copy the pages that forks share.
     gc.freeze()
     _Supervisor(endpoint, name, job, codec, pool_size).run()

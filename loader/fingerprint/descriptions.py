@@ -27,10 +27,11 @@ from feedline.fingerprint.digests import FILES, Description, Parts, digest, leaf
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
 from feedline.ops.sources import CompactList, FileList, Sequences, Source
+from feedline.protocol.mapped_files import mapped_file
 from feedline.storage.options import OPTIONS_LABEL
 from feedline.workers import own_code
 from feedline.workers.own_code import is_library
-from feedline.workers.pickling import mapped_file, reduce_unpicklable
+from feedline.workers.pickling import reduce_unpicklable
 from feedline.workers.reach import is_generator, is_options
 
 _MARSHALLED = frozenset({type(None), bool, int, float, complex})

@@ -61,6 +61,8 @@ class ElementTask:
         with slots.writing_to(context.resources.writer):
             if context.resources.writer and is_small(rows):
                 rows = _in_columns(rows, may_stack)
+            # Whoever cuts and joins columns needs their arrays.
+            context.resources.sends_places &= rows.columns is None and rows.batches is None
             return Outcome((rows.packed(), tuple(self._within.items())), position, skip)
 
     def _run(self, chunk: ChunkSize, generators: dict[int, OpenGenerator]) -> tuple[Rows, int, int]:

@@ -71,6 +71,8 @@ class PipeJob:
     with each task.
     """
 
+    has_sequencer = False
+
     def __init__(self, graph: Graph, timeout: float | None, runtime: Runtime) -> None:
         self.timeout = timeout
         self._graph = graph
@@ -105,6 +107,9 @@ class PipeJob:
         context = TaskContext(self._epoch_of(plan, spec.epoch), self.runtime, resources)
         stage = plan.stages[plan.graph.nodes[task.stage]]
         generators = self._generators.pop(task.lane, {})
+        # With more ranks, the split may take the elements' costs.
+        is_passed_on = stage.output is plan.stream and plan.world_size == 1
+        resources.sends_places = self.has_sequencer or (is_passed_on and not plan.only_collates)
         work = ElementTask(stage, context, task, spec, inputs)
         may_stack = stage.output is plan.stream and "stack before sending" in plan.shortcuts.applied
         chunk = self._chunks.setdefault(
@@ -170,7 +175,7 @@ class PipeJob:
         outputs, position, skip = self.execute(task, inputs, resources)
         began = time.perf_counter()
         try:
-            encoded = codec.encode(outputs, resources.writer)
+            encoded = codec.encode(outputs, resources.writer, resources.sends_places)
         except Exception:
             encoded = codec.encode(self._sendable(task.stage, outputs, codec), resources.writer)
         resources.charge(ENCODING, began)

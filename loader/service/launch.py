@@ -11,7 +11,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
@@ -371,9 +371,11 @@ def start(
             most,
         )
     else:
-        is_own = not (placement.cluster or placement.endpoint or opening.share)
+        is_local = not (placement.cluster or placement.endpoint)
+        is_own = is_local and not opening.share
         shared = Inheritance(for_own_workers=is_own)
-        pack = cache(lambda: _pack(job, parts, import_path.archive(placement.modules), shared))
+        archive = partial(import_path.archive, placement.modules)
+        pack = cache(lambda: _pack(job, parts, archive(), shared, is_local))
         # A loader's own processes start while the job is packed.
         frames: Any = (lambda: pack().frames) if is_own else pack().frames
         if placement.cluster:
@@ -407,10 +409,14 @@ def default_workers(is_shared: bool = False) -> int:
 
 
 def _pack(
-    job: Job, parts: Sequence[tuple[str, object]], modules: bytes, shared: Inheritance
+    job: Job,
+    parts: Sequence[tuple[str, object]],
+    modules: bytes,
+    shared: Inheritance,
+    is_local: bool,
 ) -> bundle.Bundle:
     try:
-        return bundle.pack(job, modules, shared, [part for _, part in parts])
+        return bundle.pack(job, modules, shared, [part for _, part in parts], is_local)
     except Exception as error:
         found = ((label, pickling.find(part, shared.for_own_workers)) for label, part in parts)
         label, path = next((each for each in found if each[1] is not None), ("The pipe", ""))

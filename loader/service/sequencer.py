@@ -45,7 +45,7 @@ _FOR_INBOX = messages.Task, messages.Waiting, messages.CloseLane, messages.Clien
 class SequencedPipeJob(PipeJob):
     """A pipe's job that has a sequencer, which serves one loader."""
 
-    window_bytes = 0
+    has_sequencer, window_bytes = True, 0
 
     def run_sequencer(self, endpoint: Endpoint, ready: messages.WorkerReady, codec: Codec) -> None:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
@@ -179,7 +179,7 @@ class SequencerProcess:
             timings=[each.to_bytes() for each in tasks] if lane.opening.is_traced else [],
         )
         encoding_began = time.perf_counter()
-        frames = self._session.codec.encode(tuple(part), resources.writer)
+        frames = self._session.codec.encode(tuple(part), resources.writer, not plan.only_collates)
         check_sizes(frames)
         resources.charge(ENCODING, encoding_began)
         timing = self._timing(lane, resources, tasks, time.perf_counter() - began)

@@ -194,7 +194,7 @@ class Session:
 
     def encoded(self, stage: int, inputs: Any) -> Sequence[Frame]:
         try:
-            frames = self.codec.encode(inputs)
+            frames = self.codec.encode(inputs, sends_places=True)
             check_sizes(frames)
             return frames
         except Exception as error:
