@@ -180,7 +180,7 @@ def _axes_in_memory(array: NDArray[Any]) -> list[int] | None:
     return None if axes == sorted(axes) else axes
 
 
-def _is_tuple_type(kind: type) -> bool:
+def is_tuple_type(kind: type) -> bool:
     """Whether its fields are all that an instance holds."""
     is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
     return kind is tuple or (is_named and not kind.__dictoffset__)
@@ -225,7 +225,7 @@ class _Encoder:
             return [_TUPLE, 0, *map(self.tree, value)]
         if kind is dict:
             return [_DICT, self._list(list(value)), self._list(list(value.values()))]
-        if _is_tuple_type(kind):
+        if is_tuple_type(kind):
             return [_TUPLE, self._tuple_number(kind), *map(self.tree, value)]
         if kind in _NUMBERS:
             return [_SCALAR, value.dtype.str, value.tobytes()]
@@ -297,7 +297,7 @@ class _Encoder:
         if kind is dict and set(map(type, first)) == {str} and len(set(map(tuple, items))) == 1:
             columns = zip(*map(dict.values, items), strict=True)
             return [_DICTS, list(first), *map(self._list, map(list, columns))]
-        if _is_tuple_type(kind) and first and len(set(map(len, items))) == 1:
+        if is_tuple_type(kind) and first and len(set(map(len, items))) == 1:
             rows = items if kind is tuple else list(map(tuple, items))  # it may index otherwise
             fields = [list(map(itemgetter(field), rows)) for field in range(len(first))]
             return [_TUPLES, self._tuple_number(kind), *map(self._list, fields)]

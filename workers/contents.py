@@ -14,11 +14,13 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from feedline.protocol.codec import is_tuple_type
 from feedline.workers import reach
 from feedline.workers.own_code import is_own
 
@@ -27,7 +29,13 @@ _PIECE_BYTES = 4 << 20
 _PIECE_ITEMS, _PIECES_TO_JUDGE_BY = 2048, 4
 # An array that would take too long at this speed isn't even begun.
 _BYTES_A_SECOND = 4 << 30
+# Less than this isn't worth an import.
+_FAST_CRC_BYTES = 4096
+_COLUMN_DEPTH = 4
+_NEED_NO_CALL = reach.SCALARS | {list}
+_dtype_of, _shape_of, _size_of = attrgetter("dtype"), attrgetter("shape"), attrgetter("size")
 _DEFINITIONS = type, types.FunctionType, types.ModuleType, types.CodeType
+_VIEWS = np.ndarray, memoryview
 _FLAT = set, bytearray, memoryview, array.array
 
 
@@ -47,7 +55,7 @@ def as_array(value: Any) -> "np.ndarray[Any, Any] | None":
 def is_from_file(data: "np.ndarray[Any, Any]") -> bool:
     """Whether it is mapped from a file, so that reading all of it may take long."""
     owner: Any = data
-    while isinstance(owner, np.ndarray | memoryview) and not isinstance(owner, np.memmap):
+    while isinstance(owner, _VIEWS) and not isinstance(owner, np.memmap):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     if isinstance(owner, np.memmap):
         return owner.filename is not None
@@ -91,8 +99,49 @@ def _fastest_crc() -> Callable[[int, Any], int]:
     return lambda total, data: zlib.crc32(data, total)
 
 
+def _crc(total: int, data: Any) -> int:
+    """Of bytes, or of a flat array of them."""
+    return zlib.crc32(data, total) if len(data) < _FAST_CRC_BYTES else _fastest_crc()(total, data)
+
+
 def _is_its_dict(kind: type) -> bool:
     return kind.__bases__ == (object,) and "__dict__" in vars(kind) and is_own(kind)
+
+
+def _by_column(items: Any, depth: int = _COLUMN_DEPTH) -> Any:
+    """What alike items hold, in a form that pickle goes through with no call for each item."""
+    kind = type(first := items[0])
+    fields = first.values() if kind is dict else first if kind is tuple else [first]
+    if not depth or _NEED_NO_CALL.issuperset(map(type, fields)):
+        return items
+    # Pickle goes only once through what several items share.
+    if len(set(map(type, items))) > 1 or len(set(map(id, items))) < len(items):
+        return items
+    if kind is np.ndarray:
+        return _joined(items)
+    if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+        with contextlib.suppress(TypeError, RuntimeError):  # those that need `as_array`
+            return _joined(list(map(kind.numpy, items)))
+    elif issubclass(kind, np.number) and kind is not np.timedelta64:
+        return {"numbers": id(kind), "bytes": b"".join(items)}
+    elif kind is dict and set(map(type, first)) == {str}:
+        if list(chain.from_iterable(items)) == list(first) * len(items):
+            columns = zip(*map(dict.values, items), strict=True)
+            return {"keys": list(first), "fields": [_by_column(c, depth - 1) for c in columns]}
+    elif is_tuple_type(kind) and len(set(map(len, items))) == 1:
+        columns = zip(*map(tuple.__iter__, items), strict=True)
+        return {"tuples": id(kind), "fields": [_by_column(c, depth - 1) for c in columns]}
+    return items
+
+
+def _joined(arrays: Any) -> Any:
+    """Small arrays of one dtype as a checksum. Others stay as they are."""
+    dtypes, shapes = set(map(_dtype_of, arrays)), list(map(_shape_of, arrays))
+    if len(dtypes) > 1 or (dtype := dtypes.pop()).hasobject or max(map(_size_of, arrays)) > _SPOTS:
+        return arrays
+    total = _crc(0, b"".join(map(np.ndarray.tobytes, arrays)))
+    shapes = shapes[:1] if shapes.count(shapes[0]) == len(shapes) else shapes
+    return {"dtype": dtype.str, "count": len(arrays), "shapes": shapes, "crc": total}
 
 
 class _Checksum(pickle.Pickler):
@@ -106,7 +155,7 @@ class _Checksum(pickle.Pickler):
         total, began = 0, time.thread_time()
         for number, piece in enumerate(self._pieces(value), 1):
             self.dump(piece)
-            total = zlib.crc32(self._file.getvalue(), total)
+            total = _crc(total, self._file.getvalue())
             self._file.seek(0)
             self._file.truncate()
             self.clear_memo()
@@ -126,16 +175,18 @@ class _Checksum(pickle.Pickler):
                 rest = iter(items)
                 while piece := list(islice(rest, _PIECE_ITEMS)):
                     self._check_time()
-                    kinds = set(map(type, piece))
-                    yield list(map(vars, piece)) if all(map(_is_its_dict, kinds)) else piece
+                    are_dicts = all(map(_is_its_dict, set(map(type, piece))))
+                    yield _by_column(list(map(vars, piece)) if are_dicts else piece)
 
     def _check_time(self, seconds_needed: float = 0) -> None:
-        if time.thread_time() + seconds_needed > self._deadline:
+        if self._deadline < math.inf and time.thread_time() + seconds_needed > self._deadline:
             raise TimeoutError
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and value.size <= _SPOTS and not value.dtype.hasobject:
-            return object, (), (value.dtype.str, value.shape, zlib.crc32(value.tobytes()))
+        if type(value) is np.ndarray:
+            if value.size > _SPOTS or value.dtype.hasobject:
+                return object, (), self._array(value)
+            return object, (), (value.dtype.str, value.shape, _crc(0, value.tobytes()))
         # Long lists often have one of these in each item, and their own pickles are slow.
         if issubclass(type(value), np.number):
             return object, (), (value.dtype.char, value.tobytes())
@@ -174,20 +225,21 @@ class _Checksum(pickle.Pickler):
         return len(table), [(name, column.to_numpy()) for name, column in named]
 
     def _array(self, data: "np.ndarray[Any, Any]") -> Any:
-        form = data.dtype.str, data.shape
-        if is_from_file(data) and not data.flags.writeable:
+        form, is_mapped = (data.dtype.str, data.shape), is_from_file(data)
+        if is_mapped and not data.flags.writeable:
             return form, data.ctypes.data
-        if (self._only_spots or is_from_file(data)) and data.size > _SPOTS:
+        if (self._only_spots or is_mapped) and data.size > _SPOTS:
             data = data.flat[:: data.size // _SPOTS | 1]
         if data.dtype.hasobject:
             return form, data.tolist()
         self._check_time(data.nbytes / _BYTES_A_SECOND)
-        data, total = np.atleast_1d(data.T if data.flags.f_contiguous else data), 0
-        rows = max(_PIECE_BYTES * len(data) // max(data.nbytes, 1), 1)
+        data, total = data.T if data.flags.f_contiguous else data, 0
+        if data.nbytes <= _PIECE_BYTES or not data.ndim:
+            return form, _crc(0, data.ravel().view(np.uint8))
+        rows = max(_PIECE_BYTES * len(data) // data.nbytes, 1)
         for start in range(0, len(data), rows):
             self._check_time()
-            piece = np.ascontiguousarray(data[start : start + rows])
-            total = _fastest_crc()(total, piece.reshape(-1).view(np.uint8))
+            total = _crc(total, data[start : start + rows].ravel().view(np.uint8))
         return form, total
 
 

@@ -1,9 +1,12 @@
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
-from feedline.workers.contents import Contents
+from feedline.workers import contents as contents_module
+from feedline.workers import reach
+from feedline.workers.contents import Contents, checksum
 
 
 @pytest.mark.slow
@@ -18,3 +21,49 @@ def test_one_other_number_or_path_in_a_long_list_is_a_change(make, other):
     assert not contents.has_changed()
     items[1] = other, 1
     assert contents.has_changed()
+
+
+class Pair(NamedTuple):
+    x: object
+    label: int
+
+
+@pytest.fixture
+def short_is_long(monkeypatch):
+    monkeypatch.setattr(reach, "_MANY_ITEMS", 100)
+
+
+def nested(n):
+    return {"id": n, "pair": Pair(np.full((2, 3), n, np.int32), np.float32(n))}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda item: item["pair"].x.put(5, -1),
+        lambda item: item.update(id=float(item["id"])),
+        lambda item: item.update(other=item.pop("pair")),
+        lambda item: item.update(id=item.pop("id")),
+        lambda item: item.update(pair=tuple(item["pair"])),
+        lambda item: item.update(pair=item["pair"]._replace(label=np.float32(-1))),
+        lambda item: item.update(pair=item["pair"]._replace(x=item["pair"].x.reshape(3, 2))),
+        lambda item: item.update(pair=item["pair"]._replace(x=item["pair"].x.view(np.uint32))),
+    ],
+)
+@pytest.mark.usefixtures("short_is_long")
+def test_any_change_in_one_of_many_alike_items_is_noticed(change):
+    items = list(map(nested, range(300)))
+    contents = Contents(items, seconds=60)
+    items[101] = nested(101)
+    assert not contents.has_changed()
+    change(items[101])
+    assert contents.has_changed()
+
+
+@pytest.mark.usefixtures("short_is_long")
+def test_alike_items_take_no_call_each_and_a_shared_array_is_read_once(monkeypatch):
+    shared, sizes = np.zeros(5000, np.uint8), []
+    monkeypatch.setattr(contents_module, "_crc", lambda total, data: sizes.append(len(data)) or 0)
+    assert checksum([{**nested(n), "table": shared} for n in range(300)]) is not None
+    assert len(sizes) == 3
+    assert {shared.nbytes, 300 * 24} < set(sizes)
