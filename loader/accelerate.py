@@ -10,9 +10,9 @@ from feedline import arguments
 from feedline.client.control import Control, PipeControl, control_of
 from feedline.client.device import arrays
 from feedline.client.loader import Loader
-from feedline.client.ranks import running_distributed
 from feedline.client.stats import BatchInfo
 from feedline.errors import ArgumentError
+from feedline.launchers import running_distributed
 from feedline.state.checkpoint import merge_states
 from feedline.torch import DataLoader
 from feedline.torch.samplers import own_state, set_own_state, set_sampler_epoch

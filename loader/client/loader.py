@@ -264,6 +264,22 @@ class Loader:
         self._answers.verify(self._plan)
 
     @property
+    def rank(self) -> int:
+        """This process's rank: the one that was given, or else the one that is found now.
+
+        Examples:
+            >>> loader = fl.Loader(fl.source(range(8)).batch(2), workers=0, rank=1, world_size=2)
+            >>> loader.rank, loader.world_size
+            (1, 2)
+        """
+        return self._present_ranks()[0]
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks that divide each step. Read it after `init_process_group`."""
+        return self._present_ranks()[1]
+
+    @property
     def errors(self) -> list[BadSample]:
         """The samples that were skipped or replaced in this epoch, or since a resume within it.
 

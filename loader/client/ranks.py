@@ -5,9 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.errors import ArgumentError, FeedlineError
-from feedline.launchers import launchers_tasks
-from feedline.launchers import running_distributed as running_distributed
-from feedline.launchers import running_jax as running_jax
+from feedline.launchers import launchers_tasks, running_distributed, running_jax
 from feedline.plan.plan import Plan
 
 

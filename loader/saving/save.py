@@ -15,6 +15,7 @@ from feedline.fingerprint import lasting
 from feedline.graph.contexts import Settings
 from feedline.graph.graph import Graph
 from feedline.graph.node import Node
+from feedline.launchers import running_distributed, running_jax
 from feedline.ops.rewrites import rewritten
 from feedline.pipes.pipe import Pipe
 from feedline.plan.error_count import checked_limit
@@ -46,7 +47,7 @@ def save(
     settings = Settings(on_error=on_error, max_errors=checked_limit(max_errors))
     plan = plan_of(node := rewritten(node), settings)
     arrow()
-    has_process_group = ranks.running_distributed() or ranks.running_jax()
+    has_process_group = running_distributed() or running_jax()
     rank = ranks.find_ranks(None, None) if has_process_group else None
     fingerprint, own_input = lasting.fingerprint(Graph(node), folder, folders.is_of_a_save, rank)
     has_other_ranks = ranks.find_ranks(0, None)[1] > 1

@@ -10,10 +10,10 @@ from torch._utils import ExceptionWrapper
 from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from feedline.client.ranks import running_distributed
 from feedline.errors import FeedlineWarning, SampleError, StateError
 from feedline.graph.global_rngs import global_state, set_global_state
 from feedline.graph.random_keys import name_key
+from feedline.launchers import running_distributed
 from feedline.progress import progress_bar
 from feedline.protocol.errors import scrub
 from feedline.torch import samplers

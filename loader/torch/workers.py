@@ -4,7 +4,7 @@ import multiprocessing
 import weakref
 from typing import Any
 
-from feedline.client.ranks import running_distributed
+from feedline.launchers import running_distributed
 from feedline.service.launch import Placement, start
 from feedline.service.session import Session
 from feedline.torch.job import TorchJob, WorkerSetup

@@ -105,6 +105,16 @@ def test_a_wrong_rank_is_refused(monkeypatch, rank, message):
         list(fl.Loader(fl.source([1]), workers=0))
 
 
+def test_a_loader_tells_its_present_ranks_and_settles_none(monkeypatch):
+    loader = fl.Loader(fl.source(range(8)), workers=0)
+    assert (loader.rank, loader.world_size) == (0, 1)
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert (loader.rank, loader.world_size, list(loader)) == (2, 4, [2, 6])
+    with pytest.raises(AttributeError):
+        loader.rank = 0
+
+
 def corpora(count):
     return [fl.source([number] * 600) for number in range(count)]
 
