@@ -17,6 +17,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.protocol.mapped_files import LARGE_BYTES
+from feedline.protocol.private_mappings import lazy_copy
+
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bhilqBHILQefdgFDGmM"}
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, *_NUMPY_SCALARS})
 _COPY_PROTOCOL = (
@@ -91,8 +94,10 @@ def like(container: Any, fields: Iterable[Any]) -> Any:
 def safe_copy(value: Any) -> Any:
     """A copy that can be changed without any effect on `value`."""
     kind = type(value)
-    if kind is np.ndarray and not value.dtype.hasobject:
-        return value.copy("K")
+    if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
+        if value.nbytes < LARGE_BYTES or (other := lazy_copy(value)) is None:
+            return value.copy("K")
+        return other
     if kind is dict:
         other = value.copy()
         for key, field in value.items():
@@ -134,15 +139,15 @@ def _is_only_attributes(kind: type) -> bool:
 
 
 def _flat_copy(value: Any) -> Any:
-    """`copy.deepcopy` in a fifth of the time, if all attributes are arrays or can't change."""
+    """`copy.deepcopy` in far less time, if all attributes are arrays or can't change."""
     other = object.__new__(type(value))
     attributes, copies = vars(other), dict[int, Any]()
     for name, field in vars(value).items():
         kind = type(field)
         if kind in _IMMUTABLE:
             attributes[name] = field
-        elif kind is np.ndarray and not field.dtype.hasobject:
-            attributes[name] = copies.setdefault(id(field), field.copy("K"))
+        elif (kind is np.ndarray or kind is np.memmap) and not field.dtype.hasobject:
+            attributes[name] = copies.setdefault(id(field), safe_copy(field))
         elif kind is list and _IMMUTABLE.issuperset(map(type, field)):
             attributes[name] = copies.setdefault(id(field), field.copy())
         else:

@@ -18,6 +18,7 @@ VOLUME = np.arange(1 << 19, dtype=np.float32).reshape(64, 64, 128)
 @pytest.fixture
 def path(tmp_path):
     np.save(path := tmp_path / "volume.npy", VOLUME)
+    os.utime(path, (0, 0))  # a file that was just written is copied by a buffer that holds it
     return path
 
 

@@ -1,6 +1,7 @@
 """Whole tasks that no benchmark has, each as a user would first write it."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,6 +58,8 @@ def patches(given: Input) -> Work:
     files = {name: given.folder / f"{name}.npy" for name in ("image", "mask")}
     np.save(files["image"], image)
     np.save(files["mask"], image > 0.5)
+    for path in files.values():  # as old as real data: a file that was just written is copied
+        os.utime(path, (0, 0))
 
     def load(paths: Sample) -> Sample:
         return {name: np.load(path, mmap_mode="r") for name, path in paths.items()}
