@@ -144,20 +144,21 @@ class Watch:
     def _remember(self) -> None:
         self._reach = Reach(self._roots, left_out=self._left_out)
         self._fields = Fields(self._reach)
-        self._parts: list[tuple[Place, dict[Any, Any]]] = []
+        self._parts: list[tuple[Place, dict[Any, Any], Any]] = []
         self._contents: list[tuple[Place, Contents]] = []
         seconds: float = _FIRST_LOOK_SECONDS
         for place in _watched(self._reach):
             if has_contents(place.value):
                 self._contents.append((place, contents := Contents(place.value, seconds)))
                 seconds = max(seconds - contents.seconds, _FREE_SECONDS / 10)
-            if (parts := self._read_parts(place.value)) or _may_grow(place.value):
-                self._parts.append((place, parts))
+            parts = parts_of(place.value)
+            if (read := self._read_parts(place.value, parts)) or _may_grow(place.value):
+                self._parts.append((place, read, _identities(parts)))
         self._process = self._process_state()
         self._has_copies = False
 
-    def _read_parts(self, holder: Any) -> dict[Any, Any]:
-        parts, is_read = parts_of(holder), self._reach.is_read
+    def _read_parts(self, holder: Any, parts: dict[Any, Any]) -> dict[Any, Any]:
+        is_read = self._reach.is_read
         return {key: part for key, part in parts.items() if is_read(holder, key, part)}
 
     def _process_state(self) -> dict[str, object]:
@@ -199,8 +200,10 @@ class Watch:
 
     def _changed_parts(self) -> Iterator[tuple[Place, bool]]:
         """Each with whether there was nothing in its place before."""
-        for place, before in self._parts:
-            now, is_ours = self._read_parts(place.value), _is_feedlines_object(place.value)
+        for place, before, identities in self._parts:
+            if _identities(parts := parts_of(place.value)) == identities:
+                continue
+            now, is_ours = self._read_parts(place.value, parts), _is_feedlines_object(place.value)
             for key in before if is_ours else {**before, **now}:
                 old, new = before.get(key, ABSENT), now.get(key, ABSENT)
                 is_same = old is new or (is_ours and _is_private(key))
@@ -227,6 +230,11 @@ class Watch:
             self._allowance -= cost * in_full
             if contents.has_changed(in_full):
                 yield place
+
+
+def _identities(parts: dict[Any, Any]) -> Any:
+    """Not the parts themselves, since one that the pipe doesn't read may be a model to be freed."""
+    return list(parts), list(map(id, parts.values()))
 
 
 def _is_feedlines_object(value: Any) -> bool:

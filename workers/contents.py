@@ -122,7 +122,7 @@ def _by_column(items: Any, depth: int = _COLUMN_DEPTH) -> Any:
     if kind is getattr(sys.modules.get("torch"), "Tensor", None):
         with contextlib.suppress(TypeError, RuntimeError):  # those that need `as_array`
             return _joined(list(map(kind.numpy, items)))
-    elif issubclass(kind, np.number) and kind is not np.timedelta64:
+    elif issubclass(kind, np.number):
         return {"numbers": id(kind), "bytes": b"".join(items)}
     elif kind is dict and set(map(type, first)) == {str}:
         if list(chain.from_iterable(items)) == list(first) * len(items):

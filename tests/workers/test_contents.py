@@ -6,6 +6,7 @@ import pytest
 
 from feedline.workers import contents as contents_module
 from feedline.workers import reach
+from feedline.workers.changes import Watch
 from feedline.workers.contents import Contents, checksum
 
 
@@ -67,3 +68,13 @@ def test_alike_items_take_no_call_each_and_a_shared_array_is_read_once(monkeypat
     assert checksum([{**nested(n), "table": shared} for n in range(300)]) is not None
     assert len(sizes) == 3
     assert {shared.nbytes, 300 * 24} < set(sizes)
+
+
+def test_parts_that_are_still_the_same_objects_are_not_judged_again(monkeypatch):
+    options = {"size": 1, "inner": {"scale": 2.0}}
+    watch, asked = Watch([options]), []
+    monkeypatch.setattr(watch._reach, "is_read", lambda *part: asked.append(part[1]) or True)
+    assert watch.first_change(counts_own_state=True) is None
+    assert not asked
+    options["inner"]["scale"] = 3.0
+    assert watch.first_change(counts_own_state=True) == "dict['inner']['scale']"
