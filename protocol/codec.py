@@ -12,7 +12,7 @@ import math
 import pickle
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter, countOf, itemgetter
@@ -55,9 +55,14 @@ from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
     _RECORDS,
     # A large array that is mapped from a file, on its way to a later stage of the job.
     _PLACE,
-) = range(19)
+    # Small tensors that differ only in length, end to end.
+    _TENSORS,
+    # A dict whose keys are all strings.
+    _FIELDS,
+) = range(21)
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_ONLY_STR = frozenset({str})
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bhilBHILefdFD")
 # With any of these, a class may be pickled as more or less than its instances' `__dict__`.
 _PICKLING_HOOKS = frozenset(
@@ -67,7 +72,6 @@ _PICKLING_HOOKS = frozenset(
 _LONG_LIST = 4
 # From this mean length on, copying strings costs more than a call for each.
 _LONG_TEXT = 512
-_UTF8 = "utf-8", "surrogatepass"
 _dtype_of = attrgetter("dtype")
 _is_contiguous = attrgetter("flags.c_contiguous")
 
@@ -172,6 +176,11 @@ def _unpacked_long_int(code: int, data: bytes) -> int:
     return int.from_bytes(data, signed=True)
 
 
+def _bounds(lengths: list[int]) -> Iterator[tuple[int, int]]:
+    """The start and the stop of each, where they lie end to end."""
+    return pairwise(accumulate(lengths, initial=0))
+
+
 def _axes_in_memory(array: NDArray[Any]) -> list[int] | None:
     """From the slowest to the fastest, or None if that is C's order."""
     if array.flags.c_contiguous or 0 in array.strides:
@@ -224,6 +233,8 @@ class _Encoder:
         if kind is tuple:
             return [_TUPLE, 0, *map(self.tree, value)]
         if kind is dict:
+            if _ONLY_STR.issuperset(map(type, value)):
+                return [_FIELDS, list(value), self._list(list(value.values()))]
             return [_DICT, self._list(list(value)), self._list(list(value.values()))]
         if is_tuple_type(kind):
             return [_TUPLE, self._tuple_number(kind), *map(self.tree, value)]
@@ -277,14 +288,24 @@ class _Encoder:
             only_bytes = items if len(kinds) == 1 else [i for i in items if type(i) is bytes]
             if max(map(len, only_bytes)) >= SMALL_BYTES:
                 return [_LIST, *map(self.tree, items)]
-        if kinds == {str} and sum(map(len, items)) >= max(_LONG_TEXT * len(items), SMALL_BYTES):
-            encoded = [item.encode(*_UTF8) for item in items]
-            joined = np.frombuffer(b"".join(encoded), np.uint8)
-            return [_TEXTS, self._array(joined), list(map(len, encoded))]
+        if kinds == _ONLY_STR and sum(map(len, items)) >= max(_LONG_TEXT * len(items), SMALL_BYTES):
+            return self._texts(items)
         if kinds <= _PLAIN:
             return [_PLAIN_LIST, items.copy()]
         columns = self._by_column(items) if len(kinds) == 1 and len(items) >= _LONG_LIST else None
         return columns or [_LIST, *map(self.tree, items)]
+
+    def _texts(self, items: list[str]) -> list[Any]:
+        try:  # Python holds such strings in this encoding, so they are only copied
+            is_utf8, encoded = False, [item.encode("latin-1") for item in items]
+        except UnicodeEncodeError:
+            is_utf8, encoded = True, [item.encode("utf-8", "surrogatepass") for item in items]
+        lengths = list(map(len, encoded))
+        joined = self.payload.empty((sum(lengths),), np.dtype(np.uint8))
+        memory = joined.data
+        for (start, stop), text in zip(_bounds(lengths), encoded, strict=True):
+            memory[start:stop] = text
+        return [_TEXTS, self._array(joined), lengths, is_utf8]
 
     def _by_column(self, items: list[Any]) -> list[Any] | None:
         first, kind = items[0], type(items[0])
@@ -292,6 +313,9 @@ class _Encoder:
             return [_SCALARS, self._array(np.array(items, kind))]
         if kind is np.ndarray:
             return self._vectors(items)
+        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+            found = tensors.joined(items)
+            return found and [_TENSORS, self._array(found[0]), found[1]]
         if kind is list:
             return [_LISTS, self._list(list(chain.from_iterable(items))), list(map(len, items))]
         if kind is dict and set(map(type, first)) == {str} and len(set(map(tuple, items))) == 1:
@@ -401,6 +425,14 @@ class _Decoder:
     def _dict(self, keys: Any, values: Any) -> dict[Any, Any]:
         return dict(zip(self._items(keys), self._items(values), strict=True))
 
+    def _fields(self, keys: list[str], values: Any) -> dict[str, Any]:
+        return dict(zip(keys, self._items(values), strict=True))
+
+    def _tensors(self, array: Any, lengths: list[int]) -> list[Any]:
+        import torch
+
+        return list(map(torch.from_numpy, self._vectors(array, lengths)))
+
     def _tuples(self, number: int, *columns: Any) -> list[Any]:
         rows = zip(*map(self._items, columns), strict=True)
         return list(map(tuple.__new__, repeat(self._tuple_types[number]), rows) if number else rows)
@@ -424,17 +456,17 @@ class _Decoder:
 
     def _lists(self, items: Any, lengths: list[int]) -> list[list[Any]]:
         joined = self._items(items)
-        return [joined[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
+        return [joined[a:b] for a, b in _bounds(lengths)]
 
-    def _texts(self, array: Any, lengths: list[int]) -> list[str]:
-        joined = memoryview(self.value(array))
-        return [str(joined[a:b], *_UTF8) for a, b in pairwise(accumulate(lengths, initial=0))]
+    def _texts(self, array: Any, lengths: list[int], is_utf8: bool) -> list[str]:
+        joined, encoding = memoryview(self.value(array)), "utf-8" if is_utf8 else "latin-1"
+        return [str(joined[a:b], encoding, "surrogatepass") for a, b in _bounds(lengths)]
 
     def _vectors(self, array: Any, lengths: list[int]) -> list[NDArray[Any]]:
         joined = self.value(array)
         if len(set(lengths)) == 1:
             return list(joined.reshape(len(lengths), lengths[0], *joined.shape[1:]))
-        return [joined[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+        return [joined[start:stop] for start, stop in _bounds(lengths)]
 
 
 _BUILDERS: dict[int, Callable[..., Any]] = {
@@ -457,4 +489,6 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     _TEXTS: _Decoder._texts,
     _RECORDS: _Decoder._records,
     _PLACE: _Decoder._place,
+    _TENSORS: _Decoder._tensors,
+    _FIELDS: _Decoder._fields,
 }

@@ -5,7 +5,6 @@ region of it at a fixed offset, so it grows with what is written there and its n
 message needs. The coordinator decides who may write which slot.
 """
 
-import contextlib
 import ctypes
 import fcntl
 import math
@@ -14,7 +13,7 @@ import os
 import secrets
 import struct
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import cache, cached_property
 from itertools import accumulate, count
@@ -280,14 +279,17 @@ class ClientArenas:
 _writer: ContextVar[SlotWriter | None] = ContextVar("slot_writer", default=None)
 
 
-@contextlib.contextmanager
-def writing_to(writer: SlotWriter | None) -> Iterator[None]:
-    """Make `empty` allocate in this writer's slot."""
-    token = _writer.set(writer)
-    try:
-        yield
-    finally:
-        _writer.reset(token)
+class writing_to:
+    """Makes `empty` allocate in this writer's slot. It is a class, as those cost less to enter."""
+
+    def __init__(self, writer: SlotWriter | None) -> None:
+        self._writer = writer
+
+    def __enter__(self) -> None:
+        self._token = _writer.set(self._writer)
+
+    def __exit__(self, *exception: object) -> None:
+        _writer.reset(self._token)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -1,16 +1,22 @@
 """Torch tensors as arrays and back, with their strides. Whoever holds a tensor has torch."""
 
+import ctypes
 import math
 import sys
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.protocol.slots import SMALL_BYTES
+
 # The gaps in a slice travel with it, so that it keeps its strides, while they are no larger than
 # this or than the slice itself. One column must not bring a whole table along.
 _SMALL_GAPS_BYTES = 4 << 10
+_IN_NUMPY = frozenset(np.dtype(code).name for code in "?bhilBefdFD")
+_form_of = attrgetter("dtype", "layout", "is_cpu", "is_nested", "requires_grad")
 
 
 def is_dense(tensor: Any) -> bool:
@@ -50,9 +56,9 @@ def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @cache
 def _names_of(dtype: Any) -> tuple[str, str]:
-    """Its own, and that of NumPy's integers of its width, since NumPy lacks some of torch's."""
-    stand_in = np.dtype(np.complex128 if dtype.itemsize == 16 else f"i{dtype.itemsize}")
-    return str(dtype).removeprefix("torch."), stand_in.str
+    """Its own, and NumPy's. Where NumPy lacks it, integers of its width stand in."""
+    name = str(dtype).removeprefix("torch.")
+    return name, np.dtype(name if name in _IN_NUMPY else f"i{dtype.itemsize}").str
 
 
 def as_array(tensor: Any) -> tuple[NDArray[Any], list[Any]]:
@@ -61,6 +67,8 @@ def as_array(tensor: Any) -> tuple[NDArray[Any], list[Any]]:
     flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
     # Not `is_contiguous`, which overlooks the strides of axes of length 1.
     if tensor.stride() == _contiguous_strides(shape) and all(shape) and not any(flags):
+        if (size := tensor.nbytes) < SMALL_BYTES:  # a copy costs less than a view
+            return np.ndarray(shape, typestr, ctypes.string_at(tensor.data_ptr(), size)), [dtype]
         return np.asarray(Memory(tensor, shape, typestr)), [dtype]
     count = tensor.numel()
     span = count and 1 + sum((n - 1) * s for n, s in zip(shape, tensor.stride(), strict=True))
@@ -72,7 +80,9 @@ def as_array(tensor: Any) -> tuple[NDArray[Any], list[Any]]:
 def rebuilt(array: NDArray[Any], dtype: str, layout: list[Any] | None = None) -> Any:
     import torch
 
-    tensor = torch.from_numpy(array).view(getattr(torch, dtype))
+    tensor = torch.from_numpy(array)
+    if dtype not in _IN_NUMPY:
+        tensor = tensor.view(getattr(torch, dtype))
     if layout is None:
         return tensor
     shape, strides, requires_grad, is_conj, is_neg = layout
@@ -81,6 +91,25 @@ def rebuilt(array: NDArray[Any], dtype: str, layout: list[Any] | None = None) ->
     tensor = tensor._neg_view() if is_neg else tensor
     # Detached, since autograd restricts what may be done to a view.
     return tensor.detach().requires_grad_(requires_grad)
+
+
+def joined(items: list[Any]) -> tuple[NDArray[Any], list[int]] | None:
+    """Small contiguous tensors that differ only in length, as one array; and their lengths."""
+    torch, first = sys.modules["torch"], items[0]
+    if not is_plain(first) or first.requires_grad or _names_of(first.dtype)[0] not in _IN_NUMPY:
+        return None
+    if not first.ndim or first.nbytes >= SMALL_BYTES or len(set(map(_form_of, items))) > 1:
+        return None
+    if any(map(vars, items)) or any(map(any, map(_axis_names, items))):
+        return None
+    if any(map(torch.Tensor.is_conj, items)) or any(map(torch.Tensor.is_neg, items)):
+        return None
+    inner, shapes = first.shape[1:], list(map(torch.Tensor.size, items))
+    if set(map(torch.Tensor.stride, items)) != {_contiguous_strides(tuple(first.shape))}:
+        return None
+    if not all(all(shape) and shape[1:] == inner for shape in set(shapes)):
+        return None
+    return torch.cat(items).numpy(), [shape[0] for shape in shapes]
 
 
 def is_plain(tensor: Any) -> bool:

@@ -128,6 +128,41 @@ def test_long_lists_of_like_items(send, item):
     assert frozen(send(items)) == frozen(items)
 
 
+def tagged(tensor):
+    tensor.tag = "a"
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda tensor: tensor,
+        lambda tensor: tensor.double(),
+        lambda tensor: tensor.T.contiguous().T,
+        lambda tensor: torch.ones(3, 4)[:, :2],
+        lambda tensor: tensor[:0],
+        lambda tensor: tensor[0, 0],
+        lambda tensor: tensor.requires_grad_(),
+        lambda tensor: tensor._neg_view(),
+        tagged,
+    ],
+)
+@pytest.mark.parametrize("at", [0, 3])
+def test_a_list_of_small_tensors_keeps_what_sets_one_apart(send, other, at):
+    def traits(tensor):
+        return tensor.tolist(), tensor.dtype, tensor.stride(), tensor.requires_grad, vars(tensor)
+
+    items = [torch.arange(2.0 * n).reshape(n, 2) for n in (3, 1, 2, 3, 5)]
+    items[at] = other(items[at])
+    assert list(map(traits, send(items))) == list(map(traits, items))
+
+
+def test_like_tensors_travel_as_one_and_arrive_with_storages_of_their_own(send):
+    items = [torch.full((1 + n % 3, 4), n) for n in range(100)]
+    assert len(CODEC.encode(items)[0]) < 200
+    assert [t.untyped_storage().nbytes() for t in send(items)] == [t.nbytes for t in items]
+
+
 def test_listed_classes_come_back_as_themselves(send):
     assert list(map(type, send([Box(1), Pair(1, 2)]))) == [Box, Pair]
 
@@ -229,6 +264,12 @@ def test_long_texts_come_back_equal_and_lie_outside_the_tree(send):
     texts = ["", "a" * 20_000, "é\0\U0001f600" * 999, "\ud83d", "\ude00\ud83d\ude00"]
     assert send(texts) == texts
     assert len(CODEC.encode(texts)[0]) < 100
+
+
+def test_long_texts_of_latin_letters_take_a_byte_a_letter(send):
+    texts = ["wörd\x80ÿ" * 3000, "", "a"]
+    assert send(texts) == texts
+    assert len(CODEC.encode(texts)[-1]) == len("".join(texts))
 
 
 @dataclasses.dataclass(frozen=True)
