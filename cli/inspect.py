@@ -94,7 +94,9 @@ def inspect(
     found.sort(key=lambda step: step.info.step)
     documents = (document for step in found for row in step.rows for document in row)
     texts = texts_of(documents, field) if shows_text or field else {}
-    if chars := (0 if as_json else _CHARS_SHOWN) if chars is None else chars:
+    if chars is None:
+        chars = 0 if as_json else _CHARS_SHOWN
+    if chars:
         texts = {document: _cut(shown, chars) for document, shown in texts.items()}
     for number, step in enumerate(found):
         if as_json:

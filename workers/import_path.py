@@ -17,6 +17,7 @@ from feedline.protocol.errors import ServiceError
 
 # A module's file, or else the folders of a namespace package.
 Location = str | list[str]
+_MOST_ARCHIVE_BYTES = 8 << 20
 
 
 def folders() -> list[str]:
@@ -62,9 +63,6 @@ class _Finder:
         return spec
 
 
-_MOST_BYTES = 8 << 20
-
-
 def archive(modules: Sequence[str | ModuleType]) -> bytes:
     """A zip file of the Python source of these top-level modules and packages."""
     content = io.BytesIO()
@@ -73,10 +71,10 @@ def archive(modules: Sequence[str | ModuleType]) -> bytes:
         for name in sorted(names):
             for inner_name, path in _files_of(name).items():
                 file.write(path, inner_name)
-                if content.tell() > _MOST_BYTES:
+                if content.tell() > _MOST_ARCHIVE_BYTES:
                     raise ServiceError(
-                        f"modules= sends up to {_MOST_BYTES >> 20} MB of compressed source, and "
-                        f"{name} is larger. Install it on the workers."
+                        f"modules= sends up to {_MOST_ARCHIVE_BYTES >> 20} MB of compressed "
+                        f"source, and {name} is larger. Install it on the workers."
                     )
     return content.getvalue() if names else b""
 

@@ -144,7 +144,10 @@ class Receiver:
         self._waiting, self._imports, self._buffers = due, imports, buffers
         self._known: dict[int, Variable] = {}
         self._unsent: list[Variable] = []
-        self.modules = {assignment.variable.module for assignment in self._waiting}
+        self.modules = self._awaited_modules()
+
+    def _awaited_modules(self) -> set[str]:
+        return {assignment.variable.module for assignment in self._waiting}
 
     def import_modules(self) -> None:
         for name in self._imports:
@@ -155,12 +158,9 @@ class Receiver:
     def assign_in(self, modules: Collection[str]) -> None:
         """In those of the modules that have been imported."""
         # Unpickling a value may import further modules.
-        while due := [
-            each
-            for each in self._waiting
-            if each.variable.module in modules and each.variable.module in sys.modules
-        ]:
-            self._waiting = [each for each in self._waiting if each not in due]
+        while ready := self._awaited_modules().intersection(modules) & sys.modules.keys():
+            due = [each for each in self._waiting if each.variable.module in ready]
+            self._waiting = [each for each in self._waiting if each.variable.module not in ready]
             for assignment in due:
                 self._assign(assignment)
 
