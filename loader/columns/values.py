@@ -27,6 +27,7 @@ _COPY_PROTOCOL = (
     *("__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"),
 )
 _SMALL_OBJECT_BYTES = 8
+_EMPTY_FRAME_BYTES = 256
 _NUMBER_BYTES: dict[type, int] = {type(number): number.__sizeof__() for number in (1, 1.0, True)}
 
 
@@ -202,4 +203,10 @@ def _weigh(value: Any) -> int:
         return sum([_weigh(getattr(value, name)) for name in value.__dataclass_fields__])
     if hasattr(value, "getbands"):  # a Pillow image
         return int(value.width * value.height) * len(value.getbands())
+    if hasattr(kind, "itertuples"):  # a pandas frame, whose `getsizeof` takes a millisecond
+        few = value.iloc[:: len(value) // 4 + 1] if len(value) > 4 else value
+        cells = few.to_numpy(object).ravel().tolist()
+        # In a frame a number takes 8 bytes, and not those of a Python object.
+        sizes = (8 if type(cell) in _NUMBER_BYTES else _weigh(cell) for cell in cells)
+        return _EMPTY_FRAME_BYTES + sum(sizes) * len(value) // max(len(few), 1)
     return max(sys.getsizeof(value), _SMALL_OBJECT_BYTES)

@@ -11,10 +11,12 @@ import numpy as np
 
 from feedline.datasets.file_sources import WholeFiles
 from feedline.datasets.lines import scans, text
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.ops.sources import CompactList, FileList
 from feedline.pipes.dataset import Dataset
+from feedline.progress import progress_bar
 from feedline.storage import compression, files, options, urls
 from feedline.vision.images import EXTENSIONS, readable_extensions
 
@@ -29,7 +31,7 @@ _OTHER_IMAGES = re.compile(
 _NOT_LISTED = "is not an id, numeric labels and a path, with only tabs between. Correct it."
 
 
-class _ImageFiles(WholeFiles, Dataset):
+class _ImageFiles(WholeFiles, PrintsFiles, Dataset):
     """`faults` says, by index, why a sample is bad before it is read."""
 
     def __init__(
@@ -53,15 +55,36 @@ class _ImageFiles(WholeFiles, Dataset):
 
 
 class ImageFolder(_ImageFiles):
-    """`Example(encoded bytes, label)` for each image under `root/CLASS/`, in sorted order.
+    """`Example(encoded bytes, label)` for each image under `root/CLASS/`, with random access.
 
-    `classes` holds the folders' names, by label. Hidden files and folders don't count, nor does
-    the original of a converted image, such as `a.psd` beside `a.png`.
+    Each folder in `root` is a class. Classes and images are in sorted order. Map `vision.Decode()`
+    to get pixels.
+
+    Attributes:
+        classes: The folders' names, by label.
+        targets: The label of each sample, as an array.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> for name in ("cat", "dog"):
+        ...     Path("pets", name).mkdir(parents=True)
+        ...     _ = Path("pets", name, "1.jpg").write_bytes(b"a JPEG")
+        >>> pets = datasets.ImageFolder("pets")
+        >>> image, label = pets[1]
+        >>> image, pets.classes[label]
+        (b'a JPEG', 'dog')
+
+    Notes:
+        It takes the extensions of Pillow's images, in any letter case. Hidden files and folders
+        don't count. An image that `vision.Decode` can't read, such as a `.heic`, is refused unless
+        a readable one of the same name lies beside it. An original in a rarer format, such as
+        `a.psd` beside `a.png`, is left out.
     """
 
     def __init__(self, root: files.Path, *, storage_options: files.StorageOptions = None) -> None:
         root = files.located("ImageFolder", root, storage_options).rstrip("/")
-        folders, paths = _remote_tree(root) if files.is_url(root) else _local_tree(root)
+        with progress_bar("ImageFolder: listing files"):
+            folders, paths = _remote_tree(root) if files.is_url(root) else _local_tree(root)
         self.classes = sorted(folders)
         images = _images(root, paths)
         if loose := [path for path in images if "/" not in path]:
@@ -136,10 +159,22 @@ def _remote_tree(root: str) -> tuple[list[str], list[str]]:
 
 
 class ImageList(_ImageFiles):
-    """`Example(encoded bytes, label)` for each of `paths`, or for each line of a .lst file.
+    """`Example(encoded bytes, label)` for each image in a list, with random access.
 
-    Without `labels`, a path's label is its position. Labels that are strings are numbered by
-    `classes`. Relative paths start at `root`: by default the .lst file's folder, or this one.
+    Args:
+        paths: A list of paths or URLs, without patterns. Or the path of a `.lst` file, in which
+            each line has an id, one or more labels and a path, with tabs between.
+        labels: One for each path, by default its position. Strings are numbered in sorted order,
+            and the attribute `classes` lists them.
+        root: Where relative paths start: by default the `.lst` file's folder, or the working one.
+        encoding: That of the `.lst` file.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("a.jpg").write_bytes(b"a JPEG")
+        >>> images = datasets.ImageList(["a.jpg", "b.jpg"], ["dog", "cat"])
+        >>> tuple(images[0]), images.classes
+        ((b'a JPEG', 1), ['cat', 'dog'])
     """
 
     def __init__(

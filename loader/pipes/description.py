@@ -14,6 +14,9 @@ from feedline.ops.sampling import Shuffle
 from feedline.protocol.errors import scrubbed
 from feedline.terminal import plain
 
+TO_GET_A_LENGTH = (
+    "Count a finite pipe once with pipe.count(), or end a pipe with .repeat().take(n)."
+)
 # By operation, those of its `order_arguments` that are shown by value alone.
 _MAIN_ARGUMENTS = {
     "batch": ["batch_size"],
@@ -31,6 +34,9 @@ _MAIN_ARGUMENTS = {
     "take": ["n"],
     "window": ["size"],
 }
+TO_GET_A_LENGTH = (
+    "Count a finite pipe once with pipe.count(), or end a pipe with .repeat().take(n)."
+)
 # By operation, those that are shown by name unless they have this default.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "batch": {"last": "keep"},
@@ -48,10 +54,10 @@ _MOST_USES_FOR_LENGTH = 5000
 
 def described(output: Node, size: Callable[[], int | None]) -> str:
     """`size` gives the length, `ENDLESS` or None. It may raise, for a pipe that can't work."""
-    return plain(scrubbed(f"{_chain(output, 0)}: {_extent(output, size)}"))
+    return plain(scrubbed(f"{_chain(output, 0)}: {extent(output, size)}"))
 
 
-def _extent(output: Node, size: Callable[[], int | None]) -> str:
+def extent(output: Node, size: Callable[[], int | None]) -> str:
     try:
         length = size() if _uses(output) <= _MOST_USES_FOR_LENGTH else None
     except Exception:  # using the pipe will say what is wrong

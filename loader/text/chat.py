@@ -1,11 +1,9 @@
 """`Chat`: from conversations to the ids and labels that TRL would train on."""
 
-import copy
 import importlib.util
 import itertools
 import json
 import operator
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -16,20 +14,36 @@ from numpy.typing import NDArray
 from feedline import arguments
 from feedline.batchify.packed import IGNORED
 from feedline.errors import ArgumentError
+from feedline.text import hugging_face
+from feedline.transforms.printing import ShowsArguments
 
+_FORMS = "a transformers tokenizer, or its folder or name on the Hugging Face Hub"
 _GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
-class Chat:
-    """Makes `input_ids` and `labels` of a conversation, as TRL's `SFTTrainer` does.
+class Chat(ShowsArguments):
+    """Applies a model's chat template, and makes `input_ids` and `labels` as TRL does.
 
-    A sample is a list of messages, or a dict that has one in `field`, or has a `prompt` and a
-    `completion`, which are both lists of messages or both strings. A dict's `tools` and
-    `chat_template_kwargs` go to the template. Labels are unshifted, and -100 on a prompt and, with
-    `assistant_only`, on all but the assistant's turns. `max_length` keeps the first tokens. A
-    sample that is left with nothing to learn is a bad one.
+    A sample is a list of messages, a dict that has one in `field`, or a dict with a `prompt` and
+    a `completion`, which are both lists of messages or both strings. Labels are unshifted, and
+    -100 where nothing is learned, as on a prompt.
 
-    `tokenizer` is a transformers tokenizer, or its name or folder.
+    Args:
+        tokenizer: A transformers tokenizer, or its folder or name on the Hugging Face Hub.
+        field: Where a dict holds its messages.
+        assistant_only: Learns only the assistant's turns. The template must mark them with
+            `{% generation %}`, unless TRL is installed and has a marked one for the model.
+        max_length: Keeps so many of the first tokens.
+
+    Examples:
+        >>> chat = text.Chat("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+        >>> turns = [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}]
+        >>> sorted(chat(turns))  # doctest: +SKIP
+        ['input_ids', 'labels']
+
+    Notes:
+        A dict's `tools` and `chat_template_kwargs` go to the template. A sample that is left with
+        nothing to learn is a bad sample.
     """
 
     def __init__(
@@ -119,30 +133,13 @@ def _messages(row: Mapping[str, Any], field: str) -> list[Any]:
 
 def _own_tokenizer(tokenizer: Any) -> Any:
     """A copy, which later changes to the user's tokenizer don't reach."""
-    if isinstance(tokenizer, str | os.PathLike):
-        if not importlib.util.find_spec("transformers"):
-            raise ArgumentError("Chat needs transformers. Run `pip install transformers`.")
-        import transformers
-
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(tokenizer))
-        except (OSError, ValueError) as error:
-            raise ArgumentError(
-                f"Chat: can't load the tokenizer {tokenizer!r}. Give a name on the Hugging Face "
-                f"Hub, a folder or a transformers tokenizer. The reason: {error}"
-            ) from error
+    tokenizer = hugging_face.opened("Chat", tokenizer, _FORMS, needs_transformers=True)
     if not hasattr(tokenizer, "apply_chat_template") or not hasattr(tokenizer, "get_vocab"):
         raise ArgumentError(
-            f"Chat: tokenizer must be a transformers tokenizer, or its name or folder, not a "
-            f"{type(tokenizer).__name__}. Of a processor, pass its .tokenizer."
+            f"Chat: tokenizer must be {_FORMS}, not a {type(tokenizer).__name__}. Of a processor, "
+            "pass its .tokenizer."
         )
-    own = copy.deepcopy(tokenizer)
-    # Calls leave their options and warnings behind, which would change the fingerprint.
-    own.deprecation_warnings = {}
-    if backend := getattr(own, "backend_tokenizer", None):
-        backend.no_padding()
-        backend.no_truncation()
-    return own
+    return hugging_face.unused_copy(tokenizer)
 
 
 def _marked_template(tokenizer: Any) -> str | None:

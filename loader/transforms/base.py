@@ -10,18 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batchify.containers import rebuild
 from feedline.errors import AmbiguityError, ArgumentError, DataError
 from feedline.transforms import companions
-from feedline.transforms.companions import Path, ViewTuple
-from feedline.transforms.field_names import DATA_NAMES, data_key
+from feedline.transforms.companions import Path, ViewTuple, with_field
+from feedline.transforms.field_names import DATA_NAMES, MAPPINGS, data_key
+from feedline.transforms.printing import ShowsArguments
 
 # Some of a sample's fields, by name or position.
 Fields = dict[Any, Any]
 
 
-class BatchTransform(ABC):
-    """Turns a batch into anything. Subclasses define `apply_batch`."""
+class BatchTransform(ShowsArguments, ABC):
+    """The base of a transform of whole batches. Define `apply_batch`, which may return anything.
+
+    It needs a `batch` before it in the pipe.
+
+    Examples:
+        >>> class Longest(transforms.BatchTransform):
+        ...     def apply_batch(self, batch):
+        ...         return max(batch, key=len)
+        >>> list(fl.source(["a", "bcd", "ef", "g"]).batch(2).map(Longest()))
+        ['bcd', 'ef']
+    """
 
     @abstractmethod
     def apply_batch(self, batch: Any) -> Any: ...
@@ -34,12 +44,19 @@ class BatchTransform(ABC):
         """Whether applying it runs none of the user's code. False for a user's subclass."""
         return type(self).__module__.startswith("feedline.")
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
-
 
 class Transform(BatchTransform):
-    """Changes one example at a time. Subclasses define `apply`."""
+    """The base of a transform of one sample. Define `apply`.
+
+    Mapped after `batch`, it applies to each sample of the batch.
+
+    Examples:
+        >>> class Swap(transforms.Transform):
+        ...     def apply(self, example):
+        ...         return example[::-1]
+        >>> list(fl.source([(1, "a"), (2, "b")]).batch(2).map(Swap()))
+        [[('a', 1), ('b', 2)]]
+    """
 
     # Whether it decodes files without being one of the handlers of `Pipe.decode`.
     _decodes = False
@@ -55,10 +72,17 @@ class Transform(BatchTransform):
 
 
 class TensorTransform(Transform):
-    """Changes only an example's data. Subclasses define `__call__`, from array to array.
+    """The base of a transform of a sample's data alone. Define `__call__`, from array to array.
 
-    The data is the first field of a tuple or list (`data` of an `Example`), a mapping's key
-    such as "data" or "image", or the example itself if that is an array or tensor.
+    The data is a tuple's first field, a dict's key such as "data" or "image", or the sample
+    itself if that is an array. The other fields are kept.
+
+    Examples:
+        >>> class Negate(transforms.TensorTransform):
+        ...     def __call__(self, data):
+        ...         return -data
+        >>> list(fl.source([{"data": 2, "label": 7}]).map(Negate()))
+        [{'data': -2, 'label': 7}]
     """
 
     # Whether what fits the data, such as a mask, boxes or a paired sound, doesn't fit its result.
@@ -87,24 +111,21 @@ class TensorTransform(Transform):
         key = self._data_key(example)
         if key is None:
             return change(example, *rest)
-        if type(example[key]) is ViewTuple:
+        data = example[key]
+        if type(data) is ViewTuple:
             if self._moves_data:
                 self._check_others(example, [(key,)])
-            changed = self._with_data_changed(example[key], change, *rest)
-            return companions.replaced(example, (key,), changed)
-        if self._extensions and is_file_list(example[key]):
-            files = [change(file, *rest) for file in example[key]]
-            return companions.replaced(example, (key,), files)
-        if not companions.has_only_labels(example):
+            return with_field(example, key, self._with_data_changed(data, change, *rest))
+        if self._extensions and is_file_list(data):
+            return with_field(example, key, [change(file, *rest) for file in data])
+        if not companions.has_only_labels(example, data):
             if self._takes_views and (views := self._views(example, key)):
                 for path in views:
                     view = companions.field_at(example, path)
                     example = companions.replaced(example, path, self(view))
                 return example
             self._check_others(example, [(key,)])
-        fields = dict(enumerate(example) if key == 0 else example)
-        fields[key] = change(example[key], *rest)
-        return rebuild(example, fields)
+        return with_field(example, key, change(data, *rest))
 
     def _views(self, example: Any, key: int | str) -> list[Path]:
         """The paths of the images to change, unless there is only the data itself."""
@@ -153,10 +174,12 @@ class TensorTransform(Transform):
         """Where the example holds its data; None if it is the data."""
         if isinstance(example, (tuple, list)) and example:  # a union would be built each time
             return 0
-        if hasattr(type(example), "__array__") or isinstance(example, numbers.Number | bytes):
+        if type(example) is not dict and (
+            hasattr(type(example), "__array__") or isinstance(example, (bytes, numbers.Number))
+        ):
             return None
-        if isinstance(example, Mapping):
-            if is_file_struct(example):
+        if isinstance(example, MAPPINGS):
+            if "bytes" in example and is_file_struct(example):
                 return None
             if (key := data_key(example, self)) is not None:
                 return key
@@ -211,8 +234,9 @@ def with_one_draw(fields: Fields, rng: np.random.Generator | None) -> Iterator[t
     """Each value with the generator, which is set back before the next."""
     rng = rng or globally_seeded()
     state = rng.bit_generator.state
-    for value in fields.values():
-        rng.bit_generator.state = state
+    for number, value in enumerate(fields.values()):
+        if number:
+            rng.bit_generator.state = state
         yield value, rng
 
 
@@ -223,7 +247,7 @@ def globally_seeded() -> np.random.Generator:
 def is_file_struct(value: Any) -> bool:
     """Whether it is a file as Hugging Face's data sets store one."""
     return (
-        isinstance(value, Mapping)
+        isinstance(value, MAPPINGS)
         and "bytes" in value
         and len(value) == 1 + ("path" in value)
         # A listing of files has the same keys, with a size.

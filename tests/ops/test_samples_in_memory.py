@@ -192,3 +192,14 @@ def test_a_sparse_matrix_gives_its_rows():
     sparse = pytest.importorskip("scipy.sparse")
     batches = fl.source(sparse.csr_matrix(np.eye(4))).batch(2).collate(sparse.vstack)
     assert np.array_equal(np.concatenate([batch.toarray() for batch in batches]), np.eye(4))
+
+
+@pytest.mark.parametrize("other", ["text", None, ["a list"]])
+def test_an_array_of_objects_beside_numbers_gives_what_its_samples_would(other):
+    objects = np.fromiter(["a", other, "c", other], object)
+    numbers = np.arange(4, dtype=np.float32)
+    samples = [{"x": x, "o": o} for x, o in zip(numbers, objects, strict=True)]
+    pipes = [fl.source(data).shuffle() for data in ({"x": numbers, "o": objects}, samples)]
+    assert repr(list(pipes[0])) == repr(list(pipes[1]))
+    found, expected = (list(fl.Loader(p.batch(3).collate(), workers=0, seed=0)) for p in pipes)
+    assert repr(found) == repr(expected)

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import ArgumentError, DataError
 from feedline.graph.random_keys import Indices
 from feedline.ops.sources import Source, _Arrays, source_node
-from feedline.pipes.pipe import Pipe
 from feedline.storage import compression, files
 
 # NumPy parses a header as Python, and lets these through if it is damaged.
@@ -115,16 +115,33 @@ def _read_idx_header(stream: BinaryIO, path: str) -> tuple[np.dtype[Any], tuple[
     return _DTYPES[code], struct.unpack(f">{rank}I", read(4 * rank))
 
 
-class IDX(Pipe):
-    """The rows of an IDX file, plain or gzipped. It is read into memory, which workers share."""
+class IDX(PrintsFiles):
+    """The rows of an IDX file, which is MNIST's format, with random access.
+
+    The file is read into memory, which workers share. It may be gzipped, and then unpack to 2 GiB.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("labels.idx").write_bytes(bytes([0, 0, 8, 1, 0, 0, 0, 3, 7, 8, 9]))
+        >>> [int(label) for label in datasets.IDX("labels.idx")]
+        [7, 8, 9]
+    """
 
     def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
         path = files.located("IDX", path, storage_options)
         super().__init__(_rows(path, read_idx(path)))
 
 
-class Npy(Pipe):
-    """The rows of a .npy file. A local one is mapped into memory, and a remote one downloaded."""
+class Npy(PrintsFiles):
+    """The rows of a `.npy` file, with random access.
+
+    A local file is mapped into memory, and a remote one is downloaded.
+
+    Examples:
+        >>> np.save("rows.npy", np.arange(6).reshape(3, 2))
+        >>> datasets.Npy("rows.npy")[1]
+        array([2, 3])
+    """
 
     def __init__(self, path: files.Path, *, storage_options: files.StorageOptions = None) -> None:
         path = files.located("Npy", path, storage_options)

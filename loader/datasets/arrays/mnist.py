@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from feedline import arguments
 from feedline.columns.deferred import Deferred
 from feedline.datasets.arrays.array_files import read_idx
+from feedline.datasets.printing import PrintsFiles
 from feedline.errors import ArgumentError, DataError
 from feedline.example import Example
 from feedline.ops.sources import FromFiles, InMemory
@@ -19,12 +20,21 @@ _FOLDERS = (".", "raw", "MNIST/raw", "FashionMNIST/raw")
 _SCALE = np.array(1 / 255, np.float32)
 
 
-class MNIST(StackedDataset, InMemory, FromFiles):
-    """The training or test set of MNIST or Fashion-MNIST, from IDX files, plain or gzipped.
+class MNIST(PrintsFiles, StackedDataset, InMemory, FromFiles):
+    """MNIST or Fashion-MNIST, from its IDX files, plain or gzipped. It has random access.
 
-    The files are looked for in `root`, `root/raw`, `root/MNIST/raw` and `root/FashionMNIST/raw`,
-    in that order. A sample is an `Example` of a float32 (1, H, W) image in [0, 1] and an int64
-    label.
+    A sample is an `Example` of a float32 image, of shape (1, H, W) and in [0, 1], and an int64
+    label. Nothing is downloaded.
+
+    Args:
+        root: The files are looked for in `root`, `root/raw`, `root/MNIST/raw` and
+            `root/FashionMNIST/raw`, in that order.
+        train: False gives the test set.
+
+    Examples:
+        >>> image, label = datasets.MNIST("~/data/mnist")[0]  # doctest: +SKIP
+        >>> image.shape  # doctest: +SKIP
+        (1, 28, 28)
     """
 
     def __init__(self, root: str | os.PathLike[str], train: bool = True) -> None:

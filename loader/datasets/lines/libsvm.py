@@ -18,7 +18,23 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class LibSVM(LineRows):
-    """`Example(dense float32 features, float32 label)`. Weights and `qid` are not returned."""
+    r"""`Example(dense float32 features, float32 label)` for each line of LibSVM files.
+
+    Args:
+        num_features: The length of the array of features.
+        zero_based: Whether indices start at 0, and not at 1.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("train.svm").write_text("1 1:0.5 3:2\n")
+        >>> features, label = datasets.LibSVM("train.svm", 3)[0]
+        >>> features.tolist(), float(label)
+        ([0.5, 0.0, 2.0], 1.0)
+
+    Notes:
+        Weights, `qid` and comments are not returned. An index that is repeated or out of range
+        makes a bad sample.
+    """
 
     def __init__(
         self,
@@ -40,28 +56,29 @@ def _content(line: str) -> str:
     return line.partition("#")[0].strip()
 
 
-def _float32(text: str) -> np.float32:
+def _number(text: str) -> float:
     if abs(value := float(text)) > _LARGEST:
         raise ValueError(f"{reprlib.repr(text)} is too large for float32. Scale the data.")
-    return np.float32(value)
+    return value
 
 
 def _parse(width: int, first: int, line: str) -> Example:
     head, *words = _content(line).split()
     if not (label := _LABEL.fullmatch(head)):
         raise ValueError(f"{reprlib.repr(head)} is not a label. Start a comment with #.")
-    row, seen = np.zeros(width, np.float32), set()
+    values: dict[int, float] = {}
     for word in words[1:] if words and words[0].startswith("qid:") else words:
         if not (feature := _FEATURE.fullmatch(word)):
             raise ValueError(f"{reprlib.repr(word)} is not index:value. Correct the line.")
         index = int(feature[1])
-        if not first <= index < first + width:
+        if not 0 <= (place := index - first) < width:
             raise ValueError(
                 f"index {index} is not from {first} to {first + width - 1}. "
                 "Check num_features and zero_based."
             )
-        if index in seen:
+        if place in values:
             raise ValueError(f"index {index} comes twice. Correct the line.")
-        seen.add(index)
-        row[index - first] = _float32(feature[2])
-    return Example(row, _float32(label[1]))
+        values[place] = _number(feature[2])
+    row = np.zeros(width, np.float32)
+    row.put(list(values), list(values.values()))
+    return Example(row, np.float32(_number(label[1])))
