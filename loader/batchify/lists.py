@@ -1,6 +1,7 @@
 """Batches whose rows keep their own lengths."""
 
 from collections.abc import Sequence
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,9 @@ class Append(FieldBatchify):
 
     def combine(self, values: Sequence[Any], field: str) -> list[Any]:
         batch = []
-        for row, array in enumerate(as_arrays(list(map(arrays.plain, values)), field)):
+        are_plain = countOf(map(type, values), np.ndarray) == len(values)
+        given = values if are_plain else as_arrays(list(map(arrays.plain, values)), field)
+        for row, array in enumerate(given):
             shape = self._expanded(array.shape, field, row) if self.expand else array.shape
             if array is values[row] and array.nbytes < slots.SMALL_BYTES:
                 batch.append(array.reshape(shape).copy())

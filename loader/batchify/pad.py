@@ -160,7 +160,7 @@ class Pad(FieldBatchify):
         """All samples in one assignment, if they are lists of one depth and one type of number."""
         if self.axes is not None or self.round_to is not None:
             return None
-        levels, items, types = list[Array](), values, {list}
+        levels, items, types = list[Array](), values, set[type]([list])
         while types == {list} and len(levels) < _DEEPEST_LIST:
             levels.append(np.fromiter(map(len, items), np.int64, len(items)))
             if len(levels) == 1 and levels[0].sum() > _SHORT_LIST * len(values):
@@ -170,7 +170,7 @@ class Pad(FieldBatchify):
         if types not in ({int}, {float}, {bool}):
             return None
         try:
-            joined = np.fromiter(items, types.pop(), len(items))
+            joined: Array = np.fromiter(items, types.pop(), len(items))
             dtype = self._result_dtype([joined], field)
         except (OverflowError, BatchError):  # sample by sample, an error can name its row
             return None

@@ -61,12 +61,17 @@ def _cloning_mode() -> Any:
     torch = loaded_torch()
 
     def call(mode: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_copy = function is torch.Tensor.__deepcopy__ and type(args[0]) is torch.Tensor
-        if is_copy and not args[0].requires_grad and not vars(args[0]):
+        if function is torch.Tensor.__deepcopy__ and _is_bare_tensor(args[0]):
             return args[0].clone()
         return function(*args, **kwargs or {})
 
     return type("Cloning", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})
+
+
+def _is_bare_tensor(value: Any) -> bool:
+    """Whether it is a tensor whose clone has all that its deep copy would."""
+    is_plain = is_tensor(value) and type(value) is loaded_torch().Tensor
+    return is_plain and not value.requires_grad and not vars(value)
 
 
 def must_stay_tensors(values: Sequence[Any]) -> bool:
@@ -94,7 +99,7 @@ def like(container: Any, fields: Iterable[Any]) -> Any:
 
 def safe_copy(value: Any) -> Any:
     """A copy that can be changed without any effect on `value`."""
-    kind = type(value)
+    kind: type = type(value)
     if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
         if value.nbytes < LARGE_BYTES or (other := lazy_copy(value)) is None:
             return value.copy("K")
@@ -151,6 +156,8 @@ def _flat_copy(value: Any) -> Any:
             attributes[name] = copies.setdefault(id(field), safe_copy(field))
         elif kind is list and _IMMUTABLE.issuperset(map(type, field)):
             attributes[name] = copies.setdefault(id(field), field.copy())
+        elif _is_bare_tensor(field):
+            attributes[name] = copies.setdefault(id(field), field.clone())
         else:
             return None
     return other

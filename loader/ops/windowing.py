@@ -170,7 +170,7 @@ class Window(SequenceOp):
         del restored
         held: Any = parts[0].addresses if parts else ()
         state.holds(lambda: held)
-        firsts, is_last = _changes(keys, 0), False
+        firsts, is_last, taken = _changes(keys, 0), False, 0
 
         def settle(first: int, before: int, after: int) -> None:
             nonlocal held, taken

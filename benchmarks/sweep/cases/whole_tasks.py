@@ -157,10 +157,11 @@ def retrieval(given: Input) -> Work:
 def inference(given: Input) -> Work:
     """A model takes whole batches, and its results become rows again, as `save` would keep them."""
     texts = [{"id": f"doc{n}", "text": "word " * (n % 20)} for n in range(given.count)]
-    weights = np.random.default_rng(0).random((2, _EMBEDDING, _EMBEDDING), np.float32)
+    weights = np.random.default_rng(0).random((_EMBEDDING, _EMBEDDING), np.float32)
 
     def embed(batch: list[Sample]) -> list[Sample]:
-        vectors = np.tanh(weights[0, [len(sample["text"]) for sample in batch]] @ weights[1] / 100)
+        # No matrix product: the threads of BLAS spin, and their CPU time would hide the loader's.
+        vectors = np.tanh(weights[[len(sample["text"]) for sample in batch]] / 100)
         return [{"id": each["id"], "vector": row} for each, row in zip(batch, vectors, strict=True)]
 
     return Work(
