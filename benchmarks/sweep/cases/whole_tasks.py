@@ -1,6 +1,7 @@
 """Whole tasks that no benchmark has, each as a user would first write it."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,6 +58,8 @@ def patches(given: Input) -> Work:
     files = {name: given.folder / f"{name}.npy" for name in ("image", "mask")}
     np.save(files["image"], image)
     np.save(files["mask"], image > 0.5)
+    for path in files.values():  # as old as real data: a file that was just written is copied
+        os.utime(path, (0, 0))
 
     def load(paths: Sample) -> Sample:
         return {name: np.load(path, mmap_mode="r") for name, path in paths.items()}
@@ -154,10 +157,11 @@ def retrieval(given: Input) -> Work:
 def inference(given: Input) -> Work:
     """A model takes whole batches, and its results become rows again, as `save` would keep them."""
     texts = [{"id": f"doc{n}", "text": "word " * (n % 20)} for n in range(given.count)]
-    weights = np.random.default_rng(0).random((2, _EMBEDDING, _EMBEDDING), np.float32)
+    weights = np.random.default_rng(0).random((_EMBEDDING, _EMBEDDING), np.float32)
 
     def embed(batch: list[Sample]) -> list[Sample]:
-        vectors = np.tanh(weights[0, [len(sample["text"]) for sample in batch]] @ weights[1] / 100)
+        # No matrix product: the threads of BLAS spin, and their CPU time would hide the loader's.
+        vectors = np.tanh(weights[[len(sample["text"]) for sample in batch]] / 100)
         return [{"id": each["id"], "vector": row} for each, row in zip(batch, vectors, strict=True)]
 
     return Work(
