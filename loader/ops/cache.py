@@ -37,8 +37,7 @@ class Cache(OneToOne):
         super().__init__(source)
         self._upstream = Graph(source).nodes
         if node := next((n for n in self._upstream if n.varies or not n.random_access), None):
-            why = "differs between epochs or passes" if node.varies else "loses random access"
-            raise ArgumentError(f"cache can't follow {node.label}, which {why}. Put it earlier.")
+            raise ArgumentError(_refusal(next((n for n in self._upstream if n.summary), node)))
         self._max_bytes = max_bytes
 
     def with_inputs(self, *inputs: Node) -> "Cache":
@@ -116,6 +115,18 @@ class Cache(OneToOne):
                 except (TypeError, pickle.PicklingError) as error:
                     message = f"cache: elements that can't be stored are made each time ({error})."
                     warnings.warn(message, FeedlineWarning, stacklevel=1)
+
+
+def _refusal(node: Node) -> str:
+    """Why a cache can't come after this node, and what can be done."""
+    saving = "write the results once with .save(folder), and read that folder"
+    if node.summary or not node.inputs:
+        why, remedy = "is read as a stream", f"To keep work from being repeated, {saving}."
+    elif node.varies:
+        why, remedy = "differs between epochs or passes", "Put it earlier."
+    else:
+        why, remedy = "loses random access", f"Put it earlier, or {saving}."
+    return f"cache can't follow {node.label}, which {why}. {remedy}"
 
 
 def _encoded(entry: tuple[Any, ...], codec: Codec) -> list[Frame]:

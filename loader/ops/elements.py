@@ -1,7 +1,7 @@
 """The element operations, which make any number of outputs from each element and keep nothing."""
 
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from itertools import compress
 from typing import Any
 
@@ -9,8 +9,8 @@ import numpy as np
 
 from feedline import arguments
 from feedline.columns.deferred import deferred, evaluated
-from feedline.columns.kinds import are_arrays, map_columns, unstack
-from feedline.columns.values import is_tensor
+from feedline.columns.kinds import Ragged, are_arrays, leaves, map_columns, unstack
+from feedline.columns.values import is_tensor, like
 from feedline.graph.calls import call_each
 from feedline.graph.concurrency import MayOverlap, then
 from feedline.graph.contexts import TaskContext
@@ -159,8 +159,13 @@ class Unbatch(Expansion):
 
 def _opened_origins(codes: OriginCodes, value: Any, origin: Any, levels: int) -> list[Any]:
     """The origin of each output of `_opened`."""
-    if not levels or not isinstance(value, list):
+    if not _is_opened(value, levels):
         return [origin]
+    if not isinstance(value, list):
+        try:
+            value = _rows_of(value) if levels > 1 else range(_count_rows(value))
+        except (TypeError, ValueError):  # `expand` raises it
+            return [origin]
     if isinstance(origin, BatchOrigin) and len(origin.members) == len(value):
         members: list[Any] = origin.members.tolist()
     else:  # a function has dropped or added rows, and nothing says which
@@ -181,16 +186,54 @@ def _nesting(node: Node) -> int:
     return max(inner + isinstance(node, Batch | Grouping), 1)
 
 
-def _opened(value: Any, levels: int) -> Iterator[Any]:
-    if levels == 1 and isinstance(value, list):
-        yield from value
-    elif levels and isinstance(value, list):
-        for member in value:
-            yield from _opened(member, levels - 1)
-    elif levels > 0:
+def _opened(value: Any, levels: int) -> Iterable[Any]:
+    if not _is_opened(value, levels):
+        return [value]
+    members = value if isinstance(value, list) else _rows_of(value)
+    if levels == 1:
+        return members
+    return (each for member in members for each in _opened(member, levels - 1))
+
+
+def _is_opened(value: Any, levels: int) -> bool:
+    """With no limit, only lists are, or every sample would be taken apart into its numbers."""
+    return levels > 0 or (levels < 0 and isinstance(value, list))
+
+
+def _rows_of(batch: Any) -> list[Any]:
+    """The rows of a collated batch."""
+    _count_rows(batch)
+    return unstack(_as_tree(batch))
+
+
+def _count_rows(batch: Any) -> int:
+    """It raises unless all fields are columns of one length."""
+    columns = leaves(_as_tree(batch)) or [batch]
+    if odd := [column for column in columns if not _is_column(column)]:
+        found = type(batch).__name__ + ("" if odd[0] is batch else f" with {reprlib.repr(odd[0])}")
         raise TypeError(
-            f"it opens lists, and met a {type(value).__name__}. Lower unbatch_level, or open other "
-            "containers with flat_map(iter)."
+            "it opens lists, arrays, and dicts or tuples of those, and met a "
+            f"{found}. Lower unbatch_level, or make the rows yourself with flat_map."
         )
-    else:
-        yield value
+    if len(set(lengths := list(map(len, columns)))) > 1:
+        raise ValueError(
+            f"the fields of this {type(batch).__name__} have the lengths {lengths}, so they aren't "
+            "the columns of one batch. Drop the odd fields in a map before it, or use flat_map."
+        )
+    return lengths[0]
+
+
+def _as_tree(batch: Any) -> Any:
+    """With dicts for all mappings, such as a tokenizer's result."""
+    if isinstance(batch, Mapping):
+        return {key: _as_tree(field) for key, field in batch.items()}
+    if isinstance(batch, tuple):
+        fields = tuple(map(_as_tree, batch))
+        return like(batch, fields) if hasattr(batch, "_make") else fields
+    return batch
+
+
+def _is_column(field: Any) -> bool:
+    if isinstance(field, np.ndarray) or is_tensor(field):
+        return bool(field.ndim)
+    return isinstance(field, list | Ragged)

@@ -263,11 +263,20 @@ class Pipe:
         return Pipe(elements.FlatMap(self._node, fn, _columns("flat_map", input_col)))
 
     def unbatch(self, unbatch_level: int = 1) -> "Pipe":
-        """Replace each list by its items, `unbatch_level` levels deep. -1 opens all levels.
+        """Replace each batch by its rows, `unbatch_level` levels deep.
+
+        A batch is a list, or is collated: an array, a tensor, or a dict or tuple of equally long
+        arrays, tensors and lists.
 
         Examples:
             >>> list(fl.source([[1, [2]], [3]]).unbatch())
             [1, [2], 3]
+            >>> list(fl.source([{"id": ["a", "b"], "x": np.eye(2)}]).unbatch())
+            [{'id': 'a', 'x': array([1., 0.])}, {'id': 'b', 'x': array([0., 1.])}]
+
+        Notes:
+            `unbatch_level=-1` opens lists at all levels, and nothing else. If a function before
+            it keeps the number of rows, row `i` gets the origin of the batch's sample `i`.
         """
         levels = arguments.integer("unbatch: unbatch_level", unbatch_level, -1)
         return Pipe(elements.Unbatch(self._node, levels)) if levels else self

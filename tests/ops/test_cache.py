@@ -170,3 +170,8 @@ def test_records_are_kept_while_another_process_writes():
         os.waitpid(writer, 0)
         for descriptor in (locked, says_locked, done, says_done):
             os.close(descriptor)
+
+
+def test_the_remedy_for_a_stream_is_to_save_it():
+    with pytest.raises(fl.ArgumentError, match=r"read as a stream\. .*\.save\(folder\)"):
+        fl.source(lambda: iter([1])).map(abs).cache()
