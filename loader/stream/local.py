@@ -22,6 +22,8 @@ _USUAL_TASK, _LARGEST_TASK, _TASK_SECONDS = 64, 4096, 0.02
 # Such a task is also a small part of those before it, since a reader may stop at any time.
 _PARTS_OF_WORK = 16
 _LIGHT_TASK = 256
+# So are batches, in a task of up to this length, if none of the user's code would run early.
+_STEPS_SECONDS = 0.001
 
 
 class LocalExecutor:
@@ -59,7 +61,7 @@ class _LocalLane(Lane):
         self._is_light = bool(before_split and before_split.is_light)
         self._makes_elements = has_elements or not plan.batch
         may_draw = plan.has_user_code and (has_elements or not plan.only_collates)
-        may_draw = may_draw and not self._is_light
+        self._may_draw = may_draw = may_draw and not self._is_light
         self._guard = self._job.runtime.rngs.preserved if may_draw else nullcontext
         self._requests: deque[tuple[int, bytes, Any]] = deque()
         self._outcome: Outcome | None = None
@@ -91,11 +93,16 @@ class _LocalLane(Lane):
             )
         elif self._makes_elements:
             self._resize(done, seconds)
+        elif not self._may_draw:
+            self.task_size = max(self._fitting(done, seconds, _STEPS_SECONDS), 1)
+
+    def _fitting(self, done: int, seconds: float, most_seconds: float) -> int:
+        """It goes by the positions `done`, since a task also ends when its result is large."""
+        fitting = min(int(done * most_seconds / max(seconds, 1e-9)), 2 * done, _LARGEST_TASK)
+        return min(fitting, self.position // _PARTS_OF_WORK)
 
     def _resize(self, done: int, seconds: float) -> None:
-        """It goes by the positions `done`, since a task also ends when its result is large."""
-        fitting = min(int(done * _TASK_SECONDS / max(seconds, 1e-9)), 2 * done, _LARGEST_TASK)
-        fitting = min(fitting, self.position // _PARTS_OF_WORK)
+        fitting = self._fitting(done, seconds, _TASK_SECONDS)
         most = _LIGHT_TASK if self._is_light else max(fitting, _USUAL_TASK)
         self.task_size = min(2 * self.task_size, most)
 

@@ -32,3 +32,14 @@ def test_tasks_begin_small_and_grow_only_while_they_are_short(monkeypatch, secon
     assert sizes[:3] == [1, 2, 4]
     assert (max(sizes) > 64) == grows
     assert all(size <= max(64, sum(sizes[:n]) // 16) for n, size in enumerate(sizes))
+
+
+@pytest.mark.parametrize("has_function", [False, True])
+def test_cheap_batches_share_a_task_unless_a_function_would_run_early(monkeypatch, has_function):
+    tasks, execute = [], PipeJob.execute
+    monkeypatch.setattr(PipeJob, "execute", lambda *given: tasks.append(1) or execute(*given))
+    monkeypatch.setattr(local, "_STEPS_SECONDS", 1e6)
+    pipe = fl.source(np.arange(100))
+    batches = list((pipe.map(abs) if has_function else pipe).batch(1).collate())
+    assert np.concatenate(batches).tolist() == list(range(100))
+    assert (len(tasks) == 100) == has_function
