@@ -40,6 +40,8 @@ USER_ERRORS = (Exception, SystemExit)
 # Measuring a result's size costs more than a cheap function does, so only one result in this many
 # is measured.
 WEIGHED_EVERY = 16
+# A result this large counts only for itself, or one of them would end a task that has room.
+_ALWAYS_WEIGHED_BYTES = 256 << 10
 _NEVER_AWAITED = (
     "it returned a coroutine, which nothing would await. Make it an async def that awaits that, "
     "for map, filter, map_each, random_map or a source's __getitem__."
@@ -112,8 +114,9 @@ def call_each(
                         context.last_failure = results[-1]
                     return results + results[-1:] * (count - len(results))
             if not (until_weighing := until_weighing - 1):
-                until_weighing = min(WEIGHED_EVERY, count - len(results) + 1)
-                context.count_bytes(node, weigh(results[-1]) * until_weighing)
+                size, left = weigh(results[-1]), count - len(results) + 1
+                until_weighing = 1 if size > _ALWAYS_WEIGHED_BYTES else min(WEIGHED_EVERY, left)
+                context.count_bytes(node, size * until_weighing)
         if guard and not guard.end():
             raise RedoTask
         if results and type(results[0]) is CoroutineType:

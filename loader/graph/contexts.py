@@ -85,6 +85,8 @@ class Shortcuts:
     uncopied: set[Node] = field(default_factory=set)
     # The windows that come stacked where they can, and the collates that then have nothing to do.
     stacked: set[Node] = field(default_factory=set)
+    # By the last filter of a stage, the source whose large samples stay in it (`plan/lending.py`).
+    lenders: dict[Node, Node] = field(default_factory=dict)
 
 
 class Runtime:
@@ -101,6 +103,8 @@ class Runtime:
         # them together has gone (`graph/concurrent_calls.py`).
         self.serial: set[Node] = set()
         self.good_rounds = Counter[Node]()
+        # For each source among `Shortcuts.lenders`, whether its filters get by without copies.
+        self.lends: dict[Node, bool] = {}
         self.guards = CallGuards(graph)
 
     def open_stores(self) -> None:
@@ -200,6 +204,8 @@ class TaskContext:
         # The node whose results are sent to the client unchanged. Its arrays are allocated in the
         # task's shared-memory slot, which saves a copy.
         self.outgoing: Node | None = None
+        # The source that gives its own objects to this task, which protects them itself.
+        self.lender: Node | None = None
         # The most bytes that any one operation may produce, and how many each has produced so far.
         self.byte_limit = math.inf
         self.result_bytes: dict[Node, int] = {}

@@ -141,6 +141,12 @@ class _UserColumns(InMemory):
     def __len__(self) -> int:
         return self._length
 
+    @property
+    def are_in_memory(self) -> bool:
+        """Whether an item costs no memory until it is copied, unlike a row of an HDF5 file."""
+        kinds = list, range, CompactList, np.ndarray, Ragged
+        return all(isinstance(each, kinds) or is_tensor(each) for each in leaves(self._columns))
+
 
 class _Arrays(_UserColumns, Stacked):
     """Numeric arrays: in memory, `Ragged` or stored."""
@@ -155,6 +161,17 @@ class _Arrays(_UserColumns, Stacked):
             return Deferred(np.asarray(column), index, np.result_type(column.dtype))
 
         return map_columns(read, self._columns)
+
+    def uncopied(self, index: Indices) -> list[Any]:
+        """The same samples as views, wherever the user's arrays have the layout of a copy."""
+
+        def plain(row: Any) -> Any:
+            return np.ascontiguousarray(row, np.result_type(row.dtype)) if row.ndim else row
+
+        def rows(column: Any) -> Objects:
+            return Objects([plain(column[row]) for row in index.tolist()])
+
+        return unstack(map_columns(rows, self._columns))
 
 
 def _stored_rows(array: Any, index: Indices) -> Any:
@@ -174,12 +191,6 @@ class Sequences(_UserColumns):
 
     def __getitem__(self, index: int) -> Any:
         return map_columns(lambda column: safe_copy(column[index]), self._columns)
-
-    @property
-    def are_in_memory(self) -> bool:
-        """Whether an item costs no memory until it is copied, unlike a row of an HDF5 file."""
-        kinds = list, range, CompactList, np.ndarray, Ragged
-        return all(isinstance(each, kinds) or is_tensor(each) for each in leaves(self._columns))
 
     def uncopied(self, index: Indices) -> list[Any]:
         """Samples that are made of the user's own objects."""
@@ -232,6 +243,15 @@ class Source(Node, MayOverlap):
         return type(self._data) is Sequences and self._data.are_in_memory
 
     @property
+    def is_in_memory(self) -> bool:
+        """Whether it reads the user's lists and arrays, and so has `uncopied`."""
+        return type(self._data) in (Sequences, _Arrays) and self._data.are_in_memory
+
+    def uncopied(self, index: Indices) -> list[Any]:
+        items: list[Any] = self._data.uncopied(index)
+        return items
+
+    @property
     def label(self) -> str:
         return "source" if isinstance(self._data, _UserColumns) else f"source({self._shown_as})"
 
@@ -273,11 +293,12 @@ class Source(Node, MayOverlap):
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         origins = context.epoch.graph.codes.of_source(self, index)
         data, rows = self._data, Rows(position_keys(index, pass_key), origins)
-        if self._is_stacked:
+        is_lent = self is context.lender
+        if self._is_stacked and not is_lent:
             columns = call_whole(context, self, lambda: data._read_stacked(index), rows.keys)
             if columns is not None:
                 return rows.with_columns(columns)
-        if self.can_lend:
+        if self.can_lend or is_lent:
             values = call_whole(context, self, lambda: self._items(context, index), rows.keys)
             if values is not None:
                 return rows.with_values(values)
@@ -288,8 +309,8 @@ class Source(Node, MayOverlap):
         return rows.with_values(call_each(context, self, data.__getitem__, rows, index.tolist()))
 
     def _items(self, context: TaskContext, index: Indices) -> list[Any]:
-        items: list[Any] = self._data.uncopied(index)
-        if self in context.epoch.shortcuts.uncopied:
+        items = self.uncopied(index)
+        if self in context.epoch.shortcuts.uncopied or self is context.lender:
             return items
         # The limit is checked before the copies take their memory.
         if context.byte_limit < math.inf:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +16,24 @@ from feedline.graph.random_keys import position_keys
 from feedline.graph.rows import Rows, join
 from feedline.ops.packing.documents import Documents
 from feedline.ops.sizes import as_columns, is_small
+from feedline.ops.sources import Source
+from feedline.plan import lending
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
-from feedline.plan.expansion import BatchFailed, Mending, OpenGenerator, PartBuilder
+from feedline.plan.expansion import BatchFailed, Inputs, Mending, OpenGenerator, PartBuilder
 from feedline.plan.stages import Stage, applied, chain_to
 from feedline.plan.tasks import ChunkSize, Outcome, StageInputs, TaskSpec
+from feedline.plan.unused_inputs import MadeInputs, UnusedInputs
 from feedline.protocol import slots
 from feedline.protocol.messages import Task
+
+
+class _Part(NamedTuple):
+    """Outputs of an expansion, and the position and ordinal at which they end."""
+
+    rows: Rows
+    position: int
+    skip: int
+    fullness: float
 
 
 @dataclass(eq=False)
@@ -35,6 +48,7 @@ class ElementTask:
     task: Task
     spec: TaskSpec
     inputs: StageInputs | None
+    unused: UnusedInputs
 
     def __post_init__(self) -> None:
         context, inputs = self.context, self.inputs
@@ -70,9 +84,9 @@ class ElementTask:
             self._foresee()
             count = 1 if task.skip else task.stop - task.start
             work = partial(self._expand_and_mend, generators)
-            (rows, position, skip), read = chunk.fit(context, count, task.part_bytes, work)
-            if (used := position + bool(skip) - task.start) < read:
-                chunk.shrink(used)
+            (rows, position, skip, fullness), _ = chunk.fit(context, count, task.part_bytes, work)
+            if not task.skip:
+                chunk.note_part(position + bool(skip) - task.start, fullness)
         else:
             (rows, position), skip = self._map_and_filter(chunk), 0
         # An input may be read for several parts. Its bad samples go with the one that begins it.
@@ -116,7 +130,7 @@ class ElementTask:
         generators: dict[int, OpenGenerator] = {}
         while task.start == position:
             fresh = TaskContext(context.epoch, context.runtime, context.resources)
-            other = ElementTask(self.stage, fresh, task, self.spec, self.inputs)
+            other = ElementTask(self.stage, fresh, task, self.spec, self.inputs, UnusedInputs())
             other._wanted = {position: ordinals}
             rows, start, skip = other._run(chunk, generators)
             failures += [*rows.failures().values(), *other._within.get(position, ())]
@@ -131,12 +145,11 @@ class ElementTask:
             most = 1 if self._nears_end else task.stop - position
             rows, count = chunk.fit(context, most, task.part_bytes, work)
             parts.append(rows)
-            position, size = position + count, size + rows.weigh()
+            position += count
+            size += lending.bytes_held(rows) if context.lender else rows.weigh()
         return join(parts), position
 
-    def _expand_and_mend(
-        self, generators: dict[int, OpenGenerator], count: int
-    ) -> tuple[Rows, int, int]:
+    def _expand_and_mend(self, generators: dict[int, OpenGenerator], count: int) -> _Part:
         mendings: dict[int, Mending] = {}
         while True:
             try:
@@ -148,29 +161,51 @@ class ElementTask:
 
     def _expand(
         self, generators: dict[int, OpenGenerator], count: int, mendings: dict[int, Mending]
-    ) -> tuple[Rows, int, int]:
+    ) -> _Part:
+        """What it takes from earlier tasks is gone if it raises, so another try starts afresh."""
         stage, context, task = self.stage, self.context, self.task
         assert stage.expansion
-        rows = self._before_expansion(task.start, count)
+        first = generators.pop(task.start, None)
+        first = first if first and first.made == task.skip else OpenGenerator()
+        made, stop = None, task.start + count
+        if (inputs := first.input) is None:
+            made = self._made_inputs(count)
+            positions, rows, self._within = made.between(task.start, stop)
+            stop = positions.stop
+            inputs = Inputs(rows, stage.expansion.traced(context.epoch.graph.codes, rows))
         context.byte_limit = math.inf  # from here on, the part limits itself
-        if context.last_failure:  # the last input has it, and those before are still to be done
-            assert rows.positions is not None
-            count, context.last_failure = int(rows.positions[-1, 0]) + 1 - task.start, None
-        part = PartBuilder(context, stage.expansion, rows, self._wanted, task.part_bytes, mendings)
-        kept = generators.pop(task.start, None)
-        kept = kept if kept and kept.made == task.skip else OpenGenerator()
-        fill = partial(part.fill, task.start + count, task.skip, kept)
-        position, left = calls.seeded(context, stage.expansion, rows.keys, fill)
+        part = PartBuilder(
+            context, stage.expansion, inputs, self._wanted, task.part_bytes, mendings
+        )
+        fill = partial(part.fill, stop, task.skip, first)
+        position, left = calls.seeded(context, stage.expansion, inputs.rows.keys, fill)
+        fullness = 1 if left or position < stop else part.fullness
         with slots.writing_to(None if stage.after else context.resources.writer):
             rows = part.rows()
         rows = applied(context, stage.after, rows)
         if left:
             generators[position] = left
-        return rows, position, left.made if left else 0
+        if made and not task.fatal and (used := position + bool(left)) < made.positions.stop:
+            self.unused.keep(task.lane, made.between(used, made.positions.stop))
+        return _Part(rows, position, left.made if left else 0, fullness)
+
+    def _made_inputs(self, count: int) -> MadeInputs:
+        """Those that an earlier task has left, however many they are, or else so many new ones."""
+        context, start = self.context, self.task.start
+        if made := self.unused.take(self.task.lane, start):
+            return made
+        rows = self._before_expansion(start, count)
+        if context.last_failure:  # the last input has it, and those before are still to be done
+            assert rows.positions is not None
+            count, context.last_failure = int(rows.positions[-1, 0]) + 1 - start, None
+        return MadeInputs(range(start, start + count), rows, self._within)
 
     def _before_expansion(self, start: int, count: int) -> Rows:
         context = self.context
         context.last_failure, node = None, self.stage.expansion or self.stage.output
+        source = context.epoch.shortcuts.lenders.get(node)
+        lends = isinstance(source, Source) and lending.lends(context, source, self.stage.before)
+        context.lender = source if lends and not self.task.fatal else None
         is_by_position = self._nears_end or may_lose_rows(context, node)
         if (concurrent := self.stage.concurrent) and count > 1 and not self._nears_end:
             has_lists = max(concurrent.values()) > 1
@@ -203,6 +238,8 @@ class ElementTask:
         rows = self._read(offset, offset + count)
         rows.positions = np.zeros((count, 2), np.int64)
         rows.positions[:, 0] = np.arange(start, start + count)
+        if isinstance(source := self.context.lender, Source):
+            return lending.filtered(self.context, source, self.stage.before, rows)
         rows = applied(self.context, self.stage.before, rows)
         assert rows.positions is not None
         return self._retry.mended(rows, rows.positions[:, 0]) if self.stage.before else rows

@@ -40,6 +40,22 @@ class PartLimit:
             or time.perf_counter() > self._deadline
         )
 
+    def fullness(self, outputs: int, size: int) -> float:
+        """How near it is to the nearest limit, from 0 to 1."""
+        of_time = 1 - (self._deadline - time.perf_counter()) / _PART_SECONDS
+        return min(max(outputs / self._most_outputs, size / max(self._most_bytes, 1), of_time), 1)
+
+
+class Inputs(NamedTuple):
+    """The elements to expand, and what `Expansion.traced` says of them."""
+
+    rows: Rows
+    traced: Origins
+
+    def without_value(self, row: int) -> "Inputs":
+        """All that is needed of one element once its generator is open."""
+        return Inputs(self.rows.select([row]).with_values([None]), self.traced[[row]])
+
 
 @dataclass(eq=False)
 class OpenGenerator:
@@ -49,6 +65,8 @@ class OpenGenerator:
     made: int = 0
     restore_rngs: Callable[[], None] | None = None
     is_mended: bool = False
+    # With it, later parts don't make the element again.
+    input: Inputs | None = None
 
 
 class Mending(NamedTuple):
@@ -90,13 +108,13 @@ class PartBuilder:
 
     _context: TaskContext
     _node: Expansion
-    _inputs: Rows
+    _given: Inputs
     _wanted: dict[int, list[int]] | None
     _most_bytes: int
     _mendings: dict[int, Mending]
 
     def __post_init__(self) -> None:
-        self._traced = self._node.traced(self._context.epoch.graph.codes, self._inputs)
+        self._inputs, self._traced = self._given
         self._fatal = calls.fatal_calls(self._context, self._node)
         self._keys = derive_each(0, self._inputs.keys)
         guard = self._context.runtime.guards.of(self._node)
@@ -108,6 +126,10 @@ class PartBuilder:
         self._singles = self._bytes = 0
         self._ends_stream = False
         self._limit = PartLimit(self._node.part_size, self._most_bytes)
+
+    @property
+    def fullness(self) -> float:
+        return self._limit.fullness(self._singles, self._bytes)
 
     def rows(self) -> Rows:
         if self._values or not self._done:
@@ -178,6 +200,7 @@ class PartBuilder:
             if not self._expand(row, position, 0 if row else skip, element):
                 if seed_each:
                     element.restore_rngs = rngs.snapshot()
+                element.input = element.input or self._given.without_value(row)
                 return position, element
         return stop, None
 

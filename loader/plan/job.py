@@ -23,6 +23,7 @@ from feedline.plan.overlapping import fewest_positions
 from feedline.plan.plan import Plan
 from feedline.plan.step_stage import StepStage, overlaps_steps
 from feedline.plan.tasks import Outcome, StackedSteps, StageInputs, Step, StepInput, TaskSpec
+from feedline.plan.unused_inputs import UnusedInputs
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import KEPT_BYTES, Frame, Task
 from feedline.protocol.timing import ENCODING
@@ -82,6 +83,7 @@ class PipeJob:
         self._kept = KeptSteps()
         self._chunks: dict[int, tasks.ChunkSize] = {}
         self._generators: dict[int, dict[int, OpenGenerator]] = {}
+        self._unused = UnusedInputs()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _with_new_runtime, (type(self), self._graph, self.timeout, self.runtime.disk)
@@ -105,7 +107,7 @@ class PipeJob:
         context = TaskContext(self._epoch_of(plan, spec.epoch), self.runtime, resources)
         stage = plan.stages[plan.graph.nodes[task.stage]]
         generators = self._generators.pop(task.lane, {})
-        work = ElementTask(stage, context, task, spec, inputs)
+        work = ElementTask(stage, context, task, spec, inputs, self._unused)
         may_stack = stage.output is plan.stream and "stack before sending" in plan.shortcuts.applied
         chunk = self._chunks.setdefault(
             task.stage, tasks.ChunkSize(fewest_positions(stage.concurrent))
@@ -194,6 +196,7 @@ class PipeJob:
 
     def forget(self, lane: int) -> None:
         self._generators.pop(lane, None)
+        self._unused.forget(lane)
 
 
 def _with_new_runtime(

@@ -24,6 +24,7 @@ from feedline.graph.rows import Rows
 from feedline.ops.batch import Batch, samples_at_once
 from feedline.ops.cache import Cache
 from feedline.ops.combining import Concat
+from feedline.ops.elements import Filter
 from feedline.ops.maps import Collate
 from feedline.ops.sampling import Reorder
 from feedline.ops.sharding import ShardingFilter
@@ -154,6 +155,31 @@ def _collate_without_copies(optimizer: Optimizer) -> Places:
             yield [node, collate]
 
 
+def _filter_without_copies(optimizer: Optimizer) -> Places:
+    """Large samples in memory stay there until their batch is made, if only filters see them."""
+    plan, last = optimizer.plan, optimizer.plan.stream
+    if not (last and plan.batch) or plan.batch.balance:
+        return
+    stage = plan.stages.get(_before_index_operations(last))
+    if not (stage and stage.input and stage.before) or stage.expansion or stage.concurrent:
+        return
+    source = _before_index_operations(stage.input)
+    only_filters = all(isinstance(node, Filter) and not node.is_async for node in stage.before)
+    if not (only_filters and isinstance(source, Source) and source.is_in_memory):
+        return
+    if any(type(each) is not range for each in source.columns):
+        optimizer.shortcuts.lenders[stage.output] = source
+        if plan.only_collates and plan.step_maps and not plan.share_maps:
+            optimizer.shortcuts.uncopied.add(plan.step_maps[0])
+        yield [source, *stage.before]
+
+
+def _before_index_operations(node: Node) -> Node:
+    while isinstance(node, Reorder | Counting):
+        node = node.input
+    return node
+
+
 def _stack_whole_windows(optimizer: Optimizer) -> Places:
     """All the windows of a read are gathered as one array for each field."""
     for node in optimizer.plan.graph.nodes:
@@ -213,6 +239,7 @@ RULES: dict[str, Rule] = {
     "stack before sending": _stack_before_sending,
     "read many batches at once": _read_many_batches,
     "collate without copies": _collate_without_copies,
+    "filter without copies": _filter_without_copies,
     "stack whole windows": _stack_whole_windows,
     "normalize whole columns": _normalize_columns,
     "read the cache in place": _read_cache_in_place,

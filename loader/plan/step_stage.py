@@ -26,7 +26,8 @@ from feedline.graph.random_keys import derive
 from feedline.graph.rows import Rows, as_batch, join
 from feedline.ops.batch import Ahead, as_filler
 from feedline.ops.maps import Collate
-from feedline.plan import tasks
+from feedline.ops.sources import Source
+from feedline.plan import lending, tasks
 from feedline.plan.batch_retry import BatchRetry, may_lose_rows, mended_read
 from feedline.plan.next_batch import NextBatch
 from feedline.plan.overlapping import fewest_positions
@@ -124,7 +125,7 @@ class _Given:
     def batch(self, step: int) -> Rows:
         """The step's batch after `on_error`."""
         share = self._shares[step]
-        given = Rows.unpacked(share.rows)
+        given = self._rows_of(share)
         own = given.cut(0, len(given) - 1) if self._plan.needs_spare else given
 
         @cache
@@ -142,7 +143,7 @@ class _Given:
     def fetch(self, step: int, count: int) -> _Fetched:
         """Batches are fetched only if there are no `share_maps`, and lists only one at a time."""
         shares = self._shares[step : step + count]
-        parts = [Rows.unpacked(share.rows) for share in shares]
+        parts = list(map(self._rows_of, shares))
         paddings = [share.padding for share in shares]
         if self._plan.batch:
             return _Fetched(parts, paddings)
@@ -166,6 +167,15 @@ class _Given:
             return False
         again = [self._finished(given, row).values[0] for row in range(len(given))]
         return all(type(value) is Failure and value.is_in_data for value in again)
+
+    def _rows_of(self, share: StepInput) -> Rows:
+        plan, rows = self._plan, Rows.unpacked(share.rows)
+        for source in plan.shortcuts.lenders.values():
+            assert isinstance(source, Source)
+            # Unless the plan only collates, `_mapped` copies them.
+            copies = plan.only_collates and plan.shortcuts.uncopied.isdisjoint(plan.step_maps)
+            rows = lending.with_samples(source, rows, copies)
+        return rows
 
     def _mapped(self, given: Rows) -> Rows:
         plan, context = self._plan, self._context

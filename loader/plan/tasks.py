@@ -27,6 +27,8 @@ T = TypeVar("T")
 _LEAST_BYTE_LIMIT = 16 << 20
 # A task ends early when its steps turn out far more costly than those before them.
 LONG_TASK_SECONDS = 0.1
+# Inputs that are made for a part and don't fit in it may be made again by another worker.
+_AIMED_FULLNESS = 0.8
 # Each step that is under way takes a thread.
 _MOST_STRANDS = 1024
 
@@ -131,10 +133,13 @@ class ChunkSize:
     def __init__(self, fewest: int = 1) -> None:
         """So many go together whatever they weigh, for their calls to be in flight at once."""
         self._most, self._fewest = sys.maxsize, fewest
+        # Before an expansion: how many positions have outputs that fit in one part.
+        self._fill_a_part = sys.maxsize
 
-    def shrink(self, used: int) -> None:
-        """Only so many of the last positions were used. The others were read in vain."""
-        self._most = max(used, self._fewest)
+    def note_part(self, used: int, fullness: float) -> None:
+        """The outputs of so many positions made a part that was this full, from 0 to 1."""
+        fitting = min(int(used * _AIMED_FULLNESS / max(fullness, 1e-9)), 2 * self._fill_a_part)
+        self._fill_a_part = max(fitting, used, self._fewest)
 
     def fit(
         self, context: TaskContext, count: int, part_bytes: int, work: Callable[[int], T]
@@ -145,7 +150,7 @@ class ChunkSize:
         """
         limit = max(2 * part_bytes, _LEAST_BYTE_LIMIT)
         while True:
-            size = min(count, self._most)
+            size = min(count, self._most, self._fill_a_part)
             context.byte_limit = limit if size > self._fewest else sys.maxsize
             context.result_bytes.clear()
             context.tolerated.clear()
@@ -158,8 +163,11 @@ class ChunkSize:
                 continue
             finally:
                 context.byte_limit = math.inf
-            if size == self._most and max(context.result_bytes.values(), default=0) < limit / 4:
+            made = max(context.result_bytes.values(), default=0)
+            if size == self._most and made < limit / 4:
                 self._most *= 2
+            elif made:  # so that a longer task doesn't meet the limit and lose its results
+                self._most = max(min(self._most, size * limit // (2 * made)), self._fewest)
             return result, size
 
 

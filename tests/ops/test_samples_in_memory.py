@@ -144,7 +144,7 @@ def test_inputs_are_not_read_again_and_again_for_an_expansion_with_large_outputs
 
     pipe = fl.source(range(200)).map(noted).flat_map(lambda _: [bytes(1 << 19)])
     assert sum(1 for _ in pipe) == 200
-    assert 200 <= len(reads) < 500
+    assert reads == list(range(200))
 
 
 def test_cached_small_arrays_are_writable_and_apart():
@@ -159,3 +159,75 @@ def test_cached_small_arrays_are_writable_and_apart():
             sample["a"] += 1
             assert sample["b"].tolist() == [number] * 2
             assert sample["swapped"].dtype.isnative == (number == 0)
+
+
+def large_samples(form):
+    arrays = np.arange(12 * 4096, dtype=np.float32).reshape(12, 4096)
+    if form == "list":
+        return [{"n": n, "x": x, "tags": ["a"]} for n, x in enumerate(arrays)]
+    forms = {
+        "arrays": arrays,
+        "strided": np.asfortranarray(arrays),
+        "swapped": arrays.astype(">f4"),
+    }
+    return {"n": np.arange(12), "x": forms[form]}
+
+
+def is_odd(sample):
+    return sample["n"] % 2 == 1
+
+
+AFTER_FILTERS = [
+    lambda pipe: pipe.batch(4),
+    lambda pipe: pipe.batch(1).collate(),
+    lambda pipe: pipe.batch(4).collate(AsList()),
+    lambda pipe: pipe.take(5).shuffle(3).batch(2).collate(),
+    lambda pipe: pipe.map(lambda sample: sample["x"].__iadd__(1)).batch(4, last="pad").collate(),
+]
+
+
+@pytest.mark.parametrize("form", ["list", "arrays", "strided", "swapped"])
+@pytest.mark.parametrize("rest", AFTER_FILTERS)
+def test_filters_of_large_samples_give_the_same_batches_and_spare_the_data(form, rest, monkeypatch):
+    data = large_samples(form)
+    pipe = rest(fl.source(data).shuffle().filter(is_odd))
+    for batch in pipe:
+        overwrite(batch)
+    np.testing.assert_equal(data, large_samples(form))
+    optimized = list(pipe)
+    monkeypatch.setenv("FEEDLINE_OPTIMIZE", "0")
+    np.testing.assert_equal(optimized, list(pipe))
+    assert repr(optimized) == repr(list(pipe))
+
+
+@pytest.mark.parametrize("form", ["list", "arrays"])
+def test_a_filter_reads_large_samples_where_they_lie(form):
+    data = large_samples(form)
+    memory = data[0]["x"].base if form == "list" else data["x"]
+    pipe = fl.source(data).filter(lambda sample: np.may_share_memory(sample["x"], memory))
+    assert sum(map(len, pipe.batch(4))) == 12
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda sample: np.negative(sample["x"], sample["x"]) is not None,
+        lambda sample: sample.__setitem__("n", -1) is None,
+        lambda sample: sample["tags"].__iadd__(["b"]) is not None,
+    ],
+)
+def test_what_a_filter_changes_in_a_large_sample_reaches_only_the_batch(change):
+    data, changed = large_samples("list"), large_samples("list")
+    assert all(map(change, changed))
+    np.testing.assert_equal(list(fl.source(data).filter(change).batch(12)), [changed])
+    np.testing.assert_equal(data, large_samples("list"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "rest"), [("list", 1), ("strided", 3), ("swapped", 4)])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_workers_filter_large_samples_alike(form, rest, world_size, monkeypatch):
+    pipe = AFTER_FILTERS[rest](fl.source(large_samples(form)).filter(is_odd))
+    options = {"workers": 1, "rank": 0, "world_size": world_size, "share": False}
+    optimized, plain = with_and_without_rules(pipe, monkeypatch, **options)
+    assert optimized == plain
