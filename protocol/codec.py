@@ -11,7 +11,8 @@ import io
 import math
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter, countOf, itemgetter
@@ -24,6 +25,7 @@ from numpy.typing import NDArray
 
 from feedline.protocol import tensors
 from feedline.protocol.errors import ProtocolError
+from feedline.protocol.mapped_files import LARGE_BYTES, FileGone, Place
 from feedline.protocol.messages import Frame
 from feedline.protocol.payload import PayloadReader, PayloadWriter
 from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
@@ -51,9 +53,16 @@ from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
     _TEXTS,
     # Dataclasses whose fields are single values travel by column too.
     _RECORDS,
-) = range(18)
+    # A large array that is mapped from a file, on its way to a later stage of the job.
+    _PLACE,
+    # Small tensors that differ only in length, end to end.
+    _TENSORS,
+    # A dict whose keys are all strings.
+    _FIELDS,
+) = range(21)
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_ONLY_STR = frozenset({str})
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bhilBHILefdFD")
 # With any of these, a class may be pickled as more or less than its instances' `__dict__`.
 _PICKLING_HOOKS = frozenset(
@@ -63,7 +72,6 @@ _PICKLING_HOOKS = frozenset(
 _LONG_LIST = 4
 # From this mean length on, copying strings costs more than a call for each.
 _LONG_TEXT = 512
-_UTF8 = "utf-8", "surrogatepass"
 _dtype_of = attrgetter("dtype")
 _is_contiguous = attrgetter("flags.c_contiguous")
 
@@ -72,10 +80,19 @@ class Codec:
     """Turns samples into frames for the wire, and back.
 
     `classes` are those that both sides have but can't import, in the same order on each.
+    `on_one_machine` says that all of the job's processes see the same files.
     """
 
-    def __init__(self, classes: Sequence[type] = (), in_one_process: bool = False) -> None:
+    def __init__(
+        self,
+        classes: Sequence[type] = (),
+        in_one_process: bool = False,
+        on_one_machine: bool = False,
+    ) -> None:
         self.classes = list(classes)
+        self._on_one_machine = on_one_machine
+        # When the job began, in those of its processes that send and map places in files. Else 0.
+        self.maps_files_since = 0
         self._numbers = {id(kind): number for number, kind in enumerate(classes)}
         self._in_one_process = in_one_process
         # Nearly every message holds a named tuple, whose class is slow to pickle.
@@ -90,7 +107,11 @@ class Codec:
             fresh = [kind for kind in type.__subclasses__(waiting.pop()) if id(kind) not in classes]
             classes.update({id(kind): kind for kind in fresh})
             waiting += fresh
-        return cls(list(classes.values()))
+        return cls(list(classes.values()), on_one_machine=True)
+
+    def enter_job_process(self) -> None:
+        """The trainer never calls this, so no message makes it open a file."""
+        self.maps_files_since = time.time_ns() if self._on_one_machine else 0
 
     def number_of(self, kind: type) -> int | None:
         if self._in_one_process and id(kind) not in self._numbers:
@@ -98,8 +119,11 @@ class Codec:
             self.classes.append(kind)
         return self._numbers.get(id(kind))
 
-    def encode(self, value: Any, slot: SlotWriter | None = None) -> list[Frame]:
-        encoder = _Encoder(self, slot)
+    def encode(
+        self, value: Any, slot: SlotWriter | None = None, sends_places: bool = False
+    ) -> list[Frame]:
+        """`sends_places` is for values that the trainer won't look at, and at most passes on."""
+        encoder = _Encoder(self, slot, sends_places)
         return encoder.frames(encoder.tree(value))
 
     def decode(
@@ -111,6 +135,8 @@ class Codec:
             )
             payload = PayloadReader(frames[1:], slot, writable)
             return _Decoder(self, payload, tuple_types).value(tree)
+        except FileGone:
+            raise
         except Exception as error:
             raise ProtocolError(
                 f"A sample can't be rebuilt in this process: {type(error).__name__}: {error}. "
@@ -150,6 +176,11 @@ def _unpacked_long_int(code: int, data: bytes) -> int:
     return int.from_bytes(data, signed=True)
 
 
+def _bounds(lengths: list[int]) -> Iterator[tuple[int, int]]:
+    """The start and the stop of each, where they lie end to end."""
+    return pairwise(accumulate(lengths, initial=0))
+
+
 def _axes_in_memory(array: NDArray[Any]) -> list[int] | None:
     """From the slowest to the fastest, or None if that is C's order."""
     if array.flags.c_contiguous or 0 in array.strides:
@@ -158,7 +189,7 @@ def _axes_in_memory(array: NDArray[Any]) -> list[int] | None:
     return None if axes == sorted(axes) else axes
 
 
-def _is_tuple_type(kind: type) -> bool:
+def is_tuple_type(kind: type) -> bool:
     """Whether its fields are all that an instance holds."""
     is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
     return kind is tuple or (is_named and not kind.__dictoffset__)
@@ -178,8 +209,9 @@ def _is_plain_dtype(dtype: np.dtype[Any]) -> bool:
 class _Encoder:
     """Builds the msgpack tree of one message, and puts its arrays into the payload."""
 
-    def __init__(self, codec: Codec, slot: SlotWriter | None) -> None:
+    def __init__(self, codec: Codec, slot: SlotWriter | None, sends_places: bool = False) -> None:
         self.payload = PayloadWriter(slot)
+        self._sends_places = sends_places and bool(codec.maps_files_since)
         self.tuple_types: list[Any] = []
         self._codec = codec
         self._tuple_numbers: dict[type, int] = {tuple: 0}
@@ -201,12 +233,23 @@ class _Encoder:
         if kind is tuple:
             return [_TUPLE, 0, *map(self.tree, value)]
         if kind is dict:
+            if _ONLY_STR.issuperset(map(type, value)):
+                return [_FIELDS, list(value), self._list(list(value.values()))]
             return [_DICT, self._list(list(value)), self._list(list(value.values()))]
-        if _is_tuple_type(kind):
+        if is_tuple_type(kind):
             return [_TUPLE, self._tuple_number(kind), *map(self.tree, value)]
         if kind in _NUMBERS:
             return [_SCALAR, value.dtype.str, value.tobytes()]
+        # Not within a pickle, whose objects may read their arrays as the trainer rebuilds them.
+        if place := value if kind is Place else self._sends_places and self._place_of(value):
+            return [_PLACE, *place.fields]
         return self._outside_pickle(value) or self._pickle(value)
+
+    def _place_of(self, value: Any) -> Place | None:
+        is_large = type(value) in (np.ndarray, np.memmap) and value.nbytes >= LARGE_BYTES
+        if not is_large or not _is_plain_dtype(value.dtype):
+            return None
+        return Place.of(value, self._codec.maps_files_since)
 
     def _outside_pickle(self, value: Any) -> list[Any] | None:
         kind = type(value)
@@ -245,14 +288,24 @@ class _Encoder:
             only_bytes = items if len(kinds) == 1 else [i for i in items if type(i) is bytes]
             if max(map(len, only_bytes)) >= SMALL_BYTES:
                 return [_LIST, *map(self.tree, items)]
-        if kinds == {str} and sum(map(len, items)) >= max(_LONG_TEXT * len(items), SMALL_BYTES):
-            encoded = [item.encode(*_UTF8) for item in items]
-            joined = np.frombuffer(b"".join(encoded), np.uint8)
-            return [_TEXTS, self._array(joined), list(map(len, encoded))]
+        if kinds == _ONLY_STR and sum(map(len, items)) >= max(_LONG_TEXT * len(items), SMALL_BYTES):
+            return self._texts(items)
         if kinds <= _PLAIN:
             return [_PLAIN_LIST, items.copy()]
         columns = self._by_column(items) if len(kinds) == 1 and len(items) >= _LONG_LIST else None
         return columns or [_LIST, *map(self.tree, items)]
+
+    def _texts(self, items: list[str]) -> list[Any]:
+        try:  # Python holds such strings in this encoding, so they are only copied
+            is_utf8, encoded = False, [item.encode("latin-1") for item in items]
+        except UnicodeEncodeError:
+            is_utf8, encoded = True, [item.encode("utf-8", "surrogatepass") for item in items]
+        lengths = list(map(len, encoded))
+        joined = self.payload.empty((sum(lengths),), np.dtype(np.uint8))
+        memory = joined.data
+        for (start, stop), text in zip(_bounds(lengths), encoded, strict=True):
+            memory[start:stop] = text
+        return [_TEXTS, self._array(joined), lengths, is_utf8]
 
     def _by_column(self, items: list[Any]) -> list[Any] | None:
         first, kind = items[0], type(items[0])
@@ -260,12 +313,15 @@ class _Encoder:
             return [_SCALARS, self._array(np.array(items, kind))]
         if kind is np.ndarray:
             return self._vectors(items)
+        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+            found = tensors.joined(items)
+            return found and [_TENSORS, self._array(found[0]), found[1]]
         if kind is list:
             return [_LISTS, self._list(list(chain.from_iterable(items))), list(map(len, items))]
         if kind is dict and set(map(type, first)) == {str} and len(set(map(tuple, items))) == 1:
             columns = zip(*map(dict.values, items), strict=True)
             return [_DICTS, list(first), *map(self._list, map(list, columns))]
-        if _is_tuple_type(kind) and first and len(set(map(len, items))) == 1:
+        if is_tuple_type(kind) and first and len(set(map(len, items))) == 1:
             rows = items if kind is tuple else list(map(tuple, items))  # it may index otherwise
             fields = [list(map(itemgetter(field), rows)) for field in range(len(first))]
             return [_TUPLES, self._tuple_number(kind), *map(self._list, fields)]
@@ -369,6 +425,14 @@ class _Decoder:
     def _dict(self, keys: Any, values: Any) -> dict[Any, Any]:
         return dict(zip(self._items(keys), self._items(values), strict=True))
 
+    def _fields(self, keys: list[str], values: Any) -> dict[str, Any]:
+        return dict(zip(keys, self._items(values), strict=True))
+
+    def _tensors(self, array: Any, lengths: list[int]) -> list[Any]:
+        import torch
+
+        return list(map(torch.from_numpy, self._vectors(array, lengths)))
+
     def _tuples(self, number: int, *columns: Any) -> list[Any]:
         rows = zip(*map(self._items, columns), strict=True)
         return list(map(tuple.__new__, repeat(self._tuple_types[number]), rows) if number else rows)
@@ -384,22 +448,25 @@ class _Decoder:
             vars(record).update(state)
         return records
 
+    def _place(self, *fields: Any) -> Any:
+        return Place(*fields).array() if self._codec.maps_files_since else Place(*fields)
+
     def _pickled(self, data: Any, *outside_trees: Any) -> Any:
         return _Unpickler(self.value(data), list(map(self.value, outside_trees))).load()
 
     def _lists(self, items: Any, lengths: list[int]) -> list[list[Any]]:
         joined = self._items(items)
-        return [joined[a:b] for a, b in pairwise(accumulate(lengths, initial=0))]
+        return [joined[a:b] for a, b in _bounds(lengths)]
 
-    def _texts(self, array: Any, lengths: list[int]) -> list[str]:
-        joined = memoryview(self.value(array))
-        return [str(joined[a:b], *_UTF8) for a, b in pairwise(accumulate(lengths, initial=0))]
+    def _texts(self, array: Any, lengths: list[int], is_utf8: bool) -> list[str]:
+        joined, encoding = memoryview(self.value(array)), "utf-8" if is_utf8 else "latin-1"
+        return [str(joined[a:b], encoding, "surrogatepass") for a, b in _bounds(lengths)]
 
     def _vectors(self, array: Any, lengths: list[int]) -> list[NDArray[Any]]:
         joined = self.value(array)
         if len(set(lengths)) == 1:
             return list(joined.reshape(len(lengths), lengths[0], *joined.shape[1:]))
-        return [joined[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+        return [joined[start:stop] for start, stop in _bounds(lengths)]
 
 
 _BUILDERS: dict[int, Callable[..., Any]] = {
@@ -421,4 +488,7 @@ _BUILDERS: dict[int, Callable[..., Any]] = {
     _BYTES: lambda decoder, *place: decoder._payload.get_bytes(*place),
     _TEXTS: _Decoder._texts,
     _RECORDS: _Decoder._records,
+    _PLACE: _Decoder._place,
+    _TENSORS: _Decoder._tensors,
+    _FIELDS: _Decoder._fields,
 }
