@@ -354,10 +354,13 @@ class Store:
         offset = self._words[_FIRST_OFFSET + number] if number < self._most_records else 0
         if not offset:
             return None
-        record = self._memory[offset:].toreadonly()
-        (count,) = _WORD.unpack_from(record)
-        sizes = struct.unpack_from(f"{count}Q", record, _WORD.size)
-        return [record[start : start + n] for start, n in zip(_starts(sizes), sizes, strict=False)]
+        (count,) = _WORD.unpack_from(self._memory, offset)
+        frames: list[Frame] = []
+        start = offset + aligned(_WORD.size * (count + 1))
+        for size in struct.unpack_from(f"{count}Q", self._memory, offset + _WORD.size):
+            frames.append(self._memory[start : start + size].toreadonly())
+            start += aligned(size)
+        return frames
 
     def put(self, number: int, make_frames: Callable[[], list[Frame]]) -> None:
         """Keep a record if there is room."""

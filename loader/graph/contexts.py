@@ -81,7 +81,7 @@ class Shortcuts:
     apply: "dict[Node, Callable[[TaskContext, Rows], Rows]]" = field(default_factory=dict)
     # The caches that give their data uncopied, with the function that each such array goes through.
     lend: dict[Node, Callable[[Any], Any]] = field(default_factory=dict)
-    # The sources that give the user's own objects, and the collates that copy what they pass on.
+    # The sources and caches that give their own memory, and the collates that copy what they pass.
     uncopied: set[Node] = field(default_factory=set)
     # The windows that come stacked where they can, and the collates that then have nothing to do.
     stacked: set[Node] = field(default_factory=set)

@@ -1,5 +1,6 @@
 """`cache`: keeping elements in memory that all of a job's workers on a host share."""
 
+import io
 import pickle
 import warnings
 from collections.abc import Callable
@@ -25,6 +26,8 @@ from feedline.protocol.slots import SMALL_BYTES, Store
 _FRAMES_WITH_ONE_ARRAY = 3
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _DEEPEST_PLAIN = 4
+# The last frame after the codec's. Only plain data is lent: torch warns of a read-only tensor.
+_IS_PLAIN, _IS_OTHER = b"p", b"o"
 
 
 class Cache(OneToOne):
@@ -55,9 +58,10 @@ class Cache(OneToOne):
         store, codec = context.runtime.stores[self], context.resources.codec
         numbers, owner = self._records(context, index)
         lend = context.epoch.shortcuts.lend.get(self)
+        lends_all = self in context.epoch.shortcuts.uncopied
+        decode = partial(_decoded, codec, lend, lends_all)
         with timed(context, self):
-            entries = map(store.get, numbers)
-            found: list[Any] = [frames and _decoded(frames, codec, lend) for frames in entries]
+            found: list[Any] = [frames and decode(frames) for frames in map(store.get, numbers)]
         found = [entry[:-1] if entry and entry[-1] == owner else None for entry in found]
         if missing := [row for row, entry in enumerate(found) if entry is None]:
             made = self._fill(context, index[missing], pass_key)
@@ -131,10 +135,21 @@ def _refusal(node: Node) -> str:
 
 def _encoded(entry: tuple[Any, ...], codec: Codec) -> list[Frame]:
     """Small and plain data is one frame, a pickle, which is read in a fraction of the time."""
-    if _is_plain(entry, _DEEPEST_PLAIN) and weigh(entry) < SMALL_BYTES:
-        # The copy parts an array that occurs twice, and protocol 4 makes every array writable.
-        return [pickle.dumps(safe_copy(entry), 4)]
-    return codec.encode(entry)
+    is_plain = _is_plain(entry, _DEEPEST_PLAIN)
+    if is_plain and weigh(entry) < SMALL_BYTES:
+        # The copy parts an array that occurs twice.
+        _PlainPickler(file := io.BytesIO(), 5).dump(safe_copy(entry))
+        return [file.getvalue()]
+    return [*codec.encode(entry), _IS_PLAIN if is_plain else _IS_OTHER]
+
+
+class _PlainPickler(pickle.Pickler):
+    """NumPy's own pickle of an array takes three times as long to load, mostly for its dtype."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not np.ndarray:
+            return NotImplemented
+        return np.ndarray, (value.shape, value.dtype.char, bytearray(value.tobytes()))
 
 
 def _is_plain(value: Any, depth: int) -> bool:
@@ -148,10 +163,14 @@ def _is_plain(value: Any, depth: int) -> bool:
     return _PLAIN.issuperset(map(type, items)) or all(_is_plain(item, depth - 1) for item in items)
 
 
-def _decoded(frames: list[Frame], codec: Codec, lend: Callable[[Any], Any] | None) -> Any:
-    """The entry. With `lend`, data that is its only large array stays in the store."""
+def _decoded(
+    codec: Codec, lend: Callable[[Any], Any] | None, lends_all: bool, frames: list[Frame]
+) -> Any:
+    """The entry. Its large arrays may stay in the store: all, or with `lend` its only one."""
     if len(frames) == 1:
         return pickle.loads(frames[0])
+    if frames.pop() == _IS_PLAIN and lends_all:
+        return codec.decode(frames, writable=False)
     if lend and len(frames) == _FRAMES_WITH_ONE_ARRAY:
         value, *rest = codec.decode(frames, writable=False)
         is_record = isinstance(value, tuple)

@@ -144,7 +144,7 @@ def _read_many_batches(optimizer: Optimizer) -> Places:
 def _collate_without_copies(optimizer: Optimizer) -> Places:
     """Samples in memory are copied once, into their batch, if no other code sees them first."""
     for node in optimizer.plan.graph.nodes:
-        if not (isinstance(node, Source) and node.can_lend):
+        if not (isinstance(node, Cache) or (isinstance(node, Source) and node.can_lend)):
             continue
         batch = optimizer.reader(node)
         while isinstance(batch, Reorder | Counting | Concat | ShardingFilter):
