@@ -18,7 +18,7 @@ from feedline.graph.node import ENDLESS, Node
 from feedline.graph.origins import BatchOrigin, as_origins
 from feedline.graph.random_keys import Indices, derive
 from feedline.graph.reader import Item, Run
-from feedline.graph.rows import Rows, join
+from feedline.graph.rows import Rows, as_batch, join
 from feedline.graph.sequence import Asking, IndexOp, Planned, SequenceOp, SequenceState, Stream
 from feedline.ops.balance import Balance, balance_before, dealing_order
 from feedline.ops.held_rows import as_batches
@@ -135,7 +135,19 @@ class Batch(IndexOp):
 
     def read(self, context: TaskContext, index: Indices, pass_key: int) -> Rows:
         size = self.batch_size
+        if len(index) > 1 and self._may_read_together(context, index):
+            positions = np.add.outer(index * size, np.arange(size)).ravel()
+            members = self.input.read(context, positions, pass_key)
+            return join([as_batch(members.cut(n, n + size)) for n in range(0, len(members), size)])
         return join([self.read_step(context, n * size, size, pass_key) for n in index.tolist()])
+
+    def _may_read_together(self, context: TaskContext, index: Indices) -> bool:
+        """Whether these batches are full, and none needs a seed or a list of bad samples."""
+        if self._at_once or self.varies or context.on_error != "raise":
+            return False
+        if context.epoch.table(_follows_user_code, self):
+            return False
+        return (int(index.max()) + 1) * self.batch_size <= context.epoch.length(self.input)
 
     def reads_once(self, source: Node) -> bool:
         return self.last != "rollover" or source.endless
@@ -287,6 +299,10 @@ class Batch(IndexOp):
                     ahead.begin_next()
                 parts.append(_read_group(self.input, context, group, pass_key))
         return join(parts)
+
+
+def _follows_user_code(epoch: EpochContext, batch: Batch) -> bool:
+    return any(node.user_code for node in Graph(batch).nodes)
 
 
 def _read_group(source: Node, context: TaskContext, index: Indices, pass_key: int) -> Rows:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ from feedline.workers.job import KEY
 _PART_SECONDS = 0.02
 # A long element's parts begin small, so that a reader who wants few outputs gets them at once.
 _FIRST_PART = 256
+# A list is weighed by a few of its items, which saves time only if it has more.
+_SHORTEST_LIST, _LARGEST_LIST_BYTES = 8, 256 << 10
 
 
 class PartLimit:
@@ -167,6 +169,17 @@ class PartBuilder:
             self._done.append(rows.with_columns(table.columns))
             self._bytes += weigh(table.columns)
 
+    def _add_list(self, row: int, outputs: list[Any], most: int) -> bool:
+        """All outputs of one element at once, if they are small and the part has room for them."""
+        count = len(outputs)
+        if not _SHORTEST_LIST <= count <= most or (size := weigh(outputs)) > _LARGEST_LIST_BYTES:
+            return False
+        self._values += outputs
+        self._labels += zip(repeat(row), range(count), range(count))
+        self._singles += count
+        self._bytes += size
+        return True
+
     def _origins(self, rows: Indices, numbers: Indices) -> Origins:
         return self._node.origins_of(self._context.epoch.graph.codes, self._traced, rows, numbers)
 
@@ -231,7 +244,11 @@ class PartBuilder:
             elif element.outputs is None and (mending := self._mendings.get(position)):
                 element.outputs, element.is_mended = mending.outputs(node, value), True
             elif element.outputs is None:
-                element.outputs = iter(node.expand(value))
+                outputs = node.expand(value)
+                may_add_all = not (skip or only or is_numbered or fatal or node.user_code)
+                if may_add_all and type(outputs) is list and self._add_list(row, outputs, most):
+                    outputs = ()
+                element.outputs = iter(outputs)
             for output in element.outputs:
                 number: Any = (ordinal := element.made)
                 if is_numbered:

@@ -9,7 +9,7 @@ import pytest
 
 import feedline as fl
 from feedline.batchify import Append, AsList, Group, Jagged, Pad, Stack
-from feedline.ops.sources import CompactList
+from feedline.ops.sources import CompactList, Source
 
 
 @dataclass
@@ -231,3 +231,23 @@ def test_workers_filter_large_samples_alike(form, rest, world_size, monkeypatch)
     options = {"workers": 1, "rank": 0, "world_size": world_size, "share": False}
     optimized, plain = with_and_without_rules(pipe, monkeypatch, **options)
     assert optimized == plain
+
+
+@pytest.mark.parametrize("function", [Stack(), AsList(), Group(default=Pad())])
+def test_changing_a_batch_leaves_the_cache_alone(function, capsys):
+    pipe = fl.source(range(2)).map(lambda n: {"x": np.full(4096, n)}).cache()
+    pipe = pipe.batch(1).collate(function)
+    pipe.explain()
+    assert "collate without copies: cache" in capsys.readouterr().out
+    with fl.Loader(pipe, workers=0) as loader:
+        first = copy.deepcopy(list(loader))
+        overwrite(list(loader))
+        np.testing.assert_equal(list(loader), first)
+
+
+def test_inner_batches_of_data_in_memory_are_read_together(monkeypatch):
+    reads, read = [], Source.read
+    monkeypatch.setattr(Source, "read", lambda *given: reads.append(1) or read(*given))
+    rows = fl.source(np.arange(601)).batch(2).unbatch()
+    assert list(rows) == list(range(601))
+    assert len(reads) < 100
