@@ -12,6 +12,8 @@ import numpy as np
 
 # The words, and the position among them.
 _TWISTER_BYTES = 4 * (624 + 1)
+# NumPy's type stubs don't export all of its public functions.
+_global: Any = np.random
 
 
 class _Twister(NamedTuple):
@@ -23,7 +25,7 @@ class _Twister(NamedTuple):
 
 def saved(generator: Any) -> Any:
     """What `restore` takes. The module `numpy.random` stands for its global generator."""
-    bits: Any = np.random.get_bit_generator() if generator is np.random else None
+    bits: Any = _global.get_bit_generator() if generator is np.random else None
     if type(bits) is not np.random.MT19937 or not _has_known_layout():
         return generator.get_state(legacy=False)
     memory = _memory_of(bits)
@@ -39,8 +41,8 @@ def restore(generator: Any, state: Any) -> None:
     if type(state) is not _Twister:
         generator.set_state(_with_listed_key(state))
         return
-    if np.random.get_bit_generator() is not state.bits:
-        np.random.set_bit_generator(state.bits)
+    if _global.get_bit_generator() is not state.bits:
+        _global.set_bit_generator(state.bits)
     _take_waiting_normal(state.bits)
     ctypes.memmove(state.bits.ctypes.state_address, state.memory, _TWISTER_BYTES)
 

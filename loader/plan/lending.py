@@ -4,7 +4,6 @@ The filters see the source's arrays as read-only views. A `Lent` then stands in 
 sample that they keep, and the last stage takes that sample from its own process's source.
 """
 
-from collections.abc import Iterator
 from operator import is_
 from typing import Any
 
@@ -20,9 +19,9 @@ from feedline.protocol.slots import SMALL_BYTES
 from feedline.workers.reach import Reach
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_NUMBERS = np.number, np.bool_
 # With more parts, going through a sample takes longer than copying it.
 _MOST_PARTS = 64
-_END = object()
 
 
 class Lent:
@@ -46,7 +45,7 @@ def lends(context: TaskContext, source: Source, filters: Chain) -> bool:
     if source not in known:
         (first,) = source.uncopied(np.zeros(1, np.int64))
         guards = filter(None, map(context.runtime.guards.of, filters))
-        is_worth_it = weigh(first) >= SMALL_BYTES and _view_of(first) is not None
+        is_worth_it = weigh(first) >= SMALL_BYTES and not _View(first).is_copy
         known[source] = is_worth_it and all(_seems_to_only_read(guard.reach) for guard in guards)
     return known[source]
 
@@ -59,21 +58,17 @@ def _seems_to_only_read(reach: Reach) -> bool:
 
 def filtered(context: TaskContext, source: Source, filters: Chain, rows: Rows) -> Rows:
     """What the filters keep of these rows, whose values are the source's own objects."""
-    given, parts = [], {}
-    for sample in rows.values:
-        if (view := _view_of(sample)) is not None:
-            parts[id(view)] = list(_parts_of(view))
-        given.append(safe_copy(sample) if view is None else view)
-    kept = applied(context, filters, rows.with_values(list(given)))
+    views = list(map(_View, rows.values))
+    kept = applied(context, filters, rows.with_values([view.value for view in views]))
     if kept.failures():  # a read-only array may be the cause
         context.runtime.lends[source] = False
         raise RedoTask
+    by_value = {id(view.value): view for view in views}
 
     def outcome(value: Any, index: int) -> Any:
-        if (before := parts.get(id(value))) is None:
+        if (view := by_value[id(value)]).is_copy:
             return value
-        is_unchanged = all(map(is_, _parts_of(value), before))
-        return Lent(index, weigh(value)) if is_unchanged else safe_copy(value)
+        return Lent(index, weigh(value)) if view.is_unchanged else safe_copy(value)
 
     indices = context.epoch.graph.codes.indices(kept.origins).tolist()
     return kept.with_values(list(map(outcome, kept.values, indices)))
@@ -97,37 +92,45 @@ class _CannotLend(Exception):
     """The sample has a part that a filter could change unnoticed, or too many parts."""
 
 
-def _view_of(sample: Any) -> Any | None:
-    try:
-        return _read_only(sample, iter(range(_MOST_PARTS)))
-    except _CannotLend:
-        return None
+class _View:
+    """A sample's `value` as new containers around read-only arrays, or else as a copy."""
+
+    __slots__ = ("_contents", "_parts", "is_copy", "value")
+
+    def __init__(self, sample: Any) -> None:
+        # Each dict and list, with the keys and items that it was given.
+        self._contents: list[tuple[Any, list[Any]]] = []
+        self._parts, self.is_copy = 0, False
+        try:
+            self.value = self._read_only(sample)
+        except _CannotLend:
+            self.value, self.is_copy = safe_copy(sample), True
+
+    @property
+    def is_unchanged(self) -> bool:
+        for container, before in self._contents:
+            now = _contents_of(container)
+            if len(now) != len(before) or not all(map(is_, now, before)):
+                return False
+        return True
+
+    def _read_only(self, value: Any) -> Any:
+        kind = type(value)
+        # A copy is contiguous, and sums over other strides may round differently.
+        if kind is np.ndarray and value.flags.forc and not value.dtype.hasobject:
+            view = value.view()
+            view.setflags(False)
+            return view
+        if kind in _PLAIN or isinstance(value, _NUMBERS):
+            return value
+        self._parts += len(value) if kind in (dict, list, tuple) else _MOST_PARTS
+        if self._parts >= _MOST_PARTS:
+            raise _CannotLend
+        items = map(self._read_only, value.values() if kind is dict else value)
+        container = dict(zip(value, items, strict=True)) if kind is dict else kind(items)
+        self._contents.append((container, _contents_of(container)))
+        return container
 
 
-def _read_only(value: Any, allowance: Iterator[int]) -> Any:
-    """New containers around views of the arrays. Each part takes one item of the `allowance`."""
-    kind = type(value)
-    if next(allowance, None) is None:
-        raise _CannotLend
-    if kind in _PLAIN or isinstance(value, np.number | np.bool_):
-        return value
-    # A copy is contiguous, and sums over other strides may round differently.
-    if kind is np.ndarray and value.flags.forc and not value.dtype.hasobject:
-        view = value.view()
-        view.flags.writeable = False
-        return view
-    if kind is dict:
-        return {key: _read_only(field, allowance) for key, field in value.items()}
-    if kind is tuple or kind is list:
-        return kind([_read_only(field, allowance) for field in value])
-    raise _CannotLend
-
-
-def _parts_of(value: Any) -> Iterator[Any]:
-    """Every object and key in it. A container's parts are followed by `_END`."""
-    yield value
-    if (kind := type(value)) in (dict, tuple, list):
-        yield from value if kind is dict else ()
-        for field in value.values() if kind is dict else value:
-            yield from _parts_of(field)
-        yield _END
+def _contents_of(container: Any) -> list[Any]:
+    return [*container, *container.values()] if type(container) is dict else [*container]
