@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ from feedline.workers.job import KEY
 _PART_SECONDS = 0.02
 # A long element's parts begin small, so that a reader who wants few outputs gets them at once.
 _FIRST_PART = 256
+# A list is weighed by a few of its items, which saves time only if it has more.
+_SHORTEST_LIST, _LARGEST_LIST_BYTES = 8, 256 << 10
 
 
 class PartLimit:
@@ -40,6 +42,22 @@ class PartLimit:
             or time.perf_counter() > self._deadline
         )
 
+    def fullness(self, outputs: int, size: int) -> float:
+        """How near it is to the nearest limit, from 0 to 1."""
+        of_time = 1 - (self._deadline - time.perf_counter()) / _PART_SECONDS
+        return min(max(outputs / self._most_outputs, size / max(self._most_bytes, 1), of_time), 1)
+
+
+class Inputs(NamedTuple):
+    """The elements to expand, and what `Expansion.traced` says of them."""
+
+    rows: Rows
+    traced: Origins
+
+    def without_value(self, row: int) -> "Inputs":
+        """All that is needed of one element once its generator is open."""
+        return Inputs(self.rows.select([row]).with_values([None]), self.traced[[row]])
+
 
 @dataclass(eq=False)
 class OpenGenerator:
@@ -49,6 +67,8 @@ class OpenGenerator:
     made: int = 0
     restore_rngs: Callable[[], None] | None = None
     is_mended: bool = False
+    # With it, later parts don't make the element again.
+    input: Inputs | None = None
 
 
 class Mending(NamedTuple):
@@ -90,13 +110,13 @@ class PartBuilder:
 
     _context: TaskContext
     _node: Expansion
-    _inputs: Rows
+    _given: Inputs
     _wanted: dict[int, list[int]] | None
     _most_bytes: int
     _mendings: dict[int, Mending]
 
     def __post_init__(self) -> None:
-        self._traced = self._node.traced(self._context.epoch.graph.codes, self._inputs)
+        self._inputs, self._traced = self._given
         self._fatal = calls.fatal_calls(self._context, self._node)
         self._keys = derive_each(0, self._inputs.keys)
         guard = self._context.runtime.guards.of(self._node)
@@ -108,6 +128,10 @@ class PartBuilder:
         self._singles = self._bytes = 0
         self._ends_stream = False
         self._limit = PartLimit(self._node.part_size, self._most_bytes)
+
+    @property
+    def fullness(self) -> float:
+        return self._limit.fullness(self._singles, self._bytes)
 
     def rows(self) -> Rows:
         if self._values or not self._done:
@@ -145,6 +169,17 @@ class PartBuilder:
             self._done.append(rows.with_columns(table.columns))
             self._bytes += weigh(table.columns)
 
+    def _add_list(self, row: int, outputs: list[Any], most: int) -> bool:
+        """All outputs of one element at once, if they are small and the part has room for them."""
+        count = len(outputs)
+        if not _SHORTEST_LIST <= count <= most or (size := weigh(outputs)) > _LARGEST_LIST_BYTES:
+            return False
+        self._values += outputs
+        self._labels += zip(repeat(row), range(count), range(count))
+        self._singles += count
+        self._bytes += size
+        return True
+
     def _origins(self, rows: Indices, numbers: Indices) -> Origins:
         return self._node.origins_of(self._context.epoch.graph.codes, self._traced, rows, numbers)
 
@@ -178,6 +213,7 @@ class PartBuilder:
             if not self._expand(row, position, 0 if row else skip, element):
                 if seed_each:
                     element.restore_rngs = rngs.snapshot()
+                element.input = element.input or self._given.without_value(row)
                 return position, element
         return stop, None
 
@@ -208,7 +244,11 @@ class PartBuilder:
             elif element.outputs is None and (mending := self._mendings.get(position)):
                 element.outputs, element.is_mended = mending.outputs(node, value), True
             elif element.outputs is None:
-                element.outputs = iter(node.expand(value))
+                outputs = node.expand(value)
+                may_add_all = not (skip or only or is_numbered or fatal or node.user_code)
+                if may_add_all and type(outputs) is list and self._add_list(row, outputs, most):
+                    outputs = ()
+                element.outputs = iter(outputs)
             for output in element.outputs:
                 number: Any = (ordinal := element.made)
                 if is_numbered:
