@@ -12,10 +12,11 @@ import math
 import pickle
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise, repeat
-from operator import attrgetter, countOf, itemgetter
+from operator import attrgetter, countOf, setitem
 from typing import Any
 
 import cloudpickle
@@ -189,10 +190,28 @@ def _axes_in_memory(array: NDArray[Any]) -> list[int] | None:
     return None if axes == sorted(axes) else axes
 
 
-def is_tuple_type(kind: type) -> bool:
+def _is_tuple_type(kind: type) -> bool:
     """Whether its fields are all that an instance holds."""
     is_named = issubclass(kind, tuple) and hasattr(kind, "_make")
     return kind is tuple or (is_named and not kind.__dictoffset__)
+
+
+def columns_of(rows: list[Any]) -> list[list[Any]]:
+    """The fields of tuples of one length, or of dicts with the same names in order. Else nothing.
+
+    All rows must be of one type.
+    """
+    kind = type(first := rows[0])
+    if kind is dict and _ONLY_STR.issuperset(map(type, first)):
+        is_alike = list(chain.from_iterable(rows)) == list(first) * len(rows)
+    else:
+        is_alike = _is_tuple_type(kind) and len(set(map(tuple.__len__, rows))) == 1
+    if not is_alike:
+        return []
+    # Not with `zip`, whose iterator for each row would set off the garbage collector.
+    fields = list(chain.from_iterable(map(dict.values if kind is dict else tuple.__iter__, rows)))
+    width = len(fields) // len(rows)
+    return [fields[number::width] for number in range(width)]
 
 
 def _is_plain_dataclass(kind: type) -> bool:
@@ -236,7 +255,7 @@ class _Encoder:
             if _ONLY_STR.issuperset(map(type, value)):
                 return [_FIELDS, list(value), self._list(list(value.values()))]
             return [_DICT, self._list(list(value)), self._list(list(value.values()))]
-        if is_tuple_type(kind):
+        if _is_tuple_type(kind):
             return [_TUPLE, self._tuple_number(kind), *map(self.tree, value)]
         if kind in _NUMBERS:
             return [_SCALAR, value.dtype.str, value.tobytes()]
@@ -318,13 +337,9 @@ class _Encoder:
             return found and [_TENSORS, self._array(found[0]), found[1]]
         if kind is list:
             return [_LISTS, self._list(list(chain.from_iterable(items))), list(map(len, items))]
-        if kind is dict and set(map(type, first)) == {str} and len(set(map(tuple, items))) == 1:
-            columns = zip(*map(dict.values, items), strict=True)
-            return [_DICTS, list(first), *map(self._list, map(list, columns))]
-        if is_tuple_type(kind) and first and len(set(map(len, items))) == 1:
-            rows = items if kind is tuple else list(map(tuple, items))  # it may index otherwise
-            fields = [list(map(itemgetter(field), rows)) for field in range(len(first))]
-            return [_TUPLES, self._tuple_number(kind), *map(self._list, fields)]
+        if columns := columns_of(items):
+            head = [_DICTS, list(first)] if kind is dict else [_TUPLES, self._tuple_number(kind)]
+            return [*head, *map(self._list, columns)]
         return self._records(items) if _is_plain_dataclass(kind) else None
 
     def _records(self, items: list[Any]) -> list[Any] | None:
@@ -438,8 +453,13 @@ class _Decoder:
         return list(map(tuple.__new__, repeat(self._tuple_types[number]), rows) if number else rows)
 
     def _dicts(self, keys: list[str], *columns: Any) -> list[dict[str, Any]]:
-        rows = zip(*map(self._items, columns), strict=True)
-        return list(map(dict, map(zip, repeat(keys), rows)))
+        fields = list(map(self._items, columns))
+        (count,) = set(map(len, fields))
+        # Filling copies by column takes half the time of making each dict from pairs.
+        dicts = list(map(dict.copy, repeat(dict.fromkeys(keys), count)))
+        for key, column in zip(keys, fields, strict=True):
+            deque(map(setitem, dicts, repeat(key), column), maxlen=0)
+        return dicts
 
     def _records(self, class_tree: Any, states: Any) -> list[Any]:
         kind, records = self.value(class_tree), []

@@ -14,13 +14,13 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import chain, islice
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from feedline.protocol.codec import is_tuple_type
+from feedline.protocol.codec import columns_of
 from feedline.workers import reach
 from feedline.workers.own_code import is_own
 
@@ -124,13 +124,9 @@ def _by_column(items: Any, depth: int = _COLUMN_DEPTH) -> Any:
             return _joined(list(map(kind.numpy, items)))
     elif issubclass(kind, np.number):
         return {"numbers": id(kind), "bytes": b"".join(items)}
-    elif kind is dict and set(map(type, first)) == {str}:
-        if list(chain.from_iterable(items)) == list(first) * len(items):
-            columns = zip(*map(dict.values, items), strict=True)
-            return {"keys": list(first), "fields": [_by_column(c, depth - 1) for c in columns]}
-    elif is_tuple_type(kind) and len(set(map(len, items))) == 1:
-        columns = zip(*map(tuple.__iter__, items), strict=True)
-        return {"tuples": id(kind), "fields": [_by_column(c, depth - 1) for c in columns]}
+    elif columns := columns_of(items):
+        names = list(first) if kind is dict else id(kind)
+        return {"names": names, "fields": [_by_column(column, depth - 1) for column in columns]}
     return items
 
 
