@@ -5,18 +5,29 @@ It never imports torch: a process that holds a tensor already has.
 
 import contextlib
 import copy
+import copyreg
 import functools
 import sys
 from collections import UserDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.protocol.mapped_files import LARGE_BYTES
+from feedline.protocol.private_mappings import lazy_copy
+
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bhilqBHILQefdgFDGmM"}
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, *_NUMPY_SCALARS})
+_COPY_PROTOCOL = (
+    *("__deepcopy__", "__new__", "__getattr__", "__reduce__", "__reduce_ex__"),
+    *("__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"),
+)
 _SMALL_OBJECT_BYTES = 8
+_EMPTY_FRAME_BYTES = 256
 _NUMBER_BYTES: dict[type, int] = {type(number): number.__sizeof__() for number in (1, 1.0, True)}
 
 
@@ -84,8 +95,10 @@ def like(container: Any, fields: Iterable[Any]) -> Any:
 def safe_copy(value: Any) -> Any:
     """A copy that can be changed without any effect on `value`."""
     kind = type(value)
-    if kind is np.ndarray and not value.dtype.hasobject:
-        return value.copy("K")
+    if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
+        if value.nbytes < LARGE_BYTES or (other := lazy_copy(value)) is None:
+            return value.copy("K")
+        return other
     if kind is dict:
         other = value.copy()
         for key, field in value.items():
@@ -102,11 +115,56 @@ def safe_copy(value: Any) -> Any:
         return like(value, map(safe_copy, value))
     if is_tensor(value):
         return value.clone()  # a deep copy of a slice would copy its whole storage
+    if _is_only_attributes(kind) and (other := _flat_copy(value)) is not None:
+        return other
     try:
         with slices_copied_alone():
             return copy.deepcopy(value)
     except TypeError:  # a handle, such as an open file, is no data to protect
         return value
+
+
+class _Ordinary:
+    pass
+
+
+@functools.lru_cache(maxsize=256)
+def _is_only_attributes(kind: type) -> bool:
+    """Whether `copy.deepcopy` would do no more than copy an object's `__dict__` into a new one."""
+    has_own_way = kind in copyreg.dispatch_table or any(
+        getattr(kind, name, None) is not getattr(object, name, None) for name in _COPY_PROTOCOL
+    )
+    # Any more memory is that of slots, or of a base that is written in C.
+    layout = attrgetter("__basicsize__", "__itemsize__", "__dictoffset__")
+    return not has_own_way and layout(kind) == layout(_Ordinary)
+
+
+def _flat_copy(value: Any) -> Any:
+    """`copy.deepcopy` in far less time, if all attributes are arrays or can't change."""
+    other = object.__new__(type(value))
+    attributes, copies = vars(other), dict[int, Any]()
+    for name, field in vars(value).items():
+        kind = type(field)
+        if kind in _IMMUTABLE:
+            attributes[name] = field
+        elif (kind is np.ndarray or kind is np.memmap) and not field.dtype.hasobject:
+            attributes[name] = copies.setdefault(id(field), safe_copy(field))
+        elif kind is list and _IMMUTABLE.issuperset(map(type, field)):
+            attributes[name] = copies.setdefault(id(field), field.copy())
+        else:
+            return None
+    return other
+
+
+def copier_for(values: list[Any]) -> Callable[[Any], Any]:
+    """`safe_copy`, or what does the same to each of these values in less time."""
+    kinds = set(map(type, values))
+    if kinds == {dict}:
+        fields = chain.from_iterable(map(dict.values, values))
+        return dict.copy if _IMMUTABLE.issuperset(map(type, fields)) else safe_copy
+    if kinds == {tuple} and _IMMUTABLE.issuperset(map(type, chain.from_iterable(values))):
+        return tuple
+    return safe_copy
 
 
 def weigh(value: Any) -> int:
@@ -145,4 +203,10 @@ def _weigh(value: Any) -> int:
         return sum([_weigh(getattr(value, name)) for name in value.__dataclass_fields__])
     if hasattr(value, "getbands"):  # a Pillow image
         return int(value.width * value.height) * len(value.getbands())
+    if hasattr(kind, "itertuples"):  # a pandas frame, whose `getsizeof` takes a millisecond
+        few = value.iloc[:: len(value) // 4 + 1] if len(value) > 4 else value
+        cells = few.to_numpy(object).ravel().tolist()
+        # In a frame a number takes 8 bytes, and not those of a Python object.
+        sizes = (8 if type(cell) in _NUMBER_BYTES else _weigh(cell) for cell in cells)
+        return _EMPTY_FRAME_BYTES + sum(sizes) * len(value) // max(len(few), 1)
     return max(sys.getsizeof(value), _SMALL_OBJECT_BYTES)

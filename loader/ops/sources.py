@@ -13,7 +13,7 @@ import numpy as np
 from feedline import arguments
 from feedline.columns.deferred import Deferred
 from feedline.columns.kinds import Objects, Ragged, leaves, map_columns, unstack
-from feedline.columns.values import is_tensor, safe_copy, weigh
+from feedline.columns.values import copier_for, is_tensor, safe_copy, weigh
 from feedline.errors import ArgumentError
 from feedline.graph.calls import WEIGHED_EVERY, call_each, call_whole
 from feedline.graph.concurrency import MayOverlap
@@ -143,7 +143,7 @@ class _UserColumns(InMemory):
 
 
 class _Arrays(_UserColumns, Stacked):
-    """Numeric arrays: in memory, `Ragged` or stored."""
+    """Numeric arrays: in memory, `Ragged` or stored. Beside them may be arrays of text."""
 
     def _read_stacked(self, index: Indices) -> Any:
         def read(column: Any) -> Any:
@@ -151,6 +151,8 @@ class _Arrays(_UserColumns, Stacked):
                 return column[index]
             if not isinstance(column, np.ndarray):
                 return _stored_rows(column, index)
+            if column.dtype.hasobject:
+                return Objects(safe_copy(column[index].tolist()))
             # In native byte order, as stacking the samples one by one would give.
             return Deferred(np.asarray(column), index, np.result_type(column.dtype))
 
@@ -296,7 +298,7 @@ class Source(Node, MayOverlap):
             some = items[WEIGHED_EVERY - 1 :: WEIGHED_EVERY]
             if WEIGHED_EVERY * sum(map(weigh, some)) > context.byte_limit:
                 raise TooLarge
-        return list(map(safe_copy, items))
+        return list(map(copier_for(items), items))
 
     def _many(self, context: TaskContext, index: Indices) -> Any:
         def read() -> Any:
@@ -339,8 +341,13 @@ def _has_rows(data: Any) -> bool:
 
 
 def _length(data: Any) -> int:
-    """Zarr's arrays have only a shape."""
-    return len(data) if hasattr(type(data), "__len__") else int(data.shape[0])
+    """Zarr's arrays have only a shape, and SciPy's sparse ones refuse `len`."""
+    try:
+        return len(data)
+    except TypeError:
+        if not _has_rows(data):
+            raise
+        return int(data.shape[0])
 
 
 def _is_numeric(data: Any) -> bool:
@@ -355,6 +362,11 @@ def _is_numeric(data: Any) -> bool:
         with contextlib.suppress(Exception):  # it takes no slices, and is read row by row
             return type(none := data[0:0]) is np.ndarray and none.shape == (0, *data.shape[1:])
     return False
+
+
+def _holds_plain_objects(data: Any) -> bool:
+    is_flat = type(data) is np.ndarray and data.dtype == object and data.ndim == 1
+    return is_flat and _PLAIN.issuperset(map(type, data))
 
 
 def _are_columns(data: Any) -> bool:
@@ -394,4 +406,7 @@ def source_node(data: Any, concurrency: int | None = None) -> Source:
             f"source: the arrays are read row by row, but their lengths differ: {lengths}. "
             "Cut them to one length, or pass a list if each of them is a sample."
         )
-    return Source((_Arrays if all(map(_is_numeric, columns)) else Sequences)(data, lengths[0]))
+    others = [column for column in columns if not _is_numeric(column)]
+    # A data frame's text mustn't make Python objects of all its numbers.
+    is_stacked = len(others) < len(columns) and all(map(_holds_plain_objects, others))
+    return Source((_Arrays if is_stacked else Sequences)(data, lengths[0]))

@@ -1,6 +1,5 @@
 """`Pipe`: the methods with which users build a graph."""
 
-import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -42,7 +41,8 @@ from feedline.ops.batched import BatchedFilter, BatchedMap
 from feedline.ops.packing import best_fit, documents, pack
 from feedline.ops.packing.samples import PackSamples
 from feedline.ops.rewrites import rewritten
-from feedline.pipes.description import described
+from feedline.pipes.description import TO_GET_A_LENGTH, described
+from feedline.pipes.lookup import element_at
 from feedline.plan.plan import Plan, explain
 from feedline.transforms import Transform
 
@@ -100,24 +100,14 @@ class Pipe:
         size = self._size(counts_stored_rows=True)
         if size is None or size == ENDLESS:
             why = "never ends" if size else "has an operation whose output can't be counted ahead"
-            raise TypeError(f"This pipe has no length: it {why}.")
+            raise TypeError(f"This pipe has no length: it {why}. {TO_GET_A_LENGTH}")
         return size
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, index: int) -> Any:
-        node = rewritten(self._node)
-        if not node.random_access or (node.sharded and sharding.fixed_shards(Graph(node))):
-            raise TypeError("This pipe has no random access. Iterate over it instead.")
-        if isinstance(index, slice):
-            raise TypeError("A pipe can't be sliced. Use .skip(n), .take(n) or .select(indices).")
-        size, position = self._size() or 0, operator.index(index)
-        if not (0 if size == ENDLESS else -size) <= position < size:
-            raise IndexError(f"Index {position} is outside this pipe.")
-        from feedline.stream import epoch
-
-        return epoch.element(node, position % size)
+        return element_at(self, self._node, index)
 
     def _size(self, counts_stored_rows: bool = False) -> int | None:
         graph = Graph(rewritten(self._node))
@@ -209,8 +199,8 @@ class Pipe:
         """Keep the elements in memory that the workers share, so that each is made only once.
 
         Put it after costly work that is the same in every epoch, such as decoding. It must come
-        before `shuffle`, random operations and whatever loses random access. It never changes the
-        stream.
+        before `shuffle`, `repeat`, random operations and whatever loses random access. It never
+        changes the stream. Each host has its own cache.
 
         Args:
             max_bytes: Where it stops filling. By default half of the free memory.
@@ -609,7 +599,8 @@ class Pipe:
         """
         given = next(f for f in (collate_fn, fn, conversion, batchify.Stack()) if f is not None)
         function = rows.ByColumn(given) if isinstance(given, Mapping) else given
-        return Pipe(transforming.collate_node(self._node, function))
+        of_windows = windowing.collate_of_windows(self._node, function)
+        return Pipe(of_windows or transforming.collate_node(self._node, function))
 
     def shuffle(
         self,
@@ -676,6 +667,9 @@ class Pipe:
             - With random access and no `key`, the sizes are exact and random access is kept. The
               split then depends on the length, so a remix refuses more data: pass `key`, or make
               the new data another input of a named mix.
+            - With `key`, each key falls into a part by chance, so with few keys the sizes can be
+              far from the fractions. For an exact share of the groups, split the list of keys, and
+              `filter` by each part.
             - Otherwise the sizes are near the fractions. A stream is split by each element's place
               in its files or iterable, so files may be added after the old ones.
             - Where elements have no fixed place, as after `pack`, split earlier or pass `key`.
@@ -736,7 +730,8 @@ class Pipe:
         """Give lists of `size` consecutive elements, such as the steps of a time series.
 
         A window is one sample, with its own copies of its elements. A `shuffle` after it shuffles
-        the windows.
+        the windows. The default `collate` stacks a window's elements field by field, also within a
+        batch of windows.
 
         Args:
             size: The elements in a window.
@@ -749,13 +744,18 @@ class Pipe:
             >>> steps = fl.source(["a0", "a1", "a2", "b0", "b1"])
             >>> list(steps.window(2, within=lambda step: step[0]))
             [['a0', 'a1'], ['a1', 'a2'], ['b0', 'b1']]
+            >>> fl.source({"x": np.arange(4)}).window(3).batch(2).collate()[0]["x"].tolist()
+            [[0, 1, 2], [1, 2, 3]]
 
         Notes:
             - To keep random access, this call reads the pipe once for `within`, in your process. So
               put costly work after it, with `map_each`. After `sharding_filter`, or an operation
               that differs between epochs or passes, `within` makes it a stream instead.
             - With random access, a bad sample makes each window that holds it a bad sample. In a
-              stream it is left out before the windows are cut.
+              stream it is left out before the windows are cut, unless they go to a `zip` and have
+              no `within`.
+            - What a `map` or `map_each` makes of a window is a list like any other. To stack its
+              fields, put a `collate()` before `batch`.
         """
         size = arguments.integer("window: size", size, 1)
         arguments.at_most("window: size", size, _LARGEST_PADDED_BATCH, "Give a window's elements.")

@@ -1,7 +1,6 @@
-"""`Tokenize`."""
+"""`Tokenize`: from plain text to token ids."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,28 +10,38 @@ from feedline import arguments
 from feedline.columns.bulk import BulkFunction
 from feedline.columns.kinds import Ragged, unstack
 from feedline.text.definitions import definition_of
-from feedline.text.encoders import encoder_of
+from feedline.text.encoders import Preload, encoder_of
+from feedline.transforms.printing import ShowsArguments
 
 
-class Tokenize(BulkFunction):
-    """Replace each text by its token ids, as a 1-D int32 array: `pipe.map(Tokenize(name))`.
+class Tokenize(ShowsArguments, BulkFunction):
+    """Replaces each text by its token ids, as a 1-D int32 array. It never truncates or pads.
 
-    An element is a string, or a row whose `field` is one. To keep a row's other fields, use
-    `pipe.map(Tokenize(name), input_col="text", output_col="input_ids")`. A row that has no text,
-    such as None or a string with a lone surrogate, is a bad sample.
+    The ids are those of `AutoTokenizer.from_pretrained(name)(text, add_special_tokens=...)`. To
+    keep a row's other fields, map it with `input_col="text", output_col="input_ids"`.
 
-    `tokenizer` is a name on the Hugging Face Hub, a folder, a `tokenizer.json`, a
-    `tokenizers.Tokenizer` or a transformers tokenizer. It is read once, here, so workers need
-    neither the Hub nor transformers, and tokens that you add to it later are not seen.
+    Args:
+        tokenizer: A name on the Hugging Face Hub, a folder, a `tokenizer.json`, a
+            `tokenizers.Tokenizer` or a transformers tokenizer. It is read once, here, so workers
+            need neither the Hub nor transformers, and later changes to it are not seen.
+        field: Where a row holds its text. An element may also be a bare string.
+        add_special_tokens: Adds those that the tokenizer puts around a text.
 
-    The ids are those of `AutoTokenizer.from_pretrained(name)(text, add_special_tokens=...)`. Texts
-    are never truncated or padded. Where transformers isn't installed, a name or folder stands for
-    its `tokenizer.json`. A tokenizer with BPE dropout, or one written in Python, is refused.
+    Examples:
+        >>> from tokenizers import Tokenizer, models, pre_tokenizers
+        >>> words = Tokenizer(models.WordLevel({"a": 0, "cat": 1}))
+        >>> words.pre_tokenizer = pre_tokenizers.Whitespace()
+        >>> list(fl.source([{"text": "a cat"}]).map(text.Tokenize(words)))
+        [array([0, 1], dtype=int32)]
 
-    It needs the `text` extra. Byte-level BPE tokenizers such as those of GPT-2, SmolLM2, Llama 3
-    and Qwen 2 run in fastokens, at tens of times the speed. SentencePiece, WordPiece and all other
-    kinds run in tokenizers, which is as fast only from its release 1.0 on. Each process uses one
-    thread.
+    Notes:
+        Byte-level BPE tokenizers, such as those of GPT-2, SmolLM2, Llama 3 and Qwen 2, run in
+        fastokens at tens of times the speed. All others run in tokenizers, which is as fast only
+        from its release 1.0 on. Each process uses one thread.
+
+        A row without text, such as None or a string with a lone surrogate, is a bad sample. Where
+        transformers isn't installed, a name or folder stands for its `tokenizer.json`. A tokenizer
+        with BPE dropout, or one written in Python, is refused.
     """
 
     def __init__(
@@ -43,14 +52,7 @@ class Tokenize(BulkFunction):
             "Tokenize: add_special_tokens", add_special_tokens, (False, True)
         )
         self._definition = definition_of("Tokenize", tokenizer)
-
-    def __setstate__(self, state: Any) -> None:
-        """A job is unpickled before its workers are forked, so they share one loaded tokenizer."""
-        for attributes in state if isinstance(state, tuple) else [state]:  # a subclass's slots too
-            for name, value in attributes.items():
-                object.__setattr__(self, name, value)
-        with suppress(Exception):  # the first text raises it again, as that sample's error
-            encoder_of(self._definition, self.add_special_tokens)
+        self._preload = Preload(self._definition, self.add_special_tokens)
 
     def __call__(self, element: Any) -> NDArray[np.int32]:
         text = self._text_of(element)
