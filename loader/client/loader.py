@@ -110,6 +110,10 @@ class Loader:
         [4 5] 1
         >>> loader
         <Loader epoch 1, step 0, 0 workers, rank 0 of 1, seed 0, closed>
+
+    Notes:
+        `loader.info` describes the latest batch: its `epoch`, `step`, `index`, `origins` and
+        `padding`, which counts the last rows that only repeat other samples.
     """
 
     def __init__(

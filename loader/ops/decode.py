@@ -161,7 +161,8 @@ class Decoder:
             if value is _UNHANDLED and (function := self._by_content(key, data, is_media)):
                 value = _called(function, data, sample.rng)
         except Exception as error:
-            reason = described(error) if data else "the file is empty"
+            reason = str(error) if type(error) is DataError else described(error)
+            reason = reason if data else "the file is empty"
             raise DataError(f"{path} can't be decoded: {reason}") from error
         return value
 

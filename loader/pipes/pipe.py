@@ -129,9 +129,9 @@ class Pipe:
 
         Args:
             fn: A function or a transform.
-            input_col: An index, a key or a list of them. `fn` is given only those fields, and its
-                result replaces them in a copy of the element. A built-in transform changes each
-                listed field and keeps its key.
+            input_col: An index, a key or a list of them. `fn` is given those fields as arguments,
+                and its one result replaces them all, under the first key. A built-in transform
+                changes each listed field instead, and keeps the keys.
             output_col: Where the result goes instead. -1 appends it.
             batched: Give `fn` many elements at once, as columns. It returns columns of the same
                 length, and a row's result must depend on that row alone.
@@ -147,6 +147,11 @@ class Pipe:
             [10, 20, 30]
         """
         columns = _columns("map", input_col, output_col)
+        if columns and columns.are_several and isinstance(fn, np.ufunc) and fn.nin == 1:
+            raise ArgumentError(
+                f"map: {fn.__name__} takes one field, and would write its result over the second. "
+                "Call map once for each field."
+            )
         if arguments.choice("map: batched", batched, (False, True)):
             refuse_concurrency("map", concurrency, _NOT_BATCHED)
             return Pipe(BatchedMap(self._node, fn, columns))

@@ -138,6 +138,7 @@ each_kind = pytest.mark.parametrize(
 
 
 @each_kind
+@pytest.mark.slow
 def test_a_slot_is_not_reused_while_its_copy_waits(gpu, kind):
     gpu.lag = 6
     with on_gpu(KINDS[kind](rows(120)), prefetch=2) as loader:
@@ -240,6 +241,7 @@ def test_old_slots_are_unpinned_after_a_reconnect_and_a_fork(gpu):
     assert numbers_in(batches) == list(range(400))
 
 
+@pytest.mark.slow
 def test_a_refused_pinning_is_not_tried_again(gpu):
     gpu.refusal = "out of memory"
     with (
@@ -338,6 +340,7 @@ def test_the_pinning_thread_never_chooses_the_first_gpu(monkeypatch, current, ch
     assert seen == chosen
 
 
+@pytest.mark.slow
 def test_a_loader_is_closed_with_the_owner_of_its_on_device(gpu):
     class Trainer:
         def augment(self, batch, generator):

@@ -142,6 +142,7 @@ def test_a_hugging_face_data_set(tmp_path):
     assert ours == theirs
 
 
+@pytest.mark.slow
 def test_an_hdf5_file(tmp_path):
     import h5py
 

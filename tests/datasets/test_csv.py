@@ -289,6 +289,7 @@ def test_a_wrong_option_is_named(tmp_path, option):
         CSV(saved(tmp_path, "a\n1\n"), **option)
 
 
+@pytest.mark.slow
 def test_fuzzed_files_lose_no_row_without_a_word(tmp_path, monkeypatch):
     monkeypatch.setattr(scans, "BLOCK_BYTES", 25)
     rng = random.Random(0)

@@ -114,6 +114,7 @@ def test_a_misspelt_column_is_refused_with_those_there_are(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["data", "data.gz"])
+@pytest.mark.slow
 def test_a_line_cut_anywhere_is_one_bad_sample(tmp_path, name):
     line = '{"a": [1, "é"]}'.encode()
     for place in range(3):

@@ -192,6 +192,7 @@ def test_rows_are_made_by_the_size_of_the_chosen_columns_once_decoded(write):
     assert max(sizes("ones")[1:]) * 80_000 <= 1 << 20
 
 
+@pytest.mark.slow
 def test_a_small_remote_file_takes_a_few_requests(write, tmp_path):
     path = write("t", {"n": range(10_000), "s": list(map(str, range(10_000)))}, row_group_size=100)
     with serving_folder(tmp_path) as server:
@@ -296,6 +297,7 @@ def test_a_footer_that_contradicts_itself_is_named_and_ends_no_process(write, tm
             assert [row["n"] for row in Parquet(each, ["n"])] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_damaged_pages_are_named_and_spare_the_other_row_groups(write):
     rng, columns = random.Random(0), ["text", "ids", "kind"]
     path = write("t", random_table(rng, 30, columns), row_group_size=10, compression="none")

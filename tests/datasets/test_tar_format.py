@@ -129,6 +129,7 @@ def test_a_name_may_look_like_a_magic_number(tmp_path):
     assert list(TarShards(tmp_path / "*.tar")) == [{"__key__": "BZh", "x": b"1"}]
 
 
+@pytest.mark.slow
 def test_damage_is_one_bad_sample_after_the_whole_ones(tmp_path):
     data = archive({f"{n}.{kind}": b"x" * 9 for n in range(3) for kind in "ab"})
     whole, rng = as_tarfile_reads(data), random.Random(0)

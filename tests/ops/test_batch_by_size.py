@@ -99,6 +99,7 @@ def test_an_odd_size_is_not_held_back_for_ever():
     assert {1, 70} <= set(itertools.chain(*first))
 
 
+@pytest.mark.slow
 def test_a_resume_reads_a_bounded_amount_and_gives_the_same():
     reads = []
     pipe = fl.source(Counted(range(3000), reads))

@@ -80,6 +80,14 @@ def test_a_result_goes_to_output_col(rows):
     assert [row["sum"] for row in batches(pipe)[0]] == [n + n % 4 for n in range(300)]
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_numpy_function_of_one_argument_is_not_given_a_second_field_to_write_to(batched):
+    pairs = fl.source([{"a": np.ones(1), "b": np.ones(1)}])
+    with pytest.raises(fl.ArgumentError, match="once for each field"):
+        pairs.map(np.log1p, ["a", "b"], batched=batched)
+    assert list(pairs.map(np.add, ["a", "b"], batched=batched)) == [{"a": 2}]
+
+
 def test_a_values_kind_of_column_does_not_depend_on_its_neighbours():
     def kind(column):
         dtype = getattr(getattr(column, "values", column), "dtype", "")

@@ -140,6 +140,7 @@ def streamed(source, kind):
 
 @pytest.mark.parametrize("kind", ["packed", "shuffled", "deep"])
 @pytest.mark.parametrize("is_added", [True, False])
+@pytest.mark.slow
 def test_a_streamed_state_loads_with_or_without_it(kind, is_added):
     plain = fl.source(range(300)).map(lambda n: n + 1)
     sources = (plain, plain.cache()) if is_added else (plain.cache(), plain)

@@ -36,6 +36,7 @@ assert list(fl.source(range(10**9)).cache().skip(10**9 - 1).repeat(2)) == [10**9
 
 
 @pytest.mark.parametrize("limit", ["address space", "file size"])
+@pytest.mark.slow
 def test_it_keeps_what_the_limit_allows(limit):
     result = subprocess.run([sys.executable, "-c", PROGRAM, limit], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

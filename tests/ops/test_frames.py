@@ -91,6 +91,7 @@ def test_statements_take_effect_in_order_and_leave_earlier_pipes_alone():
     assert list(before) == ROWS
 
 
+@pytest.mark.slow
 def test_a_long_trace_runs_in_workers(service):
     pipe = traced(ROWS[:1])
     for _ in range(300):

@@ -48,6 +48,7 @@ def served(service, request):
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=[] if "maps" in kind else slow) for kind in PIPES]
 )
+@pytest.mark.slow
 def test_clients_get_what_they_would_without_share(kind, own_tmpdir):
     pipe, before = PIPES[kind](), descendants()
     with clients(pipe, MIXED, **OWN) as loaders:
@@ -134,6 +135,7 @@ def test_a_failure_that_passes_is_not_kept_for_twins(served, tmp_path):
             assert list(twin) == [[n] for n in range(state["steps"], 99)]
 
 
+@pytest.mark.slow
 def test_ranks_share_one_cache(served, tmp_path):
     samples = fl.source(range(200)).map(noted(tmp_path / "log")).map(lambda n: np.full(1000, n))
     pipe = samples.cache(max_bytes=10**7).shuffle().batch(5).collate()

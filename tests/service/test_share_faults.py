@@ -113,6 +113,7 @@ def test_a_job_process_may_die_many_times_if_batches_come_in_between():
 @pytest.mark.parametrize(
     "ending", ["killed", *(pytest.param(e, marks=slow) for e in ("stopped", "done"))]
 )
+@pytest.mark.slow
 def test_the_others_go_on_without_the_client_that_started_the_job(ending, own_tmpdir):
     with trainer() as first, clients(PIPE, ranks(3)[:2], **OWN) as loaders:
         started = descendants(first.pid)

@@ -6,7 +6,7 @@ import pytest
 from pinned_interface import HEAVY_MODULES, breaks, broken_calls, described, parameters
 from pinned_streams import stored
 
-# Each has its upgrade step in CHANGELOG.md.
+# Since 0.1.0. Each has its upgrade step in CHANGELOG.md.
 GONE = {"feedline.lightning"}
 BROKEN = [
     r"shuffle\]?: the default of buffer_size is no longer 10000",
@@ -36,7 +36,9 @@ def part_of(name):
 )
 def test_the_released_interface_still_works(name):
     found = breaks(INTERFACES[name], described(part_of(name)))
-    assert [line for line in found if not re.search("|".join(BROKEN), line)] == []
+    if name.startswith("0.1.0"):
+        found = [line for line in found if not re.search("|".join(BROKEN), line)]
+    assert found == []
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,7 @@ KINDS = [(True, len), (False, None), (True, None)]
 
 @pytest.mark.parametrize("shards", [None, 4])
 @pytest.mark.parametrize("kind", one_quick(KINDS))
+@pytest.mark.slow
 def test_over_several_remixes_and_world_sizes_nothing_is_repeated_or_lost(kind, shards):
     streamed, size = kind
 
@@ -197,6 +198,7 @@ def test_a_shared_job_remixes_as_one_process_does(kind, shards, service):
 
 
 @pytest.mark.parametrize("kind", one_quick([*KINDS, (False, len)]))
+@pytest.mark.slow
 def test_states_after_a_remix_load_as_usual_and_the_next_epoch_starts_afresh(kind):
     def loader(weights):
         rows = mix(weights, *kind, make=shuffled).shuffle(30).pack(9)
@@ -247,6 +249,7 @@ def test_an_inner_mix_changes_while_the_outer_one_gains_an_input(streamed):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.slow
 def test_a_late_remix_reads_and_saves_no_more_than_an_early_one(streamed):
     reads = []
 

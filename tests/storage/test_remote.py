@@ -289,6 +289,7 @@ def test_a_new_source_sees_rewritten_and_new_files(store):
     assert len(list(datasets.TextLines(f"{store.url}/d/*.txt"))) == 202
 
 
+@pytest.mark.slow
 def test_a_new_image_folder_on_s3_sees_new_classes_whatever_the_user_has_listed(s3):
     import fsspec
 
@@ -361,6 +362,7 @@ def test_a_lasting_failure_is_named(store, short_pauses, call):
 
 @pytest.mark.parametrize("name", ["MDS", "ImageRecord"])
 @pytest.mark.parametrize("options", [{}, {"on_error": "skip", "max_errors": 1}])
+@pytest.mark.slow
 def test_a_batch_does_not_retry_every_sample_of_a_server_that_is_down(
     web, short_pauses, monkeypatch, name, options
 ):

@@ -66,6 +66,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_every_rank_leaves_out_and_lists_the_same_also_after_a_resume(case):
     pipe, good = CASES[case]
     rows, errors = outcome(ranks_of(pipe, 1))

@@ -853,11 +853,11 @@ CHANGED = {
     "mixes/by size, shards": (of_pipe(lambda: pretraining(THREE, 6)), {"remix": True}),
 }
 
-# Their sources have rows now that the releases left out.
+# Their sources have rows now that the releases of 0.1.0 left out.
 REGAINED = {
     name for name in LOADERS if name.startswith(("files/Tokens, several", "files/ImageFolder, ."))
 }
-# On one rank, their streams today differ from the stored ones.
+# On one rank, their streams today differ from those stored by the releases of 0.1.0.
 CORRECTED = {
     # A shuffle has moved, or has been fixed for a split.
     *("blocks/map, shuffle", "frames/rows", "frames/shuffle, buffer", "indexed/select"),

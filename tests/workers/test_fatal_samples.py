@@ -79,6 +79,7 @@ def test_a_worker_killed_while_it_writes_a_slot_changes_nothing(tmp_path, caplog
 
 
 @pytest.mark.parametrize("holds_gil", [False, True])
+@pytest.mark.slow
 def test_a_blocked_sample_is_named_with_its_stack(holds_gil):
     def wait_for_ever():
         while True:

@@ -158,6 +158,7 @@ def assert_shared(holder, view=lambda holder: holder):
 
 
 @pytest.mark.parametrize("kind", one_quick(["descriptor", "name", "view", "array", "parameter"]))
+@pytest.mark.slow
 def test_a_shared_tensor_stays_shared(kind):
     import torch
 

@@ -18,6 +18,7 @@ def in_a_worker(function, **placement):
         return next(iter(loader))
 
 
+@pytest.mark.slow
 def test_torchs_default_dtype():
     import torch
 

@@ -61,6 +61,7 @@ def test_the_stream_is_the_same_at_any_worker_count(make, options):
         assert epochs(make(), workers=workers, **options) == expected
 
 
+@pytest.mark.slow
 def test_torch_draws_are_the_same_in_workers():
     import torch
 
