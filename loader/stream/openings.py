@@ -2,12 +2,13 @@
 
 A long iterable needs a lane of its own, since a lane's outputs come in order. For a short one, a
 lane and a task cost far more than its outputs. So once several in a row were short, the next inputs
-go ahead in one shared lane, many to a task. One that is long after all begins again in its own.
+go ahead in one shared lane, many to a task. One that is long after all begins again in its own,
+so only inputs that can be read twice are shared.
 """
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise, repeat
+from itertools import pairwise, repeat, takewhile
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from feedline.graph.snapshot import StageAddress, named
 from feedline.plan.tasks import StageInputs
 from feedline.stream.lane import Lane
 from feedline.stream.stage_reader import ElementReader, StagePass
+from feedline.workers.reach import is_array, is_constant
 
 # So many iterables in a row must have been short before the next ones share a lane.
 _SHORT_IN_A_ROW = 4
@@ -41,7 +43,7 @@ class LaneOpenings:
     def open(self, item: Item) -> Outputs:
         shared, shares = self._shared, self._short_in_a_row >= _SHORT_IN_A_ROW
         if not shared or not shared.ahead:
-            if not shares:
+            if not (shares and _can_be_read_twice(item.value)):
                 return self.reopen(item)
             shared = self._shared = shared or _SharedLane(self._new_pass(0))
             shared.ask(Run.of([item]).rows)
@@ -71,7 +73,10 @@ class LaneOpenings:
             assert isinstance(run, Run)
             rows = run.rows.cut(ahead, ahead + min(lane.task_size, most))
             fitting = lane.request_bytes * len(rows) // max(rows.weigh(), 1) + 1
-            shared.ask(rows.cut(0, fitting), is_heavy=fitting <= len(rows))
+            count = len([*takewhile(_can_be_read_twice, rows.cut(0, fitting).values)])
+            if not count:
+                return
+            shared.ask(rows.cut(0, count), is_heavy=count == fitting)
 
     def _outputs(
         self, shared: "_SharedLane", position: int, item: Item
@@ -86,6 +91,13 @@ class LaneOpenings:
                 self.close()
         self._note(True)
         return shared.take(position, item)
+
+
+def _can_be_read_twice(value: Any) -> bool:
+    """Only plain data surely can. An open file or a generator reaches the function uncopied."""
+    if isinstance(value, (tuple, list, dict)):
+        return all(map(_can_be_read_twice, value.values() if isinstance(value, dict) else value))
+    return is_constant(type(value)) or (is_array(type(value)) and value.dtype != object)
 
 
 class _SharedLane:

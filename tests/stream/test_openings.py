@@ -51,6 +51,14 @@ def test_long_iterables_among_short_ones_keep_their_turns(workers):
         assert list(loader) == list(interleaved(map(outputs, range(90)), 3, 2))
 
 
+def test_an_input_that_is_used_up_by_reading_loses_no_outputs():
+    def opened(number):
+        return {"all": outputs(number) if number % 9 else (each for each in outputs(number))}
+
+    pipe = fl.source(range(90)).map(opened).interleave(lambda sample: sample["all"], 3)
+    assert list(pipe) == list(interleaved(map(outputs, range(90)), 3, 1))
+
+
 def test_an_endless_iterable_holds_up_no_later_one():
     pipe = fl.source(range(60)).interleave(lambda n: count(100) if n == 30 else [n], 2)
     assert [n for n in islice(pipe, 200) if n < 100] == [n for n in range(60) if n != 30]
