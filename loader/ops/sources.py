@@ -168,7 +168,9 @@ class _Arrays(_UserColumns, Stacked):
         """The same samples as views, wherever the user's arrays have the layout of a copy."""
 
         def plain(row: Any) -> Any:
-            return np.ascontiguousarray(row, np.result_type(row.dtype)) if row.ndim else row
+            if not isinstance(row, np.ndarray):  # a number, or an item of an array of text
+                return row
+            return np.ascontiguousarray(row, np.result_type(row.dtype))
 
         def rows(column: Any) -> Objects:
             return Objects([plain(column[row]) for row in index.tolist()])

@@ -4,7 +4,9 @@ The filters see the source's arrays as read-only views. A `Lent` then stands in 
 sample that they keep, and the last stage takes that sample from its own process's source.
 """
 
+import dis
 from operator import is_
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from feedline.graph.rows import Rows
 from feedline.ops.sources import Source
 from feedline.plan.stages import Chain, applied
 from feedline.protocol.slots import SMALL_BYTES
+from feedline.workers.own_code import is_feedlines, nested_code
 from feedline.workers.reach import Reach
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
@@ -53,7 +56,16 @@ def lends(context: TaskContext, source: Source, filters: Chain) -> bool:
 def _seems_to_only_read(reach: Reach) -> bool:
     # torch warns of a read-only array, and then writes to it all the same.
     may_use_torch = not reach.names.isdisjoint({"torch", "from_numpy", "as_tensor"})
-    return not (may_use_torch or reach.may_write(in_libraries=True))
+    may_hide_refusal = any(map(_may_catch, reach.functions))
+    return not (may_use_torch or may_hide_refusal or reach.may_write(in_libraries=True))
+
+
+def _may_catch(function: FunctionType) -> bool:
+    """Whether it has a `try` or `with`, and so may take a read-only array for a bad sample."""
+    if is_feedlines(function.__globals__.get("__name__")):
+        return False
+    steps = (step for code in nested_code(function.__code__) for step in dis.get_instructions(code))
+    return any(step.opname == "PUSH_EXC_INFO" for step in steps)
 
 
 def filtered(context: TaskContext, source: Source, filters: Chain, rows: Rows) -> Rows:

@@ -1,5 +1,6 @@
 """Samples in memory are copied as seldom as possible, and never shared with a batch."""
 
+import contextlib
 import copy
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -265,6 +266,33 @@ def test_what_a_filter_changes_in_a_large_sample_reaches_only_the_batch(change):
     assert all(map(change, changed))
     np.testing.assert_equal(list(fl.source(data).filter(change).batch(12)), [changed])
     np.testing.assert_equal(data, large_samples("list"))
+
+
+def is_finite_by_try(sample):
+    try:
+        return np.isfinite(np.nan_to_num(sample["x"], copy=False)).all()
+    except ValueError:
+        return False
+
+
+def is_finite_by_suppress(sample):
+    with contextlib.suppress(ValueError):
+        return np.isfinite(np.nan_to_num(sample["x"], copy=False)).all()
+    return False
+
+
+@pytest.mark.parametrize("is_finite", [is_finite_by_try, is_finite_by_suppress])
+def test_a_filter_that_catches_errors_gets_large_samples_that_it_can_write_to(is_finite):
+    data = large_samples("list")
+    np.testing.assert_equal(list(fl.source(data).filter(is_finite).batch(12)), [data])
+
+
+@pytest.mark.parametrize("width", [2, 4096])
+def test_arrays_with_text_beside_them_can_be_filtered(width):
+    text = np.array(["a", "b", "c", "d"], object)
+    data = {"n": np.arange(4), "x": np.ones((4, width)), "text": text}
+    (batch,) = fl.source(data).filter(is_odd).batch(2).collate()
+    assert (batch["n"].tolist(), batch["text"]) == ([1, 3], ["b", "d"])
 
 
 @pytest.mark.slow
