@@ -108,7 +108,7 @@ def _close_pipes_of_launch(error: OSError) -> None:
     """multiprocessing opens two pipes before it forks, and forgets them if the system refuses."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals is vars(popen_fork) and frame.f_code.co_name == "_launch":
-            for name in {"parent_r", "parent_w", "child_r", "child_w"} & frame.f_locals.keys():
+            for name in {"parent_r", "parent_w", "child_r", "child_w"} & set(frame.f_locals):
                 os.close(frame.f_locals[name])
 
 
