@@ -37,17 +37,15 @@ from feedline.torch.state import (
 )
 from feedline.torch.workers import Workers
 
-# These take nothing from the global generators once they have begun.
+# Once they have begun, these take nothing from the global generators or from the user's objects.
+# Lists and `SubsetRandomSampler` read their indices as they go, which the user may change meanwhile.
 _SELF_CONTAINED = {
     data.BatchSampler,
     data.DistributedSampler,
     data.RandomSampler,
     data.SequentialSampler,
-    data.SubsetRandomSampler,
     data.WeightedRandomSampler,
-    list,
     range,
-    tuple,
 }
 
 

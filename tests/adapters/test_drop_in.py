@@ -194,6 +194,21 @@ def test_a_state_that_the_sampler_does_not_fit_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("sampler_of", [lambda indices: indices, data.SubsetRandomSampler])
+def test_indices_that_change_within_an_epoch_are_read_when_torch_reads_them(sampler_of):
+    def batches(kind):
+        torch.manual_seed(0)
+        indices, seen = list(range(400)), []
+        for batch in kind(range(900), 2, sampler=sampler_of(indices), num_workers=1):
+            seen.append(batch.tolist())
+            if len(seen) == 150:
+                indices[:] = range(500, 900)
+        return seen
+
+    assert batches(DataLoader) == batches(data.DataLoader)
+
+
+@pytest.mark.slow
 def test_draws_do_not_depend_on_the_workers_and_never_repeat(service):
     def draws(**options):
         torch.manual_seed(0)
