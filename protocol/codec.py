@@ -344,10 +344,14 @@ class _Encoder:
         return self._records(items) if _is_plain_dataclass(kind) else None
 
     def _records(self, items: list[Any]) -> list[Any] | None:
-        """None if a field is a container, since only pickle follows shared and circular ones."""
+        """None if a field is a container or a shared array, since only pickle follows those."""
         states: list[Any] = list(map(vars, items))
-        kinds = set(map(type, chain.from_iterable(map(dict.values, states)))) - _PLAIN - _NUMBERS
+        fields = list(chain.from_iterable(map(dict.values, states)))
+        kinds = set(map(type, fields)) - _PLAIN - _NUMBERS
         if not kinds <= {np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None)}:
+            return None
+        arrays = [id(field) for field in fields if type(field) in kinds] if kinds else []
+        if len(set(arrays)) < len(arrays):
             return None
         return [_RECORDS, self.tree(type(items[0])), self._list(states)]
 

@@ -299,6 +299,14 @@ def test_dataclasses_keep_their_cycles_and_their_own_way_of_pickling(send):
     assert send([Counted(1)] * 5) == [Counted(2)] * 5
 
 
+@pytest.mark.parametrize("count", [1, 5])
+def test_two_fields_of_a_dataclass_stay_one_array_in_a_list_of_any_length(send, count):
+    boxes = [Box(np.zeros(2)) for _ in range(count)]
+    for box in boxes:
+        box.target = box.content
+    assert all(box.target is box.content for box in send(boxes))
+
+
 def test_a_long_pickle_and_long_bytes_beside_text_lie_outside_the_tree(send):
     value = [Box(bytearray(50_000)), {"jpg": bytes(50_000), "name": "a"}]
     assert send(value) == value
