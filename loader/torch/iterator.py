@@ -38,7 +38,7 @@ from feedline.torch.state import (
 from feedline.torch.workers import Workers
 
 # Once they have begun, these take nothing from the global generators or from the user's objects.
-# Lists and `SubsetRandomSampler` read their indices as they go, which the user may change meanwhile.
+# Lists and `SubsetRandomSampler` read their indices as they go, and those may change meanwhile.
 _SELF_CONTAINED = {
     data.BatchSampler,
     data.DistributedSampler,
