@@ -19,10 +19,14 @@ from feedline.protocol.slots import address_of, map_over
 _WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE
 # With Linux's MAP_NORESERVE, since the file may be larger than the memory.
 _PRIVATE = mmap.MAP_PRIVATE | 0x4000
-# A newer file may be a scratch file, whose next contents would show through the mapping.
-_SETTLED_SECONDS = 2
+# A file's times come from a clock that is up to a tick behind.
+CLOCK_TICK_SECONDS = 0.02
 # Bits of an entry of /proc/self/pagemap.
 _PRESENT_OR_SWAPPED, _OF_FILE = np.uint64(3 << 62), np.uint64(1 << 61)
+
+# When the job began, in its own processes. A file that changed later may be a scratch file, whose
+# next contents would show through a mapping.
+_began: float | None = None
 
 
 class _PrivateMapping(mmap.mmap):
@@ -31,25 +35,32 @@ class _PrivateMapping(mmap.mmap):
     shift: int
 
 
+def begin_job() -> None:
+    """Allow lazy copies. The trainer never does, since its batches must outlast their files."""
+    global _began
+    _began = time.time()
+
+
 def lazy_copy(array: Any) -> Any:
     """A writable copy of a large array that a read-only file holds in one piece. Else None."""
-    if array.base is None or array.nbytes < LARGE_BYTES or not array.flags.forc:
+    if _began is None or array.base is None or array.nbytes < LARGE_BYTES or not array.flags.forc:
         return None
     shared = as_in_file(array)
     if shared.flags.writeable or not (found := mapped_files.mapped_file(shared)):
         return None
     try:
-        copy = _mapped_privately(shared, *found)
+        copy = _mapped_privately(shared, *found, _began)
     except OSError:
         return None
     return copy.view(type(array)) if copy is not None else None
 
 
-def _mapped_privately(array: Any, path: str, offset: int) -> Any:
+def _mapped_privately(array: Any, path: str, offset: int, began: float) -> Any:
     given = mapped_files.whole_mapping(array)
     with open(path, "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
-        is_settled = status.st_mtime < time.time() - _SETTLED_SECONDS
+        # `cp -p` and `tar` give a file that they have just written an old `st_mtime`.
+        is_settled = max(status.st_ctime, status.st_mtime) < began - CLOCK_TICK_SECONDS
         if given.mode != "r" or not is_settled or not mapped_files.is_mapping_of(given.base, path):
             return None
         # Unlike a mapping that Python makes of a file, this one holds no descriptor.
