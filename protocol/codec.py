@@ -29,7 +29,6 @@ from feedline.protocol.errors import ProtocolError
 from feedline.protocol.mapped_files import LARGE_BYTES, FileGone, Place
 from feedline.protocol.messages import Frame
 from feedline.protocol.payload import PayloadReader, PayloadWriter
-from feedline.protocol.private_mappings import as_in_file
 from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
 
 (
@@ -269,7 +268,7 @@ class _Encoder:
         is_large = type(value) in (np.ndarray, np.memmap) and value.nbytes >= LARGE_BYTES
         if not is_large or not _is_plain_dtype(value.dtype):
             return None
-        return Place.of(as_in_file(value), self._codec.maps_files_since)
+        return Place.of(value, self._codec.maps_files_since)
 
     def _outside_pickle(self, value: Any) -> list[Any] | None:
         kind = type(value)

@@ -20,7 +20,7 @@ class FileGone(ProtocolError):
     """The file of a place has been deleted or changed."""
 
 
-def whole_mapping(array: Any) -> Any:
+def _whole_mapping(array: Any) -> Any:
     """The `numpy.memmap` that the array is a view of, or None."""
     whole = array
     while hasattr(whole.base, "base"):  # an array, or what `as_strided` puts between two
@@ -30,7 +30,7 @@ def whole_mapping(array: Any) -> Any:
 
 def mapped_file(array: Any) -> tuple[str, int] | None:
     """The file that holds the array's bytes, and its offset there."""
-    whole = whole_mapping(array)
+    whole = _whole_mapping(array)
     if whole is None or whole.mode == "c" or not array.size:
         return None
     if not os.path.isfile(path := whole.filename or ""):
@@ -42,17 +42,17 @@ def map_array(
     path: str, offset: int, shape: Any, dtype: Any, strides: Any, version: Any = None
 ) -> Any:
     """A read-only array at a place that `mapped_file` gave. The file must have any `version`."""
-    return np.ndarray(shape, dtype, map_file(path, version), offset, strides)
+    return np.ndarray(shape, dtype, _map_file(path, version), offset, strides)
 
 
-def version_of(status: os.stat_result) -> list[int]:
+def _version_of(status: os.stat_result) -> list[int]:
     return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns]
 
 
-def map_file(path: str, wanted_version: list[int] | None) -> Any:
+def _map_file(path: str, wanted_version: list[int] | None) -> Any:
     """All of a file. Unlike NumPy's mappings it holds no descriptor, so a buffer may hold many."""
     with open(path, "rb", buffering=0) as file:
-        version = version_of(status := os.fstat(file.fileno()))
+        version = _version_of(status := os.fstat(file.fileno()))
         if wanted_version not in (None, version):
             raise OSError(0, "It has changed")
         if (whole := _mappings.get(key := (path, *version))) is None:
@@ -64,7 +64,7 @@ def map_file(path: str, wanted_version: list[int] | None) -> Any:
     return whole
 
 
-def is_mapping_of(mapping: mmap.mmap, path: str) -> bool:
+def _is_mapping_of(mapping: mmap.mmap, path: str) -> bool:
     """False once the file has been deleted, moved or replaced, and where Linux doesn't tell."""
     start = address_of(np.frombuffer(mapping, np.uint8))
     stop = start + len(mapping) + -len(mapping) % mmap.PAGESIZE
@@ -90,17 +90,17 @@ class Place:
         """
         if array.flags.writeable or not (found := mapped_file(array)):
             return None
-        whole = whole_mapping(array)
+        whole = _whole_mapping(array)
         try:
             status = os.stat(found[0])
         except OSError:
             return None
         if whole.mode != "r" or max(status.st_ctime_ns, status.st_mtime_ns) >= unchanged_since:
             return None
-        if not is_mapping_of(whole.base, found[0]):
+        if not _is_mapping_of(whole.base, found[0]):
             return None
         layout = array.shape, array.dtype.str, array.strides
-        return cls(type(array) is np.memmap, *found, *layout, version_of(status))
+        return cls(type(array) is np.memmap, *found, *layout, _version_of(status))
 
     def array(self) -> Any:
         is_memmap, path, *rest = self.fields

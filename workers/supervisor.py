@@ -17,7 +17,7 @@ from typing import NoReturn, Protocol, runtime_checkable
 
 from threadpoolctl import threadpool_limits
 
-from feedline.protocol import messages, private_mappings, system
+from feedline.protocol import messages, system
 from feedline.protocol.addresses import Endpoint
 from feedline.protocol.codec import Codec
 from feedline.protocol.messages import NOWHERE, SEQUENCER
@@ -172,7 +172,6 @@ def run_workers(endpoint: Endpoint, name: str, job: Job, codec: Codec, pool_size
         sys.modules["cv2"].setNumThreads(1)
     system.keep_freed_memory()
     codec.enter_job_process()
-    private_mappings.begin_job()
     # The collector writes to every object it visits, which would copy the pages that forks share.
     gc.freeze()
     _Supervisor(endpoint, name, job, codec, pool_size).run()

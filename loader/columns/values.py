@@ -17,9 +17,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.protocol.mapped_files import LARGE_BYTES
-from feedline.protocol.private_mappings import lazy_copy
-
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bhilqBHILQefdgFDGmM"}
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, *_NUMPY_SCALARS})
 _COPY_PROTOCOL = (
@@ -101,9 +98,8 @@ def safe_copy(value: Any) -> Any:
     """A copy that can be changed without any effect on `value`."""
     kind: type = type(value)
     if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
-        if value.nbytes < LARGE_BYTES or (other := lazy_copy(value)) is None:
-            return value.copy("K")
-        return other
+        # Not a copy-on-write mapping, which would change or vanish when its file is written.
+        return value.copy("K")
     if kind is dict:
         other = value.copy()
         for key, field in value.items():

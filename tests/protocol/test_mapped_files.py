@@ -1,6 +1,7 @@
 """Mapped arrays that travel between a job's stages as their places in files."""
 
 import os
+import shutil
 import time
 
 import numpy as np
@@ -18,7 +19,6 @@ VOLUME = np.arange(1 << 19, dtype=np.float32).reshape(64, 64, 128)
 @pytest.fixture
 def path(tmp_path):
     np.save(path := tmp_path / "volume.npy", VOLUME)
-    os.utime(path, (0, 0))  # a file that was just written is copied by a buffer that holds it
     return path
 
 
@@ -101,7 +101,9 @@ def test_arrays_that_were_mapped_again_hold_no_descriptor(path):
 @pytest.mark.slow
 @pytest.mark.parametrize("buffer", [0, 3], ids=["through the trainer", "through the sequencer"])
 @pytest.mark.parametrize("crops", [True, False])
-def test_volumes_reach_the_trainer_whole_only_if_it_needs_them(path, buffer, crops):
+def test_volumes_reach_the_trainer_whole_only_if_it_needs_them_or_they_were_copied(
+    path, buffer, crops
+):
     pipe = fl.source([path] * 6).map(lambda path: np.load(path, "r")).filter(np.any)
     if buffer:
         pipe = pipe.map(lambda volume: volume).take(5).shuffle(buffer)
@@ -110,4 +112,32 @@ def test_volumes_reach_the_trainer_whole_only_if_it_needs_them(path, buffer, cro
     pipe = pipe.batch(2).collate()
     with fl.Loader(pipe, workers=0, seed=0) as here, fl.Loader(pipe, workers=1, seed=0) as loader:
         np.testing.assert_equal(list(loader), list(here))
-        assert (loader._executor.meter.bytes < VOLUME.nbytes) == crops
+        # A buffer holds copies, which have no place in the file.
+        assert (loader._executor.meter.bytes < VOLUME.nbytes) == (crops and not buffer)
+
+
+def test_a_buffer_keeps_each_of_the_contents_of_a_scratch_file(path):
+    def staged(count):
+        for number in range(count):
+            np.save(path, VOLUME + number)
+            os.utime(path, (0, 0))  # which the scratch file takes on
+            yield np.load(shutil.copy2(path, path.with_name("scratch.npy")), "r")
+
+    pipe = fl.source([4]).flat_map(staged).shuffle(4)
+    assert sorted(volume[0, 0, 0] for volume in pipe) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_function_may_change_its_sample_and_save_it_over_its_file(path, workers):
+    def cleared(volume):
+        volume[0] = 0
+        if not (saved := path.with_name("saved")).exists():  # a worker also begins the next epoch
+            saved.touch()
+            np.save(path, volume)
+        return 0
+
+    os.utime(path, (0, 0))
+    pipe = fl.source([np.load(path, "r")]).map(cleared).batch(1)
+    with fl.Loader(pipe, workers=workers) as loader:
+        assert list(loader) == [[0]]
+    np.testing.assert_array_equal(np.load(path)[1:], VOLUME[1:])
