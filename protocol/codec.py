@@ -29,7 +29,6 @@ from feedline.protocol.errors import ProtocolError
 from feedline.protocol.mapped_files import LARGE_BYTES, FileGone, Place
 from feedline.protocol.messages import Frame
 from feedline.protocol.payload import PayloadReader, PayloadWriter
-from feedline.protocol.private_mappings import as_in_file
 from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
 
 (
@@ -269,7 +268,7 @@ class _Encoder:
         is_large = type(value) in (np.ndarray, np.memmap) and value.nbytes >= LARGE_BYTES
         if not is_large or not _is_plain_dtype(value.dtype):
             return None
-        return Place.of(as_in_file(value), self._codec.maps_files_since)
+        return Place.of(value, self._codec.maps_files_since)
 
     def _outside_pickle(self, value: Any) -> list[Any] | None:
         kind = type(value)
@@ -344,10 +343,14 @@ class _Encoder:
         return self._records(items) if _is_plain_dataclass(kind) else None
 
     def _records(self, items: list[Any]) -> list[Any] | None:
-        """None if a field is a container, since only pickle follows shared and circular ones."""
+        """None if a field is a container or a shared array, since only pickle follows those."""
         states: list[Any] = list(map(vars, items))
-        kinds = set(map(type, chain.from_iterable(map(dict.values, states)))) - _PLAIN - _NUMBERS
+        fields = list(chain.from_iterable(map(dict.values, states)))
+        kinds = set(map(type, fields)) - _PLAIN - _NUMBERS
         if not kinds <= {np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None)}:
+            return None
+        arrays = [id(field) for field in fields if type(field) in kinds] if kinds else []
+        if len(set(arrays)) < len(arrays):
             return None
         return [_RECORDS, self.tree(type(items[0])), self._list(states)]
 
