@@ -103,7 +103,7 @@ class Runtime:
         # them together has gone (`graph/concurrent_calls.py`).
         self.serial: set[Node] = set()
         self.good_rounds = Counter[Node]()
-        # For each source among `Shortcuts.lenders`, whether its filters get by without copies.
+        # For each source among `Shortcuts.lenders`, whether its samples are worth leaving in it.
         self.lends: dict[Node, bool] = {}
         self.guards = CallGuards(graph)
 

@@ -206,7 +206,7 @@ class ElementTask:
         context = self.context
         context.last_failure, node = None, self.stage.expansion or self.stage.output
         source = context.epoch.shortcuts.lenders.get(node)
-        lends = isinstance(source, Source) and lending.lends(context, source, self.stage.before)
+        lends = isinstance(source, Source) and lending.lends(context, source)
         context.lender = source if lends and not self.task.fatal else None
         is_by_position = self._nears_end or may_lose_rows(context, node)
         if (concurrent := self.stage.concurrent) and count > 1 and not self._nears_end:

@@ -156,7 +156,7 @@ def _collate_without_copies(optimizer: Optimizer) -> Places:
             yield [node, collate]
 
 
-def _filter_without_copies(optimizer: Optimizer) -> Places:
+def _filter_without_sending(optimizer: Optimizer) -> Places:
     """Large samples in memory stay there until their batch is made, if only filters see them."""
     plan, last = optimizer.plan, optimizer.plan.stream
     if not (last and plan.batch) or plan.batch.balance:
@@ -248,7 +248,7 @@ RULES: dict[str, Rule] = {
     "stack before sending": _stack_before_sending,
     "read many batches at once": _read_many_batches,
     "collate without copies": _collate_without_copies,
-    "filter without copies": _filter_without_copies,
+    "filter without sending": _filter_without_sending,
     "stack whole windows": _stack_whole_windows,
     "normalize whole columns": _normalize_columns,
     "read the cache in place": _read_cache_in_place,

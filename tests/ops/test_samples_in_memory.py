@@ -11,6 +11,7 @@ import pytest
 import feedline as fl
 from feedline.batchify import Append, AsList, Group, Jagged, Pad, Stack
 from feedline.ops.sources import CompactList, Source
+from feedline.plan import lending
 
 
 @dataclass
@@ -246,11 +247,10 @@ def test_filters_of_large_samples_give_the_same_batches_and_spare_the_data(form,
 
 
 @pytest.mark.parametrize("form", ["list", "arrays"])
-def test_a_filter_reads_large_samples_where_they_lie(form):
-    data = large_samples(form)
-    memory = data[0]["x"].base if form == "list" else data["x"]
-    pipe = fl.source(data).filter(lambda sample: np.may_share_memory(sample["x"], memory))
-    assert sum(map(len, pipe.batch(4))) == 12
+def test_large_samples_that_a_filter_keeps_stay_in_their_source(form, monkeypatch):
+    lent, make = [], lending.Lent.__init__
+    monkeypatch.setattr(lending.Lent, "__init__", lambda *given: lent.append(1) or make(*given))
+    assert sum(map(len, fl.source(large_samples(form)).filter(is_odd).batch(4))) == len(lent) == 6
 
 
 @pytest.mark.parametrize(
