@@ -31,7 +31,7 @@ only = click.option(
 
 
 def plain_console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False, width=120)
+    return Console(markup=False, emoji=False, highlight=False, width=140)
 
 
 def machine() -> str:

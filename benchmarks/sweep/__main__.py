@@ -4,6 +4,7 @@ import cProfile
 import gc
 import pstats
 import tempfile
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,6 @@ from pathlib import Path
 import click
 
 from benchmarks import command_line
-from benchmarks.agreement import Disagreement
 from benchmarks.sweep import agreement, cases, report
 from benchmarks.sweep.case import Case, Input, Work
 from benchmarks.sweep.ways import FIRST_PASS, SERVICE, WAYS, Stopwatch
@@ -28,6 +28,7 @@ _KEPT_BYTES = 31 << 20
 def main(words: tuple[str, ...], ways: tuple[str, ...], seconds: float, profile: bool) -> None:
     """Time the cases whose label or module has one of WORDS, or all of them."""
     console, ways, results = command_line.plain_console(), ways or WAYS, []
+    failed = []
     if not (chosen := cases.matching(words)):
         raise click.ClickException("No case has one of those words in its label or module.")
     # A service runs the code of a loader's own workers, so it can't grow in another way.
@@ -47,13 +48,17 @@ def main(words: tuple[str, ...], ways: tuple[str, ...], seconds: float, profile:
                     continue
                 with console.status(f"{number}/{len(chosen)} {case.label}", refresh_per_second=1):
                     costs = _costs(case, 1, growing, stopwatch), _costs(case, 10, ways, stopwatch)
-            except Disagreement as error:
-                raise click.ClickException(f"{case.label}: {error}") from error
+            except Exception:  # the other cases' figures have taken minutes
+                console.print(case.label, traceback.format_exc(), sep="\n")
+                failed.append(case.label)
+                continue
             if all(each.by_way for each in costs):
                 results.append(report.Result(case.label, *costs))
     if results:
         console.print(report.results_table(results, ways))
         console.print(report.summary(results), report.LEGEND, sep="\n")
+    if failed:
+        raise click.ClickException(f"These failed, as shown above: {'; '.join(failed)}.")
 
 
 @contextmanager

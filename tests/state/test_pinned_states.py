@@ -9,9 +9,9 @@ from pinned_streams import END, SEED, follow, follow_with_restarts, stored, up_t
 
 import feedline as fl
 
-LATEST = "0.1.0-d691a21"
+LATEST, FORMAT_2 = "0.2.0", "0.1.0-d691a21"
 PIPES, DROP_IN = stored("pipes"), stored("drop-in")
-EXACT = [name for name in PIPES if name.partition("/")[2] not in REGAINED]
+EXACT = [n for n in PIPES if n.startswith(LATEST) or n.partition("/")[2] not in REGAINED]
 WITH_WORKERS = [
     "written/filter, shuffle",
     "nested/language model",
@@ -40,6 +40,10 @@ def folder(tmp_path_factory):
 
 def case_of(name):
     return name.partition("/")[2]
+
+
+def is_corrected(name):
+    return name.startswith("0.1.0") and case_of(name) in CORRECTED
 
 
 def maker(build, folder, ranks, workers=0):
@@ -77,9 +81,10 @@ def late_in_first_epoch(run):
     return [resume for resume in run["resumes"][:4] if resume["at"] <= last][-1]
 
 
-def test_both_releases_are_pinned():
-    assert {"0.1.0/nested/six deep", f"{LATEST}/remixed/shards"} <= PIPES.keys()
-    assert {"0.1.0/shuffled", f"{LATEST}/shuffled"} <= DROP_IN.keys()
+def test_every_release_is_pinned():
+    assert {"0.1.0/nested/six deep", f"{FORMAT_2}/remixed/shards"} <= PIPES.keys()
+    assert f"{LATEST}/windows/streamed" in PIPES
+    assert {f"{release}/shuffled" for release in ("0.1.0", FORMAT_2, LATEST)} <= DROP_IN.keys()
 
 
 @pytest.mark.parametrize("name", [slow_unless(name.startswith(LATEST), name) for name in EXACT])
@@ -96,13 +101,13 @@ def test_every_stored_state_finishes_its_epoch_and_goes_on_in_todays_order(name,
         make, then = maker(LOADERS[case_of(name)], folder, run["ranks"]), run["stream"].split()
         today, _ = follow(make, len(then) + 6 * (END in then))
         if run["ranks"] == [0, 1]:
-            assert (today[: len(then)] != then) == (case_of(name) in CORRECTED)
+            assert (today[: len(then)] != then) == is_corrected(name)
         check_run(make, run, today)
 
 
 @pytest.mark.parametrize("case", sorted(REGAINED))
 def test_a_source_that_has_regained_rows_goes_on_from_the_same_count(case, folder):
-    run = PIPES[f"{LATEST}/{case}"][0]
+    run = PIPES[f"{FORMAT_2}/{case}"][0]
     make, resume = maker(LOADERS[case], folder, run["ranks"]), run["resumes"][1]
     with pytest.warns(fl.FeedlineWarning, match="goes on from the same count") as said:
         found, state = follow(make, 1, resume["state"])
@@ -120,7 +125,11 @@ def is_within_epoch(run, resume):
 
 
 @pytest.mark.parametrize(
-    "name", [slow_unless(case_of(name) in CHANGED, name) for name in filter(has_other_ranks, EXACT)]
+    "name",
+    [
+        slow_unless(name.startswith(LATEST) and case_of(name) in CHANGED, name)
+        for name in filter(has_other_ranks, EXACT)
+    ],
 )
 def test_a_stored_state_loads_on_another_world_size(name, folder):
     for run in PIPES[name]:
@@ -143,7 +152,7 @@ def test_a_stored_state_loads_with_another_batch_size_or_pipe(name, folder):
 
 @pytest.mark.parametrize("case", WITH_WORKERS)
 def test_workers_finish_the_epoch_too_and_go_on_in_todays_order(case, folder):
-    run = PIPES[f"{LATEST}/{case}"][-1]
+    run = PIPES[f"{FORMAT_2}/{case}"][-1]
     today, _ = follow(maker(LOADERS[case], folder, run["ranks"]), len(run["stream"].split()))
     make = maker(LOADERS[case], folder, run["ranks"], workers=2)
     check_resume(make, run, late_in_first_epoch(run), today=today)
