@@ -232,7 +232,7 @@ def _cut(frame: Any, rows: int = _FRAME_ROWS) -> Iterable[Any]:
     return (frame.iloc[start : start + rows] for start in range(0, len(frame), rows))
 
 
-@case("to_dataframes_pipe, a traced column and dataframes_concat", small=1024)
+@case("a traced column and dataframes_concat", small=1024)
 def traced(given: Input) -> Work:
     import pandas as pd
 
