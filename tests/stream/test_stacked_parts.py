@@ -51,7 +51,10 @@ def test_kept_labels_do_not_keep_their_part():
     with fl.Loader(samples.filter(lambda _: True).batch(100).collate(), workers=1) as loader:
         labels = [label for _, label in loader]
     assert np.array_equal(np.concatenate(labels), np.arange(30_000))
-    assert all(label.base is None for label in labels)
+    # Batches that are made together may share one array, but that holds only their labels.
+    owners = {id(each): each for each in (x if x.base is None else x.base for x in labels)}.values()
+    assert all(owner.flags.owndata for owner in owners)
+    assert sum(owner.nbytes for owner in owners) == sum(label.nbytes for label in labels)
 
 
 def up_to_error(loader):
