@@ -34,9 +34,6 @@ _MAIN_ARGUMENTS = {
     "take": ["n"],
     "window": ["size"],
 }
-TO_GET_A_LENGTH = (
-    "Count a finite pipe once with pipe.count(), or end a pipe with .repeat().take(n)."
-)
 # By operation, those that are shown by name unless they have this default.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "batch": {"last": "keep"},
