@@ -62,7 +62,7 @@ from feedline.protocol.slots import SMALL_BYTES, Bytes, SlotWriter
     _FIELDS,
 ) = range(21)
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _ONLY_STR = frozenset({str})
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bhilBHILefdFD")
 # With any of these, a class may be pickled as more or less than its instances' `__dict__`.
@@ -245,7 +245,7 @@ class _Encoder:
         kind = type(value)
         if kind is bytes and len(value) >= SMALL_BYTES:
             return [_BYTES, *self.payload.put(np.frombuffer(value, np.uint8)), len(value)]
-        if kind in _PLAIN:
+        if kind in PLAIN_TYPES:
             return value
         if kind is list:
             return self._list(value)
@@ -309,7 +309,7 @@ class _Encoder:
                 return [_LIST, *map(self.tree, items)]
         if kinds == _ONLY_STR and sum(map(len, items)) >= max(_LONG_TEXT * len(items), SMALL_BYTES):
             return self._texts(items)
-        if kinds <= _PLAIN:
+        if kinds <= PLAIN_TYPES:
             return [_PLAIN_LIST, items.copy()]
         columns = self._by_column(items) if len(kinds) == 1 and len(items) >= _LONG_LIST else None
         return columns or [_LIST, *map(self.tree, items)]
@@ -346,7 +346,7 @@ class _Encoder:
         """None if a field is a container or a shared array, since only pickle follows those."""
         states: list[Any] = list(map(vars, items))
         fields = list(chain.from_iterable(map(dict.values, states)))
-        kinds = set(map(type, fields)) - _PLAIN - _NUMBERS
+        kinds = set(map(type, fields)) - PLAIN_TYPES - _NUMBERS
         if not kinds <= {np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None)}:
             return None
         arrays = [id(field) for field in fields if type(field) in kinds] if kinds else []

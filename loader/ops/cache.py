@@ -19,12 +19,11 @@ from feedline.graph.node import Node, OneToOne
 from feedline.graph.origins import as_origins
 from feedline.graph.random_keys import Indices
 from feedline.graph.rows import Rows
-from feedline.protocol.codec import Codec
+from feedline.protocol.codec import PLAIN_TYPES, Codec
 from feedline.protocol.messages import Frame
 from feedline.protocol.slots import SMALL_BYTES, Store
 
 _FRAMES_WITH_ONE_ARRAY = 3
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _DEEPEST_PLAIN = 4
 # The last frame after the codec's. Only plain data is lent: torch warns of a read-only tensor.
 _IS_PLAIN, _IS_OTHER = b"p", b"o"
@@ -158,9 +157,9 @@ def _is_plain(value: Any, depth: int) -> bool:
     if kind is np.ndarray:
         return value.dtype.kind in "biufc" and value.dtype.isnative and value.flags.c_contiguous
     if kind not in (tuple, list, dict) or not depth:
-        return kind in _PLAIN
+        return kind in PLAIN_TYPES
     items = [*value, *value.values()] if kind is dict else value
-    return _PLAIN.issuperset(map(type, items)) or all(_is_plain(item, depth - 1) for item in items)
+    return all(_is_plain(item, depth - 1) for item in items if type(item) not in PLAIN_TYPES)
 
 
 def _decoded(

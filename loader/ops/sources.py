@@ -22,11 +22,11 @@ from feedline.graph.node import Node, OpKind
 from feedline.graph.random_keys import Indices, position_keys
 from feedline.graph.rows import Rows
 from feedline.ops.growth import earlier_length
+from feedline.protocol.codec import PLAIN_TYPES
 
 _LONG_LIST = 10_000
 # Large items are mostly pages that reading leaves alone, and may be one object many times over.
 _LARGEST_ITEM = 1024
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class CompactList:
@@ -60,7 +60,7 @@ def compacted(column: Any) -> Any:
         kinds = set(map(type, chain.from_iterable(chain(column, map(dict.values, column)))))
     elif kinds <= {tuple, list}:
         kinds = set(map(type, chain.from_iterable(column)))
-    is_small = kinds <= _PLAIN and weigh(column) <= _LARGEST_ITEM * len(column)
+    is_small = kinds <= PLAIN_TYPES and weigh(column) <= _LARGEST_ITEM * len(column)
     return CompactList(column) if is_small else column
 
 
@@ -389,7 +389,7 @@ def _is_numeric(data: Any) -> bool:
 
 def _holds_plain_objects(data: Any) -> bool:
     is_flat = type(data) is np.ndarray and data.dtype == object and data.ndim == 1
-    return is_flat and _PLAIN.issuperset(map(type, data))
+    return is_flat and PLAIN_TYPES.issuperset(map(type, data))
 
 
 def _are_columns(data: Any) -> bool:

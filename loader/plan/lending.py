@@ -14,9 +14,9 @@ from feedline.graph.contexts import TaskContext
 from feedline.graph.rows import Rows
 from feedline.ops.sources import Source
 from feedline.plan.stages import Chain, applied
+from feedline.protocol.codec import PLAIN_TYPES
 from feedline.protocol.slots import SMALL_BYTES
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _NUMBERS = np.number, np.bool_
 # With more parts, going through a sample takes longer than sending it.
 _MOST_PARTS = 64
@@ -79,7 +79,7 @@ def with_samples(source: Source, rows: Rows, copies: bool) -> Rows:
 def _is_unchanged(copy: Any, own: Any) -> bool:
     """False also for what it can't compare, or only slowly."""
     kind = type(own)
-    if kind in _PLAIN or isinstance(own, _NUMBERS):
+    if kind in PLAIN_TYPES or isinstance(own, _NUMBERS):
         return copy is own
     if type(copy) is not kind:
         return False
